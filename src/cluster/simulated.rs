@@ -1,0 +1,39 @@
+//! The settings that only the simulator has.
+
+use super::{Cluster, Sim};
+use crate::settings::{AllreduceAlgorithm, Network, Noise};
+
+impl Cluster<Sim> {
+    /// `workers` workers in the deterministic simulator.
+    ///
+    /// A run is a function of its settings, its seed and the trainer. Simulated time passes only
+    /// in calls and in [`spend`](crate::Worker::spend), `compute` and `sleep`.
+    pub fn simulated(workers: usize) -> Self {
+        Self::new(workers)
+    }
+
+    /// Decides timing and faults only; a trainer seeds its own randomness. Default: 0.
+    pub fn seed(self, seed: u64) -> Self {
+        self.with(|settings| settings.seed = seed)
+    }
+
+    /// Default: [`Network::ethernet_10g`].
+    pub fn network(self, network: Network) -> Self {
+        self.with(|settings| settings.network = network)
+    }
+
+    /// Default: [`AllreduceAlgorithm::Best`].
+    pub fn allreduce_algorithm(self, algorithm: AllreduceAlgorithm) -> Self {
+        self.with(|settings| settings.algorithm = algorithm)
+    }
+
+    /// Multiplies every declared cost by a draw from `noise`.
+    pub fn noise(self, noise: Noise) -> Self {
+        self.with(|settings| settings.noise = Some(noise))
+    }
+
+    /// Multiplies every cost that `rank` declares by `slowdown`. The last one given for a rank counts.
+    pub fn straggler(self, rank: usize, slowdown: f64) -> Self {
+        self.with(|settings| settings.stragglers.push((rank, slowdown)))
+    }
+}

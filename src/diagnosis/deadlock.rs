@@ -1,0 +1,119 @@
+//! The wording of a run in which no worker can go on.
+
+use std::sync::Arc;
+
+use super::ranks::{Listing, ranks};
+use super::{count, time};
+use crate::error::{Error, ErrorKind};
+use crate::protocol::{Detail, Signature, Site, Verb};
+use crate::settings::Nanos;
+
+/// Where a worker stood when the run stopped.
+#[derive(Debug)]
+pub(crate) struct Status {
+    pub activity: Activity,
+    /// Its clock on each table that keeps clocks.
+    pub clocks: Vec<(Arc<str>, u64)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Activity {
+    Waiting(Vec<(Signature, Note)>),
+    /// It awaits a future that is not ours, after the call given.
+    Outside(Option<(Verb, Site)>),
+    /// It has returned, but adds to this table still wait for room in the window.
+    Draining(Arc<str>),
+    Returned {
+        collectives: u64,
+    },
+}
+
+/// What a call waits for, beyond what its signature says.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Note {
+    #[default]
+    None,
+    /// The collective with this number.
+    Meeting(u64),
+    /// Every worker's clock to reach this.
+    Clock(u64),
+}
+
+/// `statuses` is in rank order.
+pub(crate) fn deadlock(at: Nanos, statuses: &[&Status]) -> Error {
+    let mut listing = Listing::default();
+    let activities = || statuses.iter().map(|status| &status.activity).enumerate();
+    for (rank, activity) in activities() {
+        match activity {
+            Activity::Waiting(calls) => {
+                for (call, note) in calls {
+                    let number =
+                        if let Note::Meeting(number) = note { Some(*number) } else { None };
+                    listing.add(rank, ["waits in", "wait in"], call.brief(), call.numbered(number));
+                }
+            }
+            Activity::Outside(last) => {
+                let after =
+                    last.as_ref().map(|(verb, site)| format!(", after {} at {site}", verb.name()));
+                let text = format!("something outside trainyard{}", after.unwrap_or_default());
+                listing.add(rank, ["waits for", "wait for"], text.clone(), text);
+            }
+            Activity::Draining(table) => {
+                let text = format!("returned, with adds to table {table:?} still to send");
+                listing.add(rank, ["has", "have"], text.clone(), text);
+            }
+            Activity::Returned { .. } => {}
+        }
+    }
+    for (rank, activity) in activities() {
+        if let Activity::Returned { collectives } = activity {
+            let text = format!("returned, after {}", count(*collectives, "collective"));
+            listing.add(rank, ["has", "have"], "returned".to_owned(), text);
+        }
+    }
+    let cure = cure(statuses).map(|cure| format!("\n{cure}")).unwrap_or_default();
+    let message =
+        format!("deadlock at {}: no worker can go on{}{cure}", time(at), listing.render());
+    Error::new(ErrorKind::Deadlock, message)
+}
+
+fn cure(statuses: &[&Status]) -> Option<String> {
+    if statuses.iter().any(|status| matches!(status.activity, Activity::Outside(_))) {
+        let cure = "Real timers, sockets and threads are not simulated: use `sleep` to wait, \
+                    and do outside work in `compute`.";
+        return Some(cure.to_owned());
+    }
+    let waits = || {
+        statuses.iter().flat_map(|status| match &status.activity {
+            Activity::Waiting(calls) => &calls[..],
+            _ => &[],
+        })
+    };
+    let on_clock = waits().filter_map(|(call, note)| match (&call.detail, note) {
+        (Detail::Table(table), Note::Clock(needed)) => Some((table, *needed)),
+        _ => None,
+    });
+    if let Some((table, needed)) = on_clock.max_by_key(|wait| wait.1) {
+        return behind(statuses, table, needed);
+    }
+    waits().any(|(_, note)| matches!(note, Note::Meeting(_))).then(|| {
+        "Every worker must make the same collectives in the same order: look for an early return, \
+         or a branch or a loop count that depends on the rank."
+            .to_owned()
+    })
+}
+
+/// Names the workers with the lowest clock on `table`.
+fn behind(statuses: &[&Status], table: &str, needed: u64) -> Option<String> {
+    let clock =
+        |status: &&Status| status.clocks.iter().find(|own| &*own.0 == table).map(|own| own.1);
+    let lowest = statuses.iter().filter_map(clock).min().filter(|&lowest| lowest < needed)?;
+    let slowest: Vec<_> =
+        (0..statuses.len()).filter(|&rank| clock(&statuses[rank]) == Some(lowest)).collect();
+    Some(format!(
+        "Table {table:?} waits for {}, which made only {} to it. A worker that is out of batches \
+         must keep step with empty adds, or call `finish`.",
+        ranks(&slowest),
+        count(lowest, "add"),
+    ))
+}

@@ -1,0 +1,29 @@
+//! The wording of workers that came to one meeting with different calls.
+
+use super::ranks::Listing;
+use crate::error::{Error, ErrorKind};
+use crate::protocol::{Signature, Verb};
+
+/// `calls` has each member's rank, in rising order, and its call if it has come.
+pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<Signature>)]) -> Error {
+    let mut listing = Listing::default();
+    let present = || calls.iter().filter_map(|(rank, call)| Some((*rank, call.as_ref()?)));
+    for (rank, call) in present() {
+        listing.add(rank, ["calls", "call"], call.brief(), call.to_string());
+    }
+    for (rank, _) in calls.iter().filter(|(_, call)| call.is_none()) {
+        listing.add(*rank, ["has", "have"], String::new(), "not got there yet".to_owned());
+    }
+    let verbs: Vec<Verb> = present().map(|(_, call)| call.verb).collect();
+    let cure = match verbs[0] {
+        first if verbs.iter().any(|&verb| verb != first) => {
+            "Collectives are matched by their order: look for one that only some ranks make."
+        }
+        Verb::Open => {
+            "Every worker must open the same tables in the same order, with the same settings."
+        }
+        _ => "Every worker must give a collective the same type, shape and arguments.",
+    };
+    let message = format!("workers disagree on collective #{number}{}\n{cure}", listing.render());
+    Error::new(ErrorKind::Mismatch, message)
+}

@@ -1,0 +1,23 @@
+//! The wording of what went wrong among many workers.
+
+mod deadlock;
+mod mismatch;
+mod ranks;
+
+pub(crate) use deadlock::{Activity, Note, Status, deadlock};
+pub(crate) use mismatch::mismatch;
+
+use crate::settings::Nanos;
+
+/// A time to three decimals, in a unit that suits it: `12.5 ms`.
+pub(crate) fn time(nanos: Nanos) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let (size, unit) = units.into_iter().find(|unit| nanos as f64 >= unit.0).unwrap_or((1.0, "ns"));
+    format!("{} {unit}", (nanos as f64 / size * 1e3).round() / 1e3)
+}
+
+/// `1 collective`, `6 collectives`.
+pub(crate) fn count(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,89 @@
+//! The actors of a run in this process, by their addresses.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use dashmap::DashMap;
+use rustc_hash::FxBuildHasher;
+
+use super::server::Server;
+use crate::collective::Coordinator;
+use crate::payload::Data;
+use crate::protocol::{Envelope, Rules, ShardId, ToShard, Transport};
+use crate::settings::{Settings, TableSpec};
+use crate::table::Shard;
+use crate::worker::{Inlet, Mailbox, mailbox};
+
+/// An engine's choice of the thread on which a server handles a message.
+pub(super) trait Dispatch {
+    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message);
+}
+
+pub(super) struct Directory {
+    settings: Arc<Settings>,
+    transport: Weak<dyn Transport>,
+    workers: Vec<Inlet>,
+    coordinator: OnceLock<Arc<Server<Coordinator>>>,
+    shards: DashMap<ShardId, Arc<Server<Shard>>, FxBuildHasher>,
+}
+
+/// The two ends of a mailbox for each worker.
+pub(super) fn mailboxes(workers: usize) -> (Vec<Inlet>, Vec<Mailbox>) {
+    (0..workers).map(|_| mailbox()).unzip()
+}
+
+impl Directory {
+    pub fn new(
+        settings: &Arc<Settings>,
+        workers: Vec<Inlet>,
+        transport: Weak<dyn Transport>,
+    ) -> Self {
+        let (coordinator, shards) = Default::default();
+        Directory { settings: settings.clone(), transport, workers, coordinator, shards }
+    }
+
+    pub fn deliver(&self, envelope: Envelope, engine: &impl Dispatch) {
+        match envelope {
+            Envelope::Worker(rank, message) => self.workers[rank].deliver(message),
+            Envelope::Coordinator(message) => {
+                let start = || Server::new(Coordinator::new(&self.settings), self.transport());
+                engine.dispatch(self.coordinator.get_or_init(start), message);
+            }
+            Envelope::Shard(id, ToShard::Create(new)) => {
+                let transport = self.transport();
+                // It must be in the directory before anyone hears of it.
+                let (shard, announcement) = Shard::create(id, *new);
+                if let Some(shard) = shard {
+                    self.shards.insert(id, Server::new(shard, transport.clone()));
+                }
+                transport.post(announcement, crate::protocol::Route::Direct);
+            }
+            Envelope::Shard(id, message) => {
+                // The map's lock is not held while the shard works.
+                if let Some(server) = self.shards.get(&id).map(|server| server.clone()) {
+                    engine.dispatch(&server, message);
+                }
+            }
+        }
+    }
+
+    fn transport(&self) -> Arc<dyn Transport> {
+        self.transport.upgrade().expect("the transport owns its directory")
+    }
+
+    /// Lets the servers finish their mail and stops them, which frees the transport that they hold.
+    /// Returns the tables, each with the values of its shards.
+    pub fn close(&self) -> Vec<(TableSpec, Vec<Data>)> {
+        self.coordinator.get().and_then(|coordinator| coordinator.close());
+        let mut servers: Vec<_> =
+            self.shards.iter().map(|entry| (*entry.key(), entry.value().clone())).collect();
+        servers.sort_unstable_by_key(|(id, _)| *id);
+        self.shards.clear();
+        let tables = servers.chunk_by(|a, b| a.0.table == b.0.table).filter_map(|table| {
+            let shards = table.iter().filter_map(|(_, server)| server.close());
+            let (mut specs, values): (Vec<_>, Vec<_>) = shards.map(Shard::into_values).unzip();
+            // A table that could be allocated only in part was never opened.
+            specs.pop().filter(|spec| spec.shard_count() == values.len()).map(|spec| (spec, values))
+        });
+        tables.collect()
+    }
+}

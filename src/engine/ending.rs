@@ -1,0 +1,79 @@
+//! Whether a run is over, and the first cause if it failed.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::diagnosis;
+use crate::error::{Error, Result};
+use crate::settings::Nanos;
+use crate::worker::Summary;
+
+pub(super) struct Ending {
+    has_failed: AtomicBool,
+    unretired: AtomicUsize,
+    cause: Mutex<Option<Cause>>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Cause {
+    Error(Error),
+    /// It is worded once the workers have stopped and said where they stand.
+    Deadlock(Nanos),
+}
+
+impl Ending {
+    pub fn new(workers: usize) -> Ending {
+        Ending { has_failed: false.into(), unretired: workers.into(), cause: Mutex::new(None) }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::SeqCst)
+    }
+
+    pub fn all_retired(&self) -> bool {
+        self.unretired.load(Ordering::SeqCst) == 0
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.has_failed() || self.all_retired()
+    }
+
+    pub fn retire(&self) {
+        self.unretired.fetch_sub(1, Ordering::SeqCst);
+    }
+
+    pub fn suspect(&self, error: Error) {
+        let mut cause = self.cause.lock();
+        if !self.has_failed() {
+            *cause = Some(Cause::Error(error));
+        }
+    }
+
+    /// The cause is logged now, as a trainer that never awaits again would keep `run` from returning.
+    pub fn fail(&self, cause: Cause) {
+        let mut first = self.cause.lock();
+        if !self.has_failed.swap(true, Ordering::SeqCst)
+            && let Cause::Error(error) = first.get_or_insert(cause)
+        {
+            log(error);
+        }
+    }
+
+    pub fn result(&self, workers: &[Summary]) -> Result<()> {
+        match self.cause.lock().take() {
+            None => Ok(()),
+            Some(Cause::Error(error)) => Err(error),
+            Some(Cause::Deadlock(at)) => {
+                let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();
+                let error = diagnosis::deadlock(at, &statuses);
+                log(&error);
+                Err(error)
+            }
+        }
+    }
+}
+
+fn log(error: &Error) {
+    tracing::error!(target: "trainyard", parent: None, "{error}");
+}

@@ -1,0 +1,161 @@
+//! The simulator's transport, and the loop that alternates between events and workers.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak, mpsc};
+use std::task::{Wake, Waker};
+
+use parking_lot::Mutex;
+
+use super::schedule::{Event, Schedule};
+use crate::engine::COMPUTE_POOL;
+use crate::engine::crew::Crew;
+use crate::engine::directory::{Directory, Dispatch};
+use crate::engine::ending::{Cause, Ending};
+use crate::engine::server::Server;
+use crate::error::{Error, ErrorKind};
+use crate::protocol::{CallId, Envelope, Job, Movement, Route, Rules, Timer, ToWorker, Transport};
+use crate::settings::{Nanos, Settings};
+use crate::worker::Inlet;
+
+pub(super) struct Simulator {
+    pub directory: Directory,
+    pub ending: Ending,
+    /// A copy of the schedule's time, which can be read without its lock.
+    now: AtomicU64,
+    schedule: Mutex<Schedule>,
+}
+
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Release);
+    }
+}
+
+impl Simulator {
+    pub fn new(
+        settings: &Arc<Settings>,
+        workers: Vec<Inlet>,
+        transport: Weak<dyn Transport>,
+    ) -> Self {
+        Simulator {
+            directory: Directory::new(settings, workers, transport),
+            ending: Ending::new(settings.workers),
+            now: AtomicU64::new(0),
+            schedule: Mutex::new(Schedule::new(settings)),
+        }
+    }
+
+    /// Time moves only when no event is due and no worker is awake.
+    pub fn drive(&self, crew: &mut dyn Crew) {
+        let woken = Arc::new(Woken(AtomicBool::new(true)));
+        let waker = Waker::from(woken.clone());
+        let next_due = || self.schedule.lock().next_due();
+        while !self.ending.has_failed() {
+            if let Some(event) = next_due() {
+                self.happen(event);
+            } else if woken.0.swap(false, Ordering::AcqRel) {
+                crew.poll(&waker);
+            } else if !self.advance() {
+                break;
+            }
+        }
+    }
+
+    /// Says whether there was anything to advance to.
+    fn advance(&self) -> bool {
+        let Some(now) = self.schedule.lock().advance() else {
+            if !self.ending.all_retired() {
+                self.ending.fail(Cause::Deadlock(self.now()));
+            }
+            return false;
+        };
+        self.now.store(now, Ordering::Relaxed);
+        if now == Nanos::MAX && !self.ending.all_retired() {
+            let message =
+                "simulated time has run out, after 584 years; look for a huge sleep, cost or size";
+            self.fail(Error::new(ErrorKind::TimeLimit, message));
+        }
+        true
+    }
+
+    fn happen(&self, event: Event) {
+        match event {
+            Event::Arrival(envelope) => self.directory.deliver(envelope, self),
+            Event::Departure(envelope, flight) => self.schedule.lock().depart(envelope, flight),
+            Event::Conclusion(replies) => {
+                for (rank, reply) in replies {
+                    self.directory.deliver(Envelope::Worker(rank, reply), self);
+                }
+            }
+            // Once all have returned, only their last messages to the tables matter.
+            Event::Worked { .. } if self.ending.all_retired() => {}
+            Event::Worked { rank, call, job } => {
+                let panic = job.and_then(|job| job.recv().ok()?);
+                self.directory
+                    .deliver(Envelope::Worker(rank, ToWorker::Worked { call, panic }), self);
+            }
+        }
+    }
+}
+
+impl Dispatch for Simulator {
+    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
+        if server.push(message) {
+            while !server.serve(1) {}
+        }
+    }
+}
+
+impl Transport for Simulator {
+    fn now(&self) -> Nanos {
+        self.now.load(Ordering::Relaxed)
+    }
+
+    fn processor_name(&self, rank: usize) -> String {
+        format!("sim-{rank}")
+    }
+
+    fn post(&self, envelope: Envelope, route: Route) {
+        self.schedule.lock().post(envelope, route);
+    }
+
+    fn conclude(&self, movement: Movement, replies: Vec<(usize, ToWorker)>) {
+        self.schedule.lock().conclude(movement, replies);
+    }
+
+    fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer {
+        self.schedule.lock().set_timer(at, envelope)
+    }
+
+    fn cancel(&self, timer: Timer) {
+        self.schedule.lock().cancel(timer);
+    }
+
+    /// The job runs meanwhile, and the simulation waits for it only when its end is due.
+    fn work(&self, rank: usize, call: CallId, cost: Nanos, job: Option<Job>) {
+        let job = job.map(|job| {
+            let (done, end) = mpsc::sync_channel(1);
+            COMPUTE_POOL.spawn(move || drop(done.send(job())));
+            end
+        });
+        self.schedule.lock().work(rank, call, cost, job);
+    }
+
+    fn retire(&self, _: usize) {
+        self.ending.retire();
+    }
+
+    fn fail(&self, error: Error) {
+        self.ending.fail(Cause::Error(error));
+    }
+
+    fn suspect(&self, error: Error) {
+        self.ending.suspect(error);
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.ending.has_failed()
+    }
+}

@@ -1,0 +1,170 @@
+//! The transport between actors that run in real time in one process.
+
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::pulse::{Busy, Pulse};
+use super::signal::Signal;
+use crate::engine::agenda::Agenda;
+use crate::engine::directory::{Directory, Dispatch};
+use crate::engine::ending::{Cause, Ending};
+use crate::engine::server::Server;
+use crate::engine::{COMPUTE_POOL, crew};
+use crate::error::Error;
+use crate::kernels::parallel::{PARALLEL_BYTES, POOL};
+use crate::protocol::{CallId, Envelope, Job, Route, Rules, Timer, ToWorker, Transport};
+use crate::settings::{Nanos, Settings, nanos};
+use crate::worker::{Inlet, Mailbox, Summary, Trainer};
+
+/// How often a worker empties a server's mailbox for others before the pool takes over.
+const INLINE_ROUNDS: usize = 64;
+
+pub(in crate::engine) struct Host {
+    pub directory: Directory,
+    pub ending: Ending,
+    settings: Arc<Settings>,
+    transport: Weak<dyn Transport>,
+    start: Instant,
+    pulse: Arc<Pulse>,
+    signals: Vec<Arc<Signal>>,
+    timers: Mutex<Agenda<(Envelope, Busy)>>,
+}
+
+impl Host {
+    pub fn new(
+        settings: &Arc<Settings>,
+        workers: Vec<Inlet>,
+        threads: usize,
+        transport: Weak<dyn Transport>,
+    ) -> Host {
+        let pulse = Arc::default();
+        Host {
+            ending: Ending::new(workers.len()),
+            directory: Directory::new(settings, workers, transport.clone()),
+            settings: settings.clone(),
+            transport,
+            start: Instant::now(),
+            signals: (0..threads).map(|_| Arc::new(Signal::new(&pulse))).collect(),
+            pulse,
+            timers: Mutex::default(),
+        }
+    }
+
+    /// The body of worker thread number `index`.
+    pub fn run_crew(
+        &self,
+        index: usize,
+        first_rank: usize,
+        mailboxes: Vec<Mailbox>,
+        transport: Arc<dyn Transport>,
+        trainer: Trainer<'_>,
+    ) -> Vec<Summary> {
+        let signal = &self.signals[index];
+        let waker = Waker::from(signal.clone());
+        crew::run(first_rank, mailboxes, &self.settings, transport, trainer, |crew| {
+            while !self.ending.is_over() {
+                crew.poll(&waker);
+                signal.wait(|| crew.depends_on_others());
+            }
+        })
+    }
+
+    /// Fires timers until the run is over, and calls `on_still` when nothing can go on.
+    pub fn keep_time(&self, on_still: impl Fn()) {
+        let next_due = || self.timers.lock().pop_due(self.now());
+        while !self.ending.is_over() {
+            if let Some((envelope, _busy)) = next_due() {
+                self.directory.deliver(envelope, self);
+                continue;
+            }
+            if self.pulse.is_still() {
+                on_still();
+            }
+            let next = self.timers.lock().next_time();
+            self.pulse.wait(next.map(|at| Duration::from_nanos(at.saturating_sub(self.now()))));
+        }
+    }
+
+    pub fn end(&self, cause: Cause) {
+        self.ending.fail(cause);
+        self.wake_all();
+    }
+
+    fn wake_all(&self) {
+        self.signals.iter().for_each(Wake::wake_by_ref);
+        self.pulse.notify();
+    }
+}
+
+impl Dispatch for Host {
+    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
+        let is_small = R::work(&message) < PARALLEL_BYTES;
+        if server.push(message) && !(is_small && server.serve(INLINE_ROUNDS)) {
+            let (server, busy) = (server.clone(), self.pulse.hold());
+            let subscriber = tracing::dispatcher::get_default(Clone::clone);
+            POOL.spawn(move || {
+                tracing::dispatcher::with_default(&subscriber, || while !server.serve(1) {});
+                drop(busy);
+            });
+        }
+    }
+}
+
+impl Transport for Host {
+    fn now(&self) -> Nanos {
+        nanos(self.start.elapsed())
+    }
+
+    fn processor_name(&self, _: usize) -> String {
+        gethostname::gethostname().to_string_lossy().into_owned()
+    }
+
+    fn post(&self, envelope: Envelope, _: Route) {
+        self.directory.deliver(envelope, self);
+    }
+
+    fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer {
+        let timer = self.timers.lock().add(at, (envelope, self.pulse.hold()));
+        self.pulse.notify();
+        timer
+    }
+
+    fn cancel(&self, timer: Timer) {
+        self.timers.lock().cancel(timer);
+    }
+
+    fn work(&self, rank: usize, call: CallId, _: Nanos, job: Option<Job>) {
+        let worked = move |panic| Envelope::Worker(rank, ToWorker::Worked { call, panic });
+        let Some(job) = job else { return self.post(worked(None), Route::Direct) };
+        let (transport, busy) = (self.transport.clone(), self.pulse.hold());
+        COMPUTE_POOL.spawn(move || {
+            let panic = job();
+            if let Some(transport) = transport.upgrade() {
+                transport.post(worked(panic), Route::Direct);
+            }
+            drop(busy);
+        });
+    }
+
+    fn retire(&self, _: usize) {
+        self.ending.retire();
+        if self.ending.all_retired() {
+            self.wake_all();
+        }
+    }
+
+    fn fail(&self, error: Error) {
+        self.end(Cause::Error(error));
+    }
+
+    fn suspect(&self, error: Error) {
+        self.ending.suspect(error);
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.ending.has_failed()
+    }
+}

@@ -1,0 +1,140 @@
+//! The one error type, and the kinds of failure that it tells apart.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of a call, a trainer or a run.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in words that name the rank, the call and the trainer's line.
+///
+/// `Debug` prints what `Display` does, so that `?` in a test or in `main` reads well.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    rank: Option<usize>,
+    message: String,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting makes no sense. A call that returns this has changed nothing.
+    InvalidInput,
+    /// Too many workers or shards, or a table that cannot be allocated.
+    Limit,
+    /// An exact integer total does not fit its output type.
+    Overflow,
+    /// Workers disagree on a call, or a restarted worker does not repeat its calls.
+    Mismatch,
+    /// No worker can go on.
+    Deadlock,
+    /// Workers, or runs, that should hold the same bits do not.
+    Diverged,
+    /// A worker handed a NaN or an infinity to a table or a reduction.
+    NotFinite,
+    /// The trainer, its computation or a check panicked.
+    Panic,
+    /// The simulation passed its time limit, or would never end.
+    TimeLimit,
+    /// A checkpoint cannot be written, read or resumed.
+    Checkpoint,
+    /// The operating system refused something.
+    Io,
+    /// The trainer's own error, from [`Error::other`].
+    Other,
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Wraps a trainer's own error, which stays reachable through `source`.
+    ///
+    /// ```
+    /// # use trainyard::{Error, ErrorKind};
+    /// let error = "ten".parse::<u32>().map_err(Error::other).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::Other);
+    /// ```
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::wrapping(ErrorKind::Other, error.into())
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, rank: None, message: message.into(), source: None }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    fn wrapping(kind: ErrorKind, source: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        let mut error = Self::new(kind, source.to_string());
+        error.0.source = Some(source.into());
+        error
+    }
+
+    /// Names the worker that met the error, unless one is named already.
+    pub(crate) fn on_rank(mut self, rank: usize) -> Self {
+        self.0.rank.get_or_insert(rank);
+        self
+    }
+
+    /// Rewrites the message, and keeps the kind, the rank and the source.
+    pub(crate) fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        self.0.message = reword(&self.0.message);
+        self
+    }
+
+    /// Whether a call can return this error and leave the run going.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::InvalidInput | ErrorKind::Limit | ErrorKind::Overflow)
+    }
+}
+
+/// The text of a caught panic.
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    let owned = || panic.downcast_ref::<String>().map(String::as_str);
+    panic.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("(its payload is not text)")
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(rank) = self.0.rank {
+            write!(f, "rank {rank}: ")?;
+        }
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::wrapping(ErrorKind::Io, error.into())
+    }
+}
+
+impl From<ndarray::ShapeError> for Error {
+    fn from(error: ndarray::ShapeError) -> Self {
+        Self::wrapping(ErrorKind::InvalidInput, error.into())
+    }
+}

@@ -1,0 +1,85 @@
+//! Allocating and copying large buffers.
+
+use bytemuck::Pod;
+
+use super::parallel::{self, PARALLEL_BYTES, PIECE};
+use super::vector::prefetch;
+
+/// How many rows ahead a loop over scattered rows asks for memory.
+pub(crate) const LOOKAHEAD: usize = 8;
+
+/// Zeros that cost nothing until they are written, or `None` if the allocator refuses.
+pub(crate) fn try_zeroed<T: Pod>(len: usize) -> Option<Vec<T>> {
+    let mut cells = bytemuck::try_zeroed_vec(len).ok()?;
+    ask_for_huge_pages(bytemuck::cast_slice_mut(&mut cells));
+    Some(cells)
+}
+
+pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
+    try_zeroed(len).unwrap_or_else(|| panic!("out of memory for {len} elements"))
+}
+
+/// The parts, one after the other.
+pub(crate) fn joined<T: Pod>(parts: &[&[T]]) -> Vec<T> {
+    let len = parts.iter().map(|part| part.len()).sum();
+    if len * size_of::<T>() < PARALLEL_BYTES {
+        return parts.concat();
+    }
+    let mut cells = zeroed(len);
+    join_into(&mut cells, parts);
+    cells
+}
+
+/// Fills `target` with the parts, one after the other.
+pub(crate) fn join_into<T: Pod>(mut target: &mut [T], parts: &[&[T]]) {
+    for part in parts {
+        let (head, rest) = target.split_at_mut(part.len());
+        copy_to_all(part, &mut [head]);
+        target = rest;
+    }
+}
+
+/// Copies `source` over each of `targets`.
+pub(crate) fn copy_to_all<T: Pod>(source: &[T], targets: &mut [&mut [T]]) {
+    const BYTES: usize = 16 * PIECE;
+    let source: &[u8] = bytemuck::cast_slice(source);
+    let bytes = source.len() * targets.len();
+    let targets: Vec<&mut [u8]> = targets.iter_mut().map(|t| bytemuck::cast_slice_mut(t)).collect();
+    let pieces = targets.into_iter().flat_map(|t| t.chunks_mut(BYTES).zip(source.chunks(BYTES)));
+    parallel::for_each(bytes, pieces, |(to, from)| to.copy_from_slice(from));
+}
+
+/// The given rows of a row-major matrix whose first row has the number `first`.
+pub(crate) fn gather_rows<T: Pod>(
+    cells: &[T],
+    width: usize,
+    first: usize,
+    rows: &[usize],
+) -> Vec<T> {
+    let row = |id: usize| &cells[(id - first) * width..][..width];
+    let mut gathered = Vec::with_capacity(rows.len() * width);
+    for (index, &id) in rows.iter().enumerate() {
+        if let Some(&ahead) = rows.get(index + LOOKAHEAD) {
+            prefetch(row(ahead));
+        }
+        gathered.extend_from_slice(row(id));
+    }
+    gathered
+}
+
+/// Scattered rows of a large table would otherwise miss the processor's page cache every time.
+fn ask_for_huge_pages(bytes: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        if bytes.len() >= 2 * HUGE_PAGE {
+            let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
+            let pages = &mut bytes[skipped..];
+            let len = pages.len() / HUGE_PAGE * HUGE_PAGE;
+            // SAFETY: the range lies inside `bytes`, and this advice does not change its contents.
+            unsafe { libc::madvise(pages.as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = bytes;
+}

@@ -1,0 +1,43 @@
+//! Runs a loop in the widest vector instructions that the processor has.
+//!
+//! A loop is written once, as plain scalar code in a fixed order. The compiler neither reorders
+//! float arithmetic nor fuses a multiplication with an addition, so every width gives the same bits.
+
+use multiversion::multiversion;
+
+/// Calls `body`, compiled once per instruction set. Mark the closure `#[inline(always)]`.
+#[inline(always)]
+pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    dispatch(body)
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+/// Sets each element of `target` to `rule` of itself and its partner in `source`.
+#[inline]
+pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: impl Fn(T, S) -> T) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for (t, &s) in target.iter_mut().zip(source) {
+                *t = rule(*t, s);
+            }
+        },
+    );
+}
+
+/// Asks for the first cache lines of `cells`, which are about to be used.
+#[inline(always)]
+pub(crate) fn prefetch<T>(cells: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of_val(cells).min(512) + 63).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch is a hint that cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(cells.as_ptr().cast::<i8>().wrapping_add(offset)) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = cells;
+}

@@ -1,0 +1,44 @@
+//! Write a distributed trainer once, as an async function; test it in a deterministic simulator,
+//! and run it on threads.
+//!
+//! ```
+//! use trainyard::{Cluster, Op, Result, Worker};
+//!
+//! async fn trainer(w: Worker) -> Result<f64> {
+//!     let mut total: f64 = w.share(100).map(|i| i as f64).sum();
+//!     w.allreduce(&mut total, Op::Sum).await?;
+//!     Ok(total)
+//! }
+//!
+//! assert_eq!(Cluster::simulated(8).run(trainer)?.outputs(), [4950.0; 8]);
+//! assert_eq!(Cluster::threads(2).run(trainer)?.outputs(), [4950.0; 2]);
+//! # Result::<()>::Ok(())
+//! ```
+//!
+//! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
+//! - [`Worker`] is what a trainer calls: collectives, time and recording.
+//! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
+//! - [`Error`] says what went wrong, on which ranks and at which line.
+
+mod cluster;
+mod collective;
+mod diagnosis;
+mod engine;
+mod error;
+mod kernels;
+mod number;
+mod observe;
+mod payload;
+mod protocol;
+mod settings;
+mod table;
+mod worker;
+
+pub use cluster::{Cluster, Engine, Run, Sim, Threads};
+pub use error::{Error, ErrorKind, Result};
+pub use number::{Number, Op};
+pub use observe::{Point, WorkerStats};
+pub use payload::{Buffer, IntoMatrix};
+pub use settings::{AllreduceAlgorithm, Consistency, Network, Noise};
+pub use worker::{Call, Delay, Table, TableBuilder, Worker};
+pub use {half, ndarray};

@@ -1,0 +1,72 @@
+//! The scalar operations of reductions, written without branches that would stop vector code.
+
+use super::Number;
+
+/// Arithmetic on the types in which folds are done. Integers wrap.
+pub trait Arithmetic: Number + PartialOrd {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    /// The maximum of IEEE 754-2019: NaN wins, and +0 beats −0.
+    fn larger(self, other: Self) -> Self;
+    fn smaller(self, other: Self) -> Self;
+    fn bit_or(self, other: Self) -> Self;
+    fn bit_and(self, other: Self) -> Self;
+    fn bit_xor(self, other: Self) -> Self;
+    fn over(self, count: usize) -> Self;
+}
+
+macro_rules! binary {
+    ($($name:ident: |$a:ident, $b:ident| $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $b: Self) -> Self {
+            let $a = self;
+            $body
+        }
+    )*};
+}
+
+macro_rules! integers {
+    ($($type:ty)*) => {$(
+        impl Arithmetic for $type {
+            binary! {
+                plus: |a, b| a.wrapping_add(b);
+                times: |a, b| a.wrapping_mul(b);
+                larger: |a, b| if a > b { a } else { b };
+                smaller: |a, b| if a < b { a } else { b };
+                bit_or: |a, b| a | b;
+                bit_and: |a, b| a & b;
+                bit_xor: |a, b| a ^ b;
+            }
+            fn over(self, count: usize) -> Self {
+                (self as i128 / count as i128) as Self
+            }
+        }
+    )*};
+}
+integers!(i8 u8 i16 u16 i32 u32 i64 u64 usize);
+
+macro_rules! floats {
+    ($($type:ty)*) => {$(
+        impl Arithmetic for $type {
+            binary! {
+                plus: |a, b| a + b;
+                times: |a, b| a * b;
+                larger: |a, b| {
+                    // The two differ only for zeros of both signs and for NaN.
+                    let either = (if a > b { a } else { b }).bit_and(if b > a { b } else { a });
+                    if a.is_nan() | b.is_nan() { Self::NAN } else { either }
+                };
+                // Joining the bits keeps a zero's minus sign, and keeps a NaN a NaN.
+                smaller: |a, b| (if a < b { a } else { b }).bit_or(if b < a { b } else { a });
+                bit_or: |a, b| Self::from_bits(a.to_bits() | b.to_bits());
+                bit_and: |a, b| Self::from_bits(a.to_bits() & b.to_bits());
+                bit_xor: |a, b| Self::from_bits(a.to_bits() ^ b.to_bits());
+            }
+            #[inline(always)]
+            fn over(self, count: usize) -> Self {
+                self / count as Self
+            }
+        }
+    )*};
+}
+floats!(f32 f64);

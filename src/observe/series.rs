@@ -1,0 +1,52 @@
+//! The values that trainers record, such as a loss per step.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+/// One value from [`Worker::record`](crate::Worker::record).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Point {
+    /// The step that the trainer gave.
+    pub step: u64,
+    /// When it was recorded, since the run began.
+    pub time: Duration,
+    /// Who recorded it, as a rank of the whole run.
+    pub rank: usize,
+    /// The value that the trainer gave.
+    pub value: f64,
+}
+
+/// Points by the name of their series.
+pub(crate) type Series = BTreeMap<String, Vec<Point>>;
+
+/// One worker's series.
+#[derive(Default)]
+pub(crate) struct Recorder {
+    series: Series,
+}
+
+impl Recorder {
+    pub fn record(&mut self, name: &str, point: Point) {
+        match self.series.get_mut(name) {
+            Some(points) => points.push(point),
+            None => drop(self.series.insert(name.to_owned(), vec![point])),
+        }
+    }
+
+    pub fn into_series(self) -> Series {
+        self.series
+    }
+
+    /// Joins the series of all workers, given in rank order, in time order.
+    pub fn merge(workers: impl Iterator<Item = Series>) -> Series {
+        let mut all = Series::new();
+        for (name, points) in workers.flatten() {
+            all.entry(name).or_default().extend(points);
+        }
+        all.values_mut().for_each(|points| points.sort_by_key(|point| point.time));
+        all
+    }
+}

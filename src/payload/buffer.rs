@@ -1,0 +1,151 @@
+//! The buffers that a collective can work on in place.
+
+use std::mem;
+
+use ndarray::{ArcArray, Array, ArrayRef, ArrayView, ArrayViewMut, Dimension};
+
+use super::{Data, Shape};
+use crate::kernels::memory;
+use crate::number::Number;
+
+/// Numbers that a collective works on in place: a scalar, a `Vec`, a slice, or an ndarray array or
+/// view of any layout. This trait is sealed.
+///
+/// A `Vec` or an owned array in standard layout travels without a copy. The others are copied.
+pub trait Buffer: Lend {}
+
+/// How a [`Buffer`] goes to a collective and comes back. It cannot be named outside the crate.
+pub trait Lend {
+    type Cell: Number;
+    /// Whether a broadcast may change the length.
+    const RESIZES: bool = false;
+    fn extent(&self) -> Shape;
+    fn copy_out(&self) -> Data;
+    /// Gives up the contents; the buffer may be empty until `take_back`.
+    fn lend(&mut self) -> Data {
+        self.copy_out()
+    }
+    fn take_back(&mut self, data: Data, extent: &[usize]);
+}
+
+impl<E: Number> Buffer for E {}
+impl<E: Number> Lend for E {
+    type Cell = E;
+    fn extent(&self) -> Shape {
+        Shape::new()
+    }
+    fn copy_out(&self) -> Data {
+        Data::from_vec(vec![*self])
+    }
+    fn take_back(&mut self, data: Data, _: &[usize]) {
+        *self = data.cells()[0];
+    }
+}
+
+/// The methods that all one-dimensional buffers share.
+macro_rules! slice_like {
+    () => {
+        type Cell = E;
+        fn extent(&self) -> Shape {
+            Shape::from_slice(&[self.len()])
+        }
+        fn copy_out(&self) -> Data {
+            Data::from_slice(self)
+        }
+    };
+}
+
+impl<E: Number> Buffer for [E] {}
+impl<E: Number> Lend for [E] {
+    slice_like!();
+    fn take_back(&mut self, data: Data, _: &[usize]) {
+        memory::join_into(self, &[data.cells()]);
+    }
+}
+
+impl<E: Number, const N: usize> Buffer for [E; N] {}
+impl<E: Number, const N: usize> Lend for [E; N] {
+    slice_like!();
+    fn take_back(&mut self, data: Data, _: &[usize]) {
+        self.copy_from_slice(data.cells());
+    }
+}
+
+impl<E: Number> Buffer for Vec<E> {}
+impl<E: Number> Lend for Vec<E> {
+    slice_like!();
+    const RESIZES: bool = true;
+    fn lend(&mut self) -> Data {
+        Data::from_vec(mem::take(self))
+    }
+    fn take_back(&mut self, data: Data, _: &[usize]) {
+        *self = data.into_vec();
+    }
+}
+
+/// The methods that all ndarray buffers share.
+macro_rules! array_like {
+    () => {
+        type Cell = E;
+        fn extent(&self) -> Shape {
+            Shape::from_slice(self.shape())
+        }
+        fn copy_out(&self) -> Data {
+            Data::from_view(self)
+        }
+    };
+}
+
+fn overwrite<E: Number, D: Dimension>(array: &mut ArrayRef<E, D>, data: &Data) {
+    match array.as_slice_mut() {
+        Some(cells) => memory::join_into(cells, &[data.cells()]),
+        None => {
+            let source = ArrayView::from_shape(array.raw_dim(), data.cells::<E>());
+            array.assign(&source.expect("workers agreed on the shape"));
+        }
+    }
+}
+
+pub(super) fn dimension<D: Dimension>(extent: &[usize]) -> D {
+    let mut dimension = D::zeros(extent.len());
+    extent.iter().enumerate().for_each(|(axis, &len)| dimension[axis] = len);
+    dimension
+}
+
+macro_rules! borrowed_arrays {
+    ($($type:ty),*) => {$(
+        impl<E: Number, D: Dimension> Buffer for $type {}
+        impl<E: Number, D: Dimension> Lend for $type {
+            array_like!();
+            fn take_back(&mut self, data: Data, _: &[usize]) {
+                overwrite(self, &data);
+            }
+        }
+    )*};
+}
+borrowed_arrays!(ArrayRef<E, D>, ArrayViewMut<'_, E, D>);
+
+macro_rules! owned_arrays {
+    ($($type:ident $from_shared:ident),*) => {$(
+        impl<E: Number, D: Dimension> Buffer for $type<E, D> {}
+        impl<E: Number, D: Dimension> Lend for $type<E, D> {
+            array_like!();
+            fn lend(&mut self) -> Data {
+                // An array without axes cannot be left empty, and another layout is to be kept.
+                if self.ndim() == 0 || !self.is_standard_layout() {
+                    return self.copy_out();
+                }
+                let empty = Self::from_elem(D::zeros(self.ndim()), E::zeroed());
+                Data::from_array(mem::replace(self, empty).into_shared())
+            }
+            fn take_back(&mut self, data: Data, extent: &[usize]) {
+                if self.is_standard_layout() {
+                    *self = data.into_array(dimension::<D>(extent)).$from_shared();
+                } else {
+                    overwrite(self, &data);
+                }
+            }
+        }
+    )*};
+}
+owned_arrays!(Array into_owned, ArcArray into_shared);

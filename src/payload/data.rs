@@ -1,0 +1,158 @@
+//! A run of numbers of any one type: what every envelope carries.
+
+use std::any::Any;
+use std::ops::Range;
+
+use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
+
+use crate::kernels::memory;
+use crate::number::{Dtype, Number, all_numbers, with_dtype};
+
+macro_rules! data {
+    ($($name:ident $type:ty),*) => {
+        /// Contiguous elements. A clone shares them until either side writes.
+        #[derive(Clone, Debug)]
+        pub enum Data { $($name(ArcArray1<$type>)),* }
+
+        impl Data {
+            /// Takes the array out of `cells`, an `Option<ArcArray1<_>>` of the given type.
+            #[inline]
+            fn wrap(dtype: Dtype, cells: &mut dyn Any) -> Option<Data> {
+                match dtype {
+                    $(Dtype::$name => cells.downcast_mut::<Option<_>>()?.take().map(Data::$name)),*
+                }
+            }
+
+            /// Moves the array into `cells`, if that is an `Option<ArcArray1<_>>` of its type.
+            #[inline]
+            fn unwrap(self, cells: &mut dyn Any) -> Option<()> {
+                match self { $(Data::$name(own) => *cells.downcast_mut()? = Some(own)),* }
+                Some(())
+            }
+
+            fn any(&self) -> &dyn Any {
+                match self { $(Data::$name(cells) => cells),* }
+            }
+
+            fn any_mut(&mut self) -> &mut dyn Any {
+                match self { $(Data::$name(cells) => cells),* }
+            }
+
+            pub(crate) fn dtype(&self) -> Dtype {
+                match self { $(Data::$name(_) => Dtype::$name),* }
+            }
+
+            pub(crate) fn len(&self) -> usize {
+                match self { $(Data::$name(cells) => cells.len()),* }
+            }
+
+            /// A part, without a copy.
+            pub(crate) fn slice(&self, range: Range<usize>) -> Data {
+                match self {
+                    $(Data::$name(cells) => {
+                        Data::$name(cells.clone().slice_axis_move(Axis(0), range.into()))
+                    }),*
+                }
+            }
+        }
+    };
+}
+all_numbers!(data);
+
+const AGREED: &str = "the element type was checked against the call's";
+const CONTIGUOUS: &str = "data is contiguous";
+
+impl Data {
+    pub(crate) fn from_vec<E: Number>(cells: Vec<E>) -> Data {
+        Data::wrap(E::DTYPE, &mut Some(ArcArray1::from_vec(cells))).expect(AGREED)
+    }
+
+    pub(crate) fn from_slice<E: Number>(cells: &[E]) -> Data {
+        Data::from_vec(memory::joined(&[cells]))
+    }
+
+    /// A copy in logical order.
+    pub(crate) fn from_view<E: Number, D: Dimension>(array: &ArrayRef<E, D>) -> Data {
+        match array.as_slice() {
+            Some(cells) => Data::from_slice(cells),
+            None => Data::from_array(array.as_standard_layout().into_owned().into_shared()),
+        }
+    }
+
+    /// The array itself, or a copy if its memory is not in logical order.
+    pub(crate) fn from_array<E: Number, D: Dimension>(array: ArcArray<E, D>) -> Data {
+        if !array.is_standard_layout() {
+            return Data::from_view(&array);
+        }
+        let len = array.len();
+        let cells = array.into_shape_with_order(len).expect(CONTIGUOUS);
+        Data::wrap(E::DTYPE, &mut Some(cells)).expect(AGREED)
+    }
+
+    /// The parts, of which there is at least one, one after the other.
+    pub(crate) fn join(parts: &[Data]) -> Data {
+        match parts {
+            [only] => only.clone(),
+            _ => with_dtype!(parts[0].dtype(), E => {
+                let parts: Vec<&[E]> = parts.iter().map(Data::cells).collect();
+                Data::from_vec(memory::joined(&parts))
+            }),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.len() * self.dtype().size()
+    }
+
+    pub(crate) fn cells<E: Number>(&self) -> &[E] {
+        self.any().downcast_ref::<ArcArray1<E>>().expect(AGREED).as_slice().expect(CONTIGUOUS)
+    }
+
+    /// Copies the elements first if they are shared.
+    pub(crate) fn cells_mut<E: Number>(&mut self) -> &mut [E] {
+        let cells = self.any_mut().downcast_mut::<ArcArray1<E>>().expect(AGREED);
+        if !cells.is_unique() {
+            *cells = memory::joined(&[cells.as_slice().expect(CONTIGUOUS)]).into();
+        }
+        cells.as_slice_mut().expect(CONTIGUOUS)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        with_dtype!(self.dtype(), E => bytemuck::cast_slice(self.cells::<E>()))
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        with_dtype!(self.dtype(), E => bytemuck::cast_slice_mut(self.cells_mut::<E>()))
+    }
+
+    /// A copy that shares nothing.
+    pub(crate) fn detached(&self) -> Data {
+        with_dtype!(self.dtype(), E => Data::from_slice(self.cells::<E>()))
+    }
+
+    /// The given rows, of `width` elements each, where the first row here has the number `first`.
+    pub(crate) fn gather_rows(&self, width: usize, first: usize, rows: &[usize]) -> Data {
+        with_dtype!(self.dtype(), E => {
+            Data::from_vec(memory::gather_rows(self.cells::<E>(), width, first, rows))
+        })
+    }
+
+    pub(crate) fn into_array<E: Number, D: IntoDimension>(self, shape: D) -> ArcArray<E, D::Dim> {
+        let mut cells: Option<ArcArray1<E>> = None;
+        self.unwrap(&mut cells);
+        let array = cells.expect(AGREED).into_shape_with_order(shape.into_dimension());
+        array.expect("the shape was checked against the call's")
+    }
+
+    /// Gives back the `Vec` that the data was made from, unless it is shared or only a part.
+    pub(crate) fn into_vec<E: Number>(self) -> Vec<E> {
+        let len = self.len();
+        match self.into_array(len).try_into_owned_nocopy() {
+            Ok(owned) => match owned.into_raw_vec_and_offset() {
+                (cells, _) if cells.len() == len => cells,
+                (cells, start) => memory::joined(&[&cells[start.unwrap_or(0)..][..len]]),
+            },
+            Err(shared) => memory::joined(&[shared.as_slice().expect(CONTIGUOUS)]),
+        }
+    }
+}

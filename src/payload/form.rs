@@ -1,0 +1,44 @@
+//! The type and shape of what a call carries, which workers must agree on.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::number::Dtype;
+
+pub(crate) type Shape = SmallVec<[usize; 2]>;
+
+/// What a call carries, without the contents.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Form {
+    Nothing,
+    /// Numbers in a fixed shape; a scalar has no axes.
+    Cells(Dtype, Shape),
+    /// A `Vec` of any length.
+    Vector(Dtype),
+    /// A serde value, by the name of its type.
+    Value(Cow<'static, str>),
+}
+
+impl Form {
+    pub(crate) fn matrix(dtype: Dtype, (rows, columns): (usize, usize)) -> Form {
+        Form::Cells(dtype, Shape::from_buf([rows, columns]))
+    }
+
+    pub(crate) fn value<V>() -> Form {
+        Form::Value(std::any::type_name::<V>().into())
+    }
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Form::Nothing => Ok(()),
+            Form::Cells(dtype, shape) if shape.is_empty() => write!(f, "{dtype}"),
+            Form::Cells(dtype, shape) => write!(f, "{dtype}{shape:?}"),
+            Form::Vector(dtype) => write!(f, "Vec<{dtype}>"),
+            Form::Value(name) => f.write_str(name),
+        }
+    }
+}

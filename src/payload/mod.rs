@@ -1,0 +1,13 @@
+//! The user's buffers and matrices, and the plain data that they travel as.
+
+mod buffer;
+mod data;
+mod form;
+mod matrix;
+pub(crate) mod value;
+
+pub use buffer::Buffer;
+pub(crate) use buffer::Lend;
+pub(crate) use data::Data;
+pub(crate) use form::{Form, Shape};
+pub use matrix::IntoMatrix;

@@ -1,0 +1,218 @@
+//! The messages between workers, shards and the coordinator. All are plain data.
+
+use smallvec::SmallVec;
+
+use super::Signature;
+use crate::error::Error;
+use crate::payload::Data;
+use crate::settings::{Nanos, TableSpec};
+
+/// Numbers one worker's calls and delays, in the order in which it made them.
+pub(crate) type CallId = u64;
+
+/// The clock of a worker that has finished with a table.
+pub(crate) const FINISHED: u64 = u64::MAX;
+
+/// Names a meeting, and also the table that an `open` meeting made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct MeetingId {
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ShardId {
+    pub table: MeetingId,
+    pub index: usize,
+}
+
+/// A message and where it goes. Ranks here are those of the whole run.
+#[derive(Debug)]
+pub(crate) enum Envelope {
+    Worker(usize, ToWorker),
+    Shard(ShardId, ToShard),
+    Coordinator(ToCoordinator),
+}
+
+/// Who waits for the answer to a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Caller {
+    pub rank: usize,
+    pub call: CallId,
+}
+
+#[derive(Debug)]
+pub(crate) enum ToWorker {
+    /// The end of a collective, and the bytes that its result counts as.
+    Reply { call: CallId, reply: Reply, bytes: u64 },
+    /// One shard's answer to a read.
+    Answer { call: CallId, part: usize, data: Option<Data> },
+    /// How far one shard has come with an add.
+    Receipt { call: CallId, arrived: bool, applied: bool },
+    /// The end of a `spend` or a `compute`.
+    Worked { call: CallId, panic: Option<String> },
+    /// The end of a `sleep`.
+    Alarm { call: CallId },
+    /// The others have had their turn.
+    Resume,
+}
+
+/// What a finished call hands to the trainer.
+#[derive(Clone, Debug)]
+pub(crate) enum Reply {
+    Done,
+    Data(Data),
+    /// The shards' answers, in the order of the shards.
+    Parts(SmallVec<[Data; 1]>),
+    /// A table's place among those that the worker has opened.
+    Table(usize),
+    Refused(Error),
+}
+
+#[derive(Debug)]
+pub(crate) enum ToShard {
+    /// Brings the shard into being.
+    Create(Box<NewShard>),
+    Add(Add),
+    Read(Read),
+    /// The worker, whose clock stood at `clock`, adds no more. A `caller` gets a receipt.
+    Finish {
+        clock: u64,
+        caller: Option<Caller>,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct NewShard {
+    pub spec: TableSpec,
+    pub workers: usize,
+    pub values: Option<Data>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Add {
+    pub caller: Caller,
+    /// The worker's clock before this add.
+    pub clock: u64,
+    pub delta: Delta,
+    /// Whether the trainer waits for the receipt, which then crosses the network.
+    pub awaited: bool,
+}
+
+/// A shard's part of an add.
+#[derive(Clone, Debug)]
+pub(crate) enum Delta {
+    /// It only moves the clock.
+    Nothing,
+    Whole(Data),
+    /// Rows by their number in the whole table.
+    Rows(RowIds, Data),
+}
+
+pub(crate) type RowIds = SmallVec<[usize; 2]>;
+
+#[derive(Debug)]
+pub(crate) struct Read {
+    pub caller: Caller,
+    /// Which of the call's requests this is.
+    pub part: usize,
+    /// The clock that every worker must have reached.
+    pub needs: u64,
+    pub query: Query,
+    /// What the answer counts as on the network; `None` if it takes no time.
+    pub answer_bytes: Option<u64>,
+    /// The bytes that answering touches.
+    pub work: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Query {
+    /// The answer only says that the read's turn has come.
+    Nothing,
+    Whole,
+    Rows(RowIds),
+}
+
+#[derive(Debug)]
+pub(crate) enum ToCoordinator {
+    Join(Join),
+    /// A shard of this table exists now, or could not be allocated.
+    Created {
+        table: MeetingId,
+        allocated: bool,
+    },
+    /// The workers that a mismatched meeting still lacks have had their time.
+    GiveUp(MeetingId),
+}
+
+/// One worker's arrival at a collective.
+#[derive(Debug)]
+pub(crate) struct Join {
+    pub meeting: MeetingId,
+    pub caller: Caller,
+    pub signature: Signature,
+    pub part: Part,
+    /// The bytes that the whole collective is likely to touch.
+    pub work: usize,
+}
+
+/// What a worker brings to a collective.
+#[derive(Debug)]
+pub(crate) enum Part {
+    Nothing,
+    Data(Data),
+}
+
+impl Delta {
+    /// The payload: the elements, and eight bytes per row id.
+    pub fn size(&self) -> usize {
+        match self {
+            Delta::Nothing => 0,
+            Delta::Whole(data) => data.size(),
+            Delta::Rows(rows, data) => 8 * rows.len() + data.size(),
+        }
+    }
+}
+
+impl Query {
+    pub fn size(&self) -> usize {
+        match self {
+            Query::Nothing | Query::Whole => 0,
+            Query::Rows(rows) => 8 * rows.len(),
+        }
+    }
+}
+
+impl Part {
+    pub fn into_data(self) -> Data {
+        match self {
+            Part::Data(data) => data,
+            other => unreachable!("the members agreed to bring data, not {other:?}"),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        match self {
+            Part::Nothing => 0,
+            Part::Data(data) => data.size(),
+        }
+    }
+}
+
+impl Reply {
+    pub fn into_data(self) -> Data {
+        match self {
+            Reply::Data(data) => data,
+            other => unreachable!("the call is answered with data, not {other:?}"),
+        }
+    }
+
+    pub fn into_parts(self) -> SmallVec<[Data; 1]> {
+        match self {
+            Reply::Parts(parts) => parts,
+            other => unreachable!("a read is answered with parts, not {other:?}"),
+        }
+    }
+}
+
+/// How long the coordinator waits for the rest of a mismatched meeting, to name them all.
+pub(crate) const MISMATCH_PATIENCE: Nanos = 500_000_000;

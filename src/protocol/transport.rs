@@ -1,0 +1,91 @@
+//! The seam between the actors and an engine.
+
+use super::{CallId, Envelope, ToWorker};
+use crate::error::Error;
+use crate::settings::Nanos;
+
+/// Everything that an actor can ask of the engine that it runs on.
+///
+/// Envelopes from one actor to another by the same kind of [`Route`] keep their order.
+pub(crate) trait Transport: Send + Sync {
+    fn now(&self) -> Nanos;
+
+    fn processor_name(&self, rank: usize) -> String;
+
+    fn post(&self, envelope: Envelope, route: Route);
+
+    /// Ends a collective: each worker gets its reply once the data has moved.
+    fn conclude(&self, _: Movement, replies: Vec<(usize, ToWorker)>) {
+        for (rank, reply) in replies {
+            self.post(Envelope::Worker(rank, reply), Route::Direct);
+        }
+    }
+
+    /// Delivers `envelope` at the time `at`.
+    fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer;
+
+    fn cancel(&self, timer: Timer);
+
+    /// Has the worker's processor spend `cost` and run `job`, then sends it `Worked`.
+    fn work(&self, rank: usize, call: CallId, cost: Nanos, job: Option<Job>);
+
+    /// The worker has returned, and all that it sent has arrived.
+    fn retire(&self, rank: usize);
+
+    /// Ends the run, with this cause unless there is an earlier one.
+    fn fail(&self, error: Error);
+
+    /// Notes a cause whose wording may still improve. A later one replaces it; `fail` does not.
+    fn suspect(&self, error: Error);
+
+    fn has_stopped(&self) -> bool;
+}
+
+/// How an envelope travels. Only the simulator tells the two apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Route {
+    /// Bookkeeping, which takes no time.
+    Direct,
+    Network {
+        from: Port,
+        bytes: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Port {
+    Worker(usize),
+    /// Where this shard of every table lives.
+    Server(usize),
+}
+
+/// The traffic of a collective.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Movement {
+    pub pattern: Pattern,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pattern {
+    Meeting,
+    Allreduce,
+    Broadcast,
+}
+
+/// A timer's time, and its place among those of that time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Timer(pub Nanos, pub u64);
+
+/// The work of a `compute`. It catches its own panic, and returns the message.
+pub(crate) type Job = Box<dyn FnOnce() -> Option<String> + Send>;
+
+/// The state of a shard or of the coordinator: it takes a message and posts what follows from it.
+pub(crate) trait Rules: Send + Unpin + 'static {
+    type Message: Send + 'static;
+
+    fn receive(&mut self, message: Self::Message, transport: &dyn Transport);
+
+    /// Roughly the bytes that handling `message` touches.
+    fn work(message: &Self::Message) -> usize;
+}

@@ -1,0 +1,87 @@
+//! The settings of a run, as plain data, and the checks that they make sense.
+
+mod network;
+mod table;
+
+use std::ops::Range;
+use std::time::Duration;
+
+pub(crate) use network::Distribution;
+pub use network::{AllreduceAlgorithm, Network, Noise};
+pub use table::Consistency;
+pub(crate) use table::TableSpec;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The most workers in a run, and the most shards in a table.
+pub(crate) const MAX_ACTORS: usize = 1_000_000;
+
+/// A time since the run began, or a length of time.
+pub(crate) type Nanos = u64;
+
+/// Lengths of over 584 years count as that long.
+pub(crate) fn nanos(duration: Duration) -> Nanos {
+    duration.as_nanos().try_into().unwrap_or(Nanos::MAX)
+}
+
+/// Part `index` of `0..len` in `parts` balanced parts, the longer ones first.
+pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (len / parts) + index.min(len % parts);
+    start(index)..start(index + 1)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub(crate) workers: usize,
+    pub(crate) threads: Option<usize>,
+    pub(crate) seed: u64,
+    pub(crate) network: Network,
+    pub(crate) algorithm: AllreduceAlgorithm,
+    pub(crate) noise: Option<Noise>,
+    pub(crate) stragglers: Vec<(usize, f64)>,
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<()> {
+        check_count("workers", self.workers, MAX_ACTORS)?;
+        if self.threads == Some(0) {
+            return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
+        }
+        self.network.check()?;
+        self.noise.iter().try_for_each(Noise::check)?;
+        for &(rank, slowdown) in &self.stragglers {
+            self.check_rank("straggler", rank)?;
+            check_factor("a straggler's slowdown", slowdown)?;
+        }
+        Ok(())
+    }
+
+    fn check_rank(&self, setting: &str, rank: usize) -> Result<()> {
+        check_rank(rank, self.workers).map_err(|why| Error::invalid(format!("{setting}: {why}")))
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, workers: usize) -> Result<(), String> {
+    if rank < workers {
+        return Ok(());
+    }
+    Err(format!("there is no rank {rank}; the ranks are 0 to {}", workers - 1))
+}
+
+pub(crate) fn check_count(what: &str, count: usize, most: usize) -> Result<()> {
+    if count == 0 {
+        Err(Error::invalid(format!("0 {what} were asked for; there must be at least one")))
+    } else if count > most {
+        let message = format!("{count} {what} were asked for; the limit is {most}");
+        Err(Error::new(ErrorKind::Limit, message))
+    } else {
+        Ok(())
+    }
+}
+
+pub(crate) fn check_factor(what: &str, factor: f64) -> Result<()> {
+    if factor.is_finite() && factor >= 0.0 {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{what} is {factor}; it must be finite and not negative")))
+}

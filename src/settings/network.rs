@@ -1,0 +1,94 @@
+//! What the simulator assumes about the network and about variation.
+
+use std::time::Duration;
+
+use super::check_factor;
+use crate::error::{Error, Result};
+
+/// The simulated network: every port has the same latency and bandwidth.
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub(crate) latency: Duration,
+    pub(crate) bytes_per_second: f64,
+}
+
+impl Network {
+    /// A network on which a lone message of n bytes takes `latency + n / bytes_per_second`.
+    pub fn new(latency: Duration, bytes_per_second: f64) -> Self {
+        Self { latency, bytes_per_second }
+    }
+
+    /// No latency and no bandwidth limit.
+    pub fn ideal() -> Self {
+        Self::new(Duration::ZERO, f64::INFINITY)
+    }
+
+    /// The default: 25 µs and 1.25 GB/s.
+    pub fn ethernet_10g() -> Self {
+        Self::new(Duration::from_micros(25), 1.25e9)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let bandwidth = self.bytes_per_second;
+        if bandwidth.is_nan() || bandwidth <= 0.0 {
+            return Err(Error::invalid(format!(
+                "the network's bandwidth is {bandwidth} bytes a second; it must be above 0"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self::ethernet_10g()
+    }
+}
+
+/// The algorithm whose time a simulated allreduce takes. It never changes the values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AllreduceAlgorithm {
+    /// Whichever of the others is cheapest for the size and the worker count.
+    #[default]
+    Best,
+    /// Everything goes to one server and comes back.
+    Star,
+    /// Up a binomial tree and down again.
+    Tree,
+    /// A reduce-scatter and an allgather round a ring: the least traffic, the most steps.
+    Ring,
+    /// Pairs exchange whole buffers: the fewest steps.
+    RecursiveDoubling,
+    /// Recursive halving, then recursive doubling.
+    Rabenseifner,
+}
+
+/// A distribution of factors with mean 1.
+#[derive(Clone, Debug)]
+pub struct Noise(pub(crate) Distribution);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Distribution {
+    Exponential,
+    LogNormal { sigma: f64 },
+}
+
+impl Noise {
+    /// The exponential distribution, whose standard deviation equals its mean.
+    pub fn exponential() -> Self {
+        Self(Distribution::Exponential)
+    }
+
+    /// Factors whose logarithm is normal with standard deviation `sigma`; 0.1 is about ±10%.
+    pub fn log_normal(sigma: f64) -> Self {
+        Self(Distribution::LogNormal { sigma })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self.0 {
+            Distribution::Exponential => Ok(()),
+            Distribution::LogNormal { sigma } => check_factor("the noise's sigma", sigma),
+        }
+    }
+}

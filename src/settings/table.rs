@@ -1,0 +1,94 @@
+//! The settings of a table, and the split of its rows over shards.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{MAX_ACTORS, check_count, share};
+use crate::error::{Error, ErrorKind, Result};
+use crate::number::Dtype;
+
+/// How far the workers of a table may drift apart.
+///
+/// A worker's *clock* on a table is the number of adds that it has made to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Consistency {
+    /// An add takes effect on arrival, and a read never waits.
+    #[default]
+    Async,
+    /// Bulk synchronous: the workers' n-th adds are summed in rank order and take effect together.
+    /// A read at clock c sees exactly the first c rounds.
+    Bsp,
+    /// Stale synchronous: an add takes effect on arrival, and a read waits until no worker's clock
+    /// is more than this far behind the reader's.
+    Ssp(u64),
+}
+
+/// Everything about a table that its workers must agree on.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct TableSpec {
+    pub name: Arc<str>,
+    pub dtype: Dtype,
+    pub rows: usize,
+    pub columns: usize,
+    pub consistency: Consistency,
+    pub shards: usize,
+}
+
+impl TableSpec {
+    pub fn check(&self) -> Result<()> {
+        check_count("shards", self.shards, MAX_ACTORS)?;
+        let cells = self.rows.max(1).checked_mul(self.columns.max(1));
+        let bytes = cells.and_then(|cells| cells.checked_mul(self.dtype.size()));
+        match bytes.map(isize::try_from) {
+            Some(Ok(_)) => Ok(()),
+            _ => Err(self.too_large("its size in bytes overflows")),
+        }
+    }
+
+    pub fn too_large(&self, why: &str) -> Error {
+        let Self { rows, columns, dtype, .. } = self;
+        Error::new(ErrorKind::Limit, format!("{dtype}[{rows}, {columns}] is too large: {why}"))
+    }
+
+    pub fn shape(&self) -> (usize, usize) {
+        (self.rows, self.columns)
+    }
+
+    pub fn row_size(&self) -> usize {
+        self.columns * self.dtype.size()
+    }
+
+    pub fn keeps_clocks(&self) -> bool {
+        self.consistency != Consistency::Async
+    }
+
+    /// The shards that exist. One that would hold no row is left out, unless it is the only one.
+    pub fn shard_count(&self) -> usize {
+        self.shards.min(self.rows).max(1)
+    }
+
+    pub fn rows_of(&self, shard: usize) -> Range<usize> {
+        share(self.rows, self.shard_count(), shard)
+    }
+
+    pub fn cells_of(&self, shard: usize) -> Range<usize> {
+        let rows = self.rows_of(shard);
+        rows.start * self.columns..rows.end * self.columns
+    }
+
+    /// The inverse of `rows_of`.
+    pub fn shard_of(&self, row: usize) -> usize {
+        let (short, long_ones) = (self.rows / self.shard_count(), self.rows % self.shard_count());
+        if row < long_ones * (short + 1) { row / (short + 1) } else { (row - long_ones) / short }
+    }
+}
+
+impl fmt::Display for TableSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dtype, rows, columns, consistency, shards, .. } = self;
+        let plural = if *shards == 1 { "" } else { "s" };
+        write!(f, "{dtype}[{rows}, {columns}], {consistency:?}, {shards} shard{plural}")
+    }
+}

@@ -1,0 +1,8 @@
+//! A table's shard: when adds take effect, when reads are answered, and the values.
+
+mod clocks;
+mod shard;
+mod store;
+mod sum;
+
+pub(crate) use shard::Shard;

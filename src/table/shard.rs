@@ -1,0 +1,129 @@
+//! The rules of one shard: the order in which adds take effect and reads are answered.
+
+use std::collections::BTreeMap;
+
+use super::clocks::Clocks;
+use super::store::Store;
+use crate::payload::Data;
+use crate::protocol::{
+    Add, Caller, Envelope, FINISHED, NewShard, Port, Read, Route, Rules, ShardId, ToCoordinator,
+    ToShard, ToWorker, Transport,
+};
+use crate::settings::{Consistency, TableSpec};
+
+/// One contiguous range of a table's rows.
+pub(crate) struct Shard {
+    id: ShardId,
+    spec: TableSpec,
+    store: Store,
+    clocks: Clocks,
+    /// The `Bsp` adds that have not taken effect, by their round, from 1.
+    rounds: BTreeMap<u64, Vec<Add>>,
+    /// Reads by the clock that they need, each list in order of arrival.
+    waiting: BTreeMap<u64, Vec<Read>>,
+}
+
+impl Shard {
+    /// Allocates the shard, if it can be. The envelope tells the coordinator which.
+    pub fn create(id: ShardId, new: NewShard) -> (Option<Shard>, Envelope) {
+        let NewShard { spec, workers, values } = new;
+        let store = Store::new(&spec, id.index, values);
+        let created = ToCoordinator::Created { table: id.table, allocated: store.is_some() };
+        let clocks = if spec.keeps_clocks() { Clocks::new(workers) } else { Clocks::default() };
+        let (rounds, waiting) = Default::default();
+        let shard = store.map(|store| Shard { id, spec, store, clocks, rounds, waiting });
+        (shard, Envelope::Coordinator(created))
+    }
+
+    pub fn into_values(self) -> (TableSpec, Data) {
+        (self.spec, self.store.into_values())
+    }
+
+    fn add(&mut self, add: Add, transport: &dyn Transport) {
+        let round = add.clock + 1;
+        if self.spec.keeps_clocks() {
+            self.clocks.step(add.clock, round);
+        }
+        if self.spec.consistency == Consistency::Bsp {
+            self.receipt(add.caller, (true, false), Route::Direct, transport);
+            self.rounds.entry(round).or_default().push(add);
+        } else {
+            self.store.apply(&[&add.delta]);
+            self.acknowledge(add, true, transport);
+        }
+    }
+
+    /// Applies each round that is complete and answers each read whose clock is reached.
+    fn advance(&mut self, transport: &dyn Transport) {
+        let lowest = self.clocks.lowest();
+        while let Some(round) = self.rounds.first_entry().filter(|round| *round.key() <= lowest) {
+            let (number, mut adds) = round.remove_entry();
+            // One `finish` can complete many rounds, and a read must not see those past its own.
+            self.answer_up_to(number - 1, transport);
+            adds.sort_unstable_by_key(|add| add.caller.rank);
+            self.store.apply(&adds.iter().map(|add| &add.delta).collect::<Vec<_>>());
+            adds.into_iter().for_each(|add| self.acknowledge(add, false, transport));
+        }
+        self.answer_up_to(lowest, transport);
+    }
+
+    fn answer_up_to(&mut self, clock: u64, transport: &dyn Transport) {
+        while let Some(reads) = self.waiting.first_entry().filter(|reads| *reads.key() <= clock) {
+            reads.remove().into_iter().for_each(|read| self.answer(read, transport));
+        }
+    }
+
+    fn answer(&self, read: Read, transport: &dyn Transport) {
+        let Read { caller, part, query, answer_bytes, .. } = read;
+        let answer = ToWorker::Answer { call: caller.call, part, data: self.store.read(&query) };
+        let route = answer_bytes.map_or(Route::Direct, |bytes| self.over_network(bytes));
+        transport.post(Envelope::Worker(caller.rank, answer), route);
+    }
+
+    /// Tells the worker that its add has taken effect.
+    fn acknowledge(&self, add: Add, also_arrival: bool, transport: &dyn Transport) {
+        // The worker may want its array back, unshared, as soon as it hears.
+        drop(add.delta);
+        let route = if add.awaited { self.over_network(0) } else { Route::Direct };
+        self.receipt(add.caller, (also_arrival, true), route, transport);
+    }
+
+    fn receipt(&self, to: Caller, stage: (bool, bool), route: Route, transport: &dyn Transport) {
+        let receipt = ToWorker::Receipt { call: to.call, arrived: stage.0, applied: stage.1 };
+        transport.post(Envelope::Worker(to.rank, receipt), route);
+    }
+
+    fn over_network(&self, bytes: u64) -> Route {
+        Route::Network { from: Port::Server(self.id.index), bytes }
+    }
+}
+
+impl Rules for Shard {
+    type Message = ToShard;
+
+    fn receive(&mut self, message: ToShard, transport: &dyn Transport) {
+        match message {
+            ToShard::Create(_) => unreachable!("the engine creates shards"),
+            ToShard::Add(add) => self.add(add, transport),
+            ToShard::Read(read) if read.needs <= self.clocks.lowest() => {
+                self.answer(read, transport)
+            }
+            ToShard::Read(read) => self.waiting.entry(read.needs).or_default().push(read),
+            ToShard::Finish { clock, caller } => {
+                self.clocks.step(clock, FINISHED);
+                if let Some(caller) = caller {
+                    self.receipt(caller, (true, true), Route::Direct, transport);
+                }
+            }
+        }
+        self.advance(transport);
+    }
+
+    fn work(message: &ToShard) -> usize {
+        match message {
+            ToShard::Add(add) => add.delta.size(),
+            ToShard::Read(read) => read.work,
+            _ => 0,
+        }
+    }
+}

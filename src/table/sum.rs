@@ -1,0 +1,180 @@
+//! The sum of the adds that take effect together, worked out a block at a time.
+//!
+//! The order is fixed: within an add, the occurrences of a row as they were given; then the adds.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+
+use crate::kernels::fold::fold_in;
+use crate::kernels::parallel::BLOCK;
+use crate::kernels::vector::combine;
+use crate::number::{Arithmetic, Number, Op};
+use crate::protocol::Delta;
+
+/// A part of the sum.
+pub(super) enum Block<'a, E: Number> {
+    /// There was only one term.
+    Plain(&'a [E]),
+    Summed(&'a [E::Wide]),
+}
+
+pub(super) struct Sum<'a, E: Number> {
+    first_row: usize,
+    width: usize,
+    terms: SmallVec<[Term<'a, E>; 1]>,
+    /// The distinct rows that are named, unless some add covers all of them.
+    rows: Option<Cow<'a, [usize]>>,
+    /// Where the named rows occur, in order. Empty for one add without repeats: it needs no sum.
+    mentions: Vec<Mention>,
+}
+
+enum Term<'a, E> {
+    Whole(&'a [E]),
+    Rows(&'a [usize], &'a [E]),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Mention {
+    row: usize,
+    term: usize,
+    position: usize,
+}
+
+impl<'a, E: Number> Sum<'a, E> {
+    /// `None` if the deltas name no row.
+    pub fn new(deltas: &[&'a Delta], first_row: usize, width: usize) -> Option<Self> {
+        let terms = deltas.iter().filter_map(|delta| match delta {
+            Delta::Nothing => None,
+            Delta::Whole(data) => Some(Term::Whole(data.cells())),
+            Delta::Rows(rows, data) => Some(Term::Rows(rows, data.cells())),
+        });
+        let mut sum =
+            Sum { first_row, width, terms: terms.collect(), rows: None, mentions: Vec::new() };
+        match sum.terms[..] {
+            [] => return None,
+            [Term::Rows(rows, _)] if all_differ(rows) => sum.rows = Some(rows.into()),
+            _ => sum.index_rows(),
+        }
+        Some(sum)
+    }
+
+    fn index_rows(&mut self) {
+        for (term, rows) in self.terms.iter().enumerate() {
+            if let Term::Rows(rows, _) = rows {
+                let mention = |(position, &row)| Mention { row, term, position };
+                self.mentions.extend(rows.iter().enumerate().map(mention));
+            }
+        }
+        self.mentions.sort_unstable();
+        if self.terms.iter().all(|term| matches!(term, Term::Rows(..))) {
+            let rows = self.mentions.chunk_by(|a, b| a.row == b.row);
+            self.rows = Some(rows.map(|mentions| mentions[0].row).collect());
+        }
+    }
+
+    /// The rows that change, unless all do.
+    pub fn sparse_rows(&self) -> Option<&[usize]> {
+        self.rows.as_deref()
+    }
+
+    /// The sum for the row at `index` in `sparse_rows`.
+    pub fn sparse_row<'s>(&'s self, index: usize, scratch: &'s mut Vec<E::Wide>) -> Block<'s, E> {
+        if self.mentions.is_empty() {
+            return Block::Plain(self.mentioned(Mention { row: 0, term: 0, position: index }));
+        }
+        let row = self.rows.as_ref().expect("the sum is sparse")[index];
+        let mut total = Total::new(scratch, self.width);
+        for of_one_add in self.mentions_of(row).chunk_by(|a, b| a.term == b.term) {
+            self.add_mentions(&mut total, of_one_add, 0..self.width);
+        }
+        Block::Summed(total.sum)
+    }
+
+    /// Gives `visit` the sum for `cells` of the shard, in blocks, each with its place in `cells`.
+    pub fn for_each_block(
+        &self,
+        cells: Range<usize>,
+        mut visit: impl FnMut(Range<usize>, Block<'_, E>),
+    ) {
+        if let [Term::Whole(only)] = self.terms[..] {
+            return visit(0..cells.len(), Block::Plain(&only[cells]));
+        }
+        let by_row = !self.terms.iter().all(|term| matches!(term, Term::Whole(_)));
+        let mut scratch = Vec::new();
+        let mut start = cells.start;
+        while start < cells.end {
+            let (row, column) = (self.first_row + start / self.width, start % self.width);
+            let len = (cells.end - start).min(if by_row { self.width - column } else { BLOCK });
+            let mut total = Total::new(&mut scratch, len);
+            let mut mentions = self.mentions_of(row);
+            for (index, term) in self.terms.iter().enumerate() {
+                match term {
+                    Term::Whole(whole) => total.add(&whole[start..][..len]),
+                    Term::Rows(..) => {
+                        let own = mentions.partition_point(|mention| mention.term == index);
+                        self.add_mentions(&mut total, &mentions[..own], column..column + len);
+                        mentions = &mentions[own..];
+                    }
+                }
+            }
+            visit(start - cells.start..start - cells.start + len, Block::Summed(total.sum));
+            start += len;
+        }
+    }
+
+    fn mentions_of(&self, row: usize) -> &[Mention] {
+        let from_row = &self.mentions[self.mentions.partition_point(|other| other.row < row)..];
+        &from_row[..from_row.iter().take_while(|other| other.row == row).count()]
+    }
+
+    fn mentioned(&self, mention: Mention) -> &'a [E] {
+        let Term::Rows(_, cells) = self.terms[mention.term] else { unreachable!("it has rows") };
+        &cells[mention.position * self.width..][..self.width]
+    }
+
+    /// Adds one add's occurrences of a row, which are first summed among themselves.
+    fn add_mentions(&self, total: &mut Total<'_, E>, mentions: &[Mention], columns: Range<usize>) {
+        let mut operands =
+            mentions.iter().map(|&mention| &self.mentioned(mention)[columns.clone()]);
+        if mentions.len() < 2 || total.is_empty {
+            return operands.for_each(|operand| total.add(operand));
+        }
+        let mut own = Total { sum: &mut *total.spare, spare: &mut [], is_empty: true };
+        operands.by_ref().for_each(|operand| own.add(operand));
+        combine(total.sum, total.spare, Arithmetic::plus);
+    }
+}
+
+/// A running sum that starts from its first term, as adding that to zero could change a sign.
+struct Total<'s, E: Number> {
+    sum: &'s mut [E::Wide],
+    spare: &'s mut [E::Wide],
+    is_empty: bool,
+}
+
+impl<'s, E: Number> Total<'s, E> {
+    fn new(scratch: &'s mut Vec<E::Wide>, len: usize) -> Self {
+        scratch.resize(2 * len, E::Wide::zeroed());
+        let (sum, spare) = scratch.split_at_mut(len);
+        Total { sum, spare, is_empty: true }
+    }
+
+    fn add(&mut self, operand: &[E]) {
+        if std::mem::take(&mut self.is_empty) {
+            combine(self.sum, operand, |_, x| x.to_wide());
+        } else {
+            fold_in(self.sum, operand, Op::Sum);
+        }
+    }
+}
+
+fn all_differ(rows: &[usize]) -> bool {
+    rows.is_sorted_by(|a, b| a < b) || {
+        let mut seen = FxHashSet::with_capacity_and_hasher(rows.len(), Default::default());
+        rows.iter().all(|&row| seen.insert(row))
+    }
+}

@@ -1,0 +1,144 @@
+//! The `Worker` handle: who the worker is, its time, and how its calls start.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::call::{Call, Delay, Ticket};
+use super::link::Request;
+use super::state::{State, Wait};
+use crate::error::{Error, panic_message};
+use crate::payload::Form;
+use crate::protocol::{Detail, Signature, Verb};
+use crate::settings::{nanos, share};
+
+/// One worker's handle on the cluster, given to its trainer. Cheap to clone.
+///
+/// A method that returns a [`Call`] talks to other workers or to a table. With a bad argument the
+/// call returns [`InvalidInput`](crate::ErrorKind::InvalidInput): nothing is sent, and the worker
+/// can go on. Anything else that goes wrong, such as a mismatch or a deadlock, ends the run.
+#[derive(Clone)]
+pub struct Worker {
+    pub(super) state: Rc<RefCell<State>>,
+    rank: usize,
+    size: usize,
+}
+
+impl Worker {
+    pub(super) fn new(state: &Rc<RefCell<State>>, rank: usize, size: usize) -> Worker {
+        Worker { state: Rc::clone(state), rank, size }
+    }
+
+    /// This worker's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of workers.
+    pub fn world_size(&self) -> usize {
+        self.size
+    }
+
+    /// Whether there is more than one worker.
+    pub fn is_distributed(&self) -> bool {
+        self.size > 1
+    }
+
+    /// The machine's host name; in the simulator, `sim-` and the rank.
+    pub fn processor_name(&self) -> String {
+        self.state.borrow().processor_name()
+    }
+
+    /// This worker's part of `0..len`. The first `len % world_size` ranks get one more.
+    pub fn share(&self, len: usize) -> Range<usize> {
+        share(len, self.size, self.rank)
+    }
+
+    /// The time since the run began: simulated in the simulator, wall time elsewhere.
+    pub fn now(&self) -> Duration {
+        Duration::from_nanos(self.state.borrow().now())
+    }
+
+    /// Logs `message` as a `tracing` event of level `INFO`, with the rank and the time.
+    pub fn print(&self, message: impl fmt::Display) {
+        let (rank, time) = (self.state.borrow().rank(), self.now());
+        tracing::info!(target: "trainyard", parent: None, rank, ?time, "{message}");
+    }
+
+    /// Adds a point to a series, for [`Run::series`](crate::Run::series).
+    pub fn record(&self, series: &str, step: u64, value: impl Into<f64>) {
+        let value = value.into();
+        self.state.borrow_mut().record(series, step, value);
+    }
+
+    /// Declares that work took `cost`. Simulated time passes; the other engines only yield.
+    #[track_caller]
+    pub fn spend(&self, cost: Duration) -> Delay {
+        self.wait(Verb::Spend, Wait::Work(nanos(cost), None)).delay(|| ())
+    }
+
+    /// [`spend`](Self::spend), with the work itself run on a thread pool.
+    ///
+    /// `work` cannot borrow: share data through an `Arc`, or do the work inline and `spend`.
+    /// A panic in it ends the run.
+    #[track_caller]
+    pub fn compute<R: Send + 'static>(
+        &self,
+        cost: Duration,
+        work: impl FnOnce() -> R + Send + 'static,
+    ) -> Delay<R> {
+        let result = Arc::new(Mutex::new(None));
+        let place = Arc::clone(&result);
+        let job = move || {
+            // If the trainer has dropped the `Delay`, the result is dropped here, and may panic too.
+            let work = move || drop(place.lock().replace(work()));
+            catch_unwind(AssertUnwindSafe(work))
+                .err()
+                .map(|panic| panic_message(&*panic).to_owned())
+        };
+        self.wait(Verb::Compute, Wait::Work(nanos(cost), Some(Box::new(job))))
+            .delay(move || result.lock().take().expect("the work ends before its delay"))
+    }
+
+    /// Waits for `time`, on every engine. Noise and slowdowns do not apply.
+    #[track_caller]
+    pub fn sleep(&self, time: Duration) -> Delay {
+        self.wait(Verb::Sleep, Wait::Sleep(nanos(time))).delay(|| ())
+    }
+
+    #[track_caller]
+    fn wait(&self, verb: Verb, wait: Wait) -> Ticket {
+        let signature = Signature::new(verb, Detail::None, Form::Nothing);
+        let id = self.state.borrow_mut().start_delay(signature, wait);
+        Ticket::new(&self.state, id)
+    }
+
+    /// Starts a call. `request` runs only if the call is really sent, and may run the trainer's code.
+    pub(super) fn start(&self, signature: Signature, request: impl FnOnce() -> Request) -> Ticket {
+        let (id, is_sent) = self.state.borrow_mut().enter(signature);
+        let ticket = Ticket::new(&self.state, id);
+        if is_sent {
+            let request = request();
+            self.state.borrow_mut().submit(id, request);
+        }
+        ticket
+    }
+
+    /// A call that has a bad argument.
+    pub(super) fn refuse<'a, T>(&self, signature: Signature, error: Error) -> Call<'a, T> {
+        let id = self.state.borrow_mut().refuse(signature, error);
+        Ticket::new(&self.state, id).then(|_| unreachable!("the reply is the refusal"))
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("rank", &self.rank).field("world_size", &self.size).finish()
+    }
+}

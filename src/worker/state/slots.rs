@@ -1,0 +1,88 @@
+//! The calls and delays that the trainer has started and not yet finished.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use rustc_hash::FxHashMap;
+
+use crate::diagnosis::Note;
+use crate::protocol::{CallId, Reply, Signature, Timer};
+
+pub(super) struct Slot {
+    pub signature: Signature,
+    pub note: Note,
+    pub timer: Option<Timer>,
+    pub reply: Option<Reply>,
+    /// Whether the trainer may take the reply. Replies are released one at a time, so that the order
+    /// in which it sees them does not depend on how many came while it was busy.
+    pub is_released: bool,
+    pub waker: Option<Waker>,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    slots: FxHashMap<CallId, Slot>,
+    /// Replies that have come and are not released yet, oldest first.
+    arrivals: VecDeque<CallId>,
+    calls: usize,
+}
+
+impl Slots {
+    pub fn open(&mut self, id: CallId, signature: Signature) -> &mut Slot {
+        self.calls += usize::from(signature.verb.is_call());
+        let note = Note::None;
+        let slot =
+            Slot { signature, note, timer: None, reply: None, is_released: false, waker: None };
+        self.slots.entry(id).insert_entry(slot).into_mut()
+    }
+
+    pub fn get(&mut self, id: CallId) -> Option<&mut Slot> {
+        self.slots.get_mut(&id)
+    }
+
+    pub fn close(&mut self, id: CallId) -> Option<Slot> {
+        let slot = self.slots.remove(&id)?;
+        self.calls -= usize::from(slot.signature.verb.is_call());
+        Some(slot)
+    }
+
+    /// Stores a reply, unless the trainer has dropped the call. It is released now or in its turn.
+    pub fn fill(&mut self, id: CallId, reply: Reply, at_once: bool) {
+        if let Some(slot) = self.slots.get_mut(&id) {
+            slot.reply = Some(reply);
+            slot.is_released = at_once;
+            if !at_once {
+                self.arrivals.push_back(id);
+            }
+        }
+    }
+
+    /// Releases the oldest reply, if there is one, and wakes whoever awaits it.
+    pub fn release_next(&mut self) -> Option<CallId> {
+        let id = self.arrivals.pop_front()?;
+        if let Some(slot) = self.slots.get_mut(&id) {
+            slot.is_released = true;
+            slot.waker.take().into_iter().for_each(Waker::wake);
+        }
+        Some(id)
+    }
+
+    pub fn has_unfinished_call(&self) -> bool {
+        self.calls > 0
+    }
+
+    fn awaited(&self) -> impl Iterator<Item = (&CallId, &Slot)> {
+        self.slots.iter().filter(|(_, slot)| slot.waker.is_some() && slot.signature.verb.is_call())
+    }
+
+    pub fn awaits_a_call(&self) -> bool {
+        self.awaited().next().is_some()
+    }
+
+    /// The calls that the trainer awaits, oldest first.
+    pub fn awaited_calls(&self) -> Vec<(Signature, Note)> {
+        let mut calls: Vec<_> = self.awaited().collect();
+        calls.sort_unstable_by_key(|call| call.0);
+        calls.into_iter().map(|(_, slot)| (slot.signature.clone(), slot.note)).collect()
+    }
+}

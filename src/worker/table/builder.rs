@@ -1,0 +1,122 @@
+//! Describing a table and opening it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Table, check_shape};
+use crate::error::{Error, ErrorKind, Result};
+use crate::number::Number;
+use crate::payload::{Data, Form, IntoMatrix};
+use crate::protocol::{Detail, Reply, Signature, Verb};
+use crate::settings::{Consistency, TableSpec};
+use crate::worker::link::Request;
+use crate::worker::{Call, Worker};
+
+/// The settings of a table that is about to be opened, from [`Worker::table`].
+#[must_use = "the table exists only once it is opened"]
+pub struct TableBuilder<E> {
+    worker: Worker,
+    name: Arc<str>,
+    shape: (usize, usize),
+    consistency: Option<Consistency>,
+    shards: Option<usize>,
+    init_shape: (usize, usize),
+    init: Option<Data>,
+    element: PhantomData<E>,
+}
+
+impl Worker {
+    /// Begins to describe the [`Table`] with this name and shape (rows, columns).
+    pub fn table<E: Number>(&self, name: &str, shape: (usize, usize)) -> TableBuilder<E> {
+        TableBuilder {
+            worker: self.clone(),
+            name: name.into(),
+            shape,
+            consistency: None,
+            shards: None,
+            init_shape: shape,
+            init: None,
+            element: PhantomData,
+        }
+    }
+}
+
+impl<E: Number> TableBuilder<E> {
+    /// The starting value; rank 0's is the one that counts. Default: zeros.
+    pub fn init(mut self, value: impl IntoMatrix<E>) -> Self {
+        self.init_shape = value.matrix_shape();
+        self.init = (self.worker.rank() == 0).then(|| value.into_data());
+        self
+    }
+
+    /// How far workers may drift apart. Default: [`Consistency::Async`].
+    pub fn consistency(mut self, consistency: Consistency) -> Self {
+        self.consistency = Some(consistency);
+        self
+    }
+
+    /// The number of actors over which the rows are split, in contiguous ranges. Default: 1.
+    pub fn shards(mut self, shards: usize) -> Self {
+        self.shards = Some(shards);
+        self
+    }
+
+    /// Opens the table: a collective, in which all workers must give the same settings.
+    ///
+    /// Opening a name again returns that table without a meeting. Its type, its shape and any
+    /// setting that is given again must be the same; `init` is ignored.
+    ///
+    /// # Errors
+    /// `InvalidInput` for no shards or an initial value of another shape. `Limit` for over 1,000,000
+    /// shards, or a size that overflows or that the allocator refuses.
+    #[track_caller]
+    pub fn open(self) -> Call<'static, Table<E>> {
+        let known = self.worker.state.borrow().table_named(&self.name);
+        let spec = Arc::new(self.spec(known.as_deref()));
+        let signature = Signature::new(Verb::Open, Detail::Settings(spec.clone()), Form::Nothing);
+        if let Err(error) = self.check(&spec, known.as_deref()) {
+            return self.worker.refuse(signature, error);
+        }
+        let TableBuilder { worker, init, element, .. } = self;
+        let ticket = worker.start(signature, || Request::Open(spec.clone(), init));
+        ticket.then(move |reply| match reply {
+            Reply::Table(index) => Ok(Table { worker, index, spec, element }),
+            other => unreachable!("open is answered with a table, not {other:?}"),
+        })
+    }
+
+    /// Settings that were not given are those of the `known` table, or else the defaults.
+    fn spec(&self, known: Option<&TableSpec>) -> TableSpec {
+        TableSpec {
+            name: self.name.clone(),
+            dtype: E::DTYPE,
+            rows: self.shape.0,
+            columns: self.shape.1,
+            consistency: self
+                .consistency
+                .or(known.map(|spec| spec.consistency))
+                .unwrap_or_default(),
+            shards: self.shards.or(known.map(|spec| spec.shards)).unwrap_or(1),
+        }
+    }
+
+    fn check(&self, spec: &TableSpec, known: Option<&TableSpec>) -> Result<()> {
+        spec.check()?;
+        check_shape("the initial value", self.init_shape, self.shape, "the table's")?;
+        match known.filter(|&known| known != spec) {
+            None => Ok(()),
+            Some(known) => Err(Error::new(
+                ErrorKind::Mismatch,
+                format!("it is already open as ({known}), and is now asked for as ({spec})"),
+            )),
+        }
+    }
+}
+
+impl<E> fmt::Debug for TableBuilder<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("TableBuilder");
+        builder.field("name", &self.name).field("shape", &self.shape).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,87 @@
+//! The `Table` handle: it checks a call's arguments and splits it over the shards.
+
+mod adds;
+mod builder;
+mod reads;
+mod split;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+pub use builder::TableBuilder;
+
+use super::Worker;
+use crate::error::{Error, Result};
+use crate::payload::Form;
+use crate::protocol::{Detail, Signature, Verb};
+use crate::settings::TableSpec;
+
+/// One worker's handle on a matrix that all workers share. Cheap to clone.
+///
+/// A worker's requests to a table arrive in the order in which it made them, so it always reads
+/// its own adds. What it sees of others' adds depends on the [`Consistency`](crate::Consistency).
+///
+/// ```
+/// use trainyard::{Cluster, Consistency, ndarray::array};
+///
+/// Cluster::simulated(4).run(async |w| {
+///     let table = w.table::<f32>("w", (3, 2)).consistency(Consistency::Bsp).open().await?;
+///     table.add_rows(&[2], array![[1.0, 0.5]]).await?;
+///     assert_eq!(table.get_rows(&[2, 0]).await?, array![[4.0, 2.0], [0.0, 0.0]]);
+///     Ok(())
+/// })?;
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Table<E> {
+    worker: Worker,
+    /// Its place among the tables that the worker has opened.
+    index: usize,
+    spec: Arc<TableSpec>,
+    element: PhantomData<E>,
+}
+
+impl<E> Table<E> {
+    /// Rows and columns.
+    pub fn shape(&self) -> (usize, usize) {
+        self.spec.shape()
+    }
+
+    /// The signature of a call that carries or asks for a matrix of this shape, if any.
+    #[track_caller]
+    fn signature(&self, verb: Verb, shape: Option<(usize, usize)>) -> Signature {
+        let form = shape.map_or(Form::Nothing, |shape| Form::matrix(self.spec.dtype, shape));
+        Signature::new(verb, Detail::Table(self.spec.name.clone()), form)
+    }
+
+    fn check_rows(&self, rows: &[usize]) -> Result<()> {
+        match rows.iter().find(|&&row| row >= self.spec.rows) {
+            None => Ok(()),
+            Some(row) => Err(Error::invalid(format!(
+                "row {row} is out of range; the table has {}",
+                crate::diagnosis::count(self.spec.rows, "row")
+            ))),
+        }
+    }
+}
+
+/// `because` says where the expected shape comes from.
+fn check_shape(
+    what: &str,
+    found: (usize, usize),
+    expected: (usize, usize),
+    because: &str,
+) -> Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    let [found, expected] = [found, expected].map(<[usize; 2]>::from);
+    Err(Error::invalid(format!("{what} has shape {found:?}; expected {expected:?}, {because}")))
+}
+
+impl<E> fmt::Debug for Table<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Table({:?}, {})", self.spec.name, self.spec)
+    }
+}

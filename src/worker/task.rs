@@ -1,0 +1,175 @@
+//! The worker actor, and the task that runs it together with the trainer's future.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll, Wake, Waker};
+use std::time::Duration;
+
+use actix::dev::ContextFut;
+use actix::dev::channel::{AddressReceiver, channel};
+use actix::{Actor, Addr, Context, Handler, Message};
+use futures_util::future::LocalBoxFuture;
+use futures_util::task::AtomicWaker;
+
+use super::Worker;
+use super::state::{State, Summary};
+use crate::error::{Result, panic_message};
+use crate::protocol::{ToWorker, Transport};
+use crate::settings::Settings;
+
+/// How often in a row a trainer may wake itself before the others get a turn.
+const SELF_WAKES: u32 = 64;
+
+/// Starts the user's trainer on a worker. It may borrow for `'a`.
+pub(crate) type Trainer<'a> = &'a (dyn Fn(Worker) -> LocalBoxFuture<'a, Result<()>> + Sync);
+
+struct WorkerActor(Rc<RefCell<State>>);
+
+impl Actor for WorkerActor {
+    type Context = Context<Self>;
+}
+
+impl Message for ToWorker {
+    type Result = ();
+}
+
+impl Handler<ToWorker> for WorkerActor {
+    type Result = ();
+
+    fn handle(&mut self, message: ToWorker, _: &mut Context<Self>) {
+        self.0.borrow_mut().receive(message);
+    }
+}
+
+/// Where a worker's messages are put, from any thread.
+pub(crate) struct Inlet(Addr<WorkerActor>);
+
+/// Where they wait, also before the worker has started.
+pub(crate) struct Mailbox(AddressReceiver<WorkerActor>);
+
+/// The mailbox is unbounded: the senders' windows bound it.
+pub(crate) fn mailbox() -> (Inlet, Mailbox) {
+    let (sender, receiver) = channel(0);
+    (Inlet(Addr::new(sender)), Mailbox(receiver))
+}
+
+impl Inlet {
+    pub fn deliver(&self, message: ToWorker) {
+        self.0.do_send(message);
+    }
+}
+
+/// A worker, as an engine runs it. The trainer's future lives here and not in the actor,
+/// because it may borrow and an actor may not.
+pub(crate) struct WorkerTask<'a> {
+    actor: ContextFut<WorkerActor, Context<WorkerActor>>,
+    state: Rc<RefCell<State>>,
+    trainer: Trainer<'a>,
+    future: Option<LocalBoxFuture<'a, Result<()>>>,
+    workers: usize,
+    bell: Arc<Bell>,
+    waker: Waker,
+}
+
+/// The trainer's waker. It tells the task that the trainer, and not just the actor, is to be polled.
+struct Bell {
+    has_rung: AtomicBool,
+    task: AtomicWaker,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.has_rung.store(true, Ordering::Release);
+        self.task.wake();
+    }
+}
+
+impl<'a> WorkerTask<'a> {
+    pub fn new(
+        rank: usize,
+        mailbox: Mailbox,
+        settings: &Settings,
+        transport: Arc<dyn Transport>,
+        trainer: Trainer<'a>,
+    ) -> Self {
+        let state = Rc::new(RefCell::new(State::new(rank, settings, transport)));
+        let actor = Context::with_receiver(mailbox.0).into_future(WorkerActor(state.clone()));
+        let bell = Arc::new(Bell { has_rung: AtomicBool::new(true), task: AtomicWaker::new() });
+        let waker = Waker::from(bell.clone());
+        WorkerTask { actor, state, trainer, future: None, workers: settings.workers, bell, waker }
+    }
+
+    /// Handles the messages that have come, and runs the trainer as far as it gets.
+    pub fn poll(&mut self, context: &mut task::Context<'_>) {
+        // Wake-ups from within this poll need not schedule another.
+        self.bell.task.take();
+        self.guarded(|task| {
+            let _ = Pin::new(&mut task.actor).poll(context);
+            task.drive();
+        });
+        self.bell.task.register(context.waker());
+        if self.bell.has_rung.load(Ordering::Acquire) && self.state.borrow().may_run() {
+            context.waker().wake_by_ref();
+        }
+    }
+
+    /// Lets the trainer come to rest after each reply, before it releases the next.
+    fn drive(&mut self) {
+        self.state.borrow_mut().begin_turn();
+        let mut polls = 0;
+        while self.state.borrow().may_run() {
+            if polls == SELF_WAKES {
+                let mut state = self.state.borrow_mut();
+                state.release_next();
+                state.yield_turn();
+            } else if self.bell.has_rung.swap(false, Ordering::AcqRel) {
+                polls += 1;
+                self.poll_trainer();
+            } else if self.state.borrow_mut().release_next() {
+                polls = 0;
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn poll_trainer(&mut self) {
+        let time = Duration::from_nanos(self.state.borrow_mut().account(false));
+        let rank = self.state.borrow().rank();
+        // At the highest level, so that every line that passes a filter has the rank and the time.
+        let _span = tracing::error_span!(target: "trainyard", "worker", rank, ?time).entered();
+        let start = || (self.trainer)(Worker::new(&self.state, rank, self.workers));
+        let future = self.future.get_or_insert_with(start);
+        let polled = future.as_mut().poll(&mut task::Context::from_waker(&self.waker));
+        self.state.borrow_mut().account(true);
+        if let Poll::Ready(result) = polled {
+            self.future = None;
+            self.state.borrow_mut().on_return(result);
+        }
+    }
+
+    fn guarded(&mut self, step: impl FnOnce(&mut Self)) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| step(self))) {
+            self.state.borrow().on_panic(panic_message(&*panic));
+        }
+    }
+
+    pub fn depends_on_others(&self) -> bool {
+        self.state.borrow().depends_on_others()
+    }
+
+    /// Cancels the trainer if it is still there.
+    pub fn finish(mut self) -> Summary {
+        let summary = self.state.borrow_mut().summary();
+        self.guarded(|task| drop(task.future.take()));
+        summary
+    }
+}
