@@ -1,0 +1,185 @@
+//! Memory and time at scale, each against a bound: `cargo bench --bench scale [-- CASE]`.
+
+mod common;
+
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{panic, thread};
+
+use common::{Bounds, KIB, MIB};
+use trainyard::ndarray::Array2;
+use trainyard::{Cluster, Consistency, Engine, Error, ErrorKind, Noise, Op, Result, Worker};
+
+fn main() -> Result<ExitCode> {
+    common::run_cases(&[
+        ("adds-threads", |bounds| million_adds(bounds, "threads", &Cluster::threads(1))),
+        ("adds-simulator", |bounds| million_adds(bounds, "simulator", &Cluster::simulated(1))),
+        ("wide-allreduce", wide_allreduce),
+        ("growth-threads", |bounds| growth(bounds, "threads", Cluster::threads)),
+        ("growth-simulator", |bounds| {
+            // With noise, workers do not move as one, so the event queue and the clocks have work to do.
+            growth(bounds, "simulator", |workers| {
+                Cluster::simulated(workers).noise(Noise::log_normal(0.3))
+            })
+        }),
+        ("leaks-threads", |bounds| leaks(bounds, "threads", &Cluster::threads(4))),
+        ("leaks-simulator", |bounds| leaks(bounds, "simulator", &Cluster::simulated(4))),
+    ])
+}
+
+/// A worker that adds faster than the table can take must be held back, not queued without end.
+fn million_adds(bounds: &mut Bounds, engine: &str, cluster: &Cluster<impl Engine>) -> Result<()> {
+    const ADDS: u32 = 1_000_000;
+    const ONE_KIB: (usize, usize) = (1, 256);
+    let run = cluster.run(async |worker| {
+        let table = worker.table::<u32>("counts", ONE_KIB).open().await?;
+        for _ in 0..ADDS {
+            table.add_async(Array2::ones(ONE_KIB)).await?;
+        }
+        Ok(())
+    })?;
+    assert!(run.table::<u32>("counts")?.iter().all(|&count| count == ADDS), "adds were lost");
+    let what = format!("{engine}: peak memory, a million async adds of 1 KiB");
+    bounds.at_most(&what, common::peak_memory()? / MIB, 64.0, "MiB");
+    Ok(())
+}
+
+fn wide_allreduce(bounds: &mut Bounds) -> Result<()> {
+    const WORKERS: usize = 100_000;
+    let run = Cluster::simulated(WORKERS).run(async |worker| {
+        let mut ranks = vec![worker.rank(); 16];
+        worker.allreduce(&mut ranks, Op::Sum).await?;
+        Ok(ranks[15])
+    })?;
+    assert!(run.outputs().iter().all(|&sum| sum == WORKERS * (WORKERS - 1) / 2), "a sum is wrong");
+    let what = "simulator: peak memory, an allreduce of 100,000 workers";
+    bounds.at_most(what, common::peak_memory()? / MIB, 1024.0, "MiB");
+    Ok(())
+}
+
+/// Steps of a trainer that shares a small model: in a table with this consistency, or else by allreduce.
+async fn train(worker: &Worker, consistency: Option<Consistency>, steps: usize) -> Result<()> {
+    const SHAPE: (usize, usize) = (4, 4);
+    let table = match consistency {
+        Some(consistency) => {
+            Some(worker.table::<f32>("model", SHAPE).consistency(consistency).open().await?)
+        }
+        None => None,
+    };
+    for _ in 0..steps {
+        worker.spend(Duration::from_millis(1)).await;
+        let mut update = Array2::ones(SHAPE);
+        if let Some(table) = &table {
+            table.add_async(update).await?;
+            table.get().await?;
+        } else {
+            worker.allreduce(&mut update, Op::Sum).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Time must grow in step with the work, not with its square.
+fn growth<E: Engine>(
+    bounds: &mut Bounds,
+    engine: &str,
+    cluster: fn(usize) -> Cluster<E>,
+) -> Result<()> {
+    const REPEATS: usize = 5;
+    const WORKERS: usize = 100;
+    const STEPS: usize = 100;
+    for (name, consistency) in [
+        ("allreduce", None),
+        ("Bsp", Some(Consistency::Bsp)),
+        ("Ssp", Some(Consistency::Ssp(2))),
+        ("Async", Some(Consistency::Async)),
+    ] {
+        let sizes = [(WORKERS, STEPS), (10 * WORKERS, STEPS), (WORKERS, 10 * STEPS)];
+        // The sizes take turns and each keeps its best time, so a busy spell on the machine favours none.
+        let mut best = [f64::INFINITY; 3];
+        for _ in 0..REPEATS {
+            for (best, (workers, steps)) in best.iter_mut().zip(sizes) {
+                let trainer = async |worker: Worker| train(&worker, consistency, steps).await;
+                *best = best.min(common::seconds(|| cluster(workers).run(trainer).map(drop))?);
+            }
+        }
+        let [base, wider, longer] = best;
+        for (from, unit, time) in [(WORKERS, "workers", wider), (STEPS, "steps", longer)] {
+            let (before, after) = (base * 1e3, time * 1e3);
+            let what = format!(
+                "{engine}: {name}, {from} to {} {unit} ({before:.0} to {after:.0} ms)",
+                10 * from
+            );
+            bounds.at_most(&what, time / base, 15.0, "times");
+        }
+    }
+    Ok(())
+}
+
+/// A short run that ends in the given kind of failure, with calls in flight, or else in success.
+fn run_to(cluster: &Cluster<impl Engine>, ending: Option<ErrorKind>) {
+    let result = cluster.run(async |worker| {
+        train(&worker, Some(Consistency::Bsp), 2).await?;
+        let mut values = vec![1.0_f32; 1024];
+        if worker.rank() == 1 {
+            match ending {
+                Some(ErrorKind::Panic) => panic!("a planned panic"),
+                Some(ErrorKind::Mismatch) => values.push(1.0),
+                Some(ErrorKind::Deadlock) => return Ok(()),
+                Some(_) => return Err(Error::other("a planned error")),
+                None => {}
+            }
+        }
+        worker.allreduce(&mut values, Op::Sum).await
+    });
+    assert_eq!(result.err().map(|error| error.kind()), ending);
+}
+
+fn leaks(bounds: &mut Bounds, engine: &str, cluster: &Cluster<impl Engine>) -> Result<()> {
+    let usage_after = |runs: usize| -> Result<[f64; 4]> {
+        for run in 0..runs {
+            let ending = match run % 100 {
+                // Rarer than the others, since on threads a deadlock may take a second to find.
+                0 => Some(ErrorKind::Deadlock),
+                n => [
+                    None,
+                    Some(ErrorKind::Other),
+                    None,
+                    Some(ErrorKind::Panic),
+                    Some(ErrorKind::Mismatch),
+                ][n % 5],
+            };
+            run_to(cluster, ending);
+        }
+        // The kernel counts a thread for a moment after it has been joined.
+        thread::sleep(Duration::from_millis(100));
+        Ok([
+            common::threads()?,
+            common::open_files()?,
+            common::heap_in_use()?,
+            common::resident_memory()?,
+        ])
+    };
+
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if panic.payload_as_str() != Some("a planned panic") {
+            report(panic);
+        }
+    }));
+    // The first runs start the shared thread pools and the allocator's arenas, which stay.
+    let before = usage_after(200)?;
+    let after = usage_after(2000)?;
+
+    let limits = [
+        ("threads", 1.0, 0.0, ""),
+        ("open files", 1.0, 0.0, ""),
+        ("heap", KIB, 32.0, "KiB"),
+        ("resident memory", MIB, 4.0, "MiB"),
+    ];
+    for (i, (name, scale, bound, unit)) in limits.into_iter().enumerate() {
+        let what = format!("{engine}: {name} gained in 2,000 runs, 3 in 5 of them failing");
+        bounds.at_most(&what, (after[i] - before[i]) / scale, bound, unit);
+    }
+    Ok(())
+}

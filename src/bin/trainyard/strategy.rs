@@ -1,0 +1,217 @@
+//! The five ways to train one model on many workers. Each runs unchanged on any engine.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+use trainyard::ndarray::{ArcArray2, Array2, array};
+use trainyard::{Consistency, Op, Result, Table, Worker};
+
+use crate::job::{Job, Settings};
+
+/// A trained model.
+pub type Weights = ArcArray2<f32>;
+
+/// How workers combine what they learn.
+#[derive(Clone, Copy)]
+pub enum Strategy {
+    Allreduce,
+    Bsp,
+    Ssp,
+    Async,
+    Local,
+}
+
+impl Strategy {
+    pub const ALL: [Self; 5] = [Self::Allreduce, Self::Bsp, Self::Ssp, Self::Async, Self::Local];
+
+    /// One worker's part in training. Every worker returns the same final weights.
+    pub async fn train(self, worker: &Worker, job: &Job) -> Result<Weights> {
+        match self {
+            Self::Allreduce => sum_updates(worker, job).await,
+            Self::Bsp => keep_in_step(worker, job, Consistency::Bsp).await,
+            Self::Ssp => keep_in_step(worker, job, Consistency::Ssp(job.settings.staleness)).await,
+            Self::Async => run_freely(worker, job).await,
+            Self::Local => average_models(worker, job).await,
+        }
+    }
+
+    /// What the strategy does, in a line.
+    pub fn describe(self, settings: &Settings) -> String {
+        match self {
+            Self::Allreduce => "workers sum their gradients at every step".into(),
+            Self::Bsp => {
+                "a parameter server applies a step once every worker has sent its part".into()
+            }
+            Self::Ssp => format!(
+                "a parameter server lets workers run up to {} steps ahead",
+                settings.staleness
+            ),
+            Self::Async => {
+                "a parameter server lets workers run freely, so the fast ones do more".into()
+            }
+            Self::Local => format!(
+                "workers train alone and average their models every {} steps",
+                settings.round
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Allreduce => "allreduce",
+            Self::Bsp => "bsp",
+            Self::Ssp => "ssp",
+            Self::Async => "async",
+            Self::Local => "local",
+        })
+    }
+}
+
+impl Serialize for Strategy {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Every worker keeps a copy of the model, and all apply the same summed update.
+async fn sum_updates(worker: &Worker, job: &Job) -> Result<Weights> {
+    let mut weights = Array2::zeros(job.shape());
+    for round in job.rounds() {
+        for step in round.clone() {
+            let mut update = job.update(worker, &weights, step, job.rate(step)).await;
+            worker.allreduce(&mut update, Op::Sum).await?;
+            weights += &update;
+        }
+        job.record_loss(worker, &weights, round.end);
+    }
+    Ok(weights.into_shared())
+}
+
+/// Every worker trains a copy of its own, and the copies are averaged after each round.
+async fn average_models(worker: &Worker, job: &Job) -> Result<Weights> {
+    let share = job.rows_per_step(worker) as f32 / job.settings.batch as f32;
+    let mut weights = Array2::zeros(job.shape());
+    for round in job.rounds() {
+        if share > 0.0 {
+            for step in round.clone() {
+                // Until the round ends, this worker's rows stand for the whole batch.
+                weights += &job.update(worker, &weights, step, job.rate(step) / share).await;
+            }
+        }
+        // A mean weighted by rows, so that a worker without any does not hold the model back.
+        weights *= share;
+        worker.allreduce(&mut weights, Op::Sum).await?;
+        job.record_loss(worker, &weights, round.end);
+    }
+    Ok(weights.into_shared())
+}
+
+/// The model lives in a table, whose consistency decides how far apart the workers may drift.
+async fn keep_in_step(worker: &Worker, job: &Job, consistency: Consistency) -> Result<Weights> {
+    let model = worker.table("weights", job.shape()).consistency(consistency).open().await?;
+    for round in job.rounds() {
+        for step in round.clone() {
+            let weights = model.get().await?;
+            let update = job.update(worker, &weights, step, job.rate(step)).await;
+            model.add_async(update).await?;
+        }
+        watch(worker, job, &model, round.end).await?;
+    }
+    final_weights(worker, job, &model).await
+}
+
+/// Nobody waits for anybody. A second table counts the rows done, and training ends when they come
+/// to as many as the other strategies do, whoever did them.
+async fn run_freely(worker: &Worker, job: &Job) -> Result<Weights> {
+    let model = worker.table("weights", job.shape()).open().await?;
+    let rows_done = worker.table::<usize>("rows done", (1, 1)).open().await?;
+    let rows = job.rows_per_step(worker);
+    let mut own_step = 0;
+    for round in job.rounds() {
+        if rows > 0 {
+            loop {
+                // A call starts when it is made, so these two share one round trip.
+                let (weights, done) = (model.get(), rows_done.get());
+                let (weights, step) = (weights.await?, done.await?[[0, 0]] / job.settings.batch);
+                if step >= round.end {
+                    break;
+                }
+                let update = job.update(worker, &weights, own_step, job.rate(step)).await;
+                model.add_async(update).await?;
+                rows_done.add_async(array![[rows]]).await?;
+                own_step += 1;
+            }
+        }
+        watch(worker, job, &model, round.end).await?;
+    }
+    final_weights(worker, job, &model).await
+}
+
+/// Records the loss of the table as it stands. `peek` leaves the timing of the run as it is.
+async fn watch(worker: &Worker, job: &Job, model: &Table<f32>, steps: usize) -> Result<()> {
+    // Other workers' last updates may be on their way: `final_weights` records the last point.
+    if worker.rank() == 0 && steps < job.settings.steps {
+        job.record_loss(worker, &model.peek().await?, steps);
+    }
+    Ok(())
+}
+
+async fn final_weights(worker: &Worker, job: &Job, model: &Table<f32>) -> Result<Weights> {
+    // Past a barrier, every worker's adds have arrived.
+    worker.barrier().await?;
+    let weights = model.get().await?;
+    job.record_loss(worker, &weights, job.settings.steps);
+    Ok(weights)
+}
+
+#[cfg(test)]
+mod tests {
+    use trainyard::Cluster;
+
+    use super::*;
+    use crate::data::{Dataset, Examples};
+    use crate::softmax;
+
+    /// Three well separated classes in 15 rows, sorted by label.
+    fn small_job() -> Job {
+        let features = Array2::from_shape_fn((15, 3), |(row, column)| {
+            f32::from(row / 5 == column) + row as f32 / 50.0
+        });
+        let examples = Examples::new(features, (0..15).map(|row| row / 5).collect());
+        let settings = Settings { steps: 20, batch: 8, ..Settings::default() };
+        Job::new(Dataset::split("three classes", &examples).standardised(), settings)
+    }
+
+    #[test]
+    fn allreduce_and_bsp_give_the_same_bits_on_both_engines() -> Result<()> {
+        let job = small_job();
+        let mut models = Vec::new();
+        for strategy in [Strategy::Allreduce, Strategy::Bsp] {
+            let trainer = async |worker: Worker| strategy.train(&worker, &job).await;
+            models.extend(Cluster::simulated(3).run(trainer)?.into_outputs());
+            models.extend(Cluster::threads(3).run(trainer)?.into_outputs());
+        }
+        assert!(models.iter().all(|model| model == &models[0]), "{models:?}");
+        Ok(())
+    }
+
+    #[test]
+    fn every_strategy_learns_with_one_worker_and_with_more_workers_than_rows() -> Result<()> {
+        let job = small_job();
+        for strategy in Strategy::ALL {
+            for workers in [1, 3, 20] {
+                let run = Cluster::simulated(workers)
+                    .run(async |worker| strategy.train(&worker, &job).await)?;
+                let score = softmax::score(&run.outputs()[workers - 1], &job.data.test, 0..3);
+                assert!(
+                    score.log_loss < 0.1,
+                    "{strategy} on {workers} workers: loss {}",
+                    score.log_loss
+                );
+            }
+        }
+        Ok(())
+    }
+}
