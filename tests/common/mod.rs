@@ -1,0 +1,107 @@
+//! Runs one test on every engine, and makes the data that tests share.
+#![allow(dead_code, reason = "each test file uses its own part of this module")]
+
+use futures::future::{Either, select};
+use std::{fmt::Debug, time::Duration};
+use trainyard::{Cluster, ErrorKind, Result, Run, Sim, Threads, Worker};
+
+/// A cluster of any engine, with its number of workers.
+#[derive(Debug)]
+pub enum AnyCluster {
+    Threads(Cluster<Threads>, usize),
+    Sim(Cluster<Sim>, usize),
+}
+
+impl AnyCluster {
+    pub fn workers(&self) -> usize {
+        match self {
+            Self::Threads(_, workers) | Self::Sim(_, workers) => *workers,
+        }
+    }
+
+    pub fn run<T: Send>(
+        &self,
+        trainer: impl AsyncFn(Worker) -> Result<T> + Sync,
+    ) -> Result<Run<T>> {
+        // The last such line in a failed test's output is the cluster that it failed on.
+        println!("running on {self:?}");
+        match self {
+            Self::Threads(cluster, _) => cluster.run(trainer),
+            Self::Sim(cluster, _) => cluster.run(trainer),
+        }
+    }
+}
+
+/// Every engine at each worker count, for tests whose workers could be separate processes.
+pub fn engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
+    local_engines(worker_counts)
+}
+
+/// The engines whose workers live in this process, for tests that share memory between workers
+/// or read `Run::outputs` or `Run::table`.
+pub fn local_engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
+    let both = |&p| {
+        [AnyCluster::Sim(Cluster::simulated(p), p), AnyCluster::Threads(Cluster::threads(p), p)]
+    };
+    worker_counts.iter().flat_map(both).collect()
+}
+
+/// Runs a trainer that makes its own assertions on each of [`engines`].
+pub fn passes(counts: &[usize], trainer: impl AsyncFn(Worker) -> Result<()> + Sync) -> Result<()> {
+    engines(counts).iter().try_for_each(|cluster| cluster.run(&trainer).map(drop))
+}
+
+/// Asserts that on each of [`engines`] the run fails with `kind` and mentions all of `words`.
+#[track_caller]
+pub fn fails(
+    counts: &[usize],
+    kind: ErrorKind,
+    words: &[&str],
+    trainer: impl AsyncFn(Worker) -> Result<()> + Sync,
+) {
+    for cluster in engines(counts) {
+        assert_error(cluster.run(&trainer), kind, words);
+    }
+}
+
+/// Asserts that `result` is an error of `kind` that mentions all of `words`; returns its message.
+#[track_caller]
+pub fn assert_error<T: Debug>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> String {
+    let error = result.expect_err("this should have failed");
+    let message = error.to_string();
+    println!("{message}");
+    assert_eq!(error.kind(), kind, "{message}");
+    for word in words {
+        assert!(message.contains(word), "{word:?} is missing from: {message}");
+    }
+    message
+}
+
+/// Asserts that a call was refused for a bad argument.
+#[track_caller]
+pub fn assert_refused<T: Debug>(result: Result<T>, words: &[&str]) {
+    assert_error(result, ErrorKind::InvalidInput, words);
+}
+
+/// Asserts that a call stays unfinished for far longer than an answer would take.
+pub async fn assert_waits(w: &Worker, call: &mut (impl Future + Unpin)) {
+    let winner = select(call, w.sleep(ms(20))).await;
+    assert!(matches!(winner, Either::Right(_)), "the call should still be waiting");
+}
+
+pub const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// Scrambled bits that depend only on the arguments.
+pub fn bits(stream: usize, index: usize) -> u64 {
+    let x = (((stream as u64) << 32) + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x ^ (x >> 32)
+}
+
+/// Numbers of either sign and mixed size, so that a sum in another order gives other bits.
+pub fn real(stream: usize, index: usize) -> f64 {
+    let x = bits(stream, index);
+    x as i64 as f64 / i64::MAX as f64 * (1 << (x % 7)) as f64 / 7.0
+}
