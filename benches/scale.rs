@@ -94,13 +94,17 @@ fn growth<E: Engine>(
         ("Ssp", Some(Consistency::Ssp(2))),
         ("Async", Some(Consistency::Async)),
     ] {
-        let sizes = [(WORKERS, STEPS), (10 * WORKERS, STEPS), (WORKERS, 10 * STEPS)];
-        // The sizes take turns and each keeps its best time, so a busy spell on the machine favours none.
+        // The small size is timed over ten runs. Every timing is then about as long, and as likely to
+        // meet a busy spell on the machine. The sizes take turns, and each keeps its best time.
+        let sizes = [(WORKERS, STEPS, 10), (10 * WORKERS, STEPS, 1), (WORKERS, 10 * STEPS, 1)];
         let mut best = [f64::INFINITY; 3];
         for _ in 0..REPEATS {
-            for (best, (workers, steps)) in best.iter_mut().zip(sizes) {
+            for (best, (workers, steps, runs)) in best.iter_mut().zip(sizes) {
                 let trainer = async |worker: Worker| train(&worker, consistency, steps).await;
-                *best = best.min(common::seconds(|| cluster(workers).run(trainer).map(drop))?);
+                let time = common::seconds(|| {
+                    (0..runs).try_for_each(|_| cluster(workers).run(trainer).map(drop))
+                })?;
+                *best = best.min(time / f64::from(runs));
             }
         }
         let [base, wider, longer] = best;
