@@ -36,9 +36,10 @@ mod worker;
 
 pub use cluster::{Cluster, Engine, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
+pub use half;
+pub use ndarray;
 pub use number::{Number, Op};
 pub use observe::{Point, WorkerStats};
 pub use payload::{Buffer, IntoMatrix};
 pub use settings::{AllreduceAlgorithm, Consistency, Network, Noise};
 pub use worker::{Call, Delay, Table, TableBuilder, Worker};
-pub use {half, ndarray};

@@ -119,8 +119,8 @@ fn a_disagreement_on_a_tables_settings_shows_both() {
     let expected = format!(
         r#"
 workers disagree on collective #0
-  ranks 0-1  call open of table "weights" (f32[10, 65], Bsp, 1 shard) at {site}
-  ranks 2-3  call open of table "weights" (f32[10, 65], Ssp(2), 1 shard) at {site}
+  ranks 0-1  call open on table "weights" (f32[10, 65], Bsp, 1 shard) at {site}
+  ranks 2-3  call open on table "weights" (f32[10, 65], Ssp(2), 1 shard) at {site}
 Every worker must open the same tables in the same order, with the same settings."#
     );
     says(Mismatch, &expected, trainer);
@@ -191,7 +191,7 @@ fn a_deadlock_between_a_table_and_a_barrier_shows_both_sides() {
 deadlock: no worker can go on
   ranks 0-2  wait in add on table \"weights\" (f32[1, 2]) at {add}
   rank 3     waits in barrier #1 at {barrier}
-Table \"weights\" waits for rank 3, which made only 2 adds to it. \
+Table \"weights\" waits for rank 3, which made 2 adds to it. \
 A worker that is out of batches must keep step with empty adds, or call `finish`."
     );
     for cluster in local_engines(&[4]) {

@@ -1,6 +1,7 @@
 //! What each member of a collective gets back, once all have come and agree.
 
-use crate::kernels::{fold::fold, memory};
+use crate::kernels::fold::fold;
+use crate::kernels::memory;
 use crate::number::{Op, with_dtype};
 use crate::payload::Data;
 use crate::protocol::{Detail, Movement, Part, Pattern, Reply, Signature, Verb};

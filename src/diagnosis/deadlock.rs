@@ -111,7 +111,7 @@ fn behind(statuses: &[&Status], table: &str, needed: u64) -> Option<String> {
     let slowest: Vec<_> =
         (0..statuses.len()).filter(|&rank| clock(&statuses[rank]) == Some(lowest)).collect();
     Some(format!(
-        "Table {table:?} waits for {}, which made only {} to it. A worker that is out of batches \
+        "Table {table:?} waits for {}, which made {} to it. A worker that is out of batches \
          must keep step with empty adds, or call `finish`.",
         ranks(&slowest),
         count(lowest, "add"),

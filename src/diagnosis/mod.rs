@@ -16,8 +16,11 @@ pub(crate) fn time(nanos: Nanos) -> String {
     format!("{} {unit}", (nanos as f64 / size * 1e3).round() / 1e3)
 }
 
-/// `1 collective`, `6 collectives`.
+/// `no collectives`, `1 collective`, `6 collectives`.
 pub(crate) fn count(count: impl TryInto<u64>, noun: &str) -> String {
-    let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    match count.try_into().unwrap_or(u64::MAX) {
+        0 => format!("no {noun}s"),
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
 }

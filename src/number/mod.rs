@@ -84,7 +84,9 @@ macro_rules! with_dtype {
     };
 }
 
-pub(crate) use {all_numbers, match_dtype, with_dtype};
+pub(crate) use all_numbers;
+pub(crate) use match_dtype;
+pub(crate) use with_dtype;
 
 macro_rules! dtypes {
     ($($name:ident $type:ty),*) => {

@@ -38,7 +38,13 @@ impl fmt::Display for Form {
             Form::Cells(dtype, shape) if shape.is_empty() => write!(f, "{dtype}"),
             Form::Cells(dtype, shape) => write!(f, "{dtype}{shape:?}"),
             Form::Vector(dtype) => write!(f, "Vec<{dtype}>"),
-            Form::Value(name) => f.write_str(name),
+            Form::Value(name) => f.write_str(&without_paths(name)),
         }
     }
+}
+
+/// `Vec<String>` for `alloc::vec::Vec<alloc::string::String>`.
+fn without_paths(name: &str) -> String {
+    let parts = name.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_' && c != ':');
+    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
 }

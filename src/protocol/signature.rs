@@ -120,7 +120,7 @@ impl Signature {
         let verb = self.verb.name();
         match &self.detail {
             Detail::Table(name) => format!("{verb} on table {name:?}"),
-            Detail::Settings(spec) => format!("{verb} of table {:?}", spec.name),
+            Detail::Settings(spec) => format!("{verb} on table {:?}", spec.name),
             _ => verb.to_owned(),
         }
     }
