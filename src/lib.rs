@@ -18,6 +18,7 @@
 //! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
 //! - [`Worker`] is what a trainer calls: collectives, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
+//! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 
 mod cluster;
@@ -25,7 +26,7 @@ mod collective;
 mod diagnosis;
 mod engine;
 mod error;
-mod kernels;
+pub mod kernels;
 mod number;
 mod observe;
 mod payload;
@@ -41,5 +42,5 @@ pub use ndarray;
 pub use number::{Number, Op};
 pub use observe::{Point, WorkerStats};
 pub use payload::{Buffer, IntoMatrix};
-pub use settings::{AllreduceAlgorithm, Consistency, Network, Noise};
+pub use settings::{AllreduceAlgorithm, Consistency, Network, Noise, Updater};
 pub use worker::{Call, Delay, Table, TableBuilder, Worker};

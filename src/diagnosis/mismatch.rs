@@ -1,8 +1,8 @@
-//! The wording of workers that came to one meeting with different calls.
+//! The wording of workers that came to one meeting, or one round, with different calls.
 
 use super::ranks::Listing;
 use crate::error::{Error, ErrorKind};
-use crate::protocol::{Signature, Verb};
+use crate::protocol::{Add, Signature, Verb};
 
 /// `calls` has each member's rank, in rising order, and its call if it has come.
 pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<Signature>)]) -> Error {
@@ -26,4 +26,26 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<Signature>)]) -> Err
     };
     let message = format!("workers disagree on collective #{number}{}\n{cure}", listing.render());
     Error::new(ErrorKind::Mismatch, message)
+}
+
+/// `adds` are those of one round, in rank order.
+pub(crate) fn rates_differ(table: &str, round: u64, adds: &[Add]) -> Error {
+    let mut listing = Listing::default();
+    for Add { caller, rate, site, .. } in adds {
+        listing.add(
+            caller.rank,
+            ["adds", "add"],
+            format!("at {site}"),
+            format!("with rate {rate} at {site}"),
+        );
+    }
+    let cure =
+        "The adds of a Bsp round are one step: work out the rate from the step number alone.";
+    let lines = listing.render();
+    Error::new(
+        ErrorKind::Mismatch,
+        format!(
+            "workers disagree on the learning rate in round {round} of table {table:?}{lines}\n{cure}"
+        ),
+    )
 }

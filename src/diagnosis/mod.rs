@@ -5,7 +5,7 @@ mod mismatch;
 mod ranks;
 
 pub(crate) use deadlock::{Activity, Note, Status, deadlock};
-pub(crate) use mismatch::mismatch;
+pub(crate) use mismatch::{mismatch, rates_differ};
 
 use crate::settings::Nanos;
 

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use super::parallel::{self, PARALLEL_BYTES, PIECE};
 use super::vector::prefetch;
+use crate::error::{Error, ErrorKind, Result};
 
 /// How many rows ahead a loop over scattered rows asks for memory.
 pub(crate) const LOOKAHEAD: usize = 8;
@@ -17,6 +18,16 @@ pub(crate) fn try_zeroed<T: Pod>(len: usize) -> Option<Vec<T>> {
 
 pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
     try_zeroed(len).unwrap_or_else(|| panic!("out of memory for {len} elements"))
+}
+
+/// For a result whose size is not bounded by that of the input, as an empty or sparse one's is not.
+pub(crate) fn try_filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut cells = Vec::new();
+    let refused =
+        |_| Error::new(ErrorKind::Limit, format!("a result of {len} elements cannot be allocated"));
+    cells.try_reserve_exact(len).map_err(refused)?;
+    cells.resize(len, value);
+    Ok(cells)
 }
 
 /// The parts, one after the other.

@@ -8,7 +8,17 @@ use multiversion::multiversion;
 /// Calls `body`, compiled once per instruction set. Mark the closure `#[inline(always)]`.
 #[inline(always)]
 pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(test)]
+    if IS_PLAIN.get() {
+        return body();
+    }
     dispatch(body)
+}
+
+#[cfg(test)]
+thread_local! {
+    /// Turns dispatch off on this thread.
+    pub(super) static IS_PLAIN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]

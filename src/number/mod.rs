@@ -2,12 +2,15 @@
 
 mod arithmetic;
 mod halves;
+mod real;
 
 use std::fmt;
 
 use half::{bf16, f16};
 
 pub(crate) use arithmetic::Arithmetic;
+pub use real::Float;
+pub(crate) use real::Real;
 
 /// An element of a buffer or a table: the eight fixed-width integers, `usize`, [`f16`](struct@f16),
 /// [`bf16`], `f32` or `f64`. This trait is sealed.

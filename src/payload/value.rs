@@ -11,6 +11,11 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Data, String> {
     bytes.map(Data::from_vec).map_err(|error| format!("the value cannot be serialised: {error}"))
 }
 
+/// Without the names, for the library's own values that are not stored.
+pub(crate) fn encode_compactly(value: &impl Serialize) -> Data {
+    Data::from_vec(rmp_serde::to_vec(value).expect("plain data serialises"))
+}
+
 pub(crate) fn decode<V: DeserializeOwned>(data: &Data) -> Result<V, String> {
     rmp_serde::from_slice(data.bytes())
         .map_err(|error| format!("cannot be read as {}: {error}", std::any::type_name::<V>()))

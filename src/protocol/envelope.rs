@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::Signature;
+use super::{Aggregation, Signature, Site};
 use crate::error::Error;
 use crate::payload::Data;
 use crate::settings::{Nanos, TableSpec};
@@ -94,8 +94,12 @@ pub(crate) struct Add {
     /// The worker's clock before this add.
     pub clock: u64,
     pub delta: Delta,
+    pub rate: f64,
+    pub site: Site,
     /// Whether the trainer waits for the receipt, which then crosses the network.
     pub awaited: bool,
+    /// The bytes that applying it touches.
+    pub work: usize,
 }
 
 /// A shard's part of an add.
@@ -106,6 +110,10 @@ pub(crate) enum Delta {
     Whole(Data),
     /// Rows by their number in the whole table.
     Rows(RowIds, Data),
+    /// The same for every row.
+    EveryRow(Data),
+    /// An element for each of the shard's rows, the same in every column.
+    EveryColumn(Data),
 }
 
 pub(crate) type RowIds = SmallVec<[usize; 2]>;
@@ -130,6 +138,9 @@ pub(crate) enum Query {
     Nothing,
     Whole,
     Rows(RowIds),
+    Aggregate(Aggregation),
+    /// A column for each of the shard's rows.
+    Select(Vec<u32>),
 }
 
 #[derive(Debug)]
@@ -167,7 +178,7 @@ impl Delta {
     pub fn size(&self) -> usize {
         match self {
             Delta::Nothing => 0,
-            Delta::Whole(data) => data.size(),
+            Delta::Whole(data) | Delta::EveryRow(data) | Delta::EveryColumn(data) => data.size(),
             Delta::Rows(rows, data) => 8 * rows.len() + data.size(),
         }
     }
@@ -176,7 +187,8 @@ impl Delta {
 impl Query {
     pub fn size(&self) -> usize {
         match self {
-            Query::Nothing | Query::Whole => 0,
+            Query::Nothing | Query::Whole | Query::Aggregate(_) => 0,
+            Query::Select(columns) => size_of_val(&columns[..]),
             Query::Rows(rows) => 8 * rows.len(),
         }
     }

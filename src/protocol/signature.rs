@@ -52,7 +52,8 @@ verbs! {
     Barrier "barrier" Allreduce "allreduce" Broadcast "broadcast" BroadcastValue "broadcast_value"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
     Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
-    Flush "flush" Finish "finish"
+    AddReplicated "add_replicated" Flush "flush" Finish "finish"
+    Aggregate "aggregate" AggregateAxis "aggregate_axis" SelectPerRow "select_per_row"
 }
 
 impl Verb {

@@ -2,6 +2,7 @@
 
 mod network;
 mod table;
+mod updater;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -10,6 +11,8 @@ pub(crate) use network::Distribution;
 pub use network::{AllreduceAlgorithm, Network, Noise};
 pub use table::Consistency;
 pub(crate) use table::TableSpec;
+pub(crate) use updater::Rule;
+pub use updater::Updater;
 
 use crate::error::{Error, ErrorKind, Result};
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{MAX_ACTORS, check_count, share};
+use super::{MAX_ACTORS, Rule, Updater, check_count, share};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Dtype;
 
@@ -34,11 +34,13 @@ pub(crate) struct TableSpec {
     pub columns: usize,
     pub consistency: Consistency,
     pub shards: usize,
+    pub updater: Updater,
 }
 
 impl TableSpec {
     pub fn check(&self) -> Result<()> {
         check_count("shards", self.shards, MAX_ACTORS)?;
+        self.updater.check(self.dtype)?;
         let cells = self.rows.max(1).checked_mul(self.columns.max(1));
         let bytes = cells.and_then(|cells| cells.checked_mul(self.dtype.size()));
         match bytes.map(isize::try_from) {
@@ -89,6 +91,10 @@ impl fmt::Display for TableSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, rows, columns, consistency, shards, .. } = self;
         let plural = if *shards == 1 { "" } else { "s" };
-        write!(f, "{dtype}[{rows}, {columns}], {consistency:?}, {shards} shard{plural}")
+        write!(f, "{dtype}[{rows}, {columns}], {consistency:?}, {shards} shard{plural}")?;
+        if self.updater.rule != Rule::Add {
+            write!(f, ", {}", self.updater)?;
+        }
+        Ok(())
     }
 }

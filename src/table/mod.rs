@@ -2,6 +2,7 @@
 
 mod clocks;
 mod shard;
+mod step;
 mod store;
 mod sum;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::clocks::Clocks;
 use super::store::Store;
+use crate::diagnosis;
 use crate::payload::Data;
 use crate::protocol::{
     Add, Caller, Envelope, FINISHED, NewShard, Port, Read, Route, Rules, ShardId, ToCoordinator,
@@ -48,7 +49,7 @@ impl Shard {
             self.receipt(add.caller, (true, false), Route::Direct, transport);
             self.rounds.entry(round).or_default().push(add);
         } else {
-            self.store.apply(&[&add.delta]);
+            self.store.apply(&[&add.delta], add.rate);
             self.acknowledge(add, true, transport);
         }
     }
@@ -61,7 +62,10 @@ impl Shard {
             // One `finish` can complete many rounds, and a read must not see those past its own.
             self.answer_up_to(number - 1, transport);
             adds.sort_unstable_by_key(|add| add.caller.rank);
-            self.store.apply(&adds.iter().map(|add| &add.delta).collect::<Vec<_>>());
+            if adds.iter().any(|add| add.rate != adds[0].rate) {
+                return transport.fail(diagnosis::rates_differ(&self.spec.name, number, &adds));
+            }
+            self.store.apply(&adds.iter().map(|add| &add.delta).collect::<Vec<_>>(), adds[0].rate);
             adds.into_iter().for_each(|add| self.acknowledge(add, false, transport));
         }
         self.answer_up_to(lowest, transport);
@@ -121,7 +125,7 @@ impl Rules for Shard {
 
     fn work(message: &ToShard) -> usize {
         match message {
-            ToShard::Add(add) => add.delta.size(),
+            ToShard::Add(add) => add.work,
             ToShard::Read(read) => read.work,
             _ => 0,
         }

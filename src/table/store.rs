@@ -1,34 +1,71 @@
-//! The values of one shard, and the reads and updates of them.
+//! The values of one shard with its updater's state, and the reads and updates of them.
 
 use std::ops::Range;
 
+use half::{bf16, f16};
+use ndarray::ArrayView2;
+
+use super::step::{Cells, Step, add};
 use super::sum::{Block, Sum};
 use crate::kernels::memory::{self, LOOKAHEAD};
 use crate::kernels::parallel::{self, PIECE};
+use crate::kernels::select_per_row;
 use crate::kernels::vector::{combine, prefetch};
-use crate::number::{Arithmetic, Number, with_dtype};
+use crate::number::{Dtype, Element, Float, Number, with_dtype};
 use crate::payload::Data;
 use crate::protocol::{Delta, Query};
-use crate::settings::TableSpec;
+use crate::settings::{Rule, TableSpec};
+
+/// Evaluates `$body` with `$E` standing for a float type.
+macro_rules! with_float {
+    ($dtype:expr, $E:ident => $body:expr) => {
+        with_float!($dtype, $E, $body, F16 f16, Bf16 bf16, F32 f32, F64 f64)
+    };
+    ($dtype:expr, $E:ident, $body:expr, $($name:ident $type:ty),*) => {
+        match $dtype {
+            $(Dtype::$name => { type $E = $type; $body })*
+            other => unreachable!("the worker refuses this on {other}"),
+        }
+    };
+}
 
 pub(super) struct Store {
     rows: Range<usize>,
     width: usize,
+    rule: Rule,
     /// Shared with the snapshots that `get` gave out, until an add comes.
     values: Data,
+    /// The master weights and the two moments, as [`Cells`] has them. Those not needed are empty.
+    state: [Data; 3],
+    /// Adam's count for each row.
+    steps: Vec<u64>,
 }
 
 impl Store {
     /// `None` if the allocator refuses.
-    pub fn new(spec: &TableSpec, shard: usize, values: Option<Data>) -> Option<Store> {
-        let len = spec.cells_of(shard).len();
-        let values = match values {
+    pub fn new(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
+        with_dtype!(spec.dtype, E => Store::typed::<E>(spec, shard, init))
+    }
+
+    fn typed<E: Number>(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
+        let (rows, len, rule) =
+            (spec.rows_of(shard), spec.cells_of(shard).len(), spec.updater.rule);
+        let wide = |is_needed| memory::try_zeroed::<E::Wide>(if is_needed { len } else { 0 });
+        let mut master = wide(rule != Rule::Add && E::DTYPE != E::Wide::DTYPE)?;
+        let first = wide(!matches!(rule, Rule::Add | Rule::Sgd))?;
+        let second = wide(rule == Rule::Adam)?;
+        let steps = memory::try_zeroed(if rule == Rule::Adam && len > 0 { rows.len() } else { 0 })?;
+        if let Some(init) = &init {
+            combine(&mut master, init.cells::<E>(), |_, x| x.to_wide());
+        }
+        let values = match init {
             // A slice would keep the whole initial value alive.
             Some(values) if spec.shard_count() > 1 => values.detached(),
             Some(values) => values,
-            None => with_dtype!(spec.dtype, E => Data::from_vec(memory::try_zeroed::<E>(len)?)),
+            None => Data::from_vec(memory::try_zeroed::<E>(len)?),
         };
-        Some(Store { rows: spec.rows_of(shard), width: spec.columns, values })
+        let state = [master, first, second].map(Data::from_vec);
+        Some(Store { rows, width: spec.columns, rule, values, state, steps })
     }
 
     pub fn into_values(self) -> Data {
@@ -36,48 +73,74 @@ impl Store {
     }
 
     pub fn read(&self, query: &Query) -> Option<Data> {
-        match query {
-            Query::Nothing => None,
-            Query::Whole => Some(self.values.clone()),
-            Query::Rows(rows) => Some(self.values.gather_rows(self.width, self.rows.start, rows)),
+        let shape = (self.rows.len(), self.width);
+        Some(match query {
+            Query::Nothing => return None,
+            Query::Whole => self.values.clone(),
+            Query::Rows(rows) => self.values.gather_rows(self.width, self.rows.start, rows),
+            Query::Aggregate(aggregation) => aggregation.run(&self.values, shape),
+            Query::Select(columns) => with_float!(self.values.dtype(), E => {
+                let values = ArrayView2::from_shape(shape, self.values.cells::<E>());
+                let selected = select_per_row(&values.expect("it is the shard's shape"), columns);
+                Data::from_array(selected.expect("the worker checked the indices").into_shared())
+            }),
+        })
+    }
+
+    /// Sums `deltas` in order, and runs the updater once on the rows that they name.
+    pub fn apply(&mut self, deltas: &[&Delta], rate: f64) {
+        match self.rule {
+            _ if self.values.len() == 0 => {}
+            Rule::Add => with_dtype!(self.values.dtype(), E => {
+                self.update::<E>(deltas, &|cells, block, _, _| add(cells.values, block));
+            }),
+            _ => with_float!(self.values.dtype(), E => self.optimise::<E>(deltas, rate)),
         }
     }
 
-    /// Sums `deltas` in order, and updates the rows that they name once.
-    pub fn apply(&mut self, deltas: &[&Delta]) {
-        if self.values.len() > 0 {
-            with_dtype!(self.values.dtype(), E => self.apply_typed::<E>(deltas));
-        }
+    fn optimise<E: Float>(&mut self, deltas: &[&Delta], rate: f64) {
+        let (rule, width) = (self.rule, self.width);
+        self.update::<E>(deltas, &|cells, block, start, steps| {
+            Step { rule, rate, width, steps }.take(cells, block, start);
+        });
     }
 
-    fn apply_typed<E: Number>(&mut self, deltas: &[&Delta]) {
+    fn update<E: Number>(&mut self, deltas: &[&Delta], update: Update<'_, E>) {
         let (first, width) = (self.rows.start, self.width);
         let Some(sum) = Sum::<E>::new(deltas, first, width) else { return };
-        let values = self.values.cells_mut::<E>();
-        if let Some(rows) = sum.sparse_rows() {
-            let mut scratch = Vec::new();
-            for (index, &row) in rows.iter().enumerate() {
-                if let Some(&ahead) = rows.get(index + LOOKAHEAD) {
-                    prefetch(&values[(ahead - first) * width..][..width]);
-                }
-                let cells = &mut values[(row - first) * width..][..width];
-                add(cells, sum.sparse_row(index, &mut scratch));
-            }
-        } else {
-            let bytes = size_of_val(values) * deltas.len();
-            parallel::for_each(bytes, values.chunks_mut(PIECE).enumerate(), |(index, piece)| {
-                let cells = index * PIECE..index * PIECE + piece.len();
-                sum.for_each_block(cells, |at, block| add(&mut piece[at], block));
+        let state = self
+            .state
+            .each_mut()
+            .map(|state| if state.len() == 0 { &mut [] } else { state.cells_mut() });
+        let mut cells = Cells { values: self.values.cells_mut::<E>(), state };
+        let Some(rows) = sum.sparse_rows() else {
+            self.steps.iter_mut().for_each(|step| *step += 1);
+            let bytes = size_of_val(cells.values) * deltas.len();
+            let pieces = std::iter::from_fn(|| cells.split_off(PIECE)).zip((0..).step_by(PIECE));
+            return parallel::for_each(bytes, pieces, |(mut piece, start)| {
+                sum.for_each_block(start..start + piece.values.len(), |at, block| {
+                    update(piece.part(at.clone()), block, start + at.start, &self.steps);
+                });
             });
+        };
+        let mut scratch = Vec::new();
+        for (index, &row) in rows.iter().enumerate() {
+            if let Some(&ahead) = rows.get(index + LOOKAHEAD) {
+                prefetch(&cells.values[(ahead - first) * width..][..width]);
+            }
+            if let Some(step) = self.steps.get_mut(row - first) {
+                *step += 1;
+            }
+            let start = (row - first) * width;
+            update(
+                cells.part(start..start + width),
+                sum.sparse_row(index, &mut scratch),
+                start,
+                &self.steps,
+            );
         }
     }
 }
 
-fn add<E: Number>(values: &mut [E], block: Block<'_, E>) {
-    match block {
-        Block::Plain(delta) => {
-            combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g.to_wide())));
-        }
-        Block::Summed(delta) => combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g))),
-    }
-}
+/// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's counts.
+type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);

@@ -35,6 +35,8 @@ pub(super) struct Sum<'a, E: Number> {
 enum Term<'a, E> {
     Whole(&'a [E]),
     Rows(&'a [usize], &'a [E]),
+    EveryRow(&'a [E]),
+    EveryColumn(&'a [E]),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +53,8 @@ impl<'a, E: Number> Sum<'a, E> {
             Delta::Nothing => None,
             Delta::Whole(data) => Some(Term::Whole(data.cells())),
             Delta::Rows(rows, data) => Some(Term::Rows(rows, data.cells())),
+            Delta::EveryRow(data) => Some(Term::EveryRow(data.cells())),
+            Delta::EveryColumn(data) => Some(Term::EveryColumn(data.cells())),
         });
         let mut sum =
             Sum { first_row, width, terms: terms.collect(), rows: None, mentions: Vec::new() };
@@ -114,6 +118,8 @@ impl<'a, E: Number> Sum<'a, E> {
             for (index, term) in self.terms.iter().enumerate() {
                 match term {
                     Term::Whole(whole) => total.add(&whole[start..][..len]),
+                    Term::EveryRow(vector) => total.add(&vector[column..][..len]),
+                    Term::EveryColumn(vector) => total.add_to_all(vector[row - self.first_row]),
                     Term::Rows(..) => {
                         let own = mentions.partition_point(|mention| mention.term == index);
                         self.add_mentions(&mut total, &mentions[..own], column..column + len);
@@ -161,6 +167,15 @@ impl<'s, E: Number> Total<'s, E> {
         scratch.resize(2 * len, E::Wide::zeroed());
         let (sum, spare) = scratch.split_at_mut(len);
         Total { sum, spare, is_empty: true }
+    }
+
+    fn add_to_all(&mut self, operand: E) {
+        let operand = operand.to_wide();
+        if std::mem::take(&mut self.is_empty) {
+            self.sum.fill(operand);
+        } else {
+            self.sum.iter_mut().for_each(|sum| *sum = sum.plus(operand));
+        }
     }
 
     fn add(&mut self, operand: &[E]) {

@@ -16,7 +16,7 @@ use self::tables::Tables;
 use crate::diagnosis::Note;
 use crate::payload::Data;
 use crate::protocol::{
-    CallId, Caller, Delta, Envelope, Part, Port, Query, Reply, Route, Signature, Transport,
+    CallId, Caller, Delta, Envelope, Part, Port, Query, Reply, Route, Signature, Site, Transport,
 };
 use crate::settings::TableSpec;
 
@@ -29,7 +29,7 @@ pub(super) enum Request {
 }
 
 pub(super) enum TableRequest {
-    Add { parts: Parts<Delta>, awaited: bool },
+    Add(Change),
     Read(Parts<Ask>),
     Peek(Parts<Ask>),
     Flush,
@@ -38,6 +38,14 @@ pub(super) enum TableRequest {
 
 /// One item for each shard concerned, in rising order of shards.
 pub(super) type Parts<T> = SmallVec<[(usize, T); 1]>;
+
+/// An add, split over the shards that own its rows.
+pub(super) struct Change {
+    pub parts: Parts<Delta>,
+    pub rate: f64,
+    pub site: Site,
+    pub awaited: bool,
+}
 
 /// One shard's part of a read.
 pub(super) struct Ask {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::lanes::{Envelopes, Lanes};
-use super::{Ask, Parts, TableRequest, Wire};
+use super::{Ask, Change, Parts, TableRequest, Wire};
 use crate::diagnosis::Note;
 use crate::error::Error;
 use crate::protocol::{
@@ -119,12 +119,12 @@ impl Tables {
         let table = &mut self.tables[table];
         let caller = wire.caller(call);
         match request {
-            TableRequest::Add { .. } if table.is_finished => {
+            TableRequest::Add(_) if table.is_finished => {
                 let why = "this worker has called finish on the table, and can add no more";
                 wire.end(call, Reply::Refused(Error::invalid(why)));
             }
-            TableRequest::Add { parts, awaited } => {
-                table.add(caller, parts, awaited, lanes, wire);
+            TableRequest::Add(change) => {
+                table.add(caller, change, lanes, wire);
                 return Note::Clock(table.effect_needs());
             }
             TableRequest::Read(asks) => {
@@ -165,14 +165,8 @@ impl Opened {
         if self.spec.consistency == Consistency::Bsp { self.adds } else { 0 }
     }
 
-    fn add(
-        &mut self,
-        caller: Caller,
-        mut parts: Parts<Delta>,
-        awaited: bool,
-        lanes: &mut Lanes,
-        wire: &mut Wire,
-    ) {
+    fn add(&mut self, caller: Caller, change: Change, lanes: &mut Lanes, wire: &mut Wire) {
+        let Change { mut parts, rate, site, awaited } = change;
         if self.spec.keeps_clocks() && parts.len() < self.spec.shard_count() {
             let mut all = self.every_shard(|| Delta::Nothing);
             parts.into_iter().for_each(|(shard, delta)| all[shard].1 = delta);
@@ -183,7 +177,16 @@ impl Opened {
         wire.count_sent(size as u64);
         let envelopes = self.address(parts, caller.rank, |_, delta| {
             let bytes = delta.size() as u64;
-            (ToShard::Add(Add { caller, clock, delta, awaited }), bytes)
+            let work = match delta {
+                Delta::EveryRow(_) | Delta::EveryColumn(_) => {
+                    self.spec.rows_of(0).len() * self.spec.row_size()
+                }
+                _ => delta.size(),
+            };
+            (
+                ToShard::Add(Add { caller, clock, delta, rate, site: site.clone(), awaited, work }),
+                bytes,
+            )
         });
         lanes.write(self.lane, caller.call, envelopes, Some(size), awaited, wire);
     }

@@ -1,11 +1,15 @@
 //! The calls that change a table, and those that end a worker's changes.
 
+use ndarray::{Array1, Axis};
+
 use super::{Table, check_shape, split};
+use crate::error::Result;
+use crate::kernels::check_replicated;
 use crate::number::Number;
-use crate::payload::IntoMatrix;
-use crate::protocol::Verb;
+use crate::payload::{Data, IntoMatrix};
+use crate::protocol::{Delta, Signature, Verb};
 use crate::worker::Call;
-use crate::worker::link::{Request, TableRequest};
+use crate::worker::link::{Change, Parts, Request, TableRequest};
 
 /// Adds. Each, an empty one too, moves the worker's clock on the table by one.
 ///
@@ -41,6 +45,30 @@ impl<E: Number> Table<E> {
         self.start_add(Verb::AddRowsAsync, Some(rows), delta)
     }
 
+    /// Adds `vector` to every row (`Axis(0)`) or every column (`Axis(1)`), as [`add`](Self::add)
+    /// would the matrix that it stands for. Only the vector travels.
+    #[track_caller]
+    pub fn add_replicated(&self, vector: Array1<E>, along: Axis) -> Call<'static, ()> {
+        let shape = if along == Axis(0) { (1, vector.len()) } else { (vector.len(), 1) };
+        let checked = check_replicated(self.shape(), vector.len(), along);
+        self.send_add(self.signature(Verb::AddReplicated, Some(shape)), checked, || {
+            let vector = Data::from_array(vector.into_shared());
+            split::every_shard(&self.spec, |rows| match along {
+                Axis(0) => Delta::EveryRow(vector.clone()),
+                _ => Delta::EveryColumn(vector.slice(rows)),
+            })
+        })
+    }
+
+    /// The same table, with this rate in place of the updater's for adds through the new handle.
+    ///
+    /// The adds of one `Bsp` round must all have the same rate. An add is `InvalidInput` if the
+    /// rate is negative or not finite, or the updater is `add`.
+    #[must_use]
+    pub fn with_learning_rate(&self, learning_rate: f64) -> Self {
+        Table { rate: Some(learning_rate), ..self.clone() }
+    }
+
     /// Waits until this worker's adds so far have taken effect.
     #[track_caller]
     pub fn flush(&self) -> Call<'static, ()> {
@@ -72,17 +100,25 @@ impl<E: Number> Table<E> {
                 check_shape("the delta", shape, expected, "a row of the table for each row id")
             }),
         };
-        if let Err(error) = checked {
-            return self.worker.refuse(signature, error);
-        }
-        let request = || {
-            let parts = match rows {
-                None => split::whole_delta(&self.spec, delta.into_data()),
-                Some(rows) => split::row_delta(&self.spec, rows, delta.into_data()),
-            };
-            let awaited = !matches!(verb, Verb::AddAsync | Verb::AddRowsAsync);
-            Request::Table(self.index, TableRequest::Add { parts, awaited })
+        self.send_add(signature, checked, || match rows {
+            None => split::whole_delta(&self.spec, delta.into_data()),
+            Some(rows) => split::row_delta(&self.spec, rows, delta.into_data()),
+        })
+    }
+
+    fn send_add(
+        &self,
+        signature: Signature,
+        checked: Result<()>,
+        parts: impl FnOnce() -> Parts<Delta>,
+    ) -> Call<'static, ()> {
+        let rate = match checked.and_then(|()| self.spec.updater.rate_or(self.rate)) {
+            Ok(rate) => rate,
+            Err(error) => return self.worker.refuse(signature, error),
         };
-        self.worker.start(signature, request).done()
+        let awaited = !matches!(signature.verb, Verb::AddAsync | Verb::AddRowsAsync);
+        let site = signature.site.clone();
+        let change = || TableRequest::Add(Change { parts: parts(), rate, site, awaited });
+        self.worker.start(signature, || Request::Table(self.index, change())).done()
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
 use crate::protocol::{Detail, Reply, Signature, Verb};
-use crate::settings::{Consistency, TableSpec};
+use crate::settings::{Consistency, TableSpec, Updater};
 use crate::worker::link::Request;
 use crate::worker::{Call, Worker};
 
@@ -21,6 +21,7 @@ pub struct TableBuilder<E> {
     shape: (usize, usize),
     consistency: Option<Consistency>,
     shards: Option<usize>,
+    updater: Option<Updater>,
     init_shape: (usize, usize),
     init: Option<Data>,
     element: PhantomData<E>,
@@ -35,6 +36,7 @@ impl Worker {
             shape,
             consistency: None,
             shards: None,
+            updater: None,
             init_shape: shape,
             init: None,
             element: PhantomData,
@@ -56,6 +58,12 @@ impl<E: Number> TableBuilder<E> {
         self
     }
 
+    /// How an add changes the values. Default: [`Updater::add`].
+    pub fn updater(mut self, updater: Updater) -> Self {
+        self.updater = Some(updater);
+        self
+    }
+
     /// The number of actors over which the rows are split, in contiguous ranges. Default: 1.
     pub fn shards(mut self, shards: usize) -> Self {
         self.shards = Some(shards);
@@ -68,7 +76,8 @@ impl<E: Number> TableBuilder<E> {
     /// setting that is given again must be the same; `init` is ignored.
     ///
     /// # Errors
-    /// `InvalidInput` for no shards or an initial value of another shape. `Limit` for over 1,000,000
+    /// `InvalidInput` for no shards, an initial value of another shape or an unfit updater.
+    /// `Limit` for over 1,000,000
     /// shards, or a size that overflows or that the allocator refuses.
     #[track_caller]
     pub fn open(self) -> Call<'static, Table<E>> {
@@ -81,7 +90,7 @@ impl<E: Number> TableBuilder<E> {
         let TableBuilder { worker, init, element, .. } = self;
         let ticket = worker.start(signature, || Request::Open(spec.clone(), init));
         ticket.then(move |reply| match reply {
-            Reply::Table(index) => Ok(Table { worker, index, spec, element }),
+            Reply::Table(index) => Ok(Table { worker, index, spec, rate: None, element }),
             other => unreachable!("open is answered with a table, not {other:?}"),
         })
     }
@@ -98,6 +107,12 @@ impl<E: Number> TableBuilder<E> {
                 .or(known.map(|spec| spec.consistency))
                 .unwrap_or_default(),
             shards: self.shards.or(known.map(|spec| spec.shards)).unwrap_or(1),
+            updater: self
+                .updater
+                .as_ref()
+                .or(known.map(|spec| &spec.updater))
+                .cloned()
+                .unwrap_or_default(),
         }
     }
 

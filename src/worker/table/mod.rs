@@ -2,6 +2,7 @@
 
 mod adds;
 mod builder;
+mod kernels;
 mod reads;
 mod split;
 
@@ -39,6 +40,8 @@ pub struct Table<E> {
     /// Its place among the tables that the worker has opened.
     index: usize,
     spec: Arc<TableSpec>,
+    /// In place of the updater's.
+    rate: Option<f64>,
     element: PhantomData<E>,
 }
 

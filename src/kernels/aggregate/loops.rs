@@ -1,0 +1,93 @@
+//! The two inner loops of every aggregate: along a run of cells, and down the columns of some rows.
+
+use super::cell::Cell;
+use super::reducer::{RUN, Reducer};
+use crate::kernels::vector::vectorized;
+
+/// Cell i of a run goes to accumulator i mod `LANES`, whatever the width of the processor's vectors.
+const LANES: usize = 32;
+/// Rows that are stepped into a column's accumulator while it is in a register.
+const DEPTH: usize = 4;
+
+/// Reduces between 1 and `RUN` cells.
+pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
+    debug_assert!(cells.len() <= RUN);
+    let origin = cells[0];
+    let (chunks, rest) = cells.as_chunks::<LANES>();
+    let mut pair = R::start(origin);
+    if !chunks.is_empty() {
+        let (a, b) = vectorized(
+            #[inline(always)]
+            || {
+                let (mut a, mut b) = ([pair.0; LANES], [pair.1; LANES]);
+                for (number, chunk) in (0u32..).zip(chunks) {
+                    for lane in 0..LANES {
+                        let index = number * LANES as u32 + lane as u32;
+                        (a[lane], b[lane]) =
+                            R::step((a[lane], b[lane]), chunk[lane], origin, index);
+                    }
+                }
+                (a, b)
+            },
+        );
+        pair = a.into_iter().zip(b).fold(pair, R::join);
+    }
+    for (index, &x) in ((cells.len() - rest.len()) as u32..).zip(rest) {
+        pair = R::step(pair, x, origin, index);
+    }
+    R::state(pair, origin, cells.len() as u64)
+}
+
+/// Reduces `height` rows, at most `RUN`, which start `stride` apart in `cells`: a state per column.
+pub(super) fn down<E: Cell, R: Reducer<E>>(
+    cells: &[E],
+    height: usize,
+    stride: usize,
+    states: &mut [R::State],
+) {
+    let width = states.len();
+    let row = |index: usize| &cells[index * stride..][..width];
+    let origins = row(0);
+    let (mut a, mut b): (Vec<_>, Vec<_>) = origins.iter().map(|&origin| R::start(origin)).unzip();
+    let deep = height / DEPTH * DEPTH;
+    for top in (0..deep).step_by(DEPTH) {
+        step_rows::<E, R, DEPTH>(
+            &mut a,
+            &mut b,
+            origins,
+            std::array::from_fn(|i| row(top + i)),
+            top,
+        );
+    }
+    for top in deep..height {
+        step_rows::<E, R, 1>(&mut a, &mut b, origins, [row(top)], top);
+    }
+    for (column, state) in states.iter_mut().enumerate() {
+        *state = R::state((a[column], b[column]), origins[column], height as u64);
+    }
+}
+
+fn step_rows<E: Cell, R: Reducer<E>, const N: usize>(
+    a: &mut [R::A],
+    b: &mut [R::B],
+    origins: &[E],
+    rows: [&[E]; N],
+    top: usize,
+) {
+    vectorized(
+        #[inline(always)]
+        move || {
+            // Equal lengths that the compiler can see spare the loop its bounds checks.
+            let width = origins.len();
+            let (a, b) = (&mut a[..width], &mut b[..width]);
+            assert!(rows.iter().all(|row| row.len() == width));
+            for column in 0..width {
+                let mut pair = (a[column], b[column]);
+                for (depth, row) in rows.iter().enumerate() {
+                    pair = R::step(pair, row[column], origins[column], (top + depth) as u32);
+                }
+                (a[column], b[column]) = pair;
+            }
+        },
+    );
+}

@@ -1,0 +1,216 @@
+//! An aggregate that is not finished, so that it can be merged with those of other cells.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+
+use ndarray::{Array, ArrayRef, Axis, Dimension};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::{Aggregate, Csr, Kind, check_axis};
+use crate::error::{Error, Result};
+use crate::kernels::memory::try_filled;
+
+/// The aggregate `A` of some cells of type `E`, in a form that merges with that of further cells.
+///
+/// It is a serde value, so workers can exchange it.
+///
+/// ```
+/// use trainyard::kernels::{Partial, Variance};
+/// use trainyard::ndarray::array;
+///
+/// let mut all = Partial::of(&array![1.0f32, 2.0], Variance);
+/// all.merge(&Partial::of(&array![3.0], Variance))?;
+/// assert_eq!(all.finish()?, 1.0);
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+pub struct Partial<E, A: Aggregate<E>> {
+    shape: Vec<usize>,
+    count: u64,
+    /// One for each element of the result, in logical order; none if the count is 0.
+    states: Vec<A::Summary>,
+    cells: PhantomData<fn(E)>,
+}
+
+impl<E, A: Aggregate<E>> Partial<E, A> {
+    /// Of all cells of `x`.
+    pub fn of<D: Dimension>(x: &ArrayRef<E, D>, _how: A) -> Self {
+        let states = if x.is_empty() { Vec::new() } else { vec![A::of_all(x.view().into_dyn())] };
+        Partial { shape: Vec::new(), count: x.len() as u64, states, cells: PhantomData }
+    }
+
+    /// Of each lane of `x` along `axis`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `x` has no such axis. `Limit` if the result cannot be allocated.
+    pub fn along<D: Dimension>(x: &ArrayRef<E, D>, axis: Axis, _how: A) -> Result<Self> {
+        Self::of_lanes(x.shape(), axis, || A::of_lanes(x.view().into_dyn(), axis))
+    }
+
+    /// Of all cells of a sparse matrix.
+    ///
+    /// # Errors
+    /// `Limit` if memory for the work cannot be allocated.
+    pub fn of_sparse(x: &Csr<'_, E>, _how: A) -> Result<Self> {
+        let (height, width) = x.shape();
+        Self::of_lanes(&[height * width], Axis(0), || A::of_sparse(&x.0, None))
+    }
+
+    /// Of each lane of a sparse matrix along `axis`.
+    ///
+    /// # Errors
+    /// As for [`along`](Self::along).
+    pub fn along_sparse(x: &Csr<'_, E>, axis: Axis, _how: A) -> Result<Self> {
+        let (height, width) = x.shape();
+        Self::of_lanes(&[height, width], axis, || A::of_sparse(&x.0, Some(axis)))
+    }
+
+    fn of_lanes(
+        input: &[usize],
+        axis: Axis,
+        states: impl FnOnce() -> Result<Vec<A::Summary>>,
+    ) -> Result<Self> {
+        check_axis(axis, input)?;
+        let states = if input.contains(&0) { Vec::new() } else { states()? };
+        let mut shape = input.to_vec();
+        let count = shape.remove(axis.index()) as u64;
+        Ok(Partial { shape, count, states, cells: PhantomData })
+    }
+
+    /// The number of cells behind each element of the result.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Takes in `later`, whose cells count as coming after this one's. One of no cells changes
+    /// nothing, on either side.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the two results have different shapes.
+    pub fn merge(&mut self, later: &Self) -> Result<()> {
+        // Two empty results keep whichever shape is known.
+        if self.count == 0 && (later.count > 0 || self.shape.is_empty()) {
+            *self = later.clone();
+            return Ok(());
+        }
+        if later.count == 0 {
+            return Ok(());
+        }
+        if self.shape != later.shape {
+            let (own, other) = (&self.shape, &later.shape);
+            return Err(Error::invalid(format!(
+                "cannot merge: expected a result of shape {own:?}, found {other:?}"
+            )));
+        }
+        for (state, &other) in self.states.iter_mut().zip(&later.states) {
+            *state = A::appended((*state, self.count), (other, later.count));
+        }
+        self.count = self.count.saturating_add(later.count);
+        Ok(())
+    }
+
+    /// The result over all cells.
+    ///
+    /// # Errors
+    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if the result has axes.
+    pub fn finish(&self) -> Result<A::Output> {
+        self.check_axes(0)?;
+        A::finished(self.states.first().copied(), self.count)
+    }
+
+    /// The result along an axis.
+    ///
+    /// # Errors
+    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if `D` has another number of axes.
+    pub fn finish_array<D: Dimension>(&self) -> Result<Array<A::Output, D>> {
+        self.check_axes(D::NDIM.unwrap_or(self.shape.len()))?;
+        let results = match self.shape.iter().product() {
+            len if len > 0 && self.count == 0 => try_filled(len, A::finished(None, 0)?)?,
+            _ => self
+                .states
+                .iter()
+                .map(|&state| A::finished(Some(state), self.count))
+                .collect::<Result<_>>()?,
+        };
+        Ok(Array::from_shape_vec(&self.shape[..], results)?.into_dimensionality()?)
+    }
+
+    fn check_axes(&self, expected: usize) -> Result<()> {
+        if self.shape.len() == expected {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "expected a result with {expected} axes, found one of shape {:?}",
+            self.shape
+        )))
+    }
+}
+
+/// Of no cells.
+impl<E, A: Aggregate<E>> Default for Partial<E, A> {
+    fn default() -> Self {
+        Partial { shape: Vec::new(), count: 0, states: Vec::new(), cells: PhantomData }
+    }
+}
+
+impl<E, A: Aggregate<E>> Clone for Partial<E, A> {
+    fn clone(&self) -> Self {
+        Partial { shape: self.shape.clone(), states: self.states.clone(), ..*self }
+    }
+}
+
+impl<E, A: Aggregate<E>> fmt::Debug for Partial<E, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Partial({:?} of {} {} cells, shape {:?})",
+            A::KIND,
+            self.count,
+            A::CELL,
+            self.shape
+        )
+    }
+}
+
+/// The serialised form, which says what it is a partial result of.
+#[derive(Serialize, Deserialize)]
+struct Stored<'a, S: Clone> {
+    kind: Kind,
+    cell: Cow<'a, str>,
+    shape: Cow<'a, [usize]>,
+    count: u64,
+    states: Cow<'a, [S]>,
+}
+
+impl<E, A: Aggregate<E>> Serialize for Partial<E, A> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (shape, states) = (Cow::from(&self.shape), Cow::from(&self.states));
+        Stored { kind: A::KIND, cell: A::CELL.into(), shape, count: self.count, states }
+            .serialize(serializer)
+    }
+}
+
+impl<'de, E, A: Aggregate<E>> Deserialize<'de> for Partial<E, A> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Stored { kind, cell, shape, count, states } =
+            Stored::<A::Summary>::deserialize(deserializer)?;
+        if kind != A::KIND || cell != A::CELL {
+            let message =
+                format!("expected the {:?} of {}, found the {kind:?} of {cell}", A::KIND, A::CELL);
+            return Err(de::Error::custom(message));
+        }
+        let results = shape.iter().try_fold(1usize, |results, &len| results.checked_mul(len));
+        if results.map(|results| if count == 0 { 0 } else { results }) != Some(states.len()) {
+            return Err(de::Error::custom(format!(
+                "{} states do not fit the shape {shape:?}",
+                states.len()
+            )));
+        }
+        Ok(Partial {
+            shape: shape.into_owned(),
+            count,
+            states: states.into_owned(),
+            cells: PhantomData,
+        })
+    }
+}

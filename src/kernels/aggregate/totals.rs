@@ -1,0 +1,143 @@
+//! The aggregates that add or multiply: sums, the mean, the product and the count of non-zeros.
+
+use super::cell::{Addend, Cell, Exact};
+use super::reducer::Reducer;
+use super::{CountNonZero, Kind, Mean, Product, Sum, SumSquares};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Adds `x` to a sum and what it has lost so far.
+#[inline(always)]
+fn accumulate<T: Addend>((sum, lost): (T, T), x: T, compensates: bool) -> (T, T) {
+    let new = sum.sum(x);
+    (new, if compensates { lost.sum(sum.lost(x, new)) } else { lost })
+}
+
+#[inline(always)]
+fn join_sums<T: Addend>(a: (T, T), b: (T, T), compensates: bool) -> (T, T) {
+    accumulate((a.0, a.1.sum(b.1)), b.0, compensates)
+}
+
+fn fit<E: Cell>(kind: Kind, exact: E::Exact) -> Result<E::Total> {
+    E::total(exact).ok_or_else(|| {
+        let output = std::any::type_name::<E::Total>();
+        Error::new(
+            ErrorKind::Overflow,
+            format!("the {kind:?} of these {} cells does not fit {output}", E::NAME),
+        )
+    })
+}
+
+/// An aggregate that sums `$term` of each cell in `$lane`.
+macro_rules! sums {
+    ($($name:ident: $lane:ty, |$x:ident| $term:expr, $widen:expr,
+       $out:ty, |$total:ident, $count:pat_param| $finish:expr, $none:expr;)*) => {$(
+        impl<E: Cell> Reducer<E> for $name {
+            const KIND: Kind = Kind::$name;
+            type A = $lane;
+            type B = $lane;
+            type State = (E::Exact, E::Exact);
+            type Out = $out;
+
+            #[inline(always)]
+            fn start(_: E) -> ($lane, $lane) {
+                Default::default()
+            }
+            #[inline(always)]
+            fn step(pair: ($lane, $lane), $x: E, _: E, _: u32) -> ($lane, $lane) {
+                accumulate(pair, $term, E::COMPENSATES)
+            }
+            #[inline(always)]
+            fn join(a: ($lane, $lane), b: ($lane, $lane)) -> ($lane, $lane) {
+                join_sums(a, b, E::COMPENSATES)
+            }
+            fn state((sum, lost): ($lane, $lane), _: E, _: u64) -> Self::State {
+                ($widen(sum), $widen(lost))
+            }
+            fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
+                join_sums(a.0, b.0, E::COMPENSATES)
+            }
+            fn finish((sum, lost): Self::State, $count: u64) -> Result<$out> {
+                let $total = sum.corrected(lost);
+                $finish
+            }
+            fn of_no_cells() -> Option<$out> {
+                $none
+            }
+        }
+    )*};
+}
+
+sums! {
+    Sum: E::Lane, |x| x.lane(), E::widen,
+        E::Total, |total, _| fit::<E>(Kind::Sum, total), E::total(Default::default());
+    SumSquares: E::Exact, |x| x.exact().product(x.exact()), std::convert::identity,
+        E::Total, |total, _| fit::<E>(Kind::SumSquares, total), E::total(Default::default());
+    Mean: E::Lane, |x| x.lane(), E::widen,
+        f64, |total, count| Ok(total.above(Default::default()) / count as f64), Some(f64::NAN);
+}
+
+impl<E: Cell> Reducer<E> for Product {
+    const KIND: Kind = Kind::Product;
+    type A = E::Exact;
+    type B = ();
+    type State = E::Exact;
+    type Out = E::Total;
+
+    #[inline(always)]
+    fn start(_: E) -> (E::Exact, ()) {
+        (E::Exact::ONE, ())
+    }
+    #[inline(always)]
+    fn step(pair: (E::Exact, ()), x: E, _: E, _: u32) -> (E::Exact, ()) {
+        (pair.0.product(x.exact()), ())
+    }
+    #[inline(always)]
+    fn join(a: (E::Exact, ()), b: (E::Exact, ())) -> (E::Exact, ()) {
+        (a.0.product(b.0), ())
+    }
+    fn state(pair: (E::Exact, ()), _: E, _: u64) -> E::Exact {
+        pair.0
+    }
+    fn merge(a: (E::Exact, u64), b: (E::Exact, u64)) -> E::Exact {
+        a.0.product(b.0)
+    }
+    fn finish(product: E::Exact, _: u64) -> Result<E::Total> {
+        fit::<E>(Kind::Product, product)
+    }
+    fn of_no_cells() -> Option<E::Total> {
+        E::total(E::Exact::ONE)
+    }
+}
+
+impl<E: Cell> Reducer<E> for CountNonZero {
+    const KIND: Kind = Kind::CountNonZero;
+    type A = u32;
+    type B = ();
+    type State = usize;
+    type Out = usize;
+
+    #[inline(always)]
+    fn start(_: E) -> (u32, ()) {
+        (0, ())
+    }
+    #[inline(always)]
+    fn step(pair: (u32, ()), x: E, _: E, _: u32) -> (u32, ()) {
+        (pair.0 + u32::from(x.key() != E::default().key()), ())
+    }
+    #[inline(always)]
+    fn join(a: (u32, ()), b: (u32, ())) -> (u32, ()) {
+        (a.0 + b.0, ())
+    }
+    fn state(pair: (u32, ()), _: E, _: u64) -> usize {
+        pair.0 as usize
+    }
+    fn merge(a: (usize, u64), b: (usize, u64)) -> usize {
+        a.0.saturating_add(b.0)
+    }
+    fn finish(count: usize, _: u64) -> Result<usize> {
+        Ok(count)
+    }
+    fn of_no_cells() -> Option<usize> {
+        Some(0)
+    }
+}

@@ -1,0 +1,155 @@
+//! One scalar from each row of a matrix or of a tile of its columns, and the backward pass of that.
+
+use std::ops::Range;
+
+use ndarray::{Array1, ArrayRef2};
+
+use super::parallel;
+use crate::error::{Error, Result};
+use crate::number::{Arithmetic, Float, Real};
+
+/// A row with this index selects 0, and is left alone in the backward pass.
+pub const MASKED: u32 = u32::MAX;
+
+/// Rows that a thread takes at a time.
+const BATCH: usize = 4096;
+/// Each selected cell costs a cache line.
+const LINE: usize = 64;
+
+/// `x[r, columns[r]]` for each row r. [`MASKED`] gives 0, and any other index past the width NaN.
+///
+/// # Errors
+/// `InvalidInput` unless there is one index for each row.
+pub fn select_per_row<E: Float>(x: &ArrayRef2<E>, columns: &[u32]) -> Result<Array1<E>> {
+    select_in_tile(x, 0, x.ncols(), columns)
+}
+
+/// [`select_per_row`] where `tile` holds the columns from `first_column` on of a matrix `width` wide.
+///
+/// A column of another tile gives 0, so the tiles' results add up to that of the whole.
+///
+/// # Errors
+/// `InvalidInput` unless there is one index for each row, and the tile lies within the width.
+pub fn select_in_tile<E: Float>(
+    tile: &ArrayRef2<E>,
+    first_column: usize,
+    width: usize,
+    columns: &[u32],
+) -> Result<Array1<E>> {
+    let span = Span::new(tile.dim(), first_column, width, columns)?;
+    Ok(span.select(columns, |row, column| tile[[row, column]]))
+}
+
+/// Subtracts 1 from `x[r, columns[r]]` for each row r that is not [`MASKED`]. That turns softmax
+/// probabilities into the gradient of the cross-entropy.
+///
+/// # Errors
+/// `InvalidInput`, with `x` unchanged, unless there is one index for each row and each is masked or
+/// within the width.
+pub fn subtract_one_per_row<E: Float>(x: &mut ArrayRef2<E>, columns: &[u32]) -> Result<()> {
+    let width = x.ncols();
+    subtract_one_in_tile(x, 0, width, columns)
+}
+
+/// [`subtract_one_per_row`] for a tile as in [`select_in_tile`]. Columns of other tiles are skipped.
+///
+/// # Errors
+/// Those of both.
+pub fn subtract_one_in_tile<E: Float>(
+    tile: &mut ArrayRef2<E>,
+    first_column: usize,
+    width: usize,
+    columns: &[u32],
+) -> Result<()> {
+    let span = Span::new(tile.dim(), first_column, width, columns)?;
+    span.for_each_selected(columns, |row, column| subtract_one(&mut tile[[row, column]]))
+}
+
+pub(super) fn subtract_one<E: Float>(cell: &mut E) {
+    *cell = E::from_wide(cell.to_wide().plus(E::Wide::of(-1.0)));
+}
+
+pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
+    if columns.len() == rows {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "expected a column index for each of {rows} rows, found {}",
+        columns.len()
+    )))
+}
+
+/// The columns that are at hand, of a matrix `width` wide.
+pub(super) struct Span {
+    own: Range<usize>,
+    width: usize,
+}
+
+impl Span {
+    pub fn new(
+        (rows, len): (usize, usize),
+        first: usize,
+        width: usize,
+        columns: &[u32],
+    ) -> Result<Span> {
+        check_indices(rows, columns)?;
+        match first.checked_add(len) {
+            Some(end) if end <= width => Ok(Span { own: first..end, width }),
+            _ => Err(Error::invalid(format!(
+                "expected columns within the width of {width}, found {len} of them from column {first} on"
+            ))),
+        }
+    }
+
+    /// The index within the span, if it is there.
+    #[inline(always)]
+    fn local(&self, column: u32) -> Option<usize> {
+        let local = (column as usize).wrapping_sub(self.own.start);
+        (local < self.own.len() && column != MASKED).then_some(local)
+    }
+
+    fn is_past_width(&self, column: u32) -> bool {
+        column != MASKED && column as usize >= self.width
+    }
+
+    /// `cell` takes a row, and a column within the span.
+    pub fn select<E: Float>(
+        &self,
+        columns: &[u32],
+        cell: impl Fn(usize, usize) -> E + Sync,
+    ) -> Array1<E> {
+        let mut selected = vec![E::zeroed(); columns.len()];
+        let batches =
+            selected.chunks_mut(BATCH).zip(columns.chunks(BATCH)).zip((0..).step_by(BATCH));
+        parallel::for_each(columns.len() * LINE, batches, |((selected, columns), top)| {
+            for ((out, &column), row) in selected.iter_mut().zip(columns).zip(top..) {
+                if let Some(local) = self.local(column) {
+                    *out = cell(row, local);
+                } else if self.is_past_width(column) {
+                    *out = E::from_wide(E::Wide::of(f64::NAN));
+                }
+            }
+        });
+        selected.into()
+    }
+
+    /// Visits nothing if any index is past the width.
+    pub fn for_each_selected(
+        &self,
+        columns: &[u32],
+        mut visit: impl FnMut(usize, usize),
+    ) -> Result<()> {
+        if let Some(row) = columns.iter().position(|&column| self.is_past_width(column)) {
+            let (width, found) = (self.width, columns[row]);
+            return Err(Error::invalid(format!(
+                "expected a column below {width} or MASKED in row {row}, found {found}"
+            )));
+        }
+        for (row, &column) in columns.iter().enumerate() {
+            if let Some(local) = self.local(column) {
+                visit(row, local);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! The floating-point element types.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::{bf16, f16};
+
+use super::{Arithmetic, Element, Number};
+
+/// A floating-point [`Number`]: [`f16`](struct@f16), [`bf16`], `f32` or `f64`. This trait is sealed.
+pub trait Float: Number + Element<Wide: Real> {}
+impl Float for f16 {}
+impl Float for bf16 {}
+impl Float for f32 {}
+impl Float for f64 {}
+
+/// The types in which float arithmetic is done.
+pub trait Real:
+    Arithmetic
+    + Element<Wide = Self>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
+    fn of(value: f64) -> Self;
+    fn root(self) -> Self;
+}
+
+macro_rules! reals {
+    ($($type:ty)*) => {$(
+        impl Real for $type {
+            #[inline(always)]
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn root(self) -> Self {
+                self.sqrt()
+            }
+        }
+    )*};
+}
+reals!(f32 f64);

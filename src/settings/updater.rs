@@ -1,0 +1,92 @@
+//! How a table turns an add into new values.
+
+use std::fmt;
+
+use super::check_factor;
+use crate::error::{Error, Result};
+use crate::number::Dtype;
+
+/// How a table turns an add into new values.
+///
+/// All but [`add`](Self::add) take the add as a gradient g, follow `torch.optim` with its defaults,
+/// and need a table of floats. Their state is per element, and only the rows that an add names
+/// change. A half-precision table keeps the state and a master copy of the weights in `f32`, so that
+/// small steps add up.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Updater {
+    pub(crate) rule: Rule,
+    pub(crate) rate: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Rule {
+    #[default]
+    Add,
+    Sgd,
+    Momentum(f64),
+    Adagrad,
+    Adam,
+}
+
+impl Updater {
+    /// The default: w += g.
+    pub fn add() -> Self {
+        Self::default()
+    }
+
+    /// w −= lr·g.
+    pub fn sgd(learning_rate: f64) -> Self {
+        Updater { rule: Rule::Sgd, rate: learning_rate }
+    }
+
+    /// v = m·v + g, then w −= lr·v. Multiverso's `momentum_sgd` is `momentum(1 − m, m)`.
+    pub fn momentum(learning_rate: f64, momentum: f64) -> Self {
+        Updater { rule: Rule::Momentum(momentum), rate: learning_rate }
+    }
+
+    /// G += g², then w −= lr·g / (√G + 10⁻¹⁰).
+    pub fn adagrad(learning_rate: f64) -> Self {
+        Updater { rule: Rule::Adagrad, rate: learning_rate }
+    }
+
+    /// Adam with β = 0.9 and 0.999 and ε = 10⁻⁸. Each row counts its own steps.
+    pub fn adam(learning_rate: f64) -> Self {
+        Updater { rule: Rule::Adam, rate: learning_rate }
+    }
+
+    pub(super) fn check(&self, dtype: Dtype) -> Result<()> {
+        if self.rule != Rule::Add && !dtype.is_float() {
+            return Err(Error::invalid(format!(
+                "the updater {self} needs floats, and the table holds {dtype}"
+            )));
+        }
+        if let Rule::Momentum(momentum) = self.rule {
+            check_factor("the momentum", momentum)?;
+        }
+        check_factor("the learning rate", self.rate)
+    }
+
+    /// The rate for an add through a handle that may have one of its `own`.
+    pub(crate) fn rate_or(&self, own: Option<f64>) -> Result<f64> {
+        match own {
+            None => Ok(self.rate),
+            Some(_) if self.rule == Rule::Add => Err(Error::invalid(
+                "the updater add takes no learning rate; open the table with Updater::sgd",
+            )),
+            Some(rate) => check_factor("the learning rate", rate).map(|()| rate),
+        }
+    }
+}
+
+impl fmt::Display for Updater {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rate = self.rate;
+        match self.rule {
+            Rule::Add => f.write_str("add"),
+            Rule::Sgd => write!(f, "sgd({rate})"),
+            Rule::Momentum(momentum) => write!(f, "momentum({rate}, {momentum})"),
+            Rule::Adagrad => write!(f, "adagrad({rate})"),
+            Rule::Adam => write!(f, "adam({rate})"),
+        }
+    }
+}
