@@ -3,7 +3,10 @@
 //! A loop is written once, as plain scalar code in a fixed order. The compiler neither reorders
 //! float arithmetic nor fuses a multiplication with an addition, so every width gives the same bits.
 
+use half::f16;
 use multiversion::multiversion;
+
+use crate::number::Element;
 
 /// Calls `body`, compiled once per instruction set. Mark the closure `#[inline(always)]`.
 #[inline(always)]
@@ -21,7 +24,7 @@ thread_local! {
     pub(super) static IS_PLAIN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+f16c"))]
 fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
@@ -37,6 +40,41 @@ pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: im
             }
         },
     );
+}
+
+/// Widens `f16`s, with the F16C instructions if the processor has them. Either way it is exact.
+#[derive(Clone, Copy, Debug)]
+pub struct Halves {
+    #[cfg(target_arch = "x86_64")]
+    has_f16c: bool,
+}
+
+impl Halves {
+    pub(crate) fn detect() -> Halves {
+        Halves {
+            #[cfg(target_arch = "x86_64")]
+            has_f16c: is_x86_feature_detected!("f16c"),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn widen<const N: usize>(self, cells: &[f16; N]) -> [f32; N] {
+        let mut wide = [0.0; N];
+        #[cfg(target_arch = "x86_64")]
+        if self.has_f16c && N.is_multiple_of(8) {
+            for (wide, &cells) in
+                wide.as_chunks_mut::<8>().0.iter_mut().zip(cells.as_chunks::<8>().0)
+            {
+                // SAFETY: the processor has F16C.
+                *wide = bytemuck::cast(unsafe {
+                    std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(cells))
+                });
+            }
+            return wide;
+        }
+        wide.iter_mut().zip(cells).for_each(|(wide, cell)| *wide = cell.to_wide());
+        wide
+    }
 }
 
 /// Asks for the first cache lines of `cells`, which are about to be used.

@@ -6,6 +6,7 @@ use half::{bf16, f16};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::kernels::vector::Halves;
 use crate::number::{Arithmetic, Element};
 
 /// Plain values that a partial result can hold.
@@ -35,13 +36,21 @@ pub trait Cell: Plain + Default {
 
     fn key(self) -> Self::Key;
     fn from_key(key: Self::Key) -> Self;
-    fn lane(self) -> Self::Lane;
+    fn lane(key: Self::Key) -> Self::Lane;
     fn widen(lane: Self::Lane) -> Self::Exact;
     fn total(exact: Self::Exact) -> Option<Self::Total>;
 
     #[inline(always)]
-    fn exact(self) -> Self::Exact {
-        Self::widen(self.lane())
+    fn exact(key: Self::Key) -> Self::Exact {
+        Self::widen(Self::lane(key))
+    }
+
+    /// `key` of each, by the processor's own conversion where it has one.
+    #[inline(always)]
+    fn keys<const N: usize>(cells: &[Self; N], _: Halves) -> [Self::Key; N] {
+        let mut keys = [Self::default().key(); N];
+        keys.iter_mut().zip(cells).for_each(|(key, cell)| *key = cell.key());
+        keys
     }
 }
 
@@ -130,11 +139,11 @@ impl Exact for i128 {
 }
 
 macro_rules! cells {
-    ($($type:ident: $key:ty, $lane:ty, $exact:ty, $total:ty, $nan:expr, [$to_key:expr, $from_key:expr] $(, $compensates:expr)?;)*) => {$(
+    ($($type:ident: $key:ty, $lane:ty, $exact:ty, $total:ty, $nan:expr, [$to_key:expr, $from_key:expr] $({ $($own:tt)* })?;)*) => {$(
         impl Cell for $type {
             const NAME: &'static str = stringify!($type);
             const NAN: Option<Self> = $nan;
-            $(const COMPENSATES: bool = $compensates;)?
+            $($($own)*)?
             type Key = $key;
             type Lane = $lane;
             type Exact = $exact;
@@ -143,7 +152,7 @@ macro_rules! cells {
             fn key(self) -> $key { $to_key(self) }
             fn from_key(key: $key) -> Self { $from_key(key) }
             #[inline(always)]
-            fn lane(self) -> $lane { self.key() as $lane }
+            fn lane(key: $key) -> $lane { key as $lane }
             #[inline(always)]
             fn widen(lane: $lane) -> $exact { lane.into() }
             fn total(exact: $exact) -> Option<$total> { exact.try_into().ok() }
@@ -161,8 +170,13 @@ cells! { integers
 
 cells! {
     bool: u8, i32, i128, i64, None, [u8::from, |key| key != 0];
-    f16: f32, f64, f64, f64, Some(f16::NAN), [Element::to_wide, Element::from_wide];
+    f16: f32, f64, f64, f64, Some(f16::NAN), [Element::to_wide, Element::from_wide] {
+        #[inline(always)]
+        fn keys<const N: usize>(cells: &[f16; N], halves: Halves) -> [f32; N] { halves.widen(cells) }
+    };
     bf16: f32, f64, f64, f64, Some(bf16::NAN), [Element::to_wide, Element::from_wide];
     f32: f32, f64, f64, f64, Some(f32::NAN), [Element::to_wide, Element::from_wide];
-    f64: f64, f64, f64, f64, Some(f64::NAN), [Element::to_wide, Element::from_wide], true;
+    f64: f64, f64, f64, f64, Some(f64::NAN), [Element::to_wide, Element::from_wide] {
+        const COMPENSATES: bool = true;
+    };
 }

@@ -16,18 +16,18 @@ macro_rules! extremes {
             type Out = E;
 
             #[inline(always)]
-            fn start(origin: E) -> (E::Key, ()) {
-                (origin.key(), ())
+            fn start(origin: E::Key) -> (E::Key, ()) {
+                (origin, ())
             }
             #[inline(always)]
-            fn step(best: (E::Key, ()), x: E, _: E, _: u32) -> (E::Key, ()) {
-                (best.0.$pick(x.key()), ())
+            fn step(best: (E::Key, ()), x: E::Key, _: E::Key, _: u32) -> (E::Key, ()) {
+                (best.0.$pick(x), ())
             }
             #[inline(always)]
             fn join(a: (E::Key, ()), b: (E::Key, ())) -> (E::Key, ()) {
                 (a.0.$pick(b.0), ())
             }
-            fn state(best: (E::Key, ()), _: E, _: u64) -> E::Key {
+            fn state(best: (E::Key, ()), _: E::Key, _: u64) -> E::Key {
                 best.0
             }
             fn merge(a: (E::Key, u64), b: (E::Key, u64)) -> E::Key {
@@ -70,19 +70,19 @@ macro_rules! places {
             type Out = usize;
 
             #[inline(always)]
-            fn start(origin: E) -> (E::Key, u32) {
-                (origin.key(), 0)
+            fn start(origin: E::Key) -> (E::Key, u32) {
+                (origin, 0)
             }
             #[inline(always)]
-            fn step((best, at): (E::Key, u32), x: E, _: E, index: u32) -> (E::Key, u32) {
-                let wins = beats::<$max, _>(x.key(), best);
-                (if wins { x.key() } else { best }, if wins { index } else { at })
+            fn step((best, at): (E::Key, u32), x: E::Key, _: E::Key, index: u32) -> (E::Key, u32) {
+                let wins = beats::<$max, _>(x, best);
+                (if wins { x } else { best }, if wins { index } else { at })
             }
             #[inline(always)]
             fn join(a: (E::Key, u32), b: (E::Key, u32)) -> (E::Key, u32) {
                 better::<$max, _, _>(a, b)
             }
-            fn state((best, at): (E::Key, u32), _: E, _: u64) -> Self::State {
+            fn state((best, at): (E::Key, u32), _: E::Key, _: u64) -> Self::State {
                 (best, at.into())
             }
             fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {

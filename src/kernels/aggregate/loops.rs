@@ -2,7 +2,7 @@
 
 use super::cell::Cell;
 use super::reducer::{RUN, Reducer};
-use crate::kernels::vector::vectorized;
+use crate::kernels::vector::{Halves, vectorized};
 
 /// Cell i of a run goes to accumulator i mod `LANES`, whatever the width of the processor's vectors.
 const LANES: usize = 32;
@@ -12,7 +12,7 @@ const DEPTH: usize = 4;
 /// Reduces between 1 and `RUN` cells.
 pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
     debug_assert!(cells.len() <= RUN);
-    let origin = cells[0];
+    let (origin, halves) = (cells[0].key(), Halves::detect());
     let (chunks, rest) = cells.as_chunks::<LANES>();
     let mut pair = R::start(origin);
     if !chunks.is_empty() {
@@ -21,6 +21,7 @@ pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
             || {
                 let (mut a, mut b) = ([pair.0; LANES], [pair.1; LANES]);
                 for (number, chunk) in (0u32..).zip(chunks) {
+                    let chunk = E::keys(chunk, halves);
                     for lane in 0..LANES {
                         let index = number * LANES as u32 + lane as u32;
                         (a[lane], b[lane]) =
@@ -33,7 +34,7 @@ pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
         pair = a.into_iter().zip(b).fold(pair, R::join);
     }
     for (index, &x) in ((cells.len() - rest.len()) as u32..).zip(rest) {
-        pair = R::step(pair, x, origin, index);
+        pair = R::step(pair, x.key(), origin, index);
     }
     R::state(pair, origin, cells.len() as u64)
 }
@@ -48,7 +49,8 @@ pub(super) fn down<E: Cell, R: Reducer<E>>(
     let width = states.len();
     let row = |index: usize| &cells[index * stride..][..width];
     let origins = row(0);
-    let (mut a, mut b): (Vec<_>, Vec<_>) = origins.iter().map(|&origin| R::start(origin)).unzip();
+    let (mut a, mut b): (Vec<_>, Vec<_>) =
+        origins.iter().map(|origin| R::start(origin.key())).unzip();
     let deep = height / DEPTH * DEPTH;
     for top in (0..deep).step_by(DEPTH) {
         step_rows::<E, R, DEPTH>(
@@ -63,7 +65,7 @@ pub(super) fn down<E: Cell, R: Reducer<E>>(
         step_rows::<E, R, 1>(&mut a, &mut b, origins, [row(top)], top);
     }
     for (column, state) in states.iter_mut().enumerate() {
-        *state = R::state((a[column], b[column]), origins[column], height as u64);
+        *state = R::state((a[column], b[column]), origins[column].key(), height as u64);
     }
 }
 
@@ -84,7 +86,12 @@ fn step_rows<E: Cell, R: Reducer<E>, const N: usize>(
             for column in 0..width {
                 let mut pair = (a[column], b[column]);
                 for (depth, row) in rows.iter().enumerate() {
-                    pair = R::step(pair, row[column], origins[column], (top + depth) as u32);
+                    pair = R::step(
+                        pair,
+                        row[column].key(),
+                        origins[column].key(),
+                        (top + depth) as u32,
+                    );
                 }
                 (a[column], b[column]) = pair;
             }

@@ -22,11 +22,11 @@ pub trait Reducer<E: Cell>: Send + Sync + 'static {
     type Out;
 
     /// `origin` is the run's first cell, which is then stepped like the others.
-    fn start(origin: E) -> (Self::A, Self::B);
-    fn step(pair: (Self::A, Self::B), x: E, origin: E, index: u32) -> (Self::A, Self::B);
+    fn start(origin: E::Key) -> (Self::A, Self::B);
+    fn step(pair: (Self::A, Self::B), x: E::Key, origin: E::Key, index: u32) -> (Self::A, Self::B);
     /// Joins pairs that took different cells of one run.
     fn join(a: (Self::A, Self::B), b: (Self::A, Self::B)) -> (Self::A, Self::B);
-    fn state(pair: (Self::A, Self::B), origin: E, count: u64) -> Self::State;
+    fn state(pair: (Self::A, Self::B), origin: E::Key, count: u64) -> Self::State;
     /// Each state comes with its number of cells.
     fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State;
     fn finish(state: Self::State, count: u64) -> Result<Self::Out>;
@@ -39,7 +39,7 @@ pub trait Reducer<E: Cell>: Send + Sync + 'static {
 
     /// For every aggregate, many zeros act as one does.
     fn of_zeros(count: u64) -> Self::State {
-        let zero = E::default();
+        let zero = E::default().key();
         Self::state(Self::step(Self::start(zero), zero, zero, 0), zero, count)
     }
 

@@ -39,18 +39,18 @@ macro_rules! sums {
             type Out = $out;
 
             #[inline(always)]
-            fn start(_: E) -> ($lane, $lane) {
+            fn start(_: E::Key) -> ($lane, $lane) {
                 Default::default()
             }
             #[inline(always)]
-            fn step(pair: ($lane, $lane), $x: E, _: E, _: u32) -> ($lane, $lane) {
+            fn step(pair: ($lane, $lane), $x: E::Key, _: E::Key, _: u32) -> ($lane, $lane) {
                 accumulate(pair, $term, E::COMPENSATES)
             }
             #[inline(always)]
             fn join(a: ($lane, $lane), b: ($lane, $lane)) -> ($lane, $lane) {
                 join_sums(a, b, E::COMPENSATES)
             }
-            fn state((sum, lost): ($lane, $lane), _: E, _: u64) -> Self::State {
+            fn state((sum, lost): ($lane, $lane), _: E::Key, _: u64) -> Self::State {
                 ($widen(sum), $widen(lost))
             }
             fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
@@ -68,11 +68,11 @@ macro_rules! sums {
 }
 
 sums! {
-    Sum: E::Lane, |x| x.lane(), E::widen,
+    Sum: E::Lane, |x| E::lane(x), E::widen,
         E::Total, |total, _| fit::<E>(Kind::Sum, total), E::total(Default::default());
-    SumSquares: E::Exact, |x| x.exact().product(x.exact()), std::convert::identity,
+    SumSquares: E::Exact, |x| E::exact(x).product(E::exact(x)), std::convert::identity,
         E::Total, |total, _| fit::<E>(Kind::SumSquares, total), E::total(Default::default());
-    Mean: E::Lane, |x| x.lane(), E::widen,
+    Mean: E::Lane, |x| E::lane(x), E::widen,
         f64, |total, count| Ok(total.above(Default::default()) / count as f64), Some(f64::NAN);
 }
 
@@ -84,18 +84,18 @@ impl<E: Cell> Reducer<E> for Product {
     type Out = E::Total;
 
     #[inline(always)]
-    fn start(_: E) -> (E::Exact, ()) {
+    fn start(_: E::Key) -> (E::Exact, ()) {
         (E::Exact::ONE, ())
     }
     #[inline(always)]
-    fn step(pair: (E::Exact, ()), x: E, _: E, _: u32) -> (E::Exact, ()) {
-        (pair.0.product(x.exact()), ())
+    fn step(pair: (E::Exact, ()), x: E::Key, _: E::Key, _: u32) -> (E::Exact, ()) {
+        (pair.0.product(E::exact(x)), ())
     }
     #[inline(always)]
     fn join(a: (E::Exact, ()), b: (E::Exact, ())) -> (E::Exact, ()) {
         (a.0.product(b.0), ())
     }
-    fn state(pair: (E::Exact, ()), _: E, _: u64) -> E::Exact {
+    fn state(pair: (E::Exact, ()), _: E::Key, _: u64) -> E::Exact {
         pair.0
     }
     fn merge(a: (E::Exact, u64), b: (E::Exact, u64)) -> E::Exact {
@@ -117,18 +117,18 @@ impl<E: Cell> Reducer<E> for CountNonZero {
     type Out = usize;
 
     #[inline(always)]
-    fn start(_: E) -> (u32, ()) {
+    fn start(_: E::Key) -> (u32, ()) {
         (0, ())
     }
     #[inline(always)]
-    fn step(pair: (u32, ()), x: E, _: E, _: u32) -> (u32, ()) {
-        (pair.0 + u32::from(x.key() != E::default().key()), ())
+    fn step(pair: (u32, ()), x: E::Key, _: E::Key, _: u32) -> (u32, ()) {
+        (pair.0 + u32::from(x != E::default().key()), ())
     }
     #[inline(always)]
     fn join(a: (u32, ()), b: (u32, ())) -> (u32, ()) {
         (a.0 + b.0, ())
     }
-    fn state(pair: (u32, ()), _: E, _: u64) -> usize {
+    fn state(pair: (u32, ()), _: E::Key, _: u64) -> usize {
         pair.0 as usize
     }
     fn merge(a: (usize, u64), b: (usize, u64)) -> usize {

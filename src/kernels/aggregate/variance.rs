@@ -24,13 +24,13 @@ impl<E: Cell> Reducer<E> for Variance {
     type Out = f64;
 
     #[inline(always)]
-    fn start(_: E) -> (f64, f64) {
+    fn start(_: E::Key) -> (f64, f64) {
         (0.0, 0.0)
     }
 
     #[inline(always)]
-    fn step((sum, squares): (f64, f64), x: E, origin: E, _: u32) -> (f64, f64) {
-        let deviation = x.exact().above(origin.exact());
+    fn step((sum, squares): (f64, f64), x: E::Key, origin: E::Key, _: u32) -> (f64, f64) {
+        let deviation = E::exact(x).above(E::exact(origin));
         (sum + deviation, squares + deviation * deviation)
     }
 
@@ -39,12 +39,12 @@ impl<E: Cell> Reducer<E> for Variance {
         (a.0 + b.0, a.1 + b.1)
     }
 
-    fn state((sum, squares): (f64, f64), origin: E, count: u64) -> Self::State {
+    fn state((sum, squares): (f64, f64), origin: E::Key, count: u64) -> Self::State {
         let offset = sum / count as f64;
         // Finite cells whose squares overflow have an infinite variance, not an undefined one.
         let overflowed = squares.is_infinite() && sum.is_finite();
         Moments {
-            origin: origin.exact(),
+            origin: E::exact(origin),
             offset,
             squares: if overflowed { squares } else { squares - sum * offset },
         }

@@ -1,0 +1,27 @@
+//! Times the cases on which trainyard is compared with other libraries, and checks their results.
+//!
+//! Prints `trainyard,case,seconds`. Words on the command line choose groups.
+
+mod kernels;
+mod timing;
+
+use std::env;
+
+use trainyard::Result;
+
+type Group = (&'static str, fn() -> Result<()>);
+
+const GROUPS: &[Group] = &[("kernels", kernels::run)];
+
+fn main() -> Result<()> {
+    let (flags, words): (Vec<_>, Vec<_>) =
+        env::args().skip(1).partition(|word| word.starts_with('-'));
+    // `cargo test --all-targets` runs this too, in a build whose figures would mean nothing.
+    if flags.iter().any(|flag| flag == "--bench") {
+        let chosen = GROUPS
+            .iter()
+            .filter(|group| words.is_empty() || words.iter().any(|word| word == group.0));
+        chosen.into_iter().try_for_each(|group| group.1())?;
+    }
+    Ok(())
+}
