@@ -503,3 +503,20 @@ fn a_partial_result_takes_only_its_own_shape_type_and_aggregate() -> Result<()> 
     assert_eq!(error.to_string(), "expected the Sum of f64, found the Sum of f32");
     Ok(())
 }
+
+#[test]
+fn a_product_overflows_only_if_its_result_does() -> Result<()> {
+    let alternating =
+        |a: f64, len| trainyard::ndarray::Array1::from_shape_fn(len, |i| [a, 1.0 / a][i % 2]);
+    assert_eq!(aggregate(&alternating(2.0, 40_000), Product)?, 1.0);
+    assert_eq!(aggregate(&alternating(2f64.powi(1023), 257), Product)?, 2f64.powi(1023));
+    assert_eq!(
+        aggregate(&trainyard::ndarray::array![5e-324, 2f64.powi(1000), 3.0], Product)?,
+        3.0 * 2f64.powi(-74)
+    );
+    assert_eq!(
+        aggregate(&trainyard::ndarray::array![-1e300, 1e300f64], Product)?,
+        f64::NEG_INFINITY
+    );
+    Ok(())
+}

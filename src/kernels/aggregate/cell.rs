@@ -70,6 +70,9 @@ pub trait Exact: Addend {
     /// `self - origin`, taken before any rounding to `f64`.
     fn above(self, origin: Self) -> f64;
     fn corrected(self, lost: Self) -> Self;
+    /// A factor and a power of two, so that a product overflows only if its result does.
+    fn split(self) -> (Self, i64);
+    fn scaled(self, power: i64) -> Self;
 }
 
 impl Addend for f64 {
@@ -103,6 +106,27 @@ impl Exact for f64 {
     fn corrected(self, lost: f64) -> f64 {
         if lost.is_finite() { self + lost } else { self }
     }
+
+    #[inline(always)]
+    fn split(self) -> (f64, i64) {
+        const FIELD: u64 = 0x7ff << 52;
+        let (normal, lift) = if self.abs() < f64::MIN_POSITIVE {
+            (self * (1u128 << 64) as f64, 64)
+        } else {
+            (self, 0)
+        };
+        match normal.to_bits() & FIELD {
+            0 | FIELD => (self, 0),
+            field => (
+                f64::from_bits(normal.to_bits() & !FIELD | 1f64.to_bits()),
+                (field >> 52) as i64 - 1023 - lift,
+            ),
+        }
+    }
+
+    fn scaled(self, power: i64) -> f64 {
+        libm::scalbn(self, power.clamp(-4096, 4096) as i32)
+    }
 }
 
 macro_rules! integer_lanes {
@@ -134,6 +158,15 @@ impl Exact for i128 {
     }
 
     fn corrected(self, _: i128) -> i128 {
+        self
+    }
+
+    #[inline(always)]
+    fn split(self) -> (i128, i64) {
+        (self, 0)
+    }
+
+    fn scaled(self, _: i64) -> i128 {
         self
     }
 }

@@ -66,7 +66,7 @@ aggregates! {
     Sum => E::Total;
     /// The sum of the squares, with the precision of [`Sum`].
     SumSquares => E::Total;
-    /// The product: in `f64` for floats, and exact for integers.
+    /// The product: exact for integers, and in `f64` for floats, where only the result can overflow.
     Product => E::Total;
     /// The [`Sum`] over the number of cells. It never overflows for integers.
     Mean => f64;

@@ -76,33 +76,40 @@ sums! {
         f64, |total, count| Ok(total.above(Default::default()) / count as f64), Some(f64::NAN);
 }
 
+/// Multiplies two numbers that are each a factor and a power of two.
+#[inline(always)]
+fn multiply<T: Exact>(a: (T, i64), b: (T, i64)) -> (T, i64) {
+    let (factor, power) = a.0.product(b.0).split();
+    (factor, a.1.wrapping_add(b.1).wrapping_add(power))
+}
+
 impl<E: Cell> Reducer<E> for Product {
     const KIND: Kind = Kind::Product;
     type A = E::Exact;
-    type B = ();
-    type State = E::Exact;
+    type B = i64;
+    type State = (E::Exact, i64);
     type Out = E::Total;
 
     #[inline(always)]
-    fn start(_: E::Key) -> (E::Exact, ()) {
-        (E::Exact::ONE, ())
+    fn start(_: E::Key) -> Self::State {
+        (E::Exact::ONE, 0)
     }
     #[inline(always)]
-    fn step(pair: (E::Exact, ()), x: E::Key, _: E::Key, _: u32) -> (E::Exact, ()) {
-        (pair.0.product(E::exact(x)), ())
+    fn step(pair: Self::State, x: E::Key, _: E::Key, _: u32) -> Self::State {
+        multiply(pair, E::exact(x).split())
     }
     #[inline(always)]
-    fn join(a: (E::Exact, ()), b: (E::Exact, ())) -> (E::Exact, ()) {
-        (a.0.product(b.0), ())
+    fn join(a: Self::State, b: Self::State) -> Self::State {
+        multiply(a, b)
     }
-    fn state(pair: (E::Exact, ()), _: E::Key, _: u64) -> E::Exact {
-        pair.0
+    fn state(pair: Self::State, _: E::Key, _: u64) -> Self::State {
+        pair
     }
-    fn merge(a: (E::Exact, u64), b: (E::Exact, u64)) -> E::Exact {
-        a.0.product(b.0)
+    fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
+        multiply(a.0, b.0)
     }
-    fn finish(product: E::Exact, _: u64) -> Result<E::Total> {
-        fit::<E>(Kind::Product, product)
+    fn finish((factor, power): Self::State, _: u64) -> Result<E::Total> {
+        fit::<E>(Kind::Product, factor.scaled(power))
     }
     fn of_no_cells() -> Option<E::Total> {
         E::total(E::Exact::ONE)
