@@ -82,6 +82,14 @@ impl Error {
         error
     }
 
+    pub(crate) fn caused_by(
+        mut self,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        self.0.source = Some(Arc::new(source));
+        self
+    }
+
     /// Names the worker that met the error, unless one is named already.
     pub(crate) fn on_rank(mut self, rank: usize) -> Self {
         self.0.rank.get_or_insert(rank);

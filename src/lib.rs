@@ -16,11 +16,12 @@
 //! ```
 //!
 //! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
-//! - [`Worker`] is what a trainer calls: collectives, time and recording.
+//! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 
+mod checkpoint;
 mod cluster;
 mod collective;
 mod diagnosis;
@@ -41,6 +42,6 @@ pub use half;
 pub use ndarray;
 pub use number::{Number, Op};
 pub use observe::{Point, WorkerStats};
-pub use payload::{Buffer, IntoMatrix};
-pub use settings::{AllreduceAlgorithm, Consistency, Network, Noise, Updater};
+pub use payload::{Buffer, IntoMatrix, Payload, Value};
+pub use settings::{AllreduceAlgorithm, Consistency, Crash, Network, Noise, Updater};
 pub use worker::{Call, Delay, Table, TableBuilder, Worker};

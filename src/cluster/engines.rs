@@ -22,7 +22,7 @@ pub struct Threads;
 impl Engine for Threads {}
 impl Launch for Threads {
     fn launch(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Remains> {
-        Ok(engine::threads::run(settings, trainer))
+        engine::threads::run(settings, trainer)
     }
 }
 

@@ -5,6 +5,7 @@ mod run;
 mod simulated;
 
 use std::marker::PhantomData;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -14,7 +15,7 @@ pub use self::engines::{Engine, Sim, Threads};
 pub use self::run::Run;
 use crate::engine::Remains;
 use crate::error::Result;
-use crate::settings::Settings;
+use crate::settings::{Crash, Settings};
 use crate::worker::{Trainer, Worker};
 
 /// The settings of a run on the engine `E`. Cheap to clone.
@@ -44,6 +45,20 @@ impl<E: Engine> Cluster<E> {
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
         change(Arc::make_mut(&mut self.settings));
         self
+    }
+
+    /// Plans a crash. The worker's trainer is dropped, started again from the top and replayed, while
+    /// the others keep their state. Call this once for each crash.
+    ///
+    /// A planned crash that never fires fails the run, so that a test cannot pass by missing its fault.
+    pub fn crash(self, crash: Crash) -> Self {
+        self.with(|settings| settings.crashes.entry(crash.rank).or_default().push(crash))
+    }
+
+    /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and resumes
+    /// from the newest one there. One run at a time may use it.
+    pub fn checkpoint_dir(self, dir: impl Into<PathBuf>) -> Self {
+        self.with(|settings| settings.checkpoint_dir = Some(dir.into()))
     }
 
     /// The number of workers that a run has.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ndarray::ArcArray2;
 
+use crate::diagnosis;
 use crate::engine::Remains;
 use crate::error::{Error, Result};
 use crate::number::Number;
@@ -25,6 +26,14 @@ impl<T> Run<T> {
     pub(super) fn new(remains: Remains, outputs: impl Iterator<Item = Option<T>>) -> Result<Self> {
         let Remains { result, workers, tables } = remains;
         result?;
+        if let Some(unfired) = workers.iter().find_map(|worker| worker.unfired.clone()) {
+            return Err(unfired);
+        }
+        if let Some(warning) =
+            diagnosis::unreceived(&workers.iter().map(|worker| &worker.status).collect::<Vec<_>>())
+        {
+            tracing::warn!(target: "trainyard", "{warning}");
+        }
         let elapsed =
             Duration::from_nanos(workers.iter().map(|worker| worker.end).max().unwrap_or(0));
         let (workers, series): (_, Vec<_>) =
@@ -57,11 +66,16 @@ impl<T> Run<T> {
     /// A table's final values.
     ///
     /// # Errors
-    /// `InvalidInput` if no table has this name, or it holds another type than `E`.
+    /// `InvalidInput` unless exactly one table has this name, or if it holds another type than `E`.
     pub fn table<E: Number>(&self, name: &str) -> Result<ArcArray2<E>> {
         let names = self.tables.iter().map(|(spec, _)| &*spec.name);
-        let found = self.tables.iter().find(|(spec, _)| &*spec.name == name);
-        let (spec, shards) = found.ok_or_else(|| unknown("table", name, names))?;
+        let mut found = self.tables.iter().filter(|(spec, _)| &*spec.name == name);
+        let (spec, shards) = found.next().ok_or_else(|| unknown("table", name, names))?;
+        if found.next().is_some() {
+            return Err(Error::invalid(format!(
+                "several worlds have a table named {name:?}; get it in the trainer"
+            )));
+        }
         if spec.dtype != E::DTYPE {
             return Err(Error::invalid(format!(
                 "table {name:?} holds {}, not {}",

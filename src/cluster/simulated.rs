@@ -1,7 +1,9 @@
 //! The settings that only the simulator has.
 
+use std::time::Duration;
+
 use super::{Cluster, Sim};
-use crate::settings::{AllreduceAlgorithm, Network, Noise};
+use crate::settings::{AllreduceAlgorithm, Network, Noise, nanos};
 
 impl Cluster<Sim> {
     /// `workers` workers in the deterministic simulator.
@@ -9,7 +11,7 @@ impl Cluster<Sim> {
     /// A run is a function of its settings, its seed and the trainer. Simulated time passes only
     /// in calls and in [`spend`](crate::Worker::spend), `compute` and `sleep`.
     pub fn simulated(workers: usize) -> Self {
-        Self::new(workers)
+        Self::new(workers).restart_delay(Duration::from_secs(1))
     }
 
     /// Decides timing and faults only; a trainer seeds its own randomness. Default: 0.
@@ -35,5 +37,15 @@ impl Cluster<Sim> {
     /// Multiplies every cost that `rank` declares by `slowdown`. The last one given for a rank counts.
     pub fn straggler(self, rank: usize, slowdown: f64) -> Self {
         self.with(|settings| settings.stragglers.push((rank, slowdown)))
+    }
+
+    /// Crashes workers at random, with this mean time between crashes in the whole job.
+    pub fn random_crashes(self, mean_time_between: Duration) -> Self {
+        self.with(|settings| settings.time_between_crashes = Some(mean_time_between))
+    }
+
+    /// How long a crashed worker is down. Default: 1 s.
+    pub fn restart_delay(self, delay: Duration) -> Self {
+        self.with(|settings| settings.restart_delay = nanos(delay))
     }
 }

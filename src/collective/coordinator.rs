@@ -1,131 +1,207 @@
 //! The rules of the coordinator: meetings are matched by number, and end when all have come.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::keeper::Keeper;
 use super::meeting::Meeting;
-use super::outcome::Outcome;
+use super::outcome::{Agreed, Outcome};
+use crate::error::Result;
 use crate::protocol::{
-    Caller, Detail, Envelope, Join, MISMATCH_PATIENCE, MeetingId, NewShard, Part, Reply, Route,
-    Rules, ShardId, ToCoordinator, ToShard, ToWorker, Transport,
+    Caller, Detail, Envelope, Join, MeetingId, NewShard, Part, Reply, Route, Rules, ShardId,
+    Signature, ToCoordinator, ToShard, ToWorker, Transport, Verb, World, WorldId,
 };
-use crate::settings::{Settings, TableSpec};
+use crate::settings::{Nanos, Settings, TableSpec};
+
+/// How long to wait for the rest of a mismatched meeting, so as to name them all.
+const PATIENCE: Nanos = 500_000_000;
 
 pub(crate) struct Coordinator {
-    workers: usize,
+    /// Whether workers keep their replies.
+    shares: bool,
+    registry: Registry,
     meetings: FxHashMap<MeetingId, Meeting>,
-    openings: FxHashMap<MeetingId, Opening>,
     /// The meeting whose mismatch will end the run.
     mismatched: Option<MeetingId>,
+    preparing: FxHashMap<MeetingId, Preparing>,
+    keeper: Keeper,
 }
 
-/// An `open` that all have joined, while its shards are allocated.
-struct Opening {
+/// What the run has made so far.
+pub(super) struct Registry {
+    pub worlds: BTreeMap<WorldId, World>,
+    /// By the meeting that opened each.
+    pub tables: BTreeMap<MeetingId, Arc<TableSpec>>,
+}
+
+/// A meeting that all have joined, and that ends when some shards and workers say they are ready.
+struct Preparing {
     callers: Vec<Caller>,
-    spec: Arc<TableSpec>,
+    outcome: Outcome,
     missing: usize,
-    allocated: bool,
 }
 
 impl Coordinator {
-    pub fn new(settings: &Settings) -> Coordinator {
-        let (meetings, openings) = Default::default();
-        Coordinator { workers: settings.workers, meetings, openings, mismatched: None }
+    /// Fails if the checkpoint directory cannot be used.
+    pub fn new(settings: &Settings) -> Result<Coordinator> {
+        let worlds = BTreeMap::from([(WorldId::WHOLE, World::Whole(settings.workers))]);
+        Ok(Coordinator {
+            shares: settings.has_crashes(),
+            registry: Registry { worlds, tables: BTreeMap::new() },
+            meetings: FxHashMap::default(),
+            mismatched: None,
+            preparing: FxHashMap::default(),
+            keeper: Keeper::new(settings.checkpoint_dir.as_deref())?,
+        })
     }
 
-    fn join(&mut self, join: Join, transport: &dyn Transport) {
+    fn join(&mut self, join: Join, transport: &dyn Transport) -> Result<()> {
         let id = join.meeting;
+        let world = &self.registry.worlds[&id.world];
         let meeting = self.meetings.entry(id).or_default();
-        meeting.admit(join);
-        let is_full = meeting.arrivals() == self.workers;
-        if !meeting.is_mismatched {
-            if is_full {
-                let joins = self.meetings.remove(&id).unwrap_or_default().into_joins();
-                self.hold(id, joins, transport);
-            }
-            return;
+        meeting.admit(join, world);
+        let is_full = meeting.arrivals() == world.size();
+        if is_full && !meeting.is_mismatched {
+            let joins = self.meetings.remove(&id).unwrap_or_default().into_joins();
+            return self.hold(id, joins, transport);
         }
-        if self.mismatched.is_none() {
+        if meeting.is_mismatched && self.mismatched.is_none() {
             self.mismatched = Some(id);
-            transport.suspect(meeting.mismatch(self.workers));
+            transport.suspect(meeting.mismatch(world));
             let give_up = Envelope::Coordinator(ToCoordinator::GiveUp(id));
-            transport.set_timer(transport.now().saturating_add(MISMATCH_PATIENCE), give_up);
+            transport.set_timer(transport.now().saturating_add(PATIENCE), give_up);
         }
-        if is_full && self.mismatched == Some(id) {
-            self.report_mismatch(id, transport);
-        }
+        if is_full && self.mismatched == Some(id) { self.give_up(id, transport) } else { Ok(()) }
     }
 
-    fn report_mismatch(&self, id: MeetingId, transport: &dyn Transport) {
-        let error = self.meetings[&id].mismatch(self.workers);
+    fn give_up(&self, id: MeetingId, transport: &dyn Transport) -> Result<()> {
+        let error = self.meetings[&id].mismatch(&self.registry.worlds[&id.world]);
         transport.suspect(error.clone());
-        transport.fail(error);
+        Err(error)
     }
 
     /// Carries out a collective on which all members agree.
-    fn hold(&mut self, id: MeetingId, joins: Vec<Join>, transport: &dyn Transport) {
+    fn hold(&mut self, id: MeetingId, joins: Vec<Join>, transport: &dyn Transport) -> Result<()> {
         let call = joins[0].signature.clone();
         let (callers, parts): (Vec<_>, Vec<_>) =
-            joins.into_iter().map(|j| (j.caller, j.part)).unzip();
-        match &call.detail {
-            Detail::Settings(spec) => self.open(id, spec.clone(), callers, &parts[0], transport),
-            _ => conclude(&callers, Outcome::of(&call, parts), transport),
+            joins.into_iter().map(|join| (join.caller, join.part)).unzip();
+        let agreed =
+            Agreed { call: &call, world: &self.registry.worlds[&id.world], shares: self.shares };
+        let (outcome, missing) = match (call.verb, &call.detail) {
+            (Verb::Checkpoint, _) => {
+                self.keeper.save(id, &call, parts, &self.registry, transport)?
+            }
+            (Verb::LoadCheckpoint, _) => self
+                .keeper
+                .load(id, &self.registry, transport)
+                .map_err(|error| call.blame(error))?,
+            (_, Detail::Settings(spec)) => {
+                let outcome = agreed.same_for_all(Reply::Done);
+                (outcome, self.open(id, &call, spec, &parts[0], transport)?)
+            }
+            _ => (agreed.outcome(parts)?, 0),
+        };
+        for (reply, _) in outcome.replies.iter().filter(|_| call.verb == Verb::Split) {
+            if let Reply::World(world) = reply {
+                self.registry.worlds.insert(world.id(), world.clone());
+            }
         }
+        let meeting = Preparing { callers, outcome, missing };
+        if missing == 0 {
+            meeting.conclude(transport);
+        } else {
+            self.preparing.insert(id, meeting);
+        }
+        Ok(())
     }
 
+    /// Creates a table's shards. Returns the number of answers to wait for.
     fn open(
         &mut self,
         table: MeetingId,
-        spec: Arc<TableSpec>,
-        callers: Vec<Caller>,
+        call: &Signature,
+        spec: &Arc<TableSpec>,
         init: &Part,
         transport: &dyn Transport,
-    ) {
+    ) -> Result<usize> {
+        let world = &self.registry.worlds[&table.world];
         for index in 0..spec.shard_count() {
-            let values = match init {
-                Part::Data(values) => Some(values.slice(spec.cells_of(index))),
-                _ => None,
+            let values = if let Part::Data(values) = init {
+                Some(values.slice(spec.cells_of(index)))
+            } else {
+                None
             };
-            let new = NewShard { spec: TableSpec::clone(&spec), workers: callers.len(), values };
-            let create = Envelope::Shard(ShardId { table, index }, ToShard::Create(Box::new(new)));
-            transport.post(create, Route::Direct);
+            let new = NewShard { spec: TableSpec::clone(spec), workers: world.size(), values };
+            transport.post(
+                Envelope::Shard(ShardId { table, index }, ToShard::Create(Box::new(new))),
+                Route::Direct,
+            );
         }
-        let missing = spec.shard_count();
-        self.openings.insert(table, Opening { callers, spec, missing, allocated: true });
+        self.registry.tables.insert(table, spec.clone());
+        let restored = self
+            .keeper
+            .restore_late(table, spec, world, transport)
+            .map_err(|error| call.blame(error))?;
+        Ok(spec.shard_count() + restored)
     }
 
-    fn created(&mut self, table: MeetingId, allocated: bool, transport: &dyn Transport) {
-        let opening = self.openings.get_mut(&table).expect("only an opening creates shards");
-        opening.allocated &= allocated;
-        opening.missing -= 1;
-        if opening.missing == 0 {
-            let refusal = || Reply::Refused(opening.spec.too_large("the allocator refused it"));
-            let reply = if opening.allocated { Reply::Done } else { refusal() };
-            conclude(&opening.callers, Outcome::meeting(opening.callers.len(), reply), transport);
-            self.openings.remove(&table);
+    /// The allocator has refused a shard, so the table is not opened.
+    fn refuse(&mut self, table: MeetingId) {
+        if let (Some(spec), Some(opening)) =
+            (self.registry.tables.remove(&table), self.preparing.get_mut(&table))
+        {
+            opening
+                .outcome
+                .replies
+                .fill((Reply::Refused(spec.too_large("the allocator refused it")), 0));
         }
+    }
+
+    fn ready(&mut self, id: MeetingId, transport: &dyn Transport) -> Result<()> {
+        let meeting =
+            self.preparing.get_mut(&id).expect("only a meeting in preparation is answered");
+        meeting.missing -= 1;
+        if meeting.missing == 0 {
+            self.keeper.write_if_due(id, &self.registry)?;
+            self.preparing.remove(&id).into_iter().for_each(|meeting| meeting.conclude(transport));
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, message: ToCoordinator, transport: &dyn Transport) -> Result<()> {
+        let meeting = match message {
+            ToCoordinator::Join(join) => return self.join(join, transport),
+            ToCoordinator::GiveUp(id) => return self.give_up(id, transport),
+            ToCoordinator::Ready(id) => id,
+            ToCoordinator::NotAllocated(table) => {
+                self.refuse(table);
+                table
+            }
+            ToCoordinator::OfShard(shard, snapshot) => self.keeper.add_shard(shard, *snapshot),
+            ToCoordinator::OfWorker(rank, snapshot) => self.keeper.add_worker(rank, *snapshot),
+        };
+        self.ready(meeting, transport)
     }
 }
 
-fn conclude(callers: &[Caller], outcome: Outcome, transport: &dyn Transport) {
-    let address = |(caller, (reply, bytes)): (&Caller, _)| {
-        (caller.rank, ToWorker::Reply { call: caller.call, reply, bytes })
-    };
-    transport
-        .conclude(outcome.movement, callers.iter().zip(outcome.replies).map(address).collect());
+impl Preparing {
+    fn conclude(self, transport: &dyn Transport) {
+        let Outcome { movement, replies } = self.outcome;
+        let address = |(caller, (reply, bytes)): (Caller, _)| {
+            (caller.rank, ToWorker::Reply { call: caller.call, reply, bytes })
+        };
+        transport.conclude(movement, self.callers.into_iter().zip(replies).map(address).collect());
+    }
 }
 
 impl Rules for Coordinator {
     type Message = ToCoordinator;
 
     fn receive(&mut self, message: ToCoordinator, transport: &dyn Transport) {
-        match message {
-            ToCoordinator::Join(join) => self.join(join, transport),
-            ToCoordinator::Created { table, allocated } => {
-                self.created(table, allocated, transport)
-            }
-            ToCoordinator::GiveUp(id) => self.report_mismatch(id, transport),
+        if let Err(error) = self.handle(message, transport) {
+            transport.fail(error);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ranks::{Listing, ranks};
 use super::{count, time};
 use crate::error::{Error, ErrorKind};
-use crate::protocol::{Detail, Signature, Site, Verb};
+use crate::protocol::{Detail, Signature, Site, Verb, WorldId};
 use crate::settings::Nanos;
 
 /// Where a worker stood when the run stopped.
@@ -13,7 +13,9 @@ use crate::settings::Nanos;
 pub(crate) struct Status {
     pub activity: Activity,
     /// Its clock on each table that keeps clocks.
-    pub clocks: Vec<(Arc<str>, u64)>,
+    pub clocks: Vec<(WorldId, Arc<str>, u64)>,
+    /// The number of messages that it has not received, and what the oldest is.
+    pub unreceived: Option<(usize, String)>,
 }
 
 #[derive(Debug)]
@@ -90,11 +92,17 @@ fn cure(statuses: &[&Status]) -> Option<String> {
         })
     };
     let on_clock = waits().filter_map(|(call, note)| match (&call.detail, note) {
-        (Detail::Table(table), Note::Clock(needed)) => Some((table, *needed)),
+        (Detail::Table(table), Note::Clock(needed)) => Some((call.world, table, *needed)),
         _ => None,
     });
-    if let Some((table, needed)) = on_clock.max_by_key(|wait| wait.1) {
-        return behind(statuses, table, needed);
+    if let Some((world, table, needed)) = on_clock.max_by_key(|wait| wait.2) {
+        return behind(statuses, world, table, needed);
+    }
+    if waits().any(|(call, _)| call.verb.receives()) {
+        let cure = "Every receive needs a send to its rank with the same tag, made before the sender waits itself.";
+        return Some(
+            unreceived(statuses).map_or(cure.to_owned(), |found| format!("{cure} Here {found}.")),
+        );
     }
     waits().any(|(_, note)| matches!(note, Note::Meeting(_))).then(|| {
         "Every worker must make the same collectives in the same order: look for an early return, \
@@ -104,9 +112,10 @@ fn cure(statuses: &[&Status]) -> Option<String> {
 }
 
 /// Names the workers with the lowest clock on `table`.
-fn behind(statuses: &[&Status], table: &str, needed: u64) -> Option<String> {
-    let clock =
-        |status: &&Status| status.clocks.iter().find(|own| &*own.0 == table).map(|own| own.1);
+fn behind(statuses: &[&Status], world: WorldId, table: &str, needed: u64) -> Option<String> {
+    let clock = |status: &&Status| {
+        status.clocks.iter().find(|own| own.0 == world && &*own.1 == table).map(|own| own.2)
+    };
     let lowest = statuses.iter().filter_map(clock).min().filter(|&lowest| lowest < needed)?;
     let slowest: Vec<_> =
         (0..statuses.len()).filter(|&rank| clock(&statuses[rank]) == Some(lowest)).collect();
@@ -116,4 +125,18 @@ fn behind(statuses: &[&Status], table: &str, needed: u64) -> Option<String> {
         ranks(&slowest),
         count(lowest, "add"),
     ))
+}
+
+/// Tells of the messages that have arrived and were not received, if there are any.
+pub(crate) fn unreceived(statuses: &[&Status]) -> Option<String> {
+    let inboxes = || {
+        statuses
+            .iter()
+            .enumerate()
+            .filter_map(|(rank, status)| Some((rank, status.unreceived.as_ref()?)))
+    };
+    let (rank, (_, oldest)) = inboxes().next()?;
+    let total: usize = inboxes().map(|(_, (count, _))| count).sum();
+    let which = if total == 1 { "was never received:" } else { "were never received, among them" };
+    Some(format!("{} {which} one to rank {rank} {oldest}", count(total, "message")))
 }

@@ -1,11 +1,17 @@
 //! The wording of what went wrong among many workers.
 
 mod deadlock;
+mod divergence;
 mod mismatch;
 mod ranks;
+mod recovery;
 
-pub(crate) use deadlock::{Activity, Note, Status, deadlock};
+pub(crate) use deadlock::{Activity, Note, Status, deadlock, unreceived};
+pub(crate) use divergence::{buffers_differ, globals_differ};
 pub(crate) use mismatch::{mismatch, rates_differ};
+pub(crate) use recovery::{
+    Strayed, checkpoint_before_load, checkpoint_overlaps, never_fired, replay, split_after_load,
+};
 
 use crate::settings::Nanos;
 

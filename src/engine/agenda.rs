@@ -23,6 +23,11 @@ impl<T> Agenda<T> {
         Timer(at, self.made)
     }
 
+    /// An agenda whose timers differ from all those of one that is made by `default`.
+    pub fn second() -> Self {
+        Agenda { items: BTreeMap::new(), made: u64::MAX / 2 }
+    }
+
     pub fn cancel(&mut self, timer: Timer) -> Option<T> {
         self.items.remove(&timer).map(|item| *item)
     }

@@ -8,8 +8,8 @@ use rustc_hash::FxBuildHasher;
 use super::server::Server;
 use crate::collective::Coordinator;
 use crate::payload::Data;
-use crate::protocol::{Envelope, Rules, ShardId, ToShard, Transport};
-use crate::settings::{Settings, TableSpec};
+use crate::protocol::{Envelope, Route, Rules, ShardId, ToShard, Transport};
+use crate::settings::TableSpec;
 use crate::table::Shard;
 use crate::worker::{Inlet, Mailbox, mailbox};
 
@@ -19,7 +19,6 @@ pub(super) trait Dispatch {
 }
 
 pub(super) struct Directory {
-    settings: Arc<Settings>,
     transport: Weak<dyn Transport>,
     workers: Vec<Inlet>,
     coordinator: OnceLock<Arc<Server<Coordinator>>>,
@@ -32,21 +31,21 @@ pub(super) fn mailboxes(workers: usize) -> (Vec<Inlet>, Vec<Mailbox>) {
 }
 
 impl Directory {
-    pub fn new(
-        settings: &Arc<Settings>,
-        workers: Vec<Inlet>,
-        transport: Weak<dyn Transport>,
-    ) -> Self {
+    pub fn new(workers: Vec<Inlet>, transport: Weak<dyn Transport>) -> Self {
         let (coordinator, shards) = Default::default();
-        Directory { settings: settings.clone(), transport, workers, coordinator, shards }
+        Directory { transport, workers, coordinator, shards }
+    }
+
+    /// The coordinator needs the transport, so it starts once that exists.
+    pub fn start(&self, coordinator: Coordinator) {
+        self.coordinator.get_or_init(|| Server::new(coordinator, self.transport()));
     }
 
     pub fn deliver(&self, envelope: Envelope, engine: &impl Dispatch) {
         match envelope {
             Envelope::Worker(rank, message) => self.workers[rank].deliver(message),
             Envelope::Coordinator(message) => {
-                let start = || Server::new(Coordinator::new(&self.settings), self.transport());
-                engine.dispatch(self.coordinator.get_or_init(start), message);
+                engine.dispatch(self.coordinator.get().expect("it is in this process"), message);
             }
             Envelope::Shard(id, ToShard::Create(new)) => {
                 let transport = self.transport();
@@ -55,7 +54,7 @@ impl Directory {
                 if let Some(shard) = shard {
                     self.shards.insert(id, Server::new(shard, transport.clone()));
                 }
-                transport.post(announcement, crate::protocol::Route::Direct);
+                transport.post(announcement, Route::Direct);
             }
             Envelope::Shard(id, message) => {
                 // The map's lock is not held while the shard works.

@@ -97,6 +97,13 @@ macro_rules! dtypes {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Dtype { $($name),* }
         $(impl Number for $type {})*
+
+        impl Dtype {
+            /// The inverse of `to_string`.
+            pub(crate) fn named(name: &str) -> Option<Dtype> {
+                [$(Dtype::$name),*].into_iter().find(|dtype| dtype.to_string() == name)
+            }
+        }
     };
 }
 all_numbers!(dtypes);
@@ -104,6 +111,11 @@ all_numbers!(dtypes);
 impl Dtype {
     pub(crate) const fn is_float(self) -> bool {
         matches!(self, Dtype::F16 | Dtype::Bf16 | Dtype::F32 | Dtype::F64)
+    }
+
+    /// The type in which arithmetic is done.
+    pub(crate) fn wide(self) -> Dtype {
+        with_dtype!(self, E => <E as Element>::Wide::DTYPE)
     }
 
     pub(crate) fn size(self) -> usize {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 /// One value from [`Worker::record`](crate::Worker::record).
@@ -26,13 +27,26 @@ pub(crate) type Series = BTreeMap<String, Vec<Point>>;
 #[derive(Default)]
 pub(crate) struct Recorder {
     series: Series,
+    /// For each series, the steps that earlier lives recorded, and how many points those are.
+    earlier: FxHashMap<String, (FxHashSet<u64>, usize)>,
 }
 
 impl Recorder {
     pub fn record(&mut self, name: &str, point: Point) {
+        if self.earlier.get(name).is_some_and(|(steps, _)| steps.contains(&point.step)) {
+            return;
+        }
         match self.series.get_mut(name) {
             Some(points) => points.push(point),
             None => drop(self.series.insert(name.to_owned(), vec![point])),
+        }
+    }
+
+    pub fn end_life(&mut self) {
+        for (name, points) in &self.series {
+            let (steps, counted) = self.earlier.entry(name.clone()).or_default();
+            steps.extend(points[*counted..].iter().map(|point| point.step));
+            *counted = points.len();
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
 
 use crate::kernels::memory;
-use crate::number::{Dtype, Number, all_numbers, with_dtype};
+use crate::number::{Dtype, Element, Number, all_numbers, with_dtype};
 
 macro_rules! data {
     ($($name:ident $type:ty),*) => {
@@ -71,6 +71,19 @@ impl Data {
         Data::from_vec(memory::joined(&[cells]))
     }
 
+    /// Zeros, or `None` if the allocator refuses.
+    pub(crate) fn zeroed(dtype: Dtype, len: usize) -> Option<Data> {
+        with_dtype!(dtype, E => memory::try_zeroed::<E>(len).map(Data::from_vec))
+    }
+
+    /// `None` if the bytes end within an element, or the allocator refuses.
+    pub(crate) fn from_bytes(dtype: Dtype, bytes: &[u8]) -> Option<Data> {
+        let mut data = Data::zeroed(dtype, bytes.len() / dtype.size())
+            .filter(|data| data.size() == bytes.len())?;
+        memory::join_into(data.bytes_mut(), &[bytes]);
+        Some(data)
+    }
+
     /// A copy in logical order.
     pub(crate) fn from_view<E: Number, D: Dimension>(array: &ArrayRef<E, D>) -> Data {
         match array.as_slice() {
@@ -123,6 +136,24 @@ impl Data {
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         with_dtype!(self.dtype(), E => bytemuck::cast_slice_mut(self.cells_mut::<E>()))
+    }
+
+    /// The first element whose bits differ from those in `other`. All NaNs count as one value.
+    pub(crate) fn first_difference(&self, other: &Data) -> Option<usize> {
+        if self.bytes() == other.bytes() {
+            return None;
+        }
+        with_dtype!(self.dtype(), E => {
+            let is_nan = |x: &E| x.to_wide().partial_cmp(&x.to_wide()).is_none();
+            let differ = |(a, b): (&E, &E)| {
+                bytemuck::bytes_of(a) != bytemuck::bytes_of(b) && !(is_nan(a) && is_nan(b))
+            };
+            self.cells().iter().zip(other.cells()).position(differ)
+        })
+    }
+
+    pub(crate) fn cell_text(&self, index: usize) -> String {
+        with_dtype!(self.dtype(), E => format!("{:?}", self.cells::<E>()[index]))
     }
 
     /// A copy that shares nothing.

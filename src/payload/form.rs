@@ -17,6 +17,9 @@ pub enum Form {
     Cells(Dtype, Shape),
     /// A `Vec` of any length.
     Vector(Dtype),
+    /// An array of any shape, with this many axes if its type says so.
+    Array(Dtype, Option<usize>),
+    Pair(Box<[Form; 2]>),
     /// A serde value, by the name of its type.
     Value(Cow<'static, str>),
 }
@@ -38,6 +41,10 @@ impl fmt::Display for Form {
             Form::Cells(dtype, shape) if shape.is_empty() => write!(f, "{dtype}"),
             Form::Cells(dtype, shape) => write!(f, "{dtype}{shape:?}"),
             Form::Vector(dtype) => write!(f, "Vec<{dtype}>"),
+            Form::Array(dtype, Some(axes)) => write!(f, "Array{axes}<{dtype}>"),
+            Form::Array(dtype, None) => write!(f, "ArrayD<{dtype}>"),
+            Form::Pair(pair) => write!(f, "({}, {})", pair[0], pair[1]),
+            Form::Value(name) if name.is_empty() => f.write_str("a Value"),
             Form::Value(name) => f.write_str(&without_paths(name)),
         }
     }

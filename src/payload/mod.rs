@@ -1,9 +1,10 @@
-//! The user's buffers and matrices, and the plain data that they travel as.
+//! The user's buffers, matrices and payloads, and the plain data that they travel as.
 
 mod buffer;
 mod data;
 mod form;
 mod matrix;
+mod packet;
 pub(crate) mod value;
 
 pub use buffer::Buffer;
@@ -11,3 +12,5 @@ pub(crate) use buffer::Lend;
 pub(crate) use data::Data;
 pub(crate) use form::{Form, Shape};
 pub use matrix::IntoMatrix;
+pub(crate) use packet::{Gathered, Packet};
+pub use packet::{Payload, Value};

@@ -1,14 +1,22 @@
 //! The messages between workers, shards and the coordinator. All are plain data.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use super::{Aggregation, Signature, Site};
+use super::{
+    Aggregation, Letter, RowsSnapshot, Saved, Signature, Site, Token, WorkerSnapshot, World,
+    WorldId,
+};
 use crate::error::Error;
-use crate::payload::Data;
-use crate::settings::{Nanos, TableSpec};
+use crate::payload::{Data, Gathered, Packet};
+use crate::settings::TableSpec;
 
 /// Numbers one worker's calls and delays, in the order in which it made them.
 pub(crate) type CallId = u64;
+
+/// The id that no call has.
+pub(crate) const NO_CALL: CallId = 0;
 
 /// The clock of a worker that has finished with a table.
 pub(crate) const FINISHED: u64 = u64::MAX;
@@ -16,6 +24,7 @@ pub(crate) const FINISHED: u64 = u64::MAX;
 /// Names a meeting, and also the table that an `open` meeting made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct MeetingId {
+    pub world: WorldId,
     pub number: u64,
 }
 
@@ -43,17 +52,44 @@ pub(crate) struct Caller {
 #[derive(Debug)]
 pub(crate) enum ToWorker {
     /// The end of a collective, and the bytes that its result counts as.
-    Reply { call: CallId, reply: Reply, bytes: u64 },
+    Reply {
+        call: CallId,
+        reply: Reply,
+        bytes: u64,
+    },
     /// One shard's answer to a read.
-    Answer { call: CallId, part: usize, data: Option<Data> },
+    Answer {
+        call: CallId,
+        part: usize,
+        data: Option<Data>,
+    },
     /// How far one shard has come with an add.
-    Receipt { call: CallId, arrived: bool, applied: bool },
+    Receipt {
+        call: CallId,
+        arrived: bool,
+        applied: bool,
+    },
+    Letter(Caller, Box<Letter>),
+    /// The coordinator asks for a snapshot.
+    Snapshot,
+    Restore {
+        snapshot: Box<WorkerSnapshot>,
+        answer_to: MeetingId,
+    },
     /// The end of a `spend` or a `compute`.
-    Worked { call: CallId, panic: Option<String> },
-    /// The end of a `sleep`.
-    Alarm { call: CallId },
+    Worked {
+        token: Token,
+        panic: Option<String>,
+    },
+    /// The end of a `sleep`, or a deadline.
+    Alarm(Token),
     /// The others have had their turn.
     Resume,
+    Crash {
+        life: u32,
+        is_planned: bool,
+    },
+    Restart,
 }
 
 /// What a finished call hands to the trainer.
@@ -65,6 +101,13 @@ pub(crate) enum Reply {
     Parts(SmallVec<[Data; 1]>),
     /// A table's place among those that the worker has opened.
     Table(usize),
+    Gathered(Arc<Gathered>),
+    Packets(Vec<Packet>),
+    World(World),
+    Saved(Option<Arc<Saved>>),
+    /// The worker's inbox holds a message for this receive. Taking it turns this into `Letter`.
+    Held,
+    Letter(Box<Letter>),
     Refused(Error),
 }
 
@@ -78,6 +121,13 @@ pub(crate) enum ToShard {
     Finish {
         clock: u64,
         caller: Option<Caller>,
+    },
+    Snapshot,
+    /// Replaces the shard's contents. `clocks` has every worker's.
+    Restore {
+        snapshot: Box<RowsSnapshot>,
+        clocks: Arc<[u64]>,
+        answer_to: MeetingId,
     },
 }
 
@@ -146,11 +196,11 @@ pub(crate) enum Query {
 #[derive(Debug)]
 pub(crate) enum ToCoordinator {
     Join(Join),
-    /// A shard of this table exists now, or could not be allocated.
-    Created {
-        table: MeetingId,
-        allocated: bool,
-    },
+    /// A shard has been created for this meeting, or a shard or a worker restored.
+    Ready(MeetingId),
+    NotAllocated(MeetingId),
+    OfShard(ShardId, Box<RowsSnapshot>),
+    OfWorker(usize, Box<WorkerSnapshot>),
     /// The workers that a mismatched meeting still lacks have had their time.
     GiveUp(MeetingId),
 }
@@ -171,16 +221,34 @@ pub(crate) struct Join {
 pub(crate) enum Part {
     Nothing,
     Data(Data),
+    Packets(Vec<Packet>),
+    /// With the number of the worker's splits, this one included.
+    Color {
+        color: usize,
+        split: u32,
+    },
+    /// The global and the local state of a checkpoint.
+    State(Box<[Data; 2]>),
 }
 
 impl Delta {
+    pub fn data(&self) -> Option<&Data> {
+        match self {
+            Delta::Nothing => None,
+            Delta::Whole(data)
+            | Delta::Rows(_, data)
+            | Delta::EveryRow(data)
+            | Delta::EveryColumn(data) => Some(data),
+        }
+    }
+
+    pub fn rows(&self) -> &[usize] {
+        if let Delta::Rows(rows, _) = self { rows } else { &[] }
+    }
+
     /// The payload: the elements, and eight bytes per row id.
     pub fn size(&self) -> usize {
-        match self {
-            Delta::Nothing => 0,
-            Delta::Whole(data) | Delta::EveryRow(data) | Delta::EveryColumn(data) => data.size(),
-            Delta::Rows(rows, data) => 8 * rows.len() + data.size(),
-        }
+        8 * self.rows().len() + self.data().map_or(0, Data::size)
     }
 }
 
@@ -195,6 +263,20 @@ impl Query {
 }
 
 impl Part {
+    pub fn into_packets(self) -> Vec<Packet> {
+        match self {
+            Part::Packets(packets) => packets,
+            other => unreachable!("the members agreed to bring payloads, not {other:?}"),
+        }
+    }
+
+    pub fn into_state(self) -> (Data, Data) {
+        match self {
+            Part::State(state) => (*state).into(),
+            other => unreachable!("the members agreed to bring state, not {other:?}"),
+        }
+    }
+
     pub fn into_data(self) -> Data {
         match self {
             Part::Data(data) => data,
@@ -204,7 +286,8 @@ impl Part {
 
     pub fn size(&self) -> usize {
         match self {
-            Part::Nothing => 0,
+            Part::Nothing | Part::Color { .. } | Part::State(_) => 0,
+            Part::Packets(packets) => packets.iter().map(Packet::size).sum(),
             Part::Data(data) => data.size(),
         }
     }
@@ -225,6 +308,3 @@ impl Reply {
         }
     }
 }
-
-/// How long the coordinator waits for the rest of a mismatched meeting, to name them all.
-pub(crate) const MISMATCH_PATIENCE: Nanos = 500_000_000;

@@ -3,9 +3,13 @@
 mod aggregation;
 mod envelope;
 mod signature;
+mod snapshot;
 mod transport;
+mod world;
 
 pub(crate) use aggregation::Aggregation;
 pub(crate) use envelope::*;
 pub(crate) use signature::{Detail, Signature, Site, Verb};
-pub(crate) use transport::{Job, Movement, Pattern, Port, Route, Rules, Timer, Transport};
+pub(crate) use snapshot::{Clock, Letter, PendingAdd, RowsSnapshot, Saved, WorkerSnapshot};
+pub(crate) use transport::{Job, Movement, Pattern, Port, Route, Rules, Timer, Token, Transport};
+pub(crate) use world::{World, WorldId};

@@ -5,6 +5,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::WorldId;
 use crate::error::Error;
 use crate::number::Op;
 use crate::payload::Form;
@@ -19,6 +20,10 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// Where all that was restored from disk was made.
+    pub const EARLIER_RUN: Site =
+        Site { file: Cow::Borrowed("a line of an earlier run"), line: 0, column: 0 };
+
     #[track_caller]
     pub fn caller() -> Site {
         let location = Location::caller();
@@ -28,7 +33,10 @@ impl Site {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
+        match self.line {
+            0 => f.write_str(&self.file),
+            line => write!(f, "{}:{line}", self.file),
+        }
     }
 }
 
@@ -50,6 +58,9 @@ macro_rules! verbs {
 verbs! {
     Spend "spend" Compute "compute" Sleep "sleep"
     Barrier "barrier" Allreduce "allreduce" Broadcast "broadcast" BroadcastValue "broadcast_value"
+    Allgather "allgather" ReduceScatter "reduce_scatter" Alltoall "alltoall" Split "split"
+    EnsureSame "ensure_same" Checkpoint "checkpoint" LoadCheckpoint "load_checkpoint"
+    Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
     Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
     AddReplicated "add_replicated" Flush "flush" Finish "finish"
@@ -62,9 +73,30 @@ impl Verb {
         !matches!(self, Verb::Spend | Verb::Compute | Verb::Sleep)
     }
 
-    /// Whether the worker's earlier adds must have arrived before it joins.
+    pub fn is_collective(self) -> bool {
+        use Verb::*;
+        self.is_fence()
+            || matches!(
+                self,
+                Allreduce
+                    | Broadcast
+                    | BroadcastValue
+                    | Allgather
+                    | ReduceScatter
+                    | Alltoall
+                    | Split
+                    | EnsureSame
+                    | Open
+            )
+    }
+
+    pub fn receives(self) -> bool {
+        matches!(self, Verb::Recv | Verb::RecvAny | Verb::RecvAnyUntil)
+    }
+
+    /// Whether the worker's earlier adds and messages must have arrived before it joins.
     pub fn is_fence(self) -> bool {
-        matches!(self, Verb::Barrier)
+        matches!(self, Verb::Barrier | Verb::Checkpoint | Verb::LoadCheckpoint)
     }
 }
 
@@ -74,6 +106,10 @@ pub(crate) enum Detail {
     None,
     Op(Op),
     Root(usize),
+    Name(Arc<str>),
+    /// A rank and a tag.
+    To(usize, u32),
+    From(Option<usize>, u32),
     Table(Arc<str>),
     Settings(Arc<TableSpec>),
 }
@@ -84,12 +120,16 @@ pub(crate) struct Signature {
     pub detail: Detail,
     pub form: Form,
     pub site: Site,
+    pub world: WorldId,
 }
 
 impl Signature {
-    #[track_caller]
-    pub fn new(verb: Verb, detail: Detail, form: Form) -> Signature {
-        Signature { verb, detail, form, site: Site::caller() }
+    pub fn table(&self) -> Option<&Arc<str>> {
+        match &self.detail {
+            Detail::Table(name) => Some(name),
+            Detail::Settings(spec) => Some(&spec.name),
+            _ => None,
+        }
     }
 
     /// The call in short: `add_rows on table "embeddings" at src/train.rs:52`.
@@ -104,6 +144,10 @@ impl Signature {
             Detail::Op(op) => format!("{op:?}"),
             Detail::Root(root) => format!("root {root}"),
             Detail::Settings(spec) => spec.to_string(),
+            Detail::Name(name) => format!("{name:?}"),
+            Detail::To(rank, tag) => format!("to rank {rank}, tag {tag}"),
+            Detail::From(Some(rank), tag) => format!("from rank {rank}, tag {tag}"),
+            Detail::From(None, tag) => format!("tag {tag}"),
         };
         let mut arguments = vec![detail, self.form.to_string()];
         arguments.retain(|argument| !argument.is_empty());
@@ -114,16 +158,15 @@ impl Signature {
         if !arguments.is_empty() {
             text += &format!(" ({})", arguments.join(", "));
         }
+        if self.world != WorldId::WHOLE {
+            text += &format!(" in the split world of rank {}", self.world.leader);
+        }
         format!("{text} at {}", self.site)
     }
 
     fn title(&self) -> String {
         let verb = self.verb.name();
-        match &self.detail {
-            Detail::Table(name) => format!("{verb} on table {name:?}"),
-            Detail::Settings(spec) => format!("{verb} on table {:?}", spec.name),
-            _ => verb.to_owned(),
-        }
+        self.table().map_or_else(|| verb.to_owned(), |name| format!("{verb} on table {name:?}"))
     }
 
     /// Says that `error` came from this call.

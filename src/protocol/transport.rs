@@ -24,10 +24,21 @@ pub(crate) trait Transport: Send + Sync {
     /// Delivers `envelope` at the time `at`.
     fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer;
 
+    /// A timer for a crash, which does not keep a run from counting as deadlocked.
+    fn set_fuse(&self, at: Nanos, envelope: Envelope) -> Timer;
+
     fn cancel(&self, timer: Timer);
 
+    /// Draws how long a worker that starts now lives before a random crash, if there are any.
+    fn time_to_crash(&self) -> Option<Nanos> {
+        None
+    }
+
+    /// The worker has crashed, so its processor is free.
+    fn halt(&self, _rank: usize) {}
+
     /// Has the worker's processor spend `cost` and run `job`, then sends it `Worked`.
-    fn work(&self, rank: usize, call: CallId, cost: Nanos, job: Option<Job>);
+    fn work(&self, rank: usize, token: Token, cost: Nanos, job: Option<Job>);
 
     /// The worker has returned, and all that it sent has arrived.
     fn retire(&self, rank: usize);
@@ -71,11 +82,21 @@ pub(crate) enum Pattern {
     Meeting,
     Allreduce,
     Broadcast,
+    /// An allgather or a reduce-scatter.
+    Gather,
+    Alltoall,
 }
 
 /// A timer's time, and its place among those of that time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Timer(pub Nanos, pub u64);
+
+/// Names a delay. A replay repeats the id, so the life tells a stale end from a fresh one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Token {
+    pub call: CallId,
+    pub life: u32,
+}
 
 /// The work of a `compute`. It catches its own panic, and returns the message.
 pub(crate) type Job = Box<dyn FnOnce() -> Option<String> + Send>;

@@ -1,12 +1,17 @@
 //! The settings of a run, as plain data, and the checks that they make sense.
 
+mod crash;
 mod network;
 mod table;
 mod updater;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::Duration;
 
+pub use crash::Crash;
+pub(crate) use crash::When;
 pub(crate) use network::Distribution;
 pub use network::{AllreduceAlgorithm, Network, Noise};
 pub use table::Consistency;
@@ -42,6 +47,11 @@ pub struct Settings {
     pub(crate) algorithm: AllreduceAlgorithm,
     pub(crate) noise: Option<Noise>,
     pub(crate) stragglers: Vec<(usize, f64)>,
+    /// By rank.
+    pub(crate) crashes: BTreeMap<usize, Vec<Crash>>,
+    pub(crate) time_between_crashes: Option<Duration>,
+    pub(crate) restart_delay: Nanos,
+    pub(crate) checkpoint_dir: Option<PathBuf>,
 }
 
 impl Settings {
@@ -56,7 +66,24 @@ impl Settings {
             self.check_rank("straggler", rank)?;
             check_factor("a straggler's slowdown", slowdown)?;
         }
+        for crash in self.crashes.values().flatten() {
+            self.check_rank(&format!("{crash:?}"), crash.rank)?;
+        }
+        if self.time_between_crashes == Some(Duration::ZERO) {
+            return Err(Error::invalid(
+                "random_crashes has no time between crashes; it must be above 0",
+            ));
+        }
         Ok(())
+    }
+
+    pub(crate) fn has_crashes(&self) -> bool {
+        !self.crashes.is_empty() || self.time_between_crashes.is_some()
+    }
+
+    /// Whether a trainer may come to start from a checkpoint.
+    pub(crate) fn recovers(&self) -> bool {
+        self.has_crashes() || self.checkpoint_dir.is_some()
     }
 
     fn check_rank(&self, setting: &str, rank: usize) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The settings of a table, and the split of its rows over shards.
 
 use std::fmt;
+use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -64,6 +65,27 @@ impl TableSpec {
 
     pub fn keeps_clocks(&self) -> bool {
         self.consistency != Consistency::Async
+    }
+
+    /// The type and length, for so many rows, of the master weights, the updater's two states and
+    /// Adam's counts. Those that the table does not need have the length 0.
+    pub fn state_sizes(&self, rows: usize) -> [(Dtype, usize); 4] {
+        let (rule, wide, cells) = (self.updater.rule, self.dtype.wide(), rows * self.columns);
+        [
+            (wide, cells, rule != Rule::Add && wide != self.dtype),
+            (wide, cells, !matches!(rule, Rule::Add | Rule::Sgd)),
+            (wide, cells, rule == Rule::Adam),
+            (Dtype::U64, rows, rule == Rule::Adam && cells > 0),
+        ]
+        .map(|(dtype, len, is_needed)| (dtype, if is_needed { len } else { 0 }))
+    }
+
+    /// Whether a table like `other` can go on from this one's state: shards and rates may differ.
+    pub fn has_the_state_of(&self, other: &TableSpec) -> bool {
+        let state = |spec: &TableSpec| {
+            (spec.dtype, spec.shape(), spec.consistency, discriminant(&spec.updater.rule))
+        };
+        state(self) == state(other)
     }
 
     /// The shards that exist. One that would hold no row is left out, unless it is the only one.

@@ -13,6 +13,15 @@ impl Clocks {
         Clocks(BTreeMap::from([(0, workers)]))
     }
 
+    pub fn at(clocks: &[u64]) -> Clocks {
+        let mut counts = BTreeMap::new();
+        clocks
+            .iter()
+            .filter(|&&clock| clock != FINISHED)
+            .for_each(|&clock| *counts.entry(clock).or_default() += 1);
+        Clocks(counts)
+    }
+
     /// Moves one worker from the clock `from` to `to`, which may be `FINISHED`.
     pub fn step(&mut self, from: u64, to: u64) {
         if to != FINISHED {

@@ -7,8 +7,8 @@ use super::store::Store;
 use crate::diagnosis;
 use crate::payload::Data;
 use crate::protocol::{
-    Add, Caller, Envelope, FINISHED, NewShard, Port, Read, Route, Rules, ShardId, ToCoordinator,
-    ToShard, ToWorker, Transport,
+    Add, Caller, Envelope, FINISHED, NO_CALL, NewShard, PendingAdd, Port, Read, Route,
+    RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard, ToWorker, Transport,
 };
 use crate::settings::{Consistency, TableSpec};
 
@@ -29,7 +29,11 @@ impl Shard {
     pub fn create(id: ShardId, new: NewShard) -> (Option<Shard>, Envelope) {
         let NewShard { spec, workers, values } = new;
         let store = Store::new(&spec, id.index, values);
-        let created = ToCoordinator::Created { table: id.table, allocated: store.is_some() };
+        let created = if store.is_some() {
+            ToCoordinator::Ready(id.table)
+        } else {
+            ToCoordinator::NotAllocated(id.table)
+        };
         let clocks = if spec.keeps_clocks() { Clocks::new(workers) } else { Clocks::default() };
         let (rounds, waiting) = Default::default();
         let shard = store.map(|store| Shard { id, spec, store, clocks, rounds, waiting });
@@ -38,6 +42,34 @@ impl Shard {
 
     pub fn into_values(self) -> (TableSpec, Data) {
         (self.spec, self.store.into_values())
+    }
+
+    fn snapshot(&self) -> RowsSnapshot {
+        let pending = |add: &Add| PendingAdd {
+            round: add.clock + 1,
+            rank: add.caller.rank,
+            rate: add.rate,
+            delta: add.delta.clone(),
+        };
+        let mut pending: Vec<_> = self.rounds.values().flatten().map(pending).collect();
+        pending.sort_unstable_by_key(|add| (add.round, add.rank));
+        self.store.snapshot(pending)
+    }
+
+    fn restore(&mut self, snapshot: RowsSnapshot, clocks: &[u64], transport: &dyn Transport) {
+        // The set-up's own adds are thrown away, and nobody must wait for them.
+        for add in std::mem::take(&mut self.rounds).into_values().flatten() {
+            self.acknowledge(add, false, transport);
+        }
+        self.store.restore(snapshot.values, snapshot.state, self.spec.shard_count() == 1);
+        if self.spec.keeps_clocks() {
+            self.clocks = Clocks::at(clocks);
+        }
+        for PendingAdd { round, rank, rate, delta } in snapshot.pending {
+            let (caller, site) = (Caller { rank, call: NO_CALL }, Site::EARLIER_RUN);
+            let add = Add { caller, clock: round - 1, delta, rate, site, awaited: false, work: 0 };
+            self.rounds.entry(round).or_default().push(add);
+        }
     }
 
     fn add(&mut self, add: Add, transport: &dyn Transport) {
@@ -94,7 +126,9 @@ impl Shard {
 
     fn receipt(&self, to: Caller, stage: (bool, bool), route: Route, transport: &dyn Transport) {
         let receipt = ToWorker::Receipt { call: to.call, arrived: stage.0, applied: stage.1 };
-        transport.post(Envelope::Worker(to.rank, receipt), route);
+        if to.call != NO_CALL {
+            transport.post(Envelope::Worker(to.rank, receipt), route);
+        }
     }
 
     fn over_network(&self, bytes: u64) -> Route {
@@ -113,6 +147,15 @@ impl Rules for Shard {
                 self.answer(read, transport)
             }
             ToShard::Read(read) => self.waiting.entry(read.needs).or_default().push(read),
+            ToShard::Snapshot => {
+                let snapshot = ToCoordinator::OfShard(self.id, Box::new(self.snapshot()));
+                transport.post(Envelope::Coordinator(snapshot), Route::Direct);
+            }
+            ToShard::Restore { snapshot, clocks, answer_to } => {
+                self.restore(*snapshot, &clocks, transport);
+                transport
+                    .post(Envelope::Coordinator(ToCoordinator::Ready(answer_to)), Route::Direct);
+            }
             ToShard::Finish { clock, caller } => {
                 self.clocks.step(clock, FINISHED);
                 if let Some(caller) = caller {

@@ -7,13 +7,13 @@ use ndarray::ArrayView2;
 
 use super::step::{Cells, Step, add};
 use super::sum::{Block, Sum};
-use crate::kernels::memory::{self, LOOKAHEAD};
+use crate::kernels::memory::LOOKAHEAD;
 use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::select_per_row;
 use crate::kernels::vector::{combine, prefetch};
 use crate::number::{Dtype, Element, Float, Number, with_dtype};
 use crate::payload::Data;
-use crate::protocol::{Delta, Query};
+use crate::protocol::{Delta, PendingAdd, Query, RowsSnapshot};
 use crate::settings::{Rule, TableSpec};
 
 /// Evaluates `$body` with `$E` standing for a float type.
@@ -35,37 +35,38 @@ pub(super) struct Store {
     rule: Rule,
     /// Shared with the snapshots that `get` gave out, until an add comes.
     values: Data,
-    /// The master weights and the two moments, as [`Cells`] has them. Those not needed are empty.
-    state: [Data; 3],
-    /// Adam's count for each row.
-    steps: Vec<u64>,
+    /// As in a [`RowsSnapshot`].
+    state: [Data; 4],
 }
 
 impl Store {
     /// `None` if the allocator refuses.
     pub fn new(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
-        with_dtype!(spec.dtype, E => Store::typed::<E>(spec, shard, init))
-    }
-
-    fn typed<E: Number>(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
-        let (rows, len, rule) =
-            (spec.rows_of(shard), spec.cells_of(shard).len(), spec.updater.rule);
-        let wide = |is_needed| memory::try_zeroed::<E::Wide>(if is_needed { len } else { 0 });
-        let mut master = wide(rule != Rule::Add && E::DTYPE != E::Wide::DTYPE)?;
-        let first = wide(!matches!(rule, Rule::Add | Rule::Sgd))?;
-        let second = wide(rule == Rule::Adam)?;
-        let steps = memory::try_zeroed(if rule == Rule::Adam && len > 0 { rows.len() } else { 0 })?;
-        if let Some(init) = &init {
-            combine(&mut master, init.cells::<E>(), |_, x| x.to_wide());
+        let rows = spec.rows_of(shard);
+        let [master, first, second, steps] =
+            spec.state_sizes(rows.len()).map(|(dtype, len)| Data::zeroed(dtype, len));
+        let mut state = [master?, first?, second?, steps?];
+        if let Some(init) = init.as_ref().filter(|_| state[0].len() > 0) {
+            with_float!(spec.dtype, E => combine(state[0].cells_mut(), init.cells::<E>(), |_, x| x.to_wide()));
         }
         let values = match init {
             // A slice would keep the whole initial value alive.
             Some(values) if spec.shard_count() > 1 => values.detached(),
             Some(values) => values,
-            None => Data::from_vec(memory::try_zeroed::<E>(len)?),
+            None => Data::zeroed(spec.dtype, spec.cells_of(shard).len())?,
         };
-        let state = [master, first, second].map(Data::from_vec);
-        Some(Store { rows, width: spec.columns, rule, values, state, steps })
+
+        Some(Store { rows, width: spec.columns, rule: spec.updater.rule, values, state })
+    }
+
+    /// It shares the shard's memory until either changes.
+    pub fn snapshot(&self, pending: Vec<PendingAdd>) -> RowsSnapshot {
+        RowsSnapshot { values: self.values.clone(), state: self.state.clone(), pending }
+    }
+
+    pub fn restore(&mut self, values: Data, state: [Data; 4], is_whole: bool) {
+        let own = |data: Data| if is_whole { data } else { data.detached() };
+        (self.values, self.state) = (own(values), state.map(own));
     }
 
     pub fn into_values(self) -> Data {
@@ -108,18 +109,17 @@ impl Store {
     fn update<E: Number>(&mut self, deltas: &[&Delta], update: Update<'_, E>) {
         let (first, width) = (self.rows.start, self.width);
         let Some(sum) = Sum::<E>::new(deltas, first, width) else { return };
-        let state = self
-            .state
-            .each_mut()
-            .map(|state| if state.len() == 0 { &mut [] } else { state.cells_mut() });
+        let [master, first_state, second_state, steps] = &mut self.state;
+        let (state, steps) =
+            ([master, first_state, second_state].map(cells_if_any), cells_if_any::<u64>(steps));
         let mut cells = Cells { values: self.values.cells_mut::<E>(), state };
         let Some(rows) = sum.sparse_rows() else {
-            self.steps.iter_mut().for_each(|step| *step += 1);
+            steps.iter_mut().for_each(|step| *step += 1);
             let bytes = size_of_val(cells.values) * deltas.len();
             let pieces = std::iter::from_fn(|| cells.split_off(PIECE)).zip((0..).step_by(PIECE));
             return parallel::for_each(bytes, pieces, |(mut piece, start)| {
                 sum.for_each_block(start..start + piece.values.len(), |at, block| {
-                    update(piece.part(at.clone()), block, start + at.start, &self.steps);
+                    update(piece.part(at.clone()), block, start + at.start, steps);
                 });
             });
         };
@@ -128,7 +128,7 @@ impl Store {
             if let Some(&ahead) = rows.get(index + LOOKAHEAD) {
                 prefetch(&cells.values[(ahead - first) * width..][..width]);
             }
-            if let Some(step) = self.steps.get_mut(row - first) {
+            if let Some(step) = steps.get_mut(row - first) {
                 *step += 1;
             }
             let start = (row - first) * width;
@@ -136,7 +136,7 @@ impl Store {
                 cells.part(start..start + width),
                 sum.sparse_row(index, &mut scratch),
                 start,
-                &self.steps,
+                steps,
             );
         }
     }
@@ -144,3 +144,7 @@ impl Store {
 
 /// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's counts.
 type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);
+
+fn cells_if_any<E: Number>(state: &mut Data) -> &mut [E] {
+    if state.len() == 0 { &mut [] } else { state.cells_mut() }
+}

@@ -39,12 +39,13 @@ pub(super) struct Ticket {
     state: Rc<RefCell<State>>,
     /// `None` once the reply is taken.
     id: Option<CallId>,
+    life: u32,
     borrows: bool,
 }
 
 impl Ticket {
-    pub fn new(state: &Rc<RefCell<State>>, id: CallId) -> Ticket {
-        Ticket { state: Rc::clone(state), id: Some(id), borrows: false }
+    pub fn new(state: &Rc<RefCell<State>>, life: u32, id: CallId) -> Ticket {
+        Ticket { state: Rc::clone(state), id: Some(id), life, borrows: false }
     }
 
     /// The call whose result is `finish` of the reply.
@@ -70,7 +71,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            self.state.borrow_mut().abandon(id, self.borrows);
+            self.state.borrow_mut().abandon(self.life, id, self.borrows);
         }
     }
 }
@@ -83,7 +84,8 @@ impl<T> Future for Call<'_, T> {
         let Some(id) = ticket.id else {
             return Poll::Ready(Err(Error::invalid("a call was awaited again after its end")));
         };
-        let (reply, signature) = ready!(ticket.state.borrow_mut().take(id, context.waker()));
+        let (reply, signature) =
+            ready!(ticket.state.borrow_mut().take(ticket.life, id, context.waker()));
         ticket.id = None;
         let result = match reply {
             Reply::Refused(error) => Err(error),
@@ -99,7 +101,7 @@ impl<T> Future for Delay<T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
         let Delay { ticket, finish } = self.get_mut();
         let id = ticket.id.expect("a spend, compute or sleep was awaited again after its end");
-        ready!(ticket.state.borrow_mut().take(id, context.waker()));
+        ready!(ticket.state.borrow_mut().take(ticket.life, id, context.waker()));
         ticket.id = None;
         Poll::Ready(finish.take().expect("an end is taken once")())
     }

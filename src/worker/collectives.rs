@@ -8,7 +8,7 @@ use super::{Call, Worker};
 use crate::error::{Error, ErrorKind};
 use crate::number::{Element, Op};
 use crate::payload::{Buffer, Form, value};
-use crate::protocol::{Detail, Part, Signature, Verb};
+use crate::protocol::{Detail, Part, Verb};
 use crate::settings::check_rank;
 
 /// Collectives. Each is a meeting of all workers, matched by order. Workers that disagree on its
@@ -17,8 +17,8 @@ impl Worker {
     /// Waits until all workers have come, and all that they sent before has arrived.
     #[track_caller]
     pub fn barrier(&self) -> Call<'static, ()> {
-        let signature = Signature::new(Verb::Barrier, Detail::None, Form::Nothing);
-        self.start(signature, || Request::Meet(Part::Nothing)).done()
+        let signature = self.signature(Verb::Barrier, Detail::None, Form::Nothing);
+        self.meet(signature, || Part::Nothing).done()
     }
 
     /// Replaces every worker's `buffer` with the element-wise reduction of all, in rank order.
@@ -40,11 +40,11 @@ impl Worker {
     pub fn allreduce<'a, B: Buffer + ?Sized>(&self, buffer: &'a mut B, op: Op) -> Call<'a, ()> {
         let extent = buffer.extent();
         let form = Form::Cells(B::Cell::DTYPE, extent.clone());
-        let signature = Signature::new(Verb::Allreduce, Detail::Op(op), form);
+        let signature = self.signature(Verb::Allreduce, Detail::Op(op), form);
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.start(signature, || Request::Meet(Part::Data(buffer.lend()))).then_fill(move |reply| {
+        self.meet(signature, || Part::Data(buffer.lend())).then_fill(move |reply| {
             buffer.take_back(reply.into_data(), &extent);
             Ok(())
         })
@@ -59,14 +59,60 @@ impl Worker {
     pub fn allreduce_owned<B: Buffer + 'static>(&self, mut buffer: B, op: Op) -> Call<'static, B> {
         let extent = buffer.extent();
         let form = Form::Cells(B::Cell::DTYPE, extent.clone());
-        let signature = Signature::new(Verb::Allreduce, Detail::Op(op), form);
+        let signature = self.signature(Verb::Allreduce, Detail::Op(op), form);
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.start(signature, || Request::Meet(Part::Data(buffer.lend()))).then(move |reply| {
+        self.meet(signature, || Part::Data(buffer.lend())).then(move |reply| {
             buffer.take_back(reply.into_data(), &extent);
             Ok(buffer)
         })
+    }
+
+    /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a crash
+    /// already has the result, `prepare` is skipped.
+    ///
+    /// # Errors
+    /// As for `allreduce`.
+    #[track_caller]
+    pub fn allreduce_with<'a, B: Buffer + ?Sized>(
+        &self,
+        buffer: &'a mut B,
+        op: Op,
+        prepare: impl FnOnce(&mut B),
+    ) -> Call<'a, ()> {
+        let mut extent = buffer.extent();
+        let signature = self.signature(Verb::Allreduce, Detail::Op(op), open_form(buffer));
+        if let Err(why) = op.check(B::Cell::DTYPE) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        let ticket = self.start(signature, || {
+            prepare(buffer);
+            extent = buffer.extent();
+            Request::MeetAs(
+                self.attendance(),
+                Form::Cells(B::Cell::DTYPE, extent.clone()),
+                buffer.lend(),
+            )
+        });
+        ticket.then_fill(move |reply| {
+        let result = reply.into_data();
+        if !B::RESIZES && result.len() != extent.iter().product::<usize>() {
+            let why = "prepare changed the array's shape, so a replay cannot skip it; give it that shape first";
+            return Err(Error::new(ErrorKind::Mismatch, why));
+        }
+        buffer.take_back(result, &extent);
+        Ok(())
+    })
+    }
+
+    /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
+    /// the same bits in `buffer`. All NaNs count as one value.
+    #[track_caller]
+    pub fn ensure_same<B: Buffer + ?Sized>(&self, name: &str, buffer: &B) -> Call<'static, ()> {
+        let form = Form::Cells(B::Cell::DTYPE, buffer.extent());
+        let signature = self.signature(Verb::EnsureSame, Detail::Name(name.into()), form);
+        self.meet(signature, || Part::Data(buffer.copy_out())).done()
     }
 
     /// Replaces every worker's `buffer` with that of `root`.
@@ -81,14 +127,12 @@ impl Worker {
         buffer: &'a mut B,
         root: usize,
     ) -> Call<'a, ()> {
-        let (dtype, extent) = (B::Cell::DTYPE, buffer.extent());
-        let form =
-            if B::RESIZES { Form::Vector(dtype) } else { Form::Cells(dtype, extent.clone()) };
-        let signature = Signature::new(Verb::Broadcast, Detail::Root(root), form);
+        let extent = buffer.extent();
+        let signature = self.signature(Verb::Broadcast, Detail::Root(root), open_form(buffer));
         if let Err(why) = check_rank(root, self.world_size()) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.start(signature, || Request::Meet(Part::Data(buffer.lend()))).then_fill(move |reply| {
+        self.meet(signature, || Part::Data(buffer.lend())).then_fill(move |reply| {
             buffer.take_back(reply.into_data(), &extent);
             Ok(())
         })
@@ -105,7 +149,7 @@ impl Worker {
         root: usize,
     ) -> Call<'a, ()> {
         let signature =
-            Signature::new(Verb::BroadcastValue, Detail::Root(root), Form::value::<V>());
+            self.signature(Verb::BroadcastValue, Detail::Root(root), Form::value::<V>());
         let part = check_rank(root, self.world_size()).and_then(|()| {
             if self.rank() == root {
                 value::encode(value).map(Part::Data)
@@ -115,12 +159,21 @@ impl Worker {
         });
         match part {
             Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(part) => self.start(signature, || Request::Meet(part)).then_fill(|reply| {
+            Ok(part) => self.meet(signature, || part).then_fill(|reply| {
                 let unreadable =
                     |why| Error::new(ErrorKind::Mismatch, format!("the root's value {why}"));
                 *value = value::decode(&reply.into_data()).map_err(unreadable)?;
                 Ok(())
             }),
         }
+    }
+}
+
+/// The form of a buffer whose length, if it is a `Vec`, is still open.
+fn open_form<B: Buffer + ?Sized>(buffer: &B) -> Form {
+    if B::RESIZES {
+        Form::Vector(B::Cell::DTYPE)
+    } else {
+        Form::Cells(B::Cell::DTYPE, buffer.extent())
     }
 }

@@ -11,11 +11,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::call::{Call, Delay, Ticket};
-use super::link::Request;
+use super::link::{Attendance, Request};
 use super::state::{State, Wait};
 use crate::error::{Error, panic_message};
 use crate::payload::Form;
-use crate::protocol::{Detail, Signature, Verb};
+use crate::protocol::{Detail, Part, Signature, Site, Verb, World};
 use crate::settings::{nanos, share};
 
 /// One worker's handle on the cluster, given to its trainer. Cheap to clone.
@@ -26,13 +26,20 @@ use crate::settings::{nanos, share};
 #[derive(Clone)]
 pub struct Worker {
     pub(super) state: Rc<RefCell<State>>,
+    pub(super) world: World,
     rank: usize,
-    size: usize,
+    /// The life of the trainer that it was given to. After a crash it does nothing.
+    life: u32,
 }
 
 impl Worker {
-    pub(super) fn new(state: &Rc<RefCell<State>>, rank: usize, size: usize) -> Worker {
-        Worker { state: Rc::clone(state), rank, size }
+    pub(super) fn new(state: &Rc<RefCell<State>>, world: World) -> Worker {
+        let (rank, life) = (world.rank_of(state.borrow().rank()), state.borrow().life());
+        Worker { state: Rc::clone(state), world, rank, life }
+    }
+
+    pub(super) fn within(&self, world: World) -> Worker {
+        Worker::new(&self.state, world)
     }
 
     /// This worker's number, from 0.
@@ -42,12 +49,12 @@ impl Worker {
 
     /// The number of workers.
     pub fn world_size(&self) -> usize {
-        self.size
+        self.world.size()
     }
 
     /// Whether there is more than one worker.
     pub fn is_distributed(&self) -> bool {
-        self.size > 1
+        self.world.size() > 1
     }
 
     /// The machine's host name; in the simulator, `sim-` and the rank.
@@ -57,7 +64,7 @@ impl Worker {
 
     /// This worker's part of `0..len`. The first `len % world_size` ranks get one more.
     pub fn share(&self, len: usize) -> Range<usize> {
-        share(len, self.size, self.rank)
+        share(len, self.world.size(), self.rank)
     }
 
     /// The time since the run began: simulated in the simulator, wall time elsewhere.
@@ -68,13 +75,15 @@ impl Worker {
     /// Logs `message` as a `tracing` event of level `INFO`, with the rank and the time.
     pub fn print(&self, message: impl fmt::Display) {
         let (rank, time) = (self.state.borrow().rank(), self.now());
-        tracing::info!(target: "trainyard", parent: None, rank, ?time, "{message}");
+        if self.life == self.state.borrow().life() {
+            tracing::info!(target: "trainyard", parent: None, rank, ?time, "{message}");
+        }
     }
 
     /// Adds a point to a series, for [`Run::series`](crate::Run::series).
     pub fn record(&self, series: &str, step: u64, value: impl Into<f64>) {
         let value = value.into();
-        self.state.borrow_mut().record(series, step, value);
+        self.state.borrow_mut().record(self.life, series, step, value);
     }
 
     /// Declares that work took `cost`. Simulated time passes; the other engines only yield.
@@ -86,7 +95,7 @@ impl Worker {
     /// [`spend`](Self::spend), with the work itself run on a thread pool.
     ///
     /// `work` cannot borrow: share data through an `Arc`, or do the work inline and `spend`.
-    /// A panic in it ends the run.
+    /// A panic in it ends the run, and a replay after a crash runs it again.
     #[track_caller]
     pub fn compute<R: Send + 'static>(
         &self,
@@ -114,31 +123,50 @@ impl Worker {
 
     #[track_caller]
     fn wait(&self, verb: Verb, wait: Wait) -> Ticket {
-        let signature = Signature::new(verb, Detail::None, Form::Nothing);
-        let id = self.state.borrow_mut().start_delay(signature, wait);
-        Ticket::new(&self.state, id)
+        let signature = self.signature(verb, Detail::None, Form::Nothing);
+        let id = self.state.borrow_mut().start_delay(self.life, signature, wait);
+        Ticket::new(&self.state, self.life, id)
+    }
+
+    #[track_caller]
+    pub(super) fn signature(&self, verb: Verb, detail: Detail, form: Form) -> Signature {
+        Signature { verb, detail, form, site: Site::caller(), world: self.world.id() }
+    }
+
+    /// Starts a collective.
+    pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Part) -> Ticket {
+        self.start(signature, || Request::Meet(self.attendance(), part()))
+    }
+
+    pub(super) fn attendance(&self) -> Attendance {
+        Attendance { rank: self.rank, size: self.world.size() }
     }
 
     /// Starts a call. `request` runs only if the call is really sent, and may run the trainer's code.
     pub(super) fn start(&self, signature: Signature, request: impl FnOnce() -> Request) -> Ticket {
-        let (id, is_sent) = self.state.borrow_mut().enter(signature);
-        let ticket = Ticket::new(&self.state, id);
+        let (id, is_sent) = self.state.borrow_mut().enter(self.life, signature);
+        let ticket = Ticket::new(&self.state, self.life, id);
         if is_sent {
             let request = request();
             self.state.borrow_mut().submit(id, request);
         }
+        self.state.borrow_mut().leave(self.life);
         ticket
     }
 
     /// A call that has a bad argument.
     pub(super) fn refuse<'a, T>(&self, signature: Signature, error: Error) -> Call<'a, T> {
-        let id = self.state.borrow_mut().refuse(signature, error);
-        Ticket::new(&self.state, id).then(|_| unreachable!("the reply is the refusal"))
+        let id = self.state.borrow_mut().refuse(self.life, signature, error);
+        self.state.borrow_mut().leave(self.life);
+        Ticket::new(&self.state, self.life, id).then(|_| unreachable!("the reply is the refusal"))
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("rank", &self.rank).field("world_size", &self.size).finish()
+        f.debug_struct("Worker")
+            .field("rank", &self.rank)
+            .field("world_size", &self.world.size())
+            .finish()
     }
 }

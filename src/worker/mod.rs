@@ -5,9 +5,12 @@
 //! to the trainer one at a time.
 
 mod call;
+mod checkpoints;
 mod collectives;
+mod exchanges;
 mod handle;
 mod link;
+mod messages;
 mod state;
 mod table;
 mod task;

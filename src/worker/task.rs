@@ -18,7 +18,7 @@ use futures_util::task::AtomicWaker;
 use super::Worker;
 use super::state::{State, Summary};
 use crate::error::{Result, panic_message};
-use crate::protocol::{ToWorker, Transport};
+use crate::protocol::{ToWorker, Transport, World};
 use crate::settings::Settings;
 
 /// How often in a row a trainer may wake itself before the others get a turn.
@@ -70,6 +70,8 @@ pub(crate) struct WorkerTask<'a> {
     state: Rc<RefCell<State>>,
     trainer: Trainer<'a>,
     future: Option<LocalBoxFuture<'a, Result<()>>>,
+    /// The life that `future` belongs to.
+    life: u32,
     workers: usize,
     bell: Arc<Bell>,
     waker: Waker,
@@ -96,7 +98,7 @@ impl<'a> WorkerTask<'a> {
     pub fn new(
         rank: usize,
         mailbox: Mailbox,
-        settings: &Settings,
+        settings: &Arc<Settings>,
         transport: Arc<dyn Transport>,
         trainer: Trainer<'a>,
     ) -> Self {
@@ -104,7 +106,16 @@ impl<'a> WorkerTask<'a> {
         let actor = Context::with_receiver(mailbox.0).into_future(WorkerActor(state.clone()));
         let bell = Arc::new(Bell { has_rung: AtomicBool::new(true), task: AtomicWaker::new() });
         let waker = Waker::from(bell.clone());
-        WorkerTask { actor, state, trainer, future: None, workers: settings.workers, bell, waker }
+        WorkerTask {
+            actor,
+            state,
+            trainer,
+            future: None,
+            life: 0,
+            workers: settings.workers,
+            bell,
+            waker,
+        }
     }
 
     /// Handles the messages that have come, and runs the trainer as far as it gets.
@@ -125,7 +136,7 @@ impl<'a> WorkerTask<'a> {
     fn drive(&mut self) {
         self.state.borrow_mut().begin_turn();
         let mut polls = 0;
-        while self.state.borrow().may_run() {
+        while self.may_run() {
             if polls == SELF_WAKES {
                 let mut state = self.state.borrow_mut();
                 state.release_next();
@@ -141,18 +152,28 @@ impl<'a> WorkerTask<'a> {
         }
     }
 
+    /// Drops a trainer that has crashed, so that the next poll starts it from the top.
+    fn may_run(&mut self) -> bool {
+        let life = self.state.borrow().life();
+        if std::mem::replace(&mut self.life, life) != life {
+            self.future = None;
+            self.bell.has_rung.store(true, Ordering::Release);
+        }
+        self.state.borrow().may_run()
+    }
+
     fn poll_trainer(&mut self) {
-        let time = Duration::from_nanos(self.state.borrow_mut().account(false));
+        let time = Duration::from_nanos(self.state.borrow_mut().begin_poll());
         let rank = self.state.borrow().rank();
         // At the highest level, so that every line that passes a filter has the rank and the time.
         let _span = tracing::error_span!(target: "trainyard", "worker", rank, ?time).entered();
-        let start = || (self.trainer)(Worker::new(&self.state, rank, self.workers));
+        let start = || (self.trainer)(Worker::new(&self.state, World::Whole(self.workers)));
         let future = self.future.get_or_insert_with(start);
         let polled = future.as_mut().poll(&mut task::Context::from_waker(&self.waker));
-        self.state.borrow_mut().account(true);
+        self.state.borrow_mut().end_poll();
         if let Poll::Ready(result) = polled {
             self.future = None;
-            self.state.borrow_mut().on_return(result);
+            self.state.borrow_mut().on_return(self.life, result);
         }
     }
 

@@ -34,6 +34,8 @@ impl Line {
         match movement.pattern {
             Pattern::Meeting => terms.levels() * terms.latency,
             Pattern::Allreduce => terms.allreduce(algorithm),
+            Pattern::Gather => terms.levels() * terms.latency + terms.others_share(workers),
+            Pattern::Alltoall => terms.others() * terms.latency + terms.transfer,
             Pattern::Broadcast => {
                 let steps = terms.levels() + terms.others();
                 let scatter_and_gather = steps * terms.latency + 2.0 * terms.others_share(workers);

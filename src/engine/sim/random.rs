@@ -13,6 +13,7 @@ use crate::settings::{Distribution, Noise};
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     Noise,
+    Crashes,
 }
 
 pub(super) struct Random(ChaCha8Rng);

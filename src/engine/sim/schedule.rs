@@ -6,8 +6,8 @@ use std::sync::{Arc, mpsc};
 use super::network::{Flight, Ports};
 use super::random::{Purpose, Random};
 use crate::engine::agenda::Agenda;
-use crate::protocol::{CallId, Envelope, Movement, Port, Route, Timer, ToWorker};
-use crate::settings::{Nanos, Settings};
+use crate::protocol::{Envelope, Movement, Port, Route, Timer, ToWorker, Token};
+use crate::settings::{Nanos, Settings, nanos};
 
 /// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
 type JobEnd = mpsc::Receiver<Option<String>>;
@@ -19,7 +19,7 @@ pub(super) enum Event {
     Conclusion(Vec<(usize, ToWorker)>),
     Worked {
         rank: usize,
-        call: CallId,
+        token: Token,
         job: Option<JobEnd>,
     },
 }
@@ -30,20 +30,26 @@ pub(super) struct Schedule {
     /// The events of this instant, in order.
     due: VecDeque<Event>,
     later: Agenda<Event>,
+    /// Crashes, which come only if time gets there for another reason.
+    fuses: Agenda<Event>,
     ports: Ports,
     processors: Vec<Processor>,
     noise: Random,
+    crashes: Random,
 }
 
 #[derive(Clone)]
 struct Processor {
     slowdown: f64,
     free_at: Nanos,
+    /// The ends of the costs that it has yet to pay.
+    ends: VecDeque<Timer>,
 }
 
 impl Schedule {
     pub fn new(settings: &Arc<Settings>) -> Schedule {
-        let mut processors = vec![Processor { slowdown: 1.0, free_at: 0 }; settings.workers];
+        let mut processors =
+            vec![Processor { slowdown: 1.0, free_at: 0, ends: VecDeque::new() }; settings.workers];
         for &(rank, slowdown) in &settings.stragglers {
             processors[rank].slowdown = slowdown;
         }
@@ -52,9 +58,11 @@ impl Schedule {
             now: 0,
             due: VecDeque::new(),
             later: Agenda::default(),
+            fuses: Agenda::second(),
             ports: Ports::new(settings),
             processors,
             noise: Random::new(settings.seed, Purpose::Noise),
+            crashes: Random::new(settings.seed, Purpose::Crashes),
         }
     }
 
@@ -64,17 +72,18 @@ impl Schedule {
 
     /// Moves to the time of the next event, if there is one.
     pub fn advance(&mut self) -> Option<Nanos> {
-        self.now = self.later.next_time()?;
+        self.now = self.later.next_time()?.min(self.fuses.next_time().unwrap_or(Nanos::MAX));
+        self.due.extend(std::iter::from_fn(|| self.fuses.pop_due(self.now)));
         self.due.extend(std::iter::from_fn(|| self.later.pop_due(self.now)));
         Some(self.now)
     }
 
-    fn plan(&mut self, at: Nanos, event: Event) {
-        if at <= self.now {
-            self.due.push_back(event);
-        } else {
-            self.later.add(at, event);
+    fn plan(&mut self, at: Nanos, event: Event) -> Option<Timer> {
+        if at > self.now {
+            return Some(self.later.add(at, event));
         }
+        self.due.push_back(event);
+        None
     }
 
     pub fn post(&mut self, envelope: Envelope, route: Route) {
@@ -106,16 +115,34 @@ impl Schedule {
         self.later.add(at.max(self.now), Event::Arrival(envelope))
     }
 
-    pub fn cancel(&mut self, timer: Timer) {
-        self.later.cancel(timer);
+    pub fn set_fuse(&mut self, at: Nanos, envelope: Envelope) -> Timer {
+        self.fuses.add(at, Event::Arrival(envelope))
     }
 
-    pub fn work(&mut self, rank: usize, call: CallId, cost: Nanos, job: Option<JobEnd>) {
+    pub fn cancel(&mut self, timer: Timer) {
+        self.later.cancel(timer).or_else(|| self.fuses.cancel(timer));
+    }
+
+    /// Each worker fails on its own, at its share of the whole job's rate.
+    pub fn time_to_crash(&mut self) -> Option<Nanos> {
+        let mean = nanos(self.settings.time_between_crashes?) as f64 * self.settings.workers as f64;
+        Some((mean * self.crashes.exponential()).ceil() as Nanos)
+    }
+
+    pub fn halt(&mut self, rank: usize) {
+        let processor = &mut self.processors[rank];
+        processor.free_at = self.now;
+        processor.ends.drain(..).for_each(|end| drop(self.later.cancel(end)));
+    }
+
+    pub fn work(&mut self, rank: usize, token: Token, cost: Nanos, job: Option<JobEnd>) {
         let processor = &mut self.processors[rank];
         let factor = processor.slowdown * self.noise.factor(self.settings.noise.as_ref());
         let cost = if factor == 1.0 { cost } else { (cost as f64 * factor).round() as Nanos };
         processor.free_at = processor.free_at.max(self.now).saturating_add(cost);
         let end = processor.free_at;
-        self.plan(end, Event::Worked { rank, call, job });
+        while processor.ends.pop_front_if(|end| end.0 <= self.now).is_some() {}
+        let timer = self.plan(end, Event::Worked { rank, token, job });
+        self.processors[rank].ends.extend(timer);
     }
 }

@@ -13,7 +13,7 @@ use crate::engine::directory::{Directory, Dispatch};
 use crate::engine::ending::{Cause, Ending};
 use crate::engine::server::Server;
 use crate::error::{Error, ErrorKind};
-use crate::protocol::{CallId, Envelope, Job, Movement, Route, Rules, Timer, ToWorker, Transport};
+use crate::protocol::{Envelope, Job, Movement, Route, Rules, Timer, ToWorker, Token, Transport};
 use crate::settings::{Nanos, Settings};
 use crate::worker::Inlet;
 
@@ -40,7 +40,7 @@ impl Simulator {
         transport: Weak<dyn Transport>,
     ) -> Self {
         Simulator {
-            directory: Directory::new(settings, workers, transport),
+            directory: Directory::new(workers, transport),
             ending: Ending::new(settings.workers),
             now: AtomicU64::new(0),
             schedule: Mutex::new(Schedule::new(settings)),
@@ -91,10 +91,10 @@ impl Simulator {
             }
             // Once all have returned, only their last messages to the tables matter.
             Event::Worked { .. } if self.ending.all_retired() => {}
-            Event::Worked { rank, call, job } => {
+            Event::Worked { rank, token, job } => {
                 let panic = job.and_then(|job| job.recv().ok()?);
                 self.directory
-                    .deliver(Envelope::Worker(rank, ToWorker::Worked { call, panic }), self);
+                    .deliver(Envelope::Worker(rank, ToWorker::Worked { token, panic }), self);
             }
         }
     }
@@ -129,18 +129,30 @@ impl Transport for Simulator {
         self.schedule.lock().set_timer(at, envelope)
     }
 
+    fn set_fuse(&self, at: Nanos, envelope: Envelope) -> Timer {
+        self.schedule.lock().set_fuse(at, envelope)
+    }
+
+    fn time_to_crash(&self) -> Option<Nanos> {
+        self.schedule.lock().time_to_crash()
+    }
+
+    fn halt(&self, rank: usize) {
+        self.schedule.lock().halt(rank);
+    }
+
     fn cancel(&self, timer: Timer) {
         self.schedule.lock().cancel(timer);
     }
 
     /// The job runs meanwhile, and the simulation waits for it only when its end is due.
-    fn work(&self, rank: usize, call: CallId, cost: Nanos, job: Option<Job>) {
+    fn work(&self, rank: usize, token: Token, cost: Nanos, job: Option<Job>) {
         let job = job.map(|job| {
             let (done, end) = mpsc::sync_channel(1);
             COMPUTE_POOL.spawn(move || drop(done.send(job())));
             end
         });
-        self.schedule.lock().work(rank, call, cost, job);
+        self.schedule.lock().work(rank, token, cost, job);
     }
 
     fn retire(&self, _: usize) {

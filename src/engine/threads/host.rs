@@ -15,7 +15,7 @@ use crate::engine::server::Server;
 use crate::engine::{COMPUTE_POOL, crew};
 use crate::error::Error;
 use crate::kernels::parallel::{PARALLEL_BYTES, POOL};
-use crate::protocol::{CallId, Envelope, Job, Route, Rules, Timer, ToWorker, Transport};
+use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Transport};
 use crate::settings::{Nanos, Settings, nanos};
 use crate::worker::{Inlet, Mailbox, Summary, Trainer};
 
@@ -30,7 +30,7 @@ pub(in crate::engine) struct Host {
     start: Instant,
     pulse: Arc<Pulse>,
     signals: Vec<Arc<Signal>>,
-    timers: Mutex<Agenda<(Envelope, Busy)>>,
+    timers: Mutex<Agenda<(Envelope, Option<Busy>)>>,
 }
 
 impl Host {
@@ -43,7 +43,7 @@ impl Host {
         let pulse = Arc::default();
         Host {
             ending: Ending::new(workers.len()),
-            directory: Directory::new(settings, workers, transport.clone()),
+            directory: Directory::new(workers, transport.clone()),
             settings: settings.clone(),
             transport,
             start: Instant::now(),
@@ -93,6 +93,12 @@ impl Host {
         self.wake_all();
     }
 
+    fn add_timer(&self, at: Nanos, envelope: Envelope, busy: Option<Busy>) -> Timer {
+        let timer = self.timers.lock().add(at, (envelope, busy));
+        self.pulse.notify();
+        timer
+    }
+
     fn wake_all(&self) {
         self.signals.iter().for_each(Wake::wake_by_ref);
         self.pulse.notify();
@@ -127,17 +133,19 @@ impl Transport for Host {
     }
 
     fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer {
-        let timer = self.timers.lock().add(at, (envelope, self.pulse.hold()));
-        self.pulse.notify();
-        timer
+        self.add_timer(at, envelope, Some(self.pulse.hold()))
+    }
+
+    fn set_fuse(&self, at: Nanos, envelope: Envelope) -> Timer {
+        self.add_timer(at, envelope, None)
     }
 
     fn cancel(&self, timer: Timer) {
         self.timers.lock().cancel(timer);
     }
 
-    fn work(&self, rank: usize, call: CallId, _: Nanos, job: Option<Job>) {
-        let worked = move |panic| Envelope::Worker(rank, ToWorker::Worked { call, panic });
+    fn work(&self, rank: usize, token: Token, _: Nanos, job: Option<Job>) {
+        let worked = move |panic| Envelope::Worker(rank, ToWorker::Worked { token, panic });
         let Some(job) = job else { return self.post(worked(None), Route::Direct) };
         let (transport, busy) = (self.transport.clone(), self.pulse.hold());
         COMPUTE_POOL.spawn(move || {

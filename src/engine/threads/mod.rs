@@ -11,6 +11,8 @@ use self::host::Host;
 use super::directory::mailboxes;
 use super::ending::Cause;
 use super::{Remains, cores, join, spawn};
+use crate::collective::Coordinator;
+use crate::error::Result;
 use crate::protocol::Transport;
 use crate::settings::{Settings, share};
 use crate::worker::Trainer;
@@ -18,12 +20,14 @@ use crate::worker::Trainer;
 /// More threads than any machine has cores for, and fewer than break a process.
 const MOST_THREADS: usize = 4096;
 
-pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Remains {
+pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Remains> {
+    let coordinator = Coordinator::new(settings)?;
     let threads = settings.threads.unwrap_or_else(cores).min(settings.workers).min(MOST_THREADS);
     let (inlets, mailboxes) = mailboxes(settings.workers);
     let host = Arc::new_cyclic(|host: &std::sync::Weak<Host>| {
         Host::new(settings, inlets, threads, host.clone())
     });
+    host.directory.start(coordinator);
     let mut mailboxes = mailboxes.into_iter();
     let workers: Vec<_> = thread::scope(|scope| {
         let start = |index| {
@@ -38,5 +42,5 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Remains {
         crews.into_iter().flat_map(join).collect()
     });
     let tables = host.directory.close();
-    Remains { result: host.ending.result(&workers), workers, tables }
+    Ok(Remains { result: host.ending.result(&workers), workers, tables })
 }

@@ -1,4 +1,4 @@
-//! Requests on their way: an ordered lane to each table, with a window that bounds its adds.
+//! Requests on their way: an ordered lane to each table and receiver, with a window on each.
 
 use std::collections::{BTreeSet, VecDeque};
 

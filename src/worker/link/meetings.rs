@@ -1,62 +1,70 @@
-//! A worker's collectives: their numbers, and the wait of a barrier for earlier adds.
+//! A worker's collectives: their numbers, and the wait of a fence for earlier adds and messages.
 
 use std::collections::VecDeque;
 
-use super::Wire;
-use super::lanes::Lanes;
-use crate::protocol::{
-    CallId, Detail, Envelope, Join, MeetingId, Part, Route, Signature, ToCoordinator,
-};
+use rustc_hash::FxHashMap;
 
+use super::lanes::Lanes;
+use super::{Attendance, Wire};
+use crate::protocol::{CallId, Detail, Join, MeetingId, Part, Signature, ToCoordinator, WorldId};
+
+#[derive(Default)]
 pub(in crate::worker) struct Meetings {
-    workers: usize,
-    joined: u64,
-    /// A fence that waits for earlier adds to arrive, and the collectives made after it.
+    /// The collectives made in each world.
+    joined: FxHashMap<WorldId, u64>,
+    splits: u32,
+    /// A fence that waits, and the collectives made after it.
     held: VecDeque<Join>,
 }
 
 impl Meetings {
-    pub(super) fn new(workers: usize) -> Meetings {
-        Meetings { workers, joined: 0, held: VecDeque::new() }
-    }
-
-    /// The collectives that the worker has made.
+    /// The collectives that the worker has made in all.
     pub fn joined(&self) -> u64 {
-        self.joined
+        self.joined.values().sum()
     }
 
-    /// The buffer that a broadcast is to fill is not sent.
-    pub(super) fn sent_size(&self, signature: &Signature, part: &Part, rank: usize) -> usize {
-        match signature.detail {
-            Detail::Root(root) if root != rank => 0,
-            _ => part.size(),
-        }
+    pub(super) fn next(&self, world: WorldId) -> MeetingId {
+        MeetingId { world, number: self.joined.get(&world).copied().unwrap_or(0) }
     }
 
+    pub(super) fn next_split(&mut self) -> u32 {
+        self.splits += 1;
+        self.splits
+    }
+
+    /// Returns the meeting's number.
     pub(super) fn join(
         &mut self,
         call: CallId,
         signature: &Signature,
+        attendance: Attendance,
         part: Part,
         lanes: &Lanes,
-        wire: &Wire,
-    ) -> MeetingId {
-        let meeting = MeetingId { number: self.joined };
-        self.joined += 1;
-        let work = part.size().saturating_mul(self.workers);
+        wire: &mut Wire,
+    ) -> u64 {
+        let joined = self.joined.entry(signature.world).or_default();
+        let meeting = MeetingId { world: signature.world, number: *joined };
+        *joined += 1;
+        match signature.detail {
+            // Neither a buffer that a broadcast is to fill nor a table's starting value is traffic.
+            Detail::Root(root) if root != attendance.rank => {}
+            Detail::Settings(_) => {}
+            _ => wire.count_sent(part.size() as u64),
+        }
+        let work = part.size().saturating_mul(attendance.size);
         let join =
             Join { meeting, caller: wire.caller(call), signature: signature.clone(), part, work };
         if self.held.is_empty() && may_leave(&join, lanes) {
-            post(join, wire);
+            wire.tell_coordinator(ToCoordinator::Join(join));
         } else {
             self.held.push_back(join);
         }
-        meeting
+        meeting.number
     }
 
     pub(super) fn release(&mut self, lanes: &Lanes, wire: &Wire) {
         while let Some(join) = self.held.pop_front_if(|join| may_leave(join, lanes)) {
-            post(join, wire);
+            wire.tell_coordinator(ToCoordinator::Join(join));
         }
     }
 }
@@ -64,8 +72,4 @@ impl Meetings {
 fn may_leave(join: &Join, lanes: &Lanes) -> bool {
     !join.signature.verb.is_fence()
         || lanes.oldest_unarrived().is_none_or(|add| add > join.caller.call)
-}
-
-fn post(join: Join, wire: &Wire) {
-    wire.transport.post(Envelope::Coordinator(ToCoordinator::Join(join)), Route::Direct);
 }

@@ -1,6 +1,7 @@
 //! A worker's dealings with the other actors: it turns requests into envelopes, holds back those
 //! that must wait, and turns the envelopes that come back into replies.
 
+mod inbox;
 mod lanes;
 mod meetings;
 mod tables;
@@ -8,24 +9,44 @@ mod tables;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
+use self::inbox::Inbox;
+pub(super) use self::inbox::Receive;
 use self::lanes::Lanes;
 use self::meetings::Meetings;
 use self::tables::Tables;
 use crate::diagnosis::Note;
-use crate::payload::Data;
+use crate::payload::{Data, Form};
 use crate::protocol::{
-    CallId, Caller, Delta, Envelope, Part, Port, Query, Reply, Route, Signature, Site, Transport,
+    CallId, Caller, Delta, Envelope, Letter, MeetingId, Part, Port, Query, Reply, Route, Signature,
+    Site, ToCoordinator, ToWorker, Transport, WorkerSnapshot,
 };
-use crate::settings::TableSpec;
+use crate::settings::{Nanos, TableSpec};
 
 /// What a call asks for, with its data.
 pub(super) enum Request {
-    Meet(Part),
+    Meet(Attendance, Part),
+    /// With data whose form is known only now.
+    MeetAs(Attendance, Form, Data),
+    Split(Attendance, usize),
     /// With the initial value, on rank 0.
-    Open(Arc<TableSpec>, Option<Data>),
+    Open(Attendance, Arc<TableSpec>, Option<Data>),
     Table(usize, TableRequest),
+    /// To a rank of the whole run.
+    Send(usize, Box<Letter>),
+    /// With its deadline.
+    Receive(Receive, Option<Nanos>),
+    /// It needs nobody.
+    Answered(Reply),
+}
+
+/// A worker's place in the world that it meets in.
+#[derive(Clone, Copy)]
+pub(super) struct Attendance {
+    pub rank: usize,
+    pub size: usize,
 }
 
 pub(super) enum TableRequest {
@@ -58,7 +79,10 @@ pub(super) struct Link {
     pub wire: Wire,
     pub tables: Tables,
     pub meetings: Meetings,
+    pub inbox: Inbox,
     lanes: Lanes,
+    /// The lane to each worker that this one has sent to.
+    receivers: FxHashMap<usize, usize>,
 }
 
 /// The two ends that the link's parts write to: the transport, and the trainer's replies.
@@ -80,7 +104,11 @@ impl Wire {
         self.transport.post(envelope, Route::Network { from: Port::Worker(self.rank), bytes });
     }
 
-    fn end(&mut self, call: CallId, reply: Reply) {
+    fn tell_coordinator(&self, message: ToCoordinator) {
+        self.transport.post(Envelope::Coordinator(message), Route::Direct);
+    }
+
+    pub fn end(&mut self, call: CallId, reply: Reply) {
         self.ended.push_back((call, reply));
     }
 
@@ -94,34 +122,107 @@ impl Wire {
 }
 
 impl Link {
-    pub fn new(rank: usize, workers: usize, transport: Arc<dyn Transport>) -> Link {
+    pub fn new(rank: usize, transport: Arc<dyn Transport>) -> Link {
         let wire =
             Wire { rank, transport, ended: VecDeque::new(), bytes_sent: 0, bytes_received: 0 };
-        Link {
-            wire,
-            tables: Tables::default(),
-            meetings: Meetings::new(workers),
-            lanes: Lanes::default(),
-        }
+        let (tables, meetings, inbox, lanes, receivers) = Default::default();
+        Link { wire, tables, meetings, inbox, lanes, receivers }
     }
 
     /// Starts a call, and says what it will wait for.
-    pub fn submit(&mut self, call: CallId, signature: &Signature, request: Request) -> Note {
-        let Link { wire, tables, meetings, lanes } = self;
-        match request {
-            Request::Meet(part) => {
-                wire.count_sent(meetings.sent_size(signature, &part, wire.rank) as u64);
-                Note::Meeting(meetings.join(call, signature, part, lanes, wire).number)
+    pub fn submit(&mut self, call: CallId, signature: &mut Signature, request: Request) -> Note {
+        let Link { wire, tables, meetings, inbox, lanes, receivers } = self;
+        let (attendance, part) = match request {
+            Request::Meet(attendance, part) => (attendance, part),
+            Request::MeetAs(attendance, form, data) => {
+                signature.form = form;
+                (attendance, Part::Data(data))
             }
-            Request::Open(spec, _) if tables.reopen(call, &spec.name, wire) => Note::None,
-            Request::Open(spec, init) => {
-                let part = init.map_or(Part::Nothing, Part::Data);
-                let id = meetings.join(call, signature, part, lanes, wire);
-                tables.begin_open(call, id, spec, lanes);
-                Note::Meeting(id.number)
+            Request::Split(attendance, color) => {
+                (attendance, Part::Color { color, split: meetings.next_split() })
             }
-            Request::Table(table, request) => tables.submit(call, table, request, lanes, wire),
+            Request::Open(_, spec, _) if tables.reopen(call, signature.world, &spec.name, wire) => {
+                return Note::None;
+            }
+            Request::Open(attendance, spec, init) => {
+                tables.begin_open(call, meetings.next(signature.world), spec, lanes);
+                (attendance, init.map_or(Part::Nothing, Part::Data))
+            }
+            Request::Table(table, request) => {
+                return tables.submit(call, table, request, lanes, wire);
+            }
+            Request::Send(to, letter) => {
+                let (lane, size) = (
+                    *receivers.entry(to).or_insert_with(|| lanes.add_lane()),
+                    letter.packet.size(),
+                );
+                wire.count_sent(size as u64);
+                let envelope = Envelope::Worker(to, ToWorker::Letter(wire.caller(call), letter));
+                lanes.write(
+                    lane,
+                    call,
+                    smallvec![(envelope, size as u64)],
+                    Some(size),
+                    false,
+                    wire,
+                );
+                return Note::None;
+            }
+            Request::Receive(receive, _) => {
+                if inbox.request(call, receive) {
+                    wire.end(call, Reply::Held);
+                }
+                return Note::None;
+            }
+            Request::Answered(reply) => {
+                wire.end(call, reply);
+                return Note::None;
+            }
+        };
+        Note::Meeting(meetings.join(call, signature, attendance, part, lanes, wire))
+    }
+
+    pub fn on_letter(&mut self, sender: Caller, letter: Letter) {
+        self.deliver(letter);
+        let receipt = ToWorker::Receipt { call: sender.call, arrived: true, applied: true };
+        self.wire.transport.post(Envelope::Worker(sender.rank, receipt), Route::Direct);
+    }
+
+    fn deliver(&mut self, letter: Letter) {
+        if let Some(call) = self.inbox.deliver(letter) {
+            self.wire.end(call, Reply::Held);
         }
+    }
+
+    /// The message that a receive holds.
+    pub fn take_letter(&mut self, call: CallId) -> Reply {
+        let letter = self.inbox.take(call).expect("the receive holds a message");
+        self.wire.count_received(letter.packet.size() as u64);
+        Reply::Letter(Box::new(letter))
+    }
+
+    pub fn cancel_receive(&mut self, call: CallId) {
+        if let Some(other) = self.inbox.cancel(call) {
+            self.wire.end(other, Reply::Held);
+        }
+    }
+
+    /// Sends the coordinator what a checkpoint on disk needs of this worker.
+    pub fn snapshot(&self) {
+        let snapshot = WorkerSnapshot {
+            clocks: self.tables.snapshot(),
+            letters: Some(self.inbox.letters().cloned().collect()),
+        };
+        self.wire.tell_coordinator(ToCoordinator::OfWorker(self.wire.rank, Box::new(snapshot)));
+    }
+
+    pub fn restore(&mut self, snapshot: WorkerSnapshot, answer_to: MeetingId) {
+        snapshot.clocks.into_iter().for_each(|(table, clock)| self.tables.restore(table, clock));
+        if let Some(letters) = snapshot.letters {
+            self.inbox.discard_free();
+            letters.into_iter().for_each(|letter| self.deliver(letter));
+        }
+        self.wire.tell_coordinator(ToCoordinator::Ready(answer_to));
     }
 
     /// A collective has ended.

@@ -9,15 +9,15 @@ use super::{Ask, Change, Parts, TableRequest, Wire};
 use crate::diagnosis::Note;
 use crate::error::Error;
 use crate::protocol::{
-    Add, CallId, Caller, Delta, Envelope, FINISHED, MeetingId, Query, Read, Reply, Route, ShardId,
-    ToShard,
+    Add, CallId, Caller, Clock, Delta, Envelope, MeetingId, Query, Read, Reply, Route, ShardId,
+    ToShard, WorldId,
 };
 use crate::settings::{Consistency, TableSpec};
 
 #[derive(Default)]
 pub(in crate::worker) struct Tables {
     tables: Vec<Opened>,
-    by_name: FxHashMap<Arc<str>, usize>,
+    by_name: FxHashMap<(WorldId, Arc<str>), usize>,
     /// By the call that is opening a table: the table, and later calls that wait for it too.
     opening: FxHashMap<CallId, (usize, Vec<CallId>)>,
     is_closed: bool,
@@ -29,18 +29,31 @@ struct Opened {
     lane: usize,
     /// The call that opens it, until that has succeeded.
     opened_by: Option<CallId>,
-    adds: u64,
-    is_finished: bool,
+    clock: Clock,
+    /// Whether adds of an earlier run may still wait for their round.
+    is_restored: bool,
 }
 
 impl Tables {
-    pub fn named(&self, name: &str) -> Option<Arc<TableSpec>> {
-        self.by_name.get(name).map(|&index| self.tables[index].spec.clone())
+    pub fn named(&self, world: WorldId, name: &Arc<str>) -> Option<Arc<TableSpec>> {
+        self.by_name.get(&(world, name.clone())).map(|&index| self.tables[index].spec.clone())
     }
 
-    pub fn clocks(&self) -> Vec<(Arc<str>, u64)> {
+    pub fn clocks(&self) -> Vec<(WorldId, Arc<str>, u64)> {
         let clocked = self.tables.iter().filter(|table| table.spec.keeps_clocks());
-        clocked.map(|table| (table.spec.name.clone(), table.clock())).collect()
+        clocked
+            .map(|table| (table.id.world, table.spec.name.clone(), table.clock.reading()))
+            .collect()
+    }
+
+    pub(super) fn snapshot(&self) -> Vec<(MeetingId, Clock)> {
+        self.tables.iter().map(|table| (table.id, table.clock)).collect()
+    }
+
+    pub(super) fn restore(&mut self, id: MeetingId, clock: Clock) {
+        if let Some(table) = self.tables.iter_mut().rfind(|table| table.id == id) {
+            (table.clock, table.is_restored) = (clock, true);
+        }
     }
 
     pub(super) fn blocked(&self, lanes: &Lanes) -> Option<Arc<str>> {
@@ -48,8 +61,14 @@ impl Tables {
     }
 
     /// Answers `call` with the table of this name, if there is one.
-    pub(super) fn reopen(&mut self, call: CallId, name: &str, wire: &mut Wire) -> bool {
-        let Some(&index) = self.by_name.get(name) else { return false };
+    pub(super) fn reopen(
+        &mut self,
+        call: CallId,
+        world: WorldId,
+        name: &Arc<str>,
+        wire: &mut Wire,
+    ) -> bool {
+        let Some(&index) = self.by_name.get(&(world, name.clone())) else { return false };
         match self.tables[index].opened_by.and_then(|first| self.opening.get_mut(&first)) {
             Some((_, others)) => others.push(call),
             None => wire.end(call, Reply::Table(index)),
@@ -64,7 +83,7 @@ impl Tables {
         spec: Arc<TableSpec>,
         lanes: &mut Lanes,
     ) {
-        self.by_name.insert(spec.name.clone(), self.tables.len());
+        self.by_name.insert((id.world, spec.name.clone()), self.tables.len());
         self.opening.insert(call, (self.tables.len(), Vec::new()));
         let lane = lanes.add_lane();
         self.tables.push(Opened {
@@ -72,8 +91,8 @@ impl Tables {
             spec,
             lane,
             opened_by: Some(call),
-            adds: 0,
-            is_finished: false,
+            clock: Clock::default(),
+            is_restored: false,
         });
     }
 
@@ -88,7 +107,7 @@ impl Tables {
         let Some((index, others)) = self.opening.remove(&call) else { return Some(reply) };
         let table = &mut self.tables[index];
         let reply = if let Reply::Refused(_) = reply {
-            self.by_name.remove(&table.spec.name);
+            self.by_name.remove(&(table.id.world, table.spec.name.clone()));
             reply
         } else {
             table.opened_by = None;
@@ -119,7 +138,7 @@ impl Tables {
         let table = &mut self.tables[table];
         let caller = wire.caller(call);
         match request {
-            TableRequest::Add(_) if table.is_finished => {
+            TableRequest::Add(_) if table.clock.is_finished => {
                 let why = "this worker has called finish on the table, and can add no more";
                 wire.end(call, Reply::Refused(Error::invalid(why)));
             }
@@ -131,7 +150,9 @@ impl Tables {
                 return table.read(caller, asks, table.read_needs(), lanes, wire);
             }
             TableRequest::Peek(asks) => table.peek(caller, asks, lanes, wire),
-            TableRequest::Flush if lanes.is_idle(table.lane) => wire.end(call, Reply::Done),
+            TableRequest::Flush if lanes.is_idle(table.lane) && !table.is_restored => {
+                wire.end(call, Reply::Done)
+            }
             TableRequest::Flush => {
                 let asks =
                     table.every_shard(|| Ask { query: Query::Nothing, answer_size: 0, work: 0 });
@@ -147,22 +168,20 @@ impl Tables {
 }
 
 impl Opened {
-    fn clock(&self) -> u64 {
-        if self.is_finished { FINISHED } else { self.adds }
-    }
-
     /// The clock that all workers must reach before a read is answered.
     fn read_needs(&self) -> u64 {
         match self.spec.consistency {
             Consistency::Async => 0,
-            Consistency::Ssp(slack) if !self.is_finished => self.adds.saturating_sub(slack),
-            Consistency::Ssp(_) | Consistency::Bsp => self.clock(),
+            Consistency::Ssp(slack) if !self.clock.is_finished => {
+                self.clock.adds.saturating_sub(slack)
+            }
+            Consistency::Ssp(_) | Consistency::Bsp => self.clock.reading(),
         }
     }
 
     /// The clock that all workers must reach before this one's adds have taken effect.
     fn effect_needs(&self) -> u64 {
-        if self.spec.consistency == Consistency::Bsp { self.adds } else { 0 }
+        if self.spec.consistency == Consistency::Bsp { self.clock.adds } else { 0 }
     }
 
     fn add(&mut self, caller: Caller, change: Change, lanes: &mut Lanes, wire: &mut Wire) {
@@ -172,8 +191,8 @@ impl Opened {
             parts.into_iter().for_each(|(shard, delta)| all[shard].1 = delta);
             parts = all;
         }
-        let (size, clock) = (parts.iter().map(|part| part.1.size()).sum(), self.adds);
-        self.adds += 1;
+        let (size, clock) = (parts.iter().map(|part| part.1.size()).sum(), self.clock.adds);
+        self.clock.adds += 1;
         wire.count_sent(size as u64);
         let envelopes = self.address(parts, caller.rank, |_, delta| {
             let bytes = delta.size() as u64;
@@ -224,10 +243,10 @@ impl Opened {
 
     /// Sets the clock to infinity, and returns the envelopes that tell the shards, if any must be.
     fn finish(&mut self, caller: Option<Caller>, rank: usize) -> Envelopes {
-        if std::mem::replace(&mut self.is_finished, true) || !self.spec.keeps_clocks() {
+        if std::mem::replace(&mut self.clock.is_finished, true) || !self.spec.keeps_clocks() {
             return Envelopes::new();
         }
-        let clock = self.adds;
+        let clock = self.clock.adds;
         self.address(self.every_shard(|| ()), rank, |_, ()| (ToShard::Finish { clock, caller }, 0))
     }
 

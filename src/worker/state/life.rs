@@ -1,14 +1,17 @@
 //! A worker from its trainer's first poll to the end of the run.
 
 use super::State;
-use crate::diagnosis::{Activity, Status};
+use crate::diagnosis::{self, Activity, Status, Strayed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{Series, WorkerStats};
+use crate::protocol::Letter;
 use crate::settings::Nanos;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
     Running,
+    /// It has crashed, and waits to be started again.
+    Down,
     /// The trainer has returned, and some of what it sent has not arrived.
     Returned,
     Retired,
@@ -22,17 +25,19 @@ pub(crate) struct Summary {
     pub series: Series,
     /// When it retired.
     pub end: Nanos,
+    /// The complaint about a planned crash that never fired.
+    pub unfired: Option<Error>,
 }
 
 impl State {
-    /// Whether what the trainer does still has an effect.
-    pub fn is_live(&self) -> bool {
-        self.phase == Phase::Running && !self.transport().has_stopped()
+    /// Whether what the trainer of this life does still has an effect.
+    pub fn is_alive(&self, life: u32) -> bool {
+        life == self.life && self.phase == Phase::Running && !self.transport().has_stopped()
     }
 
     /// Whether the trainer may be polled.
     pub fn may_run(&self) -> bool {
-        !self.is_yielding && self.is_live()
+        !self.is_yielding && self.is_alive(self.life)
     }
 
     /// The worker has its thread again, after the others had a chance at it.
@@ -41,7 +46,7 @@ impl State {
     }
 
     /// Counts the time up to now, which was spent `in_trainer` or in waiting for a wake-up.
-    pub fn account(&mut self, in_trainer: bool) -> Nanos {
+    pub(super) fn account(&mut self, in_trainer: bool) -> Nanos {
         let now = self.now();
         if self.phase != Phase::Retired {
             let is_computing = in_trainer || !self.costs.is_empty();
@@ -50,10 +55,31 @@ impl State {
         now
     }
 
-    pub fn on_return(&mut self, result: Result<()>) {
+    /// The trainer is about to be polled. Returns the time.
+    pub fn begin_poll(&mut self) -> Nanos {
+        self.is_polling = true;
+        self.account(false)
+    }
+
+    pub fn end_poll(&mut self) {
+        self.is_polling = false;
+        self.account(true);
+    }
+
+    pub fn on_return(&mut self, life: u32, result: Result<()>) {
+        if !self.is_alive(life) {
+            return;
+        }
         if let Some(error) = result.err().or(self.loss.take()) {
             return self.fail(error);
         }
+        if self.fail_replay(Strayed::Returned) {
+            return;
+        }
+        if self.log.is_some() && self.crashes.at_return(self.recovery.born, self.now()) {
+            return self.crash();
+        }
+        self.log = None;
         self.phase = Phase::Returned;
         self.link.close();
         self.retire_if_settled();
@@ -94,9 +120,28 @@ impl State {
     pub fn summary(&mut self) -> Summary {
         let wire = &self.link.wire;
         let (bytes_sent, bytes_received) = (wire.bytes_sent, wire.bytes_received);
+        let describe = |letter: &Letter| {
+            format!("from rank {} with tag {}, sent at {}", letter.from, letter.tag, letter.site)
+        };
+        let letters = || self.link.inbox.letters();
+        let unreceived = letters().next().map(|oldest| (letters().count(), describe(oldest)));
         Summary {
-            status: Status { activity: self.activity(), clocks: self.link.tables.clocks() },
-            stats: WorkerStats { bytes_sent, bytes_received, ..self.meter.stats() },
+            unfired: self
+                .crashes
+                .pending()
+                .first()
+                .map(|crash| diagnosis::never_fired(crash, self.crashes.calls())),
+            status: Status {
+                activity: self.activity(),
+                clocks: self.link.tables.clocks(),
+                unreceived,
+            },
+            stats: WorkerStats {
+                bytes_sent,
+                bytes_received,
+                restarts: self.life,
+                ..self.meter.stats()
+            },
             series: std::mem::take(&mut self.recorder).into_series(),
             end: self.meter.counted_until(),
         }

@@ -1,70 +1,101 @@
-//! The state that the worker actor shares with the trainer's handles: how a call starts and ends.
+//! The state that the worker actor shares with the trainer's handles. It outlives the trainer.
 
+mod calls;
+mod crashes;
 mod life;
+mod log;
+mod recovery;
+mod replay;
 mod slots;
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub(super) use self::calls::Wait;
+use self::crashes::CrashPlan;
 use self::life::Phase;
 pub(crate) use self::life::Summary;
+use self::log::Log;
+use self::recovery::Recovery;
 use self::slots::Slots;
 use super::link::{Link, Request};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::observe::{Meter, Point, Recorder};
 use crate::protocol::{
-    CallId, Envelope, Job, Reply, Route, Signature, Site, ToWorker, Transport, Verb,
+    CallId, Envelope, NO_CALL, Route, Signature, Site, ToWorker, Transport, Verb, WorldId,
 };
 use crate::settings::{Nanos, Settings, TableSpec};
 
-/// Calls after which a worker lets the others run, though none had to wait.
-const CALLS_PER_TURN: u32 = 512;
-
-/// What a `Delay` waits for.
-pub(super) enum Wait {
-    Work(Nanos, Option<Job>),
-    Sleep(Nanos),
-}
-
 pub(super) struct State {
+    settings: Arc<Settings>,
     link: Link,
     slots: Slots,
-    phase: Phase,
     next_id: CallId,
     /// Each `spend` and `compute` that has not ended, awaited or not.
     costs: FxHashMap<CallId, Site>,
-    calls_this_turn: u32,
-    /// Whether the trainer waits for the other actors to have a turn.
-    is_yielding: bool,
     last_call: Option<(Verb, Site)>,
     /// What a dropped call has lost. It fails the run at the next call or the return.
     loss: Option<Error>,
+
+    phase: Phase,
+    is_polling: bool,
+    calls_this_turn: u32,
+    /// Whether the trainer waits for the other actors to have a turn.
+    is_yielding: bool,
+
+    /// How often the worker has crashed.
+    life: u32,
+    crashes: CrashPlan,
+    recovery: Recovery,
+    /// The checkpoint that is under way.
+    checkpoint: Option<Signature>,
+    /// Kept only in a run that has crashes.
+    log: Option<Box<Log>>,
+    was_replaying: bool,
+    /// Receives that start again when the log has run out.
+    held_receives: Vec<(CallId, Request)>,
+
     meter: Meter,
     recorder: Recorder,
 }
 
 impl State {
-    pub fn new(rank: usize, settings: &Settings, transport: Arc<dyn Transport>) -> State {
-        State {
-            link: Link::new(rank, settings.workers, transport),
+    pub fn new(rank: usize, settings: &Arc<Settings>, transport: Arc<dyn Transport>) -> State {
+        let mut state = State {
+            settings: settings.clone(),
+            link: Link::new(rank, transport),
             slots: Slots::default(),
-            phase: Phase::Running,
-            next_id: 0,
+            next_id: NO_CALL,
             costs: FxHashMap::default(),
-            calls_this_turn: 0,
-            is_yielding: false,
             last_call: None,
             loss: None,
+            phase: Phase::Down,
+            is_polling: false,
+            calls_this_turn: 0,
+            is_yielding: false,
+            life: 0,
+            crashes: CrashPlan::new(settings.crashes.get(&rank).cloned().unwrap_or_default()),
+            recovery: Recovery::default(),
+            checkpoint: None,
+            log: settings.has_crashes().then(Box::default),
+            was_replaying: false,
+            held_receives: Vec::new(),
             meter: Meter::default(),
             recorder: Recorder::default(),
-        }
+        };
+        state.begin_life();
+        state
     }
 
+    /// In the whole run.
     pub fn rank(&self) -> usize {
         self.link.wire.rank
+    }
+
+    pub fn life(&self) -> u32 {
+        self.life
     }
 
     fn transport(&self) -> &dyn Transport {
@@ -79,100 +110,17 @@ impl State {
         self.transport().processor_name(self.rank())
     }
 
-    pub fn table_named(&self, name: &str) -> Option<Arc<TableSpec>> {
-        self.link.tables.named(name)
+    /// The table that opening this name would return without a meeting, live or replayed.
+    pub fn table_named(&self, world: WorldId, name: &Arc<str>) -> Option<Arc<TableSpec>> {
+        let is_replayed = self.log.as_ref().is_some_and(|log| log.next_opens(world, name));
+        self.link.tables.named(world, name).filter(|_| !is_replayed)
     }
 
-    pub fn record(&mut self, series: &str, step: u64, value: f64) {
-        let time = Duration::from_nanos(self.now());
-        self.recorder.record(series, Point { step, time, rank: self.rank(), value });
-    }
-
-    /// Notes that a call starts. Says whether its request is to be submitted.
-    pub fn enter(&mut self, signature: Signature) -> (CallId, bool) {
-        if let Some(loss) = self.loss.take() {
-            self.fail(loss);
+    pub fn record(&mut self, life: u32, series: &str, step: u64, value: f64) {
+        if life == self.life {
+            let time = Duration::from_nanos(self.now());
+            self.recorder.record(series, Point { step, time, rank: self.rank(), value });
         }
-        self.calls_this_turn += 1;
-        if self.calls_this_turn == CALLS_PER_TURN {
-            self.yield_turn();
-        }
-        self.last_call = Some((signature.verb, signature.site.clone()));
-        let id = self.new_id();
-        self.slots.open(id, signature);
-        (id, self.is_live())
-    }
-
-    pub fn submit(&mut self, id: CallId, request: Request) {
-        let slot = self.slots.get(id).expect("the call has been entered");
-        slot.note = self.link.submit(id, &slot.signature, request);
-        self.collect_replies(Some(id));
-    }
-
-    /// A call with a bad argument: its reply is `error`.
-    pub fn refuse(&mut self, signature: Signature, error: Error) -> CallId {
-        let (id, _) = self.enter(signature);
-        self.slots.fill(id, Reply::Refused(error), !self.is_yielding);
-        id
-    }
-
-    pub fn start_delay(&mut self, signature: Signature, wait: Wait) -> CallId {
-        let (call, rank) = (self.new_id(), self.rank());
-        let transport = &self.link.wire.transport;
-        let slot = self.slots.open(call, signature);
-        match wait {
-            Wait::Work(cost, job) => {
-                self.costs.insert(call, slot.signature.site.clone());
-                transport.work(rank, call, cost, job);
-            }
-            Wait::Sleep(time) => {
-                let alarm = Envelope::Worker(rank, ToWorker::Alarm { call });
-                slot.timer = Some(transport.set_timer(transport.now().saturating_add(time), alarm));
-            }
-        }
-        call
-    }
-
-    /// Gives the trainer its reply, if it may have it now.
-    pub fn take(&mut self, id: CallId, waker: &Waker) -> Poll<(Reply, Signature)> {
-        let is_live = self.is_live();
-        let Some(slot) = self.slots.get(id).filter(|_| is_live) else { return Poll::Pending };
-        if !slot.is_released {
-            slot.waker = Some(waker.clone());
-            return Poll::Pending;
-        }
-        let slot = self.slots.close(id).expect("the slot was just found");
-        Poll::Ready((slot.reply.expect("only a reply is released"), slot.signature))
-    }
-
-    /// Words the error that a call returns. One that is no mere refusal also ends the run.
-    pub fn report(&self, call: &Signature, error: Error) -> Error {
-        let error = call.blame(error).on_rank(self.rank());
-        if !error.is_refusal() {
-            self.fail(error.clone());
-        }
-        error
-    }
-
-    /// The trainer has dropped a call or a delay without taking its reply.
-    pub fn abandon(&mut self, id: CallId, borrows: bool) {
-        let Some(slot) = self.slots.close(id) else { return };
-        if let Some(timer) = slot.timer {
-            self.transport().cancel(timer);
-        }
-        let loss = match slot.reply {
-            Some(Reply::Refused(error)) => {
-                let kind = if error.is_refusal() { ErrorKind::InvalidInput } else { error.kind() };
-                let why = "The call was dropped, so the trainer never saw this. Await every call.";
-                Error::new(kind, format!("{error}\n{why}"))
-            }
-            _ if borrows => Error::invalid(
-                "the call was dropped before its end, which loses its buffer; await it, or use a \
-                 call that owns its data",
-            ),
-            _ => return,
-        };
-        self.loss.get_or_insert(slot.signature.blame(loss));
     }
 
     /// Handles a message to the worker actor.
@@ -183,38 +131,17 @@ impl State {
             ToWorker::Receipt { call, arrived, applied } => {
                 self.link.on_receipt(call, arrived, applied)
             }
-            ToWorker::Worked { call, panic } => self.on_worked(call, panic),
-            ToWorker::Alarm { call } => self.slots.fill(call, Reply::Done, false),
+            ToWorker::Letter(sender, letter) => self.link.on_letter(sender, *letter),
+            ToWorker::Snapshot => self.link.snapshot(),
+            ToWorker::Restore { snapshot, answer_to } => self.link.restore(*snapshot, answer_to),
+            ToWorker::Worked { token, panic } => self.on_worked(token, panic),
+            ToWorker::Alarm(token) => self.on_alarm(token),
             ToWorker::Resume => self.is_yielding = false,
+            ToWorker::Crash { life, is_planned } => self.on_fuse(life, is_planned),
+            ToWorker::Restart => self.begin_life(),
         }
         self.collect_replies(None);
         self.retire_if_settled();
-    }
-
-    fn on_worked(&mut self, call: CallId, panic: Option<String>) {
-        self.account(false);
-        let Some(site) = self.costs.remove(&call) else { return };
-        match panic {
-            None => self.slots.fill(call, Reply::Done, false),
-            Some(message) => {
-                self.fail(Error::new(
-                    ErrorKind::Panic,
-                    format!("compute at {site} panicked: {message}"),
-                ));
-            }
-        }
-    }
-
-    /// Moves the link's replies to their slots. That of the call being `made` needs no waking.
-    fn collect_replies(&mut self, made: Option<CallId>) {
-        while let Some((id, reply)) = self.link.wire.ended.pop_front() {
-            self.slots.fill(id, reply, made == Some(id) && !self.is_yielding);
-        }
-    }
-
-    /// Lets the trainer have the next reply. Says whether there was one.
-    pub fn release_next(&mut self) -> bool {
-        self.slots.release_next().is_some()
     }
 
     /// Holds the trainer back until the messages now on their way have been handled.
@@ -226,10 +153,5 @@ impl State {
 
     pub fn fail(&self, error: Error) {
         self.transport().fail(error.on_rank(self.rank()));
-    }
-
-    fn new_id(&mut self) -> CallId {
-        self.next_id += 1;
-        self.next_id
     }
 }

@@ -46,15 +46,9 @@ impl Slots {
         Some(slot)
     }
 
-    /// Stores a reply, unless the trainer has dropped the call. It is released now or in its turn.
-    pub fn fill(&mut self, id: CallId, reply: Reply, at_once: bool) {
-        if let Some(slot) = self.slots.get_mut(&id) {
-            slot.reply = Some(reply);
-            slot.is_released = at_once;
-            if !at_once {
-                self.arrivals.push_back(id);
-            }
-        }
+    /// The slot has its reply, which is to be released in its turn.
+    pub fn queue(&mut self, id: CallId) {
+        self.arrivals.push_back(id);
     }
 
     /// Releases the oldest reply, if there is one, and wakes whoever awaits it.
@@ -65,6 +59,42 @@ impl Slots {
             slot.waker.take().into_iter().for_each(Waker::wake);
         }
         Some(id)
+    }
+
+    /// Queues every reply that is there, in the order of the calls.
+    pub fn release_all(&mut self) {
+        let mut answered: Vec<_> =
+            self.slots.iter().filter(|(_, slot)| slot.reply.is_some()).map(|(&id, _)| id).collect();
+        answered.sort_unstable();
+        self.arrivals.extend(answered);
+    }
+
+    /// Says whether anything awaited the slot.
+    pub fn wake(&mut self, id: CallId) -> bool {
+        self.get(id).and_then(|slot| slot.waker.take()).map(Waker::wake).is_some()
+    }
+
+    /// Closes all slots, and returns their timers.
+    pub fn clear(&mut self) -> impl Iterator<Item = Timer> + use<> {
+        std::mem::take(self).slots.into_values().filter_map(|slot| slot.timer)
+    }
+
+    pub fn unanswered(&self) -> impl Iterator<Item = CallId> {
+        self.slots.iter().filter(|(_, slot)| slot.reply.is_none()).map(|(&id, _)| id)
+    }
+
+    fn oldest(&self, is_wanted: impl Fn(&Slot) -> bool) -> Option<Signature> {
+        let wanted = self.slots.iter().filter(|(_, slot)| is_wanted(slot));
+        wanted.min_by_key(|(id, _)| **id).map(|(_, slot)| slot.signature.clone())
+    }
+
+    pub fn oldest_call(&self) -> Option<Signature> {
+        self.oldest(|slot| slot.signature.verb.is_call())
+    }
+
+    /// The oldest call or delay that the trainer awaits.
+    pub fn first_awaited(&self) -> Option<Signature> {
+        self.oldest(|slot| slot.waker.is_some())
     }
 
     pub fn has_unfinished_call(&self) -> bool {

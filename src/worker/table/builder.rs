@@ -8,7 +8,7 @@ use super::{Table, check_shape};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
-use crate::protocol::{Detail, Reply, Signature, Verb};
+use crate::protocol::{Detail, Reply, Verb};
 use crate::settings::{Consistency, TableSpec, Updater};
 use crate::worker::link::Request;
 use crate::worker::{Call, Worker};
@@ -81,14 +81,16 @@ impl<E: Number> TableBuilder<E> {
     /// shards, or a size that overflows or that the allocator refuses.
     #[track_caller]
     pub fn open(self) -> Call<'static, Table<E>> {
-        let known = self.worker.state.borrow().table_named(&self.name);
+        let known = self.worker.state.borrow().table_named(self.worker.world.id(), &self.name);
         let spec = Arc::new(self.spec(known.as_deref()));
-        let signature = Signature::new(Verb::Open, Detail::Settings(spec.clone()), Form::Nothing);
+        let signature =
+            self.worker.signature(Verb::Open, Detail::Settings(spec.clone()), Form::Nothing);
         if let Err(error) = self.check(&spec, known.as_deref()) {
             return self.worker.refuse(signature, error);
         }
         let TableBuilder { worker, init, element, .. } = self;
-        let ticket = worker.start(signature, || Request::Open(spec.clone(), init));
+        let ticket =
+            worker.start(signature, || Request::Open(worker.attendance(), spec.clone(), init));
         ticket.then(move |reply| match reply {
             Reply::Table(index) => Ok(Table { worker, index, spec, rate: None, element }),
             other => unreachable!("open is answered with a table, not {other:?}"),

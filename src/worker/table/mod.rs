@@ -55,7 +55,7 @@ impl<E> Table<E> {
     #[track_caller]
     fn signature(&self, verb: Verb, shape: Option<(usize, usize)>) -> Signature {
         let form = shape.map_or(Form::Nothing, |shape| Form::matrix(self.spec.dtype, shape));
-        Signature::new(verb, Detail::Table(self.spec.name.clone()), form)
+        self.worker.signature(verb, Detail::Table(self.spec.name.clone()), form)
     }
 
     fn check_rows(&self, rows: &[usize]) -> Result<()> {

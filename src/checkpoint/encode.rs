@@ -1,0 +1,144 @@
+//! Turns a checkpoint into a manifest and tensors, without copying a table.
+
+use super::container::Tensor;
+use super::manifest::{self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, tensor_name};
+use super::{Checkpoint, StoredTable, StoredWorker};
+use crate::number::Dtype;
+use crate::payload::{Data, Form, Packet, value};
+use crate::protocol::{Delta, Letter, PendingAdd, World, WorldId};
+use crate::settings::{Consistency, Rule};
+
+pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
+    let mut blobs = Blobs::default();
+    let manifest = Manifest {
+        version: checkpoint.version,
+        global: blobs.add(&checkpoint.global),
+        workers: checkpoint.workers.iter().map(|worker| blobs.worker(worker)).collect(),
+        worlds: checkpoint.worlds.iter().filter_map(split_world).collect(),
+        tables: checkpoint.tables.iter().map(|table| blobs.table(table)).collect(),
+    };
+    let manifest = value::encode(&manifest).expect("plain data serialises");
+    let bytes = |name: &str, size, parts| Tensor {
+        name: name.to_owned(),
+        dtype: Dtype::U8,
+        shape: vec![size],
+        parts,
+    };
+    let tables =
+        checkpoint.tables.iter().enumerate().flat_map(|(index, table)| table_tensors(index, table));
+    tables
+        .chain([
+            bytes(BLOBS, blobs.size, blobs.parts),
+            bytes(MANIFEST, manifest.size(), vec![manifest]),
+        ])
+        .collect()
+}
+
+fn table_tensors(index: usize, table: &StoredTable) -> impl Iterator<Item = Tensor> {
+    let spec = &table.spec;
+    let tensor = move |part: &str, parts: Vec<Data>| Tensor {
+        name: tensor_name(index, &spec.name, part),
+        dtype: parts[0].dtype(),
+        shape: if part == "steps" { vec![spec.rows] } else { vec![spec.rows, spec.columns] },
+        parts,
+    };
+    let values = tensor("values", table.parts.iter().map(|rows| rows.values.clone()).collect());
+    let in_use = (0..STATES.len()).filter(|&state| table.parts[0].state[state].len() > 0);
+    let states = in_use.map(move |state| {
+        tensor(STATES[state], table.parts.iter().map(|rows| rows.state[state].clone()).collect())
+    });
+    [values].into_iter().chain(states)
+}
+
+fn world_id(id: WorldId) -> stored::WorldId {
+    (id.leader, id.split)
+}
+
+fn split_world(world: &World) -> Option<stored::World> {
+    let World::Split(id, members) = world else { return None };
+    Some(stored::World { id: world_id(*id), members: members.to_vec() })
+}
+
+/// All the data that is not a table's own, one piece after the other.
+#[derive(Default)]
+struct Blobs {
+    parts: Vec<Data>,
+    size: usize,
+}
+
+impl Blobs {
+    fn add(&mut self, data: &Data) -> Blob {
+        let start = self.size;
+        self.size += data.size();
+        self.parts.push(data.clone());
+        Blob { dtype: data.dtype().to_string(), start, end: self.size }
+    }
+
+    fn worker(&mut self, worker: &StoredWorker) -> stored::Worker {
+        let local = self.add(&worker.local);
+        let message = |Letter { world, from, tag, packet, .. }: &Letter| stored::Message {
+            world: world_id(*world),
+            from: *from,
+            tag: *tag,
+            payload: self.payload(packet),
+        };
+        stored::Worker { local, messages: worker.letters.iter().map(message).collect() }
+    }
+
+    fn payload(&mut self, packet: &Packet) -> stored::Payload {
+        match packet {
+            Packet::One(Form::Cells(_, shape), data) => {
+                stored::Payload::Array { shape: shape.to_vec(), cells: self.add(data) }
+            }
+            Packet::One(Form::Value(_), data) => stored::Payload::Value(self.add(data)),
+            Packet::One(_, data) => stored::Payload::Vec(self.add(data)),
+            Packet::Pair(pair) => {
+                stored::Payload::Pair(Box::new(pair.each_ref().map(|half| self.payload(half))))
+            }
+        }
+    }
+
+    fn table(&mut self, table: &StoredTable) -> stored::Table {
+        let spec = &table.spec;
+        // All adds have arrived, so every shard has its part of the same ones.
+        let add = |(index, &PendingAdd { round, rank, rate, .. }): (usize, _)| {
+            let whole = Delta::join(table.parts.iter().map(|rows| &rows.pending[index].delta));
+            stored::Add { round, rank, rate, delta: self.delta(&whole) }
+        };
+        stored::Table {
+            world: world_id(table.world),
+            name: spec.name.to_string(),
+            dtype: spec.dtype.to_string(),
+            rows: spec.rows,
+            columns: spec.columns,
+            shards: spec.shards,
+            consistency: match spec.consistency {
+                Consistency::Async => stored::Consistency::Async,
+                Consistency::Bsp => stored::Consistency::Bsp,
+                Consistency::Ssp(slack) => stored::Consistency::Ssp(slack),
+            },
+            updater: match spec.updater.rule {
+                Rule::Add => stored::Updater::Add,
+                Rule::Sgd => stored::Updater::Sgd,
+                Rule::Momentum(momentum) => stored::Updater::Momentum(momentum),
+                Rule::Adagrad => stored::Updater::Adagrad,
+                Rule::Adam => stored::Updater::Adam,
+            },
+            rate: spec.updater.rate,
+            clocks: table.clocks.iter().map(|clock| (clock.adds, clock.is_finished)).collect(),
+            pending: table.parts[0].pending.iter().enumerate().map(add).collect(),
+        }
+    }
+
+    fn delta(&mut self, delta: &Delta) -> stored::Delta {
+        match delta {
+            Delta::Nothing => stored::Delta::Nothing,
+            Delta::Whole(data) => stored::Delta::Whole(self.add(data)),
+            Delta::Rows(rows, data) => {
+                stored::Delta::Rows { rows: rows.to_vec(), cells: self.add(data) }
+            }
+            Delta::EveryRow(data) => stored::Delta::EveryRow(self.add(data)),
+            Delta::EveryColumn(data) => stored::Delta::EveryColumn(self.add(data)),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A checkpoint directory: its lock, and an order of writing in which a kill at any moment is safe.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::container::{self, Fault};
+use super::{Checkpoint, decode, encode};
+use crate::error::{Error, ErrorKind, Result};
+
+const LOCK: &str = "lock";
+const UNFINISHED: &str = "checkpoint.tmp";
+
+pub(crate) struct Folder {
+    path: PathBuf,
+    /// The system drops the lock with the process, however that ends.
+    lock: File,
+    resumed_from: Option<PathBuf>,
+}
+
+fn file_name(version: u64) -> String {
+    format!("checkpoint-{version:08}.safetensors")
+}
+
+fn error(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Checkpoint, format!("{} {why}", path.display()))
+}
+
+fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> Error + 'a {
+    move |cause| error(path, format_args!("cannot be {verb}: {cause}")).caused_by(cause)
+}
+
+impl Folder {
+    /// Creates the directory if need be, and locks it.
+    pub fn open(path: &Path) -> Result<Folder> {
+        if path.as_os_str().is_empty() {
+            return Err(Error::invalid("checkpoint_dir is an empty path"));
+        }
+        if cfg!(target_endian = "big") {
+            return Err(error(path, "cannot be used: checkpoints need a little-endian machine"));
+        }
+        fs::create_dir_all(path).map_err(cannot("made a checkpoint directory", path))?;
+        let lock_path = path.join(LOCK);
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(&lock_path)
+            .map_err(cannot("written", &lock_path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Folder { path: path.to_owned(), lock, resumed_from: None }),
+            Err(TryLockError::WouldBlock) => {
+                Err(error(path, "is in use as the checkpoint directory of another run"))
+            }
+            Err(TryLockError::Error(cause)) => Err(cannot("locked", &lock_path)(cause)),
+        }
+    }
+
+    pub fn resumed_from(&self) -> Option<&Path> {
+        self.resumed_from.as_deref()
+    }
+
+    /// The versions that have a file, the newest first.
+    fn versions(&self) -> Result<Vec<u64>> {
+        let entries: io::Result<Vec<_>> = fs::read_dir(&self.path).and_then(Iterator::collect);
+        let version = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            let version =
+                name.strip_prefix("checkpoint-")?.strip_suffix(".safetensors")?.parse().ok()?;
+            (file_name(version) == name).then_some(version)
+        };
+        let mut versions: Vec<_> = entries
+            .map_err(cannot("listed", &self.path))?
+            .into_iter()
+            .filter_map(version)
+            .collect();
+        versions.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(versions)
+    }
+
+    /// The newest whole checkpoint; `None` only if there is no checkpoint file at all.
+    pub fn read_newest(&mut self) -> Result<Option<Checkpoint>> {
+        let mut faults = Vec::new();
+        for version in self.versions()? {
+            let path = self.path.join(file_name(version));
+            let read = container::read(&path, |file| match decode::checkpoint(file)? {
+                checkpoint if checkpoint.version == version => Ok(checkpoint),
+                other => Err(format!("it holds checkpoint {}", other.version)),
+            });
+            match read {
+                Ok(checkpoint) => {
+                    for fault in faults {
+                        tracing::warn!(target: "trainyard", parent: None, "{fault}; resuming from {}", path.display());
+                    }
+                    self.resumed_from = Some(path);
+                    return Ok(Some(checkpoint));
+                }
+                Err(Fault::Damaged(why)) => faults.push(error(&path, why)),
+                Err(Fault::Unreadable(why)) => return Err(error(&path, why)),
+            }
+        }
+        if faults.is_empty() {
+            return Ok(None);
+        }
+        let faults: String = faults.iter().take(10).map(|fault| format!("\n  {fault}")).collect();
+        Err(error(
+            &self.path,
+            format!("holds no whole checkpoint{faults}\nTo start afresh, move these files away."),
+        ))
+    }
+
+    /// The file gets its name only once it is on disk, and older ones go only after that.
+    pub fn write(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let (unfinished, path) =
+            (self.path.join(UNFINISHED), self.path.join(file_name(checkpoint.version)));
+        if let Err(cause) = container::write(&unfinished, &encode::tensors(checkpoint)) {
+            // On a full disk, what was written would only keep it full.
+            let _ = fs::remove_file(&unfinished);
+            return Err(cannot("written", &unfinished)(cause));
+        }
+        fs::rename(&unfinished, &path).map_err(cannot("written", &path))?;
+        if cfg!(unix) {
+            File::open(&self.path)
+                .and_then(|folder| folder.sync_all())
+                .map_err(cannot("synced", &self.path))?;
+        }
+        for old in self.versions()?.into_iter().filter(|&old| old < checkpoint.version - 1) {
+            let path = self.path.join(file_name(old));
+            fs::remove_file(&path).map_err(cannot("removed", &path))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Folder {
+    /// A child process that is being started shares the file for a moment, so closing is not enough.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
+}

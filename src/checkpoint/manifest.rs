@@ -1,0 +1,117 @@
+//! Version 1 of the manifest, which says what a checkpoint's arrays are.
+//!
+//! These types are the stored format. They use none of the library's own, so that those can change.
+
+use serde::{Deserialize, Serialize};
+
+pub(super) const MANIFEST: &str = "manifest";
+/// The tensor of bytes that every [`Blob`] lies in.
+pub(super) const BLOBS: &str = "blobs";
+/// A table's tensors, after its values, in the order of `RowsSnapshot::state`.
+pub(super) const STATES: [&str; 4] = ["master", "first", "second", "steps"];
+
+pub(super) fn tensor_name(table: usize, name: &str, part: &str) -> String {
+    format!("tables/{table}/{name}/{part}")
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub version: u64,
+    pub global: Blob,
+    pub workers: Vec<Worker>,
+    /// The split worlds, in the order of their ids.
+    pub worlds: Vec<World>,
+    pub tables: Vec<Table>,
+}
+
+/// Elements of the type named, at a range of bytes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Blob {
+    pub dtype: String,
+    pub start: usize,
+    pub end: usize,
+}
+
+/// The leader and the number of the split; (0, 0) is the whole world.
+pub(super) type WorldId = (u32, u32);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct World {
+    pub id: WorldId,
+    pub members: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Worker {
+    pub local: Blob,
+    pub messages: Vec<Message>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Message {
+    pub world: WorldId,
+    pub from: usize,
+    pub tag: u32,
+    pub payload: Payload,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Payload {
+    Array { shape: Vec<usize>, cells: Blob },
+    Vec(Blob),
+    Value(Blob),
+    Pair(Box<[Payload; 2]>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Table {
+    pub world: WorldId,
+    pub name: String,
+    pub dtype: String,
+    pub rows: usize,
+    pub columns: usize,
+    pub shards: usize,
+    pub consistency: Consistency,
+    pub updater: Updater,
+    pub rate: f64,
+    /// Each member's number of adds, and whether it has finished.
+    pub clocks: Vec<(u64, bool)>,
+    pub pending: Vec<Add>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Consistency {
+    Async,
+    Bsp,
+    Ssp(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Updater {
+    Add,
+    Sgd,
+    Momentum(f64),
+    Adagrad,
+    Adam,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Add {
+    pub round: u64,
+    pub rank: usize,
+    pub rate: f64,
+    pub delta: Delta,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Delta {
+    Nothing,
+    Whole(Blob),
+    Rows { rows: Vec<usize>, cells: Blob },
+    EveryRow(Blob),
+    EveryColumn(Blob),
+}

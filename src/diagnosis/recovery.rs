@@ -1,0 +1,62 @@
+//! The wording of a trainer that cannot be recovered as it is shaped, or of a test that missed its fault.
+
+use crate::error::{Error, ErrorKind};
+use crate::protocol::Signature;
+use crate::settings::Crash;
+
+const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a loop \
+                     whose rounds end in checkpoint.";
+
+/// What a restarted trainer does that its earlier life did not.
+#[derive(Clone, Copy)]
+pub(crate) enum Strayed<'a> {
+    Called(&'a Signature),
+    Waits(&'a Signature),
+    Returned,
+}
+
+/// `expected` is what the earlier life did next: it made that call (true), or saw its end.
+pub(crate) fn replay(how: Strayed<'_>, (was_made, expected): (bool, &Signature)) -> Error {
+    let before =
+        if was_made { format!("called {expected}") } else { format!("saw the end of {expected}") };
+    let now = match how {
+        Strayed::Called(call) => format!("calls {call}"),
+        Strayed::Waits(call) => format!("waits in {call}"),
+        Strayed::Returned => "returns".to_owned(),
+    };
+    mismatch(format!(
+        "the restarted trainer does not repeat its calls\n  before the crash  it {before}\n  after the restart it {now}\n\
+         {SHAPE}\nEverything that decides which calls come next must be in the checkpoint or follow from `version`."
+    ))
+}
+
+pub(crate) fn checkpoint_before_load(checkpoint: &Signature) -> Error {
+    mismatch(format!(
+        "{checkpoint} comes before the first load_checkpoint, so a restart could not use it\n{SHAPE}"
+    ))
+}
+
+pub(crate) fn checkpoint_overlaps(checkpoint: &Signature, other: &Signature) -> Error {
+    mismatch(format!(
+        "{checkpoint} overlaps {other}\nA checkpoint must be the worker's only unfinished call: await the others first."
+    ))
+}
+
+/// `what` is a table or a message.
+pub(crate) fn split_after_load(checkpoint: &Signature, what: &str) -> Error {
+    mismatch(format!(
+        "{checkpoint} cannot store {what} of a world that was split after load_checkpoint\n{SHAPE}"
+    ))
+}
+
+pub(crate) fn never_fired(crash: &Crash, calls: u64) -> Error {
+    Error::invalid(format!(
+        "{crash:?} never fired, so the run did not test it; rank {} made {} in its first life",
+        crash.rank,
+        super::count(calls, "call")
+    ))
+}
+
+fn mismatch(message: String) -> Error {
+    Error::new(ErrorKind::Mismatch, message)
+}

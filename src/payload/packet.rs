@@ -1,0 +1,177 @@
+//! What a message can carry, and the plain data that it travels as.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use ndarray::{ArcArray, Array, Dimension};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::buffer::dimension;
+use super::{Data, Form, Shape, value};
+use crate::number::Number;
+
+/// What a message can carry: a number, a `Vec` or an owned or shared array of numbers, a [`Value`],
+/// or a pair of payloads. Arrays keep their shape. This trait is sealed.
+pub trait Payload: Send + Sync + 'static + Pack {}
+
+/// Any serde value as a [`Payload`]. Its size is its serialised size.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Value<V>(pub V);
+
+/// How a [`Payload`] travels. It cannot be named outside the crate.
+pub trait Pack: Sized {
+    fn packet_form() -> Form;
+    fn into_packet(self) -> Result<Packet, String>;
+    /// The packet [`fits`](Packet::fits) this type's form.
+    fn from_packet(packet: Packet) -> Result<Self, String>;
+}
+
+#[derive(Clone, Debug)]
+pub enum Packet {
+    One(Form, Data),
+    Pair(Box<[Packet; 2]>),
+}
+
+impl Packet {
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Packet::One(_, data) => data.size(),
+            Packet::Pair(pair) => pair[0].size() + pair[1].size(),
+        }
+    }
+
+    pub(crate) fn form(&self) -> Form {
+        match self {
+            Packet::One(form, _) => form.clone(),
+            Packet::Pair(pair) => Form::Pair(Box::new([pair[0].form(), pair[1].form()])),
+        }
+    }
+
+    fn fits(&self, expected: &Form) -> bool {
+        match (self, expected) {
+            (Packet::Pair(pair), Form::Pair(forms)) => {
+                pair[0].fits(&forms[0]) && pair[1].fits(&forms[1])
+            }
+            (Packet::One(Form::Cells(dtype, shape), _), Form::Array(wanted, axes)) => {
+                dtype == wanted && axes.is_none_or(|axes| axes == shape.len())
+            }
+            // A value from a checkpoint has no type name, since those change between builds.
+            (Packet::One(Form::Value(name), _), Form::Value(_)) if name.is_empty() => true,
+            (Packet::One(form, _), _) => form == expected,
+            _ => false,
+        }
+    }
+
+    /// The error goes on from "the message".
+    pub(crate) fn unpack<P: Payload>(self) -> Result<P, String> {
+        let expected = P::packet_form();
+        if !self.fits(&expected) {
+            return Err(format!("is {}, not {expected}", self.form()));
+        }
+        P::from_packet(self)
+    }
+
+    fn into_one(self) -> (Shape, Data) {
+        match self {
+            Packet::One(Form::Cells(_, shape), data) => (shape, data),
+            Packet::One(_, data) => (Shape::new(), data),
+            Packet::Pair(_) => unreachable!("the packet fits the type"),
+        }
+    }
+}
+
+/// The result of an `allgather`. The first worker to take it unpacks it for all in the process.
+#[derive(Debug)]
+pub(crate) struct Gathered {
+    pub parts: Vec<Packet>,
+    unpacked: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Gathered {
+    pub fn new(parts: Vec<Packet>) -> Gathered {
+        Gathered { parts, unpacked: OnceLock::new() }
+    }
+
+    pub fn unpack<P: Payload>(&self) -> Result<Arc<[P]>, String> {
+        let unpack =
+            || self.parts.iter().cloned().map(Packet::unpack).collect::<Result<Arc<[P]>, String>>();
+        let shared = self.unpacked.get_or_init(|| Box::new(unpack()));
+        // One worker may ask for `Array`s and another for `ArcArray`s.
+        shared.downcast_ref().cloned().unwrap_or_else(unpack)
+    }
+}
+
+impl<E: Number> Payload for E {}
+impl<E: Number> Pack for E {
+    fn packet_form() -> Form {
+        Form::Cells(E::DTYPE, Shape::new())
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::One(Self::packet_form(), Data::from_vec(vec![self])))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        Ok(packet.into_one().1.cells()[0])
+    }
+}
+
+impl<E: Number> Payload for Vec<E> {}
+impl<E: Number> Pack for Vec<E> {
+    fn packet_form() -> Form {
+        Form::Vector(E::DTYPE)
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::One(Self::packet_form(), Data::from_vec(self)))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        Ok(packet.into_one().1.into_vec())
+    }
+}
+
+macro_rules! arrays {
+    ($($type:ident $from_shared:ident),*) => {$(
+        impl<E: Number, D: Dimension + 'static> Payload for $type<E, D> {}
+        impl<E: Number, D: Dimension + 'static> Pack for $type<E, D> {
+            fn packet_form() -> Form {
+                Form::Array(E::DTYPE, D::NDIM)
+            }
+            fn into_packet(self) -> Result<Packet, String> {
+                let form = Form::Cells(E::DTYPE, Shape::from_slice(self.shape()));
+                Ok(Packet::One(form, Data::from_array(self.into_shared())))
+            }
+            fn from_packet(packet: Packet) -> Result<Self, String> {
+                let (shape, data) = packet.into_one();
+                Ok(data.into_array(dimension::<D>(&shape)).$from_shared())
+            }
+        }
+    )*};
+}
+arrays!(Array into_owned, ArcArray into_shared);
+
+impl<A: Payload, B: Payload> Payload for (A, B) {}
+impl<A: Payload, B: Payload> Pack for (A, B) {
+    fn packet_form() -> Form {
+        Form::Pair(Box::new([A::packet_form(), B::packet_form()]))
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::Pair(Box::new([self.0.into_packet()?, self.1.into_packet()?])))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        let Packet::Pair(pair) = packet else { unreachable!("the packet fits the type") };
+        let [a, b] = *pair;
+        Ok((A::from_packet(a)?, B::from_packet(b)?))
+    }
+}
+
+impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Payload for Value<V> {}
+impl<V: Serialize + DeserializeOwned> Pack for Value<V> {
+    fn packet_form() -> Form {
+        Form::value::<V>()
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::One(Self::packet_form(), value::encode(&self.0)?))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        value::decode(&packet.into_one().1).map(Value)
+    }
+}

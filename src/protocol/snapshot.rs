@@ -1,0 +1,116 @@
+//! The state of a run at a checkpoint, as the actors hand it in and take it back.
+
+use std::ops::Range;
+
+use super::{Delta, FINISHED, MeetingId, Site, WorldId};
+use crate::payload::{Data, Packet};
+
+/// A trainer's own part of a checkpoint.
+#[derive(Clone, Debug)]
+pub(crate) struct Saved {
+    pub version: u64,
+    pub global: Data,
+    pub local: Data,
+}
+
+/// A message between workers.
+#[derive(Clone, Debug)]
+pub(crate) struct Letter {
+    pub world: WorldId,
+    /// The sender's rank in that world.
+    pub from: usize,
+    pub tag: u32,
+    pub packet: Packet,
+    pub site: Site,
+}
+
+/// Where one worker stands with one table.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Clock {
+    pub adds: u64,
+    pub is_finished: bool,
+}
+
+impl Clock {
+    pub fn reading(self) -> u64 {
+        if self.is_finished { FINISHED } else { self.adds }
+    }
+}
+
+/// What a worker actor holds that must outlive the process.
+#[derive(Debug, Default)]
+pub(crate) struct WorkerSnapshot {
+    pub clocks: Vec<(MeetingId, Clock)>,
+    /// In order of arrival. `None` leaves the worker's own as they are.
+    pub letters: Option<Vec<Letter>>,
+}
+
+/// A range of a table's rows, with all that goes with them.
+#[derive(Clone, Debug)]
+pub(crate) struct RowsSnapshot {
+    pub values: Data,
+    /// The master weights, the updater's two states and Adam's counts. Those not needed are empty.
+    pub state: [Data; 4],
+    /// The adds of unfinished `Bsp` rounds, by round and then rank.
+    pub pending: Vec<PendingAdd>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PendingAdd {
+    pub round: u64,
+    pub rank: usize,
+    pub rate: f64,
+    pub delta: Delta,
+}
+
+impl RowsSnapshot {
+    /// The part of a whole table's snapshot that concerns `rows`.
+    pub fn part(&self, rows: Range<usize>, width: usize) -> RowsSnapshot {
+        let cells = rows.start * width..rows.end * width;
+        let ranges = [&cells, &cells, &cells, &rows];
+        let cut = |index: usize| {
+            let state = &self.state[index];
+            state.slice(if state.len() == 0 { 0..0 } else { ranges[index].clone() })
+        };
+        let own =
+            |add: &PendingAdd| PendingAdd { delta: add.delta.part(rows.clone(), width), ..*add };
+        RowsSnapshot {
+            values: self.values.slice(cells.clone()),
+            state: std::array::from_fn(cut),
+            pending: self.pending.iter().map(own).collect(),
+        }
+    }
+}
+
+impl Delta {
+    /// The part of a whole table's delta that concerns `rows`.
+    fn part(&self, rows: Range<usize>, width: usize) -> Delta {
+        match self {
+            Delta::Nothing | Delta::EveryRow(_) => self.clone(),
+            Delta::Whole(data) => Delta::Whole(data.slice(rows.start * width..rows.end * width)),
+            Delta::EveryColumn(data) => Delta::EveryColumn(data.slice(rows)),
+            Delta::Rows(ids, data) => {
+                let own: Vec<_> = (0..ids.len()).filter(|&at| rows.contains(&ids[at])).collect();
+                Delta::Rows(
+                    own.iter().map(|&at| ids[at]).collect(),
+                    data.gather_rows(width, 0, &own),
+                )
+            }
+        }
+    }
+
+    /// The delta that was split into these parts, which are in the order of the shards.
+    pub fn join<'a>(parts: impl Iterator<Item = &'a Delta> + Clone) -> Delta {
+        let data =
+            || Data::join(&parts.clone().filter_map(Delta::data).cloned().collect::<Vec<_>>());
+        match parts.clone().find(|part| part.data().is_some()) {
+            None | Some(Delta::Nothing) => Delta::Nothing,
+            Some(same @ Delta::EveryRow(_)) => same.clone(),
+            Some(Delta::Whole(_)) => Delta::Whole(data()),
+            Some(Delta::EveryColumn(_)) => Delta::EveryColumn(data()),
+            Some(Delta::Rows(..)) => {
+                Delta::Rows(parts.clone().flat_map(Delta::rows).copied().collect(), data())
+            }
+        }
+    }
+}

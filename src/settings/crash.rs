@@ -1,0 +1,67 @@
+//! The crashes that a test plans.
+
+use std::fmt;
+use std::time::Duration;
+
+/// A planned crash of one worker, for [`Cluster::crash`](crate::Cluster::crash).
+///
+/// It prints as the code that makes it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Crash {
+    pub(crate) rank: usize,
+    pub(crate) when: When,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum When {
+    AtCall(u64),
+    AfterCall(u64),
+    AtReturn,
+    AtTime(Duration),
+    AtVersion { version: u64, collective: u64, life: u32 },
+}
+
+impl Crash {
+    /// Just before the worker's call number `call`, from 0, in its first life.
+    pub fn at_call(rank: usize, call: u64) -> Self {
+        Crash { rank, when: When::AtCall(call) }
+    }
+
+    /// Just after that call has left.
+    pub fn after_call(rank: usize, call: u64) -> Self {
+        Crash { rank, when: When::AfterCall(call) }
+    }
+
+    /// When its trainer returns `Ok`.
+    pub fn at_return(rank: usize) -> Self {
+        Crash { rank, when: When::AtReturn }
+    }
+
+    /// At this time since the run began. On threads, at the trainer's first `await` from then on.
+    pub fn at_time(rank: usize, time: Duration) -> Self {
+        Crash { rank, when: When::AtTime(time) }
+    }
+
+    /// Rabit's `mock=rank,version,seqno,ndeath`: on entering collective number `collective`, from 0,
+    /// after the load or checkpoint that gave `version`, when the worker has crashed `life` times.
+    ///
+    /// `checkpoint` and replayed collectives count; those of the set-up do not.
+    pub fn at_version(rank: usize, version: u64, collective: u64, life: u32) -> Self {
+        Crash { rank, when: When::AtVersion { version, collective, life } }
+    }
+}
+
+impl fmt::Debug for Crash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rank = self.rank;
+        match self.when {
+            When::AtCall(call) => write!(f, "Crash::at_call({rank}, {call})"),
+            When::AfterCall(call) => write!(f, "Crash::after_call({rank}, {call})"),
+            When::AtReturn => write!(f, "Crash::at_return({rank})"),
+            When::AtTime(time) => write!(f, "Crash::at_time({rank}, {time:?})"),
+            When::AtVersion { version, collective, life } => {
+                write!(f, "Crash::at_version({rank}, {version}, {collective}, {life})")
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The collectives that return something new: parts, shares and worlds.
+
+use std::sync::Arc;
+
+use super::link::Request;
+use super::{Call, Worker};
+use crate::error::{Error, ErrorKind};
+use crate::number::{Number, Op};
+use crate::payload::{Data, Form, Packet, Payload, Shape};
+use crate::protocol::{Detail, Part, Reply, Verb};
+
+/// More collectives.
+impl Worker {
+    /// Every worker's `part`, in rank order. Parts may differ in length.
+    ///
+    /// # Errors
+    /// `InvalidInput` if a [`Value`](crate::Value) does not serialise.
+    #[track_caller]
+    pub fn allgather<P: Payload>(&self, part: P) -> Call<'static, Arc<[P]>> {
+        let signature = self.signature(Verb::Allgather, Detail::None, P::packet_form());
+        match part.into_packet() {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(packet) => {
+                self.meet(signature, || Part::Packets(vec![packet])).then(|reply| match reply {
+                    Reply::Gathered(gathered) => gathered.unpack().map_err(unreadable),
+                    other => unreachable!("allgather is not answered with {other:?}"),
+                })
+            }
+        }
+    }
+
+    /// Reduces the workers' vectors as [`allreduce`](Self::allreduce) does, and returns this worker's
+    /// [`share`](Self::share) of the result.
+    ///
+    /// # Errors
+    /// As for `allreduce`.
+    #[track_caller]
+    pub fn reduce_scatter<E: Number>(&self, whole: Vec<E>, op: Op) -> Call<'static, Vec<E>> {
+        let form = Form::Cells(E::DTYPE, Shape::from_slice(&[whole.len()]));
+        let signature = self.signature(Verb::ReduceScatter, Detail::Op(op), form);
+        if let Err(why) = op.check(E::DTYPE) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        self.meet(signature, || Part::Data(Data::from_vec(whole)))
+            .then(|reply| Ok(reply.into_data().into_vec()))
+    }
+
+    /// Sends `parts[r]` to rank r, and returns what each rank sent to this one. Parts may differ in length.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless there is a part for each worker, and each serialises.
+    #[track_caller]
+    pub fn alltoall<P: Payload>(&self, parts: Vec<P>) -> Call<'static, Vec<P>> {
+        let signature = self.signature(Verb::Alltoall, Detail::None, P::packet_form());
+        let packets = match (parts.len(), self.world_size()) {
+            (found, workers) if found == workers => parts.into_iter().map(P::into_packet).collect(),
+            (found, workers) => {
+                Err(format!("expected a part for each of {workers} workers, found {found}"))
+            }
+        };
+        match packets {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(packets) => {
+                self.meet(signature, || Part::Packets(packets)).then(|reply| match reply {
+                    Reply::Packets(packets) => packets
+                        .into_iter()
+                        .map(Packet::unpack)
+                        .collect::<Result<_, _>>()
+                        .map_err(unreadable),
+                    other => unreachable!("alltoall is not answered with {other:?}"),
+                })
+            }
+        }
+    }
+
+    /// The workers that gave the same `color`, in their present order, as a world of their own.
+    ///
+    /// Its collectives, messages and tables are separate from all others. It has no checkpoints.
+    #[track_caller]
+    pub fn split(&self, color: usize) -> Call<'static, Worker> {
+        let (signature, parent) =
+            (self.signature(Verb::Split, Detail::None, Form::Nothing), self.clone());
+        self.start(signature, || Request::Split(self.attendance(), color)).then(move |reply| {
+            match reply {
+                Reply::World(world) => Ok(parent.within(world)),
+                other => unreachable!("split is not answered with {other:?}"),
+            }
+        })
+    }
+}
+
+fn unreadable(why: String) -> Error {
+    Error::new(ErrorKind::Mismatch, format!("a part {why}"))
+}

@@ -1,0 +1,93 @@
+//! Messages from one worker to another.
+
+use std::time::Duration;
+
+use super::call::Ticket;
+use super::link::{Receive, Request};
+use super::{Call, Worker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::payload::Payload;
+use crate::protocol::{Detail, Letter, Reply, Signature, Verb};
+use crate::settings::{check_rank, nanos};
+
+/// Messages. Those with one sender, receiver and tag keep their order. Receiving one as another type
+/// than it was sent ends the run with a [`Mismatch`](ErrorKind::Mismatch), and those never received
+/// are a warning when the run ends.
+impl Worker {
+    /// Sends `data`, also to this worker itself, and returns once it is on its way.
+    ///
+    /// It waits only while over 1,024 messages to that worker, or 64 MiB, have yet to arrive.
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no rank `to`, or a [`Value`](crate::Value) does not serialise.
+    #[track_caller]
+    pub fn send<P: Payload>(&self, to: usize, tag: u32, data: P) -> Call<'static, ()> {
+        let signature = self.signature(Verb::Send, Detail::To(to, tag), P::packet_form());
+        match check_rank(to, self.world_size()).and_then(|()| data.into_packet()) {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(packet) => {
+                let (world, site) = (signature.world, signature.site.clone());
+                let letter = Letter { world, from: self.rank(), tag, packet, site };
+                self.start(signature, || Request::Send(self.world.member(to), Box::new(letter)))
+                    .done()
+            }
+        }
+    }
+
+    /// The next message from `from` with this tag.
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no rank `from`.
+    #[track_caller]
+    pub fn recv<P: Payload>(&self, from: usize, tag: u32) -> Call<'static, P> {
+        let signature = self.signature(Verb::Recv, Detail::From(Some(from), tag), P::packet_form());
+        if let Err(why) = check_rank(from, self.world_size()) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        self.receive(signature, Some(from), tag, None)
+            .then(|reply| Ok(open(reply)?.expect(NO_DEADLINE).1))
+    }
+
+    /// The first message with this tag, and its sender.
+    #[track_caller]
+    pub fn recv_any<P: Payload>(&self, tag: u32) -> Call<'static, (usize, P)> {
+        let signature = self.signature(Verb::RecvAny, Detail::From(None, tag), P::packet_form());
+        self.receive(signature, None, tag, None).then(|reply| Ok(open(reply)?.expect(NO_DEADLINE)))
+    }
+
+    /// [`recv_any`](Self::recv_any), or `None` if no message is there once [`now`](Self::now) has
+    /// reached `deadline`.
+    #[track_caller]
+    pub fn recv_any_until<P: Payload>(
+        &self,
+        tag: u32,
+        deadline: Duration,
+    ) -> Call<'static, Option<(usize, P)>> {
+        let signature =
+            self.signature(Verb::RecvAnyUntil, Detail::From(None, tag), P::packet_form());
+        self.receive(signature, None, tag, Some(deadline)).then(open)
+    }
+
+    fn receive(
+        &self,
+        signature: Signature,
+        from: Option<usize>,
+        tag: u32,
+        deadline: Option<Duration>,
+    ) -> Ticket {
+        let receive = Receive { world: signature.world, tag, from };
+        self.start(signature, || Request::Receive(receive, deadline.map(nanos)))
+    }
+}
+
+const NO_DEADLINE: &str = "only a deadline ends a receive without a message";
+
+fn open<P: Payload>(reply: Reply) -> Result<Option<(usize, P)>> {
+    let Reply::Letter(letter) = reply else { return Ok(None) };
+    let Letter { from, tag, packet, site, .. } = *letter;
+    let mismatch = |why| {
+        let message = format!("the message with tag {tag} that rank {from} sent at {site} {why}");
+        Error::new(ErrorKind::Mismatch, message)
+    };
+    Ok(Some((from, packet.unpack().map_err(mismatch)?)))
+}
