@@ -1,6 +1,7 @@
 //! Turns a file's tensors back into a checkpoint. Nothing is allocated or indexed on a number's word.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use safetensors::SafeTensors;
 use serde::Deserialize;
@@ -17,6 +18,8 @@ type Result<T> = std::result::Result<T, String>;
 
 /// Far deeper than any trainer nests pairs, and shallow enough for any stack.
 const DEEPEST: usize = 128;
+/// No run counts this far, and a count below it can go on without overflow.
+const HIGHEST_COUNT: u64 = u64::MAX / 2;
 
 pub(super) fn checkpoint(file: &SafeTensors<'_>) -> Result<Checkpoint> {
     let bytes =
@@ -32,7 +35,7 @@ pub(super) fn checkpoint(file: &SafeTensors<'_>) -> Result<Checkpoint> {
     let worlds: Vec<_> = [World::Whole(manifest.workers.len())].into_iter().chain(splits).collect();
     let blobs = bytes(BLOBS)?;
     let reader = Reader { file, blobs, unread: Cell::new(blobs.len()), worlds: &worlds };
-    require(manifest.version < u64::MAX, "the version")?;
+    require(manifest.version < HIGHEST_COUNT, "the version")?;
     Ok(Checkpoint {
         version: manifest.version,
         global: reader.blob(&manifest.global)?,
@@ -132,8 +135,10 @@ impl Reader<'_> {
         let spec = spec(table)?;
         let clocks: Vec<_> =
             table.clocks.iter().map(|&(adds, is_finished)| Clock { adds, is_finished }).collect();
-        let in_range = clocks.iter().all(|clock| clock.adds < u64::MAX / 2);
-        require(in_range && clocks.len() == self.world(table.world)?.size(), "a table's clocks")?;
+        let in_range = clocks.iter().all(|clock| clock.adds < HIGHEST_COUNT);
+        let world = self.world(table.world)?;
+        require(in_range && clocks.len() == world.size(), "a table's clocks")?;
+        check_rounds(table, world)?;
         let tensor = |part, (dtype, len): (Dtype, usize)| {
             let found = self.file.tensor(&tensor_name(index, &table.name, part)).ok();
             let bytes = found
@@ -149,11 +154,12 @@ impl Reader<'_> {
             state: [a?, b?, c?, d?],
             pending: table.pending.iter().map(|add| self.add(add, &spec)).collect::<Result<_>>()?,
         };
+        let steps = rows.state[3].cells::<u64>();
+        require(steps.iter().all(|&count| count < HIGHEST_COUNT), "a step count")?;
         Ok(StoredTable { world: world_id(table.world), spec, clocks, parts: vec![rows] })
     }
 
     fn add(&self, add: &stored::Add, spec: &TableSpec) -> Result<PendingAdd> {
-        require(add.round > 0 && spec.consistency == Consistency::Bsp, "an unfinished round")?;
         let cells = |blob, rows: usize, columns| {
             let data = self.blob(blob)?;
             require(
@@ -174,6 +180,22 @@ impl Reader<'_> {
         };
         Ok(PendingAdd { round: add.round, rank: add.rank, rate: add.rate, delta })
     }
+}
+
+/// Shards rely on at most one add in a round from each member, and on none beyond its clock.
+fn check_rounds(table: &stored::Table, world: &World) -> Result<()> {
+    if table.pending.is_empty() {
+        return Ok(());
+    }
+    let clock = |(rank, &(adds, _))| (world.member(rank), adds);
+    let adds: BTreeMap<_, _> = table.clocks.iter().enumerate().map(clock).collect();
+    let was_made = |add: &stored::Add| {
+        adds.get(&add.rank).is_some_and(|&adds| (1..=adds).contains(&add.round))
+    };
+    let fits = matches!(table.consistency, stored::Consistency::Bsp)
+        && table.pending.is_sorted_by(|a, b| (a.round, a.rank) < (b.round, b.rank))
+        && table.pending.iter().all(was_made);
+    require(fits, "an unfinished round")
 }
 
 fn spec(table: &stored::Table) -> Result<TableSpec> {
