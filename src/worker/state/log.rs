@@ -25,6 +25,8 @@ pub(super) struct Log {
     unmade: VecDeque<usize>,
     /// Likewise the delays, by whether they are the round's and by site.
     unstarted: FxHashMap<(bool, Site), VecDeque<usize>>,
+    /// The site of each delay that was unfinished at the last checkpoint.
+    carried: Vec<Site>,
     /// Whether this life is past its set-up.
     is_in_round: bool,
 }
@@ -102,6 +104,43 @@ impl Log {
         Some(&self.entries[index])
     }
 
+    /// A restarted trainer starts again what it carried over the checkpoint, such as a prefetch. If
+    /// the round starts delays at that site too, each has been matched one entry too late. This takes
+    /// `id` out of the order and moves the site's later entries along, the last to the `spare` id.
+    /// Says whether `id` could be such a delay.
+    pub fn make_room_for_carried(&mut self, id: CallId, spare: CallId) -> bool {
+        let Some((first, _)) = self.set_up else { return false };
+        let round = &self.entries[first..];
+        let is_it = |entry: &&Entry| entry.id == id && entry.fate != Fate::Unordered;
+        let Some(signature) = round.iter().find(is_it).map(|entry| entry.signature.clone()) else {
+            return false;
+        };
+        let site = signature.site.clone();
+        let Some(place) = self.carried.iter().position(|carried| *carried == site) else {
+            return false;
+        };
+        self.carried.swap_remove(place);
+        self.unstarted.entry((true, site.clone())).or_default().push_back(self.entries.len());
+        let last =
+            Entry { id: spare, signature, note: Note::None, reply: None, fate: Fate::Unseen };
+        self.entries.push(last);
+
+        let (mut ids, mut outcome) = (Vec::new(), (None, Fate::Unordered));
+        for entry in self.entries.iter_mut().filter(|e| e.id >= id && e.signature.site == site) {
+            ids.push(entry.id);
+            std::mem::swap(&mut entry.reply, &mut outcome.0);
+            std::mem::swap(&mut entry.fate, &mut outcome.1);
+        }
+        for event in &mut self.events {
+            if let Event::Woken(id) | Event::Seen(id) = event
+                && let Ok(index) = ids.binary_search(id)
+            {
+                *id = ids[index + 1];
+            }
+        }
+        true
+    }
+
     /// Logs a call or a delay that matches no entry.
     pub fn start(&mut self, id: CallId, signature: &Signature) {
         let is_call = signature.verb.is_call();
@@ -142,9 +181,11 @@ impl Log {
         self.is_in_round = true;
     }
 
-    /// The trainer has taken a `checkpoint`, so the round will never be replayed.
-    pub fn end_round(&mut self) {
+    /// The trainer has taken a `checkpoint`, so the round will never be replayed. The delays at the
+    /// `carried` sites go on into the next.
+    pub fn end_round(&mut self, carried: impl Iterator<Item = Site>) {
         let Some((entries, events)) = self.set_up else { return };
+        self.carried = carried.collect();
         self.entries.truncate(entries);
         for event in self.events.split_off(events) {
             if let Event::Seen(id) = event

@@ -80,7 +80,7 @@ impl State {
         if is_checkpoint {
             self.checkpoint = None;
             recovery.restarts_since = 0;
-            self.log.iter_mut().for_each(|log| log.end_round());
+            self.log.iter_mut().for_each(|log| log.end_round(self.slots.sites()));
             self.crashes.set_version(Some(recovery.version));
         } else if std::mem::replace(&mut recovery.load, Load::Done) != Load::Done {
             self.log.iter_mut().for_each(|log| log.end_set_up());

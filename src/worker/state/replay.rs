@@ -54,24 +54,32 @@ impl State {
             {
                 true
             }
-            Some(_) => {
-                self.fail_if_stuck();
-                false
-            }
+            Some(_) => self.unblock_or_fail(),
             None => false,
         }
     }
 
-    /// The replay cannot go on by itself. Unless something is still running, it never will.
-    fn fail_if_stuck(&mut self) {
-        let Some(log) = &mut self.log else { return };
+    /// The replay cannot go on by itself. Unless something is still running, it never will, except
+    /// where the trainer waits for a delay from before the checkpoint. Says whether it now can.
+    fn unblock_or_fail(&mut self) -> bool {
+        let Some(log) = &mut self.log else { return false };
         let mut is_running = |id| log.entry(id).is_none_or(|entry| entry.fate != Fate::Unseen);
         if self.slots.unanswered().any(&mut is_running) {
-            return;
+            return false;
         }
-        if let Some(awaited) = self.slots.first_awaited() {
-            self.fail_replay(Strayed::Waits(&awaited));
+        let (awaited, spare) = (self.slots.awaited_ids(), self.next_id + 1);
+        if let Some(&id) = awaited.iter().find(|&&id| log.make_room_for_carried(id, spare)) {
+            self.next_id = spare;
+            if self.slots.get(id).is_some_and(|slot| slot.reply.is_some()) {
+                self.slots.queue(id);
+            }
+            return true;
         }
+        if let Some(oldest) = awaited.first().and_then(|&id| self.slots.get(id)) {
+            let oldest = oldest.signature.clone();
+            self.fail_replay(Strayed::Waits(&oldest));
+        }
+        false
     }
 
     /// Fails the run if the trainer's earlier life did more than this one has. Says whether it did.

@@ -6,7 +6,7 @@ use std::task::Waker;
 use rustc_hash::FxHashMap;
 
 use crate::diagnosis::Note;
-use crate::protocol::{CallId, Reply, Signature, Timer};
+use crate::protocol::{CallId, Reply, Signature, Site, Timer};
 
 pub(super) struct Slot {
     pub signature: Signature,
@@ -83,18 +83,22 @@ impl Slots {
         self.slots.iter().filter(|(_, slot)| slot.reply.is_none()).map(|(&id, _)| id)
     }
 
-    fn oldest(&self, is_wanted: impl Fn(&Slot) -> bool) -> Option<Signature> {
-        let wanted = self.slots.iter().filter(|(_, slot)| is_wanted(slot));
-        wanted.min_by_key(|(id, _)| **id).map(|(_, slot)| slot.signature.clone())
+    /// Where each unfinished call or delay was started, in no particular order.
+    pub fn sites(&self) -> impl Iterator<Item = Site> {
+        self.slots.values().map(|slot| slot.signature.site.clone())
+    }
+
+    /// The calls and delays that the trainer awaits, oldest first.
+    pub fn awaited_ids(&self) -> Vec<CallId> {
+        let awaited = self.slots.iter().filter(|(_, slot)| slot.waker.is_some());
+        let mut ids: Vec<_> = awaited.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
     }
 
     pub fn oldest_call(&self) -> Option<Signature> {
-        self.oldest(|slot| slot.signature.verb.is_call())
-    }
-
-    /// The oldest call or delay that the trainer awaits.
-    pub fn first_awaited(&self) -> Option<Signature> {
-        self.oldest(|slot| slot.waker.is_some())
+        let calls = self.slots.iter().filter(|(_, slot)| slot.signature.verb.is_call());
+        calls.min_by_key(|(id, _)| **id).map(|(_, slot)| slot.signature.clone())
     }
 
     pub fn has_unfinished_call(&self) -> bool {
