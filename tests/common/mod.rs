@@ -3,7 +3,7 @@
 
 use futures::future::{Either, select};
 use std::{fmt::Debug, time::Duration};
-use trainyard::{Cluster, ErrorKind, Result, Run, Sim, Threads, Worker};
+use trainyard::{Cluster, Crash, ErrorKind, Result, Run, Sim, Threads, Worker};
 
 /// A cluster of any engine, with its number of workers.
 #[derive(Debug)]
@@ -17,6 +17,14 @@ impl AnyCluster {
         match self {
             Self::Threads(_, workers) | Self::Sim(_, workers) => *workers,
         }
+    }
+
+    /// Plans crashes, which only [`local_engines`] accept.
+    pub fn crashes(self, crashes: impl IntoIterator<Item = Crash>) -> Self {
+        crashes.into_iter().fold(self, |cluster, crash| match cluster {
+            Self::Threads(cluster, p) => Self::Threads(cluster.crash(crash), p),
+            Self::Sim(cluster, p) => Self::Sim(cluster.crash(crash), p),
+        })
     }
 
     pub fn run<T: Send>(
@@ -87,6 +95,14 @@ pub fn assert_refused<T: Debug>(result: Result<T>, words: &[&str]) {
 pub async fn assert_waits(w: &Worker, call: &mut (impl Future + Unpin)) {
     let winner = select(call, w.sleep(ms(20))).await;
     assert!(matches!(winner, Either::Right(_)), "the call should still be waiting");
+}
+
+/// The message with `HERE` for each place in `file`.
+pub fn without_lines(message: &str, file: &str) -> String {
+    let place = format!("{file}:");
+    let mut pieces = message.split(&place);
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |text, piece| text + "HERE" + piece.trim_start_matches(char::is_numeric))
 }
 
 pub const fn ms(milliseconds: u64) -> Duration {
