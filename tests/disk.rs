@@ -287,7 +287,11 @@ fn a_process_killed_at_random_moments_resumes_and_ends_in_the_same_bits() -> Res
         let shards = 1 + std::process::id() as usize % 3;
         let trainer = async |w: Worker| {
             let speaks = w.rank() == 0;
-            let reached = |version| speaks.then(|| println!("\nreached {version}")).unwrap_or(());
+            let reached = |version| {
+                if speaks {
+                    println!("\nreached {version}");
+                }
+            };
             everything(w, 1000, shards, reached).await
         };
         return Cluster::threads(3).checkpoint_dir(dir).run(trainer).map(drop);
