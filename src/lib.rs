@@ -16,6 +16,7 @@
 //! ```
 //!
 //! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
+//! - [`Cluster::explore`], [`Cluster::crash_everywhere`] and [`Cluster::check_determinism`] look for bugs.
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
@@ -36,12 +37,12 @@ mod settings;
 mod table;
 mod worker;
 
-pub use cluster::{Cluster, Engine, Run, Sim, Threads};
+pub use cluster::{Cluster, Engine, Explored, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use ndarray;
 pub use number::{Number, Op};
-pub use observe::{Point, WorkerStats};
+pub use observe::{Point, Span, SpanKind, WorkerStats};
 pub use payload::{Buffer, IntoMatrix, Payload, Value};
 pub use settings::{AllreduceAlgorithm, Consistency, Crash, Network, Noise, Updater};
 pub use worker::{Call, Delay, Table, TableBuilder, Worker};

@@ -2,21 +2,22 @@
 
 mod engines;
 mod run;
+mod search;
 mod simulated;
+mod trial;
 
 use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-
 pub use self::engines::{Engine, Sim, Threads};
 pub use self::run::Run;
-use crate::engine::Remains;
+pub use self::search::Explored;
+use self::trial::Trial;
+
 use crate::error::Result;
 use crate::settings::{Crash, Settings};
-use crate::worker::{Trainer, Worker};
+use crate::worker::Worker;
 
 /// The settings of a run on the engine `E`. Cheap to clone.
 ///
@@ -52,13 +53,28 @@ impl<E: Engine> Cluster<E> {
     ///
     /// A planned crash that never fires fails the run, so that a test cannot pass by missing its fault.
     pub fn crash(self, crash: Crash) -> Self {
-        self.with(|settings| settings.crashes.entry(crash.rank).or_default().push(crash))
+        self.with(|settings| settings.plan(crash))
     }
 
     /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and resumes
     /// from the newest one there. One run at a time may use it.
     pub fn checkpoint_dir(self, dir: impl Into<PathBuf>) -> Self {
         self.with(|settings| settings.checkpoint_dir = Some(dir.into()))
+    }
+
+    /// Keeps what each worker did when, for [`Run::timeline`].
+    pub fn keep_timeline(self, on: bool) -> Self {
+        self.with(|settings| settings.timeline = on)
+    }
+
+    /// Writes the timeline and the series as a trace that Perfetto opens, whether the run succeeds or fails.
+    pub fn trace_to(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|settings| settings.trace = Some(file.into()))
+    }
+
+    /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a reduction.
+    pub fn check_finite(self, on: bool) -> Self {
+        self.with(|settings| settings.checks_finite = on)
     }
 
     /// The number of workers that a run has.
@@ -76,7 +92,8 @@ impl<E: Engine> Cluster<E> {
         F: AsyncFn(Worker) -> Result<T> + Sync,
         T: Send,
     {
-        run_with(&self.settings, &trainer, |trainer| E::launch(&self.settings, trainer))
+        Trial::run(&self.settings, &trainer, |trainer| E::launch(&self.settings, trainer))?
+            .into_run()
     }
 }
 
@@ -92,24 +109,4 @@ impl Cluster<Threads> {
     pub fn thread_count(self, threads: usize) -> Self {
         self.with(|settings| settings.threads = Some(threads))
     }
-}
-
-/// Hides the trainer's types from `launch`, and gathers what the workers return.
-fn run_with<T: Send>(
-    settings: &Settings,
-    trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
-    launch: impl FnOnce(Trainer<'_>) -> Result<Remains>,
-) -> Result<Run<T>> {
-    settings.check()?;
-    let outputs: Vec<_> = (0..settings.workers).map(|_| Mutex::new(None)).collect();
-    let remains = launch(&|worker: Worker| {
-        let output = &outputs[worker.rank()];
-        async move {
-            let value = trainer(worker).await?;
-            *output.lock() = Some(value);
-            Ok(())
-        }
-        .boxed_local()
-    })?;
-    Run::new(remains, outputs.into_iter().map(Mutex::into_inner))
 }

@@ -4,44 +4,46 @@ use std::time::Duration;
 
 use ndarray::ArcArray2;
 
-use crate::diagnosis;
-use crate::engine::Remains;
 use crate::error::{Error, Result};
 use crate::number::Number;
-use crate::observe::{Point, Recorder, Series, WorkerStats};
+use crate::observe::{Point, Series, Span, WorkerStats};
 use crate::payload::Data;
 use crate::settings::TableSpec;
+use crate::worker::Summary;
 
 /// The results of a run in which every worker returned a `T`.
 #[derive(Debug)]
 pub struct Run<T> {
     outputs: Vec<T>,
     elapsed: Duration,
-    tables: Vec<(TableSpec, Vec<Data>)>,
+    pub(super) tables: Vec<(TableSpec, Vec<Data>)>,
+    timeline: Vec<Span>,
     series: Series,
     workers: Vec<WorkerStats>,
 }
 
-impl<T> Run<T> {
-    pub(super) fn new(remains: Remains, outputs: impl Iterator<Item = Option<T>>) -> Result<Self> {
-        let Remains { result, workers, tables } = remains;
-        result?;
-        if let Some(unfired) = workers.iter().find_map(|worker| worker.unfired.clone()) {
-            return Err(unfired);
-        }
-        if let Some(warning) =
-            diagnosis::unreceived(&workers.iter().map(|worker| &worker.status).collect::<Vec<_>>())
-        {
-            tracing::warn!(target: "trainyard", "{warning}");
-        }
+impl Run<()> {
+    pub(super) fn new(
+        workers: Vec<Summary>,
+        tables: Vec<(TableSpec, Vec<Data>)>,
+        series: Series,
+    ) -> Self {
         let elapsed =
             Duration::from_nanos(workers.iter().map(|worker| worker.end).max().unwrap_or(0));
-        let (workers, series): (_, Vec<_>) =
-            workers.into_iter().map(|w| (w.stats, w.series)).unzip();
-        let series = Recorder::merge(series.into_iter());
-        Ok(Run { outputs: outputs.flatten().collect(), elapsed, tables, series, workers })
+        let (workers, spans): (_, Vec<_>) =
+            workers.into_iter().map(|worker| (worker.stats, worker.spans)).unzip();
+        let mut timeline: Vec<_> = spans.into_iter().flatten().collect();
+        timeline.sort_by_key(|span| span.start);
+        Run { outputs: Vec::new(), elapsed, tables, timeline, series, workers }
     }
 
+    pub(super) fn with_outputs<T>(self, outputs: Vec<T>) -> Run<T> {
+        let Run { elapsed, tables, timeline, series, workers, .. } = self;
+        Run { outputs, elapsed, tables, timeline, series, workers }
+    }
+}
+
+impl<T> Run<T> {
     /// What the workers returned, in rank order.
     pub fn outputs(&self) -> &[T] {
         &self.outputs
@@ -92,7 +94,18 @@ impl<T> Run<T> {
     /// `InvalidInput` if none did.
     pub fn series(&self, name: &str) -> Result<&[Point]> {
         let points = self.series.get(name).map(Vec::as_slice);
-        points.ok_or_else(|| unknown("series", name, self.series.keys().map(String::as_str)))
+        points.ok_or_else(|| unknown("series", name, self.series_names()))
+    }
+
+    /// The names under which anything was recorded, in alphabetical order.
+    pub fn series_names(&self) -> impl Iterator<Item = &str> {
+        self.series.keys().map(String::as_str)
+    }
+
+    /// What each worker did when, in the order of the starts. Empty without
+    /// [`keep_timeline`](crate::Cluster::keep_timeline) or [`trace_to`](crate::Cluster::trace_to).
+    pub fn timeline(&self) -> &[Span] {
+        &self.timeline
     }
 
     /// Each worker's totals, in rank order.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Cluster, Sim};
-use crate::settings::{AllreduceAlgorithm, Network, Noise, nanos};
+use crate::settings::{AllreduceAlgorithm, Network, Noise, Scale, nanos};
 
 impl Cluster<Sim> {
     /// `workers` workers in the deterministic simulator.
@@ -37,6 +37,16 @@ impl Cluster<Sim> {
     /// Multiplies every cost that `rank` declares by `slowdown`. The last one given for a rank counts.
     pub fn straggler(self, rank: usize, slowdown: f64) -> Self {
         self.with(|settings| settings.stragglers.push((rank, slowdown)))
+    }
+
+    /// Payloads of over 64 bytes count as this many times their size, so that a small model stands for a large one.
+    pub fn payload_scale(self, factor: f64) -> Self {
+        self.with(|settings| settings.scale = Scale(factor))
+    }
+
+    /// Ends the run as `TimeLimit` if it is not over at this simulated time.
+    pub fn time_limit(self, simulated: Duration) -> Self {
+        self.with(|settings| settings.time_limit = Some(nanos(simulated)))
     }
 
     /// Crashes workers at random, with this mean time between crashes in the whole job.

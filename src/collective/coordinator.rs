@@ -13,7 +13,7 @@ use crate::protocol::{
     Caller, Detail, Envelope, Join, MeetingId, NewShard, Part, Reply, Route, Rules, ShardId,
     Signature, ToCoordinator, ToShard, ToWorker, Transport, Verb, World, WorldId,
 };
-use crate::settings::{Nanos, Settings, TableSpec};
+use crate::settings::{Nanos, Scale, Settings, TableSpec};
 
 /// How long to wait for the rest of a mismatched meeting, so as to name them all.
 const PATIENCE: Nanos = 500_000_000;
@@ -21,6 +21,8 @@ const PATIENCE: Nanos = 500_000_000;
 pub(crate) struct Coordinator {
     /// Whether workers keep their replies.
     shares: bool,
+    scale: Scale,
+    keeps_timeline: bool,
     registry: Registry,
     meetings: FxHashMap<MeetingId, Meeting>,
     /// The meeting whose mismatch will end the run.
@@ -49,6 +51,8 @@ impl Coordinator {
         let worlds = BTreeMap::from([(WorldId::WHOLE, World::Whole(settings.workers))]);
         Ok(Coordinator {
             shares: settings.has_crashes(),
+            scale: settings.scale,
+            keeps_timeline: settings.keeps_timeline(),
             registry: Registry { worlds, tables: BTreeMap::new() },
             meetings: FxHashMap::default(),
             mismatched: None,
@@ -87,8 +91,12 @@ impl Coordinator {
         let call = joins[0].signature.clone();
         let (callers, parts): (Vec<_>, Vec<_>) =
             joins.into_iter().map(|join| (join.caller, join.part)).unzip();
-        let agreed =
-            Agreed { call: &call, world: &self.registry.worlds[&id.world], shares: self.shares };
+        let agreed = Agreed {
+            call: &call,
+            world: &self.registry.worlds[&id.world],
+            shares: self.shares,
+            scale: self.scale,
+        };
         let (outcome, missing) = match (call.verb, &call.detail) {
             (Verb::Checkpoint, _) => {
                 self.keeper.save(id, &call, parts, &self.registry, transport)?
@@ -133,7 +141,12 @@ impl Coordinator {
             } else {
                 None
             };
-            let new = NewShard { spec: TableSpec::clone(spec), workers: world.size(), values };
+            let new = NewShard {
+                spec: TableSpec::clone(spec),
+                workers: world.size(),
+                values,
+                keeps_timeline: self.keeps_timeline,
+            };
             transport.post(
                 Envelope::Shard(ShardId { table, index }, ToShard::Create(Box::new(new))),
                 Route::Direct,

@@ -10,7 +10,7 @@ use crate::kernels::memory;
 use crate::number::{Op, with_dtype};
 use crate::payload::{Data, Gathered, Packet};
 use crate::protocol::{Detail, Movement, Part, Pattern, Reply, Signature, Verb, World, WorldId};
-use crate::settings::share;
+use crate::settings::{Scale, share};
 
 pub(super) struct Outcome {
     pub movement: Movement,
@@ -24,6 +24,7 @@ pub(super) struct Agreed<'a> {
     pub world: &'a World,
     /// Whether the members keep their replies, and so had better share one copy.
     pub shares: bool,
+    pub scale: Scale,
 }
 
 impl Outcome {
@@ -69,7 +70,7 @@ impl Agreed<'_> {
 
     /// Every member gets its own buffer back with the result in it, unless they share the first.
     fn allreduce(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
-        let (bytes, members) = (buffers[0].size() as u64, buffers.len());
+        let (bytes, members) = (self.scale.of(buffers[0].size()), buffers.len());
         reduce(&mut buffers, op, if self.shares { 1 } else { members });
         if self.shares {
             buffers = vec![buffers.swap_remove(0); members];
@@ -86,9 +87,9 @@ impl Agreed<'_> {
         let (whole, members) = (&buffers[0], buffers.len());
         let shares = (0..members).map(|rank| whole.slice(share(whole.len(), members, rank)));
         let replies = shares
-            .map(|share| (share.size() as u64, Reply::Data(share)))
+            .map(|share| (self.scale.of_part(share.size(), whole.size()), Reply::Data(share)))
             .map(|(bytes, reply)| (reply, bytes));
-        Outcome::new(Pattern::Gather, whole.size() as u64, replies)
+        Outcome::new(Pattern::Gather, self.scale.of(whole.size()), replies)
     }
 
     fn broadcast(&self, mut buffers: Vec<Data>, root: usize) -> Outcome {
@@ -108,13 +109,13 @@ impl Agreed<'_> {
     }
 
     fn sent_by(&self, root: usize, buffers: Vec<Data>) -> Outcome {
-        let bytes = buffers[root].size() as u64;
+        let bytes = self.scale.of(buffers[root].size());
         let reply = |(rank, buffer)| (Reply::Data(buffer), if rank == root { 0 } else { bytes });
         Outcome::new(Pattern::Broadcast, bytes, buffers.into_iter().enumerate().map(reply))
     }
 
     fn allgather(&self, parts: Vec<Packet>) -> Outcome {
-        let bytes = total(parts.iter().map(|part| part.size() as u64));
+        let bytes = total(parts.iter().map(|part| self.scale.of(part.size())));
         let reply = Reply::Gathered(Arc::new(Gathered::new(parts)));
         Outcome::new(Pattern::Gather, bytes, std::iter::repeat_n((reply, bytes), self.world.size()))
     }
@@ -128,7 +129,7 @@ impl Agreed<'_> {
                     .iter()
                     .enumerate()
                     .filter(|part| part.0 != own)
-                    .map(|part| part.1.size() as u64),
+                    .map(|part| self.scale.of(part.1.size())),
             )
         };
         let mut most = 0;
@@ -142,7 +143,7 @@ impl Agreed<'_> {
             .map(|(rank, packets)| with_others(rank, packets))
             .fold(most, u64::max);
         let reply = |packets: Vec<Packet>| {
-            let bytes = total(packets.iter().map(|packet| packet.size() as u64));
+            let bytes = total(packets.iter().map(|packet| self.scale.of(packet.size())));
             (Reply::Packets(packets), bytes)
         };
         Outcome::new(Pattern::Alltoall, most, incoming.into_iter().map(reply))

@@ -1,4 +1,4 @@
-//! The wording of a run in which no worker can go on.
+//! The wording of a run in which no worker can go on, or that has run out of time.
 
 use std::sync::Arc;
 
@@ -21,6 +21,8 @@ pub(crate) struct Status {
 #[derive(Debug)]
 pub(crate) enum Activity {
     Waiting(Vec<(Signature, Note)>),
+    /// It has crashed, and is not yet restarted.
+    Down,
     /// It awaits a future that is not ours, after the call given.
     Outside(Option<(Verb, Site)>),
     /// It has returned, but adds to this table still wait for room in the window.
@@ -43,6 +45,22 @@ pub(crate) enum Note {
 
 /// `statuses` is in rank order.
 pub(crate) fn deadlock(at: Nanos, statuses: &[&Status]) -> Error {
+    let cure = cure(statuses).map(|cure| format!("\n{cure}")).unwrap_or_default();
+    Error::new(
+        ErrorKind::Deadlock,
+        format!("deadlock at {}: no worker can go on{}{cure}", time(at), whereabouts(statuses)),
+    )
+}
+
+pub(crate) fn time_limit(limit: Nanos, statuses: &[&Status]) -> Error {
+    let what = match limit {
+        Nanos::MAX => "simulated time has run out, after 584 years".to_owned(),
+        _ => format!("the simulated time limit of {} is passed", time(limit)),
+    };
+    Error::new(ErrorKind::TimeLimit, what + &whereabouts(statuses))
+}
+
+fn whereabouts(statuses: &[&Status]) -> String {
     let mut listing = Listing::default();
     let activities = || statuses.iter().map(|status| &status.activity).enumerate();
     for (rank, activity) in activities() {
@@ -64,6 +82,9 @@ pub(crate) fn deadlock(at: Nanos, statuses: &[&Status]) -> Error {
                 let text = format!("returned, with adds to table {table:?} still to send");
                 listing.add(rank, ["has", "have"], text.clone(), text);
             }
+            Activity::Down => {
+                listing.add(rank, ["is", "are"], "down".to_owned(), "down".to_owned())
+            }
             Activity::Returned { .. } => {}
         }
     }
@@ -73,10 +94,7 @@ pub(crate) fn deadlock(at: Nanos, statuses: &[&Status]) -> Error {
             listing.add(rank, ["has", "have"], "returned".to_owned(), text);
         }
     }
-    let cure = cure(statuses).map(|cure| format!("\n{cure}")).unwrap_or_default();
-    let message =
-        format!("deadlock at {}: no worker can go on{}{cure}", time(at), listing.render());
-    Error::new(ErrorKind::Deadlock, message)
+    listing.render()
 }
 
 fn cure(statuses: &[&Status]) -> Option<String> {

@@ -7,6 +7,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::server::Server;
 use crate::collective::Coordinator;
+use crate::observe::ShardTrack;
 use crate::payload::Data;
 use crate::protocol::{Envelope, Route, Rules, ShardId, ToShard, Transport};
 use crate::settings::TableSpec;
@@ -70,19 +71,23 @@ impl Directory {
     }
 
     /// Lets the servers finish their mail and stops them, which frees the transport that they hold.
-    /// Returns the tables, each with the values of its shards.
-    pub fn close(&self) -> Vec<(TableSpec, Vec<Data>)> {
+    /// Returns the tables, each with the values of its shards, and the shards' spans.
+    pub fn close(&self) -> (Vec<(TableSpec, Vec<Data>)>, Vec<ShardTrack>) {
+        let (now, mut tracks) = (self.transport().now(), Vec::new());
         self.coordinator.get().and_then(|coordinator| coordinator.close());
         let mut servers: Vec<_> =
             self.shards.iter().map(|entry| (*entry.key(), entry.value().clone())).collect();
         servers.sort_unstable_by_key(|(id, _)| *id);
         self.shards.clear();
         let tables = servers.chunk_by(|a, b| a.0.table == b.0.table).filter_map(|table| {
-            let shards = table.iter().filter_map(|(_, server)| server.close());
-            let (mut specs, values): (Vec<_>, Vec<_>) = shards.map(Shard::into_values).unzip();
+            let mut shards: Vec<_> =
+                table.iter().filter_map(|(_, server)| server.close()).collect();
+            tracks.extend(shards.iter_mut().filter_map(|shard| shard.track(now)));
+            let (mut specs, values): (Vec<_>, Vec<_>) =
+                shards.into_iter().map(Shard::into_values).unzip();
             // A table that could be allocated only in part was never opened.
             specs.pop().filter(|spec| spec.shard_count() == values.len()).map(|spec| (spec, values))
         });
-        tables.collect()
+        (tables.collect(), tracks)
     }
 }

@@ -18,8 +18,9 @@ pub(super) struct Ending {
 #[derive(Clone, Debug)]
 pub(super) enum Cause {
     Error(Error),
-    /// It is worded once the workers have stopped and said where they stand.
+    /// This and the next are worded once the workers have stopped and said where they stand.
     Deadlock(Nanos),
+    TimeLimit(Nanos),
 }
 
 impl Ending {
@@ -61,16 +62,15 @@ impl Ending {
     }
 
     pub fn result(&self, workers: &[Summary]) -> Result<()> {
-        match self.cause.lock().take() {
-            None => Ok(()),
-            Some(Cause::Error(error)) => Err(error),
-            Some(Cause::Deadlock(at)) => {
-                let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();
-                let error = diagnosis::deadlock(at, &statuses);
-                log(&error);
-                Err(error)
-            }
-        }
+        let statuses = || workers.iter().map(|worker| &worker.status).collect::<Vec<_>>();
+        let error = match self.cause.lock().take() {
+            None => return Ok(()),
+            Some(Cause::Error(error)) => return Err(error),
+            Some(Cause::Deadlock(at)) => diagnosis::deadlock(at, &statuses()),
+            Some(Cause::TimeLimit(limit)) => diagnosis::time_limit(limit, &statuses()),
+        };
+        log(&error);
+        Err(error)
     }
 }
 

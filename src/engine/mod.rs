@@ -15,7 +15,9 @@ use rayon::ThreadPool;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernels::parallel::new_pool;
+use crate::observe::ShardTrack;
 use crate::payload::Data;
+use crate::protocol::Step;
 use crate::settings::TableSpec;
 use crate::worker::Summary;
 
@@ -33,6 +35,8 @@ pub struct Remains {
     pub(crate) workers: Vec<Summary>,
     /// Each table, with the values of its shards in order.
     pub(crate) tables: Vec<(TableSpec, Vec<Data>)>,
+    pub(crate) shards: Vec<ShardTrack>,
+    pub(crate) journal: Vec<Step>,
 }
 
 /// Starts a thread that logs where its parent does.

@@ -13,6 +13,9 @@ pub trait Arithmetic: Number + PartialOrd {
     fn bit_and(self, other: Self) -> Self;
     fn bit_xor(self, other: Self) -> Self;
     fn over(self, count: usize) -> Self;
+    fn is_nan_or_infinite(self) -> bool {
+        false
+    }
 }
 
 macro_rules! binary {
@@ -65,6 +68,9 @@ macro_rules! floats {
             #[inline(always)]
             fn over(self, count: usize) -> Self {
                 self / count as Self
+            }
+            fn is_nan_or_infinite(self) -> bool {
+                !self.is_finite()
             }
         }
     )*};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
 
 use crate::kernels::memory;
-use crate::number::{Dtype, Element, Number, all_numbers, with_dtype};
+use crate::number::{Arithmetic, Dtype, Element, Number, all_numbers, with_dtype};
 
 macro_rules! data {
     ($($name:ident $type:ty),*) => {
@@ -150,6 +150,10 @@ impl Data {
             };
             self.cells().iter().zip(other.cells()).position(differ)
         })
+    }
+
+    pub(crate) fn first_non_finite(&self) -> Option<usize> {
+        with_dtype!(self.dtype(), E => self.cells::<E>().iter().position(|x| x.to_wide().is_nan_or_infinite()))
     }
 
     pub(crate) fn cell_text(&self, index: usize) -> String {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::error::Error;
 use crate::payload::{Data, Gathered, Packet};
-use crate::settings::TableSpec;
+use crate::settings::{Scale, TableSpec};
 
 /// Numbers one worker's calls and delays, in the order in which it made them.
 pub(crate) type CallId = u64;
@@ -136,6 +136,7 @@ pub(crate) struct NewShard {
     pub spec: TableSpec,
     pub workers: usize,
     pub values: Option<Data>,
+    pub keeps_timeline: bool,
 }
 
 #[derive(Debug)]
@@ -263,6 +264,16 @@ impl Query {
 }
 
 impl Part {
+    /// What it counts as. Each part of an `alltoall` is a payload of its own.
+    pub fn scaled_size(&self, scale: Scale) -> u64 {
+        match self {
+            Part::Packets(packets) => {
+                packets.iter().map(|packet| scale.of(packet.size())).fold(0, u64::saturating_add)
+            }
+            _ => scale.of(self.size()),
+        }
+    }
+
     pub fn into_packets(self) -> Vec<Packet> {
         match self {
             Part::Packets(packets) => packets,

@@ -11,5 +11,7 @@ pub(crate) use aggregation::Aggregation;
 pub(crate) use envelope::*;
 pub(crate) use signature::{Detail, Signature, Site, Verb};
 pub(crate) use snapshot::{Clock, Letter, PendingAdd, RowsSnapshot, Saved, WorkerSnapshot};
-pub(crate) use transport::{Job, Movement, Pattern, Port, Route, Rules, Timer, Token, Transport};
+pub(crate) use transport::{
+    Job, Movement, Pattern, Port, Route, Rules, Step, Timer, Token, Transport,
+};
 pub(crate) use world::{World, WorldId};

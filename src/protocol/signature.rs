@@ -164,7 +164,8 @@ impl Signature {
         format!("{text} at {}", self.site)
     }
 
-    fn title(&self) -> String {
+    /// The method, and its table if it has one.
+    pub fn title(&self) -> String {
         let verb = self.verb.name();
         self.table().map_or_else(|| verb.to_owned(), |name| format!("{verb} on table {name:?}"))
     }

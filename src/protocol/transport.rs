@@ -1,6 +1,6 @@
 //! The seam between the actors and an engine.
 
-use super::{CallId, Envelope, ToWorker};
+use super::{CallId, Envelope, Signature, ToWorker};
 use crate::error::Error;
 use crate::settings::Nanos;
 
@@ -39,6 +39,14 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Has the worker's processor spend `cost` and run `job`, then sends it `Worked`.
     fn work(&self, rank: usize, token: Token, cost: Nanos, job: Option<Job>);
+
+    /// Whether something is due that cannot happen until simulated time moves.
+    fn has_later_event(&self) -> bool {
+        false
+    }
+
+    /// Notes a step, in the order of all workers' steps.
+    fn journal(&self, _: Step) {}
 
     /// The worker has returned, and all that it sent has arrived.
     fn retire(&self, rank: usize);
@@ -90,6 +98,15 @@ pub(crate) enum Pattern {
 /// A timer's time, and its place among those of that time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Timer(pub Nanos, pub u64);
+
+/// A call or a delay, as two runs are compared by it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Step {
+    pub rank: usize,
+    pub at: Nanos,
+    pub call: Signature,
+    pub digest: u64,
+}
 
 /// Names a delay. A replay repeats the id, so the life tells a stale end from a fresh one.
 #[derive(Clone, Copy, Debug)]

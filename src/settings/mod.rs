@@ -12,8 +12,8 @@ use std::time::Duration;
 
 pub use crash::Crash;
 pub(crate) use crash::When;
-pub(crate) use network::Distribution;
 pub use network::{AllreduceAlgorithm, Network, Noise};
+pub(crate) use network::{Distribution, Scale};
 pub use table::Consistency;
 pub(crate) use table::TableSpec;
 pub(crate) use updater::Rule;
@@ -52,6 +52,15 @@ pub struct Settings {
     pub(crate) time_between_crashes: Option<Duration>,
     pub(crate) restart_delay: Nanos,
     pub(crate) checkpoint_dir: Option<PathBuf>,
+    pub(crate) scale: Scale,
+    pub(crate) time_limit: Option<Nanos>,
+    pub(crate) checks_finite: bool,
+    pub(crate) timeline: bool,
+    pub(crate) trace: Option<PathBuf>,
+    /// Whether the seed also draws a schedule for `explore`.
+    pub(crate) is_hostile: bool,
+    /// Whether all calls are noted for `check_determinism`.
+    pub(crate) keeps_journal: bool,
 }
 
 impl Settings {
@@ -61,6 +70,7 @@ impl Settings {
             return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
         }
         self.network.check()?;
+        check_factor("payload_scale", self.scale.0)?;
         self.noise.iter().try_for_each(Noise::check)?;
         for &(rank, slowdown) in &self.stragglers {
             self.check_rank("straggler", rank)?;
@@ -75,6 +85,14 @@ impl Settings {
             ));
         }
         Ok(())
+    }
+
+    pub(crate) fn plan(&mut self, crash: Crash) {
+        self.crashes.entry(crash.rank).or_default().push(crash);
+    }
+
+    pub(crate) fn keeps_timeline(&self) -> bool {
+        self.timeline || self.trace.is_some()
     }
 
     pub(crate) fn has_crashes(&self) -> bool {

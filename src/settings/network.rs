@@ -10,12 +10,13 @@ use crate::error::{Error, Result};
 pub struct Network {
     pub(crate) latency: Duration,
     pub(crate) bytes_per_second: f64,
+    pub(crate) jitter: Option<Noise>,
 }
 
 impl Network {
     /// A network on which a lone message of n bytes takes `latency + n / bytes_per_second`.
     pub fn new(latency: Duration, bytes_per_second: f64) -> Self {
-        Self { latency, bytes_per_second }
+        Self { latency, bytes_per_second, jitter: None }
     }
 
     /// No latency and no bandwidth limit.
@@ -28,6 +29,13 @@ impl Network {
         Self::new(Duration::from_micros(25), 1.25e9)
     }
 
+    /// Multiplies the latency of each message and each collective by a draw from `noise`.
+    /// Messages between two ports still keep their order.
+    #[must_use]
+    pub fn jitter(self, noise: Noise) -> Self {
+        Self { jitter: Some(noise), ..self }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let bandwidth = self.bytes_per_second;
         if bandwidth.is_nan() || bandwidth <= 0.0 {
@@ -35,7 +43,7 @@ impl Network {
                 "the network's bandwidth is {bandwidth} bytes a second; it must be above 0"
             )));
         }
-        Ok(())
+        self.jitter.iter().try_for_each(Noise::check)
     }
 }
 
@@ -90,5 +98,33 @@ impl Noise {
             Distribution::Exponential => Ok(()),
             Distribution::LogNormal { sigma } => check_factor("the noise's sigma", sigma),
         }
+    }
+}
+
+/// How many times its size a payload counts as.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scale(pub f64);
+
+impl Scale {
+    /// A payload up to this size is a loss or a counter, which does not grow with the model.
+    const SMALL: usize = 64;
+
+    pub fn of(self, size: usize) -> u64 {
+        self.of_part(size, size)
+    }
+
+    /// What `part` of a payload that is split up counts as.
+    pub fn of_part(self, part: usize, whole: usize) -> u64 {
+        if whole <= Self::SMALL || self.0 == 1.0 {
+            part as u64
+        } else {
+            (part as f64 * self.0).round() as u64
+        }
+    }
+}
+
+impl Default for Scale {
+    fn default() -> Self {
+        Scale(1.0)
     }
 }

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use super::clocks::Clocks;
 use super::store::Store;
 use crate::diagnosis;
+use crate::observe::{ShardTrack, SpanKind, Timeline};
 use crate::payload::Data;
 use crate::protocol::{
     Add, Caller, Envelope, FINISHED, NO_CALL, NewShard, PendingAdd, Port, Read, Route,
     RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard, ToWorker, Transport,
 };
-use crate::settings::{Consistency, TableSpec};
+use crate::settings::{Consistency, Nanos, TableSpec};
 
 /// One contiguous range of a table's rows.
 pub(crate) struct Shard {
@@ -22,12 +23,13 @@ pub(crate) struct Shard {
     rounds: BTreeMap<u64, Vec<Add>>,
     /// Reads by the clock that they need, each list in order of arrival.
     waiting: BTreeMap<u64, Vec<Read>>,
+    timeline: Option<Box<Timeline>>,
 }
 
 impl Shard {
     /// Allocates the shard, if it can be. The envelope tells the coordinator which.
     pub fn create(id: ShardId, new: NewShard) -> (Option<Shard>, Envelope) {
-        let NewShard { spec, workers, values } = new;
+        let NewShard { spec, workers, values, keeps_timeline } = new;
         let store = Store::new(&spec, id.index, values);
         let created = if store.is_some() {
             ToCoordinator::Ready(id.table)
@@ -36,8 +38,38 @@ impl Shard {
         };
         let clocks = if spec.keeps_clocks() { Clocks::new(workers) } else { Clocks::default() };
         let (rounds, waiting) = Default::default();
-        let shard = store.map(|store| Shard { id, spec, store, clocks, rounds, waiting });
+        let timeline = keeps_timeline.then(Box::default);
+        let shard = store.map(|store| Shard { id, spec, store, clocks, rounds, waiting, timeline });
         (shard, Envelope::Coordinator(created))
+    }
+
+    /// Takes out the shard's spans, if it keeps them.
+    pub fn track(&mut self, now: Nanos) -> Option<ShardTrack> {
+        let spans = self.timeline.take()?.into_spans(now);
+        Some(ShardTrack {
+            name: format!("shard {} of table {:?}", self.id.index, self.spec.name),
+            spans,
+        })
+    }
+
+    fn note_arrival(&mut self, message: &ToShard, transport: &dyn Transport) {
+        let Some(timeline) = &mut self.timeline else { return };
+        let (caller, name, site) = match message {
+            ToShard::Add(add) => (add.caller, "add", add.site.to_string()),
+            ToShard::Read(read) => (read.caller, "read", String::new()),
+            _ => return,
+        };
+        timeline.open(
+            caller,
+            transport.now(),
+            SpanKind::Call,
+            format!("{name} from rank {}", caller.rank),
+            site,
+        );
+    }
+
+    fn note_end(&mut self, caller: Caller, transport: &dyn Transport) {
+        self.timeline.iter_mut().for_each(|timeline| timeline.close(caller, transport.now()));
     }
 
     pub fn into_values(self) -> (TableSpec, Data) {
@@ -109,17 +141,19 @@ impl Shard {
         }
     }
 
-    fn answer(&self, read: Read, transport: &dyn Transport) {
+    fn answer(&mut self, read: Read, transport: &dyn Transport) {
         let Read { caller, part, query, answer_bytes, .. } = read;
         let answer = ToWorker::Answer { call: caller.call, part, data: self.store.read(&query) };
+        self.note_end(caller, transport);
         let route = answer_bytes.map_or(Route::Direct, |bytes| self.over_network(bytes));
         transport.post(Envelope::Worker(caller.rank, answer), route);
     }
 
     /// Tells the worker that its add has taken effect.
-    fn acknowledge(&self, add: Add, also_arrival: bool, transport: &dyn Transport) {
+    fn acknowledge(&mut self, add: Add, also_arrival: bool, transport: &dyn Transport) {
         // The worker may want its array back, unshared, as soon as it hears.
         drop(add.delta);
+        self.note_end(add.caller, transport);
         let route = if add.awaited { self.over_network(0) } else { Route::Direct };
         self.receipt(add.caller, (also_arrival, true), route, transport);
     }
@@ -140,6 +174,7 @@ impl Rules for Shard {
     type Message = ToShard;
 
     fn receive(&mut self, message: ToShard, transport: &dyn Transport) {
+        self.note_arrival(&message, transport);
         match message {
             ToShard::Create(_) => unreachable!("the engine creates shards"),
             ToShard::Add(add) => self.add(add, transport),

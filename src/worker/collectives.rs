@@ -44,10 +44,12 @@ impl Worker {
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Part::Data(buffer.lend())).then_fill(move |reply| {
-            buffer.take_back(reply.into_data(), &extent);
-            Ok(())
-        })
+        self.meet(signature, || Part::Data(self.vetted(buffer.lend(), &extent))).then_fill(
+            move |reply| {
+                buffer.take_back(reply.into_data(), &extent);
+                Ok(())
+            },
+        )
     }
 
     /// [`allreduce`](Self::allreduce) for a buffer that must not stay borrowed, such as a bucket of
@@ -63,10 +65,12 @@ impl Worker {
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Part::Data(buffer.lend())).then(move |reply| {
-            buffer.take_back(reply.into_data(), &extent);
-            Ok(buffer)
-        })
+        self.meet(signature, || Part::Data(self.vetted(buffer.lend(), &extent))).then(
+            move |reply| {
+                buffer.take_back(reply.into_data(), &extent);
+                Ok(buffer)
+            },
+        )
     }
 
     /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a crash
@@ -92,7 +96,7 @@ impl Worker {
             Request::MeetAs(
                 self.attendance(),
                 Form::Cells(B::Cell::DTYPE, extent.clone()),
-                buffer.lend(),
+                self.vetted(buffer.lend(), &extent),
             )
         });
         ticket.then_fill(move |reply| {

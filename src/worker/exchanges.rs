@@ -41,7 +41,7 @@ impl Worker {
         if let Err(why) = op.check(E::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Part::Data(Data::from_vec(whole)))
+        self.meet(signature, || Part::Data(self.vetted(Data::from_vec(whole), &[])))
             .then(|reply| Ok(reply.into_data().into_vec()))
     }
 

@@ -14,7 +14,7 @@ use super::call::{Call, Delay, Ticket};
 use super::link::{Attendance, Request};
 use super::state::{State, Wait};
 use crate::error::{Error, panic_message};
-use crate::payload::Form;
+use crate::payload::{Data, Form};
 use crate::protocol::{Detail, Part, Signature, Site, Verb, World};
 use crate::settings::{nanos, share};
 
@@ -136,6 +136,12 @@ impl Worker {
     /// Starts a collective.
     pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Part) -> Ticket {
         self.start(signature, || Request::Meet(self.attendance(), part()))
+    }
+
+    /// Passes on the data of the call being made, after `check_finite` has seen it in this shape.
+    pub(super) fn vetted(&self, data: Data, shape: &[usize]) -> Data {
+        self.state.borrow_mut().check_finite(&data, || Form::Cells(data.dtype(), shape.into()));
+        data
     }
 
     pub(super) fn attendance(&self) -> Attendance {

@@ -141,6 +141,7 @@ impl<'a> WorkerTask<'a> {
                 let mut state = self.state.borrow_mut();
                 state.release_next();
                 state.yield_turn();
+                state.count_spin(0, SELF_WAKES);
             } else if self.bell.has_rung.swap(false, Ordering::AcqRel) {
                 polls += 1;
                 self.poll_trainer();

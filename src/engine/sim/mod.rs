@@ -2,6 +2,7 @@
 
 mod costs;
 mod network;
+mod profile;
 mod random;
 mod schedule;
 mod simulator;
@@ -9,6 +10,7 @@ mod simulator;
 use std::sync::{Arc, Weak};
 use std::thread;
 
+pub(crate) use self::profile::Profile;
 use self::simulator::Simulator;
 use super::directory::mailboxes;
 use super::{Remains, crew, join, spawn};
@@ -31,6 +33,7 @@ pub(crate) fn run_here(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result
         Arc::new_cyclic(|sim: &Weak<Simulator>| Simulator::new(settings, inlets, sim.clone()));
     sim.directory.start(coordinator);
     let workers = crew::run(0, mailboxes, settings, sim.clone(), trainer, |crew| sim.drive(crew));
-    let tables = sim.directory.close();
-    Ok(Remains { result: sim.ending.result(&workers), workers, tables })
+    let journal = std::mem::take(&mut *sim.journal.lock());
+    let (tables, shards) = sim.directory.close();
+    Ok(Remains { result: sim.ending.result(&workers), workers, tables, shards, journal })
 }

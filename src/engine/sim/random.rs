@@ -14,6 +14,8 @@ use crate::settings::{Distribution, Noise};
 pub(super) enum Purpose {
     Noise,
     Crashes,
+    Jitter,
+    Profile,
 }
 
 pub(super) struct Random(ChaCha8Rng);
@@ -28,6 +30,19 @@ impl Random {
     /// Uniform between 0 and 1, both excluded.
     pub fn uniform(&mut self) -> f64 {
         ((self.0.next_u64() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.uniform() < probability
+    }
+
+    pub fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
+        choices[(self.uniform() * N as f64) as usize % N]
+    }
+
+    /// From 1 to `most`, with each order of magnitude as likely as any other.
+    pub fn log_uniform(&mut self, most: f64) -> f64 {
+        libm::pow(most, self.uniform())
     }
 
     /// With mean 1.

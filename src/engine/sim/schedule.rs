@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
 use super::network::{Flight, Ports};
+use super::profile::Profile;
 use super::random::{Purpose, Random};
 use crate::engine::agenda::Agenda;
 use crate::protocol::{Envelope, Movement, Port, Route, Timer, ToWorker, Token};
@@ -36,6 +37,9 @@ pub(super) struct Schedule {
     processors: Vec<Processor>,
     noise: Random,
     crashes: Random,
+    profile: Option<Profile>,
+    /// The mean life of one worker under random crashes.
+    mean_life: Option<f64>,
 }
 
 #[derive(Clone)]
@@ -53,8 +57,17 @@ impl Schedule {
         for &(rank, slowdown) in &settings.stragglers {
             processors[rank].slowdown = slowdown;
         }
+        let profile = settings.is_hostile.then(|| Profile::draw(settings));
+        // Each worker fails on its own, at its share of the whole job's rate.
+        let mean_life = settings.time_between_crashes.map(|time| {
+            nanos(time) as f64
+                * settings.workers as f64
+                * profile.as_ref().map_or(1.0, Profile::stretch)
+        });
         Schedule {
             settings: settings.clone(),
+            profile,
+            mean_life,
             now: 0,
             due: VecDeque::new(),
             later: Agenda::default(),
@@ -101,13 +114,21 @@ impl Schedule {
     }
 
     pub fn depart(&mut self, envelope: Envelope, flight: Flight) {
-        let arrival = self.ports.depart(flight, self.now);
+        let arrival = self.ports.depart(flight, self.now, self.profile.as_mut());
         self.plan(arrival, Event::Arrival(envelope));
     }
 
     pub fn conclude(&mut self, movement: Movement, replies: Vec<(usize, ToWorker)>) {
         let end = self.ports.hold(replies.iter().map(|reply| reply.0), movement, self.now);
-        self.plan(end, Event::Conclusion(replies));
+        if self.profile.is_none() {
+            self.plan(end, Event::Conclusion(replies));
+            return;
+        }
+        for (rank, reply) in replies {
+            let late =
+                self.profile.as_mut().map_or(0, |profile| self.ports.lateness(rank, profile));
+            self.plan(end.saturating_add(late), Event::Arrival(Envelope::Worker(rank, reply)));
+        }
     }
 
     /// A timer for this very instant fires only after all else that the instant holds.
@@ -123,10 +144,12 @@ impl Schedule {
         self.later.cancel(timer).or_else(|| self.fuses.cancel(timer));
     }
 
-    /// Each worker fails on its own, at its share of the whole job's rate.
     pub fn time_to_crash(&mut self) -> Option<Nanos> {
-        let mean = nanos(self.settings.time_between_crashes?) as f64 * self.settings.workers as f64;
-        Some((mean * self.crashes.exponential()).ceil() as Nanos)
+        Some((self.mean_life? * self.crashes.exponential()).ceil() as Nanos)
+    }
+
+    pub fn has_later_event(&self) -> bool {
+        self.later.next_time().is_some()
     }
 
     pub fn halt(&mut self, rank: usize) {
@@ -137,7 +160,9 @@ impl Schedule {
 
     pub fn work(&mut self, rank: usize, token: Token, cost: Nanos, job: Option<JobEnd>) {
         let processor = &mut self.processors[rank];
-        let factor = processor.slowdown * self.noise.factor(self.settings.noise.as_ref());
+        let hostility = self.profile.as_mut().map_or(1.0, |profile| profile.slowdown(rank));
+        let factor =
+            processor.slowdown * hostility * self.noise.factor(self.settings.noise.as_ref());
         let cost = if factor == 1.0 { cost } else { (cost as f64 * factor).round() as Nanos };
         processor.free_at = processor.free_at.max(self.now).saturating_add(cost);
         let end = processor.free_at;

@@ -12,14 +12,18 @@ use crate::engine::crew::Crew;
 use crate::engine::directory::{Directory, Dispatch};
 use crate::engine::ending::{Cause, Ending};
 use crate::engine::server::Server;
-use crate::error::{Error, ErrorKind};
-use crate::protocol::{Envelope, Job, Movement, Route, Rules, Timer, ToWorker, Token, Transport};
+use crate::error::Error;
+use crate::protocol::{
+    Envelope, Job, Movement, Route, Rules, Step, Timer, ToWorker, Token, Transport,
+};
 use crate::settings::{Nanos, Settings};
 use crate::worker::Inlet;
 
 pub(super) struct Simulator {
     pub directory: Directory,
     pub ending: Ending,
+    pub journal: Mutex<Vec<Step>>,
+    time_limit: Nanos,
     /// A copy of the schedule's time, which can be read without its lock.
     now: AtomicU64,
     schedule: Mutex<Schedule>,
@@ -42,6 +46,8 @@ impl Simulator {
         Simulator {
             directory: Directory::new(workers, transport),
             ending: Ending::new(settings.workers),
+            journal: Mutex::default(),
+            time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
             now: AtomicU64::new(0),
             schedule: Mutex::new(Schedule::new(settings)),
         }
@@ -71,11 +77,9 @@ impl Simulator {
             }
             return false;
         };
-        self.now.store(now, Ordering::Relaxed);
-        if now == Nanos::MAX && !self.ending.all_retired() {
-            let message =
-                "simulated time has run out, after 584 years; look for a huge sleep, cost or size";
-            self.fail(Error::new(ErrorKind::TimeLimit, message));
+        self.now.store(now.min(self.time_limit), Ordering::Relaxed);
+        if (now > self.time_limit || now == Nanos::MAX) && !self.ending.all_retired() {
+            self.ending.fail(Cause::TimeLimit(self.time_limit));
         }
         true
     }
@@ -153,6 +157,14 @@ impl Transport for Simulator {
             end
         });
         self.schedule.lock().work(rank, token, cost, job);
+    }
+
+    fn has_later_event(&self) -> bool {
+        self.schedule.lock().has_later_event()
+    }
+
+    fn journal(&self, step: Step) {
+        self.journal.lock().push(step);
     }
 
     fn retire(&self, _: usize) {

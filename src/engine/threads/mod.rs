@@ -41,6 +41,12 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Rema
         host.keep_time(|| host.end(Cause::Deadlock(host.now())));
         crews.into_iter().flat_map(join).collect()
     });
-    let tables = host.directory.close();
-    Ok(Remains { result: host.ending.result(&workers), workers, tables })
+    let (tables, shards) = host.directory.close();
+    Ok(Remains {
+        result: host.ending.result(&workers),
+        workers,
+        tables,
+        shards,
+        journal: Vec::new(),
+    })
 }

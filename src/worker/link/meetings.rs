@@ -49,7 +49,7 @@ impl Meetings {
             // Neither a buffer that a broadcast is to fill nor a table's starting value is traffic.
             Detail::Root(root) if root != attendance.rank => {}
             Detail::Settings(_) => {}
-            _ => wire.count_sent(part.size() as u64),
+            _ => wire.count_sent(part.scaled_size(wire.scale)),
         }
         let work = part.size().saturating_mul(attendance.size);
         let join =

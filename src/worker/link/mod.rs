@@ -4,76 +4,28 @@
 mod inbox;
 mod lanes;
 mod meetings;
+mod request;
 mod tables;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
 use self::inbox::Inbox;
 pub(super) use self::inbox::Receive;
 use self::lanes::Lanes;
 use self::meetings::Meetings;
+pub(super) use self::request::{Ask, Attendance, Change, Parts, Request, TableRequest};
 use self::tables::Tables;
 use crate::diagnosis::Note;
-use crate::payload::{Data, Form};
+use crate::payload::Data;
 use crate::protocol::{
-    CallId, Caller, Delta, Envelope, Letter, MeetingId, Part, Port, Query, Reply, Route, Signature,
-    Site, ToCoordinator, ToWorker, Transport, WorkerSnapshot,
+    CallId, Caller, Envelope, Letter, MeetingId, Part, Port, Reply, Route, Signature,
+    ToCoordinator, ToWorker, Transport, WorkerSnapshot,
 };
-use crate::settings::{Nanos, TableSpec};
-
-/// What a call asks for, with its data.
-pub(super) enum Request {
-    Meet(Attendance, Part),
-    /// With data whose form is known only now.
-    MeetAs(Attendance, Form, Data),
-    Split(Attendance, usize),
-    /// With the initial value, on rank 0.
-    Open(Attendance, Arc<TableSpec>, Option<Data>),
-    Table(usize, TableRequest),
-    /// To a rank of the whole run.
-    Send(usize, Box<Letter>),
-    /// With its deadline.
-    Receive(Receive, Option<Nanos>),
-    /// It needs nobody.
-    Answered(Reply),
-}
-
-/// A worker's place in the world that it meets in.
-#[derive(Clone, Copy)]
-pub(super) struct Attendance {
-    pub rank: usize,
-    pub size: usize,
-}
-
-pub(super) enum TableRequest {
-    Add(Change),
-    Read(Parts<Ask>),
-    Peek(Parts<Ask>),
-    Flush,
-    Finish,
-}
-
-/// One item for each shard concerned, in rising order of shards.
-pub(super) type Parts<T> = SmallVec<[(usize, T); 1]>;
-
-/// An add, split over the shards that own its rows.
-pub(super) struct Change {
-    pub parts: Parts<Delta>,
-    pub rate: f64,
-    pub site: Site,
-    pub awaited: bool,
-}
-
-/// One shard's part of a read.
-pub(super) struct Ask {
-    pub query: Query,
-    pub answer_size: usize,
-    pub work: usize,
-}
+use crate::settings::Scale;
 
 pub(super) struct Link {
     pub wire: Wire,
@@ -88,6 +40,7 @@ pub(super) struct Link {
 /// The two ends that the link's parts write to: the transport, and the trainer's replies.
 pub(super) struct Wire {
     pub rank: usize,
+    scale: Scale,
     pub transport: Arc<dyn Transport>,
     /// Calls that have ended, in the order in which they did.
     pub ended: VecDeque<(CallId, Reply)>,
@@ -122,9 +75,15 @@ impl Wire {
 }
 
 impl Link {
-    pub fn new(rank: usize, transport: Arc<dyn Transport>) -> Link {
-        let wire =
-            Wire { rank, transport, ended: VecDeque::new(), bytes_sent: 0, bytes_received: 0 };
+    pub fn new(rank: usize, scale: Scale, transport: Arc<dyn Transport>) -> Link {
+        let wire = Wire {
+            rank,
+            scale,
+            transport,
+            ended: VecDeque::new(),
+            bytes_sent: 0,
+            bytes_received: 0,
+        };
         let (tables, meetings, inbox, lanes, receivers) = Default::default();
         Link { wire, tables, meetings, inbox, lanes, receivers }
     }
@@ -156,16 +115,10 @@ impl Link {
                     *receivers.entry(to).or_insert_with(|| lanes.add_lane()),
                     letter.packet.size(),
                 );
-                wire.count_sent(size as u64);
+                let bytes = wire.scale.of(size);
+                wire.count_sent(bytes);
                 let envelope = Envelope::Worker(to, ToWorker::Letter(wire.caller(call), letter));
-                lanes.write(
-                    lane,
-                    call,
-                    smallvec![(envelope, size as u64)],
-                    Some(size),
-                    false,
-                    wire,
-                );
+                lanes.write(lane, call, smallvec![(envelope, bytes)], Some(size), false, wire);
                 return Note::None;
             }
             Request::Receive(receive, _) => {
@@ -197,7 +150,7 @@ impl Link {
     /// The message that a receive holds.
     pub fn take_letter(&mut self, call: CallId) -> Reply {
         let letter = self.inbox.take(call).expect("the receive holds a message");
-        self.wire.count_received(letter.packet.size() as u64);
+        self.wire.count_received(self.wire.scale.of(letter.packet.size()));
         Reply::Letter(Box::new(letter))
     }
 

@@ -193,9 +193,9 @@ impl Opened {
         }
         let (size, clock) = (parts.iter().map(|part| part.1.size()).sum(), self.clock.adds);
         self.clock.adds += 1;
-        wire.count_sent(size as u64);
+        wire.count_sent(wire.scale.of(size));
         let envelopes = self.address(parts, caller.rank, |_, delta| {
-            let bytes = delta.size() as u64;
+            let bytes = wire.scale.of_part(delta.size(), size);
             let work = match delta {
                 Delta::EveryRow(_) | Delta::EveryColumn(_) => {
                     self.spec.rows_of(0).len() * self.spec.row_size()
@@ -220,11 +220,14 @@ impl Opened {
     ) -> Note {
         let asked: usize = asks.iter().map(|ask| ask.1.query.size()).sum();
         let answered: usize = asks.iter().map(|ask| ask.1.answer_size).sum();
-        wire.count_sent(asked as u64);
-        lanes.expect_answers(caller.call, asks.len(), answered as u64);
+        wire.count_sent(wire.scale.of(asked));
+        lanes.expect_answers(caller.call, asks.len(), wire.scale.of(answered));
         let envelopes =
             self.address(asks, caller.rank, |part, Ask { query, answer_size, work }| {
-                let (bytes, answer_bytes) = (query.size() as u64, Some(answer_size as u64));
+                let (bytes, answer_bytes) = (
+                    wire.scale.of_part(query.size(), asked),
+                    Some(wire.scale.of_part(answer_size, answered)),
+                );
                 (ToShard::Read(Read { caller, part, needs, query, answer_bytes, work }), bytes)
             });
         lanes.post(self.lane, envelopes, wire);

@@ -5,6 +5,7 @@ use std::task::{Poll, Waker};
 use super::State;
 use super::log::{Event, Fate};
 use crate::error::{Error, ErrorKind};
+use crate::observe::Timeline;
 use crate::protocol::{CallId, Envelope, Job, NO_CALL, Reply, Signature, ToWorker, Token, Verb};
 use crate::settings::Nanos;
 use crate::worker::link::Request;
@@ -31,6 +32,7 @@ impl State {
             return (NO_CALL, false);
         }
         if is_logged && let Some(replayed) = self.replay_call(&signature) {
+            self.note_start(replayed.0);
             return replayed;
         }
         (self.open_slot(signature, is_logged), true)
@@ -80,10 +82,15 @@ impl State {
 
     fn open_slot(&mut self, signature: Signature, is_logged: bool) -> CallId {
         self.next_id += 1;
+        let is_call = signature.verb.is_call();
         if let Some(log) = self.log.as_mut().filter(|_| is_logged) {
             log.start(self.next_id, &signature);
         }
         self.slots.open(self.next_id, signature);
+        if is_call {
+            self.note_start(self.next_id);
+            self.count_spin(1, 0);
+        }
         self.next_id
     }
 
@@ -97,8 +104,9 @@ impl State {
     }
 
     pub(super) fn send_request(&mut self, id: CallId, request: Request, is_being_made: bool) {
-        let Some(slot) = self.slots.get(id) else { return };
+        self.journal(id, || request.digest());
         let deadline = if let Request::Receive(_, deadline) = request { deadline } else { None };
+        let Some(slot) = self.slots.get(id) else { return };
         slot.note = self.link.submit(id, &mut slot.signature, request);
         if let Some(entry) = self.log.as_mut().and_then(|log| log.entry(id)) {
             entry.note = slot.note;
@@ -131,8 +139,12 @@ impl State {
             }
             None => (self.open_slot(signature, true), false),
         };
+        let (Wait::Work(length, _) | Wait::Sleep(length)) = wait;
+        self.journal(call, || length);
+        self.count_spin(0, 1);
         match wait {
             Wait::Work(cost, job) => {
+                self.note_start(call);
                 self.costs.insert(call, site);
                 self.transport().work(self.rank(), Token { call, life }, cost, job);
             }
@@ -161,6 +173,7 @@ impl State {
         let Some(site) = (life == self.life).then(|| self.costs.remove(&call)).flatten() else {
             return;
         };
+        self.note(call, Timeline::close);
         match panic {
             None => self.hand_over(call, Reply::Done, false),
             Some(message) => self.fail(Error::new(
@@ -228,6 +241,9 @@ impl State {
             return Poll::Pending;
         };
         let signature = self.slots.close(id).expect("the slot was just found").signature;
+        if signature.verb.is_call() {
+            self.note(id, Timeline::close);
+        }
         let reply = if let Reply::Held = reply { self.link.take_letter(id) } else { reply };
         if let Some(log) = &mut self.log {
             log.seen(id);
@@ -262,6 +278,9 @@ impl State {
         };
         if let Some(timer) = slot.timer {
             self.transport().cancel(timer);
+        }
+        if slot.signature.verb.is_call() {
+            self.note(id, Timeline::close);
         }
         if slot.signature.verb.receives() {
             self.link.cancel_receive(id);

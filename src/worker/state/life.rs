@@ -1,11 +1,11 @@
 //! A worker from its trainer's first poll to the end of the run.
 
 use super::State;
-use crate::diagnosis::{self, Activity, Status, Strayed};
+use crate::diagnosis::{Activity, Status, Strayed};
 use crate::error::{Error, ErrorKind, Result};
-use crate::observe::{Series, WorkerStats};
+use crate::observe::{Series, Span, WorkerStats};
 use crate::protocol::Letter;
-use crate::settings::Nanos;
+use crate::settings::{Crash, Nanos};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
@@ -25,8 +25,11 @@ pub(crate) struct Summary {
     pub series: Series,
     /// When it retired.
     pub end: Nanos,
-    /// The complaint about a planned crash that never fired.
-    pub unfired: Option<Error>,
+    pub spans: Vec<Span>,
+    /// The calls of its first life.
+    pub calls: u64,
+    /// Its planned crashes that never fired.
+    pub unfired: Vec<Crash>,
 }
 
 impl State {
@@ -107,10 +110,10 @@ impl State {
     }
 
     fn activity(&self) -> Activity {
+        let awaited = self.slots.awaited();
         match (self.phase, self.link.blocked_table()) {
-            (Phase::Running, _) if self.slots.awaits_a_call() => {
-                Activity::Waiting(self.slots.awaited_calls())
-            }
+            (Phase::Down, _) => Activity::Down,
+            (Phase::Running, _) if !awaited.is_empty() => Activity::Waiting(awaited),
             (Phase::Running, _) => Activity::Outside(self.last_call.clone()),
             (_, Some(table)) => Activity::Draining(table),
             (_, None) => Activity::Returned { collectives: self.link.meetings.joined() },
@@ -118,6 +121,7 @@ impl State {
     }
 
     pub fn summary(&mut self) -> Summary {
+        self.account(false);
         let wire = &self.link.wire;
         let (bytes_sent, bytes_received) = (wire.bytes_sent, wire.bytes_received);
         let describe = |letter: &Letter| {
@@ -126,11 +130,12 @@ impl State {
         let letters = || self.link.inbox.letters();
         let unreceived = letters().next().map(|oldest| (letters().count(), describe(oldest)));
         Summary {
-            unfired: self
-                .crashes
-                .pending()
-                .first()
-                .map(|crash| diagnosis::never_fired(crash, self.crashes.calls())),
+            spans: self
+                .timeline
+                .take()
+                .map_or_else(Vec::new, |timeline| timeline.into_spans(self.meter.counted_until())),
+            calls: self.crashes.calls(),
+            unfired: self.crashes.pending().to_vec(),
             status: Status {
                 activity: self.activity(),
                 clocks: self.link.tables.clocks(),

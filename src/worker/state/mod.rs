@@ -7,6 +7,7 @@ mod log;
 mod recovery;
 mod replay;
 mod slots;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,9 +21,10 @@ pub(crate) use self::life::Summary;
 use self::log::Log;
 use self::recovery::Recovery;
 use self::slots::Slots;
+use self::watch::Spin;
 use super::link::{Link, Request};
 use crate::error::Error;
-use crate::observe::{Meter, Point, Recorder};
+use crate::observe::{Meter, Point, Recorder, Timeline};
 use crate::protocol::{
     CallId, Envelope, NO_CALL, Route, Signature, Site, ToWorker, Transport, Verb, WorldId,
 };
@@ -59,13 +61,15 @@ pub(super) struct State {
 
     meter: Meter,
     recorder: Recorder,
+    timeline: Option<Box<Timeline>>,
+    spin: Spin,
 }
 
 impl State {
     pub fn new(rank: usize, settings: &Arc<Settings>, transport: Arc<dyn Transport>) -> State {
         let mut state = State {
             settings: settings.clone(),
-            link: Link::new(rank, transport),
+            link: Link::new(rank, settings.scale, transport),
             slots: Slots::default(),
             next_id: NO_CALL,
             costs: FxHashMap::default(),
@@ -84,6 +88,8 @@ impl State {
             held_receives: Vec::new(),
             meter: Meter::default(),
             recorder: Recorder::default(),
+            timeline: settings.keeps_timeline().then(Box::default),
+            spin: Spin::default(),
         };
         state.begin_life();
         state

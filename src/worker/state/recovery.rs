@@ -7,7 +7,8 @@ use super::State;
 use super::life::Phase;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind};
-use crate::protocol::{Envelope, Reply, Saved, Signature, Timer, ToWorker, Verb};
+use crate::observe::{SpanKind, Timeline};
+use crate::protocol::{Envelope, NO_CALL, Reply, Saved, Signature, Timer, ToWorker, Verb};
 use crate::settings::Nanos;
 
 /// Restarts without a new checkpoint, after which the run would probably never end.
@@ -95,6 +96,7 @@ impl State {
         if self.log.is_none() {
             return;
         }
+        self.note(NO_CALL, Timeline::close);
         let born = if self.life == 0 { 0 } else { self.account(false) };
         let (rank, transport) = (self.rank(), self.transport());
         let planned = self.crashes.next_time(born).map(|at| (at, true));
@@ -130,6 +132,10 @@ impl State {
         transport.halt(rank);
         let restart = Envelope::Worker(rank, ToWorker::Restart);
         transport.set_timer(now.saturating_add(self.settings.restart_delay), restart);
+        self.note(NO_CALL, |timeline, worker, now| {
+            timeline.close_all(now);
+            timeline.open(worker, now, SpanKind::Down, "down".to_owned(), String::new());
+        });
         self.costs.clear();
         self.held_receives.clear();
         self.link.inbox.cancel_all();

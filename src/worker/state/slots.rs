@@ -105,17 +105,14 @@ impl Slots {
         self.calls > 0
     }
 
-    fn awaited(&self) -> impl Iterator<Item = (&CallId, &Slot)> {
-        self.slots.iter().filter(|(_, slot)| slot.waker.is_some() && slot.signature.verb.is_call())
-    }
-
     pub fn awaits_a_call(&self) -> bool {
-        self.awaited().next().is_some()
+        self.slots.values().any(|slot| slot.waker.is_some() && slot.signature.verb.is_call())
     }
 
-    /// The calls that the trainer awaits, oldest first.
-    pub fn awaited_calls(&self) -> Vec<(Signature, Note)> {
-        let mut calls: Vec<_> = self.awaited().collect();
+    /// The calls and delays that the trainer awaits, oldest first.
+    pub fn awaited(&self) -> Vec<(Signature, Note)> {
+        let mut calls: Vec<_> =
+            self.slots.iter().filter(|(_, slot)| slot.waker.is_some()).collect();
         calls.sort_unstable_by_key(|call| call.0);
         calls.into_iter().map(|(_, slot)| (slot.signature.clone(), slot.note)).collect()
     }

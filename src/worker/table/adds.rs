@@ -52,7 +52,7 @@ impl<E: Number> Table<E> {
         let shape = if along == Axis(0) { (1, vector.len()) } else { (vector.len(), 1) };
         let checked = check_replicated(self.shape(), vector.len(), along);
         self.send_add(self.signature(Verb::AddReplicated, Some(shape)), checked, || {
-            let vector = Data::from_array(vector.into_shared());
+            let vector = self.worker.vetted(Data::from_array(vector.into_shared()), &[]);
             split::every_shard(&self.spec, |rows| match along {
                 Axis(0) => Delta::EveryRow(vector.clone()),
                 _ => Delta::EveryColumn(vector.slice(rows)),
@@ -100,9 +100,10 @@ impl<E: Number> Table<E> {
                 check_shape("the delta", shape, expected, "a row of the table for each row id")
             }),
         };
+        let data = || self.worker.vetted(delta.into_data(), &[shape.0, shape.1]);
         self.send_add(signature, checked, || match rows {
-            None => split::whole_delta(&self.spec, delta.into_data()),
-            Some(rows) => split::row_delta(&self.spec, rows, delta.into_data()),
+            None => split::whole_delta(&self.spec, data()),
+            Some(rows) => split::row_delta(&self.spec, rows, data()),
         })
     }
 

@@ -89,8 +89,13 @@ impl<E: Number> TableBuilder<E> {
             return self.worker.refuse(signature, error);
         }
         let TableBuilder { worker, init, element, .. } = self;
-        let ticket =
-            worker.start(signature, || Request::Open(worker.attendance(), spec.clone(), init));
+        let ticket = worker.start(signature, || {
+            Request::Open(
+                worker.attendance(),
+                spec.clone(),
+                init.map(|init| worker.vetted(init, &[spec.rows, spec.columns])),
+            )
+        });
         ticket.then(move |reply| match reply {
             Reply::Table(index) => Ok(Table { worker, index, spec, rate: None, element }),
             other => unreachable!("open is answered with a table, not {other:?}"),

@@ -1,0 +1,93 @@
+//! `explore`: the same trainer under many hostile schedules.
+
+use std::env;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::Explored;
+use crate::cluster::{Cluster, Run, Sim};
+use crate::engine::sim::Profile;
+use crate::error::{Error, ErrorKind, Result, panic_message};
+use crate::settings::Settings;
+use crate::worker::Worker;
+
+const SEED_VARIABLE: &str = "TRAINYARD_SEED";
+
+impl Cluster<Sim> {
+    /// Runs `trainer` under so many hostile `schedules`, on all cores, and has `check` look at each
+    /// run. `check` may assert, or return an error.
+    ///
+    /// The seeds go up from the cluster's own. Each draws its own late messages, slow workers and
+    /// pauses, so that rare orders come up. With `TRAINYARD_SEED` set in the environment, that seed
+    /// alone is run. With [`trace_to`](Self::trace_to), the failing run is traced, or else the first.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, ndarray::array};
+    ///
+    /// let racy = async |w: trainyard::Worker| {
+    ///     let count = w.table::<u32>("count", (1, 1)).open().await?;
+    ///     count.add(array![[1]]).await?;
+    ///     // A barrier is missing here.
+    ///     Ok(count.get().await?[[0, 0]])
+    /// };
+    /// let cluster = Cluster::simulated(4);
+    /// assert_eq!(cluster.run(racy)?.outputs(), [4; 4]);
+    /// let found = cluster.explore(100, racy, |run| Ok(assert_eq!(run.outputs(), [4; 4])));
+    /// assert!(found.unwrap_err().to_string().contains("TRAINYARD_SEED="));
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// The failure of the lowest seed, with what that schedule did and the line that repeats it.
+    /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if a planned crash fires in no run.
+    pub fn explore<T, F>(
+        &self,
+        schedules: u64,
+        trainer: F,
+        check: impl Fn(&Run<T>) -> Result<()> + Sync,
+    ) -> Result<Explored>
+    where
+        F: AsyncFn(Worker) -> Result<T> + Sync,
+        T: Send,
+    {
+        let base = self.searched("explore")?;
+        if schedules == 0 {
+            return Err(Error::invalid(
+                "explore was asked for no schedules, so it would test nothing",
+            ));
+        }
+        let chosen = chosen_seed()?;
+        let (first, count) = chosen.map_or((base.seed, schedules), |seed| (seed, 1));
+        let variant =
+            |index| Settings { seed: first.wrapping_add(index), is_hostile: true, ..base.clone() };
+        let judge = |run: &Run<T>| {
+            catch_unwind(AssertUnwindSafe(|| check(run))).unwrap_or_else(|panic| {
+                Err(Error::new(
+                    ErrorKind::Panic,
+                    format!("the check failed: {}", panic_message(&*panic)),
+                ))
+            })
+        };
+        let searched = self.search((count, &variant), &trainer, judge, |index, error| {
+            explain(&variant(index), error)
+        })?;
+        // A planned crash need not fire under the one seed that is being looked into.
+        if chosen.is_some() { Ok(Explored { runs: 1 }) } else { searched.finish() }
+    }
+}
+
+fn chosen_seed() -> Result<Option<u64>> {
+    let text = env::var_os(SEED_VARIABLE).unwrap_or_default();
+    match text.to_string_lossy().trim() {
+        "" => Ok(None),
+        text => text.parse().map(Some).map_err(|_| {
+            Error::invalid(format!("{SEED_VARIABLE} is {text:?}; it must be a whole number"))
+        }),
+    }
+}
+
+fn explain(settings: &Settings, error: Error) -> Error {
+    let (seed, schedule) = (settings.seed, Profile::draw(settings).describe().join("\n  "));
+    error.reworded(|cause| {
+        format!("{cause}\nThis happened under the schedule of seed {seed}, in which\n  {schedule}\nTo run that schedule alone, set\n{SEED_VARIABLE}={seed}")
+    })
+}

@@ -1,0 +1,84 @@
+//! One run of a trainer, with all that it leaves, whether it succeeds or not.
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+
+use super::Run;
+use crate::diagnosis;
+use crate::engine::Remains;
+use crate::error::Result;
+use crate::observe::{Recorder, TraceFile};
+use crate::protocol::Step;
+use crate::settings::{Crash, Settings};
+use crate::worker::{Trainer, Worker};
+
+pub(super) struct Trial<T> {
+    pub run: Result<Run<T>>,
+    /// The calls that each worker made in its first life.
+    pub calls: Vec<u64>,
+    /// The planned crashes that did not fire.
+    pub unfired: Vec<Crash>,
+    pub journal: Vec<Step>,
+}
+
+impl<T: Send> Trial<T> {
+    /// Hides the trainer's types from `launch`, and gathers what the workers return.
+    /// Fails only if the run cannot start.
+    pub fn run(
+        settings: &Settings,
+        trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
+        launch: impl FnOnce(Trainer<'_>) -> Result<Remains>,
+    ) -> Result<Self> {
+        settings.check()?;
+        let trace = settings.trace.as_deref().map(TraceFile::open).transpose()?;
+        let outputs: Vec<_> = (0..settings.workers).map(|_| Mutex::new(None)).collect();
+        let remains = launch(&|worker: Worker| {
+            let output = &outputs[worker.rank()];
+            async move {
+                let value = trainer(worker).await?;
+                *output.lock() = Some(value);
+                Ok(())
+            }
+            .boxed_local()
+        })?;
+        let Trial { run, calls, unfired, journal } = conclude(remains, trace);
+        let outputs = outputs.into_iter().filter_map(Mutex::into_inner);
+        Ok(Trial {
+            run: run.map(|run| run.with_outputs(outputs.collect())),
+            calls,
+            unfired,
+            journal,
+        })
+    }
+
+    /// The run, unless it missed a planned crash.
+    pub fn into_run(self) -> Result<Run<T>> {
+        let run = self.run?;
+        self.unfired
+            .first()
+            .map_or(Ok(run), |crash| Err(diagnosis::never_fired(crash, self.calls[crash.rank])))
+    }
+}
+
+fn conclude(remains: Remains, trace: Option<TraceFile>) -> Trial<()> {
+    let Remains { result, mut workers, tables, shards, journal } = remains;
+    let series =
+        Recorder::merge(workers.iter_mut().map(|worker| std::mem::take(&mut worker.series)));
+    let spans = || workers.iter().map(|worker| &worker.spans[..]).collect::<Vec<_>>();
+    let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &series));
+    match (&result, &traced) {
+        (Ok(()), _) => {
+            let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();
+            diagnosis::unreceived(&statuses)
+                .inspect(|warning| tracing::warn!(target: "trainyard", "{warning}"));
+        }
+        (Err(_), Err(also)) => tracing::warn!(target: "trainyard", "{also}"),
+        (Err(_), Ok(())) => {}
+    }
+    Trial {
+        calls: workers.iter().map(|worker| worker.calls).collect(),
+        unfired: workers.iter().flat_map(|worker| worker.unfired.clone()).collect(),
+        run: result.and(traced).map(|()| Run::new(workers, tables, series)),
+        journal,
+    }
+}

@@ -1,0 +1,79 @@
+//! The wording of two runs that should be the same, and are not.
+
+use super::divergence::element;
+use super::time;
+use crate::error::{Error, ErrorKind, Result};
+use crate::payload::{Data, Form};
+use crate::protocol::Step;
+use crate::settings::{Crash, TableSpec};
+
+/// Characters shown before and after the place where two texts part.
+const CONTEXT: usize = 40;
+
+pub(crate) fn after_crash(crash: &Crash, error: Error) -> Error {
+    error.reworded(|cause| {
+        format!("{cause}\nTo run it again with this crash, add .crash({crash:?}) to the cluster.")
+    })
+}
+
+/// `texts` show `what` without the crash and with it.
+pub(crate) fn runs_differ(what: &str, texts: [String; 2]) -> Error {
+    let same = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
+    let [before, after] = texts.map(|text| {
+        let skipped = same.saturating_sub(CONTEXT);
+        let mut rest = text.chars().skip(skipped);
+        let shown: String = rest.by_ref().take(2 * CONTEXT).collect();
+        let dots = |is_cut| if is_cut { "..." } else { "" };
+        format!("{}{shown}{}", dots(skipped > 0), dots(rest.next().is_some()))
+    });
+    let message = format!(
+        "a crash changes {what}\n  without it  {before}\n  with it     {after}\nLook for state that lasts from round to \
+         round and is not in the checkpoint, such as an optimiser's, a counter or a random generator."
+    );
+    Error::new(ErrorKind::Diverged, message)
+}
+
+/// Each table comes with the values of its shards.
+pub(crate) fn compare_tables(
+    expected: &[(TableSpec, Vec<Data>)],
+    found: &[(TableSpec, Vec<Data>)],
+) -> Result<()> {
+    if !expected.iter().map(|table| &table.0).eq(found.iter().map(|table| &table.0)) {
+        let list = |tables: &[(TableSpec, _)]| {
+            tables.iter().map(|(spec, _)| format!("{:?} ({spec}) ", spec.name)).collect()
+        };
+        return Err(runs_differ("which tables there are", [list(expected), list(found)]));
+    }
+    for ((spec, expected), (_, found)) in expected.iter().zip(found) {
+        let values = [Data::join(expected), Data::join(found)];
+        if let Some(index) = values[0].first_difference(&values[1]) {
+            let what = format!(
+                "{} of table {:?}",
+                element(&Form::matrix(spec.dtype, spec.shape()), index),
+                spec.name
+            );
+            return Err(runs_differ(&what, values.map(|values| values.cell_text(index))));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn compare_journals(first: &[Step], second: &[Step]) -> Result<()> {
+    let same = first.iter().zip(second).take_while(|(a, b)| a == b).count();
+    let tell = |step: Option<&Step>| match step {
+        Some(Step { rank, at, call, .. }) => format!("rank {rank} calls {call}, at {}", time(*at)),
+        None => "there is no further call".to_owned(),
+    };
+    let difference = match [first.get(same), second.get(same)] {
+        [None, None] => return Ok(()),
+        [a, b] if tell(a) == tell(b) => {
+            format!("in data\n  {}, with other values each time", tell(a))
+        }
+        [a, b] => format!("in order\n  in one run   {}\n  in the other {}", tell(a), tell(b)),
+    };
+    let message = format!(
+        "two runs with the same seed differ, first {difference}\nThe usual causes are an unseeded random generator, \
+         the order of a HashMap or a HashSet, and the wall clock."
+    );
+    Err(Error::new(ErrorKind::Diverged, message))
+}

@@ -1,0 +1,121 @@
+//! Writes a timeline in the Trace Event Format, which Perfetto and Chrome open.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Series, ShardTrack, Span, SpanKind};
+use crate::error::{Error, ErrorKind, Result};
+
+/// It is opened before the run, so that a wrong path does not cost the run's results.
+pub(crate) struct TraceFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl TraceFile {
+    pub fn open(path: &Path) -> Result<TraceFile> {
+        let file = File::options().write(true).create(true).truncate(false).open(path);
+        Ok(TraceFile {
+            path: path.to_owned(),
+            file: file.map_err(|cause| unwritable(path, cause))?,
+        })
+    }
+
+    /// `workers` has each worker's spans, in rank order.
+    pub fn write(self, workers: &[&[Span]], shards: &[ShardTrack], series: &Series) -> Result<()> {
+        let write = || {
+            if self.file.metadata()?.is_file() {
+                self.file.set_len(0)?;
+            }
+            let mut trace = Trace { out: BufWriter::new(&self.file), events: 0 };
+            trace.all(workers, shards, series)
+        };
+        write().map_err(|cause| unwritable(&self.path, cause))
+    }
+}
+
+fn unwritable(path: &Path, cause: io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("the trace {} cannot be written: {cause}", path.display()))
+        .caused_by(cause)
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
+}
+
+struct Trace<W> {
+    out: W,
+    events: u64,
+}
+
+impl<W: Write> Trace<W> {
+    fn all(
+        &mut self,
+        workers: &[&[Span]],
+        shards: &[ShardTrack],
+        series: &Series,
+    ) -> io::Result<()> {
+        self.out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
+        // Perfetto gives track 0 a meaning of its own.
+        for (rank, spans) in workers.iter().enumerate() {
+            self.track(rank + 1, &format!("worker {rank}"), spans)?;
+        }
+        for (track, shard) in (workers.len() + 1..).zip(shards) {
+            self.track(track, &shard.name, &shard.spans)?;
+        }
+        for (name, points) in series {
+            // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
+            for point in points.iter().filter(|point| point.value.is_finite()) {
+                let counter = json!({"ph": "C", "name": name, "ts": micros(point.time), "args": {"value": point.value}});
+                self.event(point.rank + 1, counter)?;
+            }
+        }
+        self.out.write_all(b"\n]}\n")?;
+        self.out.flush()
+    }
+
+    /// Perfetto drops spans that partly overlap on one track. So a call that overlaps anything
+    /// becomes a pair of async events, which it shows in rows of their own below the track.
+    fn track(&mut self, track: usize, name: &str, spans: &[Span]) -> io::Result<()> {
+        for kind in ["process_name", "thread_name"] {
+            self.event(track, json!({"ph": "M", "name": kind, "args": {"name": name}}))?;
+        }
+        self.event(
+            track,
+            json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": track}}),
+        )?;
+        let mut spans: Vec<&Span> = spans.iter().collect();
+        spans.sort_by_key(|span| (span.start, span.end));
+        let mut busy_until = Duration::ZERO;
+        for (index, span) in spans.iter().enumerate() {
+            let overlaps = span.start < busy_until
+                || spans.get(index + 1).is_some_and(|next| next.start < span.end);
+            busy_until = busy_until.max(span.end);
+            let (category, id) = (format!("{:?}", span.kind).to_lowercase(), self.events);
+            let mut event = json!({
+                "name": span.name, "cat": category, "ts": micros(span.start),
+                "args": {"rank": span.rank, "site": span.site},
+            });
+            if overlaps && span.kind == SpanKind::Call {
+                (event["ph"], event["id"]) = ("b".into(), id.into());
+                self.event(track, event.clone())?;
+                (event["ph"], event["ts"]) = ("e".into(), micros(span.end).into());
+            } else {
+                (event["ph"], event["dur"]) = ("X".into(), micros(span.end - span.start).into());
+            }
+            self.event(track, event)?;
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, track: usize, mut event: Value) -> io::Result<()> {
+        (event["pid"], event["tid"]) = (track.into(), track.into());
+        self.out.write_all(if self.events == 0 { b"\n" } else { b",\n" })?;
+        self.events += 1;
+        Ok(serde_json::to_writer(&mut self.out, &event)?)
+    }
+}
