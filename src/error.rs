@@ -4,6 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 /// The result of a call, a trainer or a run.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -22,7 +24,7 @@ struct Details {
 }
 
 /// The kinds of [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or a setting makes no sense. A call that returns this has changed nothing.
@@ -144,5 +146,22 @@ impl From<std::io::Error> for Error {
 impl From<ndarray::ShapeError> for Error {
     fn from(error: ndarray::ShapeError) -> Self {
         Self::wrapping(ErrorKind::InvalidInput, error.into())
+    }
+}
+
+/// How an error goes to another process: without its source.
+#[cfg(feature = "mpi")]
+pub(crate) mod sent {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::{Details, Error};
+
+    pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
+        (error.0.kind, error.0.rank, &error.0.message).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
+        let (kind, rank, message) = Deserialize::deserialize(deserializer)?;
+        Ok(Error(Box::new(Details { kind, rank, message, source: None })))
     }
 }

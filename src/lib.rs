@@ -1,5 +1,5 @@
 //! Write a distributed trainer once, as an async function; test it in a deterministic simulator,
-//! and run it on threads.
+//! run it on threads, and take it to an MPI cluster.
 //!
 //! ```
 //! use trainyard::{Cluster, Op, Result, Worker};
@@ -37,6 +37,8 @@ mod settings;
 mod table;
 mod worker;
 
+#[cfg(feature = "mpi")]
+pub use cluster::Mpi;
 pub use cluster::{Cluster, Engine, Explored, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;

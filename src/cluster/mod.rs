@@ -1,6 +1,8 @@
 //! The `Cluster` builder: the settings of a run, and the engine that it is for.
 
 mod engines;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod run;
 mod search;
 mod simulated;
@@ -11,6 +13,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::engines::{Engine, Sim, Threads};
+#[cfg(feature = "mpi")]
+pub use self::mpi::Mpi;
 pub use self::run::Run;
 pub use self::search::Explored;
 use self::trial::Trial;

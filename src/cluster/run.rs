@@ -15,6 +15,8 @@ use crate::worker::Summary;
 #[derive(Debug)]
 pub struct Run<T> {
     outputs: Vec<T>,
+    /// Under MPI, the rank that the one output is from.
+    process: Option<usize>,
     elapsed: Duration,
     pub(super) tables: Vec<(TableSpec, Vec<Data>)>,
     timeline: Vec<Span>,
@@ -34,17 +36,17 @@ impl Run<()> {
             workers.into_iter().map(|worker| (worker.stats, worker.spans)).unzip();
         let mut timeline: Vec<_> = spans.into_iter().flatten().collect();
         timeline.sort_by_key(|span| span.start);
-        Run { outputs: Vec::new(), elapsed, tables, timeline, series, workers }
+        Run { outputs: Vec::new(), process: None, elapsed, tables, timeline, series, workers }
     }
 
-    pub(super) fn with_outputs<T>(self, outputs: Vec<T>) -> Run<T> {
+    pub(super) fn with_outputs<T>(self, outputs: Vec<T>, process: Option<usize>) -> Run<T> {
         let Run { elapsed, tables, timeline, series, workers, .. } = self;
-        Run { outputs, elapsed, tables, timeline, series, workers }
+        Run { outputs, process, elapsed, tables, timeline, series, workers }
     }
 }
 
 impl<T> Run<T> {
-    /// What the workers returned, in rank order.
+    /// What the workers returned, in rank order. Under MPI, this process's alone.
     pub fn outputs(&self) -> &[T] {
         &self.outputs
     }
@@ -56,7 +58,7 @@ impl<T> Run<T> {
 
     /// What `rank` returned, or `None` if that rank is not in this process.
     pub fn output(&self, rank: usize) -> Option<&T> {
-        self.outputs.get(rank)
+        self.outputs.get(rank.checked_sub(self.process.unwrap_or(0))?)
     }
 
     /// When the last worker had returned and all that it sent had arrived: simulated time in the
@@ -68,8 +70,14 @@ impl<T> Run<T> {
     /// A table's final values.
     ///
     /// # Errors
-    /// `InvalidInput` unless exactly one table has this name, or if it holds another type than `E`.
+    /// `InvalidInput` under MPI, where the shards are spread out: `get` the table in the trainer.
+    /// Also unless exactly one table has this name, or if it holds another type than `E`.
     pub fn table<E: Number>(&self, name: &str) -> Result<ArcArray2<E>> {
+        if self.process.is_some() {
+            return Err(Error::invalid(format!(
+                "under MPI, table {name:?} is spread over the processes; get it in the trainer"
+            )));
+        }
         let names = self.tables.iter().map(|(spec, _)| &*spec.name);
         let mut found = self.tables.iter().filter(|(spec, _)| &*spec.name == name);
         let (spec, shards) = found.next().ok_or_else(|| unknown("table", name, names))?;

@@ -30,11 +30,16 @@ impl<T: Send> Trial<T> {
         launch: impl FnOnce(Trainer<'_>) -> Result<Remains>,
     ) -> Result<Self> {
         settings.check()?;
-        let trace = settings.trace.as_deref().map(TraceFile::open).transpose()?;
+        let trace = settings.trace.as_deref().filter(|_| settings.process.unwrap_or(0) == 0);
+        let trace = trace.map(TraceFile::open).transpose();
+        // The other processes hear of a path that rank 0 cannot write through its worker's failure.
+        let refusal = trace.as_ref().err().cloned();
+        let trace = if settings.process.is_some() { trace.unwrap_or_default() } else { trace? };
         let outputs: Vec<_> = (0..settings.workers).map(|_| Mutex::new(None)).collect();
         let remains = launch(&|worker: Worker| {
-            let output = &outputs[worker.rank()];
+            let (output, refusal) = (&outputs[worker.rank()], refusal.clone());
             async move {
+                refusal.map_or(Ok(()), Err)?;
                 let value = trainer(worker).await?;
                 *output.lock() = Some(value);
                 Ok(())
@@ -44,7 +49,7 @@ impl<T: Send> Trial<T> {
         let Trial { run, calls, unfired, journal } = conclude(remains, trace);
         let outputs = outputs.into_iter().filter_map(Mutex::into_inner);
         Ok(Trial {
-            run: run.map(|run| run.with_outputs(outputs.collect())),
+            run: run.map(|run| run.with_outputs(outputs.collect(), settings.process)),
             calls,
             unfired,
             journal,

@@ -19,7 +19,7 @@ use crate::settings::{Nanos, Scale, Settings, TableSpec};
 const PATIENCE: Nanos = 500_000_000;
 
 pub(crate) struct Coordinator {
-    /// Whether workers keep their replies.
+    /// Whether replies are kept or serialised, so that workers need no copy of their own.
     shares: bool,
     scale: Scale,
     keeps_timeline: bool,
@@ -50,7 +50,7 @@ impl Coordinator {
     pub fn new(settings: &Settings) -> Result<Coordinator> {
         let worlds = BTreeMap::from([(WorldId::WHOLE, World::Whole(settings.workers))]);
         Ok(Coordinator {
-            shares: settings.has_crashes(),
+            shares: settings.has_crashes() || settings.process.is_some(),
             scale: settings.scale,
             keeps_timeline: settings.keeps_timeline(),
             registry: Registry { worlds, tables: BTreeMap::new() },
@@ -65,7 +65,7 @@ impl Coordinator {
         let id = join.meeting;
         let world = &self.registry.worlds[&id.world];
         let meeting = self.meetings.entry(id).or_default();
-        meeting.admit(join, world);
+        meeting.admit(join);
         let is_full = meeting.arrivals() == world.size();
         if is_full && !meeting.is_mismatched {
             let joins = self.meetings.remove(&id).unwrap_or_default().into_joins();

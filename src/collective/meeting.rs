@@ -15,10 +15,10 @@ pub(super) struct Meeting {
 }
 
 impl Meeting {
-    pub fn admit(&mut self, join: Join, world: &World) {
+    pub fn admit(&mut self, join: Join) {
         let first = &self.joins.first().unwrap_or(&join).signature;
         self.is_mismatched |= !agree(first, &join.signature);
-        if join.signature.verb == Verb::Broadcast && has_fixed_shape(&join, world) {
+        if join.signature.verb == Verb::Broadcast && has_fixed_shape(&join) {
             let shaped = *self.shaped.get_or_insert(self.joins.len());
             let earlier = self.joins.get(shaped).unwrap_or(&join);
             self.is_mismatched |= shaped_form(earlier) != shaped_form(&join);
@@ -40,10 +40,10 @@ impl Meeting {
         let mut calls: Vec<_> = (0..world.size()).map(|rank| (world.member(rank), None)).collect();
         for join in &self.joins {
             let mut signature = join.signature.clone();
-            if signature.verb == Verb::Broadcast && has_fixed_shape(join, world) {
+            if signature.verb == Verb::Broadcast && has_fixed_shape(join) {
                 signature.form = shaped_form(join);
             }
-            calls[world.rank_of(join.caller.rank)].1 = Some(signature);
+            calls[join.rank].1 = Some(signature);
         }
         diagnosis::mismatch(self.joins[0].meeting.number, &calls)
     }
@@ -63,9 +63,9 @@ fn agree(a: &Signature, b: &Signature) -> bool {
 }
 
 /// A `Vec` takes the root's length, unless it is the root's.
-fn has_fixed_shape(join: &Join, world: &World) -> bool {
+fn has_fixed_shape(join: &Join) -> bool {
     matches!(join.signature.form, Form::Cells(..))
-        || join.signature.detail == Detail::Root(world.rank_of(join.caller.rank))
+        || join.signature.detail == Detail::Root(join.rank)
 }
 
 fn shaped_form(join: &Join) -> Form {

@@ -22,7 +22,7 @@ pub(super) struct Outcome {
 pub(super) struct Agreed<'a> {
     pub call: &'a Signature,
     pub world: &'a World,
-    /// Whether the members keep their replies, and so had better share one copy.
+    /// Whether the members are to share one copy of a result.
     pub shares: bool,
     pub scale: Scale,
 }
@@ -43,6 +43,10 @@ impl Agreed<'_> {
     pub fn outcome(&self, mut parts: Vec<Part>) -> Result<Outcome> {
         let buffers = |parts: Vec<Part>| parts.into_iter().map(Part::into_data).collect();
         Ok(match (self.call.verb, &self.call.detail) {
+            #[cfg(feature = "mpi")]
+            _ if matches!(parts[0], Part::Held) => {
+                self.same_for_all(Reply::Exchange(self.world.clone()))
+            }
             (Verb::Barrier, _) => self.same_for_all(Reply::Done),
             (Verb::Allreduce, &Detail::Op(op)) => self.allreduce(buffers(parts), op),
             (Verb::ReduceScatter, &Detail::Op(op)) => self.reduce_scatter(buffers(parts), op),

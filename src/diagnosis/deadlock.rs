@@ -10,6 +10,7 @@ use crate::settings::Nanos;
 
 /// Where a worker stood when the run stopped.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Status {
     pub activity: Activity,
     /// Its clock on each table that keeps clocks.
@@ -19,6 +20,7 @@ pub(crate) struct Status {
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Activity {
     Waiting(Vec<(Signature, Note)>),
     /// It has crashed, and is not yet restarted.
@@ -34,6 +36,7 @@ pub(crate) enum Activity {
 
 /// What a call waits for, beyond what its signature says.
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Note {
     #[default]
     None,

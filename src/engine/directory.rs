@@ -21,6 +21,7 @@ pub(super) trait Dispatch {
 
 pub(super) struct Directory {
     transport: Weak<dyn Transport>,
+    first_rank: usize,
     workers: Vec<Inlet>,
     coordinator: OnceLock<Arc<Server<Coordinator>>>,
     shards: DashMap<ShardId, Arc<Server<Shard>>, FxBuildHasher>,
@@ -32,9 +33,9 @@ pub(super) fn mailboxes(workers: usize) -> (Vec<Inlet>, Vec<Mailbox>) {
 }
 
 impl Directory {
-    pub fn new(workers: Vec<Inlet>, transport: Weak<dyn Transport>) -> Self {
+    pub fn new(first_rank: usize, workers: Vec<Inlet>, transport: Weak<dyn Transport>) -> Self {
         let (coordinator, shards) = Default::default();
-        Directory { transport, workers, coordinator, shards }
+        Directory { transport, first_rank, workers, coordinator, shards }
     }
 
     /// The coordinator needs the transport, so it starts once that exists.
@@ -44,9 +45,14 @@ impl Directory {
 
     pub fn deliver(&self, envelope: Envelope, engine: &impl Dispatch) {
         match envelope {
-            Envelope::Worker(rank, message) => self.workers[rank].deliver(message),
+            Envelope::Worker(rank, message) => {
+                self.workers[rank - self.first_rank].deliver(message)
+            }
             Envelope::Coordinator(message) => {
-                engine.dispatch(self.coordinator.get().expect("it is in this process"), message);
+                // There is none if it could not start, and then the run has failed.
+                if let Some(coordinator) = self.coordinator.get() {
+                    engine.dispatch(coordinator, message);
+                }
             }
             Envelope::Shard(id, ToShard::Create(new)) => {
                 let transport = self.transport();

@@ -16,8 +16,9 @@ pub(super) struct Ending {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Cause {
-    Error(Error),
+    Error(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
     /// This and the next are worded once the workers have stopped and said where they stand.
     Deadlock(Nanos),
     TimeLimit(Nanos),
@@ -61,16 +62,31 @@ impl Ending {
         }
     }
 
+    /// Stops the run for a cause that another process knows.
+    #[cfg(feature = "mpi")]
+    pub fn stop(&self) {
+        self.has_failed.store(true, Ordering::SeqCst);
+    }
+
+    pub fn take_cause(&self) -> Option<Cause> {
+        self.cause.lock().take()
+    }
+
     pub fn result(&self, workers: &[Summary]) -> Result<()> {
+        self.take_cause().map_or(Ok(()), |cause| Err(cause.worded(workers)))
+    }
+}
+
+impl Cause {
+    pub fn worded(self, workers: &[Summary]) -> Error {
         let statuses = || workers.iter().map(|worker| &worker.status).collect::<Vec<_>>();
-        let error = match self.cause.lock().take() {
-            None => return Ok(()),
-            Some(Cause::Error(error)) => return Err(error),
-            Some(Cause::Deadlock(at)) => diagnosis::deadlock(at, &statuses()),
-            Some(Cause::TimeLimit(limit)) => diagnosis::time_limit(limit, &statuses()),
+        let error = match self {
+            Cause::Error(error) => return error,
+            Cause::Deadlock(at) => diagnosis::deadlock(at, &statuses()),
+            Cause::TimeLimit(limit) => diagnosis::time_limit(limit, &statuses()),
         };
         log(&error);
-        Err(error)
+        error
     }
 }
 

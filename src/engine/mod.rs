@@ -4,6 +4,8 @@ mod agenda;
 mod crew;
 mod directory;
 mod ending;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
 mod server;
 pub(crate) mod sim;
 pub(crate) mod threads;

@@ -32,6 +32,8 @@ mod select;
 pub(crate) mod update;
 pub(crate) mod vector;
 
+#[cfg(feature = "mpi")]
+pub(crate) use aggregate::Kind;
 pub(crate) use aggregate::check_axis;
 pub use aggregate::{
     Aggregate, ArgMax, ArgMin, CountNonZero, Csr, Max, Mean, Min, Partial, Product, Sum,

@@ -7,6 +7,7 @@ mod real;
 use std::fmt;
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use arithmetic::Arithmetic;
 pub use real::Float;
@@ -26,7 +27,7 @@ pub trait Element: bytemuck::Pod + fmt::Debug {
 }
 
 /// How a reduction combines the workers' values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Op {
     /// The largest, or NaN if any is NaN. +0 is larger than −0.
@@ -95,6 +96,7 @@ macro_rules! dtypes {
     ($($name:ident $type:ty),*) => {
         /// An element type, as a value.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
         pub enum Dtype { $($name),* }
         $(impl Number for $type {})*
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::protocol::{CallId, Caller, Signature};
 use crate::settings::Nanos;
 
 /// One `spend`, `compute`, call or time down. Spans are never merged, and calls may overlap others.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Span {
     /// Since the run began. A cost starts when the worker's earlier costs have ended.
@@ -27,7 +27,7 @@ pub struct Span {
 }
 
 /// The kinds of [`Span`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum SpanKind {
     /// A `spend` or a `compute`.
@@ -40,6 +40,7 @@ pub enum SpanKind {
 
 /// The requests to one shard, each from its arrival until it was answered or took effect.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct ShardTrack {
     pub name: String,
     pub spans: Vec<Span>,

@@ -11,6 +11,7 @@ pub(crate) type Shape = SmallVec<[usize; 2]>;
 
 /// What a call carries, without the contents.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub enum Form {
     Nothing,
     /// Numbers in a fixed shape; a scalar has no axes.

@@ -6,6 +6,8 @@ mod form;
 mod matrix;
 mod packet;
 pub(crate) mod value;
+#[cfg(feature = "mpi")]
+mod wire;
 
 pub use buffer::Buffer;
 pub(crate) use buffer::Lend;

@@ -28,6 +28,7 @@ pub trait Pack: Sized {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub enum Packet {
     One(Form, Data),
     Pair(Box<[Packet; 2]>),
@@ -83,8 +84,10 @@ impl Packet {
 
 /// The result of an `allgather`. The first worker to take it unpacks it for all in the process.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Gathered {
     pub parts: Vec<Packet>,
+    #[cfg_attr(feature = "mpi", serde(skip))]
     unpacked: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 

@@ -8,7 +8,11 @@ use crate::payload::{Data, value};
 
 /// It points at its kernel, so a program holds only the aggregates that it uses, of the 130 there are.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "mpi", serde(from = "sent::Named", into = "sent::Named"))]
 pub(crate) struct Aggregation {
+    #[cfg(feature = "mpi")]
+    name: (crate::kernels::Kind, crate::number::Dtype),
     axis: Option<Axis>,
     kernel: Kernel,
 }
@@ -17,7 +21,12 @@ type Kernel = fn(&Data, (usize, usize), Option<Axis>) -> Data;
 
 impl Aggregation {
     pub fn new<E: Number, A: Aggregate<E>>(axis: Option<Axis>) -> Aggregation {
-        Aggregation { axis, kernel: kernel::<E, A> }
+        Aggregation {
+            #[cfg(feature = "mpi")]
+            name: (A::KIND, E::DTYPE),
+            axis,
+            kernel: kernel::<E, A>,
+        }
     }
 
     /// The encoded [`Partial`] of a matrix of this shape.
@@ -40,4 +49,36 @@ fn kernel<E: Number, A: Aggregate<E>>(
         }
     };
     value::encode_compactly(&partial)
+}
+
+/// Another process gets the aggregate's name, so a build with MPI holds all the kernels.
+#[cfg(feature = "mpi")]
+mod sent {
+    use ndarray::Axis;
+
+    use super::Aggregation;
+    use crate::kernels::{self, Kind};
+    use crate::number::{Dtype, with_dtype};
+
+    #[derive(serde::Serialize, serde::Deserialize)]
+    pub(super) struct Named(Kind, Dtype, Option<usize>);
+
+    impl From<Aggregation> for Named {
+        fn from(Aggregation { name, axis, .. }: Aggregation) -> Named {
+            Named(name.0, name.1, axis.map(Axis::index))
+        }
+    }
+
+    impl From<Named> for Aggregation {
+        fn from(Named(kind, dtype, axis): Named) -> Aggregation {
+            macro_rules! by_kind {
+                ($($name:ident)*) => {
+                    match kind {
+                        $(Kind::$name => with_dtype!(dtype, E => Aggregation::new::<E, kernels::$name>(axis.map(Axis)))),*
+                    }
+                };
+            }
+            by_kind!(Sum SumSquares Product Mean Variance Min Max ArgMin ArgMax CountNonZero)
+        }
+    }
 }

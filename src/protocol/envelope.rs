@@ -23,12 +23,14 @@ pub(crate) const FINISHED: u64 = u64::MAX;
 
 /// Names a meeting, and also the table that an `open` meeting made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct MeetingId {
     pub world: WorldId,
     pub number: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct ShardId {
     pub table: MeetingId,
     pub index: usize,
@@ -36,6 +38,7 @@ pub(crate) struct ShardId {
 
 /// A message and where it goes. Ranks here are those of the whole run.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Envelope {
     Worker(usize, ToWorker),
     Shard(ShardId, ToShard),
@@ -44,12 +47,14 @@ pub(crate) enum Envelope {
 
 /// Who waits for the answer to a request.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Caller {
     pub rank: usize,
     pub call: CallId,
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToWorker {
     /// The end of a collective, and the bytes that its result counts as.
     Reply {
@@ -94,6 +99,7 @@ pub(crate) enum ToWorker {
 
 /// What a finished call hands to the trainer.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Reply {
     Done,
     Data(Data),
@@ -108,10 +114,14 @@ pub(crate) enum Reply {
     /// The worker's inbox holds a message for this receive. Taking it turns this into `Letter`.
     Held,
     Letter(Box<Letter>),
-    Refused(Error),
+    Refused(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
+    /// The members are to exchange the data that they held back.
+    #[cfg(feature = "mpi")]
+    Exchange(World),
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToShard {
     /// Brings the shard into being.
     Create(Box<NewShard>),
@@ -132,6 +142,7 @@ pub(crate) enum ToShard {
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct NewShard {
     pub spec: TableSpec,
     pub workers: usize,
@@ -140,6 +151,7 @@ pub(crate) struct NewShard {
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Add {
     pub caller: Caller,
     /// The worker's clock before this add.
@@ -155,6 +167,7 @@ pub(crate) struct Add {
 
 /// A shard's part of an add.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Delta {
     /// It only moves the clock.
     Nothing,
@@ -170,6 +183,7 @@ pub(crate) enum Delta {
 pub(crate) type RowIds = SmallVec<[usize; 2]>;
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Read {
     pub caller: Caller,
     /// Which of the call's requests this is.
@@ -184,6 +198,7 @@ pub(crate) struct Read {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Query {
     /// The answer only says that the read's turn has come.
     Nothing,
@@ -195,6 +210,7 @@ pub(crate) enum Query {
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToCoordinator {
     Join(Join),
     /// A shard has been created for this meeting, or a shard or a worker restored.
@@ -208,9 +224,12 @@ pub(crate) enum ToCoordinator {
 
 /// One worker's arrival at a collective.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Join {
     pub meeting: MeetingId,
     pub caller: Caller,
+    /// The caller's rank in the meeting's world.
+    pub rank: usize,
     pub signature: Signature,
     pub part: Part,
     /// The bytes that the whole collective is likely to touch.
@@ -219,6 +238,7 @@ pub(crate) struct Join {
 
 /// What a worker brings to a collective.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Part {
     Nothing,
     Data(Data),
@@ -230,6 +250,9 @@ pub(crate) enum Part {
     },
     /// The global and the local state of a checkpoint.
     State(Box<[Data; 2]>),
+    /// The engine keeps the data, and will move it itself.
+    #[cfg(feature = "mpi")]
+    Held,
 }
 
 impl Delta {
@@ -300,6 +323,8 @@ impl Part {
             Part::Nothing | Part::Color { .. } | Part::State(_) => 0,
             Part::Packets(packets) => packets.iter().map(Packet::size).sum(),
             Part::Data(data) => data.size(),
+            #[cfg(feature = "mpi")]
+            Part::Held => 0,
         }
     }
 }

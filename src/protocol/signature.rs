@@ -13,6 +13,7 @@ use crate::settings::TableSpec;
 
 /// A place in the trainer's source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Site {
     file: Cow<'static, str>,
     line: u32,
@@ -44,6 +45,7 @@ macro_rules! verbs {
     ($($verb:ident $name:literal)*) => {
         /// The kind of a call or a delay.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
         pub(crate) enum Verb { $($verb),* }
 
         impl Verb {
@@ -102,6 +104,7 @@ impl Verb {
 
 /// The argument that tells calls of one kind apart.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Detail {
     None,
     Op(Op),
@@ -115,6 +118,7 @@ pub(crate) enum Detail {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Signature {
     pub verb: Verb,
     pub detail: Detail,

@@ -7,6 +7,7 @@ use crate::payload::{Data, Packet};
 
 /// A trainer's own part of a checkpoint.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Saved {
     pub version: u64,
     pub global: Data,
@@ -15,6 +16,7 @@ pub(crate) struct Saved {
 
 /// A message between workers.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Letter {
     pub world: WorldId,
     /// The sender's rank in that world.
@@ -26,6 +28,7 @@ pub(crate) struct Letter {
 
 /// Where one worker stands with one table.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Clock {
     pub adds: u64,
     pub is_finished: bool,
@@ -39,6 +42,7 @@ impl Clock {
 
 /// What a worker actor holds that must outlive the process.
 #[derive(Debug, Default)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct WorkerSnapshot {
     pub clocks: Vec<(MeetingId, Clock)>,
     /// In order of arrival. `None` leaves the worker's own as they are.
@@ -47,6 +51,7 @@ pub(crate) struct WorkerSnapshot {
 
 /// A range of a table's rows, with all that goes with them.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct RowsSnapshot {
     pub values: Data,
     /// The master weights, the updater's two states and Adam's counts. Those not needed are empty.
@@ -56,6 +61,7 @@ pub(crate) struct RowsSnapshot {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct PendingAdd {
     pub round: u64,
     pub rank: usize,

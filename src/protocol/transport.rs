@@ -110,6 +110,7 @@ pub(crate) struct Step {
 
 /// Names a delay. A replay repeats the id, so the life tells a stale end from a fresh one.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Token {
     pub call: CallId,
     pub life: u32,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 /// Names a world the same way in every run of a trainer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct WorldId {
     /// The rank, in the whole run, of its first member.
     pub leader: u32,
@@ -16,6 +17,7 @@ impl WorldId {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum World {
     /// All workers of the run.
     Whole(usize),

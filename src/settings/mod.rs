@@ -42,6 +42,8 @@ pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
 pub struct Settings {
     pub(crate) workers: usize,
     pub(crate) threads: Option<usize>,
+    /// Under MPI, the rank of the one worker in this process.
+    pub(crate) process: Option<usize>,
     pub(crate) seed: u64,
     pub(crate) network: Network,
     pub(crate) algorithm: AllreduceAlgorithm,

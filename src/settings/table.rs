@@ -5,6 +5,8 @@ use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{MAX_ACTORS, Rule, Updater, check_count, share};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Dtype;
@@ -12,7 +14,7 @@ use crate::number::Dtype;
 /// How far the workers of a table may drift apart.
 ///
 /// A worker's *clock* on a table is the number of adds that it has made to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Consistency {
     /// An add takes effect on arrival, and a read never waits.
@@ -28,6 +30,7 @@ pub enum Consistency {
 
 /// Everything about a table that its workers must agree on.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct TableSpec {
     pub name: Arc<str>,
     pub dtype: Dtype,
@@ -35,6 +38,7 @@ pub(crate) struct TableSpec {
     pub columns: usize,
     pub consistency: Consistency,
     pub shards: usize,
+    #[cfg_attr(feature = "mpi", serde(with = "super::updater::Sent"))]
     pub updater: Updater,
 }
 

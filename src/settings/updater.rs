@@ -19,6 +19,7 @@ pub struct Updater {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Rule {
     #[default]
     Add,
@@ -26,6 +27,15 @@ pub(crate) enum Rule {
     Momentum(f64),
     Adagrad,
     Adam,
+}
+
+/// How an updater goes to another process. Users cannot serialise one, so this may change.
+#[cfg(feature = "mpi")]
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(remote = "Updater")]
+pub(super) struct Sent {
+    rule: Rule,
+    rate: f64,
 }
 
 impl Updater {

@@ -44,7 +44,7 @@ impl Simulator {
         transport: Weak<dyn Transport>,
     ) -> Self {
         Simulator {
-            directory: Directory::new(workers, transport),
+            directory: Directory::new(0, workers, transport),
             ending: Ending::new(settings.workers),
             journal: Mutex::default(),
             time_limit: settings.time_limit.unwrap_or(Nanos::MAX),

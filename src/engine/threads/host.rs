@@ -36,6 +36,7 @@ pub(in crate::engine) struct Host {
 impl Host {
     pub fn new(
         settings: &Arc<Settings>,
+        first_rank: usize,
         workers: Vec<Inlet>,
         threads: usize,
         transport: Weak<dyn Transport>,
@@ -43,7 +44,7 @@ impl Host {
         let pulse = Arc::default();
         Host {
             ending: Ending::new(workers.len()),
-            directory: Directory::new(workers, transport.clone()),
+            directory: Directory::new(first_rank, workers, transport.clone()),
             settings: settings.clone(),
             transport,
             start: Instant::now(),
@@ -80,7 +81,7 @@ impl Host {
                 self.directory.deliver(envelope, self);
                 continue;
             }
-            if self.pulse.is_still() {
+            if self.is_still() {
                 on_still();
             }
             let next = self.timers.lock().next_time();
@@ -90,6 +91,17 @@ impl Host {
 
     pub fn end(&self, cause: Cause) {
         self.ending.fail(cause);
+        self.wake_all();
+    }
+
+    /// Whether nothing in this process can make a worker go on.
+    pub fn is_still(&self) -> bool {
+        self.pulse.is_still()
+    }
+
+    #[cfg(feature = "mpi")]
+    pub fn stop(&self) {
+        self.ending.stop();
         self.wake_all();
     }
 

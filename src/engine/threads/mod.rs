@@ -7,7 +7,7 @@ mod signal;
 use std::sync::Arc;
 use std::thread;
 
-use self::host::Host;
+pub(super) use self::host::Host;
 use super::directory::mailboxes;
 use super::ending::Cause;
 use super::{Remains, cores, join, spawn};
@@ -25,7 +25,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Rema
     let threads = settings.threads.unwrap_or_else(cores).min(settings.workers).min(MOST_THREADS);
     let (inlets, mailboxes) = mailboxes(settings.workers);
     let host = Arc::new_cyclic(|host: &std::sync::Weak<Host>| {
-        Host::new(settings, inlets, threads, host.clone())
+        Host::new(settings, 0, inlets, threads, host.clone())
     });
     host.directory.start(coordinator);
     let mut mailboxes = mailboxes.into_iter();

@@ -52,8 +52,14 @@ impl Meetings {
             _ => wire.count_sent(part.scaled_size(wire.scale)),
         }
         let work = part.size().saturating_mul(attendance.size);
-        let join =
-            Join { meeting, caller: wire.caller(call), signature: signature.clone(), part, work };
+        let join = Join {
+            meeting,
+            caller: wire.caller(call),
+            rank: attendance.rank,
+            signature: signature.clone(),
+            part,
+            work,
+        };
         if self.held.is_empty() && may_leave(&join, lanes) {
             wire.tell_coordinator(ToCoordinator::Join(join));
         } else {

@@ -19,6 +19,7 @@ pub(super) enum Phase {
 
 /// What a worker leaves when the run is over.
 #[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Summary {
     pub status: Status,
     pub stats: WorkerStats,
@@ -29,6 +30,7 @@ pub(crate) struct Summary {
     /// The calls of its first life.
     pub calls: u64,
     /// Its planned crashes that never fired.
+    #[cfg_attr(feature = "mpi", serde(skip))]
     pub unfired: Vec<Crash>,
 }
 
