@@ -2,56 +2,33 @@
 
 use std::fmt;
 
-use serde::Serialize;
 use trainyard::Result;
 
 use crate::job::Job;
-use crate::outcome::Outcome;
+use crate::outcome::{self, Outcome};
 use crate::scenario::Scenario;
 use crate::strategy::Strategy;
-
-/// The common target is this many times the loss that the weakest strategy reaches. All then get
-/// there, and before their curves flatten, where a hair's breadth of loss is a long time.
-const TARGET_MARGIN: f64 = 1.25;
-
-/// One strategy's result, and how soon it met the target that all share.
-#[derive(Serialize)]
-pub struct Row {
-    #[serde(flatten)]
-    outcome: Outcome,
-    target_loss: f64,
-    seconds_to_target: Option<f64>,
-}
 
 /// The results of all strategies. `Display` gives the assumptions and a table.
 pub struct Comparison<'a> {
     job: &'a Job,
     scenario: Scenario,
     target_loss: f64,
-    rows: Vec<Row>,
+    rows: Vec<Outcome>,
 }
 
 impl<'a> Comparison<'a> {
     pub fn run(job: &'a Job, scenario: &Scenario) -> Result<Self> {
         let cluster = scenario.cluster();
-        let outcomes: Vec<_> = Strategy::ALL
+        let mut rows: Vec<_> = Strategy::ALL
             .into_iter()
             .map(|strategy| Outcome::measure(strategy, job, &cluster))
             .collect::<Result<_>>()?;
-        let target_loss =
-            TARGET_MARGIN * outcomes.iter().map(Outcome::best_loss).fold(0.0, f64::max);
-        let rows = outcomes
-            .into_iter()
-            .map(|outcome| Row {
-                seconds_to_target: outcome.seconds_to(target_loss),
-                target_loss,
-                outcome,
-            })
-            .collect();
+        let target_loss = outcome::set_common_target(&mut rows);
         Ok(Self { job, scenario: scenario.clone(), target_loss, rows })
     }
 
-    pub fn rows(&self) -> &[Row] {
+    pub fn rows(&self) -> &[Outcome] {
         &self.rows
     }
 
@@ -83,12 +60,13 @@ impl<'a> Comparison<'a> {
         };
         let target = format!("time to loss {:.3}", self.target_loss);
         line(["strategy", "test accuracy", "simulated time", &target, "waiting", "bytes sent"])?;
-        for Row { outcome, seconds_to_target, .. } in &self.rows {
+        for outcome in &self.rows {
             line([
                 &outcome.strategy.to_string(),
                 &format!("{:.1}%", 100.0 * outcome.test_accuracy),
                 &format!("{:.3} s", outcome.seconds),
-                &seconds_to_target
+                &outcome
+                    .seconds_to_target
                     .map_or_else(|| "never".into(), |seconds| format!("{seconds:.3} s")),
                 &format!("{:.0}%", 100.0 * outcome.waiting_share),
                 &format!("{:.2} MB", outcome.bytes_sent as f64 / 1e6),

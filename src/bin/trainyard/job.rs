@@ -4,7 +4,6 @@
 //! job sooner. Batch and rate follow from the step's number alone: a trainer's whole state is its
 //! weights and how far it has come.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use rand_chacha::ChaCha8Rng;
@@ -35,6 +34,8 @@ pub struct Settings {
     pub row_time: Duration,
     /// Decides the order of the rows.
     pub seed: u64,
+    /// Steps between checkpoints, if there are any.
+    pub checkpoint_every: Option<usize>,
 }
 
 impl Default for Settings {
@@ -46,6 +47,7 @@ impl Default for Settings {
             staleness: 3,
             row_time: Duration::from_micros(50),
             seed: 0,
+            checkpoint_every: None,
         }
     }
 }
@@ -57,6 +59,7 @@ pub struct Job {
     /// The training rows, shuffled once. Batches go round and round this list.
     order: Vec<usize>,
     first_rate: f32,
+    checksum: u32,
 }
 
 impl Job {
@@ -65,7 +68,8 @@ impl Job {
         let mut order: Vec<usize> = (0..data.train.len()).collect();
         order.sort_by_cached_key(|_| random.next_u64());
         let first_rate = first_rate(&data.train, sample(&order));
-        Self { data, settings, order, first_rate }
+        let checksum = checksum(&data.train);
+        Self { data, settings, order, first_rate, checksum }
     }
 
     /// The shape of the weights.
@@ -73,10 +77,17 @@ impl Job {
         softmax::shape(&self.data)
     }
 
-    /// The steps of each round.
-    pub fn rounds(&self) -> impl Iterator<Item = Range<usize>> {
-        let Settings { steps, round, .. } = self.settings;
-        (0..steps).step_by(round).map(move |start| start..steps.min(start + round))
+    /// All that decides the trained model, strategy and workers aside.
+    pub fn identity(&self) -> String {
+        let Settings { steps, batch, round, staleness, seed, .. } = self.settings;
+        format!(
+            "{} rows of {} features (checksum {:08x}) with --steps {steps} --batch {batch} \
+             --learning-rate {} --average-every {round} --staleness {staleness} --seed {seed}",
+            self.data.train.len(),
+            self.data.train.feature_count(),
+            self.checksum,
+            self.first_rate
+        )
     }
 
     /// The learning rate, which falls in a straight line to 0 so that the noise of small batches dies down.
@@ -106,6 +117,12 @@ impl Job {
         gradient * (-rate / batch as f32)
     }
 
+    /// Whether this worker records the loss after `steps` steps. The last point is left to the end of
+    /// the run, when all updates have arrived.
+    pub fn is_watched(&self, worker: &Worker, steps: usize) -> bool {
+        worker.rank() == 0 && steps < self.settings.steps
+    }
+
     /// On rank 0, records the training loss after `steps` steps. This takes no simulated time.
     pub fn record_loss(&self, worker: &Worker, weights: &ArrayRef2<f32>, steps: usize) {
         if worker.rank() == 0 {
@@ -114,6 +131,20 @@ impl Job {
             worker.record(LOSS, steps as u64, score.log_loss);
         }
     }
+}
+
+fn checksum(examples: &Examples) -> u32 {
+    let (mut hasher, mut words) = (crc32fast::Hasher::new(), Vec::new());
+    for row in 0..examples.len() {
+        words.clear();
+        words.push((examples.label(row) as u32).to_le());
+        for (feature, value) in examples.features(row) {
+            words.push((feature as u32).to_le());
+            words.push(value.to_bits().to_le());
+        }
+        hasher.update(bytemuck::cast_slice(&words));
+    }
+    hasher.finalize()
 }
 
 fn sample(order: &[usize]) -> &[usize] {

@@ -5,9 +5,11 @@ mod data;
 mod digits;
 mod job;
 mod outcome;
+mod resume;
 mod scenario;
 mod softmax;
 mod strategy;
+mod train;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -39,21 +41,24 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Train in one way, on threads, in the simulator or under MPI
+    Train(train::Args),
 }
 
 impl Command {
     /// Does the work, and returns what belongs on standard output.
-    fn run(self) -> Result<String> {
+    fn run(self) -> Result<Option<String>> {
         match self {
             Self::Compare { json } => {
                 let job = Job::new(digits::load()?, Settings::default());
                 let comparison = Comparison::run(&job, &Scenario::default())?;
                 if json {
-                    serde_json::to_string_pretty(comparison.rows()).map_err(Error::other)
+                    serde_json::to_string_pretty(comparison.rows()).map(Some).map_err(Error::other)
                 } else {
-                    Ok(comparison.to_string())
+                    Ok(Some(comparison.to_string()))
                 }
             }
+            Self::Train(args) => train::run(&args),
         }
     }
 }
@@ -77,7 +82,7 @@ fn main() -> ExitCode {
         .log_internal_errors(false)
         .init();
 
-    match arguments.command.run().and_then(|text| print(&text)) {
+    match arguments.command.run().and_then(|text| text.as_deref().map_or(Ok(()), print)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // If standard error is closed too, the exit status is all that is left to say it with.

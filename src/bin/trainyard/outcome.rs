@@ -9,6 +9,10 @@ use crate::job::{Job, LOSS};
 use crate::softmax;
 use crate::strategy::Strategy;
 
+/// The common target is this many times the loss that the weakest strategy reaches. All then get
+/// there, and before their curves flatten, where a hair's breadth of loss is a long time.
+const TARGET_MARGIN: f64 = 1.25;
+
 /// What came of one run. The field names are those of the JSON output.
 #[derive(Serialize)]
 pub struct Outcome {
@@ -20,8 +24,19 @@ pub struct Outcome {
     pub waiting_share: f64,
     /// The payload that all workers handed to their calls.
     pub bytes_sent: u64,
+    pub target_loss: f64,
+    pub seconds_to_target: Option<f64>,
     #[serde(skip)]
     losses: Vec<Point>,
+}
+
+/// Finds a training loss that all reach, and notes when each did.
+pub fn set_common_target(outcomes: &mut [Outcome]) -> f64 {
+    let target = TARGET_MARGIN * outcomes.iter().map(Outcome::best_loss).fold(0.0, f64::max);
+    for outcome in outcomes {
+        (outcome.target_loss, outcome.seconds_to_target) = (target, outcome.seconds_to(target));
+    }
+    target
 }
 
 impl Outcome {
@@ -41,17 +56,19 @@ impl Outcome {
             seconds: run.elapsed().as_secs_f64(),
             waiting_share: waiting.div_duration_f64(waiting + computing),
             bytes_sent: run.workers().iter().map(|worker| worker.bytes_sent).sum(),
+            target_loss: 0.0,
+            seconds_to_target: None,
             losses: run.series(LOSS)?.to_vec(),
         })
     }
 
     /// The lowest training loss that was recorded.
-    pub fn best_loss(&self) -> f64 {
+    fn best_loss(&self) -> f64 {
         self.losses.iter().map(|point| point.value).fold(f64::INFINITY, f64::min)
     }
 
     /// When the training loss was first seen at or below `target`.
-    pub fn seconds_to(&self, target: f64) -> Option<f64> {
+    fn seconds_to(&self, target: f64) -> Option<f64> {
         self.losses.iter().find(|point| point.value <= target).map(|point| point.time.as_secs_f64())
     }
 }

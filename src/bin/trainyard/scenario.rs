@@ -31,6 +31,11 @@ impl Default for Scenario {
 }
 
 impl Scenario {
+    pub fn with_workers(workers: usize) -> Self {
+        let default = Self::default();
+        Self { workers, slow_rank: default.slow_rank.min(workers.saturating_sub(1)), ..default }
+    }
+
     pub fn cluster(&self) -> Cluster<Sim> {
         Cluster::simulated(self.workers)
             .network(Network::new(self.latency, self.bytes_per_second))

@@ -7,12 +7,13 @@ use trainyard::ndarray::{ArcArray2, Array2, array};
 use trainyard::{Consistency, Op, Result, Table, Worker};
 
 use crate::job::{Job, Settings};
+use crate::resume::{Course, State};
 
 /// A trained model.
 pub type Weights = ArcArray2<f32>;
 
 /// How workers combine what they learn.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Strategy {
     Allreduce,
     Bsp,
@@ -26,13 +27,18 @@ impl Strategy {
 
     /// One worker's part in training. Every worker returns the same final weights.
     pub async fn train(self, worker: &Worker, job: &Job) -> Result<Weights> {
-        match self {
-            Self::Allreduce => sum_updates(worker, job).await,
-            Self::Bsp => keep_in_step(worker, job, Consistency::Bsp).await,
-            Self::Ssp => keep_in_step(worker, job, Consistency::Ssp(job.settings.staleness)).await,
-            Self::Async => run_freely(worker, job).await,
-            Self::Local => average_models(worker, job).await,
-        }
+        let (course, State { weights, own_steps }) = Course::start(worker, job, self).await?;
+        let own_copy = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
+        let stale = Consistency::Ssp(job.settings.staleness);
+        let weights = match self {
+            Self::Allreduce => sum_updates(worker, job, &course, own_copy()).await,
+            Self::Bsp => keep_in_step(worker, job, &course, Consistency::Bsp).await,
+            Self::Ssp => keep_in_step(worker, job, &course, stale).await,
+            Self::Async => run_freely(worker, job, &course, own_steps).await,
+            Self::Local => average_models(worker, job, &course, own_copy()).await,
+        }?;
+        job.record_loss(worker, &weights, job.settings.steps);
+        Ok(weights)
     }
 
     /// What the strategy does, in a line.
@@ -76,24 +82,35 @@ impl Serialize for Strategy {
 }
 
 /// Every worker keeps a copy of the model, and all apply the same summed update.
-async fn sum_updates(worker: &Worker, job: &Job) -> Result<Weights> {
-    let mut weights = Array2::zeros(job.shape());
-    for round in job.rounds() {
+async fn sum_updates(
+    worker: &Worker,
+    job: &Job,
+    course: &Course<'_>,
+    mut weights: Array2<f32>,
+) -> Result<Weights> {
+    for round in course.rounds() {
         for step in round.clone() {
             let mut update = job.update(worker, &weights, step, job.rate(step)).await;
             worker.allreduce(&mut update, Op::Sum).await?;
             weights += &update;
         }
-        job.record_loss(worker, &weights, round.end);
+        if job.is_watched(worker, round.end) {
+            job.record_loss(worker, &weights, round.end);
+        }
+        course.end_round(&round, Some(&weights), 0).await?;
     }
     Ok(weights.into_shared())
 }
 
 /// Every worker trains a copy of its own, and the copies are averaged after each round.
-async fn average_models(worker: &Worker, job: &Job) -> Result<Weights> {
+async fn average_models(
+    worker: &Worker,
+    job: &Job,
+    course: &Course<'_>,
+    mut weights: Array2<f32>,
+) -> Result<Weights> {
     let share = job.rows_per_step(worker) as f32 / job.settings.batch as f32;
-    let mut weights = Array2::zeros(job.shape());
-    for round in job.rounds() {
+    for round in course.rounds() {
         if share > 0.0 {
             for step in round.clone() {
                 // Until the round ends, this worker's rows stand for the whole batch.
@@ -103,33 +120,46 @@ async fn average_models(worker: &Worker, job: &Job) -> Result<Weights> {
         // A mean weighted by rows, so that a worker without any does not hold the model back.
         weights *= share;
         worker.allreduce(&mut weights, Op::Sum).await?;
-        job.record_loss(worker, &weights, round.end);
+        if job.is_watched(worker, round.end) {
+            job.record_loss(worker, &weights, round.end);
+        }
+        course.end_round(&round, Some(&weights), 0).await?;
     }
     Ok(weights.into_shared())
 }
 
 /// The model lives in a table, whose consistency decides how far apart the workers may drift.
-async fn keep_in_step(worker: &Worker, job: &Job, consistency: Consistency) -> Result<Weights> {
+async fn keep_in_step(
+    worker: &Worker,
+    job: &Job,
+    course: &Course<'_>,
+    consistency: Consistency,
+) -> Result<Weights> {
     let model = worker.table("weights", job.shape()).consistency(consistency).open().await?;
-    for round in job.rounds() {
+    for round in course.rounds() {
         for step in round.clone() {
             let weights = model.get().await?;
             let update = job.update(worker, &weights, step, job.rate(step)).await;
             model.add_async(update).await?;
         }
         watch(worker, job, &model, round.end).await?;
+        course.end_round(&round, None, 0).await?;
     }
-    final_weights(worker, job, &model).await
+    final_weights(worker, &model).await
 }
 
 /// Nobody waits for anybody. A second table counts the rows done, and training ends when they come
 /// to as many as the other strategies do, whoever did them.
-async fn run_freely(worker: &Worker, job: &Job) -> Result<Weights> {
+async fn run_freely(
+    worker: &Worker,
+    job: &Job,
+    course: &Course<'_>,
+    mut own_step: usize,
+) -> Result<Weights> {
     let model = worker.table("weights", job.shape()).open().await?;
     let rows_done = worker.table::<usize>("rows done", (1, 1)).open().await?;
     let rows = job.rows_per_step(worker);
-    let mut own_step = 0;
-    for round in job.rounds() {
+    for round in course.rounds() {
         if rows > 0 {
             loop {
                 // A call starts when it is made, so these two share one round trip.
@@ -145,25 +175,23 @@ async fn run_freely(worker: &Worker, job: &Job) -> Result<Weights> {
             }
         }
         watch(worker, job, &model, round.end).await?;
+        course.end_round(&round, None, own_step).await?;
     }
-    final_weights(worker, job, &model).await
+    final_weights(worker, &model).await
 }
 
 /// Records the loss of the table as it stands. `peek` leaves the timing of the run as it is.
 async fn watch(worker: &Worker, job: &Job, model: &Table<f32>, steps: usize) -> Result<()> {
-    // Other workers' last updates may be on their way: `final_weights` records the last point.
-    if worker.rank() == 0 && steps < job.settings.steps {
+    if job.is_watched(worker, steps) {
         job.record_loss(worker, &model.peek().await?, steps);
     }
     Ok(())
 }
 
-async fn final_weights(worker: &Worker, job: &Job, model: &Table<f32>) -> Result<Weights> {
+async fn final_weights(worker: &Worker, model: &Table<f32>) -> Result<Weights> {
     // Past a barrier, every worker's adds have arrived.
     worker.barrier().await?;
-    let weights = model.get().await?;
-    job.record_loss(worker, &weights, job.settings.steps);
-    Ok(weights)
+    model.get().await
 }
 
 #[cfg(test)]

@@ -1,0 +1,83 @@
+//! Checkpoints for the trainers: when to take one, what it holds, and whose it is.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use trainyard::ndarray::Array2;
+use trainyard::{Error, Result, Worker};
+
+use crate::job::Job;
+use crate::strategy::Strategy;
+
+/// What a trainer keeps outside tables, which the library stores by itself. It has one form for all
+/// strategies, so that another's checkpoint can be read, and refused by name.
+#[derive(Default)]
+pub struct State {
+    /// The model, where every worker holds a copy.
+    pub weights: Option<Array2<f32>>,
+    /// The steps that this worker has taken, where each goes at its own pace.
+    pub own_steps: usize,
+}
+
+/// The strategy, data and settings that a checkpoint is of.
+#[derive(Serialize, Deserialize, PartialEq)]
+struct Owner(String);
+
+/// One worker's way through the rounds of a job.
+pub struct Course<'a> {
+    worker: &'a Worker,
+    job: &'a Job,
+    owner: Owner,
+    steps_done: usize,
+}
+
+impl<'a> Course<'a> {
+    /// Starts after the newest checkpoint, if there is one.
+    pub async fn start(
+        worker: &'a Worker,
+        job: &'a Job,
+        strategy: Strategy,
+    ) -> Result<(Self, State)> {
+        let owner = Owner(format!("{strategy} on {}", job.identity()));
+        let mut course = Self { worker, job, owner, steps_done: 0 };
+        if job.settings.checkpoint_every.is_none() {
+            return Ok((course, State::default()));
+        }
+        let Some(((owner, steps_done, weights), own_steps)) =
+            worker.load_checkpoint::<(Owner, _, _), _>().await?
+        else {
+            return Ok((course, State::default()));
+        };
+        if owner != course.owner {
+            return Err(Error::other(format!(
+                "the checkpoint directory belongs to another job\n  it holds  {}\n  this is   {}\n\
+                 Repeat that job's data and flags, or give another --checkpoint-dir.",
+                owner.0, course.owner.0
+            )));
+        }
+        course.steps_done = steps_done;
+        Ok((course, State { weights, own_steps }))
+    }
+
+    /// The steps of each round that is still to do.
+    pub fn rounds(&self) -> impl Iterator<Item = Range<usize>> {
+        let (steps, round) = (self.job.settings.steps, self.job.settings.round);
+        (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
+    }
+
+    /// Takes a checkpoint if one fell due during `round`, or if it was the last. A checkpoint makes
+    /// all workers meet, which `ssp` and `async` exist to avoid, so there are none unless asked for.
+    pub async fn end_round(
+        &self,
+        round: &Range<usize>,
+        weights: Option<&Array2<f32>>,
+        own_steps: usize,
+    ) -> Result<()> {
+        let settings = &self.job.settings;
+        let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;
+        if settings.checkpoint_every.is_some_and(is_due) {
+            self.worker.checkpoint(&(&self.owner, round.end, weights), &own_steps).await?;
+        }
+        Ok(())
+    }
+}
