@@ -109,7 +109,7 @@ fn a_bsp_add_takes_effect_only_with_its_whole_round() -> Result<()> {
         assert_eq!(table.peek().await?.sum(), 0);
         w.barrier().await?;
         futures::try_join!(add, flush)?;
-        assert_eq!(read.await?, Array2::ones(table.shape()));
+        assert_eq!(read.await?, Array2::<u64>::ones(table.shape()));
         Ok(())
     })
 }

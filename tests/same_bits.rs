@@ -40,6 +40,8 @@ fn arrangements() -> Vec<AnyCluster> {
         match cluster {
             AnyCluster::Threads(base, p) => clusters
                 .extend([1, 2, 5, 8].map(|n| AnyCluster::Threads(base.clone().thread_count(n), p))),
+            #[cfg(feature = "mpi")]
+            AnyCluster::Mpi(_) => unreachable!("it is not a local engine"),
             AnyCluster::Sim(base, p) => {
                 let noisy = base.noise(Noise::exponential()).straggler(0, 3.0);
                 let algorithms = [Star, Tree, Ring, RecursiveDoubling, Rabenseifner];

@@ -16,7 +16,7 @@ fn reals(stream: usize, shape: (usize, usize)) -> Array2<f64> {
 fn a_table_starts_from_zeros_or_from_rank_zeros_value() -> Result<()> {
     passes(&[1, 3, 4], async |w| {
         let zeros = w.table::<i8>("zeros", (3, 2)).open().await?;
-        assert_eq!(zeros.get().await?, Array2::zeros((3, 2)));
+        assert_eq!(zeros.get().await?, Array2::<i8>::zeros((3, 2)));
         let table = w.table("set", (5, 2)).init(reals(w.rank(), (5, 2))).shards(3).open().await?;
         assert_eq!(table.get().await?, reals(0, (5, 2)));
         Ok(())

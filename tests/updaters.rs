@@ -91,7 +91,7 @@ fn every_updater_follows_pytorch_in_every_float_type() -> Result<()> {
 
 #[test]
 fn a_table_that_goes_to_the_thread_pool_follows_pytorch_too() -> Result<()> {
-    engines(&[1])[0].run(async |w| train(&w, |x| x, (6, 44_002), 1e-12).await).map(drop)
+    passes(&[1], async |w| train(&w, |x| x, (6, 44_002), 1e-12).await)
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use futures::executor::block_on;
-use trainyard::Result;
+use trainyard::{Op, Result, Worker};
 
 const BATCH_SECONDS: f64 = 0.05;
 const CASE_SECONDS: f64 = 2.0;
@@ -33,6 +33,19 @@ pub fn time<T>(case: &str, mut call: impl FnMut() -> Result<T>) -> Result<()> {
     }))?;
     report(case, seconds);
     Ok(())
+}
+
+/// The seconds per `call` that all workers make at once. A batch takes as long as its slowest worker.
+pub async fn slowest(w: &Worker, mut call: impl AsyncFnMut() -> Result<()>) -> Result<f64> {
+    median(async |calls| {
+        w.barrier().await?;
+        let start = Instant::now();
+        for _ in 0..calls {
+            call().await?;
+        }
+        w.allreduce_owned(start.elapsed().as_secs_f64(), Op::Max).await
+    })
+    .await
 }
 
 pub fn report(case: &str, seconds: f64) {

@@ -10,12 +10,16 @@ use trainyard::{Cluster, Crash, ErrorKind, Result, Run, Sim, Threads, Worker};
 pub enum AnyCluster {
     Threads(Cluster<Threads>, usize),
     Sim(Cluster<Sim>, usize),
+    #[cfg(feature = "mpi")]
+    Mpi(Cluster<trainyard::Mpi>),
 }
 
 impl AnyCluster {
     pub fn workers(&self) -> usize {
         match self {
             Self::Threads(_, workers) | Self::Sim(_, workers) => *workers,
+            #[cfg(feature = "mpi")]
+            Self::Mpi(cluster) => cluster.world_size(),
         }
     }
 
@@ -24,6 +28,8 @@ impl AnyCluster {
         crashes.into_iter().fold(self, |cluster, crash| match cluster {
             Self::Threads(cluster, p) => Self::Threads(cluster.crash(crash), p),
             Self::Sim(cluster, p) => Self::Sim(cluster.crash(crash), p),
+            #[cfg(feature = "mpi")]
+            Self::Mpi(cluster) => Self::Mpi(cluster.crash(crash)),
         })
     }
 
@@ -36,12 +42,22 @@ impl AnyCluster {
         match self {
             Self::Threads(cluster, _) => cluster.run(trainer),
             Self::Sim(cluster, _) => cluster.run(trainer),
+            #[cfg(feature = "mpi")]
+            Self::Mpi(cluster) => cluster.run(trainer),
         }
     }
 }
 
 /// Every engine at each worker count, for tests whose workers could be separate processes.
+/// Under `mpirun` it is the MPI engine alone, if the number of processes is among the counts.
 pub fn engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
+    #[cfg(feature = "mpi")]
+    if is_under_mpirun() {
+        let cluster = Cluster::mpi().expect("MPI starts");
+        return Vec::from_iter(
+            worker_counts.contains(&cluster.world_size()).then_some(AnyCluster::Mpi(cluster)),
+        );
+    }
     local_engines(worker_counts)
 }
 
@@ -51,7 +67,11 @@ pub fn local_engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
     let both = |&p| {
         [AnyCluster::Sim(Cluster::simulated(p), p), AnyCluster::Threads(Cluster::threads(p), p)]
     };
-    worker_counts.iter().flat_map(both).collect()
+    worker_counts.iter().filter(|_| !is_under_mpirun()).flat_map(both).collect()
+}
+
+pub fn is_under_mpirun() -> bool {
+    std::env::var_os("OMPI_COMM_WORLD_SIZE").is_some()
 }
 
 /// Runs a trainer that makes its own assertions on each of [`engines`].

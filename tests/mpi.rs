@@ -1,0 +1,184 @@
+//! What is particular to the MPI engine. Each test starts `mpirun` on itself.
+
+mod common;
+
+use std::path::Path;
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use common::{assert_error, is_under_mpirun, ms, real};
+use trainyard::half::f16;
+use trainyard::ndarray::Array2;
+use trainyard::{Cluster, Consistency, Crash, Error, ErrorKind, Op, Result, Updater, Worker};
+
+const FOLDER: &str = "TRAINYARD_TEST_FOLDER";
+
+/// Runs the present test in three processes, which are told of `folder`.
+fn mpirun(folder: &Path) -> Output {
+    let test = std::thread::current().name().expect("the harness names its threads").to_owned();
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/mpirun"));
+    command.arg("3").arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]);
+    command.env(FOLDER, folder).output().expect("mpirun starts")
+}
+
+#[track_caller]
+fn assert_passed(output: &Output) {
+    let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.matches("1 passed").count() == 3, "{text}");
+}
+
+fn in_three_processes(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if is_under_mpirun() {
+        return body(Path::new(&env::var_os(FOLDER).unwrap()));
+    }
+    assert_passed(&mpirun(tempfile::tempdir()?.path()));
+    Ok(())
+}
+
+#[test]
+fn each_process_has_its_own_output_and_everyones_records() -> Result<()> {
+    in_three_processes(|folder| {
+        let cluster = Cluster::mpi()?.trace_to(folder.join("trace.json"));
+        let run = cluster.run(async |w| {
+            w.table::<f32>("t", (4, 1)).shards(4).open().await?.add(Array2::ones((4, 1))).await?;
+            w.record("rank", 0, w.rank() as f64);
+            Ok(w.rank())
+        })?;
+        let own = cluster.rank();
+        assert_eq!(run.outputs(), [own]);
+        assert!((0..4).all(|rank| run.output(rank).is_some() == (rank == own)));
+        assert_eq!(run.series("rank")?.iter().map(|point| point.value).sum::<f64>(), 3.0);
+        assert!(run.workers().iter().map(|worker| worker.bytes_sent).eq([16; 3]));
+        assert_eq!(run.timeline().len(), 3 * 2);
+        assert_error(run.table::<f32>("t"), ErrorKind::InvalidInput, &["under MPI"]);
+        if own == 0 {
+            let trace = fs::read_to_string(folder.join("trace.json"))?;
+            assert!(trace.contains("worker 2") && trace.contains("shard 2 of table"));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn what_one_process_cannot_do_fails_the_run_in_all() -> Result<()> {
+    in_three_processes(|_| {
+        let (cluster, idle) = (Cluster::mpi()?, async |w: Worker| w.barrier().await);
+        let nowhere = "/dev/null/below";
+        assert_error(
+            cluster.clone().crash(Crash::at_return(1)).run(idle),
+            ErrorKind::InvalidInput,
+            &["MPI"],
+        );
+        assert_error(
+            cluster.clone().checkpoint_dir(nowhere).run(idle),
+            ErrorKind::Checkpoint,
+            &[nowhere],
+        );
+        assert_error(cluster.clone().trace_to(nowhere).run(idle), ErrorKind::Io, &[nowhere]);
+        assert_error(
+            cluster.run(async |_| cluster.run(idle).map(drop)),
+            ErrorKind::InvalidInput,
+            &["one at a time"],
+        );
+        cluster.run(idle).map(drop)
+    })
+}
+
+/// Overlapped reductions, large enough to be exchanged, in worlds that share members.
+async fn reductions(w: Worker) -> Result<(Vec<f16>, Vec<f64>, Vec<f32>)> {
+    let cells = |len| (0..len).map(|index| real(w.rank(), index)).collect::<Vec<f64>>();
+    let (low, high) = (w.split(w.rank() / 2).await?, w.split(w.rank().div_ceil(2)).await?);
+    let halves =
+        w.allreduce_owned(cells(600_001).into_iter().map(f16::from_f64).collect(), Op::Mean);
+    let share = low.reduce_scatter(cells(140_003), Op::Sum);
+    let singles =
+        high.allreduce_owned(cells(70_001).into_iter().map(|x| x as f32).collect(), Op::Product);
+    Ok((halves.await?, share.await?, singles.await?))
+}
+
+#[test]
+fn exchanged_reductions_give_the_simulators_bits() -> Result<()> {
+    in_three_processes(|_| {
+        let cluster = Cluster::mpi()?;
+        let (real, simulated) = (cluster.run(reductions)?, Cluster::simulated(3).run(reductions)?);
+        assert!(real.output(cluster.rank()) == simulated.output(cluster.rank()));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_failure_amid_exchanges_leaves_nothing_for_the_next_run() -> Result<()> {
+    in_three_processes(|_| {
+        for round in 0..30 {
+            let failed = Cluster::mpi()?.run(async |w| {
+                let pending: Vec<_> =
+                    (0..4).map(|_| w.allreduce_owned(vec![1.0f32; 50_000], Op::Sum)).collect();
+                w.send((w.rank() + 1) % 3, 0, vec![0u8; 100_000]).await?;
+                w.sleep(ms(round as u64 % 4)).await;
+                if w.rank() == round % 3 {
+                    return Err(Error::other(format!("round {round}")));
+                }
+                futures::future::try_join_all(pending).await?;
+                w.barrier().await
+            });
+            assert_error(
+                failed,
+                ErrorKind::Other,
+                &[&format!("rank {}: round {round}", round % 3)],
+            );
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_run_that_another_process_will_never_start_is_an_error() -> Result<()> {
+    in_three_processes(|_| {
+        let cluster = Cluster::mpi()?;
+        if cluster.rank() != 1 {
+            assert_error(
+                cluster.run(async |w| w.barrier().await),
+                ErrorKind::Other,
+                &["2 MPI ranks of 3"],
+            );
+        }
+        Ok(())
+    })
+}
+
+/// Returns the version that it started from, and the weights.
+async fn train(w: Worker, dies_at: Option<u64>) -> Result<(u64, Vec<f32>)> {
+    let table = w.table("w", (5, 2)).consistency(Consistency::Bsp).updater(Updater::adam(0.1));
+    let table = table.shards(4).open().await?;
+    w.load_checkpoint::<(), ()>().await?;
+    let start = w.version();
+    for round in start..6 {
+        let gradient = table.get().await?.mapv(|x: f32| x + real(w.rank(), round as usize) as f32);
+        table.add_async(gradient).await?;
+        if w.rank() == 1 && dies_at == Some(round) {
+            // SAFETY: it takes no pointer, and ends only this process.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        w.checkpoint(&(), &()).await?;
+    }
+    Ok((start, table.get().await?.into_iter().collect()))
+}
+
+#[test]
+fn a_job_resumes_from_disk_after_a_process_is_killed() -> Result<()> {
+    if !is_under_mpirun() {
+        let folder = tempfile::tempdir()?;
+        assert!(!mpirun(folder.path()).status.success());
+        fs::write(folder.path().join("second"), "")?;
+        assert_passed(&mpirun(folder.path()));
+        return Ok(());
+    }
+    in_three_processes(|folder| {
+        let dies_at = (!folder.join("second").exists()).then_some(4);
+        let run = Cluster::mpi()?.checkpoint_dir(folder).run(async |w| train(w, dies_at).await)?;
+        let (_, weights) =
+            Cluster::simulated(3).run(async |w| train(w, None).await)?.into_outputs().remove(0);
+        assert_eq!(run.outputs(), [(4, weights)]);
+        Ok(())
+    })
+}
