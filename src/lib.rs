@@ -33,6 +33,8 @@ mod number;
 mod observe;
 mod payload;
 mod protocol;
+#[cfg(feature = "report")]
+pub mod report;
 mod settings;
 mod table;
 mod worker;

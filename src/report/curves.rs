@@ -1,0 +1,131 @@
+//! Line charts: series against time, and speed-up against workers.
+
+use std::ops::Range;
+
+use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
+use plotters::prelude::*;
+
+use super::html::{FONT, label, svg};
+use crate::Point;
+
+pub(super) const SECONDS: &str = "seconds";
+pub(super) const WORKERS: &str = "workers";
+
+/// About one for each pixel.
+const STRETCHES: f64 = 400.0;
+/// plotters never returns from a range whose length overflows or vanishes.
+const LARGEST: f64 = 1e150;
+/// Values that span more than this factor get a logarithmic axis.
+const LOGARITHMIC: f64 = 20.0;
+
+/// Okabe and Ito's colours, which people with any common colour vision can tell apart.
+const COLOURS: [(u8, u8, u8); 7] = [
+    (0, 114, 178),
+    (230, 159, 0),
+    (0, 158, 115),
+    (213, 94, 0),
+    (204, 121, 167),
+    (86, 180, 233),
+    (60, 60, 60),
+];
+
+pub(super) fn colour(owner: usize) -> RGBColor {
+    let (r, g, b) = COLOURS[owner % COLOURS.len()];
+    RGBColor(r, g, b)
+}
+
+/// Only finite points are kept.
+#[derive(Clone, Debug)]
+pub(super) struct Curve {
+    pub owner: usize,
+    points: Vec<(f64, f64)>,
+}
+
+impl Curve {
+    /// `points` are in time order.
+    pub fn over_time(owner: usize, points: &[Point]) -> Curve {
+        Curve::thinned(
+            owner,
+            points.iter().map(|point| (point.time.as_secs_f64(), point.value)).collect(),
+        )
+    }
+
+    pub fn over_workers(owner: usize, points: impl IntoIterator<Item = (usize, f64)>) -> Curve {
+        let mut points: Vec<_> =
+            points.into_iter().map(|(workers, value)| (workers as f64, value)).collect();
+        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Curve::thinned(owner, points)
+    }
+
+    fn thinned(owner: usize, mut points: Vec<(f64, f64)>) -> Curve {
+        points.retain(|point| point.1.is_finite());
+        let (is_dense, end) =
+            (points.len() as f64 > STRETCHES, points.last().map_or(0.0, |last| last.0));
+        let stretch = |x: f64| (x / end * STRETCHES) as u32;
+        let mean = |alike: &[(f64, f64)]| {
+            let (x, y) = alike.iter().fold((0.0, 0.0), |sum, point| {
+                (sum.0 + point.0, sum.1 + point.1.clamp(-LARGEST, LARGEST))
+            });
+            (x / alike.len() as f64, y / alike.len() as f64)
+        };
+        let are_alike = |a: &(f64, f64), b: &(f64, f64)| {
+            a.0 == b.0 || (is_dense && stretch(a.0) == stretch(b.0))
+        };
+        Curve { owner, points: points.chunk_by(are_alike).map(mean).collect() }
+    }
+}
+
+/// A range that holds `low` and `high` with a margin, and has a length.
+pub(super) fn range(low: f64, high: f64) -> Range<f64> {
+    let size = low.abs().max(high.abs());
+    let margin = match high - low {
+        _ if size < 1.0 / LARGEST => return 0.0..1.0,
+        length if length > size * 1e-4 => length * 0.03,
+        _ => size * 0.1,
+    };
+    if low == 0.0 { 0.0..high + margin } else { low - margin..high + margin }
+}
+
+pub(super) fn chart(curves: &[Curve], x_label: &str) -> String {
+    let points = || curves.iter().flat_map(|curve| &curve.points);
+    let x = range(0.0, points().map(|point| point.0).fold(0.0, f64::max));
+    let low = points().map(|point| point.1).reduce(f64::min).unwrap_or(0.0);
+    let high = points().map(|point| point.1).fold(low, f64::max);
+    if x_label == WORKERS {
+        draw(curves, x_label, x, range(low.min(0.0), high))
+    } else if low > 1.0 / LARGEST && high > low * LOGARITHMIC {
+        draw(curves, x_label, x, (low / 1.1..high * 1.1).log_scale())
+    } else {
+        draw(curves, x_label, x, range(low, high))
+    }
+}
+
+fn draw(
+    curves: &[Curve],
+    x_label: &str,
+    x: Range<f64>,
+    y: impl AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
+) -> String {
+    svg(320, |area| {
+        let mut chart = ChartBuilder::on(area)
+            .margin(12)
+            .x_label_area_size(44)
+            .y_label_area_size(58)
+            .build_cartesian_2d(x, y)?;
+        let mut mesh = chart.configure_mesh();
+        mesh.x_labels(8)
+            .y_labels(6)
+            .max_light_lines(0)
+            .bold_line_style(BLACK.mix(0.08))
+            .label_style(FONT);
+        mesh.x_desc(x_label).x_label_formatter(&label).y_label_formatter(&label).draw()?;
+        for Curve { owner, points } in curves {
+            let dots = if points.len() <= 12 { 3 } else { 0 };
+            chart.draw_series(
+                LineSeries::new(points.iter().copied(), colour(*owner).filled().stroke_width(2))
+                    .point_size(dots),
+            )?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,135 @@
+//! A run's timeline, as the share of each stretch of time that a worker computed, waited or was down.
+
+use std::time::Duration;
+
+use plotters::prelude::*;
+
+use super::curves::range;
+use super::html::{FONT, label, svg};
+use crate::{Run, SpanKind};
+
+const COLUMNS: usize = 150;
+const MOST_ROWS: usize = 16;
+const ROW_HEIGHT: u32 = 22;
+/// Half a pixel of a row.
+const VISIBLE: f64 = 0.5 / ROW_HEIGHT as f64;
+
+const COMPUTING: usize = 0;
+const WAITING: usize = 1;
+const DOWN: usize = 2;
+
+/// The layers of a row, from the bottom.
+pub(super) const KEY: [(RGBColor, &str); 3] = [
+    (RGBColor(0, 114, 178), "computing"),
+    (RGBColor(247, 200, 115), "waiting"),
+    (RGBColor(190, 30, 45), "down"),
+];
+
+#[derive(Clone, Debug)]
+pub(super) struct Occupancy {
+    pub seconds: f64,
+    workers: usize,
+    /// The workers in a row.
+    group: usize,
+    /// For each row and column, the share of each layer together with those below it.
+    rows: Vec<[[f64; 3]; COLUMNS]>,
+}
+
+impl Occupancy {
+    pub fn of<T>(run: &Run<T>) -> Occupancy {
+        let workers = run.workers().len();
+        let group = workers.div_ceil(MOST_ROWS);
+        let rows = vec![[[0.0; 3]; COLUMNS]; workers.div_ceil(group)];
+        let mut occupancy =
+            Occupancy { seconds: run.elapsed().as_secs_f64(), workers, group, rows };
+        // A layer is the union of its spans and those of the layers below, as calls overlap costs.
+        let mut covered = vec![[Duration::ZERO; 3]; workers];
+        for span in run.timeline() {
+            let lowest = match span.kind {
+                SpanKind::Computing => COMPUTING,
+                SpanKind::Call => WAITING,
+                SpanKind::Down => DOWN,
+            };
+            for (layer, until) in covered[span.rank].iter_mut().enumerate().skip(lowest) {
+                occupancy.fill(span.rank, layer, span.start.max(*until), span.end);
+                *until = span.end.max(*until);
+            }
+        }
+        occupancy
+    }
+
+    fn members(&self, row: usize) -> std::ops::Range<usize> {
+        row * self.group..self.workers.min((row + 1) * self.group)
+    }
+
+    fn fill(&mut self, rank: usize, layer: usize, start: Duration, end: Duration) {
+        let [start, end] =
+            [start, end].map(|time| time.as_secs_f64() / self.seconds * COLUMNS as f64);
+        let (row, weight) = (rank / self.group, 1.0 / self.members(rank / self.group).len() as f64);
+        for column in start as usize..(end.ceil() as usize).min(COLUMNS) {
+            let overlap = end.min(column as f64 + 1.0) - start.max(column as f64);
+            self.rows[row][column][layer] += weight * overlap.max(0.0);
+        }
+    }
+
+    /// All timelines of a page have the same axis, which is `longest` seconds long.
+    pub fn chart(&self, longest: f64) -> String {
+        let rows = self.rows.len();
+        svg(56 + ROW_HEIGHT * rows as u32, |area| {
+            let name = |row: usize| match self.members(row) {
+                alone if alone.len() == 1 => alone.start.to_string(),
+                group => format!("{}-{}", group.start, group.end - 1),
+            };
+            let mut builder = ChartBuilder::on(area);
+            builder
+                .margin(6)
+                .margin_right(14)
+                .margin_left(14 + 8 * name(rows - 1).len() as u32)
+                .x_label_area_size(44);
+            let mut chart = builder.build_cartesian_2d(range(0.0, longest), 0.0..rows as f64)?;
+            chart
+                .configure_mesh()
+                .disable_mesh()
+                .x_labels(8)
+                .label_style(FONT)
+                .x_desc("seconds")
+                .x_label_formatter(&label)
+                .draw()?;
+            for (row, shares) in self.rows.iter().enumerate() {
+                let floor = (rows - 1 - row) as f64 + 0.1;
+                area.draw(&Text::new(
+                    name(row),
+                    (0, chart.backend_coord(&(0.0, floor + 0.7)).1),
+                    FONT,
+                ))?;
+                for layer in [DOWN, WAITING, COMPUTING] {
+                    let outline =
+                        self.outline(shares, layer).map(|(x, share)| (x, floor + 0.8 * share));
+                    let shows = layer == COMPUTING
+                        || shares.iter().any(|share| share[layer] > share[layer - 1] + VISIBLE);
+                    chart.draw_series(
+                        shows.then(|| Polygon::new(outline.collect::<Vec<_>>(), KEY[layer].0)),
+                    )?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// The steps of one layer's upper edge, in whole pixels so that most neighbours merge.
+    fn outline(
+        &self,
+        shares: &[[f64; 3]; COLUMNS],
+        layer: usize,
+    ) -> impl Iterator<Item = (f64, f64)> {
+        let heights = shares
+            .map(|share| (share[layer] * f64::from(ROW_HEIGHT)).round() / f64::from(ROW_HEIGHT));
+        let at = move |column: usize| heights.get(column).copied().unwrap_or(0.0);
+        let steps =
+            (0..=COLUMNS).map(move |column| (column, at(column.wrapping_sub(1)), at(column)));
+        let x = |column| column as f64 / COLUMNS as f64 * self.seconds;
+        steps
+            .filter(|step| step.1 != step.2)
+            .flat_map(move |(column, from, to)| [(x(column), from), (x(column), to)])
+    }
+}

@@ -1,0 +1,84 @@
+//! The page that the `report` module makes.
+
+mod common;
+
+use common::ms;
+use trainyard::report::Report;
+use trainyard::{Cluster, Crash, Result};
+
+#[test]
+fn users_text_stays_text() -> Result<()> {
+    let hostile = "</title><script>alert('&')</script>";
+    let run = Cluster::simulated(2).keep_timeline(true).run(async |w| {
+        w.record(hostile, 0, 1.0);
+        w.table::<u8>(hostile, (1, 1)).open().await.map(drop)
+    })?;
+    let report = Report::new(hostile).verdict(hostile).note(hostile).table([hostile], [[hostile]]);
+    let page = report.run(hostile, &run).speed_up(hostile, [(1, 1.0)]).to_html();
+    assert!(!page.contains("<script") && !page.contains("http"));
+    // The title twice, four texts, and two captions and two keys.
+    assert_eq!(page.matches("&lt;script&gt;alert(&#x27;&amp;&#x27;)").count(), 10);
+    Ok(())
+}
+
+#[test]
+fn any_values_can_be_drawn() -> Result<()> {
+    let series: [&[f64]; 8] = [
+        &[f64::NAN, f64::INFINITY],
+        &[f64::MAX, f64::MIN],
+        &[0.0, 0.0],
+        &[5e-324, 1e-320],
+        &[1e9, 1e9 + 1e-6],
+        &[1e-140, 1e300],
+        &[-3.0],
+        &[2.0, f64::NEG_INFINITY, 1.0],
+    ];
+    for pause in [0, 1] {
+        let run = Cluster::simulated(1).keep_timeline(true).run(async |w| {
+            for step in 0..3 {
+                let values = series
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(name, values)| Some((name, *values.get(step)?)));
+                values.for_each(|(name, value)| w.record(&name.to_string(), step as u64, value));
+                w.spend(ms(pause)).await;
+            }
+            Ok(())
+        })?;
+        let page = Report::new("")
+            .run("", &run)
+            .speed_up("", [(0, f64::NAN), (usize::MAX, -1.0)])
+            .to_html();
+        assert_eq!(page.matches("<svg").count(), series.len() + 2);
+        assert!(!page.contains("NaN"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_million_points_and_ten_thousand_workers_give_a_small_page() -> Result<()> {
+    let run = Cluster::simulated(10_000).keep_timeline(true).run(async |w| {
+        w.spend(ms(w.rank() as u64)).await;
+        (0..100).for_each(|step| w.record("loss", step, common::real(w.rank(), step as usize)));
+        w.barrier().await
+    })?;
+    let page = Report::new("large").run("run", &run).to_html();
+    assert!(page.len() < 60_000, "{} bytes", page.len());
+    assert!(page.contains("9375-9999"));
+    Ok(())
+}
+
+#[test]
+fn time_down_is_drawn_only_for_the_worker_that_crashed() -> Result<()> {
+    let cluster = Cluster::simulated(3).keep_timeline(true).crash(Crash::at_call(1, 0));
+    let run = cluster.run(async |w| {
+        w.spend(ms(500)).await;
+        w.barrier().await
+    })?;
+    let page = Report::new("crash").run("run", &run).to_html();
+    let areas = |colour| {
+        page.lines().filter(|line| line.starts_with("<polygon") && line.contains(colour)).count()
+    };
+    assert_eq!([areas("#0072B2"), areas("#F7C873"), areas("#BE1E2D")], [3, 2, 1]);
+    Ok(())
+}
