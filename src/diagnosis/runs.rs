@@ -10,9 +10,16 @@ use crate::settings::{Crash, TableSpec};
 /// Characters shown before and after the place where two texts part.
 const CONTEXT: usize = 40;
 
+/// The cause is often a later symptom, whose own advice misleads, so the crash is named first.
 pub(crate) fn after_crash(crash: &Crash, error: Error) -> Error {
+    let rank = crash.rank;
     error.reworded(|cause| {
-        format!("{cause}\nTo run it again with this crash, add .crash({crash:?}) to the cluster.")
+        format!(
+            "the trainer passes without a crash, but not when rank {rank} crashes and restarts:\n{cause}\n\
+             Since it takes a crash, look first for state that outlasts a round and is not in the checkpoint (an \
+             optimiser's, a counter, a random generator), and for calls between a checkpoint and the end of its round.\n\
+             To run it again with this crash, add .crash({crash:?}) to the cluster."
+        )
     })
 }
 
@@ -26,10 +33,8 @@ pub(crate) fn runs_differ(what: &str, texts: [String; 2]) -> Error {
         let dots = |is_cut| if is_cut { "..." } else { "" };
         format!("{}{shown}{}", dots(skipped > 0), dots(rest.next().is_some()))
     });
-    let message = format!(
-        "a crash changes {what}\n  without it  {before}\n  with it     {after}\nLook for state that lasts from round to \
-         round and is not in the checkpoint, such as an optimiser's, a counter or a random generator."
-    );
+    let message =
+        format!("the crash changes {what}\n  without it  {before}\n  with it     {after}");
     Error::new(ErrorKind::Diverged, message)
 }
 

@@ -101,7 +101,8 @@ impl<W: Write> Trace<W> {
                 "args": {"rank": span.rank, "site": span.site},
             });
             if overlaps && span.kind == SpanKind::Call {
-                (event["ph"], event["id"]) = ("b".into(), id.into());
+                // A local id ties the pair to this track's process; a plain `id` is global.
+                (event["ph"], event["id2"]) = ("b".into(), json!({"local": format!("{id:#x}")}));
                 self.event(track, event.clone())?;
                 (event["ph"], event["ts"]) = ("e".into(), micros(span.end).into());
             } else {

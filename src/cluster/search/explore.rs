@@ -87,7 +87,15 @@ fn chosen_seed() -> Result<Option<u64>> {
 
 fn explain(settings: &Settings, error: Error) -> Error {
     let (seed, schedule) = (settings.seed, Profile::draw(settings).describe().join("\n  "));
+    let caveat = if error.kind() == ErrorKind::TimeLimit && settings.time_limit.is_some() {
+        "The time limit is the same for every schedule, so it must allow for the slowest.\n"
+    } else {
+        ""
+    };
     error.reworded(|cause| {
-        format!("{cause}\nThis happened under the schedule of seed {seed}, in which\n  {schedule}\nTo run that schedule alone, set\n{SEED_VARIABLE}={seed}")
+        format!(
+            "{cause}\nThis happened under the schedule of seed {seed}, in which\n  {schedule}\n\
+             {caveat}To run that schedule alone, set\n{SEED_VARIABLE}={seed}"
+        )
     })
 }

@@ -15,6 +15,7 @@ use super::{Cluster, Run, Sim};
 use crate::diagnosis;
 use crate::engine::{self, sim};
 use crate::error::{Error, Result};
+use crate::observe::TraceFile;
 use crate::settings::{Crash, Settings};
 use crate::worker::Worker;
 
@@ -36,6 +37,8 @@ impl Cluster<Sim> {
                 "{search} cannot be used with checkpoint_dir: {why}"
             )));
         }
+        // The traced run may be the last, which is too late to learn of a wrong path.
+        self.settings.trace.as_deref().map(TraceFile::open).transpose()?;
         Ok(Settings { trace: None, ..Settings::clone(&self.settings) })
     }
 

@@ -91,10 +91,14 @@ impl State {
             && let Some(index) = data.first_non_finite()
             && let Some(slot) = self.slots.get(self.next_id)
         {
-            let message =
-                format!("{} is {}", diagnosis::element(&form(), index), data.cell_text(index));
-            let error = slot.signature.blame(Error::new(ErrorKind::NotFinite, message));
-            self.fail(error);
+            let message = format!(
+                "{}: {} is {}\nLook at how this rank computed it: the usual causes are a \
+                 division by zero, the logarithm of zero, and a learning rate that is too high.",
+                slot.signature,
+                diagnosis::element(&form(), index),
+                data.cell_text(index),
+            );
+            self.fail(Error::new(ErrorKind::NotFinite, message));
         }
     }
 }
