@@ -15,6 +15,7 @@ fn main() -> Result<ExitCode> {
         ("adds-threads", |bounds| million_adds(bounds, "threads", &Cluster::threads(1))),
         ("adds-simulator", |bounds| million_adds(bounds, "simulator", &Cluster::simulated(1))),
         ("wide-allreduce", wide_allreduce),
+        ("schedules", schedules),
         ("growth-threads", |bounds| growth(bounds, "threads", Cluster::threads)),
         ("growth-simulator", |bounds| {
             // With noise, workers do not move as one, so the event queue and the clocks have work to do.
@@ -54,6 +55,36 @@ fn wide_allreduce(bounds: &mut Bounds) -> Result<()> {
     assert!(run.outputs().iter().all(|&sum| sum == WORKERS * (WORKERS - 1) / 2), "a sum is wrong");
     let what = "simulator: peak memory, an allreduce of 100,000 workers";
     bounds.at_most(what, common::peak_memory()? / MIB, 1024.0, "MiB");
+    Ok(())
+}
+
+/// `explore` must be cheap enough for a unit test: 10,000 schedules a second.
+fn schedules(bounds: &mut Bounds) -> Result<()> {
+    const SCHEDULES: u64 = 10_000;
+    let ten_calls = async |worker: Worker| {
+        let table = worker.table::<f32>("model", (4, 4)).open().await?;
+        let mut loss = 1.0;
+        for _ in 0..3 {
+            worker.spend(Duration::from_millis(1)).await;
+            table.add(Array2::ones((4, 4))).await?;
+            worker.allreduce(&mut loss, Op::Sum).await?;
+            table.get().await?;
+        }
+        Ok(loss)
+    };
+    let mut best = f64::INFINITY;
+    for _ in 0..5 {
+        best = best.min(common::seconds(|| {
+            let explored = Cluster::simulated(4).explore(SCHEDULES, ten_calls, |run| {
+                assert_eq!(run.outputs(), [64.0; 4]);
+                Ok(())
+            })?;
+            assert_eq!(explored.runs, SCHEDULES, "TRAINYARD_SEED must not be set");
+            Ok(())
+        })?);
+    }
+    let what = "simulator: exploring 10,000 schedules of four workers with ten calls each";
+    bounds.at_most(what, best * 1e3, 1000.0, "ms");
     Ok(())
 }
 

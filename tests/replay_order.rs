@@ -258,15 +258,16 @@ fn audit(run: &Run<Ledger>) -> Result<u32> {
     Ok(run.workers().iter().map(|worker| worker.restarts).sum())
 }
 
-/// Networks without delay make ties; noisy costs break them.
+/// Networks without delay make ties; jitter and noisy costs break them.
 fn simulated(seed: u64) -> Cluster<trainyard::Sim> {
     println!("seed {seed}");
     let cluster = Cluster::simulated(2 + seed as usize % 3).seed(seed);
     let cluster = cluster.restart_delay(ms(bits(7, seed as usize) % 3) / 4);
     let network = Network::new(ms(1) / 10, f64::INFINITY);
-    match bits(8, seed as usize) % 3 {
+    match bits(8, seed as usize) % 4 {
         0 => cluster.network(Network::ideal()),
         1 => cluster.network(network),
+        2 => cluster.network(network.jitter(Noise::exponential())),
         _ => cluster.network(network).noise(Noise::exponential()),
     }
 }
