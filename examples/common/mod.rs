@@ -1,0 +1,65 @@
+//! What the examples share: their command line, their data, and a seeded generator.
+
+// Each example compiles this module for itself, and uses a part of it.
+#![allow(dead_code)]
+
+pub mod data;
+
+use std::path::PathBuf;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use trainyard::{Cluster, Result, Run, Worker};
+
+/// A generator that gives the same numbers on every machine. Streams of one seed are independent,
+/// so a rank or a round makes a good `stream`.
+pub fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
+    let mut generator = ChaCha8Rng::seed_from_u64(seed);
+    generator.set_stream(stream);
+    generator
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Engine {
+    Threads,
+    Sim,
+    #[cfg(feature = "mpi")]
+    Mpi,
+}
+
+// The arguments of every example. One with more of its own takes these in by `#[command(flatten)]`.
+#[derive(Debug, clap::Parser)]
+pub struct Launch {
+    /// Data to learn from, in place of the built-in data
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Where to run; `mpi` needs the Cargo feature of that name
+    #[arg(long, default_value = "sim")]
+    pub engine: Engine,
+    /// How many workers; under MPI, there is one in each process
+    #[arg(long, value_name = "N")]
+    pub workers: Option<usize>,
+}
+
+impl Launch {
+    /// Runs `trainer` on the chosen engine, with `workers` workers unless `--workers` is given.
+    pub fn run<T: Send>(
+        &self,
+        workers: usize,
+        trainer: impl AsyncFn(Worker) -> Result<T> + Sync,
+    ) -> Result<Run<T>> {
+        let workers = self.workers.unwrap_or(workers);
+        match self.engine {
+            Engine::Threads => Cluster::threads(workers).run(trainer),
+            Engine::Sim => Cluster::simulated(workers).run(trainer),
+            #[cfg(feature = "mpi")]
+            Engine::Mpi => Cluster::mpi()?.run(trainer),
+        }
+    }
+
+    /// Such as "4 workers, 1.20s of simulated time".
+    pub fn describe<T>(&self, run: &Run<T>) -> String {
+        let clock = if self.engine == Engine::Sim { "simulated" } else { "wall" };
+        format!("{} workers, {:.2?} of {clock} time", run.workers().len(), run.elapsed())
+    }
+}
