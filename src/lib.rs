@@ -22,6 +22,8 @@
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 
+#[cfg(feature = "capi")]
+mod capi;
 mod checkpoint;
 mod cluster;
 mod collective;

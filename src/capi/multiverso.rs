@@ -1,0 +1,207 @@
+//! Multiverso's functions: tables of `float`.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ndarray::Array2;
+
+use super::arguments::Arguments;
+use super::boundary::{Region, guard, unsigned};
+use super::{Result, session};
+
+/// A number that is looked up and never dereferenced, so that a stale or foreign one is an error.
+type TableHandler = *mut c_void;
+
+static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
+
+#[derive(Clone, Copy)]
+pub struct Opened {
+    /// Among the trainer's tables.
+    index: usize,
+    shape: (usize, usize),
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Array,
+    Matrix,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Get,
+    Add,
+    AddAsync,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
+    guard("MV_Init", || {
+        // SAFETY: the interface's contract. Multiverso takes a null `argc` for no arguments.
+        let arguments = unsafe { Arguments::read(argc.as_ref().copied().unwrap_or(0), argv) }?;
+        let settings = (arguments.consistency()?, arguments.updater()?);
+        session::begin("MV_Init", arguments.checkpoint_dir()?)?;
+        session::with(|session| {
+            (session.consistency, session.updater) = settings;
+            Ok(())
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MV_ShutDown() {
+    guard("MV_ShutDown", || session::end("MV_Init"))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MV_Barrier() {
+    guard("MV_Barrier", || session::ask(async |served| served.worker.barrier().await))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MV_NumWorkers() -> c_int {
+    guard("MV_NumWorkers", session::world_size)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MV_WorkerId() -> c_int {
+    guard("MV_WorkerId", session::rank)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MV_ServerId() -> c_int {
+    guard("MV_ServerId", session::rank)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MV_NewArrayTable(size: c_int, out: *mut TableHandler) {
+    guard("MV_NewArrayTable", || {
+        // SAFETY: the interface's contract.
+        let out = unsafe { Region::new("out", out, 1) }?;
+        // One column, because it is rows that are spread over the shards.
+        open(Kind::Array, (unsigned("size", size)?, 1), &out)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MV_NewMatrixTable(rows: c_int, columns: c_int, out: *mut TableHandler) {
+    guard("MV_NewMatrixTable", || {
+        // SAFETY: the interface's contract.
+        let out = unsafe { Region::new("out", out, 1) }?;
+        open(Kind::Matrix, (unsigned("rows", rows)?, unsigned("columns", columns)?), &out)
+    })
+}
+
+/// Exports functions that differ only in the kind of table and what they do to it.
+macro_rules! accessors {
+    ($($kind:ident $access:ident: fn $name:ident(
+        $table:ident: TableHandler, $data:ident: *mut f32, $size:ident: c_int
+        $(, $ids:ident: *mut c_int, $count:ident: c_int)?
+    );)*) => { $(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            $table: TableHandler, $data: *mut f32, $size: c_int $(, $ids: *mut c_int, $count: c_int)?
+        ) {
+            guard(stringify!($name), || {
+                let table = find($table, Kind::$kind)?;
+                // SAFETY: the interface's contract.
+                let rows = None$(.or(Some(unsafe { read_rows($ids, $count) }?)))?;
+                // SAFETY: the interface's contract.
+                unsafe { access(Access::$access, table, rows, $data, $size) }
+            })
+        }
+    )* };
+}
+
+accessors! {
+    Array Get: fn MV_GetArrayTable(table: TableHandler, data: *mut f32, size: c_int);
+    Array Add: fn MV_AddArrayTable(table: TableHandler, data: *mut f32, size: c_int);
+    Array AddAsync: fn MV_AddAsyncArrayTable(table: TableHandler, data: *mut f32, size: c_int);
+    Matrix Get: fn MV_GetMatrixTableAll(table: TableHandler, data: *mut f32, size: c_int);
+    Matrix Add: fn MV_AddMatrixTableAll(table: TableHandler, data: *mut f32, size: c_int);
+    Matrix AddAsync: fn MV_AddAsyncMatrixTableAll(table: TableHandler, data: *mut f32, size: c_int);
+    Matrix Get: fn MV_GetMatrixTableByRows(
+        table: TableHandler, data: *mut f32, size: c_int, row_ids: *mut c_int, row_count: c_int
+    );
+    Matrix Add: fn MV_AddMatrixTableByRows(
+        table: TableHandler, data: *mut f32, size: c_int, row_ids: *mut c_int, row_count: c_int
+    );
+    Matrix AddAsync: fn MV_AddAsyncMatrixTableByRows(
+        table: TableHandler, data: *mut f32, size: c_int, row_ids: *mut c_int, row_count: c_int
+    );
+}
+
+/// Tables have no names in C, so workers and checkpoints match them by the order of their creation.
+fn open(kind: Kind, shape: (usize, usize), out: &Region<TableHandler>) -> Result {
+    let (consistency, updater, shards) = session::with(|session| {
+        Ok((session.consistency, session.updater.clone(), session.world.shards))
+    })?;
+    let index = session::ask(async move |served| {
+        let index = served.tables.len();
+        let table = served.worker.table(&index.to_string(), shape).shards(shards);
+        served.tables.push(table.consistency(consistency).updater(updater).open().await?);
+        Ok(index)
+    })?;
+    let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
+    session::with(|session| Ok(session.tables.insert(handle, Opened { index, shape, kind })))?;
+    out.write(&[ptr::without_provenance_mut(handle)]);
+    Ok(())
+}
+
+fn find(handle: TableHandler, kind: Kind) -> Result<Opened> {
+    match session::with(|session| Ok(session.tables.get(&handle.addr()).copied()))? {
+        Some(table) if table.kind == kind => Ok(table),
+        Some(_) if kind == Kind::Array => Err("the table is a matrix, not an array".into()),
+        Some(_) => Err("the table is an array, not a matrix".into()),
+        None if handle.is_null() => Err("the table is a null pointer".into()),
+        None => Err(format!("{handle:p} is no table that this worker has made since Init").into()),
+    }
+}
+
+/// # Safety
+/// `ids` must be null or point to `count` values.
+unsafe fn read_rows(ids: *const c_int, count: c_int) -> Result<Vec<usize>> {
+    // SAFETY: the caller's promise.
+    let ids = unsafe { Region::new("row_ids", ids, unsigned("row_count", count)?) }?;
+    ids.read()?.into_iter().map(|id| unsigned("a row id", id)).collect()
+}
+
+/// Gets or adds these rows, or the whole table.
+///
+/// # Safety
+/// `data` must be null or valid for `size` values.
+unsafe fn access(
+    access: Access,
+    Opened { index, shape, .. }: Opened,
+    rows: Option<Vec<usize>>,
+    data: *mut f32,
+    size: c_int,
+) -> Result {
+    let (height, width) = (rows.as_ref().map_or(shape.0, Vec::len), shape.1);
+    let (size, needed) = (unsigned("size", size)?, height.saturating_mul(width));
+    if size != needed {
+        return Err(format!("size is {size}, but the call covers {needed} elements").into());
+    }
+    // SAFETY: the caller's promise.
+    let data = unsafe { Region::new("data", data, size) }?;
+    if access == Access::Get {
+        let values = session::ask(async move |served| match rows {
+            Some(rows) => Ok(served.tables[index].get_rows(&rows).await?.into_shared()),
+            None => served.tables[index].get().await,
+        })?;
+        data.write(values.as_standard_layout().as_slice().ok_or("the rows are not contiguous")?);
+        return Ok(());
+    }
+    let delta = Array2::from_shape_vec((height, width), data.read()?)?;
+    session::ask(async move |served| {
+        let table = &served.tables[index];
+        match (rows, access == Access::AddAsync) {
+            (None, false) => table.add(delta).await,
+            (None, true) => table.add_async(delta).await,
+            (Some(rows), false) => table.add_rows(&rows, delta).await,
+            (Some(rows), true) => table.add_rows_async(&rows, delta).await,
+        }
+    })
+}
