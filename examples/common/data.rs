@@ -140,6 +140,14 @@ impl Dataset {
         Ok(Dataset { classes: last.map_or(0, |&last| last as usize + 1), train, test })
     }
 
+    /// The digits, standardised, with only the first `rows` training rows: quick to test on.
+    #[cfg(test)]
+    pub fn few_digits(rows: usize) -> Result<Self> {
+        let mut data = Self::load(&[])?;
+        data.train = data.train.select(&Vec::from_iter(0..rows));
+        Ok(data.standardised())
+    }
+
     pub fn feature_count(&self) -> usize {
         self.train.features.ncols()
     }
@@ -167,7 +175,7 @@ impl Dataset {
     }
 }
 
-fn hold_out(all: &Examples) -> Result<(Examples, Examples)> {
+pub(super) fn hold_out(all: &Examples) -> Result<(Examples, Examples)> {
     let (test, train): (Vec<_>, Vec<_>) = (0..all.len()).partition(|row| row % 5 == 4);
     if test.is_empty() {
         let why = format!("every fifth row is for testing, but the file has only {}", all.len());

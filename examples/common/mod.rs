@@ -1,9 +1,12 @@
-//! What the examples share: their command line, their data, and a seeded generator.
+//! What the examples share: their command line, their data, a network and a seeded generator.
 
 // Each example compiles this module for itself, and uses a part of it.
 #![allow(dead_code)]
 
 pub mod data;
+pub mod mixed;
+pub mod words;
+pub mod network;
 
 use std::path::PathBuf;
 
@@ -61,5 +64,14 @@ impl Launch {
     pub fn describe<T>(&self, run: &Run<T>) -> String {
         let clock = if self.engine == Engine::Sim { "simulated" } else { "wall" };
         format!("{} workers, {:.2?} of {clock} time", run.workers().len(), run.elapsed())
+    }
+}
+
+/// Prints about ten points of a series, ending with its last. `step` is what its steps are called.
+pub fn print_curve<T>(run: &Run<T>, series: &str, step: &str) {
+    // A run of no steps has recorded nothing.
+    let points = run.series(series).unwrap_or_default();
+    for point in points.iter().rev().step_by(points.len().div_ceil(10).max(1)).rev() {
+        println!("{step} {:>4}  {series} {:.4}", point.step, point.value);
     }
 }
