@@ -1,0 +1,93 @@
+//! The flags that say which files to read, and that settle what a file leaves open.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+/// The data to train and test on.
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Data")]
+pub struct DataArgs {
+    /// A CSV, TSV or LIBSVM file, gzipped or not [default: built-in handwritten digits]
+    pub data: Option<PathBuf>,
+    /// Rows to test on [default: every fifth row of DATA]
+    #[arg(long, value_name = "FILE", requires = "data")]
+    pub test: Option<PathBuf>,
+    /// The column to predict, by name or by number from 1 [default: the last]
+    #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
+    pub label: Option<String>,
+    /// Leave a column out (may be repeated)
+    #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
+    pub ignore: Vec<String>,
+    /// Read a column as categories even where it holds numbers (may be repeated)
+    #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
+    pub text: Vec<String>,
+    /// Whether letter case and a final full stop tell classes and categories apart
+    #[arg(long, requires = "data")]
+    pub spelling: Option<Spelling>,
+    #[command(flatten)]
+    pub dialect: Dialect,
+}
+
+/// How a file is written. What is not given is worked out, for each file by itself.
+#[derive(clap::Args, Default)]
+pub struct Dialect {
+    /// Whether a table's first row names its columns [default: worked out]
+    #[arg(long, requires = "data")]
+    pub header: Option<Answer>,
+    /// The kind of file [default: worked out]
+    #[arg(long, requires = "data")]
+    pub format: Option<Format>,
+    /// What separates cells: one character, `tab` or `space` [default: worked out]
+    #[arg(long, value_name = "CHARACTER", value_parser = delimiter, requires = "data")]
+    pub delimiter: Option<u8>,
+    /// The decimal mark [default: worked out]
+    #[arg(long, requires = "data")]
+    pub decimal: Option<Decimal>,
+    /// Whether double quotes enclose cells [default: yes, unless they seem to swallow rows]
+    #[arg(long, requires = "data")]
+    pub quotes: Option<Answer>,
+    /// How many lines stand above the header or the first row [default: worked out]
+    #[arg(long, value_name = "LINES", requires = "data")]
+    pub skip: Option<u64>,
+    /// A cell that means "no value", besides NA, ? and the like (may be repeated)
+    #[arg(long, value_name = "CELL", allow_negative_numbers = true, requires = "data")]
+    pub missing: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Answer {
+    Yes,
+    No,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    #[value(alias = "csv", alias = "tsv")]
+    Table,
+    Libsvm,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Decimal {
+    Point,
+    Comma,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Spelling {
+    #[default]
+    Exact,
+    Loose,
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        b"space" => Ok(b' '),
+        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
+        _ => Err("expected `tab`, `space`, or one ASCII character other than a quote"),
+    }
+}
