@@ -1,94 +1,71 @@
-//! `trainyard compare`: every strategy on the same job and cluster, side by side.
-
-use std::fmt;
+//! `trainyard compare`: strategies and cluster sizes on the same job, side by side in the simulator.
 
 use trainyard::Result;
 
-use crate::job::Job;
+use crate::findings::Findings;
 use crate::outcome::{self, Outcome};
-use crate::scenario::Scenario;
+use crate::request::Request;
+use crate::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::strategy::Strategy;
+use crate::units;
 
-/// The results of all strategies. `Display` gives the assumptions and a table.
-pub struct Comparison<'a> {
-    job: &'a Job,
-    scenario: Scenario,
-    target_loss: f64,
-    rows: Vec<Outcome>,
+const EXAMPLES: &str = "\
+Examples:
+  trainyard compare
+  trainyard compare churn.csv --label churned --workers 2,4,8,16 --report report.html
+  trainyard compare --model-size 1.3GB --step-time 8s --bandwidth 10Gbit --crash-every 10m";
+
+/// The arguments of `trainyard compare`.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub struct Args {
+    /// The number of workers, or several for a sweep, such as 2,4,8,16
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_values_t = [DEFAULT_WORKERS])]
+    #[arg(value_parser = units::count::<MAX_WORKERS>)]
+    workers: Vec<usize>,
+    /// The strategies to compare [default: all]
+    #[arg(long, value_name = "NAME,...", value_enum, value_delimiter = ',', ignore_case = true)]
+    strategy: Vec<Strategy>,
+    #[command(flatten)]
+    request: Request,
 }
 
-impl<'a> Comparison<'a> {
-    pub fn run(job: &'a Job, scenario: &Scenario) -> Result<Self> {
-        let cluster = scenario.cluster();
-        let mut rows: Vec<_> = Strategy::ALL
-            .into_iter()
-            .map(|strategy| Outcome::measure(strategy, job, &cluster))
-            .collect::<Result<_>>()?;
-        let target_loss = outcome::set_common_target(&mut rows);
-        Ok(Self { job, scenario: scenario.clone(), target_loss, rows })
-    }
+/// Compares, and returns what belongs on standard output.
+pub fn run(args: &Args) -> Result<String> {
+    let request = &args.request;
+    let mut sizes = args.workers.clone();
+    sizes.sort_unstable();
+    sizes.dedup();
+    let is_wanted = |strategy: &_| args.strategy.is_empty() || args.strategy.contains(strategy);
+    let strategies: Vec<_> = Strategy::ALL.into_iter().filter(is_wanted).collect();
 
-    pub fn rows(&self) -> &[Outcome] {
-        &self.rows
-    }
-
-    fn write_assumptions(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Job { data, settings, .. } = self.job;
-        writeln!(f, "Data      {}", data.name)?;
-        writeln!(
-            f,
-            "          {} training rows, {} test rows, {} features, {} classes",
-            data.train.len(),
-            data.test.len(),
-            data.train.feature_count(),
-            data.classes
-        )?;
-        writeln!(
-            f,
-            "Training  softmax classifier, {} steps of {} rows, {:?} of work a row",
-            settings.steps, settings.batch, settings.row_time
-        )?;
-        writeln!(f, "{}", self.scenario)
-    }
-
-    fn write_table(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut line = |[strategy, accuracy, time, to_target, waiting, sent]: [&str; 6]| {
-            writeln!(
-                f,
-                "{strategy:<9}  {accuracy:>13}  {time:>14}  {to_target:>18}  {waiting:>7}  {sent:>10}"
-            )
-        };
-        let target = format!("time to loss {:.3}", self.target_loss);
-        line(["strategy", "test accuracy", "simulated time", &target, "waiting", "bytes sent"])?;
-        for outcome in &self.rows {
-            line([
-                &outcome.strategy.to_string(),
-                &format!("{:.1}%", 100.0 * outcome.test_accuracy),
-                &format!("{:.3} s", outcome.seconds),
-                &outcome
-                    .seconds_to_target
-                    .map_or_else(|| "never".into(), |seconds| format!("{seconds:.3} s")),
-                &format!("{:.0}%", 100.0 * outcome.waiting_share),
-                &format!("{:.2} MB", outcome.bytes_sent as f64 / 1e6),
-            ])?;
+    request.check_outputs()?;
+    let prepared = request.prepare(sizes[sizes.len() - 1], false)?;
+    let job = &prepared.job;
+    let mut outcomes = Vec::new();
+    for &workers in &sizes {
+        let cluster = request.scenario.cluster(workers, job);
+        for &strategy in &strategies {
+            let run = outcome::run(strategy, job, &cluster)?;
+            outcomes.push(Outcome::measure(strategy, job, &run)?);
         }
-        Ok(())
     }
-}
+    let assumed = request.scenario.describe(&sizes, job);
+    let findings = Findings::new(job, &prepared.understood, assumed, true, outcomes)?;
 
-impl fmt::Display for Comparison<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.write_assumptions(f)?;
-        writeln!(f)?;
-        self.write_table(f)?;
-        for strategy in Strategy::ALL {
-            write!(
-                f,
-                "\n{:<10} {}",
-                format!("{strategy}:"),
-                strategy.describe(&self.job.settings)
-            )?;
-        }
-        Ok(())
+    // The simulator repeats a run exactly, so only the runs that are shown need keep a timeline,
+    // and one at a time.
+    let best = findings.best();
+    let cluster = request.scenario.cluster(best.workers, job).keep_timeline(true);
+    if let Some(file) = &request.trace {
+        outcome::run(best.strategy, job, &cluster.clone().trace_to(file))?;
     }
+    request.write_report(|| {
+        let report = findings.report("Which strategy, on how many machines?");
+        strategies.iter().try_fold(report, |report, &strategy| {
+            let name = format!("{strategy}, {} workers", best.workers);
+            Ok(report.run(name, &outcome::run(strategy, job, &cluster)?))
+        })
+    })?;
+    request.answer(&prepared, &findings, findings.outcomes())
 }

@@ -4,15 +4,19 @@
 //! job sooner. Batch and rate follow from the step's number alone: a trainer's whole state is its
 //! weights and how far it has come.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-use trainyard::Worker;
-use trainyard::ndarray::{Array2, ArrayRef2};
+use trainyard::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, Slice};
+use trainyard::{Error, Result, Worker};
 
 use crate::data::{Dataset, Examples};
+use crate::part::Part;
+use crate::settings::Settings;
 use crate::softmax;
+use crate::units::show_bytes;
 
 /// The series in which rank 0 records the training loss.
 pub const LOSS: &str = "training loss";
@@ -20,61 +24,100 @@ pub const LOSS: &str = "training loss";
 /// The training loss is taken on at most this many rows, so that watching costs less than training.
 const LOSS_ROWS: usize = 512;
 
-/// How to train.
-#[derive(Clone, Copy)]
-pub struct Settings {
-    pub steps: usize,
-    /// Rows in one step, over all workers.
-    pub batch: usize,
-    /// Steps in a round. The loss is recorded after each round, and `local` averages its models then.
-    pub round: usize,
-    /// How many steps `ssp` lets a worker run ahead of the slowest.
-    pub staleness: u64,
-    /// What one row's gradient costs a simulated worker.
-    pub row_time: Duration,
-    /// Decides the order of the rows.
-    pub seed: u64,
-    /// Steps between checkpoints, if there are any.
-    pub checkpoint_every: Option<usize>,
-}
+/// What one row's gradient costs a simulated worker, unless the user says.
+const ROW_TIME: Duration = Duration::from_micros(50);
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            steps: 240,
-            batch: 128,
-            round: 8,
-            staleness: 3,
-            row_time: Duration::from_micros(50),
-            seed: 0,
-            checkpoint_every: None,
-        }
-    }
+/// The simulator scales no payload of up to 64 bytes, so a smaller model gets rows of zeros.
+const FEWEST_SCALED_WEIGHTS: usize = 17;
+
+/// What the job's work and traffic stand for in the simulator.
+#[derive(Default)]
+pub struct Costs {
+    pub step_time: Option<Duration>,
+    /// Whether the model's traffic stands for that of another size.
+    pub is_scaled: bool,
 }
 
 /// A data set, ready to be trained on by any number of workers.
 pub struct Job {
     pub data: Dataset,
     pub settings: Settings,
+    /// What a whole batch costs one simulated worker.
+    pub step_time: Duration,
+    shape: (usize, usize),
     /// The training rows, shuffled once. Batches go round and round this list.
     order: Vec<usize>,
+    /// Whether a whole batch leaves most of the model alone.
+    batch_is_sparse: bool,
+    suited_rate: f32,
     first_rate: f32,
     checksum: u32,
 }
 
 impl Job {
-    pub fn new(data: Dataset, settings: Settings) -> Self {
+    pub fn new(data: Dataset, settings: Settings, costs: Costs) -> Result<Self> {
+        if data.train.len() == 0 || data.test.len() == 0 {
+            return Err(Error::other("training needs at least one training row and one test row"));
+        }
         let mut random = ChaCha8Rng::seed_from_u64(settings.seed);
         let mut order: Vec<usize> = (0..data.train.len()).collect();
         order.sort_by_cached_key(|_| random.next_u64());
-        let first_rate = first_rate(&data.train, sample(&order));
-        let checksum = checksum(&data.train);
-        Self { data, settings, order, first_rate, checksum }
+        let suited_rate = first_rate(&data.train, sample(&order));
+        let mut shape = softmax::shape(&data);
+        if costs.is_scaled {
+            shape.0 = shape.0.max(FEWEST_SCALED_WEIGHTS.div_ceil(shape.1));
+        }
+        let mut job = Self {
+            step_time: costs.step_time.unwrap_or(ROW_TIME * settings.batch as u32),
+            batch_is_sparse: false,
+            first_rate: settings.rate.unwrap_or(suited_rate),
+            checksum: checksum(&data.train),
+            data,
+            settings,
+            shape,
+            order,
+            suited_rate,
+        };
+        job.batch_is_sparse =
+            matches!(job.part(0, 0..settings.batch), Part::Rows(rows) if rows.len() < shape.0 / 2);
+        Ok(job)
     }
 
-    /// The shape of the weights.
+    /// The shape of the weights that are trained, padding included.
     pub fn shape(&self) -> (usize, usize) {
-        softmax::shape(&self.data)
+        self.shape
+    }
+
+    pub fn without_padding<'a>(&self, weights: &'a ArrayRef2<f32>) -> ArrayView2<'a, f32> {
+        weights.slice_axis(Axis(0), Slice::from(..softmax::shape(&self.data).0))
+    }
+
+    pub fn model_bytes(&self) -> f64 {
+        (self.shape.0 * self.shape.1 * size_of::<f32>()) as f64
+    }
+
+    /// The loss before training, when all classes are equally likely.
+    pub fn first_loss(&self) -> f64 {
+        libm::log(self.data.classes as f64)
+    }
+
+    /// A rate to try after a run has diverged.
+    pub fn safer_rate(&self) -> f32 {
+        self.suited_rate.min(self.first_rate / 4.0)
+    }
+
+    /// The settings in words, a line each.
+    pub fn describe(&self, workers: usize) -> Vec<String> {
+        let Settings { steps, batch, checkpoint_every, .. } = self.settings;
+        let mut lines = vec![
+            format!("softmax classifier of {}", show_bytes(self.model_bytes())),
+            format!("{steps} steps of {batch} rows, at a rate from {:.3e} to 0", self.first_rate),
+        ];
+        lines.extend(checkpoint_every.map(|steps| format!("a checkpoint every {steps} steps")));
+        if workers > batch {
+            lines.push(format!("only {batch} workers get rows; raise --batch to use the others"));
+        }
+        lines
     }
 
     /// All that decides the trained model, strategy and workers aside.
@@ -100,19 +143,43 @@ impl Job {
         worker.share(self.settings.batch).len()
     }
 
-    /// This worker's part of a step of gradient descent. The parts of all workers add up to the whole step.
+    /// The part of the model that this worker's rows of a step touch.
+    pub fn own_part(&self, worker: &Worker, step: usize) -> Part {
+        self.part(step, worker.share(self.settings.batch))
+    }
+
+    /// The part of the model that all workers' rows of a step touch.
+    pub fn batch_part(&self, step: usize) -> Part {
+        // Every worker has to list them, which is not worth it for most of the model.
+        if self.batch_is_sparse { self.part(step, 0..self.settings.batch) } else { Part::Whole }
+    }
+
+    fn part(&self, step: usize, places: Range<usize>) -> Part {
+        if !self.data.train.is_sparse() {
+            return Part::Whole;
+        }
+        let inputs = self.rows(step, places).flat_map(|row| softmax::inputs(&self.data.train, row));
+        Part::of(inputs.map(|(input, _)| input).collect())
+    }
+
+    fn rows(&self, step: usize, places: Range<usize>) -> impl ExactSizeIterator<Item = usize> {
+        places.map(move |place| self.order[(step * self.settings.batch + place) % self.order.len()])
+    }
+
+    /// This worker's share of a step of gradient descent; the shares of all workers add up to the
+    /// whole step. `weights` and the result hold `part` of the model.
     pub async fn update(
         &self,
         worker: &Worker,
+        part: &Part,
         weights: &ArrayRef2<f32>,
         step: usize,
         rate: f32,
     ) -> Array2<f32> {
-        let Settings { batch, row_time, .. } = self.settings;
-        let rows =
-            worker.share(batch).map(|place| self.order[(step * batch + place) % self.order.len()]);
-        let cost = row_time.saturating_mul(rows.len().try_into().unwrap_or(u32::MAX));
-        let gradient = softmax::gradient(weights, &self.data.train, rows);
+        let batch = self.settings.batch;
+        let rows = self.rows(step, worker.share(batch));
+        let cost = self.step_time * rows.len() as u32 / batch as u32;
+        let gradient = softmax::gradient(weights, part, &self.data.train, rows);
         worker.spend(cost).await;
         gradient * (-rate / batch as f32)
     }

@@ -3,31 +3,45 @@
 mod compare;
 mod data;
 mod digits;
+mod findings;
+mod input;
 mod job;
+mod model;
 mod outcome;
+mod output;
+mod part;
+mod predict;
+mod progress;
+mod request;
 mod resume;
 mod scenario;
+mod settings;
 mod softmax;
 mod strategy;
 mod train;
+mod units;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
-use trainyard::{Error, Result};
+use tracing::Level;
+use tracing_subscriber::filter::{EnvFilter, LevelFilter, filter_fn};
+use tracing_subscriber::prelude::*;
+use trainyard::Result;
 
-use crate::compare::Comparison;
-use crate::job::{Job, Settings};
-use crate::scenario::Scenario;
+const EXAMPLES: &str = "\
+Examples:
+  trainyard compare
+  trainyard compare churn.csv --workers 2,4,8,16 --report report.html
+  trainyard train churn.csv --save churn.safetensors
+  trainyard predict churn.safetensors new.csv
 
-/// Try distributed training strategies on a simulated cluster.
+Logs go to standard error. Set RUST_LOG=info to see more of them.";
+
+/// Find out which distributed training strategy suits your data, and on how many machines.
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "Logs go to standard error. Set RUST_LOG=info to see more of them."
-)]
+#[command(version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -35,30 +49,20 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a classifier of handwritten digits in five ways, on 8 simulated workers of which one is slow
-    Compare {
-        /// Print a JSON list, one object per strategy, in place of the table
-        #[arg(long)]
-        json: bool,
-    },
-    /// Train in one way, on threads, in the simulator or under MPI
+    /// Train a classifier in five ways on a simulated cluster, and say which is quickest
+    Compare(compare::Args),
+    /// Train a classifier in one way, on threads, in the simulator or under MPI
     Train(train::Args),
+    /// Classify rows with a model that `train --save` wrote
+    Predict(predict::Args),
 }
 
 impl Command {
-    /// Does the work, and returns what belongs on standard output.
-    fn run(self) -> Result<Option<String>> {
+    fn run(self) -> Result<()> {
         match self {
-            Self::Compare { json } => {
-                let job = Job::new(digits::load()?, Settings::default());
-                let comparison = Comparison::run(&job, &Scenario::default())?;
-                if json {
-                    serde_json::to_string_pretty(comparison.rows()).map(Some).map_err(Error::other)
-                } else {
-                    Ok(Some(comparison.to_string()))
-                }
-            }
-            Self::Train(args) => train::run(&args),
+            Self::Compare(args) => print(&compare::run(&args)?),
+            Self::Train(args) => train::run(&args)?.map_or(Ok(()), |text| print(&text)),
+            Self::Predict(args) => predict::run(&args),
         }
     }
 }
@@ -71,18 +75,25 @@ fn print(text: &str) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+fn start_logging() {
+    let wanted =
+        EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy();
+    // The library logs the cause of a failed run, which `main` prints anyway.
+    let is_asked_for = std::env::var_os(EnvFilter::DEFAULT_ENV).is_some();
     tracing_subscriber::fmt()
-        .with_env_filter(
-            EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy(),
-        )
+        .with_env_filter(wanted)
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .log_internal_errors(false)
+        .finish()
+        .with(filter_fn(move |event| is_asked_for || *event.level() != Level::ERROR))
         .init();
+}
 
-    match arguments.command.run().and_then(|text| text.as_deref().map_or(Ok(()), print)) {
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    start_logging();
+    match arguments.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // If standard error is closed too, the exit status is all that is left to say it with.

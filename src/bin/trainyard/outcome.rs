@@ -3,72 +3,108 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use trainyard::{Cluster, Engine, Error, Point, Result};
+use trainyard::{Cluster, Engine, Error, ErrorKind, Point, Result, Run};
 
 use crate::job::{Job, LOSS};
+use crate::progress::Progress;
 use crate::softmax;
-use crate::strategy::Strategy;
+use crate::strategy::{Strategy, Weights};
 
-/// The common target is this many times the loss that the weakest strategy reaches. All then get
-/// there, and before their curves flatten, where a hair's breadth of loss is a long time.
-const TARGET_MARGIN: f64 = 1.25;
+/// A run has diverged if it ends with this many times the loss that it began with. Data with
+/// nothing to learn ends near where it began.
+const DIVERGED: f64 = 2.0;
 
 /// What came of one run. The field names are those of the JSON output.
 #[derive(Serialize)]
 pub struct Outcome {
     pub strategy: Strategy,
+    pub workers: usize,
     pub test_accuracy: f64,
     pub test_log_loss: f64,
     pub seconds: f64,
+    pub target_loss: f64,
+    pub seconds_to_target: Option<f64>,
     /// Time spent waiting, over time spent waiting or computing, of all workers together.
     pub waiting_share: f64,
     /// The payload that all workers handed to their calls.
     pub bytes_sent: u64,
-    pub target_loss: f64,
-    pub seconds_to_target: Option<f64>,
+    pub restarts: u64,
+    pub diverged: bool,
     #[serde(skip)]
     losses: Vec<Point>,
 }
 
-/// Finds a training loss that all reach, and notes when each did.
-pub fn set_common_target(outcomes: &mut [Outcome]) -> f64 {
-    let target = TARGET_MARGIN * outcomes.iter().map(Outcome::best_loss).fold(0.0, f64::max);
-    for outcome in outcomes {
-        (outcome.target_loss, outcome.seconds_to_target) = (target, outcome.seconds_to(target));
-    }
-    target
+/// Trains with `strategy`, behind a progress bar.
+pub fn run(strategy: Strategy, job: &Job, cluster: &Cluster<impl Engine>) -> Result<Run<Weights>> {
+    let title = format!("{strategy} on {} workers", cluster.world_size());
+    let progress = Progress::new(title.clone(), job.settings.steps);
+    let run = cluster.run(async |worker| strategy.train(&worker, job, &progress).await);
+    run.map_err(|error| match error.kind() {
+        ErrorKind::TimeLimit => Error::other(format!(
+            "{title} cannot finish: {error}\nThe flags for that are \
+             --checkpoint-every and --crash-every."
+        )),
+        _ => error,
+    })
 }
 
 impl Outcome {
-    pub fn measure(strategy: Strategy, job: &Job, cluster: &Cluster<impl Engine>) -> Result<Self> {
-        let run = cluster.run(async |worker| strategy.train(&worker, job).await)?;
-        let weights =
-            run.outputs().first().ok_or_else(|| Error::other("no worker returned a model"))?;
+    pub fn measure(strategy: Strategy, job: &Job, run: &Run<Weights>) -> Result<Self> {
+        let weights = run.output(0).ok_or_else(|| Error::other("rank 0 returned no model"))?;
         let score = softmax::score(weights, &job.data.test, 0..job.data.test.len());
         tracing::info!(%strategy, accuracy = score.accuracy, elapsed = ?run.elapsed(), "trained");
 
-        let waiting: Duration = run.workers().iter().map(|worker| worker.waiting).sum();
-        let computing: Duration = run.workers().iter().map(|worker| worker.computing).sum();
+        let losses = run.series(LOSS)?.to_vec();
+        let is_sound = losses.last().is_some_and(|last| last.value <= DIVERGED * job.first_loss());
+        let stats = run.workers();
+        let waiting: Duration = stats.iter().map(|worker| worker.waiting).sum();
+        let busy = waiting + stats.iter().map(|worker| worker.computing).sum();
         Ok(Self {
             strategy,
+            workers: stats.len(),
             test_accuracy: score.accuracy,
             test_log_loss: score.log_loss,
             seconds: run.elapsed().as_secs_f64(),
-            waiting_share: waiting.div_duration_f64(waiting + computing),
-            bytes_sent: run.workers().iter().map(|worker| worker.bytes_sent).sum(),
             target_loss: 0.0,
             seconds_to_target: None,
-            losses: run.series(LOSS)?.to_vec(),
+            waiting_share: if busy.is_zero() { 0.0 } else { waiting.div_duration_f64(busy) },
+            bytes_sent: stats.iter().map(|worker| worker.bytes_sent).fold(0, u64::saturating_add),
+            restarts: stats.iter().map(|worker| u64::from(worker.restarts)).sum(),
+            diverged: !is_sound || weights.iter().any(|weight| !weight.is_finite()),
+            losses,
         })
     }
 
-    /// The lowest training loss that was recorded.
+    /// If the run diverged, says so, and what to do.
+    pub fn divergence(&self, job: &Job) -> Option<String> {
+        let last = self.losses.last().filter(|_| self.diverged)?.value;
+        Some(format!(
+            "{} on {} workers diverged: the training loss went from {:.3} to {last:.3e}. \
+             Try a lower rate, such as --learning-rate {:.1e}",
+            self.strategy,
+            self.workers,
+            job.first_loss(),
+            job.safer_rate()
+        ))
+    }
+
     fn best_loss(&self) -> f64 {
         self.losses.iter().map(|point| point.value).fold(f64::INFINITY, f64::min)
     }
+}
 
-    /// When the training loss was first seen at or below `target`.
-    fn seconds_to(&self, target: f64) -> Option<f64> {
-        self.losses.iter().find(|point| point.value <= target).map(|point| point.time.as_secs_f64())
+/// Finds a training loss that all sound runs reach, and notes when each did.
+///
+/// It lies a little above the weakest run's best, because where a curve is flat a hair's breadth of
+/// loss is a long time. It also lies most of the way down, or noisy data would meet it at once.
+pub fn set_common_target(outcomes: &mut [Outcome], job: &Job) {
+    let sound = outcomes.iter().filter(|outcome| !outcome.diverged);
+    let weakest = sound.map(Outcome::best_loss).fold(0.0, f64::max);
+    let target = weakest + (0.25 * weakest).min(0.02 * (job.first_loss() - weakest)).max(0.0);
+    for outcome in outcomes {
+        let reached = outcome.losses.iter().find(|point| point.value <= target);
+        outcome.target_loss = target;
+        outcome.seconds_to_target =
+            reached.filter(|_| !outcome.diverged).map(|point| point.time.as_secs_f64());
     }
 }

@@ -7,6 +7,7 @@ use trainyard::ndarray::Array2;
 use trainyard::{Error, Result, Worker};
 
 use crate::job::Job;
+use crate::progress::Progress;
 use crate::strategy::Strategy;
 
 /// What a trainer keeps outside tables, which the library stores by itself. It has one form for all
@@ -27,6 +28,7 @@ struct Owner(String);
 pub struct Course<'a> {
     worker: &'a Worker,
     job: &'a Job,
+    progress: &'a Progress,
     owner: Owner,
     steps_done: usize,
 }
@@ -37,9 +39,10 @@ impl<'a> Course<'a> {
         worker: &'a Worker,
         job: &'a Job,
         strategy: Strategy,
+        progress: &'a Progress,
     ) -> Result<(Self, State)> {
         let owner = Owner(format!("{strategy} on {}", job.identity()));
-        let mut course = Self { worker, job, owner, steps_done: 0 };
+        let mut course = Self { worker, job, progress, owner, steps_done: 0 };
         if job.settings.checkpoint_every.is_none() {
             return Ok((course, State::default()));
         }
@@ -65,19 +68,24 @@ impl<'a> Course<'a> {
         (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
     }
 
-    /// Takes a checkpoint if one fell due during `round`, or if it was the last. A checkpoint makes
-    /// all workers meet, which `ssp` and `async` exist to avoid, so there are none unless asked for.
+    /// Shows the progress. Takes a checkpoint, and returns true, if one fell due during `round` or
+    /// that was the last. A checkpoint makes all workers meet, which `ssp` and `async` exist to
+    /// avoid, so there are none unless asked for.
     pub async fn end_round(
         &self,
         round: &Range<usize>,
         weights: Option<&Array2<f32>>,
         own_steps: usize,
-    ) -> Result<()> {
+    ) -> Result<bool> {
+        if self.worker.rank() == 0 {
+            self.progress.reach(round.end);
+        }
         let settings = &self.job.settings;
         let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;
-        if settings.checkpoint_every.is_some_and(is_due) {
+        let takes_one = settings.checkpoint_every.is_some_and(is_due);
+        if takes_one {
             self.worker.checkpoint(&(&self.owner, round.end, weights), &own_steps).await?;
         }
-        Ok(())
+        Ok(takes_one)
     }
 }

@@ -1,57 +1,208 @@
-//! The simulated cluster that strategies are compared on, and its description.
+//! The simulated cluster: its flags, its defaults and its description.
 
-use std::fmt;
 use std::time::Duration;
 
-use trainyard::{Cluster, Network, Noise, Sim};
+use trainyard::{Cluster, Error, Network, Noise, Result, Sim};
 
-/// What a comparison assumes of the machines and their network.
-#[derive(Clone)]
+use crate::job::{Costs, Job};
+use crate::units;
+
+pub const DEFAULT_WORKERS: usize = 8;
+pub const MAX_WORKERS: usize = 100_000;
+
+const LATENCY: Duration = Duration::from_micros(25);
+const BYTES_PER_SECOND: f64 = 1.25e9;
+const STRAGGLER: Straggler = Straggler::Slow { rank: 3, slowdown: 2.0 };
+const NOISE: Spread = Spread::LogNormal(0.3);
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// The simulator goes on drawing crashes while workers are down, so this bounds its work.
+const MAX_CRASHES_WHILE_DOWN: u32 = 1000;
+
+/// What the simulator assumes of the machines and their network.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Simulated cluster")]
 pub struct Scenario {
-    workers: usize,
-    latency: Duration,
-    bytes_per_second: f64,
-    slow_rank: usize,
-    slowdown: f64,
-    /// The sigma of the log-normal noise on every step's time.
-    noise: f64,
+    /// The time that a message takes, whatever its size [default: 25us]
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    latency: Option<Duration>,
+    /// Each machine's link, in bits or bytes a second, such as 1.25GB [default: 10Gbit]
+    #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
+    bandwidth: Option<f64>,
+    /// A worker (from 0) and how many times slower it is, or `none`; may be repeated [default: 3:2]
+    #[arg(long, value_name = "RANK:FACTOR", value_parser = straggler, value_delimiter = ',')]
+    straggler: Vec<Straggler>,
+    /// How step times vary: a log-normal sigma, `exponential` or `none` [default: 0.3]
+    #[arg(long, value_name = "SIGMA", value_parser = spread)]
+    noise: Option<Spread>,
+    /// The mean time between crashes in the whole cluster, such as 10m [default: no crashes]
+    #[arg(long, value_name = "TIME", value_parser = crash_gap, allow_hyphen_values = true)]
+    crash_every: Option<Duration>,
+    /// How long a crashed worker is down [default: 1s]
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    #[arg(requires = "crash_every")]
+    restart_delay: Option<Duration>,
+    /// The time that one worker alone needs for a whole batch; N workers need 1/N of it each
+    /// [default: 50us a row]
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    step_time: Option<Duration>,
+    /// Count traffic as if the model had this size, such as 1.3GB [default: its real size]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, allow_hyphen_values = true)]
+    model_size: Option<f64>,
 }
 
-impl Default for Scenario {
-    fn default() -> Self {
-        Self {
-            workers: 8,
-            latency: Duration::from_micros(25),
-            bytes_per_second: 1.25e9,
-            slow_rank: 3,
-            slowdown: 2.0,
-            noise: 0.3,
-        }
-    }
+#[derive(Clone, Copy)]
+enum Straggler {
+    None,
+    Slow { rank: usize, slowdown: f64 },
+}
+
+#[derive(Clone, Copy)]
+enum Spread {
+    None,
+    LogNormal(f64),
+    Exponential,
 }
 
 impl Scenario {
-    pub fn with_workers(workers: usize) -> Self {
-        let default = Self::default();
-        Self { workers, slow_rank: default.slow_rank.min(workers.saturating_sub(1)), ..default }
+    /// The first of these flags that the user gave.
+    pub fn first_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--latency", self.latency.is_some()),
+            ("--bandwidth", self.bandwidth.is_some()),
+            ("--straggler", !self.straggler.is_empty()),
+            ("--noise", self.noise.is_some()),
+            ("--crash-every", self.crash_every.is_some()),
+            ("--step-time", self.step_time.is_some()),
+            ("--model-size", self.model_size.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
     }
 
-    pub fn cluster(&self) -> Cluster<Sim> {
-        Cluster::simulated(self.workers)
-            .network(Network::new(self.latency, self.bytes_per_second))
-            .straggler(self.slow_rank, self.slowdown)
-            .noise(Noise::log_normal(self.noise))
+    pub fn has_crashes(&self) -> bool {
+        self.crash_every.is_some()
+    }
+
+    pub fn costs(&self) -> Costs {
+        Costs { step_time: self.step_time, is_scaled: self.model_size.is_some() }
+    }
+
+    /// Refuses flags that do not fit each other, or the largest cluster.
+    pub fn check(&self, most_workers: usize) -> Result<()> {
+        let delay = self.restart_delay.unwrap_or(RESTART_DELAY);
+        if self.crash_every.is_some_and(|gap| delay > gap * MAX_CRASHES_WHILE_DOWN) {
+            return Err(Error::other(format!(
+                "--restart-delay is over {MAX_CRASHES_WHILE_DOWN} times --crash-every, so workers \
+                 would hardly ever be up"
+            )));
+        }
+        match slow_ones(&self.straggler).find(|&(rank, _)| rank >= most_workers) {
+            None => Ok(()),
+            Some((rank, _)) => Err(Error::other(format!(
+                "--straggler names worker {rank}, but the workers are numbered 0 to {}",
+                most_workers - 1
+            ))),
+        }
+    }
+
+    pub fn cluster(&self, workers: usize, job: &Job) -> Cluster<Sim> {
+        let (latency, bytes_per_second) = self.network();
+        let mut cluster = Cluster::simulated(workers)
+            .seed(job.settings.seed)
+            .network(Network::new(latency, bytes_per_second))
+            .restart_delay(self.restart_delay.unwrap_or(RESTART_DELAY))
+            .payload_scale(self.model_size.map_or(1.0, |size| size / job.model_bytes()));
+        for (rank, slowdown) in self.stragglers(workers) {
+            cluster = cluster.straggler(rank, slowdown);
+        }
+        if let Some(gap) = self.crash_every {
+            cluster = cluster.random_crashes(gap);
+        }
+        match self.noise.unwrap_or(NOISE) {
+            Spread::None => cluster,
+            Spread::LogNormal(sigma) => cluster.noise(Noise::log_normal(sigma)),
+            Spread::Exponential => cluster.noise(Noise::exponential()),
+        }
+    }
+
+    /// The assumptions for clusters of these sizes, which are in rising order, a line each.
+    pub fn describe(&self, workers: &[usize], job: &Job) -> Vec<String> {
+        let sizes: Vec<_> = workers.iter().map(usize::to_string).collect();
+        let mut lines = vec![format!("{} simulated workers", sizes.join(", "))];
+        for (rank, slowdown) in self.stragglers(workers[workers.len() - 1]) {
+            let elsewhere = match (rank < workers[0], self.straggler.is_empty()) {
+                (true, _) => "",
+                (false, true) => " (in smaller clusters the last worker, unless it is alone)",
+                (false, false) => " (in the clusters that have it)",
+            };
+            lines.push(format!("worker {rank} is {slowdown} times slower{elsewhere}"));
+        }
+        let noise = match self.noise.unwrap_or(NOISE) {
+            Spread::None => String::new(),
+            Spread::LogNormal(sigma) => format!(", varying at random (log-normal, sigma {sigma})"),
+            Spread::Exponential => ", varying at random (exponential)".into(),
+        };
+        lines.push(format!("a whole batch is {:?} of one worker's time{noise}", job.step_time));
+        let (latency, bytes_per_second) = self.network();
+        lines.push(format!("{} Gbit/s links, {latency:?} latency", bytes_per_second * 8.0 / 1e9));
+        lines.extend(
+            self.model_size.map(|size| {
+                format!("traffic counts as if the model had {}", units::show_bytes(size))
+            }),
+        );
+        lines.extend(self.crash_every.map(|gap| {
+            let delay = self.restart_delay.unwrap_or(RESTART_DELAY);
+            format!(
+                "a crash every {gap:?} on average, after which the worker is down for {delay:?}"
+            )
+        }));
+        lines
+    }
+
+    fn network(&self) -> (Duration, f64) {
+        (self.latency.unwrap_or(LATENCY), self.bandwidth.unwrap_or(BYTES_PER_SECOND))
+    }
+
+    fn stragglers(&self, workers: usize) -> Vec<(usize, f64)> {
+        if self.straggler.is_empty() && workers > 1 {
+            return slow_ones(&[STRAGGLER]).map(|(rank, by)| (rank.min(workers - 1), by)).collect();
+        }
+        slow_ones(&self.straggler).filter(|&(rank, _)| rank < workers).collect()
     }
 }
 
-impl fmt::Display for Scenario {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { workers, latency, bytes_per_second, slow_rank, slowdown, noise } = self;
-        writeln!(
-            f,
-            "Cluster   {workers} simulated workers; worker {slow_rank} is {slowdown} times slower"
-        )?;
-        writeln!(f, "          step times vary at random (log-normal, sigma {noise})")?;
-        write!(f, "Network   {} Gbit/s, {latency:?} latency", bytes_per_second * 8.0 / 1e9)
+fn slow_ones(stragglers: &[Straggler]) -> impl Iterator<Item = (usize, f64)> {
+    stragglers.iter().filter_map(|straggler| match *straggler {
+        Straggler::None => None,
+        Straggler::Slow { rank, slowdown } => Some((rank, slowdown)),
+    })
+}
+
+fn straggler(text: &str) -> Result<Straggler, String> {
+    const HELP: &str = "write a worker's number and its slowdown, such as 3:2.5, or `none`";
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(Straggler::None);
     }
+    let (rank, slowdown) = text.split_once(':').ok_or(HELP)?;
+    Ok(Straggler::Slow {
+        rank: rank.trim().parse().map_err(|_| HELP)?,
+        slowdown: units::number(slowdown.trim_end_matches('x'), 0.001, 1e6)?,
+    })
+}
+
+fn spread(text: &str) -> Result<Spread, String> {
+    match text.to_lowercase().as_str() {
+        "none" => Ok(Spread::None),
+        "exponential" | "exp" => Ok(Spread::Exponential),
+        _ => match units::number(text, 0.0, 5.0) {
+            Ok(0.0) => Ok(Spread::None),
+            Ok(sigma) => Ok(Spread::LogNormal(sigma)),
+            Err(why) => Err(format!("{why}, `exponential` or `none`")),
+        },
+    }
+}
+
+fn crash_gap(text: &str) -> Result<Duration, String> {
+    let gap = Some(units::time(text)?).filter(|&gap| gap >= Duration::from_millis(1));
+    gap.ok_or_else(|| "it must be at least 1ms; leave the flag out for no crashes".into())
 }

@@ -7,6 +7,7 @@
 use trainyard::ndarray::{Array2, ArrayRef2};
 
 use crate::data::{Dataset, Examples};
+use crate::part::Part;
 
 /// How well a model does on some examples.
 pub struct Score {
@@ -22,14 +23,16 @@ pub fn shape(data: &Dataset) -> (usize, usize) {
 }
 
 /// The gradient of the log-loss, summed over `rows`. Zero if there are none.
+/// `weights` and the result hold `part` of the model, which must cover those rows.
 pub fn gradient(
     weights: &ArrayRef2<f32>,
+    part: &Part,
     examples: &Examples,
     rows: impl Iterator<Item = usize>,
 ) -> Array2<f32> {
     let classes = weights.ncols();
     let mut gradient = vec![0.0; weights.len()];
-    predict(weights, examples, rows, |row, log_p| {
+    predict(weights, part, examples, rows, |row, log_p| {
         // The slope at each logit is its probability, less 1 for the true class.
         let errors = log_p;
         for error in errors.iter_mut() {
@@ -37,7 +40,7 @@ pub fn gradient(
         }
         errors[examples.label(row)] -= 1.0;
         for (input, value) in inputs(examples, row) {
-            add_scaled(&mut gradient[input * classes..][..classes], value, errors);
+            add_scaled(&mut gradient[part.place(input) * classes..][..classes], value, errors);
         }
     });
     Array2::from_shape_vec(weights.dim(), gradient)
@@ -52,7 +55,7 @@ pub fn score(
 ) -> Score {
     let count = rows.len() as f64;
     let (mut correct, mut loss) = (0.0, 0.0);
-    predict(weights, examples, rows, |row, log_p| {
+    predict(weights, &Part::Whole, examples, rows, |row, log_p| {
         let label = examples.label(row);
         let best = (0..log_p.len())
             .reduce(|best, class| if log_p[class] > log_p[best] { class } else { best });
@@ -70,6 +73,7 @@ pub fn inputs(examples: &Examples, row: usize) -> impl Iterator<Item = (usize, f
 /// Hands `visit` each row with the logarithms of its class probabilities, which it may overwrite.
 fn predict(
     weights: &ArrayRef2<f32>,
+    part: &Part,
     examples: &Examples,
     rows: impl Iterator<Item = usize>,
     mut visit: impl FnMut(usize, &mut [f32]),
@@ -81,7 +85,7 @@ fn predict(
     for row in rows {
         logits.fill(0.0);
         for (input, value) in inputs(examples, row) {
-            add_scaled(&mut logits, value, &weights[input * classes..][..classes]);
+            add_scaled(&mut logits, value, &weights[part.place(input) * classes..][..classes]);
         }
         // With the largest logit at 0, no exponential overflows.
         let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -109,7 +113,7 @@ mod tests {
     fn the_gradient_matches_finite_differences_of_the_loss() {
         let examples = Examples::new(array![[0.5, -1.0], [2.0, 0.25], [-0.75, 1.5]], vec![2, 0, 1]);
         let weights = array![[0.1, -0.4, 0.3], [0.7, 0.2, -0.5], [-0.2, 0.0, 0.6]];
-        for (index, &slope) in gradient(&weights, &examples, 0..3).indexed_iter() {
+        for (index, &slope) in gradient(&weights, &Part::Whole, &examples, 0..3).indexed_iter() {
             let summed_loss = |nudge: f32| {
                 let mut weights = weights.clone();
                 weights[index] += nudge;

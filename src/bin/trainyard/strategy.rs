@@ -6,8 +6,10 @@ use serde::{Serialize, Serializer};
 use trainyard::ndarray::{ArcArray2, Array2, array};
 use trainyard::{Consistency, Op, Result, Table, Worker};
 
-use crate::job::{Job, Settings};
+use crate::job::Job;
+use crate::progress::Progress;
 use crate::resume::{Course, State};
+use crate::settings::Settings;
 
 /// A trained model.
 pub type Weights = ArcArray2<f32>;
@@ -26,8 +28,9 @@ impl Strategy {
     pub const ALL: [Self; 5] = [Self::Allreduce, Self::Bsp, Self::Ssp, Self::Async, Self::Local];
 
     /// One worker's part in training. Every worker returns the same final weights.
-    pub async fn train(self, worker: &Worker, job: &Job) -> Result<Weights> {
-        let (course, State { weights, own_steps }) = Course::start(worker, job, self).await?;
+    pub async fn train(self, worker: &Worker, job: &Job, progress: &Progress) -> Result<Weights> {
+        let (course, State { weights, own_steps }) =
+            Course::start(worker, job, self, progress).await?;
         let own_copy = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
         let stale = Consistency::Ssp(job.settings.staleness);
         let weights = match self {
@@ -90,9 +93,12 @@ async fn sum_updates(
 ) -> Result<Weights> {
     for round in course.rounds() {
         for step in round.clone() {
-            let mut update = job.update(worker, &weights, step, job.rate(step)).await;
+            // All workers know the batch, so they agree on its part of the model without a word.
+            let part = job.batch_part(step);
+            let mut update =
+                job.update(worker, &part, &part.read(&weights), step, job.rate(step)).await;
             worker.allreduce(&mut update, Op::Sum).await?;
-            weights += &update;
+            part.add(&mut weights, &update);
         }
         if job.is_watched(worker, round.end) {
             job.record_loss(worker, &weights, round.end);
@@ -114,7 +120,9 @@ async fn average_models(
         if share > 0.0 {
             for step in round.clone() {
                 // Until the round ends, this worker's rows stand for the whole batch.
-                weights += &job.update(worker, &weights, step, job.rate(step) / share).await;
+                let (part, rate) = (job.own_part(worker, step), job.rate(step) / share);
+                let update = job.update(worker, &part, &part.read(&weights), step, rate).await;
+                part.add(&mut weights, &update);
             }
         }
         // A mean weighted by rows, so that a worker without any does not hold the model back.
@@ -138,9 +146,12 @@ async fn keep_in_step(
     let model = worker.table("weights", job.shape()).consistency(consistency).open().await?;
     for round in course.rounds() {
         for step in round.clone() {
-            let weights = model.get().await?;
-            let update = job.update(worker, &weights, step, job.rate(step)).await;
-            model.add_async(update).await?;
+            let part = job.own_part(worker, step);
+            let weights = part.fetch(&model).await?;
+            let update = job.update(worker, &part, &weights, step, job.rate(step)).await;
+            // The snapshot shares the table's memory; letting go of it spares the table a copy.
+            drop(weights);
+            part.send(&model, update).await?;
         }
         watch(worker, job, &model, round.end).await?;
         course.end_round(&round, None, 0).await?;
@@ -159,23 +170,35 @@ async fn run_freely(
     let model = worker.table("weights", job.shape()).open().await?;
     let rows_done = worker.table::<usize>("rows done", (1, 1)).open().await?;
     let rows = job.rows_per_step(worker);
+    // The read that shows a round to be over serves the next round's first step.
+    let mut unused = None;
     for round in course.rounds() {
         if rows > 0 {
             loop {
-                // A call starts when it is made, so these two share one round trip.
-                let (weights, done) = (model.get(), rows_done.get());
-                let (weights, step) = (weights.await?, done.await?[[0, 0]] / job.settings.batch);
+                let (part, weights, step) = match unused.take() {
+                    Some(read) => read,
+                    None => {
+                        // A call starts when it is made, so the two reads share one round trip.
+                        let (part, done) = (job.own_part(worker, own_step), rows_done.get());
+                        let weights = part.fetch(&model).await?;
+                        (part, weights, done.await?[[0, 0]] / job.settings.batch)
+                    }
+                };
                 if step >= round.end {
+                    unused = Some((part, weights, step));
                     break;
                 }
-                let update = job.update(worker, &weights, own_step, job.rate(step)).await;
-                model.add_async(update).await?;
+                let update = job.update(worker, &part, &weights, own_step, job.rate(step)).await;
+                part.send(&model, update).await?;
                 rows_done.add_async(array![[rows]]).await?;
                 own_step += 1;
             }
         }
         watch(worker, job, &model, round.end).await?;
-        course.end_round(&round, None, own_step).await?;
+        if course.end_round(&round, None, own_step).await? {
+            // A worker that restarts from here has no such read, and must make the same calls.
+            unused = None;
+        }
     }
     final_weights(worker, &model).await
 }
@@ -200,24 +223,38 @@ mod tests {
 
     use super::*;
     use crate::data::{Dataset, Examples};
+    use crate::job::Costs;
     use crate::softmax;
 
     /// Three well separated classes in 15 rows, sorted by label.
-    fn small_job() -> Job {
+    fn small_job() -> Result<Job> {
         let features = Array2::from_shape_fn((15, 3), |(row, column)| {
             f32::from(row / 5 == column) + row as f32 / 50.0
         });
         let examples = Examples::new(features, (0..15).map(|row| row / 5).collect());
-        let settings = Settings { steps: 20, batch: 8, ..Settings::default() };
-        Job::new(Dataset::split("three classes", &examples).standardised(), settings)
+        let settings = Settings {
+            steps: 20,
+            batch: 8,
+            rate: None,
+            round: 8,
+            staleness: 3,
+            checkpoint_every: None,
+            seed: 0,
+        };
+        Job::new(
+            Dataset::split("three classes", &examples).standardised(),
+            settings,
+            Costs::default(),
+        )
     }
 
     #[test]
     fn allreduce_and_bsp_give_the_same_bits_on_both_engines() -> Result<()> {
-        let job = small_job();
+        let job = small_job()?;
+        let progress = Progress::new(String::new(), 0);
         let mut models = Vec::new();
         for strategy in [Strategy::Allreduce, Strategy::Bsp] {
-            let trainer = async |worker: Worker| strategy.train(&worker, &job).await;
+            let trainer = async |worker: Worker| strategy.train(&worker, &job, &progress).await;
             models.extend(Cluster::simulated(3).run(trainer)?.into_outputs());
             models.extend(Cluster::threads(3).run(trainer)?.into_outputs());
         }
@@ -227,11 +264,12 @@ mod tests {
 
     #[test]
     fn every_strategy_learns_with_one_worker_and_with_more_workers_than_rows() -> Result<()> {
-        let job = small_job();
+        let job = small_job()?;
+        let progress = Progress::new(String::new(), 0);
         for strategy in Strategy::ALL {
             for workers in [1, 3, 20] {
                 let run = Cluster::simulated(workers)
-                    .run(async |worker| strategy.train(&worker, &job).await)?;
+                    .run(async |worker| strategy.train(&worker, &job, &progress).await)?;
                 let score = softmax::score(&run.outputs()[workers - 1], &job.data.test, 0..3);
                 assert!(
                     score.log_loss < 0.1,

@@ -5,30 +5,40 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use trainyard::{Cluster, Error, Result};
 
-use crate::digits;
-use crate::job::{Job, Settings};
+use crate::findings::Findings;
 use crate::outcome::{self, Outcome};
-use crate::scenario::Scenario;
+use crate::request::{Prepared, Request};
+use crate::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::strategy::Strategy;
+use crate::{model, output, units};
+
+const EXAMPLES: &str = "\
+Examples:
+  trainyard train churn.csv --label churned --save churn.safetensors
+  trainyard train --strategy ssp --engine sim --workers 16 --straggler 3:2.5 --trace ssp.json
+  mpirun -n 4 trainyard train --engine mpi --checkpoint-dir checkpoints";
 
 /// The arguments of `trainyard train`.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Args {
     /// How workers combine what they learn
-    #[arg(long, value_enum, default_value_t = Strategy::Allreduce)]
+    #[arg(long, value_enum, default_value_t = Strategy::Allreduce, ignore_case = true)]
     strategy: Strategy,
     /// Where the workers run
     #[arg(long, value_enum, default_value_t = Engine::Threads)]
     engine: Engine,
     /// The number of workers [default: 8; under MPI, one a process]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = worker_count)]
     workers: Option<usize>,
     /// Keep checkpoints here, and resume from the newest
     #[arg(long, value_name = "DIR")]
     checkpoint_dir: Option<PathBuf>,
-    /// Print one JSON object in place of the summary
-    #[arg(long)]
-    json: bool,
+    /// Write the model and its preprocessing, for `trainyard predict`
+    #[arg(long, value_name = "MODEL")]
+    save: Option<PathBuf>,
+    #[command(flatten)]
+    request: Request,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -43,10 +53,23 @@ enum Engine {
 
 /// Trains, and returns what belongs on standard output: nothing, under MPI, but on rank 0.
 pub fn run(args: &Args) -> Result<Option<String>> {
-    let workers = args.workers.unwrap_or(8);
+    let scenario = &args.request.scenario;
+    if let Some(flag) = scenario.first_flag().filter(|_| args.engine != Engine::Sim) {
+        return Err(Error::other(format!(
+            "{flag} describes a simulated cluster; add --engine sim, or leave it out"
+        )));
+    }
+    let workers = args.workers.unwrap_or(DEFAULT_WORKERS);
     match args.engine {
-        Engine::Threads => train(args, Cluster::threads(workers)).map(Some),
-        Engine::Sim => train(args, Scenario::with_workers(workers).cluster()).map(Some),
+        Engine::Threads => {
+            let assumed = vec![format!("{workers} workers on threads")];
+            train(args, &prepare(args, workers, true)?, Cluster::threads(workers), assumed)
+        }
+        Engine::Sim => {
+            let prepared = prepare(args, workers, true)?;
+            let assumed = scenario.describe(&[workers], &prepared.job);
+            train(args, &prepared, scenario.cluster(workers, &prepared.job), assumed)
+        }
         Engine::Mpi => train_under_mpi(args),
     }
 }
@@ -61,7 +84,8 @@ fn train_under_mpi(args: &Args) -> Result<Option<String>> {
              leave --workers out, or use `mpirun -n {workers}`"
         )));
     }
-    Ok(Some(train(args, cluster)?).filter(|_| rank == 0))
+    let assumed = vec![format!("{processes} workers, one in each MPI process")];
+    train(args, &prepare(args, 1, rank == 0)?, cluster, assumed)
 }
 
 #[cfg(not(feature = "mpi"))]
@@ -72,25 +96,47 @@ fn train_under_mpi(_: &Args) -> Result<Option<String>> {
     ))
 }
 
-fn train(args: &Args, mut cluster: Cluster<impl trainyard::Engine>) -> Result<String> {
-    let mut settings = Settings::default();
+/// Reads the data for this process's workers. Only the process with rank 0 writes files.
+fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
+    if has_rank_0 {
+        args.request.check_outputs()?;
+        args.save.iter().try_for_each(|path| output::check(path))?;
+    }
+    args.request.prepare(workers, args.checkpoint_dir.is_some())
+}
+
+fn train(
+    args: &Args,
+    prepared: &Prepared,
+    cluster: Cluster<impl trainyard::Engine>,
+    assumed: Vec<String>,
+) -> Result<Option<String>> {
+    let (request, job) = (&args.request, &prepared.job);
+    let mut cluster = cluster.keep_timeline(request.report.is_some());
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir);
-        settings.checkpoint_every = Some(80);
     }
-    let job = Job::new(digits::load()?, settings);
-    let mut outcomes = [Outcome::measure(args.strategy, &job, &cluster)?];
-    outcome::set_common_target(&mut outcomes);
-    let [outcome] = outcomes;
-    if args.json {
-        return serde_json::to_string_pretty(&outcome).map_err(Error::other);
+    if let Some(file) = &request.trace {
+        cluster = cluster.trace_to(file);
     }
-    Ok(format!(
-        "{} on {} workers: test accuracy {:.1}%, test log-loss {:.4}, {:.3} s",
-        outcome.strategy,
-        cluster.world_size(),
-        100.0 * outcome.test_accuracy,
-        outcome.test_log_loss,
-        outcome.seconds
-    ))
+    let run = outcome::run(args.strategy, job, &cluster)?;
+    let Some(weights) = run.output(0) else { return Ok(None) };
+
+    let outcomes = vec![Outcome::measure(args.strategy, job, &run)?];
+    let is_simulated = args.engine == Engine::Sim;
+    let findings = Findings::new(job, &prepared.understood, assumed, is_simulated, outcomes)?;
+    if let Some(path) = &args.save {
+        model::save(path, &prepared.encoder, job.without_padding(weights))?;
+    }
+    let name = args.strategy.to_string();
+    request
+        .write_report(|| Ok(findings.report(&format!("Training with {name}")).run(name, &run)))?;
+    request.answer(prepared, &findings, findings.best()).map(Some)
+}
+
+fn worker_count(text: &str) -> Result<usize, String> {
+    if text.contains(',') {
+        return Err("train takes one number; `trainyard compare` sweeps over several".into());
+    }
+    units::count::<MAX_WORKERS>(text)
 }

@@ -1,0 +1,185 @@
+//! What `compare` and `train` found, as text for the terminal and as a report.
+
+use std::fmt;
+
+use trainyard::report::Report;
+use trainyard::{Error, Result};
+
+use crate::job::Job;
+use crate::outcome::{self, Outcome};
+use crate::strategy::Strategy;
+use crate::units::{show_bytes, show_seconds};
+
+/// Fewer workers are the better choice unless more of them save at least this share of the time.
+const WORTH_MORE_WORKERS: f64 = 0.05;
+
+/// The outcomes of one or more runs of a job, and what they assume.
+pub struct Findings<'a> {
+    job: &'a Job,
+    /// What was understood of the data, laid out by topic as the other assumptions are.
+    data: &'a str,
+    cluster: Vec<String>,
+    is_simulated: bool,
+    outcomes: Vec<Outcome>,
+    best: usize,
+}
+
+impl<'a> Findings<'a> {
+    /// Fails if every run diverged.
+    pub fn new(
+        job: &'a Job,
+        data: &'a str,
+        cluster: Vec<String>,
+        is_simulated: bool,
+        mut outcomes: Vec<Outcome>,
+    ) -> Result<Self> {
+        outcome::set_common_target(&mut outcomes, job);
+        let Some(best) = best(&outcomes) else {
+            let causes: Vec<_> = outcomes.iter().filter_map(|run| run.divergence(job)).collect();
+            return Err(Error::other(causes.join("\n")));
+        };
+        Ok(Self { job, data, cluster, is_simulated, outcomes, best })
+    }
+
+    pub fn outcomes(&self) -> &[Outcome] {
+        &self.outcomes
+    }
+
+    /// The run that the verdict names.
+    pub fn best(&self) -> &Outcome {
+        &self.outcomes[self.best]
+    }
+
+    /// A line on each run that diverged.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.outcomes.iter().filter_map(|outcome| outcome.divergence(self.job))
+    }
+
+    /// A page with all but the runs' curves and timelines.
+    pub fn report(&self, title: &str) -> Report {
+        let (headers, rows) = self.table();
+        let mut report = Report::new(title).verdict(self.verdict()).table(headers, rows);
+        for warning in self.warnings() {
+            report = report.note(warning);
+        }
+        report = report.note(self.assumptions());
+        for strategy in self.strategies() {
+            report = report.note(format!("{strategy}: {}", strategy.describe(&self.job.settings)));
+            let runs: Vec<_> =
+                self.outcomes.iter().filter(|run| run.strategy == strategy).collect();
+            if let [smallest, _, ..] = runs[..] {
+                let gains = runs.iter().map(|run| (run.workers, smallest.seconds / run.seconds));
+                report = report.speed_up(strategy.to_string(), gains);
+            }
+        }
+        report
+    }
+
+    fn verdict(&self) -> String {
+        let best = self.best();
+        let name = |run: &Outcome| {
+            format!(
+                "{} on {} worker{}",
+                run.strategy,
+                run.workers,
+                ["s", ""][usize::from(run.workers == 1)]
+            )
+        };
+        let accuracy = format!("{:.1}% test accuracy", 100.0 * best.test_accuracy);
+        if self.outcomes.len() == 1 {
+            return format!("{} reached {accuracy} in {}.", name(best), show_seconds(best.seconds));
+        }
+        let others = self.outcomes.iter().filter(|run| !std::ptr::eq(*run, best));
+        let rival = times(others).min_by(|a, b| a.1.total_cmp(&b.1));
+        format!(
+            "Use {}: it reaches a training loss of {:.3} in {}{}, and ends with {accuracy}.",
+            name(best),
+            best.target_loss,
+            best.seconds_to_target.map(show_seconds).unwrap_or_default(),
+            rival.map_or_else(String::new, |(run, seconds)| {
+                format!(", against {} for {}", show_seconds(seconds), name(run))
+            })
+        )
+    }
+
+    fn strategies(&self) -> impl Iterator<Item = Strategy> {
+        let was_run =
+            |strategy: &Strategy| self.outcomes.iter().any(|run| run.strategy == *strategy);
+        Strategy::ALL.into_iter().filter(was_run)
+    }
+
+    fn assumptions(&self) -> String {
+        let most_workers = self.outcomes.iter().map(|run| run.workers).max().unwrap_or(0);
+        let topic = |name, lines: &[String]| format!("{name:<10}{}", lines.join("\n          "));
+        let training = topic("Training", &self.job.describe(most_workers));
+        format!("{}\n{training}\n{}", self.data.trim_end(), topic("Cluster", &self.cluster))
+    }
+
+    /// Headers and rows. Columns that would say the same in every row, or nothing, are left out.
+    fn table(&self) -> (Vec<String>, Vec<Vec<String>>) {
+        let (mut headers, mut rows) = (Vec::new(), vec![Vec::new(); self.outcomes.len()]);
+        let mut column = |header: &str, cell: fn(&Outcome) -> String| {
+            headers.push(header.to_owned());
+            rows.iter_mut().zip(&self.outcomes).for_each(|(row, run)| row.push(cell(run)));
+        };
+        column("strategy", |run| run.strategy.to_string());
+        if self.outcomes.iter().any(|run| run.workers != self.best().workers) {
+            column("workers", |run| run.workers.to_string());
+        }
+        column("test accuracy", |run| format!("{:.1}%", 100.0 * run.test_accuracy));
+        if self.outcomes.len() == 1 {
+            column("test log-loss", |run| format!("{:.4}", run.test_log_loss));
+        }
+        let time = if self.is_simulated { "simulated time" } else { "time" };
+        column(time, |run| show_seconds(run.seconds));
+        column(&format!("time to loss {:.3}", self.best().target_loss), |run| {
+            run.seconds_to_target.map_or_else(|| "diverged".into(), show_seconds)
+        });
+        column("waiting", |run| format!("{:.0}%", 100.0 * run.waiting_share));
+        column("bytes sent", |run| show_bytes(run.bytes_sent as f64));
+        if self.outcomes.iter().any(|run| run.restarts > 0) {
+            column("restarts", |run| run.restarts.to_string());
+        }
+        (headers, rows)
+    }
+}
+
+/// The runs that met the target, and when.
+fn times<'a>(runs: impl Iterator<Item = &'a Outcome>) -> impl Iterator<Item = (&'a Outcome, f64)> {
+    runs.filter_map(|run| Some((run, run.seconds_to_target?)))
+}
+
+/// Of the runs that meet the target about as soon as any, the quickest on the fewest workers.
+fn best(outcomes: &[Outcome]) -> Option<usize> {
+    let soonest = times(outcomes.iter()).map(|(_, seconds)| seconds).reduce(f64::min)?;
+    let (best, _) = times(outcomes.iter())
+        .filter(|&(_, seconds)| seconds * (1.0 - WORTH_MORE_WORKERS) <= soonest)
+        .min_by(|a, b| a.0.workers.cmp(&b.0.workers).then(a.1.total_cmp(&b.1)))?;
+    outcomes.iter().position(|run| std::ptr::eq(run, best))
+}
+
+impl fmt::Display for Findings<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{}", self.assumptions())?;
+        let (headers, rows) = self.table();
+        let lines = || [&headers].into_iter().chain(&rows);
+        let width = |column: usize| lines().map(|line| line[column].len()).max().unwrap_or(0);
+        let widths: Vec<_> = (0..headers.len()).map(width).collect();
+        for line in lines() {
+            write!(f, "\n{:<1$}", line[0], widths[0])?;
+            for (cell, width) in line.iter().zip(&widths).skip(1) {
+                write!(f, "  {cell:>width$}")?;
+            }
+        }
+        writeln!(f, "\n")?;
+        for strategy in self.strategies() {
+            writeln!(
+                f,
+                "{:<10} {}",
+                format!("{strategy}:"),
+                strategy.describe(&self.job.settings)
+            )?;
+        }
+        write!(f, "\n{}", self.verdict())
+    }
+}

@@ -1,0 +1,105 @@
+//! What `compare` and `train` both take: data, settings, a simulated cluster and files to write.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use serde::Serialize;
+use trainyard::report::Report;
+use trainyard::{Error, Result};
+
+use crate::findings::Findings;
+use crate::input::{self, DataArgs, Encoder};
+use crate::job::Job;
+use crate::output;
+use crate::scenario::Scenario;
+use crate::settings::TrainingArgs;
+
+/// Each worker may hold a copy of the model and of its update, so their weights together are limited.
+const MAX_WEIGHTS: usize = 1 << 29;
+/// The most steps of all workers together that a timeline may hold.
+const MAX_TIMELINE_STEPS: usize = 2_000_000;
+
+/// The flags that both commands share.
+#[derive(clap::Args)]
+pub struct Request {
+    #[command(flatten)]
+    data: DataArgs,
+    #[command(flatten)]
+    training: TrainingArgs,
+    #[command(flatten)]
+    pub scenario: Scenario,
+    /// Print JSON in place of the table
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+    /// Write a page with the verdict, the table, loss curves and timelines
+    #[arg(long, value_name = "FILE.html", help_heading = "Output")]
+    pub report: Option<PathBuf>,
+    /// Write a Perfetto trace of the run; in a comparison, of the run that the verdict names
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub trace: Option<PathBuf>,
+}
+
+/// A job, and what is known of the data that it came from.
+pub struct Prepared {
+    pub job: Job,
+    pub encoder: Encoder,
+    pub understood: String,
+}
+
+impl Request {
+    /// Refuses files that cannot be written, before any long work.
+    pub fn check_outputs(&self) -> Result<()> {
+        self.report.iter().chain(&self.trace).try_for_each(|path| output::check(path))
+    }
+
+    /// Reads the data, for at most `workers` workers in this process.
+    pub fn prepare(&self, workers: usize, is_resumable: bool) -> Result<Prepared> {
+        self.scenario.check(workers)?;
+        let input::Loaded { data, encoder, understood } = input::load(&self.data)?;
+        let recovers = is_resumable || self.scenario.has_crashes();
+        let settings = self.training.settings(data.train.len(), recovers)?;
+        let job = Job::new(data, settings, self.scenario.costs())?;
+
+        let weights = job.shape().0 * job.shape().1;
+        if weights.saturating_mul(workers) > MAX_WEIGHTS {
+            return Err(Error::other(format!(
+                "{workers} copies of a model of {weights} weights are over the limit of \
+                 {MAX_WEIGHTS} weights in one process; lower --workers"
+            )));
+        }
+        let has_timeline = self.report.is_some() || self.trace.is_some();
+        if has_timeline && workers.saturating_mul(settings.steps) > MAX_TIMELINE_STEPS {
+            return Err(Error::other(format!(
+                "{workers} workers times {} steps are over the limit of {MAX_TIMELINE_STEPS} for \
+                 --report and --trace; lower --workers or --steps",
+                settings.steps
+            )));
+        }
+        Ok(Prepared { job, encoder, understood })
+    }
+
+    /// Writes the report, if one was asked for.
+    pub fn write_report(&self, report: impl FnOnce() -> Result<Report>) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        output::replace(path, report()?.to_html().as_bytes())
+    }
+
+    /// What belongs on standard output. What JSON has no place for goes to standard error.
+    pub fn answer(
+        &self,
+        prepared: &Prepared,
+        findings: &Findings,
+        json: &(impl Serialize + ?Sized),
+    ) -> Result<String> {
+        let understood =
+            (self.json && self.data.data.is_some()).then(|| prepared.understood.clone());
+        for line in understood.into_iter().chain(findings.warnings()) {
+            // A closed standard error is no reason to lose the answer.
+            let _ = writeln!(io::stderr(), "{line}");
+        }
+        if self.json {
+            return serde_json::to_string_pretty(json).map_err(Error::other);
+        }
+        Ok(findings.to_string())
+    }
+}
