@@ -95,7 +95,7 @@ impl Encoder {
             ),
         };
         format!(
-            "Features  {}, from {origin}\nLabel     {label}, with {} classes: {}",
+            "features: {}, from {origin}\nlabel: {label}, with {} classes: {}",
             self.feature_count(),
             self.classes().len(),
             listed(self.classes())

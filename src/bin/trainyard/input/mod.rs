@@ -81,16 +81,16 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     data.train.shuffle();
 
     let mut lines = vec![
-        format!("Data      {}", data.name),
-        format!("Format    {form}"),
+        data.name.clone(),
+        format!("format: {form}"),
         format!(
-            "Rows      {} to train on, {} to test on ({tested_on})",
+            "rows: {} to train on, {} to test on ({tested_on})",
             data.train.len(),
             data.test.len()
         ),
         encoder.describe(),
     ];
-    lines.extend(notes.iter().map(|note| format!("Note      {note}")));
+    lines.extend(notes.iter().map(|note| format!("note: {note}")));
     Ok(Loaded { data, encoder, understood: lines.join("\n") })
 }
 

@@ -103,11 +103,12 @@ impl Source {
         let (mut head, mut filled) = (String::new(), 0);
         self.lines(skip, |line, text| {
             if text.contains('\0') {
-                return refuse(line, NOT_TEXT);
+                return refuse(line, format!("it has a NUL byte, so {NOT_TEXT}"));
             }
             head += text;
             filled += usize::from(!text.trim().is_empty() && !text.starts_with('#'));
-            Ok(head.len() < if filled < 30 { limits::LINE_BYTES } else { 2 * BUFFER })
+            let enough = if filled < 30 { limits::LINE_BYTES } else { 2 * BUFFER };
+            Ok(head.len() < enough && line - skip < 100_000)
         })?;
         Ok(head)
     }

@@ -1,6 +1,6 @@
 //! A CSV or TSV file as named columns and rows of data, with everything else in it set aside.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use trainyard::{Error, Result};
 
@@ -9,6 +9,7 @@ use super::notes::{Tally, listed, quoted, refuse};
 use super::rows::{self, Row};
 use super::sniff::{self, Sample};
 use super::source::Source;
+use super::words::normal;
 
 pub struct Table<'a> {
     source: &'a Source,
@@ -23,6 +24,8 @@ pub struct Table<'a> {
     /// How many lines stand above the first row of data.
     start: u64,
     titles: Tally,
+    /// How many columns at the end have neither a name nor values.
+    blank_columns: usize,
 }
 
 impl<'a> Table<'a> {
@@ -43,7 +46,7 @@ impl<'a> Table<'a> {
         };
         let full = rows.iter().position(is_full).unwrap_or(0);
         let has_names = |row: &Row| {
-            let cells: std::collections::HashSet<_> = row.cells().map(folded).collect();
+            let cells: HashSet<_> = row.cells().map(folded).collect();
             let found = |name: &&&str| !sniff::is_number(name) && cells.contains(&folded(name));
             2 * expected.iter().filter(found).count() > expected.len()
         };
@@ -110,6 +113,7 @@ impl<'a> Table<'a> {
             start: if has_header { top.line + top.breaks as u64 } else { top.line - 1 },
             header,
             titles,
+            blank_columns: usual - width,
         })
     }
 
@@ -179,7 +183,9 @@ impl<'a> Table<'a> {
             }
             Ok(())
         })?;
+        let blank = self.blank_columns;
         let notes = [
+            (blank > 0).then(|| format!("empty columns at the end, left out: {blank}")),
             self.titles.note("lines above the table, left out"),
             empty.note("empty rows, left out"),
             asides.note("comments, rules and repeated headers, left out"),
@@ -200,11 +206,11 @@ fn ragged<T>(row: &Row, width: usize) -> Result<T> {
 }
 
 fn folded(name: &str) -> String {
-    name.trim().to_lowercase().replace([' ', '\u{a0}', '_', '-', '.'], "")
+    normal(name.trim()).to_lowercase().replace([' ', '_', '-', '.'], "")
 }
 
 fn distinct(given: &[&str]) -> Vec<String> {
-    let mut taken = std::collections::HashSet::new();
+    let mut taken = HashSet::new();
     let mut repeats = HashMap::new();
     let name = |(column, &given): (usize, &&str)| {
         let base =

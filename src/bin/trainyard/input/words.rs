@@ -5,15 +5,26 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use trainyard::{Error, Result};
+use unicode_normalization::UnicodeNormalization;
 
 use super::args::{Decimal, Spelling};
 use super::notes::{Tally, listed, quoted, refuse};
 use super::{cell, limits};
 
+/// Evens out what the eye cannot tell apart, such as two encodings of an accent or of a space.
+pub fn normal(word: &str) -> Cow<'_, str> {
+    if word.is_ascii() { word.into() } else { word.nfkc().collect::<String>().into() }
+}
+
 fn key(word: &str, spelling: Spelling) -> Cow<'_, str> {
-    match spelling {
-        Spelling::Exact => word.into(),
-        Spelling::Loose => word.strip_suffix('.').unwrap_or(word).to_lowercase().into(),
+    match (spelling, word) {
+        // A spreadsheet changes the case of these when it saves them.
+        (_, "TRUE" | "True") => "true".into(),
+        (_, "FALSE" | "False") => "false".into(),
+        (Spelling::Exact, _) => normal(word),
+        (Spelling::Loose, _) => {
+            normal(word.strip_suffix('.').unwrap_or(word)).to_lowercase().into()
+        }
     }
 }
 
