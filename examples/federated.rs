@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use clap::Parser;
 use common::data::{Dataset, Examples};
+use common::network::{Layer, accuracy, backpropagate};
 use common::{Engine, Launch, generator};
 use rand::RngExt;
 use rand::seq::{IndexedRandom, index};
-use trainyard::kernels::{ArgMax, aggregate_axis};
-use trainyard::ndarray::{ArcArray2, Array2, Axis};
+use trainyard::ndarray::{ArcArray2, Array2};
 use trainyard::{Cluster, Error, Noise, Result, Sim, Worker};
 
 const CLIENTS: usize = 1000;
@@ -49,7 +49,7 @@ async fn trainer(w: Worker, data: &Dataset) -> Result<Option<ArcArray2<f32>>> {
 async fn server(w: &Worker, data: &Dataset) -> Result<ArcArray2<f32>> {
     let clients = w.world_size() - 1;
     let mut random = generator(0, SERVER as u64);
-    let mut model = ArcArray2::zeros((data.feature_count(), data.classes));
+    let mut model = ArcArray2::zeros((data.feature_count() + 1, data.classes));
     for round in 0..ROUNDS {
         let asked = clients.min(CLIENTS_PER_ROUND);
         for client in index::sample(&mut random, clients, asked) {
@@ -69,7 +69,7 @@ async fn server(w: &Worker, data: &Dataset) -> Result<ArcArray2<f32>> {
         }
         model.scaled_add(1.0 / answers.max(1) as f32, &total);
         w.record("in time", round, answers as f64 / asked as f64);
-        w.record("accuracy", round, accuracy(&model, &data.test)?);
+        w.record("accuracy", round, accuracy(&network(&model), &data.test)?);
     }
 
     // A client's messages keep their order, so none of its late answers comes after its goodbye.
@@ -89,12 +89,13 @@ async fn client(w: &Worker, data: &Dataset) -> Result<()> {
         if round == LAST {
             return w.send(SERVER, TAG, (LAST, ArcArray2::<f32>::zeros((0, 0)))).await;
         }
-        let mut local = model.to_owned();
+        let mut local = network(&model);
         for _ in 0..LOCAL_STEPS {
-            local -= &(gradient(&local, &mine) * LEARNING_RATE);
+            let (_, gradients) = backpropagate(&local, mine.clone(), mine.len())?;
+            local[0].weights.scaled_add(-LEARNING_RATE, &gradients[0]);
         }
         w.spend(TRAINING_TIME).await;
-        w.send(SERVER, TAG, (round, (local - model).into_shared())).await?;
+        w.send(SERVER, TAG, (round, (&local[0].weights - &model).into_shared())).await?;
     }
 }
 
@@ -112,26 +113,12 @@ fn skewed_sample(all: &Examples, client: usize) -> Examples {
     all.select(&rows)
 }
 
-/// Of the mean cross-entropy.
-fn gradient(weights: &Array2<f32>, examples: &Examples) -> Array2<f32> {
-    let mut errors = examples.features.dot(weights);
-    for (mut row, &label) in errors.outer_iter_mut().zip(&examples.labels) {
-        let highest = row.fold(f32::MIN, |highest, &score| highest.max(score));
-        row.mapv_inplace(|score| libm::expf(score - highest));
-        row /= row.sum();
-        row[label as usize] -= 1.0;
-    }
-    examples.features.t().dot(&(errors / examples.len() as f32))
+/// The model is a network of one layer.
+fn network(weights: &ArcArray2<f32>) -> [Layer; 1] {
+    [Layer { weights: weights.to_owned(), relu: false }]
 }
 
-fn accuracy(weights: &ArcArray2<f32>, test: &Examples) -> Result<f64> {
-    let guesses = aggregate_axis(&test.features.dot(weights), Axis(1), ArgMax)?;
-    let right =
-        guesses.iter().zip(&test.labels).filter(|&(&guess, &label)| guess == label as usize);
-    Ok(right.count() as f64 / test.len() as f64)
-}
-
-/// Devices whose speed varies widely. Every second or so, one of them crashes for a while.
+/// Devices whose speed varies widely. Each crashes about once in 1,000 s, and is down for 10.
 fn unreliable(workers: usize) -> Cluster<Sim> {
     Cluster::simulated(workers)
         .noise(Noise::log_normal(0.8))
@@ -172,7 +159,8 @@ mod tests {
         let late = run.series("in time")?.iter().filter(|point| point.value < 1.0).count();
         let crashed = run.workers().iter().filter(|worker| worker.restarts > 0).count();
         assert!(late > 20 && crashed > 50, "{late} rounds with late clients, {crashed} crashed");
-        let accuracy = accuracy(run.output(SERVER).unwrap().as_ref().unwrap(), &data.test)?;
+        let model = run.output(SERVER).unwrap().as_ref().unwrap();
+        let accuracy = accuracy(&network(model), &data.test)?;
         assert!(accuracy > 0.85, "{accuracy}");
         Ok(())
     }
@@ -191,7 +179,7 @@ mod tests {
     fn a_client_that_is_always_late_leaves_the_model_untouched() -> Result<()> {
         let data = Dataset::load(&[])?.scaled();
         let run = Cluster::simulated(2).straggler(1, 2.0).run(async |w| trainer(w, &data).await)?;
-        assert_eq!(run.output(SERVER), Some(&Some(ArcArray2::zeros((64, 10)))));
+        assert_eq!(run.output(SERVER), Some(&Some(ArcArray2::zeros((65, 10)))));
         Ok(())
     }
 }
