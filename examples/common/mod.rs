@@ -5,8 +5,8 @@
 
 pub mod data;
 pub mod mixed;
-pub mod words;
 pub mod network;
+pub mod words;
 
 use std::path::PathBuf;
 
