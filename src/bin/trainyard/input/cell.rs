@@ -21,19 +21,21 @@ pub fn is_gap(cell: &str) -> bool {
 }
 
 /// The cell as a number. Thousands may be set apart only if the decimal mark is known.
-#[inline]
+#[inline(always)]
 pub fn number(cell: &str, decimal: Option<Decimal>) -> Option<f64> {
+    // Pixels and flags make the most cells for a file's size, so they get the shortest path.
+    if let [digit @ b'0'..=b'9'] = cell.as_bytes() {
+        return Some((digit - b'0').into());
+    }
     let mark = if decimal == Some(Decimal::Comma) { b',' } else { b'.' };
     short_number(cell.as_bytes(), mark).or_else(|| any_number(cell, decimal))
 }
 
 /// The usual case. Up to 15 digits and their power of ten are exact, so one division rounds correctly.
-#[inline]
 fn short_number(cell: &[u8], mark: u8) -> Option<f64> {
     const TENS: [f64; 15] =
         [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
     let (sign, digits) = match cell {
-        [digit @ b'0'..=b'9'] => return Some((digit - b'0').into()),
         [b'-', digits @ ..] => (-1.0, digits),
         digits => (1.0, digits),
     };

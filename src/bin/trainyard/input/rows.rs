@@ -25,12 +25,12 @@ impl Row {
     }
 
     /// A cell without its padding. Cells past the row's end are empty.
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, column: usize) -> &str {
         let cell = self.record.get(column).unwrap_or("");
         let bytes = cell.as_bytes();
         let bare = |end: Option<&u8>| end.is_some_and(u8::is_ascii_graphic);
-        if bare(bytes.first()) && bare(bytes.last()) { cell } else { cell.trim() }
+        if bare(bytes.first()) && bare(bytes.last()) { cell } else { trimmed(cell) }
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &str> {
@@ -79,6 +79,12 @@ impl Row {
         }
         self.record = mended;
     }
+}
+
+/// Out of line, which keeps `Row::cell` small enough to inline in the loops over cells.
+#[inline(never)]
+fn trimmed(cell: &str) -> &str {
+    cell.trim()
 }
 
 /// Calls `visit` with each row of `text`, which starts after line `skip` of its file.

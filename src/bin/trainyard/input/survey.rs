@@ -21,6 +21,7 @@ pub struct Moments {
 }
 
 impl Moments {
+    #[inline]
     pub fn add(&mut self, value: f64) {
         if self.count == 0 {
             self.origin = value;
