@@ -2,7 +2,9 @@
 //!
 //! Prints `trainyard,case,seconds`. Words on the command line choose groups.
 
+mod collectives;
 mod kernels;
+mod tables;
 mod timing;
 
 use std::env;
@@ -11,7 +13,13 @@ use trainyard::Result;
 
 type Group = (&'static str, fn() -> Result<()>);
 
-const GROUPS: &[Group] = &[("kernels", kernels::run)];
+const GROUPS: &[Group] = &[
+    ("collectives", collectives::on_threads),
+    ("tables", tables::run),
+    ("kernels", kernels::run),
+    ("simulator", collectives::simulated),
+    ("startup", collectives::start_up),
+];
 
 fn main() -> Result<()> {
     let (flags, words): (Vec<_>, Vec<_>) =
