@@ -1,6 +1,7 @@
 //! Whether a run is over, and the first cause if it failed.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -53,12 +54,12 @@ impl Ending {
     }
 
     /// The cause is logged now, as a trainer that never awaits again would keep `run` from returning.
-    pub fn fail(&self, cause: Cause) {
+    pub fn fail(&self, cause: Cause, now: Nanos) {
         let mut first = self.cause.lock();
         if !self.has_failed.swap(true, Ordering::SeqCst)
             && let Cause::Error(error) = first.get_or_insert(cause)
         {
-            log(error);
+            log(error, now);
         }
     }
 
@@ -80,16 +81,17 @@ impl Ending {
 impl Cause {
     pub fn worded(self, workers: &[Summary]) -> Error {
         let statuses = || workers.iter().map(|worker| &worker.status).collect::<Vec<_>>();
-        let error = match self {
+        let (error, at) = match self {
             Cause::Error(error) => return error,
-            Cause::Deadlock(at) => diagnosis::deadlock(at, &statuses()),
-            Cause::TimeLimit(limit) => diagnosis::time_limit(limit, &statuses()),
+            Cause::Deadlock(at) => (diagnosis::deadlock(at, &statuses()), at),
+            Cause::TimeLimit(limit) => (diagnosis::time_limit(limit, &statuses()), limit),
         };
-        log(&error);
+        log(&error, at);
         error
     }
 }
 
-fn log(error: &Error) {
-    tracing::error!(target: "trainyard", parent: None, "{error}");
+fn log(error: &Error, at: Nanos) {
+    let time = Duration::from_nanos(at);
+    tracing::error!(target: "trainyard", parent: None, ?time, "{error}");
 }

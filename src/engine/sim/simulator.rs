@@ -73,13 +73,13 @@ impl Simulator {
     fn advance(&self) -> bool {
         let Some(now) = self.schedule.lock().advance() else {
             if !self.ending.all_retired() {
-                self.ending.fail(Cause::Deadlock(self.now()));
+                self.ending.fail(Cause::Deadlock(self.now()), self.now());
             }
             return false;
         };
         self.now.store(now.min(self.time_limit), Ordering::Relaxed);
         if (now > self.time_limit || now == Nanos::MAX) && !self.ending.all_retired() {
-            self.ending.fail(Cause::TimeLimit(self.time_limit));
+            self.ending.fail(Cause::TimeLimit(self.time_limit), self.now());
         }
         true
     }
@@ -172,7 +172,7 @@ impl Transport for Simulator {
     }
 
     fn fail(&self, error: Error) {
-        self.ending.fail(Cause::Error(error));
+        self.ending.fail(Cause::Error(error), self.now());
     }
 
     fn suspect(&self, error: Error) {

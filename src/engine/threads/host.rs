@@ -90,7 +90,7 @@ impl Host {
     }
 
     pub fn end(&self, cause: Cause) {
-        self.ending.fail(cause);
+        self.ending.fail(cause, self.now());
         self.wake_all();
     }
 
