@@ -52,3 +52,14 @@ pub use observe::{Point, Span, SpanKind, WorkerStats};
 pub use payload::{Buffer, IntoMatrix, Payload, Value};
 pub use settings::{AllreduceAlgorithm, Consistency, Crash, Network, Noise, Updater};
 pub use worker::{Call, Delay, Table, TableBuilder, Worker};
+
+/// The code in the manual is compiled and run with the tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/tables.md")]
+    struct Tables;
+    #[doc = include_str!("../docs/tutorial.md")]
+    struct Tutorial;
+}
