@@ -48,27 +48,17 @@ struct Settings {
     no_overlap: bool,
 }
 
-/// A gradient that is being summed over the workers.
-enum Bucket {
-    Full(Call<'static, Array2<f32>>),
-    Half(Call<'static, Array2<bf16>>),
-}
-
-impl Bucket {
-    // Not an `async fn`, which would send nothing until it is awaited.
-    fn send(w: &Worker, gradient: Array2<f32>, settings: Settings) -> Self {
-        if settings.bf16 {
-            Bucket::Half(w.allreduce_owned(gradient.mapv(bf16::from_f32), Op::Sum))
-        } else {
-            Bucket::Full(w.allreduce_owned(gradient, Op::Sum))
-        }
-    }
-
-    async fn sum(self) -> Result<Array2<f32>> {
-        match self {
-            Bucket::Full(call) => call.await,
-            Bucket::Half(call) => Ok(call.await?.mapv(bf16::to_f32)),
-        }
+/// Starts to sum a gradient over the workers. An `async fn` would send nothing until it is awaited.
+fn send_bucket(
+    w: &Worker,
+    gradient: Array2<f32>,
+    settings: Settings,
+) -> Call<'static, Array2<f32>> {
+    if settings.bf16 {
+        w.allreduce_owned(gradient.mapv(bf16::from_f32), Op::Sum)
+            .map_value(|sum| sum.mapv(bf16::to_f32))
+    } else {
+        w.allreduce_owned(gradient, Op::Sum)
     }
 }
 
@@ -100,12 +90,12 @@ async fn train(w: Worker, data: &Dataset, settings: Settings) -> Result<[Layer; 
             };
             let (upper, lower) = if settings.no_overlap {
                 let lower = rest_of_backward.await;
-                (Bucket::send(&w, upper, settings), lower)
+                (send_bucket(&w, upper, settings), lower)
             } else {
-                (Bucket::send(&w, upper, settings), rest_of_backward.await)
+                (send_bucket(&w, upper, settings), rest_of_backward.await)
             };
-            let lower = Bucket::send(&w, lower, settings);
-            let (mut upper, mut lower) = (upper.sum().await?, lower.sum().await?);
+            let lower = send_bucket(&w, lower, settings);
+            let (mut upper, mut lower) = (upper.await?, lower.await?);
 
             hidden.penalise(&mut lower, PENALTY / batch.len() as f32);
             output.penalise(&mut upper, PENALTY / batch.len() as f32);

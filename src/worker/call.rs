@@ -76,6 +76,18 @@ impl Drop for Ticket {
     }
 }
 
+impl<'a, T: 'a> Call<'a, T> {
+    /// The same call, with `convert` applied to its result. Unlike an `async` block round the call,
+    /// this has a type that can be named, so calls of different kinds can be kept side by side.
+    pub fn map_value<U>(self, convert: impl FnOnce(T) -> U + 'a) -> Call<'a, U> {
+        let Call { ticket, finish } = self;
+        match finish {
+            Some(finish) => ticket.then(|reply| finish(reply).map(convert)),
+            None => Call { ticket, finish: None },
+        }
+    }
+}
+
 impl<T> Future for Call<'_, T> {
     type Output = Result<T>;
 

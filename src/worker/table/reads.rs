@@ -51,7 +51,7 @@ impl<E: Number> Table<E> {
         })
     }
 
-    /// The given rows, which may repeat and come in any order.
+    /// The given rows, which may repeat and come in any order, as an array in standard layout.
     ///
     /// # Errors
     /// `InvalidInput` if a row is out of range.
