@@ -64,16 +64,16 @@ impl Coordinator {
     fn join(&mut self, join: Join, transport: &dyn Transport) -> Result<()> {
         let id = join.meeting;
         let world = &self.registry.worlds[&id.world];
-        let meeting = self.meetings.entry(id).or_default();
+        let meeting = self.meetings.entry(id).or_insert_with(|| Meeting::new(world));
         meeting.admit(join);
-        let is_full = meeting.arrivals() == world.size();
+        let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {
-            let joins = self.meetings.remove(&id).unwrap_or_default().into_joins();
-            return self.hold(id, joins, transport);
+            let meeting = self.meetings.remove(&id).expect("it was just there");
+            return self.hold(id, meeting, transport);
         }
         if meeting.is_mismatched && self.mismatched.is_none() {
             self.mismatched = Some(id);
-            transport.suspect(meeting.mismatch(world));
+            transport.suspect(meeting.mismatch(id.number));
             let give_up = Envelope::Coordinator(ToCoordinator::GiveUp(id));
             transport.set_timer(transport.now().saturating_add(PATIENCE), give_up);
         }
@@ -81,16 +81,14 @@ impl Coordinator {
     }
 
     fn give_up(&self, id: MeetingId, transport: &dyn Transport) -> Result<()> {
-        let error = self.meetings[&id].mismatch(&self.registry.worlds[&id.world]);
+        let error = self.meetings[&id].mismatch(id.number);
         transport.suspect(error.clone());
         Err(error)
     }
 
     /// Carries out a collective on which all members agree.
-    fn hold(&mut self, id: MeetingId, joins: Vec<Join>, transport: &dyn Transport) -> Result<()> {
-        let call = joins[0].signature.clone();
-        let (callers, parts): (Vec<_>, Vec<_>) =
-            joins.into_iter().map(|join| (join.caller, join.part)).unzip();
+    fn hold(&mut self, id: MeetingId, meeting: Meeting, transport: &dyn Transport) -> Result<()> {
+        let (call, callers, parts) = meeting.into_agreed();
         let agreed = Agreed {
             call: &call,
             world: &self.registry.worlds[&id.world],

@@ -3,49 +3,72 @@
 use crate::diagnosis;
 use crate::error::Error;
 use crate::payload::{Form, Shape};
-use crate::protocol::{Detail, Join, Part, Signature, Verb, World};
+use crate::protocol::{Caller, Detail, Join, NO_CALL, Part, Signature, Verb, World};
 
-/// The workers that have come, in order of arrival.
-#[derive(Default)]
 pub(super) struct Meeting {
-    joins: Vec<Join>,
-    /// The first to bring a buffer of a fixed shape to a broadcast, or the root.
-    shaped: Option<usize>,
+    /// In rank order. A member that has not come has no call.
+    callers: Vec<Caller>,
+    parts: Vec<Part>,
+    arrivals: usize,
+    /// The first call to come, then those that are not just the same, with their ranks.
+    calls: Vec<(usize, Signature)>,
+    /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
+    shape: Option<Form>,
     pub is_mismatched: bool,
 }
 
 impl Meeting {
-    pub fn admit(&mut self, join: Join) {
-        let first = &self.joins.first().unwrap_or(&join).signature;
-        self.is_mismatched |= !agree(first, &join.signature);
-        if join.signature.verb == Verb::Broadcast && has_fixed_shape(&join) {
-            let shaped = *self.shaped.get_or_insert(self.joins.len());
-            let earlier = self.joins.get(shaped).unwrap_or(&join);
-            self.is_mismatched |= shaped_form(earlier) != shaped_form(&join);
+    pub fn new(world: &World) -> Meeting {
+        let absent = |rank| (Caller { rank: world.member(rank), call: NO_CALL }, Part::Nothing);
+        let (callers, parts) = (0..world.size()).map(absent).unzip();
+        Meeting {
+            callers,
+            parts,
+            arrivals: 0,
+            calls: Vec::with_capacity(1),
+            shape: None,
+            is_mismatched: false,
         }
-        self.joins.push(join);
     }
 
-    pub fn arrivals(&self) -> usize {
-        self.joins.len()
-    }
-
-    /// The members' calls in rank order.
-    pub fn into_joins(mut self) -> Vec<Join> {
-        self.joins.sort_by_cached_key(|join| join.caller.rank);
-        self.joins
-    }
-
-    pub fn mismatch(&self, world: &World) -> Error {
-        let mut calls: Vec<_> = (0..world.size()).map(|rank| (world.member(rank), None)).collect();
-        for join in &self.joins {
-            let mut signature = join.signature.clone();
-            if signature.verb == Verb::Broadcast && has_fixed_shape(join) {
-                signature.form = shaped_form(join);
+    pub fn admit(&mut self, Join { rank, caller, mut signature, part, .. }: Join) {
+        if signature.verb == Verb::Broadcast {
+            // A `Vec` takes the root's length, unless it is the root's.
+            if let (Form::Vector(dtype), Part::Data(data)) = (&signature.form, &part)
+                && signature.detail == Detail::Root(rank)
+            {
+                signature.form = Form::Cells(*dtype, Shape::from_slice(&[data.len()]));
             }
-            calls[join.rank].1 = Some(signature);
+            if let Form::Cells(..) = signature.form {
+                self.is_mismatched |=
+                    *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
+            }
         }
-        diagnosis::mismatch(self.joins[0].meeting.number, &calls)
+        let first = self.calls.first().map(|(_, first)| first);
+        if first != Some(&signature) {
+            self.is_mismatched |= first.is_some_and(|first| !agree(first, &signature));
+            self.calls.push((rank, signature));
+        }
+        (self.callers[rank], self.parts[rank]) = (caller, part);
+        self.arrivals += 1;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.arrivals == self.callers.len()
+    }
+
+    /// The call of the lowest rank, and all members with what they brought.
+    pub fn into_agreed(mut self) -> (Signature, Vec<Caller>, Vec<Part>) {
+        let lowest = self.calls.iter().position(|(rank, _)| *rank == 0).unwrap_or(0);
+        (self.calls.swap_remove(lowest).1, self.callers, self.parts)
+    }
+
+    pub fn mismatch(&self, number: u64) -> Error {
+        let usual =
+            |caller: &Caller| (caller.rank, (caller.call != NO_CALL).then_some(&self.calls[0].1));
+        let mut calls: Vec<_> = self.callers.iter().map(usual).collect();
+        self.calls.iter().for_each(|(rank, call)| calls[*rank].1 = Some(call));
+        diagnosis::mismatch(number, &calls)
     }
 }
 
@@ -60,19 +83,4 @@ fn agree(a: &Signature, b: &Signature) -> bool {
         (a, b) => a == b,
     };
     a.verb == b.verb && a.detail == b.detail && same_form
-}
-
-/// A `Vec` takes the root's length, unless it is the root's.
-fn has_fixed_shape(join: &Join) -> bool {
-    matches!(join.signature.form, Form::Cells(..))
-        || join.signature.detail == Detail::Root(join.rank)
-}
-
-fn shaped_form(join: &Join) -> Form {
-    match (&join.signature.form, &join.part) {
-        (Form::Vector(dtype), Part::Data(data)) => {
-            Form::Cells(*dtype, Shape::from_slice(&[data.len()]))
-        }
-        (form, _) => form.clone(),
-    }
 }

@@ -5,9 +5,9 @@ use crate::error::{Error, ErrorKind};
 use crate::protocol::{Add, Signature, Verb};
 
 /// `calls` has each member's rank, in rising order, and its call if it has come.
-pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<Signature>)]) -> Error {
+pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Error {
     let mut listing = Listing::default();
-    let present = || calls.iter().filter_map(|(rank, call)| Some((*rank, call.as_ref()?)));
+    let present = || calls.iter().filter_map(|(rank, call)| Some((*rank, (*call)?)));
     for (rank, call) in present() {
         listing.add(rank, ["calls", "call"], call.brief(), call.to_string());
     }

@@ -1,10 +1,12 @@
 //! The rank-order fold behind every reduction.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
 use super::parallel::{self, BLOCK, PIECE};
-use super::vector::combine;
-use crate::number::{Arithmetic, Number, Op};
+use super::vector::{combine, vectorized};
+use crate::number::{Arithmetic, Element, Number, Op};
 
 /// Folds `parts`, which are equally long, in order, and writes the result over the first `copies`.
 pub(crate) fn fold<E: Number>(mut parts: Vec<&mut [E]>, op: Op, copies: usize) {
@@ -20,25 +22,35 @@ pub(crate) fn fold<E: Number>(mut parts: Vec<&mut [E]>, op: Op, copies: usize) {
 
 fn fold_piece<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) {
     let len = parts.first().map_or(0, |part| part.len());
-    let count = parts.len();
-    let mut totals = [E::Wide::zeroed(); BLOCK];
-    for start in (0..len).step_by(BLOCK) {
-        let block = start..len.min(start + BLOCK);
-        let totals = &mut totals[..block.len()];
-        combine(totals, &parts[0][block.clone()], |_, x| x.to_wide());
-        for part in &parts[1..] {
-            fold_in(totals, &part[block.clone()], op);
-        }
-        let (first, others) = parts[..copies].split_first_mut().expect("a result is wanted");
-        let result = &mut first[block.clone()];
-        if const { E::DTYPE.is_float() } && op == Op::Mean {
-            combine(result, totals, |_, total| E::from_wide(total.over(count)));
+
+    let (first, others) = parts.split_first_mut().expect("there is a worker");
+    // Half precision is folded in a wider copy, and the rest where the first operand is.
+    let mut wide =
+        vec![E::Wide::zeroed(); if E::DTYPE == E::Wide::DTYPE { 0 } else { len.min(BLOCK) }];
+    for (result, start) in first.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
+        let block = start..start + result.len();
+        if const { size_of::<E>() == size_of::<E::Wide>() } {
+            fold_block(bytemuck::cast_slice_mut(result), others, block.clone(), op);
         } else {
+            let totals = &mut wide[..block.len()];
+            combine(totals, result, |_, x| x.to_wide());
+            fold_block(totals, others, block.clone(), op);
             combine(result, totals, |_, total| E::from_wide(total));
         }
-        for other in others {
+        for other in &mut others[..copies - 1] {
             other[block.clone()].copy_from_slice(result);
         }
+    }
+}
+
+/// `totals` holds the first operand.
+fn fold_block<E: Number>(totals: &mut [E::Wide], others: &[&mut [E]], block: Range<usize>, op: Op) {
+    others.iter().for_each(|other| fold_in(totals, &other[block.clone()], op));
+    if const { E::DTYPE.is_float() } && op == Op::Mean {
+        vectorized(
+            #[inline(always)]
+            || totals.iter_mut().for_each(|total| *total = total.over(others.len() + 1)),
+        );
     }
 }
 

@@ -29,6 +29,10 @@ fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
+/// Places in a long slice that a loop reads in turn. The processor fetches ahead at each of them,
+/// and so gets more from memory than it does from one.
+pub(crate) const STREAMS: usize = 4;
+
 /// Sets each element of `target` to `rule` of itself and its partner in `source`.
 #[inline]
 pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: impl Fn(T, S) -> T) {
@@ -40,6 +44,34 @@ pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: im
             }
         },
     );
+}
+
+/// [`combine`] for slices that are likely to come from main memory.
+#[inline]
+pub(crate) fn combine_long<T: Copy, S: Copy>(
+    target: &mut [T],
+    source: &[S],
+    rule: impl Fn(T, S) -> T,
+) {
+    const STRIP: usize = 64;
+    let strips = target.len() / (STREAMS * STRIP);
+    let (streamed, rest) = target.split_at_mut(strips * STREAMS * STRIP);
+    let (source, source_rest) = source.split_at(streamed.len());
+    if strips > 0 {
+        let (target, source) = (streamed.as_chunks_mut::<STRIP>().0, source.as_chunks::<STRIP>().0);
+        vectorized(
+            #[inline(always)]
+            || {
+                for step in 0..strips * STREAMS {
+                    let strip = step % STREAMS * strips + step / STREAMS;
+                    for (t, &s) in target[strip].iter_mut().zip(&source[strip]) {
+                        *t = rule(*t, s);
+                    }
+                }
+            },
+        );
+    }
+    combine(rest, source_rest, rule);
 }
 
 /// Widens `f16`s, with the F16C instructions if the processor has them. Either way it is exact.
@@ -80,12 +112,24 @@ impl Halves {
 /// Asks for the first cache lines of `cells`, which are about to be used.
 #[inline(always)]
 pub(crate) fn prefetch<T>(cells: &[T]) {
+    // The cells need not start at the start of a line.
+    ask_for(cells.as_ptr().cast(), size_of_val(cells).min(512) + 63);
+}
+
+/// Asks for as much memory as `cells` takes, so many bytes further on, whatever is there.
+#[inline(always)]
+pub(crate) fn prefetch_ahead<T>(cells: &[T], bytes: usize) {
+    ask_for(cells.as_ptr().cast::<i8>().wrapping_add(bytes), size_of_val(cells));
+}
+
+#[inline(always)]
+fn ask_for(start: *const i8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..size_of_val(cells).min(512) + 63).step_by(64) {
+    for offset in (0..bytes).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 has SSE, and a prefetch is a hint that cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(cells.as_ptr().cast::<i8>().wrapping_add(offset)) }
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset)) }
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = cells;
+    let _ = (start, bytes);
 }

@@ -107,9 +107,15 @@ impl TableSpec {
     }
 
     /// The inverse of `rows_of`.
-    pub fn shard_of(&self, row: usize) -> usize {
+    pub fn shard_of(&self) -> impl Fn(usize) -> usize {
         let (short, long_ones) = (self.rows / self.shard_count(), self.rows % self.shard_count());
-        if row < long_ones * (short + 1) { row / (short + 1) } else { (row - long_ones) / short }
+        move |row| {
+            if row < long_ones * (short + 1) {
+                row / (short + 1)
+            } else {
+                (row - long_ones) / short
+            }
+        }
     }
 }
 

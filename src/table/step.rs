@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::sum::Block;
 use crate::kernels::update;
-use crate::kernels::vector::combine;
+use crate::kernels::vector::{combine, combine_long};
 use crate::number::{Arithmetic, Float, Number, Real};
 use crate::settings::Rule;
 
@@ -41,7 +41,7 @@ impl<'a, E: Number> Cells<'a, E> {
 pub(super) fn add<E: Number>(values: &mut [E], block: Block<'_, E>) {
     match block {
         Block::Plain(delta) => {
-            combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g.to_wide())))
+            combine_long(values, delta, |w, g| E::from_wide(w.to_wide().plus(g.to_wide())))
         }
         Block::Summed(delta) => combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g))),
     }

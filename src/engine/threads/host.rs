@@ -14,11 +14,13 @@ use crate::engine::ending::{Cause, Ending};
 use crate::engine::server::Server;
 use crate::engine::{COMPUTE_POOL, crew};
 use crate::error::Error;
-use crate::kernels::parallel::{PARALLEL_BYTES, POOL};
+use crate::kernels::parallel::POOL;
 use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Transport};
 use crate::settings::{Nanos, Settings, nanos};
 use crate::worker::{Inlet, Mailbox, Summary, Trainer};
 
+/// A request that touches less is served by the thread that posts it, in a fraction of a millisecond.
+const INLINE_BYTES: usize = 4 << 20;
 /// How often a worker empties a server's mailbox for others before the pool takes over.
 const INLINE_ROUNDS: usize = 64;
 
@@ -119,7 +121,7 @@ impl Host {
 
 impl Dispatch for Host {
     fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
-        let is_small = R::work(&message) < PARALLEL_BYTES;
+        let is_small = R::work(&message) < INLINE_BYTES;
         if server.push(message) && !(is_small && server.serve(INLINE_ROUNDS)) {
             let (server, busy) = (server.clone(), self.pulse.hold());
             let subscriber = tracing::dispatcher::get_default(Clone::clone);

@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use super::pulse::{Busy, Pulse};
 
 /// Checks for a wake-up before the thread first offers its core to others.
-const SPINS: u32 = 64;
+const SPINS: u32 = 200;
 /// Waking a sleeping thread takes some tens of microseconds, so spinning longer gains little.
 const SPIN_TIME: Duration = Duration::from_micros(60);
 /// A worker that awaits a call and also something outside has this long to hear from outside.

@@ -2,36 +2,59 @@
 
 use super::cell::Cell;
 use super::reducer::{RUN, Reducer};
-use crate::kernels::vector::{Halves, vectorized};
+use crate::kernels::vector::{Halves, STREAMS, prefetch_ahead, vectorized};
 
-/// Cell i of a run goes to accumulator i mod `LANES`, whatever the width of the processor's vectors.
-const LANES: usize = 32;
+/// Which cell of a run goes to which accumulator does not depend on the processor's vectors.
+const ACCUMULATORS: usize = 32;
+/// Shorter streams end before the processor has noticed them.
+const STREAMED_BYTES: usize = 64 << 10;
+/// How far ahead a single stream asks for memory, which may be in the next row.
+const AHEAD_BYTES: usize = 8 << 10;
 /// Rows that are stepped into a column's accumulator while it is in a register.
 const DEPTH: usize = 4;
 
 /// Reduces between 1 and `RUN` cells.
 pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
     debug_assert!(cells.len() <= RUN);
+    // Narrow cells are bound by arithmetic, not by memory.
+    if const { size_of::<E>() >= 4 } && size_of_val(cells) >= STREAMED_BYTES {
+        along_streams::<E, R, STREAMS, { ACCUMULATORS / STREAMS }>(cells)
+    } else {
+        along_streams::<E, R, 1, ACCUMULATORS>(cells)
+    }
+}
+
+fn along_streams<E: Cell, R: Reducer<E>, const N: usize, const LANES: usize>(
+    cells: &[E],
+) -> R::State {
     let (origin, halves) = (cells[0].key(), Halves::detect());
-    let (chunks, rest) = cells.as_chunks::<LANES>();
+    let steps = cells.len() / (N * LANES);
+    let (streamed, rest) = cells.split_at(steps * N * LANES);
     let mut pair = R::start(origin);
-    if !chunks.is_empty() {
+    if steps > 0 {
+        let chunks = streamed.as_chunks::<LANES>().0;
         let (a, b) = vectorized(
             #[inline(always)]
             || {
-                let (mut a, mut b) = ([pair.0; LANES], [pair.1; LANES]);
-                for (number, chunk) in (0u32..).zip(chunks) {
-                    let chunk = E::keys(chunk, halves);
-                    for lane in 0..LANES {
-                        let index = number * LANES as u32 + lane as u32;
-                        (a[lane], b[lane]) =
-                            R::step((a[lane], b[lane]), chunk[lane], origin, index);
+                let (mut a, mut b) = ([[pair.0; LANES]; N], [[pair.1; LANES]; N]);
+                for step in 0..steps {
+                    for (stream, (a, b)) in a.iter_mut().zip(&mut b).enumerate() {
+                        let number = stream * steps + step;
+                        if const { N == 1 && size_of::<E>() >= 4 } {
+                            prefetch_ahead(&chunks[number], AHEAD_BYTES);
+                        }
+                        let chunk = E::keys(&chunks[number], halves);
+                        for lane in 0..LANES {
+                            let index = (number * LANES) as u32 + lane as u32;
+                            (a[lane], b[lane]) =
+                                R::step((a[lane], b[lane]), chunk[lane], origin, index);
+                        }
                     }
                 }
                 (a, b)
             },
         );
-        pair = a.into_iter().zip(b).fold(pair, R::join);
+        pair = a.into_iter().flatten().zip(b.into_iter().flatten()).fold(pair, R::join);
     }
     for (index, &x) in ((cells.len() - rest.len()) as u32..).zip(rest) {
         pair = R::step(pair, x.key(), origin, index);

@@ -9,7 +9,7 @@ pub use self::blocked::{Block, BlockedMatrix};
 pub use self::instruction::Replicate;
 use super::check_axis;
 use super::parallel::{self, PIECE};
-use super::vector::{combine, vectorized};
+use super::vector::{combine_long, vectorized};
 use crate::error::{Error, Result};
 use crate::number::{Arithmetic, Number};
 
@@ -64,7 +64,7 @@ fn apply<E: Number>(
     parallel::for_each(bytes, bands, |(mut rows, top)| {
         for (mut row, index) in rows.outer_iter_mut().zip(top..) {
             match (row.as_slice_mut(), along) {
-                (Some(cells), Axis(0)) => combine(cells, vector, &rule),
+                (Some(cells), Axis(0)) => combine_long(cells, vector, &rule),
                 (Some(cells), _) => {
                     let own = vector[index];
                     vectorized(

@@ -1,5 +1,6 @@
 //! Splitting a request over the shards that own its rows, and joining their answers.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
@@ -72,16 +73,18 @@ pub(super) enum Groups {
 impl Groups {
     pub fn new(spec: &TableSpec, rows: &[usize]) -> Groups {
         let Some(&first) = rows.first() else { return Groups::None };
-        let shard = spec.shard_of(first);
+        let shard_of = spec.shard_of();
+        let shard = shard_of(first);
         let own = spec.rows_of(shard);
         if rows.iter().all(|row| own.contains(row)) {
             return Groups::One(shard);
         }
-        let mut owners: Vec<_> = rows.iter().map(|&row| spec.shard_of(row)).zip(0..).collect();
-        owners.sort_by_key(|owner| owner.0);
-        let group =
-            |group: &[(usize, usize)]| (group[0].0, group.iter().map(|owner| owner.1).collect());
-        Groups::Several(owners.chunk_by(|a, b| a.0 == b.0).map(group).collect())
+        let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+
+        rows.iter()
+            .enumerate()
+            .for_each(|(position, &row)| groups.entry(shard_of(row)).or_default().push(position));
+        Groups::Several(groups.into_iter().collect())
     }
 
     /// Puts the shards' rows back in the order of the request.
