@@ -15,6 +15,7 @@ fn main() -> Result<ExitCode> {
         ("adds-threads", |bounds| million_adds(bounds, "threads", &Cluster::threads(1))),
         ("adds-simulator", |bounds| million_adds(bounds, "simulator", &Cluster::simulated(1))),
         ("wide-allreduce", wide_allreduce),
+        ("sizes", sizes),
         ("schedules", schedules),
         ("growth-threads", |bounds| growth(bounds, "threads", Cluster::threads)),
         ("growth-simulator", |bounds| {
@@ -55,6 +56,22 @@ fn wide_allreduce(bounds: &mut Bounds) -> Result<()> {
     assert!(run.outputs().iter().all(|&sum| sum == WORKERS * (WORKERS - 1) / 2), "a sum is wrong");
     let what = "simulator: peak memory, an allreduce of 100,000 workers";
     bounds.at_most(what, common::peak_memory()? / MIB, 1024.0, "MiB");
+    Ok(())
+}
+
+/// Prints how a whole run of ten allreduces of 64 bytes grows. Sizes rise, so each sets the peak.
+fn sizes(_: &mut Bounds) -> Result<()> {
+    for workers in [10, 100, 1000, 10_000, 100_000] {
+        let run = || {
+            Cluster::simulated(workers).run(async |worker| train(&worker, None, 10).await).map(drop)
+        };
+        let mut times = [common::seconds(run)?, common::seconds(run)?, common::seconds(run)?];
+        times.sort_by(f64::total_cmp);
+        let (time, memory) = (times[1] * 1e3, common::peak_memory()? / MIB);
+        println!(
+            "     simulator: {workers:>6} workers, ten steps: {time:>8.2} ms, {memory:>5.1} MiB"
+        );
+    }
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::call::Ticket;
 use super::link::Request;
 use super::{Call, Worker};
 use crate::error::{Error, ErrorKind};
@@ -39,17 +40,10 @@ impl Worker {
     #[track_caller]
     pub fn allreduce<'a, B: Buffer + ?Sized>(&self, buffer: &'a mut B, op: Op) -> Call<'a, ()> {
         let extent = buffer.extent();
-        let form = Form::Cells(B::Cell::DTYPE, extent.clone());
-        let signature = self.signature(Verb::Allreduce, Detail::Op(op), form);
-        if let Err(why) = op.check(B::Cell::DTYPE) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        self.meet(signature, || Part::Data(self.vetted(buffer.lend(), &extent))).then_fill(
-            move |reply| {
-                buffer.take_back(reply.into_data(), &extent);
-                Ok(())
-            },
-        )
+        self.start_allreduce(buffer, &extent, op).then_fill(move |reply| {
+            buffer.take_back(reply.into_data(), &extent);
+            Ok(())
+        })
     }
 
     /// [`allreduce`](Self::allreduce) for a buffer that must not stay borrowed, such as a bucket of
@@ -60,17 +54,28 @@ impl Worker {
     #[track_caller]
     pub fn allreduce_owned<B: Buffer + 'static>(&self, mut buffer: B, op: Op) -> Call<'static, B> {
         let extent = buffer.extent();
-        let form = Form::Cells(B::Cell::DTYPE, extent.clone());
-        let signature = self.signature(Verb::Allreduce, Detail::Op(op), form);
-        if let Err(why) = op.check(B::Cell::DTYPE) {
-            return self.refuse(signature, Error::invalid(why));
+        self.start_allreduce(&mut buffer, &extent, op).then(move |reply| {
+            buffer.take_back(reply.into_data(), &extent);
+            Ok(buffer)
+        })
+    }
+
+    #[track_caller]
+    fn start_allreduce<B: Buffer + ?Sized>(
+        &self,
+        buffer: &mut B,
+        extent: &[usize],
+        op: Op,
+    ) -> Ticket {
+        let signature = self.signature(
+            Verb::Allreduce,
+            Detail::Op(op),
+            Form::Cells(B::Cell::DTYPE, extent.into()),
+        );
+        match op.check(B::Cell::DTYPE) {
+            Ok(()) => self.meet(signature, || Part::Data(self.vetted(buffer.lend(), extent))),
+            Err(why) => self.start_refused(signature, Error::invalid(why)),
         }
-        self.meet(signature, || Part::Data(self.vetted(buffer.lend(), &extent))).then(
-            move |reply| {
-                buffer.take_back(reply.into_data(), &extent);
-                Ok(buffer)
-            },
-        )
     }
 
     /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a crash

@@ -162,9 +162,13 @@ impl Worker {
 
     /// A call that has a bad argument.
     pub(super) fn refuse<'a, T>(&self, signature: Signature, error: Error) -> Call<'a, T> {
+        self.start_refused(signature, error).then(|_| unreachable!("the reply is the refusal"))
+    }
+
+    pub(super) fn start_refused(&self, signature: Signature, error: Error) -> Ticket {
         let id = self.state.borrow_mut().refuse(self.life, signature, error);
         self.state.borrow_mut().leave(self.life);
-        Ticket::new(&self.state, self.life, id).then(|_| unreachable!("the reply is the refusal"))
+        Ticket::new(&self.state, self.life, id)
     }
 }
 

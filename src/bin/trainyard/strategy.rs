@@ -258,7 +258,7 @@ mod tests {
             models.extend(Cluster::simulated(3).run(trainer)?.into_outputs());
             models.extend(Cluster::threads(3).run(trainer)?.into_outputs());
         }
-        assert!(models.iter().all(|model| model == &models[0]), "{models:?}");
+        assert!(models.iter().all(|model| *model == models[0]), "{models:?}");
         Ok(())
     }
 
