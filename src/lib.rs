@@ -20,6 +20,7 @@
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
+//! - `report` draws runs as an HTML page, with the Cargo feature of that name.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 
 #[cfg(feature = "capi")]
@@ -41,9 +42,7 @@ mod settings;
 mod table;
 mod worker;
 
-#[cfg(feature = "mpi")]
-pub use cluster::Mpi;
-pub use cluster::{Cluster, Engine, Explored, Run, Sim, Threads};
+pub use cluster::{Cluster, Engine, Explored, Mpi, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use ndarray;

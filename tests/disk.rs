@@ -722,3 +722,36 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_read_or_a_send_that_overlaps_the_load_is_a_mismatch() -> Result<()> {
+    for sends in [false, true] {
+        let folder = tempfile::tempdir()?;
+        let run = Cluster::simulated(2).checkpoint_dir(folder.path()).run(async |w| {
+            let table = w.table::<f32>("t", (1, 1)).open().await?;
+            let load = w.load_checkpoint::<(), ()>();
+            if sends {
+                w.send(0, 0, 1u8).await?
+            } else {
+                drop(table.get().await?)
+            }
+            load.await
+        });
+        common::assert_error(run, ErrorKind::Mismatch, &["overlaps load_checkpoint"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_last_checkpoint_that_is_dropped_is_still_written() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let cluster = Cluster::threads(3).checkpoint_dir(folder.path());
+    let trainer = async |w: Worker| {
+        let found = w.load_checkpoint::<u8, ()>().await?;
+        drop(w.checkpoint(&7u8, &()));
+        Ok(found)
+    };
+    assert_eq!(cluster.run(trainer)?.outputs(), [None; 3]);
+    assert_eq!(cluster.run(trainer)?.outputs(), [Some((7, ())); 3]);
+    Ok(())
+}

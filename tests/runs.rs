@@ -292,3 +292,24 @@ fn prints_and_failures_are_logged_with_rank_and_time() -> Result<()> {
     assert!(log.contains("out of patience"), "{log}");
     Ok(())
 }
+
+#[test]
+fn computations_that_share_a_lock_round_a_large_kernel_do_not_hang() -> Result<()> {
+    use trainyard::kernels::{Sum, aggregate};
+    let cells = std::sync::Arc::new(std::sync::Mutex::new(
+        trainyard::ndarray::Array1::<u64>::ones(1 << 18),
+    ));
+    for cluster in local_engines(&[8]) {
+        cluster.run(async |w| {
+            for _ in 0..3 {
+                let cells = cells.clone();
+                assert_eq!(
+                    w.compute(ms(1), move || aggregate(&cells.lock().unwrap(), Sum)).await?,
+                    1 << 18
+                );
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

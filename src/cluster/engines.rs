@@ -36,3 +36,20 @@ impl Launch for Sim {
         engine::sim::run(settings, trainer)
     }
 }
+
+/// The engine of `Cluster::mpi`, which needs the Cargo feature `mpi`.
+#[derive(Clone, Copy, Debug)]
+pub struct Mpi;
+
+impl Engine for Mpi {}
+impl Launch for Mpi {
+    #[cfg(feature = "mpi")]
+    fn launch(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Remains> {
+        engine::mpi::run(settings, trainer)
+    }
+
+    #[cfg(not(feature = "mpi"))]
+    fn launch(_: &Arc<Settings>, _: Trainer<'_>) -> Result<Remains> {
+        unreachable!("without the feature, there is no way to make such a cluster")
+    }
+}

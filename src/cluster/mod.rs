@@ -12,9 +12,8 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::engines::{Engine, Sim, Threads};
-#[cfg(feature = "mpi")]
-pub use self::mpi::Mpi;
+pub use self::engines::{Engine, Mpi, Sim, Threads};
+
 pub use self::run::Run;
 pub use self::search::Explored;
 use self::trial::Trial;

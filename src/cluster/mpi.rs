@@ -1,25 +1,8 @@
 //! Running on an MPI cluster.
 
-use std::sync::Arc;
-
-use super::engines::Launch;
-use super::{Cluster, Engine};
+use super::{Cluster, Mpi};
 use crate::engine::mpi::Process;
-use crate::engine::{self, Remains};
 use crate::error::Result;
-use crate::settings::Settings;
-use crate::worker::Trainer;
-
-/// The engine of [`Cluster::mpi`].
-#[derive(Clone, Copy, Debug)]
-pub struct Mpi;
-
-impl Engine for Mpi {}
-impl Launch for Mpi {
-    fn launch(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Remains> {
-        engine::mpi::run(settings, trainer)
-    }
-}
 
 impl Cluster<Mpi> {
     /// One worker in each process that `mpirun` or `srun` has started. Needs the Cargo feature `mpi`.

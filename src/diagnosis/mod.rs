@@ -11,7 +11,8 @@ pub(crate) use deadlock::{Activity, Note, Status, deadlock, time_limit, unreceiv
 pub(crate) use divergence::{buffers_differ, element, globals_differ};
 pub(crate) use mismatch::{mismatch, rates_differ};
 pub(crate) use recovery::{
-    Strayed, checkpoint_before_load, checkpoint_overlaps, never_fired, replay, split_after_load,
+    Strayed, checkpoint_before_load, checkpoint_overlaps, load_overlaps, never_fired, replay,
+    split_after_load,
 };
 pub(crate) use runs::{after_crash, compare_journals, compare_tables, runs_differ};
 

@@ -42,6 +42,12 @@ pub(crate) fn checkpoint_overlaps(checkpoint: &Signature, other: &Signature) -> 
     ))
 }
 
+pub(crate) fn load_overlaps(call: &Signature) -> Error {
+    mismatch(format!(
+        "{call} overlaps load_checkpoint, which replaces tables and messages with those on disk\nAwait load_checkpoint first."
+    ))
+}
+
 /// `what` is a table or a message.
 pub(crate) fn split_after_load(checkpoint: &Signature, what: &str) -> Error {
     mismatch(format!(

@@ -7,6 +7,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::server::Server;
 use crate::collective::Coordinator;
+use crate::error::{Error, ErrorKind};
 use crate::observe::ShardTrack;
 use crate::payload::Data;
 use crate::protocol::{Envelope, Route, Rules, ShardId, ToShard, Transport};
@@ -67,6 +68,11 @@ impl Directory {
                 // The map's lock is not held while the shard works.
                 if let Some(server) = self.shards.get(&id).map(|server| server.clone()) {
                     engine.dispatch(&server, message);
+                } else if matches!(message, ToShard::Restore { .. }) {
+                    // To go on without it would drop the stored table from the next checkpoint.
+                    let why =
+                        "a table in the checkpoint cannot be restored: the allocator refused it";
+                    self.transport().fail(Error::new(ErrorKind::Limit, why));
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Where actors live and how messages travel.
 
 mod agenda;
+mod compute;
 mod crew;
 mod directory;
 mod ending;
@@ -13,18 +14,13 @@ pub(crate) mod threads;
 use std::sync::LazyLock;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use rayon::ThreadPool;
-
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernels::parallel::new_pool;
+
 use crate::observe::ShardTrack;
 use crate::payload::Data;
 use crate::protocol::Step;
 use crate::settings::TableSpec;
 use crate::worker::Summary;
-
-/// Trainers' `compute` has a pool of its own, so that it never holds up a table's kernels.
-static COMPUTE_POOL: LazyLock<ThreadPool> = LazyLock::new(|| new_pool("compute"));
 
 /// As much as a main thread usually has, since trainers run on these threads.
 const STACK_BYTES: usize = 8 << 20;

@@ -104,23 +104,20 @@ impl<R: Rules> Server<R> {
         self.flags.0.fetch_or(RUNNING | HAS_MAIL, Ordering::AcqRel) & RUNNING == 0
     }
 
-    /// Empties the mailbox up to `rounds` times. If this returns false more mail has come, and the
-    /// duty to `serve` remains.
+    /// Handles a batch of mail. If this returns false there is more, and the duty to `serve` remains.
     #[must_use]
-    pub fn serve(&self, rounds: usize) -> bool {
+    pub fn serve(&self) -> bool {
         let mut actor = self.actor.lock();
-        (0..rounds).any(|_| {
-            self.flags.0.swap(RUNNING, Ordering::AcqRel);
-            let _ = Pin::new(&mut actor.0).poll(&mut task::Context::from_waker(&self.waker));
-            self.flags.0.compare_exchange(RUNNING, 0, Ordering::AcqRel, Ordering::Acquire).is_ok()
-        })
+        self.flags.0.swap(RUNNING, Ordering::AcqRel);
+        let _ = Pin::new(&mut actor.0).poll(&mut task::Context::from_waker(&self.waker));
+        self.flags.0.compare_exchange(RUNNING, 0, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
     /// Waits until the messages queued so far are handled, and takes the rules out.
     pub fn close(&self) -> Option<R> {
         let (sender, receiver) = mpsc::channel();
         if self.order(Order::Close(sender)) {
-            while !self.serve(1) {}
+            while !self.serve() {}
         }
         receiver.recv().ok()
     }

@@ -13,15 +13,11 @@ pub(crate) const PIECE: usize = 1 << 16;
 pub(crate) const BLOCK: usize = 1 << 11;
 
 /// Not rayon's global pool, whose threads may all be waiting for runs to end.
-pub(crate) static POOL: LazyLock<ThreadPool> = LazyLock::new(|| new_pool("kernel"));
-
-/// A pool with a thread per core, or as many as `RAYON_NUM_THREADS` says.
-pub(crate) fn new_pool(purpose: &'static str) -> ThreadPool {
-    ThreadPoolBuilder::new()
-        .thread_name(move |index| format!("trainyard-{purpose}-{index}"))
-        .build()
-        .expect("the system refused to start a thread pool")
-}
+/// It has a thread per core, or as many as `RAYON_NUM_THREADS` says.
+pub(crate) static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
+    let pool = ThreadPoolBuilder::new().thread_name(|index| format!("trainyard-kernel-{index}"));
+    pool.build().expect("the system refused to start a thread pool")
+});
 
 /// Does `work` on every piece: on several threads if they touch `bytes` in all and that is much.
 pub(crate) fn for_each<T>(

@@ -16,6 +16,8 @@ use crate::number::Number;
 pub trait Payload: Send + Sync + 'static + Pack {}
 
 /// Any serde value as a [`Payload`]. Its size is its serialised size.
+///
+/// Values travel as MessagePack, in which `Some(None)` and `Some(())` are the same as `None`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Value<V>(pub V);
 

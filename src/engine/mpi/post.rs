@@ -1,6 +1,6 @@
 //! Byte strings of any length between processes, in order, without ever waiting for a receiver.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use mpi::Tag;
 use mpi::request::{Request, StaticScope};
@@ -16,7 +16,8 @@ const LAST: Tag = 1;
 
 pub(super) struct Post<'a> {
     comm: &'a SimpleCommunicator,
-    sending: Vec<Sending>,
+    /// By receiver, the oldest first.
+    sending: BTreeMap<usize, VecDeque<Sending>>,
     to_self: VecDeque<Vec<u8>>,
 }
 
@@ -24,6 +25,14 @@ pub(super) struct Post<'a> {
 struct Sending {
     requests: Vec<Request<'static, [u8]>>,
     bytes: Vec<u8>,
+}
+
+impl Sending {
+    fn has_left(&mut self) -> bool {
+        let requests = std::mem::take(&mut self.requests);
+        self.requests = requests.into_iter().filter_map(|request| request.test().err()).collect();
+        self.requests.is_empty()
+    }
 }
 
 impl Drop for Sending {
@@ -37,7 +46,7 @@ impl Drop for Sending {
 
 impl<'a> Post<'a> {
     pub fn new(comm: &'a SimpleCommunicator) -> Self {
-        Post { comm, sending: Vec::new(), to_self: VecDeque::new() }
+        Post { comm, sending: BTreeMap::new(), to_self: VecDeque::new() }
     }
 
     /// `bytes` is not empty.
@@ -59,16 +68,14 @@ impl<'a> Post<'a> {
                 tag,
             ));
         }
-        self.sending.push(sending);
+        self.sending.entry(to).or_default().push_back(sending);
     }
 
     /// Moves the sends on, and says whether any is unfinished.
     pub fn is_sending(&mut self) -> bool {
-        self.sending.retain_mut(|sending| {
-            let requests = std::mem::take(&mut sending.requests);
-            sending.requests =
-                requests.into_iter().filter_map(|request| request.test().err()).collect();
-            !sending.requests.is_empty()
+        self.sending.retain(|_, queue| {
+            while queue.pop_front_if(Sending::has_left).is_some() {}
+            !queue.is_empty()
         });
         !self.sending.is_empty()
     }

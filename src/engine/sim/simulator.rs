@@ -7,7 +7,7 @@ use std::task::{Wake, Waker};
 use parking_lot::Mutex;
 
 use super::schedule::{Event, Schedule};
-use crate::engine::COMPUTE_POOL;
+use crate::engine::compute;
 use crate::engine::crew::Crew;
 use crate::engine::directory::{Directory, Dispatch};
 use crate::engine::ending::{Cause, Ending};
@@ -107,7 +107,7 @@ impl Simulator {
 impl Dispatch for Simulator {
     fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
         if server.push(message) {
-            while !server.serve(1) {}
+            while !server.serve() {}
         }
     }
 }
@@ -153,7 +153,7 @@ impl Transport for Simulator {
     fn work(&self, rank: usize, token: Token, cost: Nanos, job: Option<Job>) {
         let job = job.map(|job| {
             let (done, end) = mpsc::sync_channel(1);
-            COMPUTE_POOL.spawn(move || drop(done.send(job())));
+            compute::spawn(move || drop(done.send(job())));
             end
         });
         self.schedule.lock().work(rank, token, cost, job);

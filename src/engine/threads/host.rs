@@ -5,6 +5,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tracing::Dispatch as Subscriber;
 
 use super::pulse::{Busy, Pulse};
 use super::signal::Signal;
@@ -12,7 +13,7 @@ use crate::engine::agenda::Agenda;
 use crate::engine::directory::{Directory, Dispatch};
 use crate::engine::ending::{Cause, Ending};
 use crate::engine::server::Server;
-use crate::engine::{COMPUTE_POOL, crew};
+use crate::engine::{compute, crew};
 use crate::error::Error;
 use crate::kernels::parallel::POOL;
 use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Transport};
@@ -21,8 +22,8 @@ use crate::worker::{Inlet, Mailbox, Summary, Trainer};
 
 /// A request that touches less is served by the thread that posts it, in a fraction of a millisecond.
 const INLINE_BYTES: usize = 4 << 20;
-/// How often a worker empties a server's mailbox for others before the pool takes over.
-const INLINE_ROUNDS: usize = 64;
+/// How long a thread goes on serving others' requests before the pool takes over.
+const INLINE_TIME: Duration = Duration::from_millis(1);
 
 pub(in crate::engine) struct Host {
     pub directory: Directory,
@@ -122,15 +123,37 @@ impl Host {
 impl Dispatch for Host {
     fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
         let is_small = R::work(&message) < INLINE_BYTES;
-        if server.push(message) && !(is_small && server.serve(INLINE_ROUNDS)) {
-            let (server, busy) = (server.clone(), self.pulse.hold());
-            let subscriber = tracing::dispatcher::get_default(Clone::clone);
-            POOL.spawn(move || {
-                tracing::dispatcher::with_default(&subscriber, || while !server.serve(1) {});
-                drop(busy);
-            });
+        if server.push(message) && !(is_small && serve_briefly(server)) {
+            serve_on_pool(
+                server.clone(),
+                self.pulse.hold(),
+                tracing::dispatcher::get_default(Clone::clone),
+            );
         }
     }
+}
+
+/// Says whether the mailbox ran empty in that time.
+fn serve_briefly<R: Rules>(server: &Server<R>) -> bool {
+    let mut start = None;
+    while !server.serve() {
+        if start.get_or_insert_with(Instant::now).elapsed() > INLINE_TIME {
+            return false;
+        }
+    }
+    true
+}
+
+fn serve_on_pool<R: Rules>(server: Arc<Server<R>>, busy: Busy, subscriber: Subscriber) {
+    POOL.spawn_fifo(move || {
+        if tracing::dispatcher::with_default(&subscriber, || server.serve()) {
+            drop(busy);
+        } else {
+            // A server that is never out of mail must leave the pool to others in between.
+            rayon::yield_now();
+            serve_on_pool(server, busy, subscriber);
+        }
+    });
 }
 
 impl Transport for Host {
@@ -162,7 +185,7 @@ impl Transport for Host {
         let worked = move |panic| Envelope::Worker(rank, ToWorker::Worked { token, panic });
         let Some(job) = job else { return self.post(worked(None), Route::Direct) };
         let (transport, busy) = (self.transport.clone(), self.pulse.hold());
-        COMPUTE_POOL.spawn(move || {
+        compute::spawn(move || {
             let panic = job();
             if let Some(transport) = transport.upgrade() {
                 transport.post(worked(panic), Route::Direct);

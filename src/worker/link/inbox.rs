@@ -28,7 +28,7 @@ pub(in crate::worker) struct Inbox {
     waiting: BTreeSet<(Receive, CallId)>,
     receives: FxHashMap<CallId, Receive>,
     /// The message that each receive holds for the trainer.
-    held: BTreeMap<CallId, Arrival>,
+    held: BTreeMap<(Receive, CallId), Arrival>,
 }
 
 fn takers(letter: &Letter) -> [Receive; 2] {
@@ -54,8 +54,9 @@ impl Inbox {
             self.free.extend(takers.map(|taker| (taker, arrival)));
             return None;
         };
-        self.waiting.remove(&(self.receives[&call], call));
-        self.held.insert(call, arrival);
+        let key = (self.receives[&call], call);
+        self.waiting.remove(&key);
+        self.held.insert(key, arrival);
         Some(call)
     }
 
@@ -68,26 +69,36 @@ impl Inbox {
         for taker in takers(&self.letters[&arrival]) {
             self.free.remove(&(taker, arrival));
         }
-        self.held.insert(call, arrival);
+        self.held.insert((receive, call), arrival);
         true
     }
 
     pub fn take(&mut self, call: CallId) -> Option<Letter> {
-        self.receives.remove(&call);
-        self.letters.remove(&self.held.remove(&call)?)
+        self.letters.remove(&self.held.remove(&(self.receives.remove(&call)?, call))?)
     }
 
     /// Withdraws a receive. Returns another that holds a message because of this, if any does.
     pub fn cancel(&mut self, call: CallId) -> Option<CallId> {
-        self.waiting.remove(&(self.receives.remove(&call)?, call));
-        let mut freed = self.held.remove(&call)?;
+        let mut key = (self.receives.remove(&call)?, call);
+        self.waiting.remove(&key);
+        let mut freed = self.held.remove(&key)?;
         // Later receives get what they would have got without this one.
-        for (later, own) in self.held.range_mut(call..) {
-            if freed < *own && takers(&self.letters[&freed]).contains(&self.receives[later]) {
-                std::mem::swap(&mut freed, own);
-            }
+        while let Some(later) = self.next_to_prefer(freed, key.1) {
+            key = later;
+            freed = self.held.insert(later, freed).expect("it holds a message");
         }
         self.offer(freed)
+    }
+
+    /// The first receive after `call` that would take the `freed` message and holds a newer one.
+    fn next_to_prefer(&self, freed: Arrival, call: CallId) -> Option<(Receive, CallId)> {
+        let first = |taker| {
+            self.held
+                .range((taker, call)..=(taker, CallId::MAX))
+                .find(|(_, own)| **own > freed)
+                .map(|(&key, _)| key)
+        };
+        takers(&self.letters[&freed]).into_iter().filter_map(first).min_by_key(|key| key.1)
     }
 
     /// Withdraws all receives.

@@ -282,7 +282,7 @@ impl State {
         if slot.signature.verb.is_call() {
             self.note(id, Timeline::close);
         }
-        if slot.signature.verb.receives() {
+        if slot.signature.verb.receives() && !self.transport().has_stopped() {
             self.link.cancel_receive(id);
             self.collect_replies(None);
         }

@@ -99,7 +99,7 @@ impl State {
     }
 
     pub(super) fn retire_if_settled(&mut self) {
-        if self.phase == Phase::Returned && self.link.is_settled() {
+        if self.phase == Phase::Returned && self.link.is_settled() && self.checkpoint.is_none() {
             self.account(false);
             self.phase = Phase::Retired;
             self.transport().retire(self.rank());

@@ -63,6 +63,13 @@ impl State {
                 self.checkpoint = Some(call.clone());
                 return Ok(());
             }
+            Verb::Open => {}
+            verb if self.recovery.load == Load::Unfinished
+                && self.settings.checkpoint_dir.is_some()
+                && (verb == Verb::Send || call.table().is_some()) =>
+            {
+                return Err(diagnosis::load_overlaps(call));
+            }
             _ => {}
         }
         self.checkpoint
