@@ -42,8 +42,9 @@ pub struct Report {
     title: String,
     /// HTML, in the order in which it was added.
     prose: String,
-    /// The names of runs and speed-up curves, whose places here decide their colours.
-    names: Vec<String>,
+    /// The names of the runs, and of the speed-up curves. A place in its list decides the colour.
+    runs: Vec<String>,
+    swept: Vec<String>,
     series: BTreeMap<String, Vec<Curve>>,
     timelines: Vec<(String, Occupancy)>,
     speed_ups: Vec<Curve>,
@@ -52,8 +53,8 @@ pub struct Report {
 impl Report {
     /// An empty page.
     pub fn new(title: impl Display) -> Self {
-        let (prose, names, series, timelines, speed_ups) = Default::default();
-        Report { title: title.to_string(), prose, names, series, timelines, speed_ups }
+        let (prose, runs, swept, series, timelines, speed_ups) = Default::default();
+        Report { title: title.to_string(), prose, runs, swept, series, timelines, speed_ups }
     }
 
     /// Adds a sentence that stands out.
@@ -82,38 +83,41 @@ impl Report {
 
     /// Adds the run's series to the charts of their names, and its timeline if it kept one.
     pub fn run<T>(mut self, name: impl Display, run: &Run<T>) -> Self {
-        let owner = self.place(name);
+        let owner = place(&mut self.runs, name);
         for series in run.series_names() {
             let curve = Curve::over_time(owner, run.series(series).unwrap_or_default());
             self.series.entry(series.to_owned()).or_default().push(curve);
         }
         if !run.timeline().is_empty() {
-            self.timelines.push((self.names[owner].clone(), Occupancy::of(run)));
+            self.timelines.push((self.runs[owner].clone(), Occupancy::of(run)));
         }
         self
     }
 
-    /// Adds a curve of speed-up against the number of workers.
+    /// Adds a curve of speed-up against the number of workers. The n-th has the colour of the n-th run.
     pub fn speed_up(
         mut self,
         name: impl Display,
         points: impl IntoIterator<Item = (usize, f64)>,
     ) -> Self {
-        let curve = Curve::over_workers(self.place(name), points);
+        let curve = Curve::over_workers(place(&mut self.swept, name), points);
         self.speed_ups.push(curve);
         self
     }
 
     /// The whole page.
     pub fn to_html(&self) -> String {
-        let chart = |title: &str, x_label, curves: &[Curve]| {
+        let chart = |title: &str, x_label, curves: &[Curve], names: &[String]| {
             let key =
-                curves.iter().map(|curve| (curves::colour(curve.owner), &*self.names[curve.owner]));
+                curves.iter().map(|curve| (curves::colour(curve.owner), &*names[curve.owner]));
             figure(title, &curves::chart(curves, x_label), key)
         };
         let speed_up = (!self.speed_ups.is_empty())
-            .then(|| chart("speed-up", curves::WORKERS, &self.speed_ups));
-        let series = self.series.iter().map(|(name, curves)| chart(name, curves::SECONDS, curves));
+            .then(|| chart("speed-up", curves::WORKERS, &self.speed_ups, &self.swept));
+        let series = self
+            .series
+            .iter()
+            .map(|(name, curves)| chart(name, curves::SECONDS, curves, &self.runs));
         let charts = self.series.len() + speed_up.iter().len();
         let longest =
             self.timelines.iter().map(|(_, timeline)| timeline.seconds).fold(0.0, f64::max);
@@ -125,14 +129,14 @@ impl Report {
             + &section("Where each worker's time went", timelines, self.timelines.len());
         html::page(&self.title, &(self.prose.clone() + &body))
     }
+}
 
-    fn place(&mut self, name: impl Display) -> usize {
-        let name = name.to_string();
-        self.names.iter().position(|known| *known == name).unwrap_or_else(|| {
-            self.names.push(name);
-            self.names.len() - 1
-        })
-    }
+fn place(names: &mut Vec<String>, name: impl Display) -> usize {
+    let name = name.to_string();
+    names.iter().position(|known| *known == name).unwrap_or_else(|| {
+        names.push(name);
+        names.len() - 1
+    })
 }
 
 fn section(heading: &str, figures: impl Iterator<Item = String>, count: usize) -> String {

@@ -16,7 +16,7 @@ const WORTH_MORE_WORKERS: f64 = 0.05;
 /// The outcomes of one or more runs of a job, and what they assume.
 pub struct Findings<'a> {
     job: &'a Job,
-    /// What was understood of the data, laid out by topic as the other assumptions are.
+    /// What was understood of the data, in lines.
     data: &'a str,
     cluster: Vec<String>,
     is_simulated: bool,
@@ -112,7 +112,8 @@ impl<'a> Findings<'a> {
         let most_workers = self.outcomes.iter().map(|run| run.workers).max().unwrap_or(0);
         let topic = |name, lines: &[String]| format!("{name:<10}{}", lines.join("\n          "));
         let training = topic("Training", &self.job.describe(most_workers));
-        format!("{}\n{training}\n{}", self.data.trim_end(), topic("Cluster", &self.cluster))
+        let data = topic("Data", &self.data.lines().map(str::to_owned).collect::<Vec<_>>());
+        format!("{data}\n{training}\n{}", topic("Cluster", &self.cluster))
     }
 
     /// Headers and rows. Columns that would say the same in every row, or nothing, are left out.

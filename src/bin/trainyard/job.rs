@@ -109,9 +109,11 @@ impl Job {
     /// The settings in words, a line each.
     pub fn describe(&self, workers: usize) -> Vec<String> {
         let Settings { steps, batch, checkpoint_every, .. } = self.settings;
+        // Four significant digits, without an exponent.
+        let rate = format!("{:.3e}", self.first_rate).parse().unwrap_or(self.first_rate);
         let mut lines = vec![
             format!("softmax classifier of {}", show_bytes(self.model_bytes())),
-            format!("{steps} steps of {batch} rows, at a rate from {:.3e} to 0", self.first_rate),
+            format!("{steps} steps of {batch} rows, at a rate from {rate} to 0"),
         ];
         lines.extend(checkpoint_every.map(|steps| format!("a checkpoint every {steps} steps")));
         if workers > batch {
