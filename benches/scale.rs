@@ -16,6 +16,7 @@ fn main() -> Result<ExitCode> {
         ("adds-simulator", |bounds| million_adds(bounds, "simulator", &Cluster::simulated(1))),
         ("wide-allreduce", wide_allreduce),
         ("sizes", sizes),
+        ("sharing", sharing),
         ("schedules", schedules),
         ("growth-threads", |bounds| growth(bounds, "threads", Cluster::threads)),
         ("growth-simulator", |bounds| {
@@ -72,6 +73,34 @@ fn sizes(_: &mut Bounds) -> Result<()> {
             "     simulator: {workers:>6} workers, ten steps: {time:>8.2} ms, {memory:>5.1} MiB"
         );
     }
+    Ok(())
+}
+
+/// Threads that spin while they wait must leave the machine to others.
+fn sharing(bounds: &mut Bounds) -> Result<()> {
+    let before = common::processor_seconds()?;
+    Cluster::threads(8).run(async |worker| {
+        worker.sleep(Duration::from_secs(2 * u64::from(worker.rank() == 0))).await;
+        worker.barrier().await
+    })?;
+    let used = common::processor_seconds()? - before;
+    bounds.at_most("threads: processor time while 8 workers wait for 2 s", used * 1e3, 20.0, "ms");
+
+    let run =
+        || Cluster::threads(4).run(async |worker| train(&worker, None, 20_000).await).map(drop);
+    let in_turn = common::seconds(|| (0..8).try_for_each(|_| run()))?;
+    let at_once = common::seconds(|| {
+        thread::scope(|scope| {
+            let runs: Vec<_> = (0..8).map(|_| scope.spawn(run)).collect();
+            runs.into_iter().try_for_each(|run| run.join().expect("a run does not panic"))
+        })
+    })?;
+    bounds.at_most(
+        "threads: eight runs at once, over eight in turn",
+        at_once / in_turn,
+        3.0,
+        "times",
+    );
     Ok(())
 }
 

@@ -94,6 +94,14 @@ pub fn heap_in_use() -> Result<f64> {
     Err(Error::other("measuring the heap needs Linux with glibc"))
 }
 
+/// The processor time of all of this process's threads, in steps of 10 ms.
+pub fn processor_seconds() -> Result<f64> {
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let ticks: Result<f64, _> = after_name.skip(11).take(2).map(str::parse::<f64>).sum();
+    Ok(ticks.map_err(Error::other)? / 100.0)
+}
+
 pub fn threads() -> Result<f64> {
     status_field("Threads:")
 }
