@@ -1,21 +1,26 @@
 //! The file round a checkpoint: safetensors, with a format version and a checksum at the end.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
+use safetensors::Dtype as Stored;
 use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype as Stored, SafeTensors};
+use serde::Deserialize;
 
 use crate::number::Dtype;
 use crate::payload::Data;
 
 const FORMAT_KEY: &str = "trainyard_checkpoint";
 const FORMAT: u32 = 1;
+/// In every format, the key lies within so many bytes of the start.
+const OPENING_SIZE: u64 = 128;
 const CHECKSUM_SIZE: usize = 4;
 /// The most that safetensors reads.
 const MOST_HEADER_BYTES: usize = 100_000_000;
-/// What is summed is written while it is still in the cache.
+/// So many bytes go into the checksum and then into the file, while they are still in the cache.
 const CHUNK: usize = 1 << 20;
 
 /// An array whose elements are those of `parts`, one after the other.
@@ -26,7 +31,7 @@ pub(super) struct Tensor {
     pub parts: Vec<Data>,
 }
 
-/// Why a file cannot be used.
+/// Why a file cannot be used, in words that go on from its path.
 pub(super) enum Fault {
     /// It is not a whole checkpoint, so an earlier one may stand in for it.
     Damaged(String),
@@ -34,7 +39,17 @@ pub(super) enum Fault {
     Unreadable(String),
 }
 
-pub(super) fn stored_dtype(dtype: Dtype) -> Stored {
+impl Fault {
+    pub fn damaged(why: impl Display) -> Fault {
+        Fault::Damaged(format!("is damaged: {why}"))
+    }
+
+    pub fn unreadable(why: impl Display) -> Fault {
+        Fault::Unreadable(format!("cannot be read: {why}"))
+    }
+}
+
+fn stored_dtype(dtype: Dtype) -> Stored {
     match dtype {
         Dtype::I8 => Stored::I8,
         Dtype::U8 => Stored::U8,
@@ -100,36 +115,66 @@ fn header(tensors: &[Tensor]) -> io::Result<Vec<u8>> {
     Ok(header)
 }
 
-/// Reads a file whole, and gives its tensors to `decode` once the checksum and the format are right.
-pub(super) fn read<T>(
-    path: &Path,
-    decode: impl FnOnce(&SafeTensors<'_>) -> Result<T, String>,
-) -> Result<T, Fault> {
-    let unreadable = |error: io::Error| Fault::Unreadable(format!("cannot be read: {error}"));
-    let damaged = |why: &dyn std::fmt::Display| Fault::Damaged(format!("is damaged: {why}"));
-    // A large foreign file is refused without being read.
-    let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(128).read_to_end(&mut start)).map_err(unreadable)?;
-    if !start.windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes()) {
-        return Err(Fault::Damaged("is damaged, or is not a trainyard checkpoint".to_owned()));
-    }
-    let bytes = fs::read(path).map_err(unreadable)?;
-    let checked = bytes.split_last_chunk::<CHECKSUM_SIZE>();
-    if checked.is_none_or(|(body, checksum)| crc32fast::hash(body).to_le_bytes() != *checksum) {
-        return Err(Fault::Damaged("is damaged or cut short: its checksum is wrong".to_owned()));
-    }
-    let (_, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| damaged(&error))?;
-    match metadata.metadata().as_ref().and_then(|notes| notes.get(FORMAT_KEY)?.parse::<u32>().ok())
-    {
-        Some(FORMAT) => {}
-        Some(newer) if newer > FORMAT => {
-            let why = format!(
-                "has the newer format {newer}, and this release reads format {FORMAT}; upgrade trainyard"
-            );
-            return Err(Fault::Unreadable(why));
+/// A file of this format whose checksum is right.
+pub(super) struct Contents {
+    bytes: Vec<u8>,
+    metadata: Metadata,
+}
+
+impl Contents {
+    pub fn read(path: &Path) -> Result<Contents, Fault> {
+        // A large foreign file is refused without being read.
+        let mut opening = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(OPENING_SIZE).read_to_end(&mut opening))
+            .map_err(Fault::unreadable)?;
+        if !opening.windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes()) {
+            return Err(Fault::Damaged("is damaged, or is not a trainyard checkpoint".to_owned()));
         }
-        _ => return Err(damaged(&"it has no format version")),
+        let bytes = fs::read(path).map_err(Fault::unreadable)?;
+        let checked = bytes.split_last_chunk::<CHECKSUM_SIZE>();
+        if checked.is_none_or(|(body, sum)| crc32fast::hash(body).to_le_bytes() != *sum) {
+            return Err(Fault::Damaged(
+                "is damaged or cut short: its checksum is wrong".to_owned(),
+            ));
+        }
+        // `SafeTensors::deserialize` would do this, but it can overflow on a header's offsets.
+        let (header, cells) =
+            split_header(&bytes).ok_or_else(|| Fault::damaged("its header's length is wrong"))?;
+        check_format(header)?;
+        let metadata: Metadata = serde_json::from_slice(header).map_err(Fault::damaged)?;
+        if metadata.data_len() != cells.len() {
+            return Err(Fault::damaged("its tensors do not add up to its size"));
+        }
+        Ok(Contents { bytes, metadata })
     }
-    decode(&SafeTensors::deserialize(&bytes).map_err(|error| damaged(&error))?)
-        .map_err(|why| damaged(&why))
+
+    /// The bytes of the tensor that has this name and type.
+    pub fn tensor(&self, name: &str, dtype: Dtype) -> Option<&[u8]> {
+        let info = self.metadata.info(name).filter(|info| info.dtype == stored_dtype(dtype))?;
+        let cells = &self.bytes[self.bytes.len() - self.metadata.data_len()..];
+        Some(&cells[info.data_offsets.0..info.data_offsets.1])
+    }
+}
+
+fn split_header(file: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = file.split_first_chunk()?;
+    rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)
+}
+
+/// Looks at nothing but the format's number: the rest of a newer header may mean nothing here.
+fn check_format(header: &[u8]) -> Result<(), Fault> {
+    #[derive(Deserialize)]
+    struct AnyFormat {
+        #[serde(rename = "__metadata__")]
+        notes: BTreeMap<String, String>,
+    }
+    let AnyFormat { notes } = serde_json::from_slice(header).map_err(Fault::damaged)?;
+    match notes.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
+        None | Some(0) => Err(Fault::damaged("it has no format version")),
+        Some(FORMAT) => Ok(()),
+        Some(newer) => Err(Fault::Unreadable(format!(
+            "has the newer format {newer}, and this release reads format {FORMAT}; upgrade trainyard"
+        ))),
+    }
 }

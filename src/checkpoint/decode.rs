@@ -1,33 +1,37 @@
-//! Turns a file's tensors back into a checkpoint. Nothing is allocated or indexed on a number's word.
+//! Turns a file's tensors back into a checkpoint.
+//!
+//! Every size, index and count in the manifest is checked before it is used, here or by an actor.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use safetensors::SafeTensors;
 use serde::Deserialize;
 
-use super::container::stored_dtype;
-use super::manifest::{self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, tensor_name};
+use super::container::{Contents, Fault};
+use super::manifest::{
+    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, VALUES, tensor_name,
+};
 use super::{Checkpoint, StoredTable, StoredWorker};
 use crate::number::Dtype;
 use crate::payload::{Data, Form, Packet, Shape};
 use crate::protocol::{Clock, Delta, Letter, PendingAdd, RowsSnapshot, Site, World, WorldId};
 use crate::settings::{Consistency, Rule, TableSpec, Updater};
 
-type Result<T> = std::result::Result<T, String>;
+type Result<T> = std::result::Result<T, Fault>;
 
 /// Far deeper than any trainer nests pairs, and shallow enough for any stack.
 const DEEPEST: usize = 128;
 /// No run counts this far, and a count below it can go on without overflow.
 const HIGHEST_COUNT: u64 = u64::MAX / 2;
 
-pub(super) fn checkpoint(file: &SafeTensors<'_>) -> Result<Checkpoint> {
-    let bytes =
-        |name| file.tensor(name).map(|tensor| tensor.data()).map_err(|error| error.to_string());
+pub(super) fn checkpoint(file: &Contents) -> Result<Checkpoint> {
+    let bytes = |name| {
+        file.tensor(name, Dtype::U8).ok_or_else(|| Fault::damaged(format!("it has no {name}")))
+    };
     let mut parser = rmp_serde::Deserializer::from_read_ref(bytes(MANIFEST)?);
     parser.set_max_depth(DEEPEST);
     let manifest = Manifest::deserialize(&mut parser)
-        .map_err(|error| format!("its manifest does not parse: {error}"))?;
+        .map_err(|error| Fault::damaged(format!("its manifest does not parse: {error}")))?;
     let splits = manifest
         .worlds
         .into_iter()
@@ -35,7 +39,10 @@ pub(super) fn checkpoint(file: &SafeTensors<'_>) -> Result<Checkpoint> {
     let worlds: Vec<_> = [World::Whole(manifest.workers.len())].into_iter().chain(splits).collect();
     let blobs = bytes(BLOBS)?;
     let reader = Reader { file, blobs, unread: Cell::new(blobs.len()), worlds: &worlds };
-    require(manifest.version < HIGHEST_COUNT, "the version")?;
+    require((1..HIGHEST_COUNT).contains(&manifest.version), "the version")?;
+    let mut names = BTreeSet::new();
+    let are_distinct = manifest.tables.iter().all(|table| names.insert((table.world, &table.name)));
+    require(are_distinct, "a table's name")?;
     Ok(Checkpoint {
         version: manifest.version,
         global: reader.blob(&manifest.global)?,
@@ -55,7 +62,11 @@ pub(super) fn checkpoint(file: &SafeTensors<'_>) -> Result<Checkpoint> {
 }
 
 fn require(holds: bool, what: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(format!("{what} does not fit the rest of it")) }
+    if holds { Ok(()) } else { Err(misfit(what)) }
+}
+
+fn misfit(what: &str) -> Fault {
+    Fault::damaged(format!("{what} does not fit the rest of it"))
 }
 
 fn world_id((leader, split): stored::WorldId) -> WorldId {
@@ -63,31 +74,39 @@ fn world_id((leader, split): stored::WorldId) -> WorldId {
 }
 
 fn dtype(name: &str) -> Result<Dtype> {
-    Dtype::named(name).ok_or_else(|| format!("{name:?} is not an element type"))
+    Dtype::named(name).ok_or_else(|| Fault::damaged(format!("{name:?} is not an element type")))
+}
+
+/// Copies whole elements. A lack of memory is no fault of the file's, so no older one stands in.
+fn copy(dtype: Dtype, bytes: &[u8]) -> Result<Data> {
+    let refused = || Fault::unreadable(format!("there is no memory for {} bytes", bytes.len()));
+    Data::from_bytes(dtype, bytes).ok_or_else(refused)
 }
 
 struct Reader<'a> {
-    file: &'a SafeTensors<'a>,
+    file: &'a Contents,
     blobs: &'a [u8],
-    /// Blobs do not overlap, so together they take no more memory than the file.
+    /// The bytes that further blobs may take, so that ones that overlap cannot multiply the file.
     unread: Cell<usize>,
     worlds: &'a [World],
 }
 
 impl Reader<'_> {
     fn blob(&self, blob: &Blob) -> Result<Data> {
-        let bytes =
-            self.blobs.get(blob.start..blob.end).filter(|bytes| bytes.len() <= self.unread.get());
-        let data =
-            Data::from_bytes(dtype(&blob.dtype)?, bytes.ok_or("a blob lies outside the data")?);
-        let data = data.ok_or("a blob ends within an element")?;
-        self.unread.update(|unread| unread - data.size());
-        Ok(data)
+        let dtype = dtype(&blob.dtype)?;
+        let bytes = self.blobs.get(blob.start..blob.end).filter(|bytes| {
+            bytes.len() <= self.unread.get() && bytes.len().is_multiple_of(dtype.size())
+        });
+        let bytes = bytes.ok_or_else(|| misfit("a blob's range"))?;
+        self.unread.update(|unread| unread - bytes.len());
+        copy(dtype, bytes)
     }
 
     fn world(&self, id: stored::WorldId) -> Result<&World> {
         let index = self.worlds.binary_search_by_key(&world_id(id), World::id);
-        index.map(|index| &self.worlds[index]).map_err(|_| format!("it has no world {id:?}"))
+        index
+            .map(|index| &self.worlds[index])
+            .map_err(|_| Fault::damaged(format!("it has no world {id:?}")))
     }
 
     fn worker(&self, worker: &stored::Worker) -> Result<StoredWorker> {
@@ -137,20 +156,19 @@ impl Reader<'_> {
             table.clocks.iter().map(|&(adds, is_finished)| Clock { adds, is_finished }).collect();
         let in_range = clocks.iter().all(|clock| clock.adds < HIGHEST_COUNT);
         let world = self.world(table.world)?;
-        require(in_range && clocks.len() == world.size(), "a table's clocks")?;
+        require(in_range && clocks.len() == world.size(), "a table's list of clocks")?;
         check_rounds(table, world)?;
         let tensor = |part, (dtype, len): (Dtype, usize)| {
-            let found = self.file.tensor(&tensor_name(index, &table.name, part)).ok();
-            let bytes = found
-                .filter(|tensor| tensor.dtype() == stored_dtype(dtype))
-                .map_or(&[][..], |tensor| tensor.data());
-            let data = Data::from_bytes(dtype, bytes).filter(|data| data.len() == len);
-            data.ok_or_else(|| format!("table {:?} lacks its {part}", table.name))
+            // A state that the table does not need has no tensor.
+            let name = tensor_name(index, &table.name, part);
+            let bytes = self.file.tensor(&name, dtype).unwrap_or_default();
+            require(bytes.len() / dtype.size() == len, &format!("the tensor {name:?}"))?;
+            copy(dtype, bytes)
         };
         let sizes = spec.state_sizes(spec.rows);
         let [a, b, c, d] = std::array::from_fn(|state| tensor(STATES[state], sizes[state]));
         let rows = RowsSnapshot {
-            values: tensor("values", (spec.dtype, spec.rows * spec.columns))?,
+            values: tensor(VALUES, (spec.dtype, spec.rows * spec.columns))?,
             state: [a?, b?, c?, d?],
             pending: table.pending.iter().map(|add| self.add(add, &spec)).collect::<Result<_>>()?,
         };
@@ -162,11 +180,8 @@ impl Reader<'_> {
     fn add(&self, add: &stored::Add, spec: &TableSpec) -> Result<PendingAdd> {
         let cells = |blob, rows: usize, columns| {
             let data = self.blob(blob)?;
-            require(
-                data.dtype() == spec.dtype && rows.checked_mul(columns) == Some(data.len()),
-                "an add's size",
-            )
-            .map(|()| data)
+            let fits = data.dtype() == spec.dtype && rows.checked_mul(columns) == Some(data.len());
+            require(fits, "an add's type or size").map(|()| data)
         };
         let delta = match &add.delta {
             stored::Delta::Nothing => Delta::Nothing,
@@ -219,6 +234,6 @@ fn spec(table: &stored::Table) -> Result<TableSpec> {
         shards: table.shards,
         updater: Updater { rule, rate: table.rate },
     };
-    spec.check().map_err(|error| format!("table {:?}: {error}", table.name))?;
+    spec.check().map_err(|error| Fault::damaged(format!("table {:?}: {error}", table.name)))?;
     Ok(spec)
 }

@@ -1,7 +1,9 @@
 //! Turns a checkpoint into a manifest and tensors, without copying a table.
 
 use super::container::Tensor;
-use super::manifest::{self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, tensor_name};
+use super::manifest::{
+    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, VALUES, tensor_name,
+};
 use super::{Checkpoint, StoredTable, StoredWorker};
 use crate::number::Dtype;
 use crate::payload::{Data, Form, Packet, value};
@@ -39,10 +41,10 @@ fn table_tensors(index: usize, table: &StoredTable) -> impl Iterator<Item = Tens
     let tensor = move |part: &str, parts: Vec<Data>| Tensor {
         name: tensor_name(index, &spec.name, part),
         dtype: parts[0].dtype(),
-        shape: if part == "steps" { vec![spec.rows] } else { vec![spec.rows, spec.columns] },
+        shape: if part == STEPS { vec![spec.rows] } else { vec![spec.rows, spec.columns] },
         parts,
     };
-    let values = tensor("values", table.parts.iter().map(|rows| rows.values.clone()).collect());
+    let values = tensor(VALUES, table.parts.iter().map(|rows| rows.values.clone()).collect());
     let in_use = (0..STATES.len()).filter(|&state| table.parts[0].state[state].len() > 0);
     let states = in_use.map(move |state| {
         tensor(STATES[state], table.parts.iter().map(|rows| rows.state[state].clone()).collect())

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::container::{self, Fault};
+use super::container::{self, Contents, Fault};
 use super::{Checkpoint, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -28,6 +28,13 @@ fn error(path: &Path, why: impl std::fmt::Display) -> Error {
 
 fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> Error + 'a {
     move |cause| error(path, format_args!("cannot be {verb}: {cause}")).caused_by(cause)
+}
+
+fn read(path: &Path, version: u64) -> Result<Checkpoint, Fault> {
+    match decode::checkpoint(&Contents::read(path)?)? {
+        checkpoint if checkpoint.version == version => Ok(checkpoint),
+        other => Err(Fault::damaged(format!("it holds checkpoint {}", other.version))),
+    }
 }
 
 impl Folder {
@@ -82,11 +89,7 @@ impl Folder {
         let mut faults = Vec::new();
         for version in self.versions()? {
             let path = self.path.join(file_name(version));
-            let read = container::read(&path, |file| match decode::checkpoint(file)? {
-                checkpoint if checkpoint.version == version => Ok(checkpoint),
-                other => Err(format!("it holds checkpoint {}", other.version)),
-            });
-            match read {
+            match read(&path, version) {
                 Ok(checkpoint) => {
                     for fault in faults {
                         tracing::warn!(target: "trainyard", parent: None, "{fault}; resuming from {}", path.display());

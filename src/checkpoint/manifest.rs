@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 pub(super) const MANIFEST: &str = "manifest";
 /// The tensor of bytes that every [`Blob`] lies in.
 pub(super) const BLOBS: &str = "blobs";
+pub(super) const VALUES: &str = "values";
+/// The one tensor of a table that has an element for each row, not for each cell.
+pub(super) const STEPS: &str = "steps";
 /// A table's tensors, after its values, in the order of `RowsSnapshot::state`.
-pub(super) const STATES: [&str; 4] = ["master", "first", "second", "steps"];
+pub(super) const STATES: [&str; 4] = ["master", "first", "second", STEPS];
 
 pub(super) fn tensor_name(table: usize, name: &str, part: &str) -> String {
     format!("tables/{table}/{name}/{part}")
