@@ -1,6 +1,5 @@
 //! One run of a trainer, with all that it leaves, whether it succeeds or not.
 
-use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use super::Run;
@@ -38,13 +37,12 @@ impl<T: Send> Trial<T> {
         let outputs: Vec<_> = (0..settings.workers).map(|_| Mutex::new(None)).collect();
         let remains = launch(&|worker: Worker| {
             let (output, refusal) = (&outputs[worker.rank()], refusal.clone());
-            async move {
+            Box::pin(async move {
                 refusal.map_or(Ok(()), Err)?;
                 let value = trainer(worker).await?;
                 *output.lock() = Some(value);
                 Ok(())
-            }
-            .boxed_local()
+            })
         })?;
         let Trial { run, calls, unfired, journal } = conclude(remains, trace);
         let outputs = outputs.into_iter().filter_map(Mutex::into_inner);

@@ -6,7 +6,7 @@ use crate::protocol::Timer;
 use crate::settings::Nanos;
 
 pub(super) struct Agenda<T> {
-    items: BTreeMap<Timer, Box<T>>,
+    items: BTreeMap<Timer, T>,
     made: u64,
 }
 
@@ -19,7 +19,7 @@ impl<T> Default for Agenda<T> {
 impl<T> Agenda<T> {
     pub fn add(&mut self, at: Nanos, item: T) -> Timer {
         self.made += 1;
-        self.items.insert(Timer(at, self.made), Box::new(item));
+        self.items.insert(Timer(at, self.made), item);
         Timer(at, self.made)
     }
 
@@ -29,7 +29,7 @@ impl<T> Agenda<T> {
     }
 
     pub fn cancel(&mut self, timer: Timer) -> Option<T> {
-        self.items.remove(&timer).map(|item| *item)
+        self.items.remove(&timer)
     }
 
     pub fn next_time(&self) -> Option<Nanos> {
@@ -37,6 +37,6 @@ impl<T> Agenda<T> {
     }
 
     pub fn pop_due(&mut self, now: Nanos) -> Option<T> {
-        self.items.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| *entry.remove())
+        self.items.first_entry().filter(|entry| entry.key().0 <= now).map(|entry| entry.remove())
     }
 }

@@ -10,7 +10,7 @@ use crate::collective::Coordinator;
 use crate::error::{Error, ErrorKind};
 use crate::observe::ShardTrack;
 use crate::payload::Data;
-use crate::protocol::{Envelope, Route, Rules, ShardId, ToShard, Transport};
+use crate::protocol::{Envelope, Rules, ShardId, ToShard, Transport};
 use crate::settings::TableSpec;
 use crate::table::Shard;
 use crate::worker::{Inlet, Mailbox, mailbox};
@@ -62,7 +62,7 @@ impl Directory {
                 if let Some(shard) = shard {
                     self.shards.insert(id, Server::new(shard, transport.clone()));
                 }
-                transport.post(announcement, Route::Direct);
+                transport.tell_coordinator(announcement);
             }
             Envelope::Shard(id, message) => {
                 // The map's lock is not held while the shard works.
@@ -78,7 +78,7 @@ impl Directory {
         }
     }
 
-    fn transport(&self) -> Arc<dyn Transport> {
+    pub fn transport(&self) -> Arc<dyn Transport> {
         self.transport.upgrade().expect("the transport owns its directory")
     }
 

@@ -116,6 +116,12 @@ pub(crate) fn prefetch<T>(cells: &[T]) {
     ask_for(cells.as_ptr().cast(), size_of_val(cells).min(512) + 63);
 }
 
+/// Asks for `value`, or for the first kilobytes of a large one.
+#[inline(always)]
+pub(crate) fn prefetch_whole<T: ?Sized>(value: &T) {
+    ask_for(std::ptr::from_ref(value).cast(), size_of_val(value).min(2048));
+}
+
 /// Asks for as much memory as `cells` takes, so many bytes further on, whatever is there.
 #[inline(always)]
 pub(crate) fn prefetch_ahead<T>(cells: &[T], bytes: usize) {

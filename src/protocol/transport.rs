@@ -1,6 +1,6 @@
 //! The seam between the actors and an engine.
 
-use super::{CallId, Envelope, Signature, ToWorker};
+use super::{CallId, Envelope, Signature, ToCoordinator, ToWorker};
 use crate::error::Error;
 use crate::settings::Nanos;
 
@@ -14,11 +14,18 @@ pub(crate) trait Transport: Send + Sync {
 
     fn post(&self, envelope: Envelope, route: Route);
 
+    /// Posts bookkeeping to a worker.
+    fn tell(&self, rank: usize, message: ToWorker) {
+        self.post(Envelope::Worker(rank, message), Route::Direct);
+    }
+
+    fn tell_coordinator(&self, message: ToCoordinator) {
+        self.post(Envelope::Coordinator(message), Route::Direct);
+    }
+
     /// Ends a collective: each worker gets its reply once the data has moved.
     fn conclude(&self, _: Movement, replies: Vec<(usize, ToWorker)>) {
-        for (rank, reply) in replies {
-            self.post(Envelope::Worker(rank, reply), Route::Direct);
-        }
+        replies.into_iter().for_each(|(rank, reply)| self.tell(rank, reply));
     }
 
     /// Delivers `envelope` at the time `at`.

@@ -27,8 +27,8 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    /// Allocates the shard, if it can be. The envelope tells the coordinator which.
-    pub fn create(id: ShardId, new: NewShard) -> (Option<Shard>, Envelope) {
+    /// Allocates the shard, if it can be. The message tells the coordinator which.
+    pub fn create(id: ShardId, new: NewShard) -> (Option<Shard>, ToCoordinator) {
         let NewShard { spec, workers, values, keeps_timeline } = new;
         let store = Store::new(&spec, id.index, values);
         let created = if store.is_some() {
@@ -40,7 +40,7 @@ impl Shard {
         let (rounds, waiting) = Default::default();
         let timeline = keeps_timeline.then(Box::default);
         let shard = store.map(|store| Shard { id, spec, store, clocks, rounds, waiting, timeline });
-        (shard, Envelope::Coordinator(created))
+        (shard, created)
     }
 
     /// Takes out the shard's spans, if it keeps them.
@@ -184,12 +184,11 @@ impl Rules for Shard {
             ToShard::Read(read) => self.waiting.entry(read.needs).or_default().push(read),
             ToShard::Snapshot => {
                 let snapshot = ToCoordinator::OfShard(self.id, Box::new(self.snapshot()));
-                transport.post(Envelope::Coordinator(snapshot), Route::Direct);
+                transport.tell_coordinator(snapshot);
             }
             ToShard::Restore { snapshot, clocks, answer_to } => {
                 self.restore(*snapshot, &clocks, transport);
-                transport
-                    .post(Envelope::Coordinator(ToCoordinator::Ready(answer_to)), Route::Direct);
+                transport.tell_coordinator(ToCoordinator::Ready(answer_to));
             }
             ToShard::Finish { clock, caller } => {
                 self.clocks.step(clock, FINISHED);

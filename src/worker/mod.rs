@@ -5,6 +5,7 @@
 //! to the trainer one at a time.
 
 mod call;
+mod call_map;
 mod checkpoints;
 mod collectives;
 mod exchanges;

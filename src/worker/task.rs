@@ -5,19 +5,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::{self, Poll, Wake, Waker};
 use std::time::Duration;
 
 use actix::dev::ContextFut;
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, Addr, Context, Handler, Message};
-use futures_util::future::LocalBoxFuture;
-use futures_util::task::AtomicWaker;
 
 use super::Worker;
 use super::state::{State, Summary};
 use crate::error::{Result, panic_message};
+use crate::kernels::vector::prefetch_whole;
 use crate::protocol::{ToWorker, Transport, World};
 use crate::settings::Settings;
 
@@ -25,7 +24,9 @@ use crate::settings::Settings;
 const SELF_WAKES: u32 = 64;
 
 /// Starts the user's trainer on a worker. It may borrow for `'a`.
-pub(crate) type Trainer<'a> = &'a (dyn Fn(Worker) -> LocalBoxFuture<'a, Result<()>> + Sync);
+pub(crate) type Trainer<'a> = &'a (dyn Fn(Worker) -> Training<'a> + Sync);
+
+type Training<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
 
 struct WorkerActor(Rc<RefCell<State>>);
 
@@ -69,7 +70,7 @@ pub(crate) struct WorkerTask<'a> {
     actor: ContextFut<WorkerActor, Context<WorkerActor>>,
     state: Rc<RefCell<State>>,
     trainer: Trainer<'a>,
-    future: Option<LocalBoxFuture<'a, Result<()>>>,
+    future: Option<Training<'a>>,
     /// The life that `future` belongs to.
     life: u32,
     workers: usize,
@@ -79,8 +80,19 @@ pub(crate) struct WorkerTask<'a> {
 
 /// The trainer's waker. It tells the task that the trainer, and not just the actor, is to be polled.
 struct Bell {
-    has_rung: AtomicBool,
-    task: AtomicWaker,
+    flags: AtomicU8,
+    task: Waker,
+}
+
+const HAS_RUNG: u8 = 1;
+/// The task is being polled, and will look at the bell before it returns.
+const IS_WATCHED: u8 = 2;
+
+impl Bell {
+    /// Clears a flag, and says whether the bell had rung.
+    fn clear(&self, flag: u8) -> bool {
+        self.flags.fetch_and(!flag, Ordering::AcqRel) & HAS_RUNG != 0
+    }
 }
 
 impl Wake for Bell {
@@ -89,22 +101,25 @@ impl Wake for Bell {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
-        self.task.wake();
+        if self.flags.fetch_or(HAS_RUNG, Ordering::AcqRel) & IS_WATCHED == 0 {
+            self.task.wake_by_ref();
+        }
     }
 }
 
 impl<'a> WorkerTask<'a> {
+    /// `waker` must have the engine call [`poll`](Self::poll).
     pub fn new(
         rank: usize,
         mailbox: Mailbox,
         settings: &Arc<Settings>,
         transport: Arc<dyn Transport>,
         trainer: Trainer<'a>,
+        waker: Waker,
     ) -> Self {
         let state = Rc::new(RefCell::new(State::new(rank, settings, transport)));
         let actor = Context::with_receiver(mailbox.0).into_future(WorkerActor(state.clone()));
-        let bell = Arc::new(Bell { has_rung: AtomicBool::new(true), task: AtomicWaker::new() });
+        let bell = Arc::new(Bell { flags: HAS_RUNG.into(), task: waker });
         let waker = Waker::from(bell.clone());
         WorkerTask {
             actor,
@@ -118,17 +133,22 @@ impl<'a> WorkerTask<'a> {
         }
     }
 
+    /// Asks for the worker's memory all at once, in place of a cache miss at each step of a poll.
+    pub fn warm(&self) {
+        prefetch_whole(self);
+        prefetch_whole(&*self.state);
+        self.future.iter().for_each(|future| prefetch_whole(&**future));
+    }
+
     /// Handles the messages that have come, and runs the trainer as far as it gets.
-    pub fn poll(&mut self, context: &mut task::Context<'_>) {
-        // Wake-ups from within this poll need not schedule another.
-        self.bell.task.take();
+    pub fn poll(&mut self) {
+        self.bell.flags.fetch_or(IS_WATCHED, Ordering::AcqRel);
         self.guarded(|task| {
-            let _ = Pin::new(&mut task.actor).poll(context);
+            let _ = Pin::new(&mut task.actor).poll(&mut task::Context::from_waker(&task.bell.task));
             task.drive();
         });
-        self.bell.task.register(context.waker());
-        if self.bell.has_rung.load(Ordering::Acquire) && self.state.borrow().may_run() {
-            context.waker().wake_by_ref();
+        if self.bell.clear(IS_WATCHED) && self.state.borrow().may_run() {
+            self.bell.task.wake_by_ref();
         }
     }
 
@@ -142,7 +162,7 @@ impl<'a> WorkerTask<'a> {
                 state.release_next();
                 state.yield_turn();
                 state.count_spin(0, SELF_WAKES);
-            } else if self.bell.has_rung.swap(false, Ordering::AcqRel) {
+            } else if self.bell.clear(HAS_RUNG) {
                 polls += 1;
                 self.poll_trainer();
             } else if self.state.borrow_mut().release_next() {
@@ -158,7 +178,7 @@ impl<'a> WorkerTask<'a> {
         let life = self.state.borrow().life();
         if std::mem::replace(&mut self.life, life) != life {
             self.future = None;
-            self.bell.has_rung.store(true, Ordering::Release);
+            self.waker.wake_by_ref();
         }
         self.state.borrow().may_run()
     }

@@ -60,7 +60,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Rema
     let summary = thread::scope(|scope| {
         let body = || {
             IS_TRAINER.set(true);
-            host.run_crew(0, process.rank, mailboxes, node.clone(), trainer)
+            host.run_crew(0, process.rank, mailboxes, trainer)
         };
         let crew = spawn(scope, "trainyard-worker".into(), body).map_err(|error| node.fail(error));
         // Whether the run is deadlocked is for all processes to find out together.

@@ -8,12 +8,14 @@ mod schedule;
 mod simulator;
 
 use std::sync::{Arc, Weak};
+use std::task::Waker;
 use std::thread;
 
 pub(crate) use self::profile::Profile;
 use self::simulator::Simulator;
+use super::crew::Crew;
 use super::directory::mailboxes;
-use super::{Remains, crew, join, spawn};
+use super::{Remains, join, spawn};
 use crate::collective::Coordinator;
 use crate::error::Result;
 use crate::settings::Settings;
@@ -32,7 +34,10 @@ pub(crate) fn run_here(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result
     let sim =
         Arc::new_cyclic(|sim: &Weak<Simulator>| Simulator::new(settings, inlets, sim.clone()));
     sim.directory.start(coordinator);
-    let workers = crew::run(0, mailboxes, settings, sim.clone(), trainer, |crew| sim.drive(crew));
+    let transport = sim.directory.transport();
+    let mut crew = Crew::new(0, mailboxes, settings, &transport, trainer, Waker::noop().clone());
+    sim.drive(&mut crew);
+    let workers = crew.finish();
     let journal = std::mem::take(&mut *sim.journal.lock());
     let (tables, shards) = sim.directory.close();
     Ok(Remains { result: sim.ending.result(&workers), workers, tables, shards, journal })

@@ -13,10 +13,11 @@ use crate::settings::{Nanos, Settings, nanos};
 /// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
 type JobEnd = mpsc::Receiver<Option<String>>;
 
+/// Envelopes are boxed once, since an event is moved many times.
 pub(super) enum Event {
     /// A message starts to leave its sender's port.
-    Departure(Envelope, Flight),
-    Arrival(Envelope),
+    Departure(Box<Envelope>, Flight),
+    Arrival(Box<Envelope>),
     Conclusion(Vec<(usize, ToWorker)>),
     Worked {
         rank: usize,
@@ -100,7 +101,8 @@ impl Schedule {
     }
 
     pub fn post(&mut self, envelope: Envelope, route: Route) {
-        let (from, to, bytes) = match (route, &envelope) {
+        let envelope = Box::new(envelope);
+        let (from, to, bytes) = match (route, &*envelope) {
             (Route::Network { from, bytes }, Envelope::Worker(rank, _)) => {
                 (from, Port::Worker(*rank), bytes)
             }
@@ -113,7 +115,7 @@ impl Schedule {
         self.plan(start, Event::Departure(envelope, flight));
     }
 
-    pub fn depart(&mut self, envelope: Envelope, flight: Flight) {
+    pub fn depart(&mut self, envelope: Box<Envelope>, flight: Flight) {
         let arrival = self.ports.depart(flight, self.now, self.profile.as_mut());
         self.plan(arrival, Event::Arrival(envelope));
     }
@@ -127,17 +129,20 @@ impl Schedule {
         for (rank, reply) in replies {
             let late =
                 self.profile.as_mut().map_or(0, |profile| self.ports.lateness(rank, profile));
-            self.plan(end.saturating_add(late), Event::Arrival(Envelope::Worker(rank, reply)));
+            self.plan(
+                end.saturating_add(late),
+                Event::Arrival(Envelope::Worker(rank, reply).into()),
+            );
         }
     }
 
     /// A timer for this very instant fires only after all else that the instant holds.
     pub fn set_timer(&mut self, at: Nanos, envelope: Envelope) -> Timer {
-        self.later.add(at.max(self.now), Event::Arrival(envelope))
+        self.later.add(at.max(self.now), Event::Arrival(envelope.into()))
     }
 
     pub fn set_fuse(&mut self, at: Nanos, envelope: Envelope) -> Timer {
-        self.fuses.add(at, Event::Arrival(envelope))
+        self.fuses.add(at, Event::Arrival(envelope.into()))
     }
 
     pub fn cancel(&mut self, timer: Timer) {

@@ -1,8 +1,7 @@
 //! The simulator's transport, and the loop that alternates between events and workers.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak, mpsc};
-use std::task::{Wake, Waker};
 
 use parking_lot::Mutex;
 
@@ -29,14 +28,6 @@ pub(super) struct Simulator {
     schedule: Mutex<Schedule>,
 }
 
-struct Woken(AtomicBool);
-
-impl Wake for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Release);
-    }
-}
-
 impl Simulator {
     pub fn new(
         settings: &Arc<Settings>,
@@ -54,16 +45,12 @@ impl Simulator {
     }
 
     /// Time moves only when no event is due and no worker is awake.
-    pub fn drive(&self, crew: &mut dyn Crew) {
-        let woken = Arc::new(Woken(AtomicBool::new(true)));
-        let waker = Waker::from(woken.clone());
+    pub fn drive(&self, crew: &mut Crew<'_>) {
         let next_due = || self.schedule.lock().next_due();
         while !self.ending.has_failed() {
             if let Some(event) = next_due() {
                 self.happen(event);
-            } else if woken.0.swap(false, Ordering::AcqRel) {
-                crew.poll(&waker);
-            } else if !self.advance() {
+            } else if !crew.poll() && !self.advance() {
                 break;
             }
         }
@@ -86,7 +73,7 @@ impl Simulator {
 
     fn happen(&self, event: Event) {
         match event {
-            Event::Arrival(envelope) => self.directory.deliver(envelope, self),
+            Event::Arrival(envelope) => self.directory.deliver(*envelope, self),
             Event::Departure(envelope, flight) => self.schedule.lock().depart(envelope, flight),
             Event::Conclusion(replies) => {
                 for (rank, reply) in replies {

@@ -10,10 +10,11 @@ use tracing::Dispatch as Subscriber;
 use super::pulse::{Busy, Pulse};
 use super::signal::Signal;
 use crate::engine::agenda::Agenda;
+use crate::engine::compute;
+use crate::engine::crew::Crew;
 use crate::engine::directory::{Directory, Dispatch};
 use crate::engine::ending::{Cause, Ending};
 use crate::engine::server::Server;
-use crate::engine::{compute, crew};
 use crate::error::Error;
 use crate::kernels::parallel::POOL;
 use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Transport};
@@ -29,7 +30,6 @@ pub(in crate::engine) struct Host {
     pub directory: Directory,
     pub ending: Ending,
     settings: Arc<Settings>,
-    transport: Weak<dyn Transport>,
     start: Instant,
     pulse: Arc<Pulse>,
     signals: Vec<Arc<Signal>>,
@@ -47,9 +47,8 @@ impl Host {
         let pulse = Arc::default();
         Host {
             ending: Ending::new(workers.len()),
-            directory: Directory::new(first_rank, workers, transport.clone()),
+            directory: Directory::new(first_rank, workers, transport),
             settings: settings.clone(),
-            transport,
             start: Instant::now(),
             signals: (0..threads).map(|_| Arc::new(Signal::new(&pulse))).collect(),
             pulse,
@@ -57,23 +56,22 @@ impl Host {
         }
     }
 
-    /// The body of worker thread number `index`.
+    /// The body of worker thread number `index`, whose workers have the ranks from `first_rank` on.
     pub fn run_crew(
         &self,
         index: usize,
         first_rank: usize,
         mailboxes: Vec<Mailbox>,
-        transport: Arc<dyn Transport>,
         trainer: Trainer<'_>,
     ) -> Vec<Summary> {
-        let signal = &self.signals[index];
+        let (signal, transport) = (&self.signals[index], self.directory.transport());
         let waker = Waker::from(signal.clone());
-        crew::run(first_rank, mailboxes, &self.settings, transport, trainer, |crew| {
-            while !self.ending.is_over() {
-                crew.poll(&waker);
-                signal.wait(|| crew.depends_on_others());
-            }
-        })
+        let mut crew = Crew::new(first_rank, mailboxes, &self.settings, &transport, trainer, waker);
+        while !self.ending.is_over() {
+            crew.poll();
+            signal.wait(|| crew.depends_on_others());
+        }
+        crew.finish()
     }
 
     /// Fires timers until the run is over, and calls `on_still` when nothing can go on.
@@ -182,13 +180,13 @@ impl Transport for Host {
     }
 
     fn work(&self, rank: usize, token: Token, _: Nanos, job: Option<Job>) {
-        let worked = move |panic| Envelope::Worker(rank, ToWorker::Worked { token, panic });
-        let Some(job) = job else { return self.post(worked(None), Route::Direct) };
-        let (transport, busy) = (self.transport.clone(), self.pulse.hold());
+        let worked = move |panic| ToWorker::Worked { token, panic };
+        let Some(job) = job else { return self.tell(rank, worked(None)) };
+        let (transport, busy) = (Arc::downgrade(&self.directory.transport()), self.pulse.hold());
         compute::spawn(move || {
             let panic = job();
             if let Some(transport) = transport.upgrade() {
-                transport.post(worked(panic), Route::Direct);
+                transport.tell(rank, worked(panic));
             }
             drop(busy);
         });

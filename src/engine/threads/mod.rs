@@ -34,7 +34,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<Rema
             let ranks = share(settings.workers, threads, index);
             let own = mailboxes.by_ref().take(ranks.len()).collect();
             let host = &host;
-            let body = move || host.run_crew(index, ranks.start, own, host.clone(), trainer);
+            let body = move || host.run_crew(index, ranks.start, own, trainer);
             spawn(scope, format!("trainyard-{index}"), body).map_err(|error| host.fail(error)).ok()
         };
         let crews: Vec<_> = (0..threads).map_while(start).collect();

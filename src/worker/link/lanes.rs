@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::Wire;
 use crate::payload::Data;
 use crate::protocol::{CallId, Envelope, Reply};
+use crate::worker::call_map::CallMap;
 
 const WINDOW_ITEMS: usize = 1024;
 const WINDOW_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Lanes {
-    lanes: Vec<Lane>,
-    writes: FxHashMap<CallId, Write>,
-    reads: FxHashMap<CallId, Read>,
+    lanes: SmallVec<[Lane; 1]>,
+    writes: CallMap<Write>,
+    reads: CallMap<Read>,
     /// The writes, sent or held back, that have not reached all their targets.
     unarrived: BTreeSet<CallId>,
 }
@@ -128,18 +128,18 @@ impl Lanes {
     }
 
     pub fn on_answer(&mut self, call: CallId, part: usize, data: Option<Data>, wire: &mut Wire) {
-        let read = self.reads.get_mut(&call).expect("only reads are answered");
+        let read = self.reads.get(call).expect("only reads are answered");
         read.parts[part] = data;
         read.missing -= 1;
         if read.missing == 0 {
             wire.count_received(read.bytes);
             wire.end(call, Reply::Parts(read.parts.drain(..).flatten().collect()));
-            self.reads.remove(&call);
+            self.reads.remove(call);
         }
     }
 
     pub fn on_receipt(&mut self, call: CallId, arrived: bool, applied: bool, wire: &mut Wire) {
-        let write = self.writes.get_mut(&call).expect("only writes get receipts");
+        let write = self.writes.get(call).expect("only writes get receipts");
         write.unarrived -= usize::from(arrived);
         write.unapplied -= usize::from(applied);
         if arrived && write.unarrived == 0 {
@@ -152,7 +152,7 @@ impl Lanes {
             if let Some(size) = write.size {
                 self.lanes[write.lane].free(size, wire);
             }
-            self.writes.remove(&call);
+            self.writes.remove(call);
         }
     }
 

@@ -10,8 +10,9 @@ use crate::protocol::{CallId, Detail, Join, MeetingId, Part, Signature, ToCoordi
 
 #[derive(Default)]
 pub(in crate::worker) struct Meetings {
-    /// The collectives made in each world.
-    joined: FxHashMap<WorldId, u64>,
+    /// The collectives made among all workers, and in each split world.
+    in_whole: u64,
+    in_split: FxHashMap<WorldId, u64>,
     splits: u32,
     /// A fence that waits, and the collectives made after it.
     held: VecDeque<Join>,
@@ -20,11 +21,19 @@ pub(in crate::worker) struct Meetings {
 impl Meetings {
     /// The collectives that the worker has made in all.
     pub fn joined(&self) -> u64 {
-        self.joined.values().sum()
+        self.in_whole + self.in_split.values().sum::<u64>()
     }
 
-    pub(super) fn next(&self, world: WorldId) -> MeetingId {
-        MeetingId { world, number: self.joined.get(&world).copied().unwrap_or(0) }
+    fn joined_in(&mut self, world: WorldId) -> &mut u64 {
+        if world == WorldId::WHOLE {
+            &mut self.in_whole
+        } else {
+            self.in_split.entry(world).or_default()
+        }
+    }
+
+    pub(super) fn next(&mut self, world: WorldId) -> MeetingId {
+        MeetingId { world, number: *self.joined_in(world) }
     }
 
     pub(super) fn next_split(&mut self) -> u32 {
@@ -42,9 +51,8 @@ impl Meetings {
         lanes: &Lanes,
         wire: &mut Wire,
     ) -> u64 {
-        let joined = self.joined.entry(signature.world).or_default();
-        let meeting = MeetingId { world: signature.world, number: *joined };
-        *joined += 1;
+        let meeting = self.next(signature.world);
+        *self.joined_in(signature.world) += 1;
         match signature.detail {
             // Neither a buffer that a broadcast is to fill nor a table's starting value is traffic.
             Detail::Root(root) if root != attendance.rank => {}
@@ -61,7 +69,7 @@ impl Meetings {
             work,
         };
         if self.held.is_empty() && may_leave(&join, lanes) {
-            wire.tell_coordinator(ToCoordinator::Join(join));
+            wire.transport.tell_coordinator(ToCoordinator::Join(join));
         } else {
             self.held.push_back(join);
         }
@@ -70,7 +78,7 @@ impl Meetings {
 
     pub(super) fn release(&mut self, lanes: &Lanes, wire: &Wire) {
         while let Some(join) = self.held.pop_front_if(|join| may_leave(join, lanes)) {
-            wire.tell_coordinator(ToCoordinator::Join(join));
+            wire.transport.tell_coordinator(ToCoordinator::Join(join));
         }
     }
 }

@@ -7,11 +7,10 @@ mod meetings;
 mod request;
 mod tables;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 use self::inbox::Inbox;
 pub(super) use self::inbox::Receive;
@@ -31,7 +30,7 @@ pub(super) struct Link {
     pub wire: Wire,
     pub tables: Tables,
     pub meetings: Meetings,
-    pub inbox: Inbox,
+    pub inbox: Box<Inbox>,
     lanes: Lanes,
     /// The lane to each worker that this one has sent to.
     receivers: FxHashMap<usize, usize>,
@@ -43,7 +42,7 @@ pub(super) struct Wire {
     scale: Scale,
     pub transport: Arc<dyn Transport>,
     /// Calls that have ended, in the order in which they did.
-    pub ended: VecDeque<(CallId, Reply)>,
+    pub ended: SmallVec<[(CallId, Reply); 1]>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
 }
@@ -57,12 +56,8 @@ impl Wire {
         self.transport.post(envelope, Route::Network { from: Port::Worker(self.rank), bytes });
     }
 
-    fn tell_coordinator(&self, message: ToCoordinator) {
-        self.transport.post(Envelope::Coordinator(message), Route::Direct);
-    }
-
     pub fn end(&mut self, call: CallId, reply: Reply) {
-        self.ended.push_back((call, reply));
+        self.ended.push((call, reply));
     }
 
     fn count_sent(&mut self, bytes: u64) {
@@ -80,7 +75,7 @@ impl Link {
             rank,
             scale,
             transport,
-            ended: VecDeque::new(),
+            ended: SmallVec::new(),
             bytes_sent: 0,
             bytes_received: 0,
         };
@@ -138,7 +133,7 @@ impl Link {
     pub fn on_letter(&mut self, sender: Caller, letter: Letter) {
         self.deliver(letter);
         let receipt = ToWorker::Receipt { call: sender.call, arrived: true, applied: true };
-        self.wire.transport.post(Envelope::Worker(sender.rank, receipt), Route::Direct);
+        self.wire.transport.tell(sender.rank, receipt);
     }
 
     fn deliver(&mut self, letter: Letter) {
@@ -166,7 +161,9 @@ impl Link {
             clocks: self.tables.snapshot(),
             letters: Some(self.inbox.letters().cloned().collect()),
         };
-        self.wire.tell_coordinator(ToCoordinator::OfWorker(self.wire.rank, Box::new(snapshot)));
+        self.wire
+            .transport
+            .tell_coordinator(ToCoordinator::OfWorker(self.wire.rank, Box::new(snapshot)));
     }
 
     pub fn restore(&mut self, snapshot: WorkerSnapshot, answer_to: MeetingId) {
@@ -175,7 +172,7 @@ impl Link {
             self.inbox.discard_free();
             letters.into_iter().for_each(|letter| self.deliver(letter));
         }
-        self.wire.tell_coordinator(ToCoordinator::Ready(answer_to));
+        self.wire.transport.tell_coordinator(ToCoordinator::Ready(answer_to));
     }
 
     /// A collective has ended.

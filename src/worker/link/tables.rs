@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::lanes::{Envelopes, Lanes};
 use super::{Ask, Change, Parts, TableRequest, Wire};
@@ -16,7 +17,7 @@ use crate::settings::{Consistency, TableSpec};
 
 #[derive(Default)]
 pub(in crate::worker) struct Tables {
-    tables: Vec<Opened>,
+    tables: SmallVec<[Opened; 1]>,
     by_name: FxHashMap<(WorldId, Arc<str>), usize>,
     /// By the call that is opening a table: the table, and later calls that wait for it too.
     opening: FxHashMap<CallId, (usize, Vec<CallId>)>,

@@ -111,10 +111,12 @@ impl State {
         if let Some(entry) = self.log.as_mut().and_then(|log| log.entry(id)) {
             entry.note = slot.note;
         }
-        if let Some(deadline) = deadline.filter(|_| self.link.wire.ended.is_empty()) {
+        self.collect_replies(is_being_made.then_some(id));
+        if let Some(deadline) = deadline
+            && self.slots.get(id).is_some_and(|slot| slot.reply.is_none())
+        {
             self.set_alarm(id, deadline);
         }
-        self.collect_replies(is_being_made.then_some(id));
     }
 
     /// The call that was last entered has left, or has been refused.
@@ -170,7 +172,7 @@ impl State {
 
     pub(super) fn on_worked(&mut self, Token { call, life }: Token, panic: Option<String>) {
         self.account(false);
-        let Some(site) = (life == self.life).then(|| self.costs.remove(&call)).flatten() else {
+        let Some(site) = (life == self.life).then(|| self.costs.remove(call)).flatten() else {
             return;
         };
         self.note(call, Timeline::close);
@@ -185,7 +187,7 @@ impl State {
 
     /// Logs the link's replies and moves them to their slots. That of the call being `made` needs no waking.
     pub(super) fn collect_replies(&mut self, made: Option<CallId>) {
-        while let Some((id, reply)) = self.link.wire.ended.pop_front() {
+        for (id, reply) in std::mem::take(&mut self.link.wire.ended) {
             if let Some(entry) = self.log.as_mut().and_then(|log| log.entry(id)) {
                 entry.reply = Some(reply.clone());
             }

@@ -12,8 +12,6 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
 pub(super) use self::calls::Wait;
 use self::crashes::CrashPlan;
 use self::life::Phase;
@@ -22,12 +20,11 @@ use self::log::Log;
 use self::recovery::Recovery;
 use self::slots::Slots;
 use self::watch::Spin;
+use super::call_map::CallMap;
 use super::link::{Link, Request};
 use crate::error::Error;
 use crate::observe::{Meter, Point, Recorder, Timeline};
-use crate::protocol::{
-    CallId, Envelope, NO_CALL, Route, Signature, Site, ToWorker, Transport, Verb, WorldId,
-};
+use crate::protocol::{CallId, NO_CALL, Signature, Site, ToWorker, Transport, Verb, WorldId};
 use crate::settings::{Nanos, Settings, TableSpec};
 
 pub(super) struct State {
@@ -36,7 +33,7 @@ pub(super) struct State {
     slots: Slots,
     next_id: CallId,
     /// Each `spend` and `compute` that has not ended, awaited or not.
-    costs: FxHashMap<CallId, Site>,
+    costs: CallMap<Site>,
     last_call: Option<(Verb, Site)>,
     /// What a dropped call has lost. It fails the run at the next call or the return.
     loss: Option<Error>,
@@ -52,7 +49,7 @@ pub(super) struct State {
     crashes: CrashPlan,
     recovery: Recovery,
     /// The checkpoint that is under way.
-    checkpoint: Option<Signature>,
+    checkpoint: Option<Box<Signature>>,
     /// Kept only in a run that has crashes.
     log: Option<Box<Log>>,
     was_replaying: bool,
@@ -72,7 +69,7 @@ impl State {
             link: Link::new(rank, settings.scale, transport),
             slots: Slots::default(),
             next_id: NO_CALL,
-            costs: FxHashMap::default(),
+            costs: CallMap::default(),
             last_call: None,
             loss: None,
             phase: Phase::Down,
@@ -153,7 +150,7 @@ impl State {
     /// Holds the trainer back until the messages now on their way have been handled.
     pub fn yield_turn(&mut self) {
         if !std::mem::replace(&mut self.is_yielding, true) {
-            self.transport().post(Envelope::Worker(self.rank(), ToWorker::Resume), Route::Direct);
+            self.transport().tell(self.rank(), ToWorker::Resume);
         }
     }
 

@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::observe::{SpanKind, Timeline};
 use crate::protocol::{Envelope, NO_CALL, Reply, Saved, Signature, Timer, ToWorker, Verb};
 use crate::settings::Nanos;
+use crate::worker::call_map::CallMap;
 
 /// Restarts without a new checkpoint, after which the run would probably never end.
 const MOST_RESTARTS: u32 = 1000;
@@ -60,7 +61,7 @@ impl State {
                 if let Some(other) = self.slots.oldest_call() {
                     return Err(diagnosis::checkpoint_overlaps(call, &other));
                 }
-                self.checkpoint = Some(call.clone());
+                self.checkpoint = Some(Box::new(call.clone()));
                 return Ok(());
             }
             Verb::Open => {}
@@ -135,7 +136,11 @@ impl State {
         self.phase = Phase::Down;
         self.life += 1;
         let transport = &self.link.wire.transport;
-        self.slots.clear().chain(self.recovery.fuse).for_each(|timer| transport.cancel(timer));
+        self.slots
+            .clear()
+            .into_iter()
+            .chain(self.recovery.fuse)
+            .for_each(|timer| transport.cancel(timer));
         transport.halt(rank);
         let restart = Envelope::Worker(rank, ToWorker::Restart);
         transport.set_timer(now.saturating_add(self.settings.restart_delay), restart);
@@ -143,7 +148,7 @@ impl State {
             timeline.close_all(now);
             timeline.open(worker, now, SpanKind::Down, "down".to_owned(), String::new());
         });
-        self.costs.clear();
+        self.costs = CallMap::default();
         self.held_receives.clear();
         self.link.inbox.cancel_all();
         (self.loss, self.last_call, self.checkpoint) = (None, None, None);

@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 use std::task::Waker;
 
-use rustc_hash::FxHashMap;
-
 use crate::diagnosis::Note;
 use crate::protocol::{CallId, Reply, Signature, Site, Timer};
+use crate::worker::call_map::CallMap;
 
 pub(super) struct Slot {
     pub signature: Signature,
@@ -21,7 +20,7 @@ pub(super) struct Slot {
 
 #[derive(Default)]
 pub(super) struct Slots {
-    slots: FxHashMap<CallId, Slot>,
+    slots: CallMap<Slot>,
     /// Replies that have come and are not released yet, oldest first.
     arrivals: VecDeque<CallId>,
     calls: usize,
@@ -33,15 +32,15 @@ impl Slots {
         let note = Note::None;
         let slot =
             Slot { signature, note, timer: None, reply: None, is_released: false, waker: None };
-        self.slots.entry(id).insert_entry(slot).into_mut()
+        self.slots.insert(id, slot)
     }
 
     pub fn get(&mut self, id: CallId) -> Option<&mut Slot> {
-        self.slots.get_mut(&id)
+        self.slots.get(id)
     }
 
     pub fn close(&mut self, id: CallId) -> Option<Slot> {
-        let slot = self.slots.remove(&id)?;
+        let slot = self.slots.remove(id)?;
         self.calls -= usize::from(slot.signature.verb.is_call());
         Some(slot)
     }
@@ -54,7 +53,7 @@ impl Slots {
     /// Releases the oldest reply, if there is one, and wakes whoever awaits it.
     pub fn release_next(&mut self) -> Option<CallId> {
         let id = self.arrivals.pop_front()?;
-        if let Some(slot) = self.slots.get_mut(&id) {
+        if let Some(slot) = self.slots.get(id) {
             slot.is_released = true;
             slot.waker.take().into_iter().for_each(Waker::wake);
         }
@@ -64,7 +63,7 @@ impl Slots {
     /// Queues every reply that is there, in the order of the calls.
     pub fn release_all(&mut self) {
         let mut answered: Vec<_> =
-            self.slots.iter().filter(|(_, slot)| slot.reply.is_some()).map(|(&id, _)| id).collect();
+            self.slots.iter().filter(|(_, slot)| slot.reply.is_some()).map(|(id, _)| id).collect();
         answered.sort_unstable();
         self.arrivals.extend(answered);
     }
@@ -75,30 +74,30 @@ impl Slots {
     }
 
     /// Closes all slots, and returns their timers.
-    pub fn clear(&mut self) -> impl Iterator<Item = Timer> + use<> {
-        std::mem::take(self).slots.into_values().filter_map(|slot| slot.timer)
+    pub fn clear(&mut self) -> Vec<Timer> {
+        std::mem::take(self).slots.iter().filter_map(|(_, slot)| slot.timer).collect()
     }
 
     pub fn unanswered(&self) -> impl Iterator<Item = CallId> {
-        self.slots.iter().filter(|(_, slot)| slot.reply.is_none()).map(|(&id, _)| id)
+        self.slots.iter().filter(|(_, slot)| slot.reply.is_none()).map(|(id, _)| id)
     }
 
     /// Where each unfinished call or delay was started, in no particular order.
     pub fn sites(&self) -> impl Iterator<Item = Site> {
-        self.slots.values().map(|slot| slot.signature.site.clone())
+        self.slots.iter().map(|(_, slot)| slot.signature.site.clone())
     }
 
     /// The calls and delays that the trainer awaits, oldest first.
     pub fn awaited_ids(&self) -> Vec<CallId> {
         let awaited = self.slots.iter().filter(|(_, slot)| slot.waker.is_some());
-        let mut ids: Vec<_> = awaited.map(|(&id, _)| id).collect();
+        let mut ids: Vec<_> = awaited.map(|(id, _)| id).collect();
         ids.sort_unstable();
         ids
     }
 
     pub fn oldest_call(&self) -> Option<Signature> {
         let calls = self.slots.iter().filter(|(_, slot)| slot.signature.verb.is_call());
-        calls.min_by_key(|(id, _)| **id).map(|(_, slot)| slot.signature.clone())
+        calls.min_by_key(|(id, _)| *id).map(|(_, slot)| slot.signature.clone())
     }
 
     pub fn has_unfinished_call(&self) -> bool {
@@ -106,7 +105,7 @@ impl Slots {
     }
 
     pub fn awaits_a_call(&self) -> bool {
-        self.slots.values().any(|slot| slot.waker.is_some() && slot.signature.verb.is_call())
+        self.slots.iter().any(|(_, slot)| slot.waker.is_some() && slot.signature.verb.is_call())
     }
 
     /// The calls and delays that the trainer awaits, oldest first.
