@@ -1,12 +1,15 @@
-//! What crosses between C and Rust: checked pointers and sizes one way, and no error or panic the other.
+//! What crosses between C and Rust: checked pointers and sizes come in, and no panic goes out.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{ptr, slice};
 
 use super::Result;
+
+/// A C function of one pointer, or null.
+pub type Callback = Option<unsafe extern "C" fn(*mut c_void)>;
 
 /// Runs the body of the exported `function`, and ends the process if it fails.
 pub fn guard<T>(function: &str, body: impl FnOnce() -> Result<T>) -> T {
@@ -19,7 +22,8 @@ pub fn guard<T>(function: &str, body: impl FnOnce() -> Result<T>) -> T {
 
 /// Prints the cause and exits with status 1. Of several threads that fail at once, one is heard.
 ///
-/// Exit handlers are skipped: they would wait for other workers, and destroy what other threads use.
+/// Exit handlers are skipped: they would wait for other workers, and destroy what other threads
+/// use.
 fn fail(cause: impl Display) -> ! {
     let mut stderr = io::stderr().lock();
     let _ = stderr.write_all(format!("trainyard: {cause}\n").as_bytes());
@@ -43,7 +47,8 @@ pub struct Region<T> {
 
 impl<T: Copy> Region<T> {
     /// # Safety
-    /// While the region lives, `start` must be null or valid for the reads and writes made through it.
+    /// While the region lives, `start` must be null or valid for the reads and writes made through
+    /// it.
     pub unsafe fn new(name: &str, start: *const T, len: usize) -> Result<Self> {
         if len == 0 {
             return Ok(Region { start: ptr::dangling_mut(), len });

@@ -3,11 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::thread;
 
-use super::boundary::guard;
+use super::boundary::{Callback, guard};
 use super::session::Seat;
 use super::world::World;
-
-pub type Callback = Option<unsafe extern "C" fn(*mut c_void)>;
 
 /// What C code expects of a main thread; Rust's default is a quarter of it.
 const STACK_BYTES: usize = 8 << 20;

@@ -1,10 +1,11 @@
 //! The C interfaces of Multiverso and Rabit, as `include/trainyard.h` declares them.
 //!
 //! C calls block and a trainer is async, so a [`world`] runs a trainer that does whatever its C
-//! caller's [`session`] asks of it. [`boundary`] checks what comes from C and turns errors into an exit.
+//! caller's [`session`] asks of it. [`boundary`] checks what comes from C and turns errors into an
+//! exit.
 //!
-//! Every exported function that takes a pointer has the same contract: the pointer is null, or valid
-//! for the size that comes with it.
+//! Every exported function that takes a pointer has the same contract: the pointer is null, or
+//! valid for the size that comes with it.
 
 mod arguments;
 mod boundary;

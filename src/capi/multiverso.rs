@@ -8,26 +8,13 @@ use ndarray::Array2;
 
 use super::arguments::Arguments;
 use super::boundary::{Region, guard, unsigned};
+use super::session::{Kind, Opened};
 use super::{Result, session};
 
 /// A number that is looked up and never dereferenced, so that a stale or foreign one is an error.
 type TableHandler = *mut c_void;
 
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
-
-#[derive(Clone, Copy)]
-pub struct Opened {
-    /// Among the trainer's tables.
-    index: usize,
-    shape: (usize, usize),
-    kind: Kind,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Array,
-    Matrix,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
@@ -102,7 +89,8 @@ macro_rules! accessors {
     );)*) => { $(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
-            $table: TableHandler, $data: *mut f32, $size: c_int $(, $ids: *mut c_int, $count: c_int)?
+            $table: TableHandler, $data: *mut f32, $size: c_int
+            $(, $ids: *mut c_int, $count: c_int)?
         ) {
             guard(stringify!($name), || {
                 let table = find($table, Kind::$kind)?;

@@ -6,8 +6,7 @@ use std::io::{self, Write};
 use serde_bytes::{ByteBuf, Bytes};
 
 use super::arguments::Arguments;
-use super::boundary::{Region, guard, text, unsigned};
-use super::launch::Callback;
+use super::boundary::{Callback, Region, guard, text, unsigned};
 use super::{Result, session};
 use crate::{Number, Op};
 

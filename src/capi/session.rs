@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 
 use super::Result;
 use super::boundary::guard;
-use super::multiverso::Opened;
 use super::world::{Line, Served, World};
 use crate::{Consistency, Updater};
 
@@ -45,11 +44,22 @@ pub struct Session {
     line: Option<Line>,
 }
 
-impl Session {
-    fn has_joined(&self) -> bool {
-        self.line.is_some()
-    }
+/// A table that the session has made.
+#[derive(Clone, Copy)]
+pub struct Opened {
+    /// Among the trainer's tables.
+    pub index: usize,
+    pub shape: (usize, usize),
+    pub kind: Kind,
+}
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Array,
+    Matrix,
+}
+
+impl Session {
     fn line(&mut self) -> Result<Line> {
         let line = match self.line.take() {
             Some(line) => line,
@@ -123,9 +133,9 @@ pub fn begin(init: &'static str, checkpoint_dir: Option<PathBuf>) -> Result {
         line: None,
     });
     if checkpoint_dir.is_some() && checkpoint_dir != session.checkpoint_dir {
-        if session.checkpoint_dir.is_some() || session.has_joined() {
-            let why = "trainyard_checkpoint_dir cannot change once it is set or the workers have met; \
-                       give it to the first Init";
+        if session.checkpoint_dir.is_some() || session.line.is_some() {
+            let why = "trainyard_checkpoint_dir cannot change once it is set or the workers have \
+                       met; give it to the first Init";
             return Err(why.into());
         }
         session.checkpoint_dir = checkpoint_dir;

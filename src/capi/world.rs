@@ -60,10 +60,7 @@ impl World {
         World::threads(1)
     }
 
-    fn new<E>(cluster: Cluster<E>, first_rank: usize, local_workers: usize) -> Arc<World>
-    where
-        E: Engine + Send + Sync + 'static,
-    {
+    fn new(cluster: Cluster<impl Engine>, first_rank: usize, local_workers: usize) -> Arc<World> {
         let size = cluster.world_size();
         let runner = Arc::new(move |dir: Option<PathBuf>, queues: Queues| {
             let cluster = dir.into_iter().fold(cluster.clone(), Cluster::checkpoint_dir);
@@ -102,7 +99,8 @@ impl World {
         Ok(state.lines[index].take().ok_or("this worker has returned")?)
     }
 
-    /// From now on the worker returns at once from every run, so that nobody waits for it unnoticed.
+    /// From now on the worker returns at once from every run, so that nobody waits for it
+    /// unnoticed.
     pub fn leave(&self, rank: usize) {
         let (mut state, index) = (self.state.lock(), rank - self.first_rank);
         state.has_left[index] = true;
@@ -140,7 +138,8 @@ impl Line {
         self,
         work: impl AsyncFnOnce(&mut Served) -> crate::Result<T> + Send + 'static,
     ) -> Result<T> {
-        // A channel would leave a handle of C's main thread behind, which valgrind takes for a leak.
+        // A channel would leave a handle of C's main thread behind, which valgrind takes for a
+        // leak.
         let slot = Arc::new((Mutex::new(None), Condvar::new()));
         let answer = slot.clone();
         let job: Job = Box::new(move |served| {
@@ -189,8 +188,8 @@ fn refuse_mpi_launcher() -> Result {
     let sign = by_mpi.into_iter().find(|name| env::var_os(name).is_some());
     match sign.or(env::var_os(by_srun).filter(|tasks| tasks != "1").map(|_| by_srun)) {
         Some(name) => Err(format!(
-            "an MPI launcher started this process ({name} is set), but the library was built without \
-             MPI, so each copy would train alone; build it with `--features capi,mpi`"
+            "an MPI launcher started this process ({name} is set), but the library was built \
+             without MPI, so each copy would train alone; build it with `--features capi,mpi`"
         )
         .into()),
         None => Ok(()),

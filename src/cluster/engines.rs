@@ -1,5 +1,6 @@
 //! The engines, as the types that a `Cluster` is generic over.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use crate::engine::{self, Remains};
@@ -7,8 +8,9 @@ use crate::error::Result;
 use crate::settings::Settings;
 use crate::worker::Trainer;
 
-/// Where a [`Cluster`](crate::Cluster)'s workers run. This trait is sealed.
-pub trait Engine: Launch {}
+/// Where a [`Cluster`](crate::Cluster)'s workers run: on [`Threads`], in the [`Sim`]ulator or under
+/// [`Mpi`]. This trait is sealed.
+pub trait Engine: Debug + Send + Sync + 'static + Launch {}
 
 /// How an [`Engine`] starts. It cannot be named outside the crate.
 pub trait Launch {
