@@ -12,11 +12,14 @@ use crate::worker::Call;
 use crate::worker::link::{Change, Parts, Request, TableRequest};
 
 /// Adds. Each, an empty one too, moves the worker's clock on the table by one.
-///
-/// All return `InvalidInput` for a delta of the wrong shape, a row that is out of range, or an add
-/// after [`finish`](Self::finish).
+/// The table's [`Updater`](crate::Updater) decides what an add does to the values, and its
+/// [`Consistency`](crate::Consistency) when.
 impl<E: Number> Table<E> {
     /// Adds `delta` to the whole table, and returns once that has taken effect.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `delta` does not have the table's shape, after [`finish`](Self::finish),
+    /// or for an unfit [rate](Self::with_learning_rate).
     #[track_caller]
     pub fn add(&self, delta: impl IntoMatrix<E>) -> Call<'static, ()> {
         self.start_add(Verb::Add, None, delta)
@@ -25,6 +28,10 @@ impl<E: Number> Table<E> {
     /// Adds row i of `delta` to row `rows[i]`, and returns once that has taken effect.
     ///
     /// Rows may come in any order. The deltas of a repeated row are summed first.
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add), where `delta` must have a row of the table's width for each of
+    /// `rows`. `InvalidInput` if a row is out of range.
     #[track_caller]
     pub fn add_rows(&self, rows: &[usize], delta: impl IntoMatrix<E>) -> Call<'static, ()> {
         self.start_add(Verb::AddRows, Some(rows), delta)
@@ -34,12 +41,18 @@ impl<E: Number> Table<E> {
     ///
     /// It waits only while over 1,024 of this worker's adds to the table, or 64 MiB, have yet to
     /// take effect. One larger add passes alone.
+    ///
+    /// # Errors
+    /// As for `add`.
     #[track_caller]
     pub fn add_async(&self, delta: impl IntoMatrix<E>) -> Call<'static, ()> {
         self.start_add(Verb::AddAsync, None, delta)
     }
 
     /// [`add_rows`](Self::add_rows) that returns as [`add_async`](Self::add_async) does.
+    ///
+    /// # Errors
+    /// As for `add_rows`.
     #[track_caller]
     pub fn add_rows_async(&self, rows: &[usize], delta: impl IntoMatrix<E>) -> Call<'static, ()> {
         self.start_add(Verb::AddRowsAsync, Some(rows), delta)
@@ -47,6 +60,10 @@ impl<E: Number> Table<E> {
 
     /// Adds `vector` to every row (`Axis(0)`) or every column (`Axis(1)`), as [`add`](Self::add)
     /// would the matrix that it stands for. Only the vector travels.
+    ///
+    /// # Errors
+    /// As for `add`. `InvalidInput` for another axis, or a vector that is not as long as those rows
+    /// or columns.
     #[track_caller]
     pub fn add_replicated(&self, vector: Array1<E>, along: Axis) -> Call<'static, ()> {
         let shape = if along == Axis(0) { (1, vector.len()) } else { (vector.len(), 1) };
@@ -62,8 +79,8 @@ impl<E: Number> Table<E> {
 
     /// The same table, with this rate in place of the updater's for adds through the new handle.
     ///
-    /// The adds of one `Bsp` round must all have the same rate. An add is `InvalidInput` if the
-    /// rate is negative or not finite, or the updater is `add`.
+    /// The adds of one `Bsp` round must all have the same rate, or the run ends with a `Mismatch`.
+    /// An add is `InvalidInput` if the rate is negative or not finite, or the updater is `add`.
     #[must_use]
     pub fn with_learning_rate(&self, learning_rate: f64) -> Self {
         Table { rate: Some(learning_rate), ..self.clone() }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Table, check_shape};
+use super::{Table, check_room, check_shape};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
@@ -14,6 +14,18 @@ use crate::worker::link::Request;
 use crate::worker::{Call, Worker};
 
 /// The settings of a table that is about to be opened, from [`Worker::table`].
+///
+/// ```
+/// use trainyard::{Cluster, Consistency, Updater, ndarray::array};
+///
+/// let run = Cluster::simulated(2).run(async |w| {
+///     let table = w.table("weights", (2, 1)).init(array![[5.0], [7.0]]).shards(2);
+///     let table = table.consistency(Consistency::Bsp).updater(Updater::sgd(0.5)).open().await?;
+///     table.add(array![[1.0], [2.0]]).await
+/// })?;
+/// assert_eq!(run.table::<f64>("weights")?, array![[4.0], [5.0]]);
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[must_use = "the table exists only once it is opened"]
 pub struct TableBuilder<E> {
     worker: Worker,
@@ -22,8 +34,8 @@ pub struct TableBuilder<E> {
     consistency: Option<Consistency>,
     shards: Option<usize>,
     updater: Option<Updater>,
-    init_shape: (usize, usize),
-    init: Option<Data>,
+    /// Only rank 0 keeps its value. A refusal waits for `open`.
+    init: Result<Option<Data>>,
     element: PhantomData<E>,
 }
 
@@ -37,18 +49,18 @@ impl Worker {
             consistency: None,
             shards: None,
             updater: None,
-            init_shape: shape,
-            init: None,
+            init: Ok(None),
             element: PhantomData,
         }
     }
 }
 
 impl<E: Number> TableBuilder<E> {
-    /// The starting value; rank 0's is the one that counts. Default: zeros.
+    /// The starting value, which is set and not added. Rank 0's is the one that counts.
+    /// Default: zeros.
     pub fn init(mut self, value: impl IntoMatrix<E>) -> Self {
-        self.init_shape = value.matrix_shape();
-        self.init = (self.worker.rank() == 0).then(|| value.into_data());
+        let checked = check_init(&value, self.shape);
+        self.init = checked.map(|()| (self.worker.rank() == 0).then(|| value.into_data()));
         self
     }
 
@@ -73,12 +85,12 @@ impl<E: Number> TableBuilder<E> {
     /// Opens the table: a collective, in which all workers must give the same settings.
     ///
     /// Opening a name again returns that table without a meeting. Its type, its shape and any
-    /// setting that is given again must be the same; `init` is ignored.
+    /// setting that is given again must be the same, or the run ends with a `Mismatch`. `init` is
+    /// then ignored.
     ///
     /// # Errors
     /// `InvalidInput` for no shards, an initial value of another shape or an unfit updater.
-    /// `Limit` for over 1,000,000
-    /// shards, or a size that overflows or that the allocator refuses.
+    /// `Limit` for over 1,000,000 shards, or a size that overflows or that the allocator refuses.
     #[track_caller]
     pub fn open(self) -> Call<'static, Table<E>> {
         let known = self.worker.state.borrow().table_named(self.worker.world.id(), &self.name);
@@ -89,6 +101,7 @@ impl<E: Number> TableBuilder<E> {
             return self.worker.refuse(signature, error);
         }
         let TableBuilder { worker, init, element, .. } = self;
+        let init = init.unwrap_or_default();
         let ticket = worker.start(signature, || {
             Request::Open(
                 worker.attendance(),
@@ -125,7 +138,7 @@ impl<E: Number> TableBuilder<E> {
 
     fn check(&self, spec: &TableSpec, known: Option<&TableSpec>) -> Result<()> {
         spec.check()?;
-        check_shape("the initial value", self.init_shape, self.shape, "the table's")?;
+        self.init.as_ref().map_err(Error::clone)?;
         match known.filter(|&known| known != spec) {
             None => Ok(()),
             Some(known) => Err(Error::new(
@@ -134,6 +147,13 @@ impl<E: Number> TableBuilder<E> {
             )),
         }
     }
+}
+
+fn check_init<E, M: IntoMatrix<E>>(value: &M, shape: (usize, usize)) -> Result<()> {
+    const WHAT: &str = "the initial value";
+    check_shape(WHAT, value.matrix_shape(), shape, "the table's")?;
+    // An array that owns its cells needs no room for a copy.
+    if std::mem::needs_drop::<M>() { Ok(()) } else { check_room::<E>(WHAT, shape) }
 }
 
 impl<E> fmt::Debug for TableBuilder<E> {

@@ -2,7 +2,7 @@
 
 use ndarray::{Array1, Axis};
 
-use super::{Table, split};
+use super::{Table, check_room, split};
 use crate::error::{Error, Result};
 use crate::kernels::{Aggregate, Partial, check_axis, check_indices};
 use crate::number::{Float, Number};
@@ -12,10 +12,26 @@ use crate::worker::Call;
 use crate::worker::call::Ticket;
 use crate::worker::link::{Ask, Request, TableRequest};
 
-/// Kernels. Each is a read, with the results and errors of its namesake in [`kernels`](crate::kernels).
-/// The last bits of a float aggregate depend on the number of shards.
+/// Kernels. Each is a read that runs its namesake in [`kernels`](crate::kernels) inside the shards,
+/// so that only the answer travels. The last bits of a float aggregate depend on the number of
+/// shards.
 impl<E: Number> Table<E> {
     /// Aggregates all cells.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, kernels::SumSquares, ndarray::array};
+    ///
+    /// Cluster::simulated(1).run(async |w| {
+    ///     let table = w.table("w", (2, 1)).init(array![[3.0f32], [4.0]]).shards(2).open().await?;
+    ///     assert_eq!(table.aggregate(SumSquares).await?.sqrt(), 5.0);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Overflow` if an integer total does not fit the output. `InvalidInput` if the table has no
+    /// cells and the [`Aggregate`] has no result for that.
     #[track_caller]
     pub fn aggregate<A: Aggregate<E>>(&self, how: A) -> Call<'static, A::Output> {
         let signature = self.kernel_signature(Verb::Aggregate, format!("{how:?}"));
@@ -23,6 +39,10 @@ impl<E: Number> Table<E> {
     }
 
     /// Aggregates each column (`Axis(0)`) or each row (`Axis(1)`).
+    ///
+    /// # Errors
+    /// As for [`aggregate`](Self::aggregate). `InvalidInput` for another axis, and `Limit` if the
+    /// result cannot be allocated.
     #[track_caller]
     pub fn aggregate_axis<A: Aggregate<E>>(
         &self,
@@ -31,7 +51,11 @@ impl<E: Number> Table<E> {
     ) -> Call<'static, Array1<A::Output>> {
         let signature =
             self.kernel_signature(Verb::AggregateAxis, format!("{how:?} along {axis:?}"));
-        if let Err(error) = check_axis(axis, &[self.spec.rows, self.spec.columns]) {
+        let (rows, columns) = self.shape();
+        let results = if axis == Axis(0) { (1, columns) } else { (rows, 1) };
+        let checked = check_axis(axis, &[rows, columns])
+            .and_then(|()| check_room::<A::Output>("the result", results));
+        if let Err(error) = checked {
             return self.worker.refuse(signature, error);
         }
         self.start_aggregate::<A>(signature, Some(axis)).then(move |reply| {
@@ -47,6 +71,10 @@ impl<E: Number> Table<E> {
     }
 
     /// One scalar from each row: that in column `columns[r]` of row r.
+    /// [`MASKED`](crate::kernels::MASKED) gives 0, and any other index past the width NaN.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless there is one index for each row.
     #[track_caller]
     pub fn select_per_row(&self, columns: &[u32]) -> Call<'static, Array1<E>>
     where

@@ -7,18 +7,19 @@ mod reads;
 mod split;
 
 use std::fmt;
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use builder::TableBuilder;
 
 use super::Worker;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::payload::Form;
 use crate::protocol::{Detail, Signature, Verb};
 use crate::settings::TableSpec;
 
-/// One worker's handle on a matrix that all workers share. Cheap to clone.
+/// One worker's handle on a matrix that all workers share, from [`Worker::table`]. Cheap to clone.
 ///
 /// A worker's requests to a table arrive in the order in which it made them, so it always reads
 /// its own adds. What it sees of others' adds depends on the [`Consistency`](crate::Consistency).
@@ -46,7 +47,7 @@ pub struct Table<E> {
 }
 
 impl<E> Table<E> {
-    /// Rows and columns.
+    /// The numbers of rows and of columns.
     pub fn shape(&self) -> (usize, usize) {
         self.spec.shape()
     }
@@ -81,6 +82,25 @@ fn check_shape(
     }
     let [found, expected] = [found, expected].map(<[usize; 2]>::from);
     Err(Error::invalid(format!("{what} has shape {found:?}; expected {expected:?}, {because}")))
+}
+
+/// A small argument can stand for more cells than memory holds: a broadcast view, or repeated row
+/// ids. Allocating those would abort the process, so the allocator is asked first.
+fn check_room<T>(what: &str, (rows, columns): (usize, usize)) -> Result<()> {
+    const SURELY_FITS: usize = 1 << 30;
+    let bytes = rows.saturating_mul(columns).saturating_mul(size_of::<T>());
+    let is_granted = || {
+        let mut room = Vec::<u8>::new();
+        let granted = room.try_reserve_exact(bytes);
+        // An allocation that is never used could be optimised away.
+        black_box(&room);
+        granted.is_ok()
+    };
+    if bytes <= SURELY_FITS || is_granted() {
+        return Ok(());
+    }
+    let why = format!("{what}, of shape [{rows}, {columns}], cannot be allocated");
+    Err(Error::new(ErrorKind::Limit, why))
 }
 
 impl<E> fmt::Debug for Table<E> {

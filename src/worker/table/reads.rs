@@ -3,7 +3,7 @@
 use ndarray::{ArcArray2, Array2};
 
 use super::split::{self, Groups};
-use super::{Table, check_shape};
+use super::{Table, check_room, check_shape};
 use crate::kernels::memory;
 use crate::number::Number;
 use crate::payload::{Data, Lend};
@@ -54,12 +54,13 @@ impl<E: Number> Table<E> {
     /// The given rows, which may repeat and come in any order, as an array in standard layout.
     ///
     /// # Errors
-    /// `InvalidInput` if a row is out of range.
+    /// `InvalidInput` if a row is out of range. `Limit` if the result cannot be allocated.
     #[track_caller]
     pub fn get_rows(&self, rows: &[usize]) -> Call<'static, Array2<E>> {
         let shape = (rows.len(), self.spec.columns);
         let signature = self.signature(Verb::GetRows, Some(shape));
-        if let Err(error) = self.check_rows(rows) {
+        let checked = self.check_rows(rows).and_then(|()| check_room::<E>("the result", shape));
+        if let Err(error) = checked {
             return self.worker.refuse(signature, error);
         }
         let groups = Groups::new(&self.spec, rows);

@@ -80,7 +80,6 @@ impl Groups {
             return Groups::One(shard);
         }
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-
         rows.iter()
             .enumerate()
             .for_each(|(position, &row)| groups.entry(shard_of(row)).or_default().push(position));
