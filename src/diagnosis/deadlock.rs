@@ -120,7 +120,8 @@ fn cure(statuses: &[&Status]) -> Option<String> {
         return behind(statuses, world, table, needed);
     }
     if waits().any(|(call, _)| call.verb.receives()) {
-        let cure = "Every receive needs a send to its rank with the same tag, made before the sender waits itself.";
+        let cure = "Every receive needs a send to its rank with the same tag, made before the \
+                    sender waits itself.";
         return Some(
             unreceived(statuses).map_or(cure.to_owned(), |found| format!("{cure} Here {found}.")),
         );

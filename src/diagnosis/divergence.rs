@@ -1,7 +1,5 @@
 //! The wording of workers that should hold the same bits, and do not.
 
-use ndarray::Dimension;
-
 use super::ranks::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
@@ -11,8 +9,8 @@ use crate::protocol::Signature;
 pub(crate) fn element(form: &Form, index: usize) -> String {
     match form {
         Form::Cells(_, shape) if shape.len() > 1 => {
-            let place = ndarray::indices(&shape[..]).into_iter().nth(index);
-            format!("element {:?}", place.unwrap_or_default().slice())
+            let along = |axis| index / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+            format!("element {:?}", Vec::from_iter((0..shape.len()).map(along)))
         }
         _ => format!("element {index}"),
     }
@@ -29,8 +27,8 @@ pub(crate) fn buffers_differ(
         listing.add(rank, ["has", "have"], "other values".to_owned(), value)
     });
     let message = format!(
-        "{call}: workers differ, first at {}{}\nLook for a starting value that was not broadcast, or an update \
-         that only some ranks make.",
+        "{call}: workers differ, first at {}{}\n\
+         Look for a starting value that was not broadcast, or an update that only some ranks make.",
         element(&call.form, index),
         listing.render()
     );
@@ -50,8 +48,9 @@ pub(crate) fn globals_differ(call: &Signature, states: &[&[u8]]) -> Error {
         listing.add(rank, ["has", "have"], "other states".to_owned(), text);
     }
     let message = format!(
-        "{call}: the global state differs between workers{}\nWhat is a worker's own belongs in `local`. A HashMap \
-         serialises in a random order: use a BTreeMap.",
+        "{call}: the global state differs between workers{}\n\
+         What is a worker's own belongs in `local`. A HashMap serialises in a random order: \
+         use a BTreeMap.",
         listing.render()
     );
     Error::new(ErrorKind::Diverged, message)

@@ -41,11 +41,6 @@ pub(crate) fn rates_differ(table: &str, round: u64, adds: &[Add]) -> Error {
     }
     let cure =
         "The adds of a Bsp round are one step: work out the rate from the step number alone.";
-    let lines = listing.render();
-    Error::new(
-        ErrorKind::Mismatch,
-        format!(
-            "workers disagree on the learning rate in round {round} of table {table:?}{lines}\n{cure}"
-        ),
-    )
+    let what = format!("workers disagree on the learning rate in round {round} of table {table:?}");
+    Error::new(ErrorKind::Mismatch, format!("{what}{}\n{cure}", listing.render()))
 }

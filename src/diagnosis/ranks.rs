@@ -8,7 +8,7 @@ const MOST_ALIKE: usize = 4;
 const MOST_LINES: usize = 14;
 
 /// `rank 3`, `ranks 0-2, 5` or `ranks 0, 2, 4, 6 and 46 more`, of ranks in rising order.
-pub(crate) fn ranks(ranks: &[usize]) -> String {
+pub(super) fn ranks(ranks: &[usize]) -> String {
     let ranges: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).take(MOST_RANGES).collect();
     let spelled = ranges.iter().map(|range| match range {
         [first, .., last] => format!("{first}-{last}"),
@@ -23,7 +23,7 @@ pub(crate) fn ranks(ranks: &[usize]) -> String {
 }
 
 /// A verb for one rank and for several.
-pub(super) type Agreeing = [&'static str; 2];
+type Agreeing = [&'static str; 2];
 
 /// Lines of the form `ranks 1-7  wait in ...`. Add ranks in rising order.
 #[derive(Default)]
@@ -63,7 +63,8 @@ impl Listing {
         let mut rows = Vec::new();
         for Family { verb, name, mut lines, others } in self.families {
             if !others.is_empty() {
-                lines.push((others, format!("{name}, and differ in the details")));
+                let differ = if others.len() == 1 { "differs" } else { "differ" };
+                lines.push((others, format!("{name}, and {differ} in the details")));
             }
             let row = |(who, text): (Vec<usize>, String)| {
                 (ranks(&who), format!("{} {text}", verb[usize::from(who.len() > 1)]))

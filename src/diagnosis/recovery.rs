@@ -1,11 +1,11 @@
-//! The wording of a trainer that cannot be recovered as it is shaped, or of a test that missed its fault.
+//! The wording of a trainer that cannot be recovered, or of a test that missed its fault.
 
 use crate::error::{Error, ErrorKind};
 use crate::protocol::Signature;
 use crate::settings::Crash;
 
-const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a loop \
-                     whose rounds end in checkpoint.";
+const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a \
+                     loop whose rounds end in checkpoint.";
 
 /// What a restarted trainer does that its earlier life did not.
 #[derive(Clone, Copy)]
@@ -25,26 +25,33 @@ pub(crate) fn replay(how: Strayed<'_>, (was_made, expected): (bool, &Signature))
         Strayed::Returned => "returns".to_owned(),
     };
     mismatch(format!(
-        "the restarted trainer does not repeat its calls\n  before the crash  it {before}\n  after the restart it {now}\n\
-         {SHAPE}\nEverything that decides which calls come next must be in the checkpoint or follow from `version`."
+        "the restarted trainer does not repeat its calls\n  \
+         before the crash  it {before}\n  \
+         after the restart it {now}\n\
+         {SHAPE}\n\
+         Everything that decides which calls come next must be in the checkpoint or follow from \
+         `version`."
     ))
 }
 
 pub(crate) fn checkpoint_before_load(checkpoint: &Signature) -> Error {
     mismatch(format!(
-        "{checkpoint} comes before the first load_checkpoint, so a restart could not use it\n{SHAPE}"
+        "{checkpoint} comes before the first load_checkpoint, so a restart could not use it\n\
+         {SHAPE}"
     ))
 }
 
 pub(crate) fn checkpoint_overlaps(checkpoint: &Signature, other: &Signature) -> Error {
     mismatch(format!(
-        "{checkpoint} overlaps {other}\nA checkpoint must be the worker's only unfinished call: await the others first."
+        "{checkpoint} overlaps {other}\n\
+         A checkpoint must be the worker's only unfinished call: await the others first."
     ))
 }
 
 pub(crate) fn load_overlaps(call: &Signature) -> Error {
     mismatch(format!(
-        "{call} overlaps load_checkpoint, which replaces tables and messages with those on disk\nAwait load_checkpoint first."
+        "{call} overlaps load_checkpoint, which replaces tables and messages with those on disk\n\
+         Await load_checkpoint first."
     ))
 }
 

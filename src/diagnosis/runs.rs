@@ -15,9 +15,11 @@ pub(crate) fn after_crash(crash: &Crash, error: Error) -> Error {
     let rank = crash.rank;
     error.reworded(|cause| {
         format!(
-            "the trainer passes without a crash, but not when rank {rank} crashes and restarts:\n{cause}\n\
-             Since it takes a crash, look first for state that outlasts a round and is not in the checkpoint (an \
-             optimiser's, a counter, a random generator), and for calls between a checkpoint and the end of its round.\n\
+            "the trainer passes without a crash, but not when rank {rank} crashes and restarts:\n\
+             {cause}\n\
+             Since it takes a crash, look first for state that outlasts a round and is not in the \
+             checkpoint (an optimiser's, a counter, a random generator), and for calls between a \
+             checkpoint and the end of its round.\n\
              To run it again with this crash, add .crash({crash:?}) to the cluster."
         )
     })
@@ -77,8 +79,9 @@ pub(crate) fn compare_journals(first: &[Step], second: &[Step]) -> Result<()> {
         [a, b] => format!("in order\n  in one run   {}\n  in the other {}", tell(a), tell(b)),
     };
     let message = format!(
-        "two runs with the same seed differ, first {difference}\nThe usual causes are an unseeded random generator, \
-         the order of a HashMap or a HashSet, and the wall clock."
+        "two runs with the same seed differ, first {difference}\n\
+         The usual causes are an unseeded random generator, the order of a HashMap or a HashSet, \
+         and the wall clock."
     );
     Err(Error::new(ErrorKind::Diverged, message))
 }
