@@ -208,7 +208,7 @@ impl<'a> Shard<'a> {
     }
 }
 
-/// Where a column's bins start: at each value if there are few, or else at equal shares of the rows.
+/// Where a column's bins start: at each value if there are few, or else at equal shares of rows.
 fn quantiles(samples: &[Array2<f32>], column: usize) -> Vec<f32> {
     let values = samples.iter().flat_map(|sample| sample.column(column)).copied();
     let mut sorted: Vec<_> = values.filter(|value| !value.is_nan()).collect();

@@ -78,7 +78,7 @@ fn squared_distances(points: ArrayView2<f64>, centres: &Array2<f64>) -> Array2<f
     (distances + norms(points).insert_axis(Axis(1))).mapv_into(|distance| distance.max(0.0))
 }
 
-/// k-means++: draws each centre with a chance in proportion to its squared distance from the others.
+/// k-means++: draws each centre with a chance in proportion to its squared distance from others.
 async fn first_centres(
     w: &Worker,
     mine: ArrayView2<'_, f64>,

@@ -119,7 +119,7 @@ impl Block {
         Block { rows, positions }
     }
 
-    /// Steps of logistic regression: a neighbour should score the word high and the random ones low.
+    /// Steps of logistic regression: a neighbour should score the word high and random ones low.
     fn train<const DIM: usize>(&self, rows: &mut [[f32; DIM]], rate: f32) {
         for (at, Position { targets, reach, .. }) in self.positions.iter().enumerate() {
             let window = at.saturating_sub(*reach)..self.positions.len().min(at + reach + 1);

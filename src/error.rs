@@ -29,7 +29,7 @@ struct Details {
 pub enum ErrorKind {
     /// An argument or a setting makes no sense. A call that returns this has changed nothing.
     InvalidInput,
-    /// Too many workers or shards, or a table that cannot be allocated.
+    /// Too many workers or shards, or a table, a result or a thread that the system refuses.
     Limit,
     /// An exact integer total does not fit its output type.
     Overflow,
@@ -47,7 +47,7 @@ pub enum ErrorKind {
     TimeLimit,
     /// A checkpoint cannot be written, read or resumed.
     Checkpoint,
-    /// The operating system refused something.
+    /// A trace cannot be written, or the trainer returned a [`std::io::Error`].
     Io,
     /// The trainer's own error, from [`Error::other`].
     Other,

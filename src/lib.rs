@@ -16,12 +16,17 @@
 //! ```
 //!
 //! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
-//! - [`Cluster::explore`], [`Cluster::crash_everywhere`] and [`Cluster::check_determinism`] look for bugs.
+//! - [`Cluster::explore`], [`Cluster::crash_everywhere`] and [`Cluster::check_determinism`] look
+//!   for bugs.
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - `report` draws runs as an HTML page, with the Cargo feature of that name.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
+//!
+//! The default feature `cli` builds the `trainyard` program, which a library user turns off with
+//! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, and `capi` the C functions.
+//! The package's `docs/` folder has a tutorial and a reference page for each topic.
 
 #[cfg(feature = "capi")]
 mod capi;
@@ -57,6 +62,8 @@ pub use worker::{Call, Delay, Table, TableBuilder, Worker};
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/simulator.md")]
+    struct Simulator;
     #[doc = include_str!("../docs/tables.md")]
     struct Tables;
     #[doc = include_str!("../docs/tutorial.md")]

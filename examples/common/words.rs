@@ -60,8 +60,8 @@ impl<'a> Embedding<'a> {
         others.iter().take(count).map(|&other| self.corpus.words[other].as_str()).collect()
     }
 
-    /// Right answers and answerable questions in each section of a file in word2vec's format: a line
-    /// `: section`, then lines such as `boy girl king queen`.
+    /// Right answers and answerable questions in each section of a file in word2vec's format: a
+    /// line `: section`, then lines such as `boy girl king queen`.
     pub fn analogies<'q>(&self, questions: &'q str) -> Result<BTreeMap<&'q str, (u32, u32)>> {
         let (mut scores, mut section) = (BTreeMap::new(), "analogies");
         for (number, line) in (1..).zip(questions.lines()) {

@@ -13,11 +13,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::engines::{Engine, Mpi, Sim, Threads};
-
 pub use self::run::Run;
 pub use self::search::Explored;
 use self::trial::Trial;
-
 use crate::error::Result;
 use crate::settings::{Crash, Settings};
 use crate::worker::Worker;
@@ -25,6 +23,20 @@ use crate::worker::Worker;
 /// The settings of a run on the engine `E`. Cheap to clone.
 ///
 /// Settings that make no sense are an error from [`run`](Self::run), never a panic.
+///
+/// ```
+/// use std::time::Duration;
+/// use trainyard::{Cluster, Network};
+///
+/// let cluster = Cluster::simulated(8).network(Network::ideal()).straggler(5, 3.0);
+/// let run = cluster.run(async |w| {
+///     w.spend(Duration::from_secs(10)).await;
+///     w.barrier().await
+/// })?;
+/// assert_eq!(run.elapsed(), Duration::from_secs(30));
+/// assert_eq!(run.workers()[0].waiting, Duration::from_secs(20));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 #[must_use = "a cluster does nothing until it is run"]
 pub struct Cluster<E> {
@@ -51,16 +63,17 @@ impl<E: Engine> Cluster<E> {
         self
     }
 
-    /// Plans a crash. The worker's trainer is dropped, started again from the top and replayed, while
-    /// the others keep their state. Call this once for each crash.
+    /// Plans a crash. The worker's trainer is dropped, started again from the top and replayed,
+    /// while the others keep their state. Call this once for each crash.
     ///
-    /// A planned crash that never fires fails the run, so that a test cannot pass by missing its fault.
+    /// A planned crash that never fires fails the run, so that a test cannot pass by missing its
+    /// fault. Under MPI, any planned crash is `InvalidInput`.
     pub fn crash(self, crash: Crash) -> Self {
         self.with(|settings| settings.plan(crash))
     }
 
-    /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and resumes
-    /// from the newest one there. One run at a time may use it.
+    /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and
+    /// resumes from the newest one there. One run at a time may use it.
     pub fn checkpoint_dir(self, dir: impl Into<PathBuf>) -> Self {
         self.with(|settings| settings.checkpoint_dir = Some(dir.into()))
     }
@@ -70,12 +83,14 @@ impl<E: Engine> Cluster<E> {
         self.with(|settings| settings.timeline = on)
     }
 
-    /// Writes the timeline and the series as a trace that Perfetto opens, whether the run succeeds or fails.
+    /// Writes the timeline and the series as a trace that Perfetto opens, whether the run succeeds
+    /// or fails. A path that cannot be written is an `Io` error before any trainer starts.
     pub fn trace_to(self, file: impl Into<PathBuf>) -> Self {
         self.with(|settings| settings.trace = Some(file.into()))
     }
 
-    /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a reduction.
+    /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a
+    /// reduction.
     pub fn check_finite(self, on: bool) -> Self {
         self.with(|settings| settings.checks_finite = on)
     }
@@ -89,7 +104,8 @@ impl<E: Engine> Cluster<E> {
     ///
     /// # Errors
     /// The first thing that went wrong: a bad setting, a trainer's error or panic, a mismatch or a
-    /// deadlock. The other workers are cancelled at their next `await`.
+    /// deadlock; [`ErrorKind`](crate::ErrorKind) lists them all. The other workers are cancelled at
+    /// their next `await`.
     pub fn run<T, F>(&self, trainer: F) -> Result<Run<T>>
     where
         F: AsyncFn(Worker) -> Result<T> + Sync,

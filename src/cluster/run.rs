@@ -12,6 +12,16 @@ use crate::settings::TableSpec;
 use crate::worker::Summary;
 
 /// The results of a run in which every worker returned a `T`.
+///
+/// ```
+/// let run = trainyard::Cluster::threads(2).run(async |w| {
+///     w.record("loss", 0, 0.5);
+///     Ok(10 * w.rank())
+/// })?;
+/// assert_eq!(run.outputs(), [0, 10]);
+/// assert_eq!(run.series("loss")?.len(), 2);
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct Run<T> {
     outputs: Vec<T>,
@@ -56,7 +66,8 @@ impl<T> Run<T> {
         self.outputs
     }
 
-    /// What `rank` returned, or `None` if that rank is not in this process.
+    /// What `rank` returned, or `None` if that rank is not in this process. So
+    /// `if let Some(model) = run.output(0)` suits every engine.
     pub fn output(&self, rank: usize) -> Option<&T> {
         self.outputs.get(rank.checked_sub(self.process.unwrap_or(0))?)
     }

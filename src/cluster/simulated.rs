@@ -19,12 +19,14 @@ impl Cluster<Sim> {
         self.with(|settings| settings.seed = seed)
     }
 
-    /// Default: [`Network::ethernet_10g`].
+    /// The latency and bandwidth between the workers and the servers. Default:
+    /// [`Network::ethernet_10g`].
     pub fn network(self, network: Network) -> Self {
         self.with(|settings| settings.network = network)
     }
 
-    /// Default: [`AllreduceAlgorithm::Best`].
+    /// Decides how long an allreduce takes, never its result. Default:
+    /// [`AllreduceAlgorithm::Best`].
     pub fn allreduce_algorithm(self, algorithm: AllreduceAlgorithm) -> Self {
         self.with(|settings| settings.algorithm = algorithm)
     }
@@ -34,12 +36,14 @@ impl Cluster<Sim> {
         self.with(|settings| settings.noise = Some(noise))
     }
 
-    /// Multiplies every cost that `rank` declares by `slowdown`. The last one given for a rank counts.
+    /// Multiplies every cost that `rank` declares by `slowdown`. The last one given for a rank
+    /// counts.
     pub fn straggler(self, rank: usize, slowdown: f64) -> Self {
         self.with(|settings| settings.stragglers.push((rank, slowdown)))
     }
 
-    /// Payloads of over 64 bytes count as this many times their size, so that a small model stands for a large one.
+    /// Payloads of over 64 bytes count as this many times their size, so that a small model stands
+    /// for a large one.
     pub fn payload_scale(self, factor: f64) -> Self {
         self.with(|settings| settings.scale = Scale(factor))
     }
@@ -49,7 +53,8 @@ impl Cluster<Sim> {
         self.with(|settings| settings.time_limit = Some(nanos(simulated)))
     }
 
-    /// Crashes workers at random, with this mean time between crashes in the whole job.
+    /// Crashes workers at random, with this mean time between crashes in the whole job. A short run
+    /// may have none.
     pub fn random_crashes(self, mean_time_between: Duration) -> Self {
         self.with(|settings| settings.time_between_crashes = Some(mean_time_between))
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::Nanos;
 
-/// One worker's totals over a run.
+/// One worker's totals over a run, from [`Run::workers`](crate::Run::workers).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WorkerStats {
@@ -14,7 +14,8 @@ pub struct WorkerStats {
     pub computing: Duration,
     /// Time with a call unfinished and nothing computing.
     pub waiting: Duration,
-    /// Payload handed to calls, whatever the algorithm that moved it.
+    /// Payload handed to calls, whatever the algorithm that moved it. Here and in `bytes_received`,
+    /// [`payload_scale`](crate::Cluster::payload_scale) applies.
     pub bytes_sent: u64,
     /// Payload got back from calls.
     pub bytes_received: u64,

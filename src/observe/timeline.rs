@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{CallId, Caller, Signature};
 use crate::settings::Nanos;
 
-/// One `spend`, `compute`, call or time down. Spans are never merged, and calls may overlap others.
+/// One `spend`, `compute`, call or time down, from [`Run::timeline`](crate::Run::timeline). Spans
+/// are never merged, and calls may overlap others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Span {

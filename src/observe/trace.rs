@@ -70,7 +70,8 @@ impl<W: Write> Trace<W> {
         for (name, points) in series {
             // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
             for point in points.iter().filter(|point| point.value.is_finite()) {
-                let counter = json!({"ph": "C", "name": name, "ts": micros(point.time), "args": {"value": point.value}});
+                let (time, value) = (micros(point.time), json!({"value": point.value}));
+                let counter = json!({"ph": "C", "name": name, "ts": time, "args": value});
                 self.event(point.rank + 1, counter)?;
             }
         }

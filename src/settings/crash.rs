@@ -5,7 +5,16 @@ use std::time::Duration;
 
 /// A planned crash of one worker, for [`Cluster::crash`](crate::Cluster::crash).
 ///
-/// It prints as the code that makes it.
+/// `Debug` prints it as the call that makes it. Its `rank` is one of the whole run.
+///
+/// ```
+/// use trainyard::{Cluster, Crash, Op};
+///
+/// let cluster = Cluster::simulated(3).crash(Crash::after_call(1, 0));
+/// let run = cluster.run(async |w| w.allreduce_owned(w.rank(), Op::Sum).await)?;
+/// assert_eq!((run.outputs(), run.workers()[1].restarts), (&[3, 3, 3][..], 1));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Crash {
     pub(crate) rank: usize,
@@ -27,7 +36,7 @@ impl Crash {
         Crash { rank, when: When::AtCall(call) }
     }
 
-    /// Just after that call has left.
+    /// Just after the worker's call number `call`, from 0, has left, in its first life.
     pub fn after_call(rank: usize, call: u64) -> Self {
         Crash { rank, when: When::AfterCall(call) }
     }
@@ -42,8 +51,9 @@ impl Crash {
         Crash { rank, when: When::AtTime(time) }
     }
 
-    /// Rabit's `mock=rank,version,seqno,ndeath`: on entering collective number `collective`, from 0,
-    /// after the load or checkpoint that gave `version`, when the worker has crashed `life` times.
+    /// Rabit's `mock=rank,version,seqno,ndeath`: on entering collective number `collective`, from
+    /// 0, after the load or checkpoint that gave `version`, when the worker has crashed `life`
+    /// times.
     ///
     /// `checkpoint` and replayed collectives count; those of the set-up do not.
     pub fn at_version(rank: usize, version: u64, collective: u64, life: u32) -> Self {

@@ -22,7 +22,7 @@ pub use updater::Updater;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most workers in a run, and the most shards in a table.
-pub(crate) const MAX_ACTORS: usize = 1_000_000;
+const MAX_ACTORS: usize = 1_000_000;
 
 /// A time since the run began, or a length of time.
 pub(crate) type Nanos = u64;
@@ -38,6 +38,7 @@ pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
+/// All that a `Cluster` was told. It is `pub` only because the sealed `Engine` takes it.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub(crate) workers: usize,
@@ -67,7 +68,7 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
-        check_count("workers", self.workers, MAX_ACTORS)?;
+        check_count("workers", self.workers)?;
         if self.threads == Some(0) {
             return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
         }
@@ -118,18 +119,18 @@ pub(crate) fn check_rank(rank: usize, workers: usize) -> Result<(), String> {
     Err(format!("there is no rank {rank}; the ranks are 0 to {}", workers - 1))
 }
 
-pub(crate) fn check_count(what: &str, count: usize, most: usize) -> Result<()> {
+fn check_count(what: &str, count: usize) -> Result<()> {
     if count == 0 {
         Err(Error::invalid(format!("0 {what} were asked for; there must be at least one")))
-    } else if count > most {
-        let message = format!("{count} {what} were asked for; the limit is {most}");
+    } else if count > MAX_ACTORS {
+        let message = format!("{count} {what} were asked for; the limit is {MAX_ACTORS}");
         Err(Error::new(ErrorKind::Limit, message))
     } else {
         Ok(())
     }
 }
 
-pub(crate) fn check_factor(what: &str, factor: f64) -> Result<()> {
+fn check_factor(what: &str, factor: f64) -> Result<()> {
     if factor.is_finite() && factor >= 0.0 {
         return Ok(());
     }

@@ -6,6 +6,19 @@ use super::check_factor;
 use crate::error::{Error, Result};
 
 /// The simulated network: every port has the same latency and bandwidth.
+///
+/// ```
+/// use std::time::Duration;
+/// use trainyard::{Cluster, Network};
+///
+/// let slow = Network::new(Duration::from_millis(10), 1e6);
+/// let run = Cluster::simulated(2).network(slow).run(async |w| match w.rank() {
+///     0 => w.send(1, 0, vec![0u8; 5000]).await,
+///     _ => w.recv::<Vec<u8>>(0, 0).await.map(drop),
+/// })?;
+/// assert_eq!(run.elapsed(), Duration::from_millis(10 + 5));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Network {
     pub(crate) latency: Duration,
@@ -72,7 +85,8 @@ pub enum AllreduceAlgorithm {
     Rabenseifner,
 }
 
-/// A distribution of factors with mean 1.
+/// A distribution of factors with mean 1, for [`Cluster::noise`](crate::Cluster::noise) and
+/// [`Network::jitter`].
 #[derive(Clone, Debug)]
 pub struct Noise(pub(crate) Distribution);
 

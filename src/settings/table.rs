@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_ACTORS, Rule, Updater, check_count, share};
+use super::{Rule, Updater, check_count, share};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Dtype;
 
@@ -44,7 +44,7 @@ pub(crate) struct TableSpec {
 
 impl TableSpec {
     pub fn check(&self) -> Result<()> {
-        check_count("shards", self.shards, MAX_ACTORS)?;
+        check_count("shards", self.shards)?;
         self.updater.check(self.dtype)?;
         let cells = self.rows.max(1).checked_mul(self.columns.max(1));
         let bytes = cells.and_then(|cells| cells.checked_mul(self.dtype.size()));

@@ -6,12 +6,15 @@ use super::check_factor;
 use crate::error::{Error, Result};
 use crate::number::Dtype;
 
-/// How a table turns an add into new values.
+/// How a table turns an add into new values, for
+/// [`TableBuilder::updater`](crate::TableBuilder::updater).
 ///
 /// All but [`add`](Self::add) take the add as a gradient g, follow `torch.optim` with its defaults,
 /// and need a table of floats. Their state is per element, and only the rows that an add names
-/// change. A half-precision table keeps the state and a master copy of the weights in `f32`, so that
-/// small steps add up.
+/// change. A half-precision table keeps the state and a master copy of the weights in `f32`, so
+/// that small steps add up.
+///
+/// A rate or a momentum that is negative or not finite is `InvalidInput` when the table is opened.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Updater {
     pub(crate) rule: Rule,

@@ -19,6 +19,20 @@ use crate::protocol::{CallId, Reply};
 /// A dropped call still takes effect, except that a dropped receive takes no message. Dropping one
 /// that borrows a buffer, or one that was refused, would lose something in silence, and so fails
 /// the run.
+///
+/// ```
+/// use std::time::Duration;
+/// use trainyard::{Cluster, Op};
+///
+/// let run = Cluster::simulated(4).run(async |w| {
+///     let pending = w.allreduce_owned(vec![1.0f32; 1000], Op::Sum);
+///     w.spend(Duration::from_millis(5)).await;
+///     pending.await
+/// })?;
+/// // The reduction was hidden behind the work.
+/// assert_eq!(run.elapsed(), Duration::from_millis(5));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
 #[must_use = "await the call to learn whether it was refused"]
 pub struct Call<'a, T> {
     ticket: Ticket,
@@ -28,6 +42,7 @@ pub struct Call<'a, T> {
 /// A `spend`, `compute` or `sleep` that has already started; await it for its end.
 ///
 /// A dropped `sleep` is cancelled. A dropped `spend` or `compute` still holds the processor.
+/// Like most futures, it panics if it is polled again after its end.
 #[must_use = "the trainer only waits for it if it is awaited"]
 pub struct Delay<T = ()> {
     ticket: Ticket,

@@ -33,8 +33,10 @@ impl Worker {
     /// A collective that saves the trainer's state and raises [`version`](Self::version) by one.
     ///
     /// `local` is this worker's own. `global` must serialise to the same bytes on every worker, so
-    /// use ordered maps; otherwise the run ends as `Diverged`. It must be the worker's only unfinished
-    /// call from its start to its end; otherwise the run ends with a `Mismatch`.
+    /// use ordered maps; otherwise the run ends as `Diverged`. It must be the worker's only
+    /// unfinished call from its start to its end; otherwise the run ends with a `Mismatch`. So it
+    /// does if the run has crashes or a checkpoint directory, and
+    /// [`load_checkpoint`](Self::load_checkpoint) has not come first.
     ///
     /// # Errors
     /// `InvalidInput` in a split world, or if the state does not serialise.
@@ -50,8 +52,10 @@ impl Worker {
 
     /// The global and local state of the newest checkpoint, or `None` if there is none.
     ///
-    /// The first call is a collective. State that does not deserialise as the types asked for ends
-    /// the run with a `Checkpoint` error.
+    /// The first call is a collective. With a [`checkpoint_dir`](crate::Cluster::checkpoint_dir),
+    /// it also restores the stored tables and messages. A directory that cannot be resumed, or
+    /// state that does not deserialise as the types asked for, ends the run with a `Checkpoint`
+    /// error.
     ///
     /// # Errors
     /// `InvalidInput` in a split world, or while the first call is unfinished.

@@ -78,8 +78,9 @@ impl Worker {
         }
     }
 
-    /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a crash
-    /// already has the result, `prepare` is skipped.
+    /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a
+    /// crash already has the result, `prepare` is skipped. So it should only fill the buffer, and
+    /// make no calls. It may resize a `Vec`, but must keep an array's shape.
     ///
     /// # Errors
     /// As for `allreduce`.
@@ -105,14 +106,15 @@ impl Worker {
             )
         });
         ticket.then_fill(move |reply| {
-        let result = reply.into_data();
-        if !B::RESIZES && result.len() != extent.iter().product::<usize>() {
-            let why = "prepare changed the array's shape, so a replay cannot skip it; give it that shape first";
-            return Err(Error::new(ErrorKind::Mismatch, why));
-        }
-        buffer.take_back(result, &extent);
-        Ok(())
-    })
+            let result = reply.into_data();
+            if !B::RESIZES && result.len() != extent.iter().product::<usize>() {
+                let why = "prepare changed the array's shape, so a replay cannot skip it; \
+                           give it that shape first";
+                return Err(Error::new(ErrorKind::Mismatch, why));
+            }
+            buffer.take_back(result, &extent);
+            Ok(())
+        })
     }
 
     /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
@@ -127,6 +129,16 @@ impl Worker {
     /// Replaces every worker's `buffer` with that of `root`.
     ///
     /// A `Vec` takes the root's length. Any other buffer must have the root's shape.
+    ///
+    /// ```
+    /// trainyard::Cluster::simulated(3).run(async |w| {
+    ///     let mut order = if w.rank() == 0 { vec![2u32, 0, 1] } else { Vec::new() };
+    ///     w.broadcast(&mut order, 0).await?;
+    ///     assert_eq!(order, [2, 0, 1]);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if there is no rank `root`.

@@ -9,9 +9,18 @@ use crate::number::{Number, Op};
 use crate::payload::{Data, Form, Packet, Payload, Shape};
 use crate::protocol::{Detail, Part, Reply, Verb};
 
-/// More collectives.
+/// Collectives that return something new: parts, shares and worlds.
 impl Worker {
     /// Every worker's `part`, in rank order. Parts may differ in length.
+    ///
+    /// ```
+    /// trainyard::Cluster::simulated(3).run(async |w| {
+    ///     let parts = w.allgather(vec![7u8; w.rank()]).await?;
+    ///     assert_eq!(*parts, [vec![], vec![7], vec![7, 7]]);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if a [`Value`](crate::Value) does not serialise.
@@ -29,8 +38,8 @@ impl Worker {
         }
     }
 
-    /// Reduces the workers' vectors as [`allreduce`](Self::allreduce) does, and returns this worker's
-    /// [`share`](Self::share) of the result.
+    /// Reduces the workers' vectors as [`allreduce`](Self::allreduce) does, and returns this
+    /// worker's [`share`](Self::share) of the result.
     ///
     /// # Errors
     /// As for `allreduce`.
@@ -45,7 +54,8 @@ impl Worker {
             .then(|reply| Ok(reply.into_data().into_vec()))
     }
 
-    /// Sends `parts[r]` to rank r, and returns what each rank sent to this one. Parts may differ in length.
+    /// Sends `parts[r]` to rank r, and returns what each rank sent to this one. Parts may differ in
+    /// length.
     ///
     /// # Errors
     /// `InvalidInput` unless there is a part for each worker, and each serialises.
@@ -76,6 +86,17 @@ impl Worker {
     /// The workers that gave the same `color`, in their present order, as a world of their own.
     ///
     /// Its collectives, messages and tables are separate from all others. It has no checkpoints.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Op};
+    ///
+    /// let run = Cluster::simulated(4).run(async |w| {
+    ///     let pair = w.split(w.rank() / 2).await?;
+    ///     pair.allreduce_owned(w.rank(), Op::Sum).await
+    /// })?;
+    /// assert_eq!(run.outputs(), [1, 1, 5, 5]);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn split(&self, color: usize) -> Call<'static, Worker> {
         let (signature, parent) =

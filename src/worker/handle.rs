@@ -72,7 +72,8 @@ impl Worker {
         Duration::from_nanos(self.state.borrow().now())
     }
 
-    /// Logs `message` as a `tracing` event of level `INFO`, with the rank and the time.
+    /// Logs `message` as a `tracing` event of level `INFO`, with the rank and the time. Nothing
+    /// shows unless the program has set a `tracing` subscriber.
     pub fn print(&self, message: impl fmt::Display) {
         let (rank, time) = (self.state.borrow().rank(), self.now());
         if self.life == self.state.borrow().life() {
@@ -80,7 +81,8 @@ impl Worker {
         }
     }
 
-    /// Adds a point to a series, for [`Run::series`](crate::Run::series).
+    /// Adds a point to a series, for [`Run::series`](crate::Run::series). After a crash, a step
+    /// that an earlier life recorded in this series is not recorded again.
     pub fn record(&self, series: &str, step: u64, value: impl Into<f64>) {
         let value = value.into();
         self.state.borrow_mut().record(self.life, series, step, value);
@@ -96,6 +98,19 @@ impl Worker {
     ///
     /// `work` cannot borrow: share data through an `Arc`, or do the work inline and `spend`.
     /// A panic in it ends the run, and a replay after a crash runs it again.
+    /// All runs share the pool, which has a thread per core, so `work` must not wait for another
+    /// `compute`.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let run = trainyard::Cluster::simulated(2).run(async |w| {
+    ///     let rows = w.share(10);
+    ///     Ok(w.compute(Duration::from_secs(60), move || rows.sum::<usize>()).await)
+    /// })?;
+    /// assert_eq!((run.outputs(), run.elapsed().as_secs()), (&[10, 35][..], 60));
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     #[track_caller]
     pub fn compute<R: Send + 'static>(
         &self,
@@ -105,7 +120,8 @@ impl Worker {
         let result = Arc::new(Mutex::new(None));
         let place = Arc::clone(&result);
         let job = move || {
-            // If the trainer has dropped the `Delay`, the result is dropped here, and may panic too.
+            // If the trainer has dropped the `Delay`, the result is dropped here, and may panic
+            // too.
             let work = move || drop(place.lock().replace(work()));
             catch_unwind(AssertUnwindSafe(work))
                 .err()
@@ -148,7 +164,8 @@ impl Worker {
         Attendance { rank: self.rank, size: self.world.size() }
     }
 
-    /// Starts a call. `request` runs only if the call is really sent, and may run the trainer's code.
+    /// Starts a call. `request` runs only if the call is really sent, and may run the trainer's
+    /// code.
     pub(super) fn start(&self, signature: Signature, request: impl FnOnce() -> Request) -> Ticket {
         let (id, is_sent) = self.state.borrow_mut().enter(self.life, signature);
         let ticket = Ticket::new(&self.state, self.life, id);

@@ -10,13 +10,22 @@ use crate::payload::Payload;
 use crate::protocol::{Detail, Letter, Reply, Signature, Verb};
 use crate::settings::{check_rank, nanos};
 
-/// Messages. Those with one sender, receiver and tag keep their order. Receiving one as another type
-/// than it was sent ends the run with a [`Mismatch`](ErrorKind::Mismatch), and those never received
-/// are a warning when the run ends.
+/// Messages. Those with one sender, receiver and tag keep their order. Receiving one as another
+/// type than it was sent ends the run with a [`Mismatch`](ErrorKind::Mismatch), and those never
+/// received are a warning when the run ends.
 impl Worker {
     /// Sends `data`, also to this worker itself, and returns once it is on its way.
     ///
     /// It waits only while over 1,024 messages to that worker, or 64 MiB, have yet to arrive.
+    ///
+    /// ```
+    /// let run = trainyard::Cluster::simulated(3).run(async |w| {
+    ///     w.send((w.rank() + 1) % 3, 0, w.rank()).await?;
+    ///     w.recv::<usize>((w.rank() + 2) % 3, 0).await
+    /// })?;
+    /// assert_eq!(run.outputs(), [2, 0, 1]);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if there is no rank `to`, or a [`Value`](crate::Value) does not serialise.
@@ -56,7 +65,7 @@ impl Worker {
     }
 
     /// [`recv_any`](Self::recv_any), or `None` if no message is there once [`now`](Self::now) has
-    /// reached `deadline`.
+    /// reached `deadline`, which is thus a time since the run began.
     #[track_caller]
     pub fn recv_any_until<P: Payload>(
         &self,

@@ -11,13 +11,30 @@ use crate::settings::{Crash, Settings};
 use crate::worker::Worker;
 
 impl Cluster<Sim> {
-    /// Crashes each worker before each of its calls, just after it, and before its return, one crash
-    /// a run, on all cores. Every run must end with the outputs and tables of the run without a crash,
-    /// so this is for trainers whose result does not depend on timing.
+    /// Crashes each worker before each of its calls, just after it, and before its return, one
+    /// crash a run, on all cores. Every run must end with the outputs and tables of the run without
+    /// a crash, so this is for trainers whose result does not depend on timing.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, ErrorKind};
+    ///
+    /// let forgetful = async |w: trainyard::Worker| {
+    ///     w.load_checkpoint::<(), ()>().await?;
+    ///     let mut steps = 0; // This belongs in the checkpoint.
+    ///     for _ in w.version()..3 {
+    ///         steps += 1;
+    ///         w.checkpoint(&(), &()).await?;
+    ///     }
+    ///     Ok(steps)
+    /// };
+    /// let found = Cluster::simulated(2).crash_everywhere(forgetful);
+    /// assert_eq!(found.unwrap_err().kind(), ErrorKind::Diverged);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
     ///
     /// # Errors
-    /// The first failure, or `Diverged` for the first difference, with the [`Crash`] that repeats it.
-    /// `InvalidInput` with `checkpoint_dir`.
+    /// The first failure, or `Diverged` for the first difference, with the [`Crash`] that repeats
+    /// it. `InvalidInput` with `checkpoint_dir`.
     pub fn crash_everywhere<T, F>(&self, trainer: F) -> Result<Explored>
     where
         F: AsyncFn(Worker) -> Result<T> + Sync,

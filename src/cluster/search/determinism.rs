@@ -8,11 +8,13 @@ use crate::settings::Settings;
 use crate::worker::Worker;
 
 impl Cluster<Sim> {
-    /// Runs one seed twice, and compares the calls, costs and sleeps of the two runs.
+    /// Runs one seed twice, and compares the calls, costs and sleeps of the two runs. That finds an
+    /// unseeded generator, a dependence on `HashMap` order, and use of the wall clock. What the
+    /// trainers return is not compared.
     ///
     /// # Errors
-    /// `Diverged`, naming the first call at which the runs differ, in order or in data. The error of a
-    /// run that fails. `InvalidInput` with `checkpoint_dir`.
+    /// `Diverged`, naming the first call at which the runs differ, in order or in data. The error
+    /// of a run that fails. `InvalidInput` with `checkpoint_dir`.
     pub fn check_determinism<T, F>(&self, trainer: F) -> Result<()>
     where
         F: AsyncFn(Worker) -> Result<T> + Sync,

@@ -18,7 +18,8 @@ impl Cluster<Sim> {
     ///
     /// The seeds go up from the cluster's own. Each draws its own late messages, slow workers and
     /// pauses, so that rare orders come up. With `TRAINYARD_SEED` set in the environment, that seed
-    /// alone is run. With [`trace_to`](Self::trace_to), the failing run is traced, or else the first.
+    /// alone is run. With [`trace_to`](Self::trace_to), the failing run is traced, or else the
+    /// first.
     ///
     /// ```
     /// use trainyard::{Cluster, ndarray::array};
@@ -38,7 +39,8 @@ impl Cluster<Sim> {
     ///
     /// # Errors
     /// The failure of the lowest seed, with what that schedule did and the line that repeats it.
-    /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if a planned crash fires in no run.
+    /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if a planned crash fires in no
+    /// run.
     pub fn explore<T, F>(
         &self,
         schedules: u64,

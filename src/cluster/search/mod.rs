@@ -42,8 +42,8 @@ impl Cluster<Sim> {
         Ok(Settings { trace: None, ..Settings::clone(&self.settings) })
     }
 
-    /// Runs `trainer` with each of so many `variants` of the settings, on all cores, and has `judge`
-    /// look at each run. `explain` words the first failure.
+    /// Runs `trainer` with each of so many `variants` of the settings, on all cores, and has
+    /// `judge` look at each run. `explain` words the first failure.
     fn search<T: Send>(
         &self,
         (count, variant): (u64, impl Fn(u64) -> Settings + Sync),

@@ -1,7 +1,7 @@
 //! The network model: a full-duplex port for every worker and server, and nothing between them.
 //!
 //! The schedule asks it three questions, which any other model would answer as well: when a message
-//! starts to leave, when it arrives, and when a collective ends.
+//! starts to leave, when it arrives, and when each member hears that a collective has ended.
 
 use rustc_hash::FxHashMap;
 
@@ -19,7 +19,8 @@ pub(super) struct Ports {
     workers: usize,
     /// The workers' ports, then those of the servers that have been used.
     ports: Vec<FreeAt>,
-    /// Where latencies vary, the last arrival between each two ports, which no later one may precede.
+    /// Where latencies vary, the last arrival between each two ports, which no later one may
+    /// precede.
     arrivals: FxHashMap<(Port, Port), Nanos>,
 }
 

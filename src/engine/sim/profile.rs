@@ -93,3 +93,19 @@ impl Profile {
         if lines.is_empty() { vec!["nobody was late or slow".to_owned()] } else { lines }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_the_workers_are_late_and_each_order_of_magnitude_is_as_likely() {
+        let profile = Profile::draw(&Settings { workers: 12_000, ..Settings::default() });
+        let mut decades = [0usize; 6];
+        for habits in profile.workers.iter().filter(|habits| habits.delay != 1.0) {
+            decades[habits.delay.log10() as usize] += 1;
+        }
+        // Four standard deviations.
+        assert!(decades.iter().all(|count| count.abs_diff(1000) < 122), "{decades:?}");
+    }
+}

@@ -66,7 +66,8 @@ aggregates! {
     Sum => E::Total;
     /// The sum of the squares, with the precision of [`Sum`].
     SumSquares => E::Total;
-    /// The product: exact for integers, and in `f64` for floats, where only the result can overflow.
+    /// The product: exact for integers, and in `f64` for floats, where only the result can
+    /// overflow.
     Product => E::Total;
     /// The [`Sum`] over the number of cells. It never overflows for integers.
     Mean => f64;
@@ -99,7 +100,8 @@ pub fn aggregate<E, D: Dimension, A: Aggregate<E>>(
 /// Aggregates along `axis`, which is removed: `Axis(0)` of a matrix gives a result for each column.
 ///
 /// # Errors
-/// As for [`aggregate`], and `InvalidInput` if `x` has no such axis.
+/// As for [`aggregate`], and `InvalidInput` if `x` has no such axis. `Limit` if the result cannot
+/// be allocated.
 pub fn aggregate_axis<E, D: RemoveAxis, A: Aggregate<E>>(
     x: &ArrayRef<E, D>,
     axis: Axis,

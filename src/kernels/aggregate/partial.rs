@@ -13,7 +13,8 @@ use crate::kernels::memory::try_filled;
 
 /// The aggregate `A` of some cells of type `E`, in a form that merges with that of further cells.
 ///
-/// It is a serde value, so workers can exchange it.
+/// It is a serde value, so workers can exchange it. That form is not a stored format: to keep a
+/// result across releases of this library, finish it first.
 ///
 /// ```
 /// use trainyard::kernels::{Partial, Variance};
@@ -121,7 +122,8 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// The result along an axis.
     ///
     /// # Errors
-    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if `D` has another number of axes.
+    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if `D` has another number of
+    /// axes.
     pub fn finish_array<D: Dimension>(&self) -> Result<Array<A::Output, D>> {
         self.check_axes(D::NDIM.unwrap_or(self.shape.len()))?;
         let results = match self.shape.iter().product() {

@@ -83,8 +83,9 @@ impl<'a, E> Csr<'a, E> {
     /// `starts[r]` to before `starts[r + 1]`. Indices are integers of 16 bits or more.
     ///
     /// # Errors
-    /// `InvalidInput` unless there is one start more than rows, the starts rise from 0 to the number
-    /// of values, there is a column for each value, and each row's columns rise and are in range.
+    /// `InvalidInput` unless there is one start more than rows, the starts rise from 0 to the
+    /// number of values, there is a column for each value, and each row's columns rise and are in
+    /// range.
     pub fn new<S: Index, C: Index>(
         shape: (usize, usize),
         starts: &'a [S],
@@ -96,7 +97,7 @@ impl<'a, E> Csr<'a, E> {
         Ok(Csr(Rows { shape, starts: S::erase(starts), columns: C::erase(columns), values }))
     }
 
-    /// Rows and columns.
+    /// The numbers of rows and of columns.
     pub fn shape(&self) -> (usize, usize) {
         self.0.shape
     }
@@ -104,7 +105,7 @@ impl<'a, E> Csr<'a, E> {
     /// As [`aggregate`](super::aggregate) of the dense matrix.
     ///
     /// # Errors
-    /// The same.
+    /// Those of the dense function.
     pub fn aggregate<A: Aggregate<E>>(&self, how: A) -> Result<A::Output> {
         Partial::of_sparse(self, how)?.finish()
     }
@@ -112,7 +113,7 @@ impl<'a, E> Csr<'a, E> {
     /// As [`aggregate_axis`](super::aggregate_axis) of the dense matrix.
     ///
     /// # Errors
-    /// The same, and `Limit` if the result cannot be allocated.
+    /// Those of the dense function.
     pub fn aggregate_axis<A: Aggregate<E>>(&self, axis: Axis, how: A) -> Result<Array1<A::Output>> {
         Partial::along_sparse(self, axis, how)?.finish_array()
     }
