@@ -39,7 +39,8 @@ impl Value {
     }
 }
 
-/// The right answer. It is `None` for a float product that may overflow in one order and not in another.
+/// The right answer. It is `None` for a float product that may overflow in one order and not in
+/// another.
 fn reference(
     kind: &str,
     cells: &[Value],

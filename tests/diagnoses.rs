@@ -2,7 +2,9 @@
 
 mod common;
 
+use common::without_lines;
 use common::{assert_error, assert_refused, engines, fails, local_engines, ms, passes};
+use futures::{channel::oneshot, future::select};
 use std::time::Duration;
 use trainyard::ErrorKind::{self, Deadlock, InvalidInput, Limit, Mismatch, Panic, TimeLimit};
 use trainyard::ndarray::{Array2, array};
@@ -210,6 +212,51 @@ fn the_simulator_dates_a_deadlock_and_reports_a_wait_on_something_outside() {
         Ok(())
     });
     assert_error(result, Deadlock, &["deadlock at 12.5 ms", "rank 1", "outside"]);
+}
+
+#[test]
+fn a_dropped_deadline_and_a_crash_to_come_do_not_put_off_a_deadlock() {
+    let hour = Duration::from_secs(3600);
+    let result = Cluster::simulated(1).random_crashes(hour).run(async |w| {
+        drop((w.recv_any_until::<u8>(0, hour), w.sleep(hour)));
+        w.recv::<u8>(0, 0).await
+    });
+    assert_error(result, Deadlock, &["deadlock at 0 ns"]);
+}
+
+#[test]
+fn on_threads_a_wait_for_something_outside_is_a_deadlock_only_together_with_a_call() -> Result<()> {
+    let cluster = Cluster::threads(2);
+    cluster.run(async |w| {
+        if w.rank() == 0 {
+            let (sender, outside) = oneshot::channel();
+            std::thread::spawn(move || {
+                std::thread::sleep(ms(300));
+                sender.send(())
+            });
+            outside.await.map_err(Error::other)?;
+        }
+        w.barrier().await
+    })?;
+    let both = cluster.run(async |w| {
+        select(w.recv::<u8>(0, 0), std::future::pending::<()>()).await;
+        Ok(())
+    });
+    assert_error(both, Deadlock, &["ranks 0-1", "recv"]);
+    Ok(())
+}
+
+#[test]
+fn the_readme_shows_what_its_uneven_batches_really_give() {
+    let result = Cluster::simulated(7).run(async |w| {
+        for _ in w.share(400) {
+            w.allreduce(&mut 0f32, Op::Mean).await?;
+        }
+        Ok(())
+    });
+    let message = without_lines(&assert_error(result, Deadlock, &[]), file!());
+    let readme = without_lines(include_str!("../README.md"), "src/lib.rs");
+    assert!(message.lines().all(|line| readme.contains(line)));
 }
 
 #[test]

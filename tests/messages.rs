@@ -160,6 +160,16 @@ fn a_full_send_window_holds_up_only_that_receiver() -> Result<()> {
 }
 
 #[test]
+fn the_window_counts_real_bytes_whatever_the_payload_scale() -> Result<()> {
+    let run = Cluster::simulated(1).payload_scale(1e6).run(async |w| {
+        try_join_all((0..10).map(|_| w.send(0, 0, vec![0u8; 1000]))).await?;
+        Ok(w.now())
+    })?;
+    assert_eq!((run.outputs()[0], run.workers()[0].bytes_sent), (ms(0), 10_000_000_000));
+    Ok(())
+}
+
+#[test]
 fn messages_never_received_are_a_warning() -> Result<()> {
     let log = tempfile::NamedTempFile::new()?;
     tracing_subscriber::fmt().with_ansi(false).with_writer(Arc::new(log.reopen()?)).init();
@@ -240,6 +250,18 @@ fn checkpoints_raise_the_version_and_a_later_load_gives_the_newest() -> Result<(
 }
 
 #[test]
+fn with_random_crashes_or_a_directory_the_load_must_come_before_a_checkpoint() -> Result<()> {
+    let (cluster, folder) = (Cluster::simulated(1), tempfile::tempdir()?);
+    for cluster in
+        [cluster.clone().random_crashes(Duration::MAX), cluster.checkpoint_dir(folder.path())]
+    {
+        let run = cluster.run(async |w| w.checkpoint(&1, &()).await);
+        assert_error(run, Mismatch, &["before the first load_checkpoint"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn bad_arguments_are_refused_and_the_worker_goes_on() -> Result<()> {
     passes(&[4], async |w| {
         let half = w.split(w.rank() % 2).await?;
@@ -294,6 +316,11 @@ ensure_same (\"model\", f32[2, 3]) at HERE: workers differ, first at element [1,
 Look for a starting value that was not broadcast, or an update that only some ranks make.";
         assert_eq!(without_lines(&assert_error(run, Diverged, &[]), file!()), expected);
     }
+    fails(&[2], Diverged, &["element [1, 2, 3]"], async |w| {
+        let mut cube = Array::<u8, _>::zeros((2, 4, 5));
+        cube[[1, 2, 3]] = w.rank() as u8;
+        w.ensure_same("cube", &cube).await
+    });
     fails(&[3], Diverged, &["checkpoint", "global", "rank 2"], async |w| {
         w.checkpoint(&(w.rank() / 2), &()).await
     });

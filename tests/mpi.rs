@@ -84,6 +84,22 @@ fn what_one_process_cannot_do_fails_the_run_in_all() -> Result<()> {
     })
 }
 
+#[test]
+fn only_rank_0_touches_the_checkpoint_directory() -> Result<()> {
+    in_three_processes(|folder| {
+        let cluster = Cluster::mpi()?;
+        let own = folder.join(cluster.rank().to_string());
+        for version in 1..=2 {
+            let run = cluster.clone().checkpoint_dir(&own).run(async |w| {
+                w.load_checkpoint::<(), ()>().await?;
+                w.checkpoint(&(), &()).await.map(|()| w.version())
+            })?;
+            assert_eq!((run.outputs(), own.exists()), (&[version][..], cluster.rank() == 0));
+        }
+        Ok(())
+    })
+}
+
 /// Overlapped reductions, large enough to be exchanged, in worlds that share members.
 async fn reductions(w: Worker) -> Result<(Vec<f16>, Vec<f64>, Vec<f32>)> {
     let cells = |len| (0..len).map(|index| real(w.rank(), index)).collect::<Vec<f64>>();

@@ -210,3 +210,20 @@ fn a_seed_decides_the_whole_of_a_racy_run() -> Result<()> {
     assert_ne!(history(cluster(5).seed(7))?.2, history(cluster(5).seed(8))?.2);
     Ok(())
 }
+
+#[test]
+fn a_seed_gives_the_same_nanoseconds_on_every_machine() -> Result<()> {
+    use rand_chacha::rand_core::{Rng, SeedableRng};
+    // The draws of ChaCha8 and the logarithm of libm, both of which are portable.
+    let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(7);
+    let mut draw = || -libm::log(((generator.next_u64() >> 12) as f64 + 0.5) / 2f64.powi(52));
+    let expected = (0..100).map(|_| Duration::from_nanos((1e15 * draw()).round() as u64)).sum();
+    let run = cluster(1).seed(7).noise(Noise::exponential()).run(async |w| {
+        for _ in 0..100 {
+            w.spend(Duration::from_secs(1_000_000)).await;
+        }
+        Ok(())
+    })?;
+    assert_eq!(run.elapsed(), expected);
+    Ok(())
+}

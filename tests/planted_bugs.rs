@@ -1,4 +1,4 @@
-//! Trainers with a bug that can be switched on: the right tool finds it, and passes them without it.
+//! Trainers with a bug that can be switched on: the right tool finds it, and otherwise passes them.
 
 mod common;
 

@@ -5,11 +5,24 @@ mod common;
 use common::{assert_error, assert_refused, engines, fails, local_engines, ms, passes};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
-use std::{error::Error as _, fs, io, thread, time::Duration};
-use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Error, ErrorKind, Op, Result, Worker};
+use std::{cell::RefCell, error::Error as _, fmt::Debug, fs, io, thread, time::Duration};
+use trainyard::ndarray::{ArcArray2, Array2, Axis, array};
+use trainyard::{Call, Cluster, Crash, Delay, Engine, Error, ErrorKind, Op, Result, Run};
+use trainyard::{Value, Worker};
 
 const HOUR: Duration = Duration::from_secs(3600);
+
+/// Traits that no declaration shows, and that a change to a private field could take away.
+const _: () = {
+    const fn shared<T: Debug + Send + Sync + 'static>() {}
+    const fn unpin<T: Debug + Unpin>() {}
+    const fn on_any<E: Engine>() {
+        shared::<Cluster<E>>();
+    }
+    on_any::<trainyard::Mpi>();
+    shared::<(Run<()>, Error, Crash, trainyard::Network, trainyard::Updater)>();
+    unpin::<(Call<'_, std::marker::PhantomPinned>, Delay<std::marker::PhantomPinned>)>();
+};
 
 async fn count_workers(w: Worker) -> Result<()> {
     assert_eq!(w.allreduce_owned(1usize, Op::Sum).await?, w.world_size());
@@ -70,6 +83,20 @@ fn a_call_starts_when_it_is_made_not_when_it_is_polled() -> Result<()> {
         assert_eq!(sums, (w.world_size(), 10 * w.world_size()));
         Ok(())
     })
+}
+
+#[test]
+fn a_sleep_and_a_computation_start_when_they_are_made() -> Result<()> {
+    let run = Cluster::simulated(1).run(async |w| {
+        let (started, start) = mpsc::channel();
+        let (sleep, compute) = (w.sleep(ms(7)), w.compute(ms(2), move || started.send(())));
+        start.recv_timeout(HOUR / 60).map_err(Error::other)?;
+        w.sleep(ms(5)).await;
+        sleep.await;
+        compute.await.map_err(Error::other)
+    })?;
+    assert_eq!(run.elapsed(), ms(7));
+    Ok(())
 }
 
 #[test]
@@ -169,6 +196,90 @@ fn the_first_cause_is_returned_even_if_a_trainer_swallows_it() {
         let _ = w.allreduce_owned(vec![0u8; w.rank()], Op::Sum).await;
         if w.rank() == 0 { Ok(()) } else { Err(Error::other("a later cause")) }
     });
+    fails(&[1], ErrorKind::Mismatch, &["u8, not f32"], async |w| {
+        w.send(0, 0, 1u8).await?;
+        w.recv::<f32>(0, 0).await.map(drop).or(Ok(()))
+    });
+}
+
+#[test]
+fn a_run_leaves_no_thread_and_no_data_behind_however_it_ends() {
+    thread_local!(static HELD: RefCell<Option<ArcArray2<u8>>> = const { RefCell::new(None) });
+    for ending in [None, Some(ErrorKind::Other), Some(ErrorKind::Deadlock)] {
+        for cluster in local_engines(&[2]) {
+            let data = ArcArray2::<u8>::ones((2, 2));
+            let result = cluster.run(async |w| {
+                // Only the end of the thread drops this one.
+                HELD.set(Some(data.clone()));
+                w.table("t", (2, 2)).init(data.clone()).open().await?;
+                w.send(0, 0, data.clone()).await?;
+                match ending.filter(|_| w.rank() == 1) {
+                    None => Ok(()),
+                    Some(ErrorKind::Other) => Err(Error::other("it went wrong")),
+                    Some(_) => w.allgather(data.clone()).await.map(drop),
+                }
+            });
+            assert_eq!(result.err().map(|error| error.kind()), ending);
+            assert!(data.is_unique(), "after {ending:?}");
+        }
+    }
+}
+
+#[test]
+fn replies_are_kept_only_for_a_crash_and_only_until_the_checkpoint_unless_from_set_up() -> Result<()>
+{
+    let trainer = async |w: Worker| {
+        let data = [(); 2].map(|()| ArcArray2::<u8>::ones((1, 1)));
+        let echo = async |data: &ArcArray2<u8>| {
+            w.send(0, 0, data.clone()).await?;
+            w.recv::<ArcArray2<u8>>(0, 0).await.map(drop)
+        };
+        let kept = || data.each_ref().map(|data| !data.is_unique());
+        echo(&data[0]).await?;
+        w.load_checkpoint::<(), ()>().await?;
+        echo(&data[1]).await?;
+        let before = kept();
+        w.checkpoint(&(), &()).await?;
+        Ok([before, kept()])
+    };
+    let cluster = Cluster::simulated(1);
+    assert_eq!(cluster.run(trainer)?.outputs(), [[[false; 2]; 2]]);
+    let run = cluster.random_crashes(HOUR).run(trainer)?;
+    assert_eq!(run.workers()[0].restarts, 0, "it is no error to draw no crash");
+    assert_eq!(run.outputs(), [[[true, true], [true, false]]]);
+    Ok(())
+}
+
+#[test]
+fn owned_buffers_and_payloads_travel_without_a_copy() -> Result<()> {
+    for cluster in local_engines(&[2]) {
+        cluster.run(async |w| {
+            let (mut vector, mut matrix) = (vec![1u32; 100], Array2::<u32>::ones((10, 10)));
+            let places = (vector.as_ptr(), matrix.as_ptr());
+            w.allreduce(&mut vector, Op::Sum).await?;
+            w.broadcast(&mut matrix, 1).await?;
+            w.send(w.rank(), 0, (vector, matrix)).await?;
+            let (vector, matrix): (Vec<u32>, Array2<u32>) = w.recv(w.rank(), 0).await?;
+            assert_eq!((vector.as_ptr(), matrix.as_ptr()), places);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_small_argument_that_stands_for_more_than_memory_holds_is_refused() -> Result<()> {
+    passes(&[1, 3], async |w| {
+        let (one, shape) = (array![[1.0]], (1 << 29, 1 << 29));
+        let table = || w.table::<f64>("t", shape).init(one.broadcast(shape).unwrap());
+        assert_error(table().open().await, ErrorKind::Limit, &["initial value", file!()]);
+        let misfit = w.table::<f64>("t", (1, 1)).init(one.broadcast(shape).unwrap());
+        assert_refused(misfit.open().await, &["initial value"]);
+        let hollow = w.table::<u8>("t", (1 << 62, 0)).shards(2).open().await?;
+        let sums = hollow.aggregate_axis(Axis(1), trainyard::kernels::Sum).await;
+        assert_error(sums, ErrorKind::Limit, &["aggregate_axis", "cannot be allocated"]);
+        w.barrier().await
+    })
 }
 
 #[test]
@@ -269,6 +380,28 @@ fn statistics_count_the_payload_handed_over_and_got_back() -> Result<()> {
             run.workers().iter().map(|s| (s.bytes_sent, s.bytes_received)).collect();
         assert_eq!(bytes, vec![(880, 840); cluster.workers()]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_value_counts_as_its_serialised_size() -> Result<()> {
+    let run = Cluster::simulated(1).run(async |w| {
+        w.send(0, 0, Value("abc".to_owned())).await?;
+        w.recv::<Value<String>>(0, 0).await
+    })?;
+    // MessagePack gives a short string one byte for its type and length.
+    assert_eq!((run.workers()[0].bytes_sent, run.workers()[0].bytes_received), (4, 4));
+    Ok(())
+}
+
+#[test]
+fn the_trainers_own_code_counts_as_computing_only_outside_the_simulator() -> Result<()> {
+    let trainer = async |_| {
+        thread::sleep(ms(5));
+        Ok(())
+    };
+    assert!(Cluster::threads(1).run(trainer)?.workers()[0].computing >= ms(5));
+    assert_eq!(Cluster::simulated(1).run(trainer)?.workers()[0].computing, ms(0));
     Ok(())
 }
 

@@ -4,8 +4,8 @@ mod common;
 
 use common::{assert_error, assert_refused, ms};
 use std::collections::BTreeSet;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex};
 use std::{env, future::poll_fn, process::Command, task::Poll, time::Duration};
 use trainyard::half::f16;
 use trainyard::ndarray::{Axis, array};
@@ -65,6 +65,21 @@ fn explore_checks_every_run_and_meets_every_order_even_on_an_ideal_network() -> 
         assert_eq!(BTreeSet::from_iter(orders).len(), 6);
     }
     Ok(())
+}
+
+#[test]
+fn explore_has_a_run_under_way_on_each_core() -> Result<()> {
+    let cores = std::thread::available_parallelism()?.get() as u64;
+    let (missing, all_here) = (Mutex::new(cores), Condvar::new());
+    let meet = |_: &Run<_>| {
+        let mut missing = missing.lock().unwrap();
+        *missing -= 1;
+        all_here.notify_all();
+        let waited = all_here.wait_timeout_while(missing, ms(60_000), |missing| *missing > 0);
+        assert!(!waited.unwrap().1.timed_out());
+        Ok(())
+    };
+    cluster().explore(cores, arrivals, meet).map(drop)
 }
 
 #[test]
@@ -266,6 +281,23 @@ fn spinning_is_stopped_only_while_it_keeps_a_later_event_waiting() -> Result<()>
         .await
     });
     assert_error(spinning, ErrorKind::TimeLimit, &["rank 0", "yielded", "`sleep`"]);
+    Ok(())
+}
+
+#[test]
+fn a_replay_of_many_calls_at_one_instant_is_not_spinning() -> Result<()> {
+    let run = Cluster::simulated(1).crash(Crash::at_return(0)).run(async |w| {
+        let table = w.table::<u8>("t", (1, 1)).open().await?;
+        let _later = w.sleep(ms(60_000));
+        for _ in 0..2 {
+            for _ in 0..51_000 {
+                table.flush().await?;
+            }
+            w.sleep(ms(1)).await;
+        }
+        Ok(())
+    })?;
+    assert_eq!(run.workers()[0].restarts, 1);
     Ok(())
 }
 

@@ -128,6 +128,13 @@ fn a_collective_waits_for_its_last_member_and_shares_ports_with_other_traffic() 
         first.await.and(second.await).map(drop)
     });
     assert_to_the_nanosecond(queued, 5000.0 + 2.0 * (ALPHA + 700.0));
+    let behind = micros(&cluster(2), async |w| {
+        let reduction = w.allreduce_owned(vec![0u8; 700], Op::Sum);
+        w.sleep(Duration::from_micros(1)).await;
+        w.send(1 - w.rank(), 0, vec![0u8; 50]).await?;
+        w.recv_any::<Vec<u8>>(0).await.and(reduction.await).map(drop)
+    });
+    assert_to_the_nanosecond(behind, (ALPHA + 700.0) + (ALPHA + 50.0));
     let in_pairs = micros(&cluster(8), async |w| w.split(w.rank() / 2).await?.barrier().await);
     assert_to_the_nanosecond(in_pairs, 3.0 * ALPHA + ALPHA);
 }
