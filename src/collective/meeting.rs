@@ -1,5 +1,7 @@
 //! One collective while its members arrive, and the rule of what they must agree on.
 
+use smallvec::SmallVec;
+
 use crate::diagnosis;
 use crate::error::Error;
 use crate::payload::{Form, Shape};
@@ -11,7 +13,7 @@ pub(super) struct Meeting {
     parts: Vec<Part>,
     arrivals: usize,
     /// The first call to come, then those that are not just the same, with their ranks.
-    calls: Vec<(usize, Signature)>,
+    calls: SmallVec<[(usize, Signature); 1]>,
     /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
     shape: Option<Form>,
     pub is_mismatched: bool,
@@ -19,13 +21,13 @@ pub(super) struct Meeting {
 
 impl Meeting {
     pub fn new(world: &World) -> Meeting {
-        let absent = |rank| (Caller { rank: world.member(rank), call: NO_CALL }, Part::Nothing);
-        let (callers, parts) = (0..world.size()).map(absent).unzip();
+        let callers =
+            (0..world.size()).map(|rank| Caller { rank: world.member(rank), call: NO_CALL });
         Meeting {
-            callers,
-            parts,
+            callers: callers.collect(),
+            parts: (0..world.size()).map(|_| Part::Nothing).collect(),
             arrivals: 0,
-            calls: Vec::with_capacity(1),
+            calls: SmallVec::new(),
             shape: None,
             is_mismatched: false,
         }

@@ -78,9 +78,11 @@ impl<'a> Crew<'a> {
     pub fn poll(&mut self) -> bool {
         self.turn.clear();
         mem::swap(&mut self.turn, &mut self.roll.woken.lock());
-        for &place in &self.turn {
-            let (member, task) = &mut self.tasks[place as usize];
-            task.warm();
+        let mut places = self.turn.iter().map(|&place| place as usize).peekable();
+        places.peek().inspect(|&&first| self.tasks[first].1.warm());
+        while let Some(place) = places.next() {
+            places.peek().inspect(|&&next| self.tasks[next].1.warm());
+            let (member, task) = &mut self.tasks[place];
             member.is_woken.swap(false, Ordering::AcqRel);
             task.poll();
         }

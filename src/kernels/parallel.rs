@@ -1,6 +1,9 @@
 //! The kernels' thread pool, and the sharing of a kernel's pieces among its threads.
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
@@ -11,6 +14,9 @@ pub(crate) const PARALLEL_BYTES: usize = 2 << 20;
 pub(crate) const PIECE: usize = 1 << 16;
 /// Elements in a block that stays in the first-level cache.
 pub(crate) const BLOCK: usize = 1 << 11;
+
+/// How long a caller waits awake for the others' last pieces. Sleeping would cost about as much.
+const PATIENCE: Duration = Duration::from_micros(100);
 
 /// Not rayon's global pool, whose threads may all be waiting for runs to end.
 /// It has a thread per core, or as many as `RAYON_NUM_THREADS` says.
@@ -34,17 +40,34 @@ pub(crate) fn for_each<T>(
     });
 }
 
-/// The caller works too, so the job is under way while the other threads wake.
 fn run(bytes: usize, job: &(dyn Fn() + Sync)) {
-    fn spread<'a>(scope: &Scope<'a>, threads: usize, job: &'a (dyn Fn() + Sync)) {
-        (1..threads).for_each(|_| scope.spawn(|_| job()));
-        job();
-    }
+    let helpers = AtomicUsize::new(0);
     if bytes < PARALLEL_BYTES {
         job();
     } else if rayon::current_thread_index().is_some() {
-        rayon::in_place_scope(|scope| spread(scope, rayon::current_num_threads(), job));
+        rayon::in_place_scope(|scope| spread(scope, rayon::current_num_threads(), job, &helpers));
     } else {
-        POOL.in_place_scope(|scope| spread(scope, POOL.current_num_threads(), job));
+        POOL.in_place_scope(|scope| spread(scope, POOL.current_num_threads(), job, &helpers));
+    }
+}
+
+/// The caller works too, so the job is under way while the other threads wake.
+fn spread<'a>(
+    scope: &Scope<'a>,
+    threads: usize,
+    job: &'a (dyn Fn() + Sync),
+    helpers: &'a AtomicUsize,
+) {
+    for _ in 1..threads {
+        scope.spawn(|_| {
+            helpers.fetch_add(1, Ordering::Relaxed);
+            job();
+            helpers.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+    job();
+    let start = Instant::now();
+    while helpers.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE {
+        thread::yield_now();
     }
 }

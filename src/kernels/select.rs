@@ -1,7 +1,5 @@
 //! One scalar from each row of a matrix or of a tile of its columns, and the backward pass of that.
 
-use std::ops::Range;
-
 use ndarray::{Array1, ArrayRef2};
 
 use super::parallel;
@@ -37,7 +35,8 @@ pub fn select_in_tile<E: Float>(
     columns: &[u32],
 ) -> Result<Array1<E>> {
     let span = Span::new(tile.dim(), first_column, width, columns)?;
-    Ok(span.select(columns, |row, column| tile[[row, column]]))
+    let tile = tile.view();
+    Ok(span.select(columns, move |row, column| tile[[row, column]]))
 }
 
 /// Subtracts 1 from `x[r, columns[r]]` for each row r that is not [`MASKED`]. That turns softmax
@@ -80,8 +79,11 @@ pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
 }
 
 /// The columns that are at hand, of a matrix `width` wide.
+#[derive(Clone, Copy)]
 pub(super) struct Span {
-    own: Range<usize>,
+    first: usize,
+    /// It ends before the column that `MASKED` would name.
+    len: usize,
     width: usize,
 }
 
@@ -94,7 +96,9 @@ impl Span {
     ) -> Result<Span> {
         check_indices(rows, columns)?;
         match first.checked_add(len) {
-            Some(end) if end <= width => Ok(Span { own: first..end, width }),
+            Some(end) if end <= width => {
+                Ok(Span { first, len: end.min(MASKED as usize).saturating_sub(first), width })
+            }
             _ => Err(Error::invalid(format!(
                 "expected columns within the width of {width}, found {len} of them from column {first} on"
             ))),
@@ -104,8 +108,8 @@ impl Span {
     /// The index within the span, if it is there.
     #[inline(always)]
     fn local(&self, column: u32) -> Option<usize> {
-        let local = (column as usize).wrapping_sub(self.own.start);
-        (local < self.own.len() && column != MASKED).then_some(local)
+        let local = (column as usize).wrapping_sub(self.first);
+        (local < self.len).then_some(local)
     }
 
     fn is_past_width(&self, column: u32) -> bool {
@@ -116,16 +120,18 @@ impl Span {
     pub fn select<E: Float>(
         &self,
         columns: &[u32],
-        cell: impl Fn(usize, usize) -> E + Sync,
+        cell: impl Fn(usize, usize) -> E + Copy + Sync,
     ) -> Array1<E> {
         let mut selected = vec![E::zeroed(); columns.len()];
         let batches =
             selected.chunks_mut(BATCH).zip(columns.chunks(BATCH)).zip((0..).step_by(BATCH));
         parallel::for_each(columns.len() * LINE, batches, |((selected, columns), top)| {
+            // Copies stay in registers, and the shorter the loop, the more of its reads overlap.
+            let (span, cell) = (*self, cell);
             for ((out, &column), row) in selected.iter_mut().zip(columns).zip(top..) {
-                if let Some(local) = self.local(column) {
+                if let Some(local) = span.local(column) {
                     *out = cell(row, local);
-                } else if self.is_past_width(column) {
+                } else if span.is_past_width(column) {
                     *out = E::from_wide(E::Wide::of(f64::NAN));
                 }
             }

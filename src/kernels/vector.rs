@@ -3,6 +3,8 @@
 //! A loop is written once, as plain scalar code in a fixed order. The compiler neither reorders
 //! float arithmetic nor fuses a multiplication with an addition, so every width gives the same bits.
 
+use std::array;
+
 use half::f16;
 use multiversion::multiversion;
 
@@ -32,17 +34,15 @@ fn dispatch<R>(body: impl FnOnce() -> R) -> R {
 /// Places in a long slice that a loop reads in turn. The processor fetches ahead at each of them,
 /// and so gets more from memory than it does from one.
 pub(crate) const STREAMS: usize = 4;
+/// Elements that a loop takes from one stream before it turns to the next.
+const STRIP: usize = 64;
 
 /// Sets each element of `target` to `rule` of itself and its partner in `source`.
 #[inline]
 pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: impl Fn(T, S) -> T) {
     vectorized(
         #[inline(always)]
-        || {
-            for (t, &s) in target.iter_mut().zip(source) {
-                *t = rule(*t, s);
-            }
-        },
+        || combine_plainly(target, source, &rule),
     );
 }
 
@@ -53,25 +53,64 @@ pub(crate) fn combine_long<T: Copy, S: Copy>(
     source: &[S],
     rule: impl Fn(T, S) -> T,
 ) {
-    const STRIP: usize = 64;
-    let strips = target.len() / (STREAMS * STRIP);
-    let (streamed, rest) = target.split_at_mut(strips * STREAMS * STRIP);
-    let (source, source_rest) = source.split_at(streamed.len());
-    if strips > 0 {
-        let (target, source) = (streamed.as_chunks_mut::<STRIP>().0, source.as_chunks::<STRIP>().0);
-        vectorized(
-            #[inline(always)]
-            || {
-                for step in 0..strips * STREAMS {
-                    let strip = step % STREAMS * strips + step / STREAMS;
-                    for (t, &s) in target[strip].iter_mut().zip(&source[strip]) {
-                        *t = rule(*t, s);
-                    }
-                }
-            },
-        );
+    let len = target.len().min(source.len()) / (STREAMS * STRIP) * STRIP;
+    let (streamed, rest) = target.split_at_mut(STREAMS * len);
+    if len > 0 {
+        combine_streams(streamed, len, 0, array::from_fn(|i| &source[i * len..][..len]), &rule);
     }
-    combine(rest, source_rest, rule);
+    combine(rest, &source[STREAMS * len..], rule);
+}
+
+/// [`combine`] of `source` into each row of `target`, whose rows are as long as it is.
+#[inline]
+pub(crate) fn combine_rows<T: Copy, S: Copy>(
+    target: &mut [T],
+    source: &[S],
+    rule: impl Fn(T, S) -> T,
+) {
+    let apart = target.len() / source.len() / STREAMS * source.len();
+    let (streamed, rest) = target.split_at_mut(STREAMS * apart);
+    for start in (0..apart).step_by(source.len()) {
+        combine_streams(streamed, apart, start, [source; STREAMS], &rule);
+    }
+    rest.chunks_mut(source.len()).for_each(|row| combine_long(row, source, &rule));
+}
+
+/// Combines each of `sources`, which are equally long, into `target`: the first at `start`, and the
+/// others each so far `apart` from the last.
+fn combine_streams<T: Copy, S: Copy>(
+    target: &mut [T],
+    apart: usize,
+    start: usize,
+    sources: [&[S]; STREAMS],
+    rule: &impl Fn(T, S) -> T,
+) {
+    let whole = sources[0].len() / STRIP * STRIP;
+    vectorized(
+        #[inline(always)]
+        move || {
+            for from in (0..whole).step_by(STRIP) {
+                for (stream, source) in sources.iter().enumerate() {
+                    let strip = &mut target[stream * apart + start + from..][..STRIP];
+                    combine_plainly(strip, &source[from..][..STRIP], rule);
+                }
+            }
+            for (stream, source) in sources.iter().enumerate() {
+                combine_plainly(
+                    &mut target[stream * apart + start + whole..],
+                    &source[whole..],
+                    rule,
+                );
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn combine_plainly<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: &impl Fn(T, S) -> T) {
+    for (t, &s) in target.iter_mut().zip(source) {
+        *t = rule(*t, s);
+    }
 }
 
 /// Widens `f16`s, with the F16C instructions if the processor has them. Either way it is exact.

@@ -33,7 +33,7 @@ pub(in crate::engine) struct Host {
     start: Instant,
     pulse: Arc<Pulse>,
     signals: Vec<Arc<Signal>>,
-    timers: Mutex<Agenda<(Envelope, Option<Busy>)>>,
+    timers: Mutex<Agenda<(Box<Envelope>, Option<Busy>)>>,
 }
 
 impl Host {
@@ -79,7 +79,7 @@ impl Host {
         let next_due = || self.timers.lock().pop_due(self.now());
         while !self.ending.is_over() {
             if let Some((envelope, _busy)) = next_due() {
-                self.directory.deliver(envelope, self);
+                self.directory.deliver(*envelope, self);
                 continue;
             }
             if self.is_still() {
@@ -107,7 +107,7 @@ impl Host {
     }
 
     fn add_timer(&self, at: Nanos, envelope: Envelope, busy: Option<Busy>) -> Timer {
-        let timer = self.timers.lock().add(at, (envelope, busy));
+        let timer = self.timers.lock().add(at, (Box::new(envelope), busy));
         self.pulse.notify();
         timer
     }

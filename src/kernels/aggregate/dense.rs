@@ -1,7 +1,8 @@
 //! Cuts a dense array into runs whose bounds depend on its shape and layout alone, and merges their
 //! states in order. That is why the number of threads makes no difference.
 
-use ndarray::{ArrayView, ArrayView1, ArrayViewD, Axis, Dimension, RemoveAxis};
+use ndarray::{ArrayView, ArrayViewD, Axis, Dimension, RemoveAxis};
+use smallvec::{SmallVec, smallvec};
 
 use super::cell::Cell;
 use super::loops;
@@ -9,9 +10,12 @@ use super::reducer::{RUN, Reducer};
 use crate::error::Result;
 use crate::kernels::memory::try_filled;
 use crate::kernels::parallel;
+use crate::kernels::vector::STREAMS;
 
-/// Columns whose accumulators stay in the first-level cache together.
-const COLUMNS: usize = 2048;
+/// Columns whose accumulators stay in the cache together.
+const COLUMNS: usize = 4096;
+/// A slice is cut into a run for each stream, unless that would make them shorter than this.
+const LEAST_RUN: usize = 256;
 /// The fewest rows in a band, so that the bands' states stay small beside the input.
 const LEAST_BAND: usize = 256;
 
@@ -25,14 +29,26 @@ pub(super) fn all<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
 
 /// Reduces any number of cells but none.
 pub(super) fn slice<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
-    if cells.len() <= RUN {
-        return loops::along::<E, R>(cells);
+    if cells.len() <= LEAST_RUN {
+        let mut state = [R::of_zeros(1)];
+        loops::along::<E, R>(cells, cells.len(), &mut state);
+        return state[0];
     }
-    let mut states = vec![(R::of_zeros(1), 0); cells.len().div_ceil(RUN)];
-    parallel::for_each(size_of_val(cells), cells.chunks(RUN).zip(&mut states), |(run, state)| {
-        *state = (loops::along::<E, R>(run), run.len() as u64);
+    let len = (cells.len() / STREAMS).clamp(LEAST_RUN, RUN);
+    let mut states: SmallVec<[_; STREAMS + 1]> =
+        smallvec![R::of_zeros(1); cells.len().div_ceil(len)];
+    runs::<E, R>(cells, len, &mut states);
+    let counts = cells.chunks(len).map(|run| run.len() as u64);
+    states.into_iter().zip(counts).reduce(R::append).expect("there are cells").0
+}
+
+/// [`loops::along`], on several threads. Each takes a whole run's worth for every stream at a time.
+fn runs<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::State]) {
+    let batch = RUN / len * STREAMS;
+    let batches = cells.chunks(batch * len).zip(states.chunks_mut(batch));
+    parallel::for_each(size_of_val(cells), batches, |(cells, states)| {
+        loops::along::<E, R>(cells, len, states);
     });
-    states.into_iter().reduce(R::append).expect("there are cells").0
 }
 
 /// Halves the outermost axis until the parts are small enough to copy.
@@ -40,7 +56,7 @@ fn strided<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
     if x.len() <= RUN {
         let mut cells = Vec::with_capacity(x.len());
         x.iter().for_each(|&cell| cells.push(cell));
-        return loops::along::<E, R>(&cells);
+        return slice::<E, R>(&cells);
     }
     let axis = x.shape().iter().position(|&len| len > 1).expect("there are several cells");
     let (bytes, middle) = (x.len().saturating_mul(size_of::<E>()), x.shape()[axis] / 2);
@@ -58,35 +74,35 @@ pub(super) fn lanes<E: Cell, R: Reducer<E>>(
 ) -> Result<Vec<R::State>> {
     let height = x.len_of(axis);
     if let Some(cells) = x.to_slice() {
-        return match x.shape()[axis.index() + 1..].iter().product() {
-            1 => each_lane::<E, R, _>(x.len(), height, cells.chunks(height), slice::<E, R>),
-            width => columns::<E, R>(cells, height, width),
-        };
-    }
-    if x.t().is_standard_layout() {
+        let width = x.shape()[axis.index() + 1..].iter().product();
+        if width > 1 {
+            return columns::<E, R>(cells, height, width);
+        } else if height <= RUN {
+            let mut states = try_filled(x.len() / height, R::of_zeros(1))?;
+            runs::<E, R>(cells, height, &mut states);
+            return Ok(states);
+        }
+    } else if x.t().is_standard_layout() {
         let (x, axis) = (x.t(), Axis(x.ndim() - 1 - axis.index()));
         let states = lanes::<E, R>(x.view(), axis)?;
         let states = ArrayView::from_shape(x.raw_dim().remove_axis(axis).slice(), &states)?;
         return Ok(states.t().iter().copied().collect());
     }
-    let reduce = |lane: ArrayView1<'_, E>| all::<E, R>(lane.into_dyn());
-    each_lane::<E, R, _>(x.len(), height, x.lanes(axis).into_iter(), reduce)
+    each_lane::<E, R>(x, axis)
 }
 
-/// Reduces lanes of `len` cells each, `cells` in all. A thread takes about a run's worth at a time.
-fn each_lane<E: Cell, R: Reducer<E>, L>(
-    cells: usize,
-    len: usize,
-    mut lanes: impl Iterator<Item = L> + Send,
-    reduce: impl Fn(L) -> R::State + Sync,
-) -> Result<Vec<R::State>> {
-    let mut states = try_filled(cells / len, R::of_zeros(1))?;
+/// A thread takes about a run's worth of lanes at a time.
+fn each_lane<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<R::State>> {
+    let (len, mut lanes) = (x.len_of(axis), x.lanes(axis).into_iter());
+    let mut states = try_filled(x.len() / len, R::of_zeros(1))?;
     let batches = states.chunks_mut((RUN / len).max(1)).map(|states| {
-        let batch: Vec<L> = lanes.by_ref().take(states.len()).collect();
+        let batch: Vec<_> = lanes.by_ref().take(states.len()).collect();
         (batch, states)
     });
-    parallel::for_each(cells.saturating_mul(size_of::<E>()), batches, |(batch, states)| {
-        states.iter_mut().zip(batch).for_each(|(state, lane)| *state = reduce(lane));
+    parallel::for_each(x.len().saturating_mul(size_of::<E>()), batches, |(batch, states)| {
+        for (state, lane) in states.iter_mut().zip(batch) {
+            *state = all::<E, R>(lane.into_dyn());
+        }
     });
     Ok(states)
 }

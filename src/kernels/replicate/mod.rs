@@ -9,7 +9,7 @@ pub use self::blocked::{Block, BlockedMatrix};
 pub use self::instruction::Replicate;
 use super::check_axis;
 use super::parallel::{self, PIECE};
-use super::vector::{combine_long, vectorized};
+use super::vector::{combine_long, combine_rows, vectorized};
 use crate::error::{Error, Result};
 use crate::number::{Arithmetic, Number};
 
@@ -62,6 +62,9 @@ fn apply<E: Number>(
     let (bytes, band) = (x.len() * size_of::<E>(), (PIECE / x.ncols()).max(1));
     let bands = x.axis_chunks_iter_mut(Axis(0), band).zip((0..).step_by(band));
     parallel::for_each(bytes, bands, |(mut rows, top)| {
+        if let (Some(cells), Axis(0)) = (rows.as_slice_mut(), along) {
+            return combine_rows(cells, vector, &rule);
+        }
         for (mut row, index) in rows.outer_iter_mut().zip(top..) {
             match (row.as_slice_mut(), along) {
                 (Some(cells), Axis(0)) => combine_long(cells, vector, &rule),
