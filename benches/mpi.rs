@@ -1,4 +1,5 @@
-//! The MPI engine beside MPI's own allreduce, and a message of over 2 GiB. It starts `mpirun` on itself.
+//! The MPI engine beside MPI's own allreduce, and a message of over 2 GiB. It starts `mpirun` on
+//! itself.
 
 #[allow(dead_code, reason = "it is shared with another benchmark")]
 #[path = "speed/timing.rs"]

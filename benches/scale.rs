@@ -20,7 +20,8 @@ fn main() -> Result<ExitCode> {
         ("schedules", schedules),
         ("growth-threads", |bounds| growth(bounds, "threads", Cluster::threads)),
         ("growth-simulator", |bounds| {
-            // With noise, workers do not move as one, so the event queue and the clocks have work to do.
+            // With noise, workers do not move as one, so the event queue and the clocks have work
+            // to do.
             growth(bounds, "simulator", |workers| {
                 Cluster::simulated(workers).noise(Noise::log_normal(0.3))
             })
@@ -134,7 +135,8 @@ fn schedules(bounds: &mut Bounds) -> Result<()> {
     Ok(())
 }
 
-/// Steps of a trainer that shares a small model: in a table with this consistency, or else by allreduce.
+/// Steps of a trainer that shares a small model: in a table with this consistency, or else by
+/// allreduce.
 async fn train(worker: &Worker, consistency: Option<Consistency>, steps: usize) -> Result<()> {
     const SHAPE: (usize, usize) = (4, 4);
     let table = match consistency {
@@ -171,8 +173,8 @@ fn growth<E: Engine>(
         ("Ssp", Some(Consistency::Ssp(2))),
         ("Async", Some(Consistency::Async)),
     ] {
-        // The small size is timed over ten runs. Every timing is then about as long, and as likely to
-        // meet a busy spell on the machine. The sizes take turns, and each keeps its best time.
+        // The small size is timed over ten runs. Every timing is then about as long, and as likely
+        // to meet a busy spell on the machine. The sizes take turns, and each keeps its best time.
         let sizes = [(WORKERS, STEPS, 10), (10 * WORKERS, STEPS, 1), (WORKERS, 10 * STEPS, 1)];
         let mut best = [f64::INFINITY; 3];
         for _ in 0..REPEATS {

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{assert_error, assert_refused, bits};
+use common::{assert_error, assert_refused, bits, real};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use trainyard::half::{bf16, f16};
 use trainyard::kernels::{
@@ -393,12 +393,32 @@ fn results_are_right_on_both_sides_of_a_run() {
 }
 
 #[test]
+fn results_are_right_where_runs_are_read_four_at_a_time() {
+    for len in [256, 257, 1023, 1024, 1027] {
+        check_dense::<f32>(&[len], Layout::Standard, Cells::Special, len);
+    }
+    check_dense::<i64>(&[9, 37], Layout::Standard, Cells::LargeMean, 1);
+    check_dense::<f32>(&[4 * 32_768 + 9], Layout::Standard, Cells::Wide, 2);
+}
+
+#[test]
+fn a_row_has_the_same_sum_whichever_rows_are_summed_with_it() -> Result<()> {
+    let x =
+        Array2::from_shape_fn((11, 301), |(r, i)| (real(r, i) * 3f64.powi(i as i32 % 30)) as f32);
+    let together = aggregate_axis(&x, Axis(1), Sum)?;
+    for (row, sum) in x.axis_chunks_iter(Axis(0), 1).zip(together) {
+        assert_eq!(aggregate_axis(&row, Axis(1), Sum)?, array![sum]);
+    }
+    Ok(())
+}
+
+#[test]
 fn results_are_right_on_both_sides_of_a_band_of_rows_and_a_tile_of_columns() {
     check_dense::<i8>(&[255, 128], Layout::Standard, Cells::Wide, 1);
     check_dense::<f32>(&[256, 128], Layout::Standard, Cells::Special, 2);
     check_dense::<f32>(&[128, 257], Layout::Fortran, Cells::LargeMean, 3);
     check_dense::<i32>(&[2, 257, 128], Layout::Standard, Cells::MostlyOnes, 4);
-    for width in [2047, 2048, 2049] {
+    for width in [4095, 4096, 4097] {
         check_dense::<bf16>(&[3, width], Layout::Standard, Cells::Wide, width);
     }
     check_sparse::<f32>((257, 40), 1, Cells::Wide, 5);

@@ -91,12 +91,16 @@ fn every_float_type_folds_in_rank_order_and_rounds_once() -> Result<()> {
 
 #[test]
 fn sums_are_exact_on_both_sides_of_every_threshold() -> Result<()> {
-    // A fold's block, a piece for the thread pool, and the 2 MiB from which the pool is used.
+    // A fold's strip and block, a piece for the thread pool, and the 2 MiB from which the pool is used.
     let lengths = |p: usize, element_size: usize| {
-        [2048, 65_536, (2 << 20) / p / element_size].map(|n| [n - 1, n, n + 1]).concat()
+        [64, 2048, 65_536, (2 << 20) / p / element_size].map(|n| [n - 1, n, n + 1]).concat()
     };
     let sum = |x: &[f32]| in_order(x, |a, b| a + b);
     check(3, Op::Sum, &lengths(3, 4), |r, i| real(r, i) as f32, sum)?;
+    // Up to 16 workers are summed in registers.
+    for p in [16, 17] {
+        check(p, Op::Sum, &[130, 2049], |r, i| real(r, i) as f32, sum)?;
+    }
     check(4, Op::Sum, &lengths(4, 8), bits, |x| in_order(x, u64::wrapping_add))?;
     let mean = |x: &[bf16]| bf16::from_f32(x.iter().map(|x| x.to_f32()).sum::<f32>() / 4.0);
     check(4, Op::Mean, &lengths(4, 2), |r, i| bf16::from_f64(real(r, i)), mean)

@@ -446,3 +446,20 @@ fn computations_that_share_a_lock_round_a_large_kernel_do_not_hang() -> Result<(
     }
     Ok(())
 }
+
+#[test]
+fn computations_on_every_core_can_each_start_a_run_that_computes() -> Result<()> {
+    let cores = thread::available_parallelism()?.get();
+    let all_busy = Arc::new(std::sync::Barrier::new(cores));
+    let inner = async |w: Worker| Ok(w.compute(HOUR, || 7).await);
+    let run = Cluster::simulated(cores).run(async |w| {
+        let all_busy = all_busy.clone();
+        let nested = move || {
+            all_busy.wait();
+            Ok(Cluster::threads(1).run(inner)?.outputs()[0])
+        };
+        w.compute(HOUR, nested).await
+    })?;
+    assert_eq!(run.outputs(), vec![7; cores]);
+    Ok(())
+}

@@ -249,6 +249,18 @@ fn check_finite_watches_all_that_goes_into_a_reduction_or_a_table() -> Result<()
 }
 
 #[test]
+fn check_finite_blames_the_reduction_whatever_its_preparation_started() {
+    let result = Cluster::simulated(1).check_finite(true).run(async |w| {
+        let prepare = |loss: &mut f32| {
+            drop((w.spend(Duration::from_millis(1)), w.send(0, 0, 1u8)));
+            *loss = f32::NAN;
+        };
+        w.allreduce_with(&mut 0.0, Op::Sum, prepare).await
+    });
+    assert_error(result, ErrorKind::NotFinite, &["allreduce (Sum", "NaN"]);
+}
+
+#[test]
 fn a_run_may_reach_its_time_limit_but_not_pass_it() -> Result<()> {
     let needed = cluster().run(rounds)?.elapsed();
     cluster().time_limit(needed).run(rounds)?;

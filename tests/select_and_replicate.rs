@@ -173,6 +173,16 @@ fn inputs_that_go_to_the_thread_pool_keep_their_rows_apart() -> Result<()> {
 }
 
 #[test]
+fn long_rows_that_are_added_to_four_at_a_time_each_get_the_vector_once() -> Result<()> {
+    for shape in [(1, 600), (4, 64), (9, 130), (11, 257)] {
+        let (mut x, vector) = (counting(shape), Array1::from_shape_fn(shape.1, |i| 0.5 * i as f64));
+        add_replicated(&mut x, &vector, Axis(0))?;
+        assert_eq!(x, counting(shape) + vector);
+    }
+    Ok(())
+}
+
+#[test]
 fn indices_tiles_and_regions_that_do_not_fit_are_refused() {
     let (mut x, region) = (counting((2, 3)), Region::new(2, 1, &[2, 1]));
     assert_refused(select_per_row(&x, &[0]), &["2 rows", "found 1"]);

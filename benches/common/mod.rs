@@ -34,7 +34,8 @@ impl Bounds {
 }
 
 /// Runs each case in a child process, so that none inherits another's peak memory, heap or threads.
-/// Words on the command line choose the cases whose names contain them. Fails if any bound is missed.
+/// Words on the command line choose the cases whose names contain them. Fails if any bound is
+/// missed.
 pub fn run_cases(cases: &[Case]) -> Result<ExitCode> {
     let mut passed = true;
     if let Ok(own) = env::var(CASE_VARIABLE) {

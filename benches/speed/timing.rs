@@ -35,7 +35,8 @@ pub fn time<T>(case: &str, mut call: impl FnMut() -> Result<T>) -> Result<()> {
     Ok(())
 }
 
-/// The seconds per `call` that all workers make at once. A batch takes as long as its slowest worker.
+/// The seconds per `call` that all workers make at once. A batch takes as long as its slowest
+/// worker.
 pub async fn slowest(w: &Worker, mut call: impl AsyncFnMut() -> Result<()>) -> Result<f64> {
     median(async |calls| {
         w.barrier().await?;
@@ -59,7 +60,8 @@ pub fn buffer<T>(len: usize, cell: impl FnMut(usize) -> T) -> Vec<T> {
     if len * size_of::<T>() >= 4 << 20 {
         let start = cells.as_mut_ptr().cast::<u8>();
         let skipped = start.align_offset(4096);
-        // SAFETY: the range lies inside the allocation, and this advice does not change its contents.
+        // SAFETY: the range lies inside the allocation, and this advice does not change its
+        // contents.
         unsafe {
             libc::madvise(
                 start.add(skipped).cast(),

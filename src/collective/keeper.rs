@@ -127,7 +127,8 @@ impl Keeper {
         folder.write(&checkpoint).map_err(|error| call.blame(error))
     }
 
-    /// All have come to the first `load_checkpoint`. Returns its outcome, and how many answers that waits for.
+    /// All have come to the first `load_checkpoint`. Returns its outcome, and how many answers that
+    /// waits for.
     pub fn load(
         &mut self,
         meeting: MeetingId,
@@ -171,7 +172,8 @@ impl Keeper {
         Ok((outcome, missing))
     }
 
-    /// Restores a table that is being opened, if it is stored. Returns the number of answers to wait for.
+    /// Restores a table that is being opened, if it is stored. Returns the number of answers to
+    /// wait for.
     pub fn restore_late(
         &mut self,
         table: MeetingId,

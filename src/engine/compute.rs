@@ -1,9 +1,11 @@
-//! The threads on which trainers' `compute` runs, apart from the kernels' so as not to hold up a table.
+//! The threads on which trainers' `compute` runs, apart from the kernels' so as not to hold up a
+//! table.
 //!
-//! They are not rayon's. One of those that waited for a kernel would start another worker's job in the
-//! middle of its own, and block for ever on a lock that the two share.
+//! They are not rayon's. One of those that waited for a kernel would start another worker's job in
+//! the middle of its own, and block for ever on a lock that the two share.
 
-use std::sync::{Arc, LazyLock, mpsc};
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
 use parking_lot::Mutex;
@@ -12,19 +14,44 @@ use super::{STACK_BYTES, cores};
 
 type Task = Box<dyn FnOnce() + Send>;
 
-static QUEUE: LazyLock<mpsc::Sender<Task>> = LazyLock::new(|| {
-    let (queue, tasks) = mpsc::channel::<Task>();
-    let tasks = Arc::new(Mutex::new(tasks));
-    for index in 0..cores() {
-        let tasks = tasks.clone();
-        let serve = move || std::iter::from_fn(|| tasks.lock().recv().ok()).for_each(|task| task());
-        let thread = thread::Builder::new().name(format!("trainyard-compute-{index}"));
-        thread.stack_size(STACK_BYTES).spawn(serve).expect("the system refused to start a thread");
+/// A thread per core, started at the first task and shared by all runs.
+#[derive(Default)]
+pub(super) struct Pool {
+    queue: OnceLock<mpsc::Sender<Task>>,
+    /// For runs that this pool's tasks start. Here they could wait for the very threads they hold.
+    inner: OnceLock<Box<Pool>>,
+}
+
+static OUTERMOST: Pool = Pool { queue: OnceLock::new(), inner: OnceLock::new() };
+
+thread_local! {
+    /// Where this thread's tasks go. A run's threads take it from the thread that started the run.
+    pub(super) static POOL: Cell<&'static Pool> = const { Cell::new(&OUTERMOST) };
+}
+
+impl Pool {
+    fn start(&'static self) -> mpsc::Sender<Task> {
+        let (queue, tasks) = mpsc::channel::<Task>();
+        let tasks = Arc::new(Mutex::new(tasks));
+        for index in 0..cores() {
+            let tasks = tasks.clone();
+            let serve = move || {
+                POOL.set(self.inner.get_or_init(Box::default));
+                std::iter::from_fn(|| tasks.lock().recv().ok()).for_each(|task| task());
+            };
+            let thread = thread::Builder::new().name(format!("trainyard-compute-{index}"));
+            thread
+                .stack_size(STACK_BYTES)
+                .spawn(serve)
+                .expect("the system refused to start a thread");
+        }
+        queue
     }
-    queue
-});
+}
 
 /// `task` must not panic.
 pub(super) fn spawn(task: impl FnOnce() + Send + 'static) {
-    QUEUE.send(Box::new(task)).expect("the threads last as long as the process");
+    let pool = POOL.get();
+    let queue = pool.queue.get_or_init(|| pool.start());
+    queue.send(Box::new(task)).expect("the threads last as long as the process");
 }

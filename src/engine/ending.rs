@@ -53,7 +53,8 @@ impl Ending {
         }
     }
 
-    /// The cause is logged now, as a trainer that never awaits again would keep `run` from returning.
+    /// The cause is logged now, as a trainer that never awaits again would keep `run` from
+    /// returning.
     pub fn fail(&self, cause: Cause, now: Nanos) {
         let mut first = self.cause.lock();
         if !self.has_failed.swap(true, Ordering::SeqCst)

@@ -15,7 +15,6 @@ use std::sync::LazyLock;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use crate::error::{Error, ErrorKind, Result};
-
 use crate::observe::ShardTrack;
 use crate::payload::Data;
 use crate::protocol::Step;
@@ -37,13 +36,18 @@ pub struct Remains {
     pub(crate) journal: Vec<Step>,
 }
 
-/// Starts a thread that logs where its parent does.
+/// Starts a thread that logs and computes where its parent does.
 pub(crate) fn spawn<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     name: String,
     body: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
     let subscriber = tracing::dispatcher::get_default(Clone::clone);
+    let pool = compute::POOL.get();
+    let body = move || {
+        compute::POOL.set(pool);
+        body()
+    };
     let builder = thread::Builder::new().name(name).stack_size(STACK_BYTES);
     builder
         .spawn_scoped(scope, move || tracing::dispatcher::with_default(&subscriber, body))

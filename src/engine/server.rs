@@ -104,7 +104,8 @@ impl<R: Rules> Server<R> {
         self.flags.0.fetch_or(RUNNING | HAS_MAIL, Ordering::AcqRel) & RUNNING == 0
     }
 
-    /// Handles a batch of mail. If this returns false there is more, and the duty to `serve` remains.
+    /// Handles a batch of mail. If this returns false there is more, and the duty to `serve`
+    /// remains.
     #[must_use]
     pub fn serve(&self) -> bool {
         let mut actor = self.actor.lock();

@@ -15,10 +15,10 @@
 //! # trainyard::Result::<()>::Ok(())
 //! ```
 //!
-//! - [`aggregate`] and [`aggregate_axis`] take any [`Aggregate`]. [`Csr`] is their sparse input, and
-//!   [`Partial`] a result that can be merged with others.
-//! - [`select_per_row`] takes one scalar from each row, and [`subtract_one_per_row`] is its companion
-//!   in the backward pass. Both have forms for a column tile and for a [`Region`].
+//! - [`aggregate`] and [`aggregate_axis`] take any [`Aggregate`]. [`Csr`] is their sparse input,
+//!   and [`Partial`] a result that can be merged with others.
+//! - [`select_per_row`] takes one scalar from each row, and [`subtract_one_per_row`] is its
+//!   companion in the backward pass. Both have forms for a column tile and for a [`Region`].
 //! - [`add_replicated`] adds a vector to every row or column. [`Replicate`] does the like for a
 //!   [`BlockedMatrix`].
 

@@ -22,7 +22,8 @@ pub fn select_per_row<E: Float>(x: &ArrayRef2<E>, columns: &[u32]) -> Result<Arr
     select_in_tile(x, 0, x.ncols(), columns)
 }
 
-/// [`select_per_row`] where `tile` holds the columns from `first_column` on of a matrix `width` wide.
+/// [`select_per_row`] where `tile` holds the columns from `first_column` on of a matrix `width`
+/// wide.
 ///
 /// A column of another tile gives 0, so the tiles' results add up to that of the whole.
 ///
@@ -50,7 +51,8 @@ pub fn subtract_one_per_row<E: Float>(x: &mut ArrayRef2<E>, columns: &[u32]) -> 
     subtract_one_in_tile(x, 0, width, columns)
 }
 
-/// [`subtract_one_per_row`] for a tile as in [`select_in_tile`]. Columns of other tiles are skipped.
+/// [`subtract_one_per_row`] for a tile as in [`select_in_tile`]. Columns of other tiles are
+/// skipped.
 ///
 /// # Errors
 /// Those of both.

@@ -1,7 +1,8 @@
 //! Runs a loop in the widest vector instructions that the processor has.
 //!
 //! A loop is written once, as plain scalar code in a fixed order. The compiler neither reorders
-//! float arithmetic nor fuses a multiplication with an addition, so every width gives the same bits.
+//! float arithmetic nor fuses a multiplication with an addition, so every width gives the same
+//! bits.
 
 use std::array;
 
@@ -35,14 +36,14 @@ fn dispatch<R>(body: impl FnOnce() -> R) -> R {
 /// and so gets more from memory than it does from one.
 pub(crate) const STREAMS: usize = 4;
 /// Elements that a loop takes from one stream before it turns to the next.
-const STRIP: usize = 64;
+pub(super) const STRIP: usize = 64;
 
 /// Sets each element of `target` to `rule` of itself and its partner in `source`.
 #[inline]
 pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: impl Fn(T, S) -> T) {
     vectorized(
         #[inline(always)]
-        || combine_plainly(target, source, &rule),
+        || combine_plainly(target, source, rule),
     );
 }
 
@@ -106,8 +107,13 @@ fn combine_streams<T: Copy, S: Copy>(
     );
 }
 
+/// [`combine`] for use inside [`vectorized`].
 #[inline(always)]
-fn combine_plainly<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: &impl Fn(T, S) -> T) {
+pub(super) fn combine_plainly<T: Copy, S: Copy>(
+    target: &mut [T],
+    source: &[S],
+    rule: impl Fn(T, S) -> T,
+) {
     for (t, &s) in target.iter_mut().zip(source) {
         *t = rule(*t, s);
     }

@@ -74,9 +74,10 @@ macro_rules! all_numbers {
 }
 
 macro_rules! match_dtype {
-    (($dtype:expr, $E:ident, $body:expr) $($name:ident $type:ty),*) => {
+    (($dtype:expr, $E:ident, $body:expr $(, $otherwise:expr)?) $($name:ident $type:ty),*) => {
         match $dtype {
             $($crate::number::Dtype::$name => { type $E = $type; $body })*
+            $(_ => $otherwise,)?
         }
     };
 }
@@ -88,9 +89,20 @@ macro_rules! with_dtype {
     };
 }
 
+/// `with_dtype` where the type is known to be a float.
+macro_rules! with_float {
+    ($dtype:expr, $E:ident => $body:expr) => {
+        $crate::number::match_dtype!(
+            ($dtype, $E, $body, unreachable!("the worker refuses this on integers"))
+            F16 half::f16, Bf16 half::bf16, F32 f32, F64 f64
+        )
+    };
+}
+
 pub(crate) use all_numbers;
 pub(crate) use match_dtype;
 pub(crate) use with_dtype;
+pub(crate) use with_float;
 
 macro_rules! dtypes {
     ($($name:ident $type:ty),*) => {

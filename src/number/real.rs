@@ -6,7 +6,8 @@ use half::{bf16, f16};
 
 use super::{Arithmetic, Element, Number};
 
-/// A floating-point [`Number`]: [`f16`](struct@f16), [`bf16`], `f32` or `f64`. This trait is sealed.
+/// A floating-point [`Number`]: [`f16`](struct@f16), [`bf16`], `f32` or `f64`. This trait is
+/// sealed.
 pub trait Float: Number + Element<Wide: Real> {}
 impl Float for f16 {}
 impl Float for bf16 {}

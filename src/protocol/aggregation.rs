@@ -6,7 +6,8 @@ use crate::kernels::{Aggregate, Partial};
 use crate::number::Number;
 use crate::payload::{Data, value};
 
-/// It points at its kernel, so a program holds only the aggregates that it uses, of the 130 there are.
+/// It points at its kernel, so a program holds only the aggregates that it uses, of the 130 there
+/// are.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "mpi", serde(from = "sent::Named", into = "sent::Named"))]

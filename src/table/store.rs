@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use half::{bf16, f16};
 use ndarray::ArrayView2;
 
 use super::step::{Cells, Step, add};
@@ -11,23 +10,10 @@ use crate::kernels::memory::LOOKAHEAD;
 use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::select_per_row;
 use crate::kernels::vector::{combine, prefetch};
-use crate::number::{Dtype, Element, Float, Number, with_dtype};
+use crate::number::{Element, Float, Number, with_dtype, with_float};
 use crate::payload::Data;
 use crate::protocol::{Delta, PendingAdd, Query, RowsSnapshot};
 use crate::settings::{Rule, TableSpec};
-
-/// Evaluates `$body` with `$E` standing for a float type.
-macro_rules! with_float {
-    ($dtype:expr, $E:ident => $body:expr) => {
-        with_float!($dtype, $E, $body, F16 f16, Bf16 bf16, F32 f32, F64 f64)
-    };
-    ($dtype:expr, $E:ident, $body:expr, $($name:ident $type:ty),*) => {
-        match $dtype {
-            $(Dtype::$name => { type $E = $type; $body })*
-            other => unreachable!("the worker refuses this on {other}"),
-        }
-    };
-}
 
 pub(super) struct Store {
     rows: Range<usize>,
@@ -142,7 +128,8 @@ impl Store {
     }
 }
 
-/// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's counts.
+/// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's
+/// counts.
 type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);
 
 fn cells_if_any<E: Number>(state: &mut Data) -> &mut [E] {

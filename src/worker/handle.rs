@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::mem;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -99,7 +100,7 @@ impl Worker {
     /// `work` cannot borrow: share data through an `Arc`, or do the work inline and `spend`.
     /// A panic in it ends the run, and a replay after a crash runs it again.
     /// All runs share the pool, which has a thread per core, so `work` must not wait for another
-    /// `compute`.
+    /// worker's `compute`. It may start a run of its own.
     ///
     /// ```
     /// use std::time::Duration;
@@ -170,7 +171,10 @@ impl Worker {
         let (id, is_sent) = self.state.borrow_mut().enter(self.life, signature);
         let ticket = Ticket::new(&self.state, self.life, id);
         if is_sent {
+            // A call that the trainer's code makes in between ends before this one goes on.
+            let outer = mem::replace(&mut self.state.borrow_mut().being_made, id);
             let request = request();
+            self.state.borrow_mut().being_made = outer;
             self.state.borrow_mut().submit(id, request);
         }
         self.state.borrow_mut().leave(self.life);

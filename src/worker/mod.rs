@@ -1,8 +1,8 @@
 //! One worker: the handles that its trainer holds, and the actor behind them.
 //!
-//! A handle checks a call's arguments and gives it to the [`state`], which notes it and passes it to
-//! the [`link`], which posts envelopes. Replies come back the same way, and the [`task`] hands them
-//! to the trainer one at a time.
+//! A handle checks a call's arguments and gives it to the [`state`], which notes it and passes it
+//! to the [`link`], which posts envelopes. Replies come back the same way, and the [`task`] hands
+//! them to the trainer one at a time.
 
 mod call;
 mod call_map;

@@ -78,7 +78,8 @@ pub(crate) struct WorkerTask<'a> {
     waker: Waker,
 }
 
-/// The trainer's waker. It tells the task that the trainer, and not just the actor, is to be polled.
+/// The trainer's waker. It tells the task that the trainer, and not just the actor, is to be
+/// polled.
 struct Bell {
     flags: AtomicU8,
     task: Waker,

@@ -1,7 +1,8 @@
 //! The one thread that talks to MPI, from the first `Cluster::mpi` until the process exits.
 //!
-//! MPI can be initialised only once. At the level `Funneled` all calls, finalising included, must come
-//! from the thread that initialised it, which need not be the program's first (MPI 4.1, section 11.2.1).
+//! MPI can be initialised only once. At the level `Funneled` all calls, finalising included, must
+//! come from the thread that initialised it, which need not be the program's first (MPI 4.1,
+//! section 11.2.1).
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -121,7 +122,8 @@ fn serve(started: &mpsc::Sender<Result<(usize, usize)>>, tasks: &mpsc::Receiver<
             Task::Do(work) => catch_unwind(AssertUnwindSafe(|| work(&channels)))
                 .unwrap_or_else(|_| world.abort(101)),
             Task::Exit(done) => {
-                // Finalising is collective. Until all are leaving, turn away those that start a run.
+                // Finalising is collective. Until all are leaving, turn away those that start a
+                // run.
                 while roll_call(&channels, false) > 0 {}
                 return drop((channels, universe, done));
             }
@@ -159,7 +161,8 @@ extern "C" fn finalise() {
     }
 }
 
-/// MPI has no wait that leaves the processor free, so the thread polls, less often the longer it is idle.
+/// MPI has no wait that leaves the processor free, so the thread polls, less often the longer it is
+/// idle.
 #[derive(Default)]
 pub(super) struct Backoff(Option<Instant>);
 

@@ -1,8 +1,8 @@
 //! The MPI thread during one run: it carries frames, and takes part in the agreement on the end.
 //!
-//! Rank 0 says `Stop` when all have retired or anything has failed. Then each process flushes, so that
-//! the tables get their last messages, stops its actors, and reports to all. A report is a process's
-//! last frame, so nothing of this run is left in MPI for the next.
+//! Rank 0 says `Stop` when all have retired or anything has failed. Then each process flushes, so
+//! that the tables get their last messages, stops its actors, and reports to all. A report is a
+//! process's last frame, so nothing of this run is left in MPI for the next.
 
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;

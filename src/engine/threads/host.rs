@@ -21,7 +21,8 @@ use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Trans
 use crate::settings::{Nanos, Settings, nanos};
 use crate::worker::{Inlet, Mailbox, Summary, Trainer};
 
-/// A request that touches less is served by the thread that posts it, in a fraction of a millisecond.
+/// A request that touches less is served by the thread that posts it, in a fraction of a
+/// millisecond.
 const INLINE_BYTES: usize = 4 << 20;
 /// How long a thread goes on serving others' requests before the pool takes over.
 const INLINE_TIME: Duration = Duration::from_millis(1);

@@ -38,7 +38,8 @@ impl Signal {
         }
     }
 
-    /// Returns once the signal has been rung. `may_stall` says whether only other actors can ring it.
+    /// Returns once the signal has been rung. `may_stall` says whether only other actors can ring
+    /// it.
     pub fn wait(&self, may_stall: impl FnOnce() -> bool) {
         if !self.spin() {
             self.sleep(may_stall);

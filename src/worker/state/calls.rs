@@ -38,7 +38,8 @@ impl State {
         (self.open_slot(signature, is_logged), true)
     }
 
-    /// A call with a bad argument: its reply is `error`. A replay refuses it again, so it is not logged.
+    /// A call with a bad argument: its reply is `error`. A replay refuses it again, so it is not
+    /// logged.
     pub fn refuse(&mut self, life: u32, signature: Signature, error: Error) -> CallId {
         if !self.admit(life, &signature, false) {
             return NO_CALL;
@@ -185,7 +186,8 @@ impl State {
         }
     }
 
-    /// Logs the link's replies and moves them to their slots. That of the call being `made` needs no waking.
+    /// Logs the link's replies and moves them to their slots. That of the call being `made` needs
+    /// no waking.
     pub(super) fn collect_replies(&mut self, made: Option<CallId>) {
         for (id, reply) in std::mem::take(&mut self.link.wire.ended) {
             if let Some(entry) = self.log.as_mut().and_then(|log| log.entry(id)) {

@@ -105,9 +105,9 @@ impl Log {
     }
 
     /// A restarted trainer starts again what it carried over the checkpoint, such as a prefetch. If
-    /// the round starts delays at that site too, each has been matched one entry too late. This takes
-    /// `id` out of the order and moves the site's later entries along, the last to the `spare` id.
-    /// Says whether `id` could be such a delay.
+    /// the round starts delays at that site too, each has been matched one entry too late. This
+    /// takes `id` out of the order and moves the site's later entries along, the last to the
+    /// `spare` id. Says whether `id` could be such a delay.
     pub fn make_room_for_carried(&mut self, id: CallId, spare: CallId) -> bool {
         let Some((first, _)) = self.set_up else { return false };
         let round = &self.entries[first..];

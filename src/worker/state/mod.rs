@@ -32,6 +32,8 @@ pub(super) struct State {
     link: Link,
     slots: Slots,
     next_id: CallId,
+    /// The call whose request is being put together.
+    pub being_made: CallId,
     /// Each `spend` and `compute` that has not ended, awaited or not.
     costs: CallMap<Site>,
     last_call: Option<(Verb, Site)>,
@@ -69,6 +71,7 @@ impl State {
             link: Link::new(rank, settings.scale, transport),
             slots: Slots::default(),
             next_id: NO_CALL,
+            being_made: NO_CALL,
             costs: CallMap::default(),
             last_call: None,
             loss: None,

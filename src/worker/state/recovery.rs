@@ -127,8 +127,8 @@ impl State {
         }
     }
 
-    /// Ends this life at once. The trainer may be in the middle of a poll, and its handles may still
-    /// be used; they carry the number of their life, and do nothing from now on.
+    /// Ends this life at once. The trainer may be in the middle of a poll, and its handles may
+    /// still be used; they carry the number of their life, and do nothing from now on.
     pub(super) fn crash(&mut self) {
         let (rank, now) = (self.rank(), self.account(self.is_polling));
         let time = Duration::from_nanos(now);

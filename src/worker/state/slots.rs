@@ -12,8 +12,8 @@ pub(super) struct Slot {
     pub note: Note,
     pub timer: Option<Timer>,
     pub reply: Option<Reply>,
-    /// Whether the trainer may take the reply. Replies are released one at a time, so that the order
-    /// in which it sees them does not depend on how many came while it was busy.
+    /// Whether the trainer may take the reply. Replies are released one at a time, so that the
+    /// order in which it sees them does not depend on how many came while it was busy.
     pub is_released: bool,
     pub waker: Option<Waker>,
 }

@@ -89,7 +89,7 @@ impl State {
     pub fn check_finite(&mut self, data: &Data, form: impl FnOnce() -> Form) {
         if self.settings.checks_finite
             && let Some(index) = data.first_non_finite()
-            && let Some(slot) = self.slots.get(self.next_id)
+            && let Some(slot) = self.slots.get(self.being_made)
         {
             let message = format!(
                 "{}: {} is {}\nLook at how this rank computed it: the usual causes are a \
