@@ -6,9 +6,10 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use rustc_hash::FxHashSet;
+
 use smallvec::SmallVec;
 
+use super::mentions::{Mention, Mentions, all_differ, by_term, leading};
 use crate::kernels::fold::fold_in;
 use crate::kernels::parallel::BLOCK;
 use crate::kernels::vector::combine;
@@ -28,8 +29,8 @@ pub(super) struct Sum<'a, E: Number> {
     terms: SmallVec<[Term<'a, E>; 1]>,
     /// The distinct rows that are named, unless some add covers all of them.
     rows: Option<Cow<'a, [usize]>>,
-    /// Where the named rows occur, in order. Empty for one add without repeats: it needs no sum.
-    mentions: Vec<Mention>,
+    /// Empty for one add without repeats, which needs no sum.
+    mentions: Mentions,
 }
 
 enum Term<'a, E> {
@@ -37,13 +38,6 @@ enum Term<'a, E> {
     Rows(&'a [usize], &'a [E]),
     EveryRow(&'a [E]),
     EveryColumn(&'a [E]),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Mention {
-    row: usize,
-    term: usize,
-    position: usize,
 }
 
 impl<'a, E: Number> Sum<'a, E> {
@@ -56,8 +50,13 @@ impl<'a, E: Number> Sum<'a, E> {
             Delta::EveryRow(data) => Some(Term::EveryRow(data.cells())),
             Delta::EveryColumn(data) => Some(Term::EveryColumn(data.cells())),
         });
-        let mut sum =
-            Sum { first_row, width, terms: terms.collect(), rows: None, mentions: Vec::new() };
+        let mut sum = Sum {
+            first_row,
+            width,
+            terms: terms.collect(),
+            rows: None,
+            mentions: Mentions::default(),
+        };
         match sum.terms[..] {
             [] => return None,
             [Term::Rows(rows, _)] if all_differ(rows) => sum.rows = Some(rows.into()),
@@ -67,17 +66,15 @@ impl<'a, E: Number> Sum<'a, E> {
     }
 
     fn index_rows(&mut self) {
-        for (term, rows) in self.terms.iter().enumerate() {
-            if let Term::Rows(rows, _) = rows {
-                let mention = |(position, &row)| Mention { row, term, position };
-                self.mentions.extend(rows.iter().enumerate().map(mention));
+        let mut is_sparse = true;
+        for (index, term) in self.terms.iter().enumerate() {
+            match term {
+                Term::Rows(rows, _) => self.mentions.add(index, rows),
+                _ => is_sparse = false,
             }
         }
-        self.mentions.sort_unstable();
-        if self.terms.iter().all(|term| matches!(term, Term::Rows(..))) {
-            let rows = self.mentions.chunk_by(|a, b| a.row == b.row);
-            self.rows = Some(rows.map(|mentions| mentions[0].row).collect());
-        }
+        self.mentions.sort();
+        self.rows = is_sparse.then(|| self.mentions.rows().into());
     }
 
     /// The rows that change, unless all do.
@@ -92,7 +89,7 @@ impl<'a, E: Number> Sum<'a, E> {
         }
         let row = self.rows.as_ref().expect("the sum is sparse")[index];
         let mut total = Total::new(scratch, self.width);
-        for of_one_add in self.mentions_of(row).chunk_by(|a, b| a.term == b.term) {
+        for of_one_add in by_term(self.mentions.of(row)) {
             self.add_mentions(&mut total, of_one_add, 0..self.width);
         }
         Block::Summed(total.sum)
@@ -114,14 +111,14 @@ impl<'a, E: Number> Sum<'a, E> {
             let (row, column) = (self.first_row + start / self.width, start % self.width);
             let len = (cells.end - start).min(if by_row { self.width - column } else { BLOCK });
             let mut total = Total::new(&mut scratch, len);
-            let mut mentions = self.mentions_of(row);
+            let mut mentions = self.mentions.of(row);
             for (index, term) in self.terms.iter().enumerate() {
                 match term {
                     Term::Whole(whole) => total.add(&whole[start..][..len]),
                     Term::EveryRow(vector) => total.add(&vector[column..][..len]),
                     Term::EveryColumn(vector) => total.add_to_all(vector[row - self.first_row]),
                     Term::Rows(..) => {
-                        let own = mentions.partition_point(|mention| mention.term == index);
+                        let own = leading(mentions, index);
                         self.add_mentions(&mut total, &mentions[..own], column..column + len);
                         mentions = &mentions[own..];
                     }
@@ -130,11 +127,6 @@ impl<'a, E: Number> Sum<'a, E> {
             visit(start - cells.start..start - cells.start + len, Block::Summed(total.sum));
             start += len;
         }
-    }
-
-    fn mentions_of(&self, row: usize) -> &[Mention] {
-        let from_row = &self.mentions[self.mentions.partition_point(|other| other.row < row)..];
-        &from_row[..from_row.iter().take_while(|other| other.row == row).count()]
     }
 
     fn mentioned(&self, mention: Mention) -> &'a [E] {
@@ -184,12 +176,5 @@ impl<'s, E: Number> Total<'s, E> {
         } else {
             fold_in(self.sum, operand, Op::Sum);
         }
-    }
-}
-
-fn all_differ(rows: &[usize]) -> bool {
-    rows.is_sorted_by(|a, b| a < b) || {
-        let mut seen = FxHashSet::with_capacity_and_hasher(rows.len(), Default::default());
-        rows.iter().all(|&row| seen.insert(row))
     }
 }
