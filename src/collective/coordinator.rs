@@ -48,7 +48,8 @@ struct Preparing {
 impl Coordinator {
     /// Fails if the checkpoint directory cannot be used.
     pub fn new(settings: &Settings) -> Result<Coordinator> {
-        let worlds = BTreeMap::from([(WorldId::WHOLE, World::Whole(settings.workers))]);
+        let mut worlds = BTreeMap::new();
+        worlds.insert(WorldId::WHOLE, World::Whole(settings.workers));
         Ok(Coordinator {
             shares: settings.has_crashes() || settings.process.is_some(),
             scale: settings.scale,

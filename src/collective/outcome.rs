@@ -1,7 +1,8 @@
 //! What each member of a collective gets back, once all have come and agree.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::diagnosis;
 use crate::error::Result;
@@ -174,7 +175,7 @@ impl Agreed<'_> {
             Part::Color { color, split } => (color, split),
             _ => unreachable!("the members agreed to bring colours"),
         });
-        let mut groups = BTreeMap::new();
+        let mut groups = FxHashMap::default();
         for (rank, (color, split)) in choices.clone().enumerate() {
             let member = self.world.member(rank);
             groups
@@ -185,7 +186,7 @@ impl Agreed<'_> {
         }
         let world =
             |(color, (id, members)): (_, (_, Vec<_>))| (color, World::Split(id, members.into()));
-        let worlds: BTreeMap<_, _> = groups.into_iter().map(world).collect();
+        let worlds: FxHashMap<_, _> = groups.into_iter().map(world).collect();
         Outcome::meeting(choices.map(|(color, _)| Reply::World(worlds[&color].clone())))
     }
 }

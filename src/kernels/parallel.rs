@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
+use rayon_core::{Scope, ThreadPool, ThreadPoolBuilder};
 
 /// Work on this many bytes repays waking another thread.
 pub(crate) const PARALLEL_BYTES: usize = 2 << 20;
@@ -44,8 +44,10 @@ fn run(bytes: usize, job: &(dyn Fn() + Sync)) {
     let helpers = AtomicUsize::new(0);
     if bytes < PARALLEL_BYTES {
         job();
-    } else if rayon::current_thread_index().is_some() {
-        rayon::in_place_scope(|scope| spread(scope, rayon::current_num_threads(), job, &helpers));
+    } else if rayon_core::current_thread_index().is_some() {
+        rayon_core::in_place_scope(|scope| {
+            spread(scope, rayon_core::current_num_threads(), job, &helpers)
+        });
     } else {
         POOL.in_place_scope(|scope| spread(scope, POOL.current_num_threads(), job, &helpers));
     }

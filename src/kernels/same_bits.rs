@@ -11,7 +11,7 @@ use crate::number::{Number, Op, Real};
 /// Runs `kernels` without vector dispatch, then with it on 1, 2 and 7 threads.
 fn assert_same_everywhere(kernels: impl Fn() -> Vec<String> + Sync) {
     let on = |threads, is_plain| {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        let pool = rayon_core::ThreadPoolBuilder::new().num_threads(threads);
         let pool = pool.start_handler(move |_| vector::IS_PLAIN.set(is_plain));
         pool.build().unwrap().install(&kernels)
     };

@@ -7,7 +7,6 @@
 use std::array;
 
 use half::f16;
-use multiversion::multiversion;
 
 use crate::number::Element;
 
@@ -16,20 +15,44 @@ use crate::number::Element;
 pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(test)]
     if IS_PLAIN.get() {
-        return body();
+        return plain(body);
     }
-    dispatch(body)
+    // A debug build makes no vector code, so the copies would only slow the compiler down.
+    #[cfg(all(target_arch = "x86_64", any(test, not(debug_assertions))))]
+    {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx2,f16c")]
+        fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+        {
+            // SAFETY: the processor has all four.
+            return unsafe { with_avx512(body) };
+        } else if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            // SAFETY: the processor has both.
+            return unsafe { with_avx2(body) };
+        }
+    }
+    plain(body)
+}
+
+/// Apart, so that the callers of `vectorized` stay small.
+#[inline(never)]
+fn plain<R>(body: impl FnOnce() -> R) -> R {
+    body()
 }
 
 #[cfg(test)]
 thread_local! {
     /// Turns dispatch off on this thread.
     pub(super) static IS_PLAIN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}
-
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+f16c"))]
-fn dispatch<R>(body: impl FnOnce() -> R) -> R {
-    body()
 }
 
 /// Places in a long slice that a loop reads in turn. The processor fetches ahead at each of them,

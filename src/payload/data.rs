@@ -1,6 +1,7 @@
 //! A run of numbers of any one type: what every envelope carries.
 
 use std::any::Any;
+use std::fmt;
 use std::ops::Range;
 
 use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
@@ -11,7 +12,7 @@ use crate::number::{Arithmetic, Dtype, Element, Number, all_numbers, with_dtype}
 macro_rules! data {
     ($($name:ident $type:ty),*) => {
         /// Contiguous elements. A clone shares them until either side writes.
-        #[derive(Clone, Debug)]
+        #[derive(Clone)]
         pub enum Data { $($name(ArcArray1<$type>)),* }
 
         impl Data {
@@ -189,5 +190,11 @@ impl Data {
             },
             Err(shared) => memory::joined(&[shared.as_slice().expect(CONTIGUOUS)]),
         }
+    }
+}
+
+impl fmt::Debug for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.dtype(), self.len())
     }
 }

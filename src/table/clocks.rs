@@ -10,7 +10,9 @@ pub(super) struct Clocks(BTreeMap<u64, usize>);
 
 impl Clocks {
     pub fn new(workers: usize) -> Clocks {
-        Clocks(BTreeMap::from([(0, workers)]))
+        let mut counts = BTreeMap::new();
+        counts.insert(0, workers);
+        Clocks(counts)
     }
 
     pub fn at(clocks: &[u64]) -> Clocks {

@@ -149,7 +149,7 @@ fn serve_on_pool<R: Rules>(server: Arc<Server<R>>, busy: Busy, subscriber: Subsc
             drop(busy);
         } else {
             // A server that is never out of mail must leave the pool to others in between.
-            rayon::yield_now();
+            rayon_core::yield_now();
             serve_on_pool(server, busy, subscriber);
         }
     });
@@ -161,7 +161,7 @@ impl Transport for Host {
     }
 
     fn processor_name(&self, _: usize) -> String {
-        gethostname::gethostname().to_string_lossy().into_owned()
+        hostname::get().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     fn post(&self, envelope: Envelope, _: Route) {

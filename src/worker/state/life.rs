@@ -111,7 +111,7 @@ impl State {
         self.phase != Phase::Running || self.slots.awaits_a_call()
     }
 
-    fn activity(&self) -> Activity {
+    fn activity(&mut self) -> Activity {
         let awaited = self.slots.awaited();
         match (self.phase, self.link.blocked_table()) {
             (Phase::Down, _) => Activity::Down,
@@ -124,6 +124,7 @@ impl State {
 
     pub fn summary(&mut self) -> Summary {
         self.account(false);
+        let activity = self.activity();
         let wire = &self.link.wire;
         let (bytes_sent, bytes_received) = (wire.bytes_sent, wire.bytes_received);
         let describe = |letter: &Letter| {
@@ -138,11 +139,7 @@ impl State {
                 .map_or_else(Vec::new, |timeline| timeline.into_spans(self.meter.counted_until())),
             calls: self.crashes.calls(),
             unfired: self.crashes.pending().to_vec(),
-            status: Status {
-                activity: self.activity(),
-                clocks: self.link.tables.clocks(),
-                unreceived,
-            },
+            status: Status { activity, clocks: self.link.tables.clocks(), unreceived },
             stats: WorkerStats {
                 bytes_sent,
                 bytes_received,

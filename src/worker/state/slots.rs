@@ -108,11 +108,8 @@ impl Slots {
         self.slots.iter().any(|(_, slot)| slot.waker.is_some() && slot.signature.verb.is_call())
     }
 
-    /// The calls and delays that the trainer awaits, oldest first.
-    pub fn awaited(&self) -> Vec<(Signature, Note)> {
-        let mut calls: Vec<_> =
-            self.slots.iter().filter(|(_, slot)| slot.waker.is_some()).collect();
-        calls.sort_unstable_by_key(|call| call.0);
-        calls.into_iter().map(|(_, slot)| (slot.signature.clone(), slot.note)).collect()
+    pub fn awaited(&mut self) -> Vec<(Signature, Note)> {
+        let ids = self.awaited_ids().into_iter();
+        ids.filter_map(|id| self.get(id).map(|slot| (slot.signature.clone(), slot.note))).collect()
     }
 }
