@@ -12,6 +12,7 @@ from jobs import GROUPS, ROOT
 RUNS = int(os.environ.get("RUNS", "3"))
 OURS = "trainyard"
 NO_PEERS = {OURS, "numpy-local-floor"}
+OUR_COMMAND = ["cargo", "bench", "-q", "--no-default-features", "--bench", "speed", "--"]
 KERNEL_TARGET, KERNEL_MEAN_TARGET = 0.9, 1.4
 
 # The first pattern that matches the whole of a case gives its target; the rest are kernels.
@@ -36,7 +37,7 @@ def measure(groups: list[str]) -> Times:
     """Each case's seconds in each run, by library."""
     times: Times = defaultdict(lambda: defaultdict(list))
     for group in groups * RUNS:
-        for command in [str(ROOT / "run")], ["cargo", "bench", "-q", "--bench", "speed", "--"]:
+        for command in [str(ROOT / "run")], OUR_COMMAND:
             output = subprocess.check_output([*command, group], cwd=ROOT, text=True)
             for library, case, seconds in (line.split(",") for line in output.splitlines()):
                 if library != "peer":
