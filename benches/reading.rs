@@ -10,15 +10,18 @@ mod data;
 mod digits;
 #[path = "../src/bin/trainyard/input/mod.rs"]
 mod input;
+#[path = "../src/bin/trainyard/progress.rs"]
+mod progress;
 
 use std::io::{BufWriter, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use trainyard::Result;
 
-use crate::common::{Bounds, peak_memory, run_cases, seconds};
+use crate::common::{Bounds, MIB, peak_memory, run_cases, seconds};
 
 const BYTES: usize = 100_000_000;
 
@@ -47,6 +50,21 @@ fn main() -> Result<ExitCode> {
                 table_row(200, below, |_, below| below(10).to_string())
             })
         }),
+        ("csv-short-rows", |bounds| {
+            let (_, memory) = read(|below| format!("{},{}\n", below(10), below(2)))?;
+            bounds.at_most("CSV, a digit and a label a row: peak memory", memory, 3.0, "files");
+            Ok(())
+        }),
+        ("csv-long-line", |bounds| {
+            let title = "A title that goes on. ".repeat(3000);
+            let rows = (0..30_000).map(|row| format!("{},{}\n", row % 10, row % 2));
+            let file = tempfile::NamedTempFile::new()?;
+            std::fs::write(&file, format!("{title}\n{}", rows.collect::<String>()))?;
+            load(file.path())?;
+            let what = "CSV, 30,000 short rows under a line of 66 kB: peak memory";
+            bounds.at_most(what, peak_memory()? / MIB, 32.0, "MiB");
+            Ok(())
+        }),
         ("libsvm-decimals", |bounds| {
             measure(bounds, "LIBSVM, 50 decimals a row at indices up to a million", |below| {
                 sparse_row(50, 20_000, below, |below| format!("0.{:04}", below(10_000)))
@@ -73,6 +91,14 @@ fn sparse_row(pairs: u32, stride: u32, below: Below, value: fn(Below) -> String)
 }
 
 fn measure(bounds: &mut Bounds, what: &str, row: fn(Below) -> String) -> Result<()> {
+    let (time, memory) = read(row)?;
+    bounds.at_most(&format!("{what}: 100 MB takes"), time, 2.0, "s");
+    bounds.at_most(&format!("{what}: peak memory"), memory, 3.0, "files");
+    Ok(())
+}
+
+/// The seconds that a file of such rows takes, and the peak memory over the file's size.
+fn read(row: fn(Below) -> String) -> Result<(f64, f64)> {
     let file = tempfile::NamedTempFile::new()?;
     let (mut writer, mut size) = (BufWriter::new(file.as_file()), 0);
     let mut random = ChaCha8Rng::seed_from_u64(1);
@@ -82,10 +108,9 @@ fn measure(bounds: &mut Bounds, what: &str, row: fn(Below) -> String) -> Result<
         size += row.len();
     }
     writer.flush()?;
+    Ok((seconds(|| load(file.path()))?, peak_memory()? / size as f64))
+}
 
-    let args = input::DataArgs { data: Some(file.path().to_owned()), ..Default::default() };
-    let time = seconds(|| input::load(&args).map(drop))?;
-    bounds.at_most(&format!("{what}: 100 MB takes"), time, 2.0, "s");
-    bounds.at_most(&format!("{what}: peak memory"), peak_memory()? / size as f64, 3.0, "files");
-    Ok(())
+fn load(path: &Path) -> Result<()> {
+    input::load(&input::DataArgs { data: Some(path.to_owned()), ..Default::default() }).map(drop)
 }

@@ -182,6 +182,18 @@ fn crashes_cost_time_and_leave_the_model_as_it_was() {
 }
 
 #[test]
+fn a_long_restart_delay_costs_simulated_time_and_no_more_restarts() {
+    let (folder, line) = (Folder::new(), "train dense.csv --engine sim --workers 1 --steps 40");
+    let run = |delay| -> Row {
+        folder.json(&format!("{line} --batch 16 --step-time 1s --crash-every 10s --checkpoint-every 8 --restart-delay {delay}"))
+    };
+    let (short, long) = (run("1s"), run("1d"));
+    assert!(short.restarts > 0 && long.restarts == short.restarts, "{short:?} {long:?}");
+    let longer_down = long.restarts as f64 * 86_399.0;
+    assert!((long.seconds - short.seconds - longer_down).abs() < 1e-3, "{short:?} {long:?}");
+}
+
+#[test]
 fn a_resumed_run_ends_the_same_and_does_only_what_is_left() {
     let folder = Folder::new();
     for strategy in STRATEGIES {
@@ -257,10 +269,10 @@ fn bad_flags_are_refused_with_their_cause() {
         ("compare --latency -1ms", "negative"),
         ("compare --bandwidth 10gb", "bits or bytes"),
         ("compare --straggler 8:2", "numbered 0 to 7"),
+        ("compare --straggler 1:2,1:3", "worker 1 twice"),
         ("compare --straggler 3", "3:2.5"),
         ("compare --noise nan", "from 0 to 5"),
         ("compare --crash-every 0s", "at least 1ms"),
-        ("compare --crash-every 1ms --restart-delay 1d", "hardly ever"),
         ("compare --steps 0", "--steps"),
         ("compare --batch -1", "--batch"),
         ("compare --lr -1", "above 0"),

@@ -125,6 +125,13 @@ fn a_table_as_people_save_it_trains_the_same_weights_as_a_clean_one() {
         ("no-break spaces", clean.replace("Oslo", "Oslo S").replacen(" S", "\u{a0}S", 1)),
         ("no header", clean.replace("size,age,town,kind\n", "")),
         ("trailing commas", clean.replace('\n', ",\n")),
+        (
+            "Markdown",
+            each_line(&clean, |at, line| {
+                let rule = if at == 0 { "\n|---:|---:|:---|:---|" } else { "" };
+                format!("| {} |{rule}", line.replace(',', " | "))
+            }),
+        ),
         ("write.csv", numbered("\"\",")),
         ("write.table", numbered("")),
     ] {
@@ -143,6 +150,22 @@ fn libsvm_with_comments_query_ids_or_indices_from_0_trains_the_same_weights() {
     for text in [format!("# made today\n\n{noisy}"), sparse(0), sparse(4_000_000_000)] {
         assert!(weights(&text, "") == expected, "{text}");
     }
+}
+
+#[test]
+fn a_number_that_stands_for_a_missing_one_counts_as_missing() {
+    let marked = weights(pets().replace(",6,", ",-99,"), "--missing -99");
+    assert!(marked == weights(pets().replace(",6,", ",,"), ""));
+    let marked = weights(sparse(1).replace("3:0.5", "3:-99"), "--missing -99");
+    assert!(marked == weights(sparse(1).replace("3:0.5", ""), ""));
+}
+
+#[test]
+fn columns_can_be_listed_with_commas_unless_a_name_has_one() {
+    let expected = weights(pets(), "--ignore age --ignore town");
+    assert!(weights(pets(), "--ignore age,3") == expected);
+    let desk = Desk::with(pets().replace("size", "\"age,town\""));
+    assert_says(&desk.train("--ignore age,town"), &["--ignore: \"age,town\"\n"]);
 }
 
 #[test]
@@ -177,6 +200,7 @@ fn an_ambiguous_file_is_refused_with_its_line_and_a_flag_that_settles_it() {
         (pets().replace("size,age,town", "2023,2024,2025"), "line 1:", "--header yes"),
         (pets().replacen("dog", "Dog", 1), "line 3:", "--spelling loose"),
         (pets().replacen("Rome", "\"Rome", 2), "line 4: a quote", "--quotes no"),
+        (pets() + "1,2,Oslo,\"cat\n\n1,2,Oslo,cat\n", "line 32: a quote", "--quotes no"),
     ] {
         let desk = Desk::with(text);
         let name = flag.split(' ').next().unwrap();
@@ -199,6 +223,8 @@ fn a_broken_file_is_refused_with_its_cause() {
         ((sparse(1) + "1 2:inf\n").into(), "line 31: \"2:inf\""),
         ([pets().as_bytes(), b"1,1,Malm\xf6,cat\n"].concat(), "line 32: this is not UTF-8"),
         (packed[..packed.len() - 20].to_vec(), "damaged or cut short"),
+        (b"PK\x03\x04\x14\0".into(), "a zip archive or a workbook"),
+        ("{\"size\": 1, \"kind\": 0}\n{\"size\": 2, \"kind\": 1}\n".repeat(9).into(), "JSON"),
         // 10 GiB of one line.
         (gzip(&[b'7'; 1 << 20]).repeat(10 << 10), "longer than the limit"),
     ] {
@@ -228,6 +254,32 @@ fn predict_matches_columns_by_name_and_keeps_formulas_as_text() {
     assert_says(&desk.run("predict model new --output out", 1), &["lacks", "\"size\""]);
     assert_eq!(desk.read("out"), printed.as_bytes());
     assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 4);
+}
+
+#[test]
+fn an_output_never_replaces_an_input_or_another_output() {
+    let desk = Desk::with(pets());
+    desk.write("model", MODEL_V1);
+    for words in [
+        "train data --save ./data",
+        "train data --test model --report model",
+        "compare data --report same --trace same",
+        "predict model data --output data",
+    ] {
+        assert_says(&desk.run(words, 1), &["also uses it"]);
+    }
+    assert!(desk.read("data") == pets().as_bytes() && desk.read("model") == MODEL_V1);
+    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn a_run_that_cannot_finish_leaves_the_old_trace() {
+    let desk = Desk::with(pets());
+    desk.write("trace", "old");
+    let message = desk.refusal("--engine sim --workers 1 --batch 1 --step-time 365d --trace trace");
+    assert_says(&message, &["allreduce on 1 worker cannot finish", "--step-time"]);
+    assert_eq!(desk.read("trace"), b"old");
+    assert_eq!(fs::read_dir(desk.0.path()).unwrap().count(), 2);
 }
 
 #[test]

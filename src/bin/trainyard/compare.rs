@@ -39,7 +39,7 @@ pub fn run(args: &Args) -> Result<String> {
     let is_wanted = |strategy: &_| args.strategy.is_empty() || args.strategy.contains(strategy);
     let strategies: Vec<_> = Strategy::ALL.into_iter().filter(is_wanted).collect();
 
-    request.check_outputs()?;
+    request.check_outputs(None)?;
     let prepared = request.prepare(sizes[sizes.len() - 1], false)?;
     let job = &prepared.job;
     let mut outcomes = Vec::new();
@@ -58,12 +58,12 @@ pub fn run(args: &Args) -> Result<String> {
     let best = findings.best();
     let cluster = request.scenario.cluster(best.workers, job).keep_timeline(true);
     if let Some(file) = &request.trace {
-        outcome::run(best.strategy, job, &cluster.clone().trace_to(file))?;
+        outcome::trace(best.strategy, job, cluster.clone(), file)?;
     }
     request.write_report(|| {
         let report = findings.report("Which strategy, on how many machines?");
         strategies.iter().try_fold(report, |report, &strategy| {
-            let name = format!("{strategy}, {} workers", best.workers);
+            let name = outcome::title(strategy, best.workers);
             Ok(report.run(name, &outcome::run(strategy, job, &cluster)?))
         })
     })?;

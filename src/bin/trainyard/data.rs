@@ -4,12 +4,10 @@ use std::sync::Arc;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-#[cfg(test)]
-use trainyard::ndarray::Array2;
 
 /// Rows as a reader appends them. Each has `width` leading features, all stored, and then only
 /// those of the other features that are not zero.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Store {
     pub feature_count: usize,
     pub width: usize,
@@ -17,12 +15,21 @@ pub struct Store {
     /// Where each row's part of `indices` ends. Empty if all features are leading ones.
     pub ends: Vec<u32>,
     pub indices: Vec<u32>,
-    /// The value at each of `indices`. Empty if they are all 1, as in one-hot columns.
+    /// The value at each of `indices`. Those past its end are 1, so one-hot and binary data need none.
     pub values: Vec<f32>,
     pub labels: Vec<u16>,
 }
 
 impl Store {
+    /// Appends a feature that is not a leading one.
+    pub fn push(&mut self, index: u32, value: f32) {
+        if value != 1.0 {
+            self.values.resize(self.indices.len(), 1.0);
+            self.values.push(value);
+        }
+        self.indices.push(index);
+    }
+
     /// Closes the row whose features were just appended.
     pub fn end_row(&mut self, class: u16) {
         if self.width < self.feature_count {
@@ -42,7 +49,7 @@ pub struct Examples {
 
 impl From<Store> for Examples {
     fn from(store: Store) -> Self {
-        Self { rows: (0..store.labels.len() as u32).collect(), store: Arc::new(store) }
+        Self::select(&Arc::new(store), |_| true)
     }
 }
 
@@ -76,17 +83,17 @@ impl Examples {
         store.dense[row * store.width..][..store.width].iter().copied().enumerate().chain(sparse)
     }
 
-    /// Puts the rows in a random order that is the same on every machine.
-    pub fn shuffle(&mut self) {
-        let mut random = ChaCha8Rng::seed_from_u64(0);
+    /// Puts the rows in a random order that `seed` decides, the same on every machine.
+    pub fn shuffle(&mut self, seed: u64) {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
         for last in (1..self.rows.len()).rev() {
             self.rows.swap(last, (random.next_u64() % (last as u64 + 1)) as usize);
         }
     }
 
-    fn select(&self, keep: impl Fn(usize) -> bool) -> Self {
-        let rows = (0..self.len()).filter(|&row| keep(row)).map(|row| self.rows[row]).collect();
-        Self { store: Arc::clone(&self.store), rows }
+    fn select(store: &Arc<Store>, keep: impl Fn(usize) -> bool) -> Self {
+        let rows = (0..store.labels.len()).filter(|&row| keep(row)).map(|row| row as u32);
+        Self { store: Arc::clone(store), rows: rows.collect() }
     }
 }
 
@@ -97,7 +104,6 @@ pub fn is_held_out(row: usize) -> bool {
 
 /// A classification problem.
 pub struct Dataset {
-    pub name: String,
     pub classes: usize,
     pub train: Examples,
     pub test: Examples,
@@ -105,55 +111,28 @@ pub struct Dataset {
 
 impl Dataset {
     /// Holds every fifth row out for testing.
-    pub fn split(name: &str, examples: &Examples) -> Self {
-        Self {
-            name: name.to_owned(),
-            classes: examples.store.labels.iter().max().map_or(0, |&last| usize::from(last) + 1),
-            train: examples.select(|row| !is_held_out(row)),
-            test: examples.select(is_held_out),
-        }
+    pub fn split(store: Store, classes: usize) -> Self {
+        let store = Arc::new(store);
+        let train = Examples::select(&store, |row| !is_held_out(row));
+        Self { classes, train, test: Examples::select(&store, is_held_out) }
     }
 }
 
 #[cfg(test)]
-impl Examples {
-    /// Dense examples, for tests that need no file.
-    pub fn new(features: Array2<f32>, labels: Vec<usize>) -> Self {
-        Self::from(Store {
-            feature_count: features.ncols(),
-            width: features.ncols(),
-            dense: features.iter().copied().collect(),
-            labels: labels.into_iter().map(|class| class as u16).collect(),
-            ..Store::default()
-        })
-    }
-}
-
-#[cfg(test)]
-impl Dataset {
-    /// Scales the result of `split` by its training rows, as reading it from a file would.
-    pub fn standardised(mut self) -> Self {
-        let mut store = Store::clone(&self.train.store);
-        for column in 0..store.width {
-            let mut moments = crate::input::Moments::default();
-            for &row in &self.train.rows {
-                moments.add(store.dense[row as usize * store.width + column].into());
-            }
-            let (mean, deviation) = moments.mean_and_deviation();
-            for x in store.dense.iter_mut().skip(column).step_by(store.width) {
-                *x = ((f64::from(*x) - mean) / deviation) as f32;
-            }
+impl Store {
+    /// Dense rows with their classes, for tests that need no file.
+    pub fn of<const WIDTH: usize>(rows: impl IntoIterator<Item = ([f32; WIDTH], u16)>) -> Self {
+        let mut store = Self { feature_count: WIDTH, width: WIDTH, ..Self::default() };
+        for (features, class) in rows {
+            store.dense.extend(features);
+            store.end_row(class);
         }
-        self.train.store = Arc::new(store);
-        self.test.store = Arc::clone(&self.train.store);
-        self
+        store
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use trainyard::ndarray::array;
-
     use super::*;
 
     fn values(examples: &Examples) -> Vec<f32> {
@@ -161,20 +140,28 @@ mod tests {
     }
 
     #[test]
-    fn the_fifth_row_is_held_out_and_scaled_by_the_other_four() {
-        let features = array![[1.0, 7.0], [5.0, 7.0], [1.0, 7.0], [5.0, 7.0], [13.0, 8.0]];
-        let data = Dataset::split("five rows", &Examples::new(features, vec![0, 1, 0, 1, 2]))
-            .standardised();
-        assert_eq!(values(&data.train), [-1.0, 0.0, 1.0, 0.0, -1.0, 0.0, 1.0, 0.0]);
-        assert_eq!(values(&data.test), [5.0, 1.0]);
-        assert_eq!((data.test.label(0), data.classes), (2, 3));
+    fn every_fifth_row_is_held_out() {
+        let data = Dataset::split(Store::of((0..11).map(|row| ([f32::from(row)], row))), 11);
+        assert_eq!(values(&data.train), [0.0, 1.0, 2.0, 3.0, 5.0, 6.0, 7.0, 8.0, 10.0]);
+        assert_eq!((values(&data.test), data.test.label(1)), (vec![4.0, 9.0], 9));
+    }
+
+    #[test]
+    fn ones_keep_their_places_among_other_values() {
+        let mut store = Store { feature_count: 9, ..Store::default() };
+        let rows = [[(0, 1.0), (4, 1.0)], [(2, 0.5), (3, 1.0)], [(1, -2.0), (8, 1.0)]];
+        for row in rows {
+            row.iter().for_each(|&(index, value)| store.push(index as u32, value));
+            store.end_row(0);
+        }
+        let examples = Examples::from(store);
+        assert!((0..3).all(|row| examples.features(row).eq(rows[row])));
     }
 
     #[test]
     fn shuffling_mixes_the_rows_and_keeps_each_with_its_label() {
-        let features = Array2::from_shape_fn((100, 1), |(row, _)| row as f32);
-        let mut examples = Examples::new(features, (0..100).collect());
-        examples.shuffle();
+        let mut examples = Examples::from(Store::of((0..100).map(|row| ([f32::from(row)], row))));
+        examples.shuffle(0);
         let mut labels: Vec<_> = (0..100).map(|row| examples.label(row) as f32).collect();
         assert_eq!(values(&examples), labels);
         assert!((15..35).contains(&labels[..50].iter().filter(|&&row| row < 50.0).count()));

@@ -77,14 +77,7 @@ impl<'a> Findings<'a> {
 
     fn verdict(&self) -> String {
         let best = self.best();
-        let name = |run: &Outcome| {
-            format!(
-                "{} on {} worker{}",
-                run.strategy,
-                run.workers,
-                ["s", ""][usize::from(run.workers == 1)]
-            )
-        };
+        let name = |run: &Outcome| outcome::title(run.strategy, run.workers);
         let accuracy = format!("{:.1}% test accuracy", 100.0 * best.test_accuracy);
         if self.outcomes.len() == 1 {
             return format!("{} reached {accuracy} in {}.", name(best), show_seconds(best.seconds));

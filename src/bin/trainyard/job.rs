@@ -7,10 +7,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
+use trainyard::Worker;
 use trainyard::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, Slice};
-use trainyard::{Error, Result, Worker};
 
 use crate::data::{Dataset, Examples};
 use crate::part::Part;
@@ -40,13 +38,12 @@ pub struct Costs {
 
 /// A data set, ready to be trained on by any number of workers.
 pub struct Job {
+    /// The training rows are shuffled once. Batches go round and round them.
     pub data: Dataset,
     pub settings: Settings,
     /// What a whole batch costs one simulated worker.
     pub step_time: Duration,
     shape: (usize, usize),
-    /// The training rows, shuffled once. Batches go round and round this list.
-    order: Vec<usize>,
     /// Whether a whole batch leaves most of the model alone.
     batch_is_sparse: bool,
     suited_rate: f32,
@@ -55,14 +52,11 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(data: Dataset, settings: Settings, costs: Costs) -> Result<Self> {
-        if data.train.len() == 0 || data.test.len() == 0 {
-            return Err(Error::other("training needs at least one training row and one test row"));
-        }
-        let mut random = ChaCha8Rng::seed_from_u64(settings.seed);
-        let mut order: Vec<usize> = (0..data.train.len()).collect();
-        order.sort_by_cached_key(|_| random.next_u64());
-        let suited_rate = first_rate(&data.train, sample(&order));
+    /// `data` has training rows and test rows.
+    pub fn new(mut data: Dataset, settings: Settings, costs: Costs) -> Self {
+        let checksum = checksum(&data.train);
+        data.train.shuffle(settings.seed);
+        let suited_rate = first_rate(&data.train);
         let mut shape = softmax::shape(&data);
         if costs.is_scaled {
             shape.0 = shape.0.max(FEWEST_SCALED_WEIGHTS.div_ceil(shape.1));
@@ -71,16 +65,15 @@ impl Job {
             step_time: costs.step_time.unwrap_or(ROW_TIME * settings.batch as u32),
             batch_is_sparse: false,
             first_rate: settings.rate.unwrap_or(suited_rate),
-            checksum: checksum(&data.train),
+            checksum,
             data,
             settings,
             shape,
-            order,
             suited_rate,
         };
         job.batch_is_sparse =
             matches!(job.part(0, 0..settings.batch), Part::Rows(rows) if rows.len() < shape.0 / 2);
-        Ok(job)
+        job
     }
 
     /// The shape of the weights that are trained, padding included.
@@ -165,7 +158,7 @@ impl Job {
     }
 
     fn rows(&self, step: usize, places: Range<usize>) -> impl ExactSizeIterator<Item = usize> {
-        places.map(move |place| self.order[(step * self.settings.batch + place) % self.order.len()])
+        places.map(move |place| (step * self.settings.batch + place) % self.data.train.len())
     }
 
     /// This worker's share of a step of gradient descent; the shares of all workers add up to the
@@ -195,8 +188,7 @@ impl Job {
     /// On rank 0, records the training loss after `steps` steps. This takes no simulated time.
     pub fn record_loss(&self, worker: &Worker, weights: &ArrayRef2<f32>, steps: usize) {
         if worker.rank() == 0 {
-            let score =
-                softmax::score(weights, &self.data.train, sample(&self.order).iter().copied());
+            let score = softmax::score(weights, &self.data.train, sample(&self.data.train));
             worker.record(LOSS, steps as u64, score.log_loss);
         }
     }
@@ -216,23 +208,25 @@ fn checksum(examples: &Examples) -> u32 {
     hasher.finalize()
 }
 
-fn sample(order: &[usize]) -> &[usize] {
-    &order[..order.len().min(LOSS_ROWS)]
+/// Some rows at random, given that `examples` are shuffled.
+fn sample(examples: &Examples) -> Range<usize> {
+    0..examples.len().min(LOSS_ROWS)
 }
 
 /// A learning rate that suits the data's scale. The loss curves no more sharply than the largest
 /// eigenvalue of the inputs' second moments allows, and power iteration finds that eigenvalue.
-fn first_rate(examples: &Examples, rows: &[usize]) -> f32 {
+fn first_rate(examples: &Examples) -> f32 {
     const ITERATIONS: usize = 10;
     // Descent is stable up to 4 where the loss curves most. A model that has learnt a little sees
     // far less curvature, so twice that learns sooner; twice again is too much for stale gradients.
     const RATE_TIMES_EIGENVALUE: f32 = 8.0;
 
+    let rows = sample(examples);
     let mut direction = vec![1.0_f32; examples.feature_count() + 1];
     let mut eigenvalue = 1.0;
     for _ in 0..ITERATIONS {
         let mut image = vec![0.0; direction.len()];
-        for &row in rows {
+        for row in rows.clone() {
             let projection: f32 =
                 softmax::inputs(examples, row).map(|(input, x)| x * direction[input]).sum();
             for (input, x) in softmax::inputs(examples, row) {

@@ -21,7 +21,7 @@ mod strategy;
 mod train;
 mod units;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -68,11 +68,7 @@ impl Command {
 }
 
 fn print(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        // A reader such as `head` has seen all that it wants.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+    output::print(format!("{text}\n").as_bytes())
 }
 
 fn start_logging() {
@@ -96,8 +92,7 @@ fn main() -> ExitCode {
     match arguments.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // If standard error is closed too, the exit status is all that is left to say it with.
-            let _ = writeln!(io::stderr(), "error: {error}");
+            output::remark(format_args!("error: {error}"));
             ExitCode::FAILURE
         }
     }

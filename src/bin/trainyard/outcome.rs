@@ -1,14 +1,17 @@
 //! Runs one strategy on a cluster of any engine, and measures the result.
 
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
 use trainyard::{Cluster, Engine, Error, ErrorKind, Point, Result, Run};
 
 use crate::job::{Job, LOSS};
+use crate::output::Draft;
 use crate::progress::Progress;
 use crate::softmax;
 use crate::strategy::{Strategy, Weights};
+use crate::units::show_workers;
 
 /// A run has diverged if it ends with this many times the loss that it began with. Data with
 /// nothing to learn ends near where it began.
@@ -36,16 +39,36 @@ pub struct Outcome {
 
 /// Trains with `strategy`, behind a progress bar.
 pub fn run(strategy: Strategy, job: &Job, cluster: &Cluster<impl Engine>) -> Result<Run<Weights>> {
-    let title = format!("{strategy} on {} workers", cluster.world_size());
-    let progress = Progress::new(title.clone(), job.settings.steps);
+    let title = title(strategy, cluster.world_size());
+    let progress = Progress::new(title.clone(), job.settings.steps as u64);
     let run = cluster.run(async |worker| strategy.train(&worker, job, &progress).await);
     run.map_err(|error| match error.kind() {
-        ErrorKind::TimeLimit => Error::other(format!(
-            "{title} cannot finish: {error}\nThe flags for that are \
-             --checkpoint-every and --crash-every."
-        )),
+        ErrorKind::TimeLimit => {
+            let flags = match job.settings.checkpoint_every {
+                Some(_) => "--checkpoint-every, --crash-every, --restart-delay and --step-time",
+                None => "--steps, --step-time, --latency and --bandwidth",
+            };
+            Error::other(format!("{title} cannot finish: {error}\nSee {flags}."))
+        }
         _ => error,
     })
+}
+
+/// [`run`], with a trace that replaces `file` if the run finishes.
+pub fn trace(
+    strategy: Strategy,
+    job: &Job,
+    cluster: Cluster<impl Engine>,
+    file: &Path,
+) -> Result<Run<Weights>> {
+    let draft = Draft::new(file)?;
+    let run = run(strategy, job, &cluster.trace_to(draft.path()))?;
+    draft.finish().map(|()| run)
+}
+
+/// What a run is called.
+pub fn title(strategy: Strategy, workers: usize) -> String {
+    format!("{strategy} on {}", show_workers(workers))
 }
 
 impl Outcome {
@@ -79,10 +102,9 @@ impl Outcome {
     pub fn divergence(&self, job: &Job) -> Option<String> {
         let last = self.losses.last().filter(|_| self.diverged)?.value;
         Some(format!(
-            "{} on {} workers diverged: the training loss went from {:.3} to {last:.3e}. \
+            "{} diverged: the training loss went from {:.3} to {last:.3e}. \
              Try a lower rate, such as --learning-rate {:.1e}",
-            self.strategy,
-            self.workers,
+            title(self.strategy, self.workers),
             job.first_loss(),
             job.safer_rate()
         ))

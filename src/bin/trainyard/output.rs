@@ -7,37 +7,85 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 use trainyard::{Error, Result};
 
-/// Puts `bytes` at `path` by renaming a finished file over it. A link keeps pointing to the file,
-/// and a device or a pipe is written to in place.
-pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = draft(path).and_then(|draft| match draft {
-        Some((mut file, target)) => {
-            file.write_all(bytes)?;
-            file.as_file().sync_all()?;
-            file.persist(target).map(drop).map_err(|failure| failure.error)
-        }
-        None => OpenOptions::new().write(true).open(path)?.write_all(bytes),
-    });
-    match written {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failure(path, &error)),
-        _ => Ok(()),
+/// An output file that is being written beside its place. If dropped, it leaves nothing behind.
+pub struct Draft<'a> {
+    path: &'a Path,
+    /// The unfinished file, and the one that `path` leads to. None for a device or a pipe.
+    files: Option<(NamedTempFile, PathBuf)>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(path: &'a Path) -> Result<Self> {
+        Ok(Self { path, files: beside(path).map_err(|error| failure(path, error))? })
+    }
+
+    /// Where to write.
+    pub fn path(&self) -> &Path {
+        self.files.as_ref().map_or(self.path, |(file, _)| file.path())
+    }
+
+    /// Renames the finished file into its place. A link keeps pointing to it.
+    pub fn finish(self) -> Result<()> {
+        let Some((file, target)) = self.files else { return Ok(()) };
+        let synced = file.as_file().sync_all();
+        let renamed = synced.and_then(|()| file.persist(target).map_err(io::Error::from));
+        renamed.map(drop).map_err(|error| failure(self.path, error))
     }
 }
 
-/// Fails now if `replace` could not write to `path` later. Leaves nothing behind.
-pub fn check(path: &Path) -> Result<()> {
-    draft(path).map(drop).map_err(|error| failure(path, &error))
+/// Puts `bytes` at `path`.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = Draft::new(path)?;
+    let file = OpenOptions::new().write(true).open(draft.path());
+    forgive_closed_pipe(file.and_then(|mut file| file.write_all(bytes)))
+        .map_err(|error| failure(path, error))?;
+    draft.finish()
 }
 
-fn failure(path: &Path, error: &io::Error) -> Error {
-    Error::other(format!("cannot write {}: {error}", path.display()))
+/// Writes `bytes` to standard output.
+pub fn print(bytes: &[u8]) -> Result<()> {
+    Ok(forgive_closed_pipe(io::stdout().write_all(bytes))?)
 }
 
-/// An empty file beside the one that `path` leads to, and that one's path. None for a device or pipe.
-fn draft(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
-    let names_a_folder = path.to_string_lossy().ends_with(std::path::is_separator);
-    if names_a_folder || path.file_name().is_none() || path.is_dir() {
-        return Err(io::Error::other("it names a folder, not a file"));
+/// Writes a line to standard error. If that is closed, it is no reason to withhold a result.
+pub fn remark(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Fails now if one of `outputs` could not be written later, or would replace another file in use.
+pub fn check<'a>(
+    outputs: impl IntoIterator<Item = &'a PathBuf>,
+    inputs: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<()> {
+    let mut taken: Vec<_> = inputs.into_iter().flat_map(fs::canonicalize).collect();
+    for path in outputs {
+        if let Some((_, target)) = Draft::new(path)?.files {
+            if taken.contains(&target) {
+                return Err(failure(path, "this command also uses it for something else"));
+            }
+            taken.push(target);
+        }
+    }
+    Ok(())
+}
+
+/// A reader such as `head` has seen all that it wants.
+fn forgive_closed_pipe(written: io::Result<()>) -> io::Result<()> {
+    match written {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::other(format!("cannot write {}: {cause}", path.display()))
+}
+
+/// An empty file beside the one that `path` leads to, and that one's canonical path.
+fn beside(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
+    let not_a_file = || io::Error::other("it names a folder, not a file");
+    if path.to_string_lossy().ends_with(std::path::is_separator) || path.is_dir() {
+        return Err(not_a_file());
     }
     let permissions = match fs::metadata(path) {
         Ok(old) if !old.is_file() => return Ok(None),
@@ -52,12 +100,13 @@ fn draft(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
         target.pop();
         target.push(next);
     }
-    let folder = target.parent().filter(|folder| folder.is_dir());
+    let name = target.file_name().ok_or_else(not_a_file)?;
+    let folder = target.parent().and_then(|folder| folder.canonicalize().ok());
     let folder = folder.ok_or_else(|| io::Error::other("its folder does not exist"))?;
     // Made as any new file is, since a temporary file is otherwise private to its owner.
-    let file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    let file = tempfile::Builder::new().make_in(&folder, |path| fs::File::create_new(path))?;
     if let Some(permissions) = permissions {
         file.as_file().set_permissions(permissions)?;
     }
-    Ok(Some((file, target)))
+    Ok(Some((file, folder.join(name))))
 }

@@ -1,6 +1,5 @@
 //! The `predict` command: a saved model's class for each row of a file, as CSV.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use trainyard::ndarray::Array2;
@@ -24,14 +23,11 @@ pub struct Args {
 
 /// Writes the likeliest class of each row, and its probability.
 pub fn run(args: &Args) -> Result<()> {
-    if let Some(path) = &args.output {
-        output::check(path)?;
-    }
+    output::check(&args.output, [&args.model, &args.data])?;
     let model = model::load(&args.model)?;
     let (examples, notes) = input::load_unlabelled(&args.data, &args.dialect, &model.encoder)?;
     for note in notes {
-        // Losing a note to a closed standard error is no reason to withhold the result.
-        let _ = writeln!(io::stderr(), "note: {note}");
+        output::remark(format_args!("note: {note}"));
     }
 
     let names: Vec<_> = model.encoder.classes().iter().map(|name| inert(name)).collect();
@@ -44,10 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     let bytes = writer.into_inner().map_err(|failure| failure.into_error())?;
     match &args.output {
         Some(path) => output::replace(path, &bytes),
-        None => match io::stdout().write_all(&bytes) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        },
+        None => output::print(&bytes),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The progress bar of one run, on standard error if that is a terminal.
+//! The progress bar of a run or of a pass over a file, on standard error if that is a terminal.
 
 use std::time::Duration;
 
@@ -7,20 +7,20 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 /// Quick work shows no bar, which would only flicker.
 const QUIET: Duration = Duration::from_millis(200);
 
-/// Counts steps, and clears its line when dropped.
+/// Counts steps or bytes, and clears its line when dropped.
 pub struct Progress(ProgressBar);
 
 impl Progress {
-    pub fn new(title: String, steps: usize) -> Self {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} steps, {eta} left")
+    pub fn new(title: String, total: u64) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left")
             .expect("the template is well formed");
-        let bar = ProgressBar::new(steps as u64).with_style(style).with_message(title);
+        let bar = ProgressBar::new(total).with_style(style).with_message(title);
         Self(bar.with_finish(ProgressFinish::AndClear))
     }
 
-    pub fn reach(&self, steps: usize) {
+    pub fn reach(&self, done: u64) {
         if self.0.elapsed() > QUIET {
-            self.0.set_position(steps as u64);
+            self.0.set_position(done);
         }
     }
 }

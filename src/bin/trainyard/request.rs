@@ -1,6 +1,5 @@
 //! What `compare` and `train` both take: data, settings, a simulated cluster and files to write.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -33,7 +32,7 @@ pub struct Request {
     json: bool,
     /// Write a page with the verdict, the table, loss curves and timelines
     #[arg(long, value_name = "FILE.html", help_heading = "Output")]
-    pub report: Option<PathBuf>,
+    report: Option<PathBuf>,
     /// Write a Perfetto trace of the run; in a comparison, of the run that the verdict names
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub trace: Option<PathBuf>,
@@ -48,8 +47,14 @@ pub struct Prepared {
 
 impl Request {
     /// Refuses files that cannot be written, before any long work.
-    pub fn check_outputs(&self) -> Result<()> {
-        self.report.iter().chain(&self.trace).try_for_each(|path| output::check(path))
+    pub fn check_outputs(&self, model: Option<&PathBuf>) -> Result<()> {
+        let outputs = self.report.iter().chain(&self.trace).chain(model);
+        output::check(outputs, self.data.data.iter().chain(&self.data.test))
+    }
+
+    /// Whether an output shows what each worker did when.
+    pub fn has_timeline(&self) -> bool {
+        self.report.is_some() || self.trace.is_some()
     }
 
     /// Reads the data, for at most `workers` workers in this process.
@@ -58,7 +63,7 @@ impl Request {
         let input::Loaded { data, encoder, understood } = input::load(&self.data)?;
         let recovers = is_resumable || self.scenario.has_crashes();
         let settings = self.training.settings(data.train.len(), recovers)?;
-        let job = Job::new(data, settings, self.scenario.costs())?;
+        let job = Job::new(data, settings, self.scenario.costs());
 
         let weights = job.shape().0 * job.shape().1;
         if weights.saturating_mul(workers) > MAX_WEIGHTS {
@@ -67,8 +72,7 @@ impl Request {
                  {MAX_WEIGHTS} weights in one process; lower --workers"
             )));
         }
-        let has_timeline = self.report.is_some() || self.trace.is_some();
-        if has_timeline && workers.saturating_mul(settings.steps) > MAX_TIMELINE_STEPS {
+        if self.has_timeline() && workers.saturating_mul(settings.steps) > MAX_TIMELINE_STEPS {
             return Err(Error::other(format!(
                 "{workers} workers times {} steps are over the limit of {MAX_TIMELINE_STEPS} for \
                  --report and --trace; lower --workers or --steps",
@@ -93,10 +97,7 @@ impl Request {
     ) -> Result<String> {
         let understood =
             (self.json && self.data.data.is_some()).then(|| prepared.understood.clone());
-        for line in understood.into_iter().chain(findings.warnings()) {
-            // A closed standard error is no reason to lose the answer.
-            let _ = writeln!(io::stderr(), "{line}");
-        }
+        understood.into_iter().chain(findings.warnings()).for_each(output::remark);
         if self.json {
             return serde_json::to_string_pretty(json).map_err(Error::other);
         }

@@ -78,7 +78,7 @@ impl<'a> Course<'a> {
         own_steps: usize,
     ) -> Result<bool> {
         if self.worker.rank() == 0 {
-            self.progress.reach(round.end);
+            self.progress.reach(round.end as u64);
         }
         let settings = &self.job.settings;
         let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;

@@ -1,5 +1,6 @@
 //! The simulated cluster: its flags, its defaults and its description.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use trainyard::{Cluster, Error, Network, Noise, Result, Sim};
@@ -15,9 +16,6 @@ const BYTES_PER_SECOND: f64 = 1.25e9;
 const STRAGGLER: Straggler = Straggler::Slow { rank: 3, slowdown: 2.0 };
 const NOISE: Spread = Spread::LogNormal(0.3);
 const RESTART_DELAY: Duration = Duration::from_secs(1);
-
-/// The simulator goes on drawing crashes while workers are down, so this bounds its work.
-const MAX_CRASHES_WHILE_DOWN: u32 = 1000;
 
 /// What the simulator assumes of the machines and their network.
 #[derive(clap::Args)]
@@ -87,22 +85,20 @@ impl Scenario {
         Costs { step_time: self.step_time, is_scaled: self.model_size.is_some() }
     }
 
-    /// Refuses flags that do not fit each other, or the largest cluster.
+    /// Refuses stragglers that are named twice, or that the largest cluster does not have.
     pub fn check(&self, most_workers: usize) -> Result<()> {
-        let delay = self.restart_delay.unwrap_or(RESTART_DELAY);
-        if self.crash_every.is_some_and(|gap| delay > gap * MAX_CRASHES_WHILE_DOWN) {
-            return Err(Error::other(format!(
-                "--restart-delay is over {MAX_CRASHES_WHILE_DOWN} times --crash-every, so workers \
-                 would hardly ever be up"
-            )));
+        let mut named = HashSet::new();
+        for (rank, _) in slow_ones(&self.straggler) {
+            if rank >= most_workers {
+                return Err(Error::other(format!(
+                    "--straggler names worker {rank}, but the workers are numbered 0 to {}",
+                    most_workers - 1
+                )));
+            } else if !named.insert(rank) {
+                return Err(Error::other(format!("--straggler names worker {rank} twice")));
+            }
         }
-        match slow_ones(&self.straggler).find(|&(rank, _)| rank >= most_workers) {
-            None => Ok(()),
-            Some((rank, _)) => Err(Error::other(format!(
-                "--straggler names worker {rank}, but the workers are numbered 0 to {}",
-                most_workers - 1
-            ))),
-        }
+        Ok(())
     }
 
     pub fn cluster(&self, workers: usize, job: &Job) -> Cluster<Sim> {
@@ -128,7 +124,8 @@ impl Scenario {
     /// The assumptions for clusters of these sizes, which are in rising order, a line each.
     pub fn describe(&self, workers: &[usize], job: &Job) -> Vec<String> {
         let sizes: Vec<_> = workers.iter().map(usize::to_string).collect();
-        let mut lines = vec![format!("{} simulated workers", sizes.join(", "))];
+        let plural = if workers == [1] { "" } else { "s" };
+        let mut lines = vec![format!("{} simulated worker{plural}", sizes.join(", "))];
         for (rank, slowdown) in self.stragglers(workers[workers.len() - 1]) {
             let elsewhere = match (rank < workers[0], self.straggler.is_empty()) {
                 (true, _) => "",
@@ -193,7 +190,7 @@ fn straggler(text: &str) -> Result<Straggler, String> {
 fn spread(text: &str) -> Result<Spread, String> {
     match text.to_lowercase().as_str() {
         "none" => Ok(Spread::None),
-        "exponential" | "exp" => Ok(Spread::Exponential),
+        "exponential" => Ok(Spread::Exponential),
         _ => match units::number(text, 0.0, 5.0) {
             Ok(0.0) => Ok(Spread::None),
             Ok(sigma) => Ok(Spread::LogNormal(sigma)),

@@ -28,7 +28,7 @@ pub struct TrainingArgs {
     #[arg(value_parser = count::<MAX_BATCH>)]
     batch: usize,
     /// The first step's rate, which falls in a straight line to 0 [default: from the data's scale]
-    #[arg(long, visible_alias = "lr", alias = "rate", value_name = "RATE", value_parser = rate)]
+    #[arg(long, visible_alias = "lr", value_name = "RATE", value_parser = rate)]
     learning_rate: Option<f32>,
     /// How many steps ssp lets a worker run ahead of the slowest
     #[arg(long, value_name = "STEPS", default_value_t = 3)]

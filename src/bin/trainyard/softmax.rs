@@ -108,10 +108,11 @@ mod tests {
     use trainyard::ndarray::array;
 
     use super::*;
+    use crate::data::Store;
 
     #[test]
     fn the_gradient_matches_finite_differences_of_the_loss() {
-        let examples = Examples::new(array![[0.5, -1.0], [2.0, 0.25], [-0.75, 1.5]], vec![2, 0, 1]);
+        let examples = Store::of([([0.5, -1.0], 2), ([2.0, 0.25], 0), ([-0.75, 1.5], 1)]).into();
         let weights = array![[0.1, -0.4, 0.3], [0.7, 0.2, -0.5], [-0.2, 0.0, 0.6]];
         for (index, &slope) in gradient(&weights, &Part::Whole, &examples, 0..3).indexed_iter() {
             let summed_loss = |nudge: f32| {
@@ -129,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_confident_mistake_costs_its_margin_and_does_not_overflow() {
-        let examples = Examples::new(array![[1.0], [1.0]], vec![0, 1]);
+        let examples = Store::of([([1.0], 0), ([1.0], 1)]).into();
         let score = score(&array![[500.0, -500.0], [0.0, 0.0]], &examples, 0..2);
         assert_eq!((score.accuracy, score.log_loss), (0.5, 500.0));
     }

@@ -222,16 +222,16 @@ mod tests {
     use trainyard::Cluster;
 
     use super::*;
-    use crate::data::{Dataset, Examples};
+    use crate::data::{Dataset, Store};
     use crate::job::Costs;
     use crate::softmax;
 
     /// Three well separated classes in 15 rows, sorted by label.
-    fn small_job() -> Result<Job> {
-        let features = Array2::from_shape_fn((15, 3), |(row, column)| {
-            f32::from(row / 5 == column) + row as f32 / 50.0
-        });
-        let examples = Examples::new(features, (0..15).map(|row| row / 5).collect());
+    fn small_job() -> Job {
+        let features = |row: u16| {
+            [0, 1, 2].map(|class| f32::from(row / 5 == class) + f32::from(row) / 50.0 - 0.5)
+        };
+        let store = Store::of((0..15).map(|row| (features(row), row / 5)));
         let settings = Settings {
             steps: 20,
             batch: 8,
@@ -241,16 +241,12 @@ mod tests {
             checkpoint_every: None,
             seed: 0,
         };
-        Job::new(
-            Dataset::split("three classes", &examples).standardised(),
-            settings,
-            Costs::default(),
-        )
+        Job::new(Dataset::split(store, 3), settings, Costs::default())
     }
 
     #[test]
     fn allreduce_and_bsp_give_the_same_bits_on_both_engines() -> Result<()> {
-        let job = small_job()?;
+        let job = small_job();
         let progress = Progress::new(String::new(), 0);
         let mut models = Vec::new();
         for strategy in [Strategy::Allreduce, Strategy::Bsp] {
@@ -264,7 +260,7 @@ mod tests {
 
     #[test]
     fn every_strategy_learns_with_one_worker_and_with_more_workers_than_rows() -> Result<()> {
-        let job = small_job()?;
+        let job = small_job();
         let progress = Progress::new(String::new(), 0);
         for strategy in Strategy::ALL {
             for workers in [1, 3, 20] {

@@ -10,7 +10,7 @@ use crate::outcome::{self, Outcome};
 use crate::request::{Prepared, Request};
 use crate::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::strategy::Strategy;
-use crate::{model, output, units};
+use crate::{model, units};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -62,13 +62,13 @@ pub fn run(args: &Args) -> Result<Option<String>> {
     let workers = args.workers.unwrap_or(DEFAULT_WORKERS);
     match args.engine {
         Engine::Threads => {
-            let assumed = vec![format!("{workers} workers on threads")];
-            train(args, &prepare(args, workers, true)?, Cluster::threads(workers), assumed)
+            let assumed = vec![format!("{} on threads", units::show_workers(workers))];
+            train(args, &prepare(args, workers, true)?, Cluster::threads(workers), true, assumed)
         }
         Engine::Sim => {
             let prepared = prepare(args, workers, true)?;
             let assumed = scenario.describe(&[workers], &prepared.job);
-            train(args, &prepared, scenario.cluster(workers, &prepared.job), assumed)
+            train(args, &prepared, scenario.cluster(workers, &prepared.job), true, assumed)
         }
         Engine::Mpi => train_under_mpi(args),
     }
@@ -84,8 +84,8 @@ fn train_under_mpi(args: &Args) -> Result<Option<String>> {
              leave --workers out, or use `mpirun -n {workers}`"
         )));
     }
-    let assumed = vec![format!("{processes} workers, one in each MPI process")];
-    train(args, &prepare(args, 1, rank == 0)?, cluster, assumed)
+    let assumed = vec![format!("{}, one in each MPI process", units::show_workers(processes))];
+    train(args, &prepare(args, 1, rank == 0)?, cluster, rank == 0, assumed)
 }
 
 #[cfg(not(feature = "mpi"))]
@@ -99,8 +99,7 @@ fn train_under_mpi(_: &Args) -> Result<Option<String>> {
 /// Reads the data for this process's workers. Only the process with rank 0 writes files.
 fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
     if has_rank_0 {
-        args.request.check_outputs()?;
-        args.save.iter().try_for_each(|path| output::check(path))?;
+        args.request.check_outputs(args.save.as_ref())?;
     }
     args.request.prepare(workers, args.checkpoint_dir.is_some())
 }
@@ -109,17 +108,18 @@ fn train(
     args: &Args,
     prepared: &Prepared,
     cluster: Cluster<impl trainyard::Engine>,
+    has_rank_0: bool,
     assumed: Vec<String>,
 ) -> Result<Option<String>> {
     let (request, job) = (&args.request, &prepared.job);
-    let mut cluster = cluster.keep_timeline(request.report.is_some());
+    let mut cluster = cluster.keep_timeline(request.has_timeline());
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir);
     }
-    if let Some(file) = &request.trace {
-        cluster = cluster.trace_to(file);
-    }
-    let run = outcome::run(args.strategy, job, &cluster)?;
+    let run = match request.trace.as_ref().filter(|_| has_rank_0) {
+        Some(file) => outcome::trace(args.strategy, job, cluster, file)?,
+        None => outcome::run(args.strategy, job, &cluster)?,
+    };
     let Some(weights) = run.output(0) else { return Ok(None) };
 
     let outcomes = vec![Outcome::measure(args.strategy, job, &run)?];

@@ -72,6 +72,11 @@ pub fn show_seconds(seconds: f64) -> String {
     if seconds < 0.1 { format!("{:.3} ms", seconds * 1e3) } else { format!("{seconds:.3} s") }
 }
 
+/// A number of workers, in the singular if it is one.
+pub fn show_workers(count: usize) -> String {
+    format!("{count} worker{}", if count == 1 { "" } else { "s" })
+}
+
 /// The number, and the letters after it.
 fn split<'a>(text: &'a str, help: &str) -> Result<(f64, &'a str), String> {
     let text = text.trim();

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::data::is_held_out;
+
 /// The data to train and test on.
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Data")]
@@ -17,10 +19,10 @@ pub struct DataArgs {
     /// The column to predict, by name or by number from 1 [default: the last]
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub label: Option<String>,
-    /// Leave a column out (may be repeated)
+    /// Columns to leave out, such as id,name (may be repeated)
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub ignore: Vec<String>,
-    /// Read a column as categories even where it holds numbers (may be repeated)
+    /// Columns to read as categories even where they hold numbers (may be repeated)
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub text: Vec<String>,
     /// Whether letter case and a final full stop tell classes and categories apart
@@ -30,11 +32,18 @@ pub struct DataArgs {
     pub dialect: Dialect,
 }
 
+impl DataArgs {
+    /// Whether the training file's labelled row of this number, from 0, is trained on.
+    pub fn trains_on(&self, row: usize) -> bool {
+        self.test.is_some() || !is_held_out(row)
+    }
+}
+
 /// How a file is written. What is not given is worked out, for each file by itself.
 #[derive(clap::Args, Default)]
 pub struct Dialect {
     /// Whether a table's first row names its columns [default: worked out]
-    #[arg(long, requires = "data")]
+    #[arg(long, value_name = "yes|no", hide_possible_values = true, requires = "data")]
     pub header: Option<Answer>,
     /// The kind of file [default: worked out]
     #[arg(long, requires = "data")]
@@ -46,7 +55,7 @@ pub struct Dialect {
     #[arg(long, requires = "data")]
     pub decimal: Option<Decimal>,
     /// Whether double quotes enclose cells [default: yes, unless they seem to swallow rows]
-    #[arg(long, requires = "data")]
+    #[arg(long, value_name = "yes|no", hide_possible_values = true, requires = "data")]
     pub quotes: Option<Answer>,
     /// How many lines stand above the header or the first row [default: worked out]
     #[arg(long, value_name = "LINES", requires = "data")]

@@ -28,31 +28,44 @@ pub fn number(cell: &str, decimal: Option<Decimal>) -> Option<f64> {
         return Some((digit - b'0').into());
     }
     let mark = if decimal == Some(Decimal::Comma) { b',' } else { b'.' };
-    short_number(cell.as_bytes(), mark).or_else(|| any_number(cell, decimal))
+    match leading_number(cell.as_bytes(), mark) {
+        Some((number, [])) => Some(number),
+        _ => any_number(cell, decimal),
+    }
 }
 
-/// The usual case. Up to 15 digits and their power of ten are exact, so one division rounds correctly.
-fn short_number(cell: &[u8], mark: u8) -> Option<f64> {
-    const TENS: [f64; 15] =
-        [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
-    let (sign, digits) = match cell {
-        [b'-', digits @ ..] => (-1.0, digits),
-        digits => (1.0, digits),
+/// The cell as a number, unless `missing` lists it.
+#[inline(always)]
+pub fn value(cell: &str, decimal: Option<Decimal>, missing: &[String]) -> Option<f64> {
+    number(cell, decimal).filter(|_| !missing.iter().any(|marker| marker == cell))
+}
+
+/// The number that `text` starts with, if it is written in the usual way, and the text after it.
+/// Up to 15 digits and their power of ten are exact, so one division rounds correctly.
+#[inline(always)]
+pub fn leading_number(text: &[u8], mark: u8) -> Option<(f64, &[u8])> {
+    const TENS: [f64; 16] =
+        [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
+    // Signs come at random, so arithmetic is quicker than a branch.
+    let minus = usize::from(text.first() == Some(&b'-'));
+    let (sign, text) = ([1.0, -1.0][minus], &text[minus..]);
+    let (whole, rest) = leading_digits(text, 0);
+    let digits = text.len() - rest.len();
+    let Some(fraction) = rest.strip_prefix(&[mark]) else {
+        return (1..TENS.len()).contains(&digits).then_some((sign * whole as f64, rest));
     };
-    if digits.len() > TENS.len() || !digits.last()?.is_ascii_digit() {
-        return None;
+    let (all, rest) = leading_digits(fraction, whole);
+    let places = fraction.len() - rest.len();
+    (1..TENS.len()).contains(&(digits + places)).then(|| (sign * all as f64 / TENS[places], rest))
+}
+
+/// `value` with the digits that `text` starts with appended, and the text after them. It may wrap.
+#[inline(always)]
+pub fn leading_digits(mut text: &[u8], mut value: i64) -> (i64, &[u8]) {
+    while let [digit @ b'0'..=b'9', rest @ ..] = text {
+        (value, text) = (value.wrapping_mul(10).wrapping_add((digit - b'0').into()), rest);
     }
-    let (mut whole, mut places) = (0_i64, 0);
-    for (at, &byte) in digits.iter().enumerate() {
-        if byte.is_ascii_digit() {
-            whole = whole * 10 + i64::from(byte - b'0');
-        } else if byte == mark && places == 0 {
-            places = digits.len() - 1 - at;
-        } else {
-            return None;
-        }
-    }
-    Some(sign * whole as f64 / TENS[places])
+    (value, text)
 }
 
 fn any_number(cell: &str, decimal: Option<Decimal>) -> Option<f64> {

@@ -17,7 +17,7 @@ pub struct Columns {
     pub header: bool,
     pub label: usize,
     pub numeric: Vec<Numeric>,
-    pub text: Vec<Category>,
+    pub text: Vec<Text>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct Numeric {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Category {
+pub struct Text {
     pub position: usize,
     pub categories: Vec<String>,
 }
@@ -42,6 +42,13 @@ impl Columns {
     pub fn used(&self) -> impl Iterator<Item = usize> {
         let numeric = self.numeric.iter().map(|column| column.position);
         numeric.chain(self.text.iter().map(|column| column.position))
+    }
+
+    /// Whether each column has at most one use, and each deviation can be divided by.
+    pub fn is_sound(&self) -> bool {
+        let mut is_free = vec![true; self.names.len()];
+        self.used().chain([self.label]).all(|at| is_free.get_mut(at).is_some_and(std::mem::take))
+            && self.numeric.iter().all(|column| column.deviation > 0.0)
     }
 
     /// Where each needed column of the training file is in `table`.
@@ -93,25 +100,31 @@ impl Columns {
         let lookups: Vec<_> =
             self.text.iter().map(|column| Places::new(&column.categories, spelling)).collect();
         let [mut filled, mut blank, mut unseen] = <[Tally; 3]>::default();
+        let (mut numbers, decimal) = (vec![0.0; self.numeric.len()], table.decimal);
         let notes = table.rows(|row| {
-            let Some(class) = sink.class(row.line, row.cell(places[self.label]), table.decimal)? else {
+            let Some(class) = sink.class(row.line, row.cell(places[self.label]), decimal)? else {
                 return Ok(());
             };
-            for &Numeric { position, mean, deviation } in &self.numeric {
-                let cell = row.cell(places[position]);
-                let number = cell::number(cell, table.decimal).filter(|_| !missing.iter().any(|m| m == cell));
-                sink.store.dense.push(match number.map(|x| ((x - mean) / deviation) as f32) {
-                    Some(value) if value.is_finite() => value,
+            let amiss = |column: &Numeric, fault| {
+                let name = quoted(&self.names[column.position]);
+                let cell = quoted(row.cell(places[column.position]));
+                refuse(row.line, format!(
+                    "column {name} holds numbers, but {cell} {fault}; mend it, list it with --missing, or see --decimal"
+                ))
+            };
+            for (number, column) in numbers.iter_mut().zip(&self.numeric) {
+                let cell = row.cell(places[column.position]);
+                *number = match cell::value(cell, decimal, &missing) {
+                    Some(number) => number,
                     None if cell::is_missing(cell, &missing) || cell::is_gap(cell) => {
                         filled.add(row.line, cell);
-                        0.0
+                        column.mean
                     }
-                    value => {
-                        let (name, cell) = (quoted(&self.names[position]), quoted(cell));
-                        let fault = if value.is_some() { "is far out of their range" } else { "is not one" };
-                        return refuse(row.line, format!("column {name} holds numbers, but {cell} {fault}; mend it, list it with --missing, or see --decimal"));
-                    }
-                });
+                    None => return amiss(column, "is not one"),
+                };
+            }
+            if let Some(column) = self.standardise(&numbers, &mut sink.store.dense) {
+                return amiss(column, "is far out of their range");
             }
             let mut first = self.numeric.len() as u32;
             for (column, lookup) in self.text.iter().zip(&lookups) {
@@ -119,7 +132,7 @@ impl Columns {
                 if cell::is_missing(cell, &missing) {
                     blank.add(row.line, cell);
                 } else if let Some(place) = lookup.get(cell) {
-                    sink.store.indices.push(first + place);
+                    sink.store.push(first + place, 1.0);
                 } else {
                     unseen.add(row.line, cell);
                 }
@@ -133,5 +146,14 @@ impl Columns {
         sink.notes.extend(blank.note("missing text cells, given no category"));
         sink.notes.extend(unseen.note("text cells that training never saw, given no category"));
         Ok(())
+    }
+
+    /// Appends a row's features, in a loop of their own so that the divisions are vectorised.
+    /// Returns the first column whose feature overflows.
+    fn standardise(&self, numbers: &[f64], features: &mut Vec<f32>) -> Option<&Numeric> {
+        let start = features.len();
+        let scaled = |(x, column): (&f64, &Numeric)| ((x - column.mean) / column.deviation) as f32;
+        features.extend(numbers.iter().zip(&self.numeric).map(scaled));
+        features[start..].iter().position(|x| !x.is_finite()).map(|at| &self.numeric[at])
     }
 }

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 use trainyard::{Error, Result};
 
-use super::args::{Decimal, Dialect, Spelling};
+use super::args::{DataArgs, Decimal, Dialect, Spelling};
 use super::columns::Columns;
 use super::libsvm::Indices;
 use super::notes::{Tally, listed, quoted};
 use super::words::{Classes, Places};
 use super::{cell, limits};
-use crate::data::{Examples, Store};
+use crate::data::Store;
 
 /// How rows become features and labels become classes. Model files hold this as JSON, so a change
 /// to it, or to a type in it, needs a new format version.
@@ -37,6 +37,11 @@ pub(super) struct Size {
 }
 
 impl Encoder {
+    pub(super) fn new(classes: Classes, features: Features, args: &DataArgs) -> Self {
+        let (spelling, missing) = (args.spelling.unwrap_or_default(), args.dialect.missing.clone());
+        Self { classes, spelling, missing, features }
+    }
+
     /// The name of each class.
     pub fn classes(&self) -> &[String] {
         &self.classes.names
@@ -49,15 +54,13 @@ impl Encoder {
         }
     }
 
-    /// Whether one that was read from a file is safe to use.
+    /// Whether one that was read from a file is one that training could have made.
     pub fn is_sound(&self) -> bool {
-        self.classes().len() >= 2
-            && match &self.features {
-                Features::Table(columns) => {
-                    columns.used().chain([columns.label]).all(|at| at < columns.names.len())
-                }
-                Features::Libsvm(sparse) => sparse.indices.len() == sparse.scales.len(),
-            }
+        let fits = match &self.features {
+            Features::Table(columns) => columns.is_sound(),
+            Features::Libsvm(indices) => indices.is_sound(),
+        };
+        fits && (2..=limits::CLASSES).contains(&self.classes().len()) && self.check_size().is_ok()
     }
 
     pub(super) fn check_size(&self) -> Result<()> {
@@ -162,7 +165,7 @@ impl<'a> Sink<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Result<(Examples, Vec<String>)> {
+    pub fn finish(mut self) -> Result<(Store, Vec<String>)> {
         if self.store.labels.is_empty() {
             return Err(Error::other(if self.labelled {
                 "it has no rows with a label"
@@ -171,6 +174,6 @@ impl<'a> Sink<'a> {
             }));
         }
         self.notes.extend(self.unlabelled.note("rows without a label, left out"));
-        Ok((self.store.into(), self.notes))
+        Ok((self.store, self.notes))
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! A training file is read twice, so that its text is never held in memory: once to decide the
 //! [`Encoder`], and once through it, as test files and the files of `predict` are.
+//! `source` gives the text; `rows`, `sniff` and `table` cut it into cells, or `pairs` into pairs;
+//! `survey` and `columns`, or `libsvm`, make features of those.
 
 mod args;
 mod cell;
@@ -10,6 +12,8 @@ mod encoder;
 mod libsvm;
 mod limits;
 mod notes;
+mod pairs;
+mod relay;
 mod rows;
 mod sniff;
 mod source;
@@ -17,6 +21,7 @@ mod survey;
 mod table;
 mod words;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use trainyard::{Error, Result};
@@ -26,15 +31,15 @@ pub use self::args::{DataArgs, Dialect};
 pub use self::encoder::Encoder;
 use self::encoder::{Features, Sink, Size};
 use self::source::Source;
-#[cfg(test)]
-pub use self::survey::Moments;
 use self::table::Table;
-use crate::data::{Dataset, Examples};
+use crate::data::{Dataset, Examples, Store};
 use crate::digits;
+
+/// Looked up for every text cell, so its hash is quick; and seeded at random, since files choose the keys.
+type Map<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
 
 /// A problem, ready to train on.
 pub struct Loaded {
-    /// The training rows are shuffled.
     pub data: Dataset,
     pub encoder: Encoder,
     /// What was read and what was left out, as lines for the user, without a final line end.
@@ -49,7 +54,7 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     };
     let test_source = args.test.as_deref().map(Source::open).transpose()?;
     let mut notes = Vec::new();
-    let (encoder, examples, form) = source.blame(|| {
+    let (encoder, store, form) = source.blame(|| {
         let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
         let table = as_table(&source, &args.dialect, &expected)?;
         let (encoder, size) = match &table {
@@ -58,30 +63,29 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
         };
         encoder.check_size()?;
         let sink = Sink::new(&encoder, &args.dialect, true, &size)?;
-        let (examples, more) = encode(&source, table.as_ref(), &args.dialect, sink)?;
+        let (store, more) = encode(&source, table.as_ref(), &args.dialect, sink)?;
         notes.extend(more);
-        if test_source.is_none() && examples.len() < 5 {
+        if test_source.is_none() && store.labels.len() < 5 {
             return Err(Error::other(format!(
                 "its {} rows are too few to keep every fifth for testing; add rows, or give --test",
-                examples.len()
+                store.labels.len()
             )));
         }
-        Ok((encoder, examples, table.map_or("LIBSVM".to_owned(), |table| table.describe())))
+        Ok((encoder, store, table.map_or("LIBSVM".to_owned(), |table| table.describe())))
     })?;
 
-    let (mut data, tested_on) = match &test_source {
+    let classes = encoder.classes().len();
+    let (data, tested_on) = match &test_source {
         Some(test_source) => {
             let (test, more) = read_with(&encoder, test_source, &args.dialect, true)?;
             notes.extend(more.iter().map(|note| format!("in the test file, {note}")));
-            let (name, classes) = (source.name.clone(), encoder.classes().len());
-            (Dataset { name, classes, train: examples, test }, test_source.name.as_str())
+            (Dataset { classes, train: store.into(), test }, test_source.name.as_str())
         }
-        None => (Dataset::split(&source.name, &examples), "every fifth row"),
+        None => (Dataset::split(store, classes), "every fifth row"),
     };
-    data.train.shuffle();
 
     let mut lines = vec![
-        data.name.clone(),
+        source.name.clone(),
         format!("format: {form}"),
         format!(
             "rows: {} to train on, {} to test on ({tested_on})",
@@ -117,12 +121,9 @@ fn read_with(
             Features::Libsvm(_) => Vec::new(),
         };
         let table = as_table(source, dialect, &expected)?;
-        encode(
-            source,
-            table.as_ref(),
-            dialect,
-            Sink::new(encoder, dialect, labelled, &Size::default())?,
-        )
+        let sink = Sink::new(encoder, dialect, labelled, &Size::default())?;
+        let (store, notes) = encode(source, table.as_ref(), dialect, sink)?;
+        Ok((store.into(), notes))
     })
 }
 
@@ -133,10 +134,20 @@ fn as_table<'a>(
     expected: &[&str],
 ) -> Result<Option<Table<'a>>> {
     let head = source.head(dialect.skip.unwrap_or(0))?;
-    if dialect.format.map_or_else(|| libsvm::is_libsvm(&head), |format| format == Format::Libsvm) {
+    if dialect.format.map_or_else(|| pairs::is_libsvm(&head), |format| format == Format::Libsvm) {
         return Ok(None);
+    } else if dialect.format.is_none() && is_json(&head) {
+        return Err(Error::other(
+            "it looks like JSON; give its rows as CSV, or say that it is a table with --format table",
+        ));
     }
     Table::open(source, &head, dialect, expected).map(Some)
+}
+
+/// Objects have commas between their fields, so they would pass for rows of words.
+fn is_json(head: &str) -> bool {
+    let object = head.trim_start().trim_start_matches('[').trim_start().strip_prefix('{');
+    object.is_some_and(|fields| fields.trim_start().starts_with('"'))
 }
 
 fn encode(
@@ -144,7 +155,7 @@ fn encode(
     table: Option<&Table>,
     dialect: &Dialect,
     mut sink: Sink,
-) -> Result<(Examples, Vec<String>)> {
+) -> Result<(Store, Vec<String>)> {
     let mismatch = |is, was| {
         Error::other(format!(
             "it reads as {is}, but the training file was {was}; if it is {was} too, say so with --format"

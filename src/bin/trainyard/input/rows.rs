@@ -8,15 +8,23 @@ use trainyard::{Error, Result};
 use super::args::Answer;
 use super::limits;
 use super::notes::refuse;
-use super::source::NOT_TEXT;
+use super::relay::relay;
+use super::source::{BUFFER, NOT_TEXT, has_byte};
 
 /// A row of a table, and the line on which it starts.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Row {
     pub line: u64,
     /// How many line ends lie inside its quotes.
     pub breaks: usize,
     record: StringRecord,
+}
+
+/// A record keeps room for the longest row that it ever held, and a derived clone would copy that.
+impl Clone for Row {
+    fn clone(&self) -> Self {
+        Self { record: self.record.iter().collect(), ..*self }
+    }
 }
 
 impl Row {
@@ -50,8 +58,8 @@ impl Row {
     pub fn swallows_rows(&self, delimiter: u8, width: usize) -> bool {
         self.breaks > 0
             && self.cells().any(|cell| {
-                let breaks = cell.matches('\n').count();
-                breaks > 0 && cell.matches(char::from(delimiter)).count() >= breaks * (width - 1)
+                let rows = cell.lines().skip(1).filter(|line| !line.trim().is_empty()).count();
+                rows > 0 && cell.matches(char::from(delimiter)).count() >= rows * (width - 1)
             })
     }
 
@@ -92,7 +100,7 @@ pub fn each(
     text: impl Read,
     skip: u64,
     (delimiter, quotes): (u8, Option<Answer>),
-    mut visit: impl FnMut(&Row) -> Result<()>,
+    visit: impl FnMut(&Row) -> Result<()> + Send,
 ) -> Result<()> {
     let quoting = quotes != Some(Answer::No);
     let mut reader = csv::ReaderBuilder::new()
@@ -100,15 +108,15 @@ pub fn each(
         .flexible(true)
         .delimiter(delimiter)
         .quoting(quoting)
+        .buffer_capacity(BUFFER)
         .from_reader(text);
-    let mut row = Row::default();
-    loop {
+    let mut read = |row: &mut Row| {
         let before = reader.position().line();
         let read = reader.read_record(&mut row.record);
         let after = reader.position().line();
         match read {
             Ok(true) => {}
-            Ok(false) => return Ok(()),
+            Ok(false) => return Ok(false),
             Err(error) if error.is_io_error() => return Err(Error::other(error)),
             Err(_) => return refuse(skip + after - 1, NOT_TEXT),
         }
@@ -118,13 +126,26 @@ pub fn each(
         row.line = skip + (after - 1 - row.breaks as u64).max(before);
         if delimiter == b' ' {
             row.record = row.record.iter().filter(|cell| !cell.is_empty()).collect();
-        } else if quoting && text.contains('"') {
+        } else if quoting && has_byte(text.as_bytes(), b'"') {
             row.unquote_padded(delimiter);
         }
         if row.len() > limits::COLUMNS {
             let (found, limit) = (row.len(), limits::COLUMNS);
             return refuse(row.line, format!("{found} columns are over the limit of {limit}"));
         }
-        visit(&row)?;
-    }
+        Ok(true)
+    };
+    relay(
+        |rows| {
+            while read(rows.slot())? {
+                let record = &rows.slot().record;
+                let bytes = record.as_slice().len() + record.len();
+                if !rows.pass(bytes) {
+                    break;
+                }
+            }
+            Ok(())
+        },
+        visit,
+    )
 }

@@ -13,9 +13,19 @@ use trainyard::{Error, Result};
 
 use super::limits;
 use super::notes::refuse;
+use crate::progress::Progress;
 
-const BUFFER: usize = 64 << 10;
+pub const BUFFER: usize = 64 << 10;
 pub const NOT_TEXT: &str = "this is not UTF-8 text; save the file as CSV in UTF-8";
+
+/// How files begin that people often have their data in, and that would be mistaken for broken text.
+const UNREAD: [(&[u8], &str); 5] = [
+    (b"PK\x03\x04", "a zip archive or a workbook"),
+    (b"BZh91AY", "packed with bzip2"),
+    (b"\xfd7zXZ", "packed with xz"),
+    (b"\x28\xb5\x2f\xfd", "packed with Zstandard"),
+    (b"PAR1\x15", "a Parquet file"),
+];
 
 pub struct Source {
     pub name: String,
@@ -59,18 +69,25 @@ impl Source {
 
     /// The text after the first `skip` lines. Every line of it ends in `\n` alone.
     pub fn text(&self, skip: u64) -> Result<impl BufRead + '_> {
-        let stored: Box<dyn Read> = match &self.content {
+        let (stored, size): (Box<dyn Read>, _) = match &self.content {
             Content::File(file) => {
                 let mut file = file;
                 file.rewind()?;
-                Box::new(file)
+                (Box::new(file), file.metadata()?.len())
             }
-            Content::Memory(bytes) => Box::new(&bytes[..]),
+            Content::Memory(bytes) => (Box::new(&bytes[..]), bytes.len() as u64),
         };
-        let stored = Limited::new(stored, None);
+        let progress = Some(Progress::new(format!("reading {}", self.name), size));
+        let stored = Limited { progress, ..Limited::new(stored, None) };
         let packed = Rc::clone(&stored.total);
         let mut stored = BufReader::with_capacity(BUFFER, stored);
-        let bytes: Box<dyn Read> = if stored.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        let start = stored.fill_buf()?;
+        if let Some((_, kind)) = UNREAD.iter().find(|(mark, _)| start.starts_with(mark)) {
+            return Err(Error::other(format!(
+                "it is {kind}; give its rows as CSV, gzipped or not"
+            )));
+        }
+        let bytes: Box<dyn Read> = if start.starts_with(&[0x1f, 0x8b]) {
             Box::new(Limited::new(MultiGzDecoder::new(stored), Some(packed)))
         } else {
             Box::new(stored)
@@ -114,6 +131,11 @@ impl Source {
     }
 }
 
+/// Quicker than `contains` where the answer is mostly no: without an early exit, the loop is vectorised.
+pub fn has_byte(bytes: &[u8], wanted: u8) -> bool {
+    bytes.iter().fold(false, |found, &byte| found | (byte == wanted))
+}
+
 fn too_large() -> io::Error {
     io::Error::other(format!("it is larger than the limit of {} GiB", limits::BYTES >> 30))
 }
@@ -125,11 +147,12 @@ struct Limited<R> {
     line: usize,
     /// If `bytes` unpacks gzip, how much it has taken in.
     packed: Option<Rc<Cell<u64>>>,
+    progress: Option<Progress>,
 }
 
 impl<R> Limited<R> {
     fn new(bytes: R, packed: Option<Rc<Cell<u64>>>) -> Self {
-        Self { bytes, total: Rc::default(), line: 0, packed }
+        Self { bytes, total: Rc::default(), line: 0, packed, progress: None }
     }
 }
 
@@ -143,6 +166,7 @@ impl<R: Read> Read for Limited<R> {
         })?;
         let total = self.total.get() + count as u64;
         self.total.set(total);
+        self.progress.iter().for_each(|progress| progress.reach(total));
         let last_end = buffer[..count].iter().rev().position(|byte| matches!(byte, b'\n' | b'\r'));
         self.line = last_end.unwrap_or(self.line + count);
         let inflated = |packed: &Rc<Cell<u64>>| total > limits::PACKING * packed.get();
@@ -178,7 +202,7 @@ impl<R: Read> Read for Newlines<R> {
                     (buffer[0], self.last) = (b'\n', b'\n');
                 }
                 return Ok(unfinished.into());
-            } else if self.last != b'\r' && !buffer[..count].contains(&b'\r') {
+            } else if self.last != b'\r' && !has_byte(&buffer[..count], b'\r') {
                 self.last = buffer[count - 1];
                 return Ok(count);
             }

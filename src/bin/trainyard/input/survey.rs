@@ -2,18 +2,17 @@
 
 use trainyard::{Error, Result};
 
-use super::args::{DataArgs, Spelling};
-use super::columns::{Category, Columns, Numeric};
+use super::args::DataArgs;
+use super::columns::{Columns, Numeric, Text};
 use super::encoder::{Encoder, Features, Size};
 use super::notes::{Tally, listed, quoted, refuse};
 use super::table::Table;
 use super::words::{Counts, Labels};
 use super::{cell, limits};
-use crate::data::is_held_out;
 
 /// Sums for a mean and a deviation, taken about the first value so that an offset costs no precision.
 #[derive(Default)]
-pub struct Moments {
+struct Moments {
     count: usize,
     origin: f64,
     sum: f64,
@@ -22,7 +21,7 @@ pub struct Moments {
 
 impl Moments {
     #[inline]
-    pub fn add(&mut self, value: f64) {
+    fn add(&mut self, value: f64) {
         if self.count == 0 {
             self.origin = value;
         }
@@ -33,7 +32,7 @@ impl Moments {
     }
 
     /// The deviation of a constant is given as 1, so that it can be divided by.
-    pub fn mean_and_deviation(&self) -> (f64, f64) {
+    fn mean_and_deviation(&self) -> (f64, f64) {
         let offset = self.sum / self.count as f64;
         let variance = self.squares / self.count as f64 - offset * offset;
         (self.origin + offset, if variance > 0.0 { variance.sqrt() } else { 1.0 })
@@ -53,6 +52,10 @@ struct Seen {
 }
 
 impl Seen {
+    fn new(position: usize, as_text: bool) -> Self {
+        Self { position, as_text, ..Self::default() }
+    }
+
     /// Whether the column is text. Fails if it is more like numbers with some cells amiss.
     fn is_text(&self, name: &str) -> Result<bool> {
         if self.as_text || self.words.count == 0 {
@@ -86,10 +89,8 @@ impl Seen {
 /// Learns the preprocessing from the training rows of `table`.
 pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result<(Encoder, Size)> {
     let names = &table.names;
-    let find = |flag, values: &[String]| -> Result<Vec<_>> {
-        values.iter().map(|value| table.column(flag, value)).collect()
-    };
-    let (ignored, as_text) = (find("--ignore", &args.ignore)?, find("--text", &args.text)?);
+    let ignored = table.columns("--ignore", &args.ignore)?;
+    let as_text = table.columns("--text", &args.text)?;
     let label = match &args.label {
         Some(value) => table.column("--label", value)?,
         None => (0..names.len()).rfind(|column| !ignored.contains(column)).unwrap_or(0),
@@ -103,7 +104,7 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
     let row_names = table.has_row_names && label != 0 && !as_text.contains(&0);
     let mut seen: Vec<_> = (usize::from(row_names)..names.len())
         .filter(|column| *column != label && !ignored.contains(column))
-        .map(|position| Seen { position, as_text: as_text.contains(&position), ..Seen::default() })
+        .map(|position| Seen::new(position, as_text.contains(&position)))
         .collect();
     if seen.is_empty() {
         return Err(Error::other(
@@ -111,52 +112,25 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
         ));
     }
 
-    let what = format!("the label {}", quoted(&names[label]));
-    let (missing, spelling) = (&args.dialect.missing, args.spelling.unwrap_or_default());
     let labels = loop {
-        let mut labels = Labels::new(what.clone(), as_text.contains(&label), args.spelling);
-        table.rows(|row| {
-            if cell::is_missing(row.cell(label), missing) {
-                return Ok(());
-            }
-            let trains = args.test.is_some() || !is_held_out(labels.rows);
-            labels.add(row.line, row.cell(label), table.decimal)?;
-            for column in &mut seen {
-                let cell = row.cell(column.position);
-                match cell::number(cell, table.decimal) {
-                    Some(number) if !column.as_text && !missing.iter().any(|m| m == cell) => {
-                        column.numbers += 1;
-                        if trains {
-                            column.moments.add(number);
-                        }
-                    }
-                    _ if cell::is_missing(cell, missing) => {}
-                    _ => add_word(column, (row.line, cell), trains, spelling, names)?,
-                }
-            }
-            Ok(())
-        })?;
-        // Numbers among words are categories too, and their spellings were not kept: read again.
-        let mut again = false;
+        let labels = look(table, args, (label, as_text.contains(&label)), &mut seen)?;
+        let mut has_lost_spellings = false;
         for column in &mut seen {
-            let as_text = column.is_text(&names[column.position])?;
-            if as_text && column.numbers > 0 {
-                let name = quoted(&names[column.position]);
+            let name = &names[column.position];
+            column.as_text = column.is_text(name)?;
+            if column.as_text && column.numbers > 0 {
+                let (name, count) = (quoted(name), column.numbers);
                 notes.push(format!(
-                    "numbers among the words of {name}, read as categories: {}",
-                    column.numbers
+                    "numbers among the words of {name}, read as categories: {count}"
                 ));
-                again = true;
+                has_lost_spellings = true;
             }
-            column.as_text = as_text;
         }
-        if !again {
+        if !has_lost_spellings {
             break labels;
         }
-        for column in &mut seen {
-            *column =
-                Seen { position: column.position, as_text: column.as_text, ..Seen::default() };
-        }
+        // Numbers among words are categories too, and only their values were kept: read again.
+        seen.iter_mut().for_each(|column| *column = Seen::new(column.position, column.as_text));
     };
 
     if row_names {
@@ -171,34 +145,65 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
     let columns = describe(table, label, &seen, notes);
     let size = Size { rows: labels.rows, entries: labels.rows * columns.text.len() };
     let (classes, features) = (labels.finish(notes)?, Features::Table(columns));
-    Ok((Encoder { classes, spelling, missing: missing.clone(), features }, size))
+    Ok((Encoder::new(classes, features, args), size))
 }
 
-fn add_word(
-    column: &mut Seen,
-    (line, word): (u64, &str),
-    trains: bool,
-    spelling: Spelling,
-    names: &[String],
-) -> Result<()> {
-    if cell::is_gap(word) {
-        column.gaps += 1;
-    } else {
-        column.words.add(line, word);
-    }
-    if trains {
-        column.categories.add(line, word, spelling);
-    }
-    if column.categories.len() > limits::CATEGORIES {
-        let (name, limit) = (quoted(&names[column.position]), limits::CATEGORIES);
-        return refuse(
-            line,
-            format!(
-                "column {name} passes the limit of {limit} categories; leave it out with --ignore {name}"
-            ),
-        );
-    }
-    Ok(())
+/// Goes through the rows once, and notes in `seen` what their cells hold.
+fn look(
+    table: &Table,
+    args: &DataArgs,
+    (label, label_is_text): (usize, bool),
+    seen: &mut [Seen],
+) -> Result<Labels> {
+    let what = format!("the label {}", quoted(&table.names[label]));
+    let mut labels = Labels::new(what, label_is_text, args.spelling);
+    let (missing, spelling) = (&args.dialect.missing[..], args.spelling.unwrap_or_default());
+    let (decimal, mut all_categories) = (table.decimal, 0);
+    table.rows(|row| {
+        if cell::is_missing(row.cell(label), missing) {
+            return Ok(());
+        }
+        let trains = args.trains_on(labels.rows);
+        labels.add(row.line, row.cell(label), decimal)?;
+        for column in &mut *seen {
+            let cell = row.cell(column.position);
+            if !column.as_text
+                && let Some(number) = cell::value(cell, decimal, missing)
+            {
+                column.numbers += 1;
+                if trains {
+                    column.moments.add(number);
+                }
+            } else if !cell::is_missing(cell, missing) {
+                if cell::is_gap(cell) {
+                    column.gaps += 1;
+                } else {
+                    column.words.add(row.line, cell);
+                }
+                if trains && column.categories.add(row.line, cell, spelling) {
+                    all_categories += 1;
+                    let name = &table.names[column.position];
+                    check_categories(row.line, name, column.categories.len(), all_categories)?;
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(labels)
+}
+
+/// Refuses at once, since each category takes far more memory than its cell in the file.
+fn check_categories(line: u64, name: &str, own: usize, all: usize) -> Result<()> {
+    let limit = match (own > limits::CATEGORIES, all > limits::FEATURES) {
+        (true, _) => format!("{} categories", limits::CATEGORIES),
+        (_, true) => format!("{} features in all", limits::FEATURES),
+        _ => return Ok(()),
+    };
+    let name = quoted(name);
+    refuse(
+        line,
+        format!("column {name} passes the limit of {limit}; leave it out with --ignore {name}"),
+    )
 }
 
 fn describe(table: &Table, label: usize, seen: &[Seen], notes: &mut Vec<String>) -> Columns {
@@ -220,7 +225,7 @@ fn describe(table: &Table, label: usize, seen: &[Seen], notes: &mut Vec<String>)
             if categories.len() > 20 && 2 * categories.len() > column.words.count {
                 unique.push(name);
             }
-            text.push(Category { position, categories });
+            text.push(Text { position, categories });
         } else if column.moments.count > 0 {
             let (mean, deviation) = column.moments.mean_and_deviation();
             numeric.push(Numeric { position, mean, deviation });

@@ -155,11 +155,29 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// The columns that the values of `flag` name or number, singly or with commas between them.
+    pub fn columns(&self, flag: &str, values: &[String]) -> Result<Vec<usize>> {
+        let mut columns = Vec::new();
+        for value in values {
+            match self.column(flag, value) {
+                Ok(column) => columns.push(column),
+                Err(_) => {
+                    for piece in value.split(',') {
+                        columns.push(self.column(flag, piece.trim())?);
+                    }
+                }
+            }
+        }
+        Ok(columns)
+    }
+
     /// Calls `visit` with each row of data. Returns notes on the lines that are not data.
-    pub fn rows(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<Vec<String>> {
+    pub fn rows(&self, mut visit: impl FnMut(&Row) -> Result<()> + Send) -> Result<Vec<String>> {
         let (width, quotes) = (self.names.len(), self.dialect.quotes);
         let (mut empty, mut asides) = (Tally::default(), Tally::default());
-        let is_rule = |cell: &str| cell.bytes().all(|byte| b"-=_+|".contains(&byte));
+        let is_rule = |cell: &str| {
+            cell.bytes().all(|byte| matches!(byte, b'-' | b'=' | b'_' | b'+' | b'|' | b':'))
+        };
         let text = self.source.text(self.start)?;
         rows::each(text, self.start, (self.delimiter, quotes), |row| {
             let first = row.cell(0);
@@ -172,7 +190,7 @@ impl<'a> Table<'a> {
             if first.is_empty() && row.reach() == 0 {
                 empty.add(row.line, "");
             } else if (first.starts_with('#') && row.reach() < width && row.len() != width)
-                || (first.len() > 2 && row.cells().all(is_rule))
+                || (row.cells().all(is_rule) && row.cells().any(|cell| cell.len() > 2))
                 || self.header.as_ref().is_some_and(|header| row.cells().eq(header.cells()))
             {
                 asides.add(row.line, first);

@@ -1,7 +1,6 @@
 //! The different values of a label or a text column, and when two spellings are the same value.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use trainyard::{Error, Result};
@@ -9,7 +8,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::args::{Decimal, Spelling};
 use super::notes::{Tally, listed, quoted, refuse};
-use super::{cell, limits};
+use super::{Map, cell, limits};
 
 /// Evens out what the eye cannot tell apart, such as two encodings of an accent or of a space.
 pub fn normal(word: &str) -> Cow<'_, str> {
@@ -31,7 +30,7 @@ fn key(word: &str, spelling: Spelling) -> Cow<'_, str> {
 /// Counts each different word, and keeps its first spelling.
 #[derive(Default)]
 pub struct Counts {
-    words: HashMap<String, Tally>,
+    words: Map<String, Tally>,
 }
 
 impl Counts {
@@ -39,12 +38,15 @@ impl Counts {
         self.words.len()
     }
 
-    pub fn add(&mut self, line: u64, word: &str, spelling: Spelling) {
+    /// Says whether the word is new.
+    pub fn add(&mut self, line: u64, word: &str, spelling: Spelling) -> bool {
         let key = key(word, spelling);
-        match self.words.get_mut(&*key) {
-            Some(tally) => tally.count += 1,
-            None => self.words.entry(key.into_owned()).or_default().add(line, word),
+        if let Some(tally) = self.words.get_mut(&*key) {
+            tally.count += 1;
+            return false;
         }
+        self.words.entry(key.into_owned()).or_default().add(line, word);
+        true
     }
 
     /// The words, in an order that does not depend on the order of the rows.
@@ -56,7 +58,7 @@ impl Counts {
 
     /// Two words that differ only in letter case or a final full stop, the rarer one first.
     pub fn lookalikes(&self) -> Option<(&Tally, &Tally)> {
-        let mut seen = HashMap::new();
+        let mut seen = Map::default();
         self.sorted().into_iter().find_map(|word| {
             let other = seen.insert(key(&word.text, Spelling::Loose), word)?;
             Some(if word.count <= other.count { (word, other) } else { (other, word) })
@@ -65,7 +67,7 @@ impl Counts {
 }
 
 /// Finds a word's place in a list.
-pub struct Places(HashMap<String, u32>, Spelling);
+pub struct Places(Map<String, u32>, Spelling);
 
 impl Places {
     pub fn new(words: &[String], spelling: Spelling) -> Self {
