@@ -5,7 +5,7 @@ mod common;
 use common::{assert_refused, assert_waits, ms, passes};
 use trainyard::Consistency::{self, Async, Bsp, Ssp};
 use trainyard::ndarray::{ArcArray2, Array2, array};
-use trainyard::{Call, Cluster, Noise, Result, Table, Worker};
+use trainyard::{Call, Cluster, Network, Noise, Result, Table, Worker};
 
 /// A table with one row per worker, in which each counts its own adds.
 async fn counters(w: &Worker, consistency: Consistency) -> Result<Table<u64>> {
@@ -112,6 +112,25 @@ fn a_bsp_add_takes_effect_only_with_its_whole_round() -> Result<()> {
         assert_eq!(read.await?, Array2::<u64>::ones(table.shape()));
         Ok(())
     })
+}
+
+#[test]
+fn a_trace_shows_a_bsp_add_and_read_in_their_shard_until_the_round_is_whole() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    Cluster::simulated(2).network(Network::ideal()).trace_to(file.path()).run(async |w| {
+        let table = w.table::<u8>("t", (1, 1)).consistency(Bsp).open().await?;
+        w.sleep(ms(5 * w.rank() as u64)).await;
+        futures::try_join!(table.add(array![[1]]), table.get())?;
+        w.sleep(ms(50)).await;
+        Ok(())
+    })?;
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&file)?).unwrap();
+    for name in ["add from rank 0", "read from rank 0"] {
+        let events = trace["traceEvents"].as_array().unwrap().iter().filter(|e| e["name"] == name);
+        let times = events.map(|e| e["ts"].as_f64().unwrap() + e["dur"].as_f64().unwrap_or(0.0));
+        assert_eq!(times.reduce(f64::max), Some(5000.0), "the end of {name}, in µs");
+    }
+    Ok(())
 }
 
 #[test]

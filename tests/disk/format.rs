@@ -89,3 +89,19 @@ fn what_is_written_is_still_format_1() -> Result<()> {
     assert!(written == FIXTURE, "the bytes have changed; if the format has, it needs a new number");
     Ok(())
 }
+
+#[test]
+fn other_readers_find_a_table_of_usize_in_the_unsigned_type_of_its_width() -> Result<()> {
+    let dir = tempdir()?;
+    sim(1, &dir).run(async |w| {
+        w.table::<usize>("t", (1, 1)).init(array![[usize::MAX - 1]]).open().await?;
+        w.load_checkpoint::<(), ()>().await?;
+        w.checkpoint(&(), &()).await
+    })?;
+    let bytes = fs::read(dir.path().join(name(1)))?;
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let values = file.tensor("tables/0/t/values").unwrap();
+    assert_eq!(format!("{:?}", values.dtype()), format!("U{}", usize::BITS));
+    assert_eq!(values.data(), (usize::MAX - 1).to_le_bytes());
+    Ok(())
+}

@@ -123,7 +123,7 @@ fn with_no_whole_file_left_the_run_fails_and_the_files_stay() -> Result<()> {
     let foreign = [&(header.len() as u64).to_le_bytes()[..], header, &[7]].concat();
     for (bytes, why) in [
         (&whole[..whole.len() / 2], "cut short"),
-        (&foreign, "not a trainyard checkpoint"),
+        (&foreign, "3.safetensors is damaged, or is not a trainyard checkpoint"),
         (&older, "holds checkpoint 2"),
     ] {
         fs::write(&newest, bytes)?;
