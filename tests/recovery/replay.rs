@@ -104,7 +104,8 @@ fn one_worker_alone_opens_a_table_again_before_and_after_its_crash() -> Result<(
             }
             Ok(())
         })?;
-        assert_eq!((run.table::<u8>("t")?, restarts(&run)), (array![[4]], vec![1, 0]));
+        assert_eq!(run.table::<u8>("t")?, array![[4]]);
+        assert_eq!(restarts(&run), [1, 0]);
     }
     Ok(())
 }
