@@ -111,8 +111,7 @@ impl<E: Engine> Cluster<E> {
         F: AsyncFn(Worker) -> Result<T> + Sync,
         T: Send,
     {
-        Trial::run(&self.settings, &trainer, |trainer| E::launch(&self.settings, trainer))?
-            .into_run()
+        Trial::run(&self.settings, &trainer, E::launch)?.into_run()
     }
 }
 

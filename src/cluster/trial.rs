@@ -1,5 +1,8 @@
 //! One run of a trainer, with all that it leaves, whether it succeeds or not.
 
+use std::future;
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
 use super::Run;
@@ -10,6 +13,8 @@ use crate::observe::{Recorder, TraceFile};
 use crate::protocol::Step;
 use crate::settings::{Crash, Settings};
 use crate::worker::{Trainer, Worker};
+
+type Launcher = fn(&Arc<Settings>, Trainer<'_>) -> Result<Remains>;
 
 pub(super) struct Trial<T> {
     pub run: Result<Run<T>>,
@@ -24,34 +29,33 @@ impl<T: Send> Trial<T> {
     /// Hides the trainer's types from `launch`, and gathers what the workers return.
     /// Fails only if the run cannot start.
     pub fn run(
-        settings: &Settings,
+        settings: &Arc<Settings>,
         trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
-        launch: impl FnOnce(Trainer<'_>) -> Result<Remains>,
+        launch: Launcher,
     ) -> Result<Self> {
-        settings.check()?;
-        let trace = settings.trace.as_deref().filter(|_| settings.process.unwrap_or(0) == 0);
-        let trace = trace.map(TraceFile::open).transpose();
-        // The other processes hear of a path that rank 0 cannot write through its worker's failure.
-        let refusal = trace.as_ref().err().cloned();
-        let trace = if settings.process.is_some() { trace.unwrap_or_default() } else { trace? };
-        let outputs: Vec<_> = (0..settings.workers).map(|_| Mutex::new(None)).collect();
-        let remains = launch(&|worker: Worker| {
-            let (output, refusal) = (&outputs[worker.rank()], refusal.clone());
+        let outputs = Self::no_outputs(settings)?;
+        let trial = attempt(settings, launch, &|worker: Worker| {
+            let output = &outputs[worker.rank()];
             Box::pin(async move {
-                refusal.map_or(Ok(()), Err)?;
                 let value = trainer(worker).await?;
                 *output.lock() = Some(value);
                 Ok(())
             })
         })?;
-        let Trial { run, calls, unfired, journal } = conclude(remains, trace);
-        let outputs = outputs.into_iter().filter_map(Mutex::into_inner);
-        Ok(Trial {
-            run: run.map(|run| run.with_outputs(outputs.collect(), settings.process)),
-            calls,
-            unfired,
-            journal,
-        })
+        Ok(Self::with_outputs(trial, outputs, settings))
+    }
+
+    /// A place for each worker's output, once the number of workers is known to make sense.
+    fn no_outputs(settings: &Settings) -> Result<Vec<Mutex<Option<T>>>> {
+        settings.check()?;
+        Ok((0..settings.workers).map(|_| Mutex::new(None)).collect())
+    }
+
+    fn with_outputs(trial: Trial<()>, outputs: Vec<Mutex<Option<T>>>, settings: &Settings) -> Self {
+        let Trial { run, calls, unfired, journal } = trial;
+        let outputs = outputs.into_iter().filter_map(Mutex::into_inner).collect();
+        let run = run.map(|run| run.with_outputs(outputs, settings.process));
+        Trial { run, calls, unfired, journal }
     }
 
     /// The run, unless it missed a planned crash.
@@ -60,6 +64,20 @@ impl<T: Send> Trial<T> {
         self.unfired
             .first()
             .map_or(Ok(run), |crash| Err(diagnosis::never_fired(crash, self.calls[crash.rank])))
+    }
+}
+
+/// The part of a run that is the same for every trainer, and so is compiled once.
+fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> Result<Trial<()>> {
+    let trace = settings.trace.as_deref().filter(|_| settings.process.unwrap_or(0) == 0);
+    match trace.map(TraceFile::open).transpose() {
+        Ok(trace) => Ok(conclude(launch(settings, trainer)?, trace)),
+        Err(refusal) if settings.process.is_none() => Err(refusal),
+        // The other processes hear of a path that rank 0 cannot write through its worker's failure.
+        Err(refusal) => {
+            let remains = launch(settings, &|_| Box::pin(future::ready(Err(refusal.clone()))))?;
+            Ok(conclude(remains, None))
+        }
     }
 }
 

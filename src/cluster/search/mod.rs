@@ -61,8 +61,7 @@ impl Cluster<Sim> {
         );
         let failure = first_failure(count, &|index| {
             let settings = Arc::new(variant(index));
-            let trial =
-                Trial::run(&settings, trainer, |trainer| sim::run_here(&settings, trainer))?;
+            let trial = Trial::run(&settings, trainer, sim::run_here)?;
             unfired.lock().retain_mut(|(crash, most_calls)| {
                 *most_calls = trial.calls[crash.rank].max(*most_calls);
                 trial.unfired.contains(crash)
@@ -106,7 +105,7 @@ fn run_once<T: Send>(
     trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
 ) -> Result<Trial<T>> {
     let settings = Arc::new(settings);
-    Trial::run(&settings, trainer, |trainer| sim::run(&settings, trainer))
+    Trial::run(&settings, trainer, sim::run)
 }
 
 /// The lowest of `0..count` for which `attempt` fails. These are plain threads, not a rayon pool's:
