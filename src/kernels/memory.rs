@@ -52,12 +52,18 @@ pub(crate) fn join_into<T: Pod>(mut target: &mut [T], parts: &[&[T]]) {
 
 /// Copies `source` over each of `targets`.
 pub(crate) fn copy_to_all<T: Pod>(source: &[T], targets: &mut [&mut [T]]) {
-    const BYTES: usize = 16 * PIECE;
+    /// A piece stays in the cache while it is copied to all.
+    const BYTES: usize = 2 * PIECE;
     let source: &[u8] = bytemuck::cast_slice(source);
-    let bytes = source.len() * targets.len();
-    let targets: Vec<&mut [u8]> = targets.iter_mut().map(|t| bytemuck::cast_slice_mut(t)).collect();
-    let pieces = targets.into_iter().flat_map(|t| t.chunks_mut(BYTES).zip(source.chunks(BYTES)));
-    parallel::for_each(bytes, pieces, |(to, from)| to.copy_from_slice(from));
+    let bytes = source.len() * (1 + targets.len());
+    let mut chunks: Vec<_> =
+        targets.iter_mut().map(|t| bytemuck::cast_slice_mut(t).chunks_mut(BYTES)).collect();
+    let pieces = source
+        .chunks(BYTES)
+        .map(|from| (from, chunks.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>()));
+    parallel::for_each(bytes, pieces, |(from, targets)| {
+        targets.into_iter().for_each(|to| to.copy_from_slice(from));
+    });
 }
 
 /// The given rows of a row-major matrix whose first row has the number `first`.
