@@ -1,6 +1,7 @@
 //! The speed and the memory of reading 100 MB of CSV and of LIBSVM: `cargo bench --bench reading`.
 
-// The readers are private to the program, so they are compiled in here, where parts of them go unused.
+// The readers are private to the program, so they are compiled in here, where parts of them go
+// unused.
 #![allow(dead_code, unused_imports)]
 
 mod common;

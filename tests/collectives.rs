@@ -91,7 +91,8 @@ fn every_float_type_folds_in_rank_order_and_rounds_once() -> Result<()> {
 
 #[test]
 fn sums_are_exact_on_both_sides_of_every_threshold() -> Result<()> {
-    // A fold's strip and block, a piece for the thread pool, and the 2 MiB from which the pool is used.
+    // A fold's strip and block, a piece for the thread pool, and the 2 MiB from which the pool is
+    // used.
     let lengths = |p: usize, element_size: usize| {
         [64, 2048, 65_536, (2 << 20) / p / element_size].map(|n| [n - 1, n, n + 1]).concat()
     };

@@ -61,7 +61,8 @@ fn selection_finds_the_cells_of_uneven_column_groups() -> Result<()> {
     Ok(())
 }
 
-/// Selects and subtracts in a tile of these groups, with `first` columns before it and `after` behind.
+/// Selects and subtracts in a tile of these groups, with `first` columns before it and `after`
+/// behind.
 fn check_tile<E>(
     new: fn(f64) -> E,
     first: usize,

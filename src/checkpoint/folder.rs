@@ -135,7 +135,8 @@ impl Folder {
 }
 
 impl Drop for Folder {
-    /// A child process that is being started shares the file for a moment, so closing is not enough.
+    /// A child process that is being started shares the file for a moment, so closing is not
+    /// enough.
     fn drop(&mut self) {
         let _ = self.lock.unlock();
     }

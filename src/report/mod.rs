@@ -94,7 +94,8 @@ impl Report {
         self
     }
 
-    /// Adds a curve of speed-up against the number of workers. The n-th has the colour of the n-th run.
+    /// Adds a curve of speed-up against the number of workers. The n-th has the colour of the n-th
+    /// run.
     pub fn speed_up(
         mut self,
         name: impl Display,

@@ -1,4 +1,5 @@
-//! A run's timeline, as the share of each stretch of time that a worker computed, waited or was down.
+//! A run's timeline, as the share of each stretch of time that a worker computed, waited or was
+//! down.
 
 use std::time::Duration;
 

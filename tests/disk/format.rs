@@ -13,7 +13,8 @@ use crate::{name, sim};
 pub const FIXTURE: &[u8] =
     include_bytes!("../fixtures/checkpoint-v1/checkpoint-00000001.safetensors");
 
-/// In an empty directory this writes the fixture. From there it returns what shows the stored state.
+/// In an empty directory this writes the fixture. From there it returns what shows the stored
+/// state.
 async fn sample(w: Worker) -> Result<Vec<String>> {
     let alone = w.split(w.rank()).await?;
     let counts = alone.table::<i64>("counts", (1, 1)).open().await?;

@@ -165,7 +165,8 @@ fn tables_that_no_run_could_have_opened_are_refused() {
 
 #[test]
 fn unfinished_adds_that_no_worker_could_have_made_are_refused() {
-    // Rank 0 has made five adds to a table of 2 × 2 cells, the second by rows. Rank 1 has made none.
+    // Rank 0 has made five adds to a table of 2 × 2 cells, the second by rows. Rank 1 has made
+    // none.
     for (place, value, why) in [
         ("consistency", json!("async"), "unfinished round"),
         ("pending/0/round", json!(0), "unfinished round"),

@@ -1,4 +1,5 @@
-//! `trainyard compare`: strategies and cluster sizes on the same job, side by side in the simulator.
+//! `trainyard compare`: strategies and cluster sizes on the same job, side by side in the
+//! simulator.
 
 use trainyard::Result;
 

@@ -1,4 +1,5 @@
-//! Labelled examples in memory: how rows are stored, split into training and test sets, and shuffled.
+//! Labelled examples in memory: how rows are stored, split into training and test sets, and
+//! shuffled.
 
 use std::sync::Arc;
 
@@ -15,7 +16,8 @@ pub struct Store {
     /// Where each row's part of `indices` ends. Empty if all features are leading ones.
     pub ends: Vec<u32>,
     pub indices: Vec<u32>,
-    /// The value at each of `indices`. Those past its end are 1, so one-hot and binary data need none.
+    /// The value at each of `indices`. Those past its end are 1, so one-hot and binary data need
+    /// none.
     pub values: Vec<f32>,
     pub labels: Vec<u16>,
 }

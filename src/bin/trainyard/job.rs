@@ -1,4 +1,5 @@
-//! What every strategy has in common: the data, the order of batches, the learning rate and the cost of a step.
+//! What every strategy has in common: the data, the order of batches, the learning rate and the
+//! cost of a step.
 //!
 //! A step's batch has a fixed size and is divided among the workers, so more workers do the same
 //! job sooner. Batch and rate follow from the step's number alone: a trainer's whole state is its
@@ -128,12 +129,14 @@ impl Job {
         )
     }
 
-    /// The learning rate, which falls in a straight line to 0 so that the noise of small batches dies down.
+    /// The learning rate, which falls in a straight line to 0 so that the noise of small batches
+    /// dies down.
     pub fn rate(&self, step: usize) -> f32 {
         self.first_rate * (1.0 - step as f32 / self.settings.steps as f32)
     }
 
-    /// How many rows of each batch are this worker's: none, if workers outnumber the rows and it is among the last.
+    /// How many rows of each batch are this worker's: none, if workers outnumber the rows and it is
+    /// among the last.
     pub fn rows_per_step(&self, worker: &Worker) -> usize {
         worker.share(self.settings.batch).len()
     }
@@ -179,8 +182,8 @@ impl Job {
         gradient * (-rate / batch as f32)
     }
 
-    /// Whether this worker records the loss after `steps` steps. The last point is left to the end of
-    /// the run, when all updates have arrived.
+    /// Whether this worker records the loss after `steps` steps. The last point is left to the end
+    /// of the run, when all updates have arrived.
     pub fn is_watched(&self, worker: &Worker, steps: usize) -> bool {
         worker.rank() == 0 && steps < self.settings.steps
     }

@@ -56,7 +56,8 @@ fn likeliest(weights: &Array2<f32>, features: impl Iterator<Item = (usize, f32)>
     (best, 1.0 / logits.iter().map(|logit| libm::exp(logit - logits[best])).sum::<f64>())
 }
 
-/// Puts an apostrophe before a name that a spreadsheet would run. A plain number such as -1 is safe.
+/// Puts an apostrophe before a name that a spreadsheet would run. A plain number such as -1 is
+/// safe.
 fn inert(name: &str) -> String {
     let is_number = name.parse().is_ok_and(f64::is_finite);
     let runs = name.starts_with(['=', '+', '-', '@', '\t', '\r']) && !is_number;

@@ -13,7 +13,8 @@ use crate::output;
 use crate::scenario::Scenario;
 use crate::settings::TrainingArgs;
 
-/// Each worker may hold a copy of the model and of its update, so their weights together are limited.
+/// Each worker may hold a copy of the model and of its update, so their weights together are
+/// limited.
 const MAX_WEIGHTS: usize = 1 << 29;
 /// The most steps of all workers together that a timeline may hold.
 const MAX_TIMELINE_STEPS: usize = 2_000_000;

@@ -52,7 +52,8 @@ pub struct Settings {
     pub batch: usize,
     /// The first step's learning rate, if the user chose one.
     pub rate: Option<f32>,
-    /// Steps in a round. The loss is recorded after each round, and `local` averages its models then.
+    /// Steps in a round. The loss is recorded after each round, and `local` averages its models
+    /// then.
     pub round: usize,
     /// How many steps `ssp` lets a worker run ahead of the slowest.
     pub staleness: u64,

@@ -87,8 +87,9 @@ impl<E: Number> BlockedMatrix<E> {
         whole
     }
 
-    /// Sets each cell to `op` of itself and the element of `vector` in its row, for a column vector,
-    /// or in its column, for a row vector. The vector's blocks meet the matrix's through [`Replicate`].
+    /// Sets each cell to `op` of itself and the element of `vector` in its row, for a column
+    /// vector, or in its column, for a row vector. The vector's blocks meet the matrix's through
+    /// [`Replicate`].
     ///
     /// # Errors
     /// `InvalidInput` unless `vector` is a column or a row of this matrix's shape and block shape.

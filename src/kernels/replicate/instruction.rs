@@ -12,9 +12,9 @@ const SUFFIX: char = '·';
 
 /// Lets a blocked vector meet every block of a blocked matrix, without a copy.
 ///
-/// It reads and prints the text of SystemML's `rep` instruction, whose fields are the input's number,
-/// whether to replicate columns, the length and the output's number. A field's suffix from `·` on
-/// is optional and is not kept: operands print as `·MATRIX·DOUBLE`.
+/// It reads and prints the text of SystemML's `rep` instruction, whose fields are the input's
+/// number, whether to replicate columns, the length and the output's number. A field's suffix from
+/// `·` on is optional and is not kept: operands print as `·MATRIX·DOUBLE`.
 ///
 /// ```
 /// use trainyard::kernels::{BlockedMatrix, Replicate};

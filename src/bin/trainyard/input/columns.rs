@@ -9,7 +9,8 @@ use super::notes::{Tally, listed, quoted, refuse};
 use super::table::Table;
 use super::words::Places;
 
-/// The columns of the training file. Features are the numeric ones, then each category of the others.
+/// The columns of the training file. Features are the numeric ones, then each category of the
+/// others.
 #[derive(Serialize, Deserialize)]
 pub struct Columns {
     pub names: Vec<String>,

@@ -35,7 +35,8 @@ use self::table::Table;
 use crate::data::{Dataset, Examples, Store};
 use crate::digits;
 
-/// Looked up for every text cell, so its hash is quick; and seeded at random, since files choose the keys.
+/// Looked up for every text cell, so its hash is quick; and seeded at random, since files choose
+/// the keys.
 type Map<K, V> = HashMap<K, V, foldhash::fast::RandomState>;
 
 /// A problem, ready to train on.

@@ -43,7 +43,8 @@ impl<T: Default> Relay<T> {
     }
 }
 
-/// Calls `visit` with each item that `parse` passes. Of two errors, the one earlier in the file wins.
+/// Calls `visit` with each item that `parse` passes. Of two errors, the one earlier in the file
+/// wins.
 pub fn relay<T: Default + Send>(
     parse: impl FnOnce(&mut Relay<T>) -> Result<()>,
     mut visit: impl FnMut(&T) -> Result<()> + Send,
@@ -73,7 +74,8 @@ mod tests {
 
     use super::*;
 
-    /// What is visited, and the error, if parsing fails after `parsed` numbers and visiting at `bad`.
+    /// What is visited, and the error, if parsing fails after `parsed` numbers and visiting at
+    /// `bad`.
     fn count(parsed: usize, bad: usize) -> (Vec<usize>, String) {
         let parse = |numbers: &mut Relay<usize>| {
             for number in 0..parsed {

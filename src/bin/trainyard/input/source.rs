@@ -18,7 +18,8 @@ use crate::progress::Progress;
 pub const BUFFER: usize = 64 << 10;
 pub const NOT_TEXT: &str = "this is not UTF-8 text; save the file as CSV in UTF-8";
 
-/// How files begin that people often have their data in, and that would be mistaken for broken text.
+/// How files begin that people often have their data in, and that would be mistaken for broken
+/// text.
 const UNREAD: [(&[u8], &str); 5] = [
     (b"PK\x03\x04", "a zip archive or a workbook"),
     (b"BZh91AY", "packed with bzip2"),
@@ -131,7 +132,8 @@ impl Source {
     }
 }
 
-/// Quicker than `contains` where the answer is mostly no: without an early exit, the loop is vectorised.
+/// Quicker than `contains` where the answer is mostly no: without an early exit, the loop is
+/// vectorised.
 pub fn has_byte(bytes: &[u8], wanted: u8) -> bool {
     bytes.iter().fold(false, |found, &byte| found | (byte == wanted))
 }

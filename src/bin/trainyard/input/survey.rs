@@ -10,7 +10,8 @@ use super::table::Table;
 use super::words::{Counts, Labels};
 use super::{cell, limits};
 
-/// Sums for a mean and a deviation, taken about the first value so that an offset costs no precision.
+/// Sums for a mean and a deviation, taken about the first value so that an offset costs no
+/// precision.
 #[derive(Default)]
 struct Moments {
     count: usize,

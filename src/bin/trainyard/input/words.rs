@@ -88,7 +88,8 @@ pub struct Classes {
 }
 
 impl Classes {
-    /// The name of a label's class. Codes with leading zeros, or too long to be exact, stay as they are.
+    /// The name of a label's class. Codes with leading zeros, or too long to be exact, stay as they
+    /// are.
     pub fn name<'a>(&self, label: &'a str, decimal: Option<Decimal>) -> Cow<'a, str> {
         let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
         if self.as_text || digits(label.strip_prefix('-').unwrap_or(label)) {
