@@ -5,6 +5,7 @@ mod common;
 use common::without_lines;
 use common::{assert_error, assert_refused, engines, fails, local_engines, ms, passes};
 use futures::{channel::oneshot, future::select};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use trainyard::ErrorKind::{self, Deadlock, InvalidInput, Limit, Mismatch, Panic, TimeLimit};
 use trainyard::ndarray::{Array2, array};
@@ -156,6 +157,22 @@ fn a_mismatch_is_found_even_if_a_worker_never_comes() {
         1 => w.allreduce(&mut 1, Op::Sum).await,
         _ => Ok(()),
     });
+}
+
+#[test]
+fn a_mismatch_ends_the_run_as_soon_as_all_have_come() {
+    let went_on = AtomicBool::new(false);
+    let run = Cluster::simulated(2).run(async |w| {
+        if w.rank() == 0 {
+            return w.allreduce(&mut 1, Op::Sum).await;
+        }
+        let barrier = w.barrier();
+        w.sleep(ms(10)).await;
+        went_on.store(true, Ordering::Relaxed);
+        barrier.await
+    });
+    assert_error(run, Mismatch, &["barrier", "allreduce"]);
+    assert!(!went_on.into_inner());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use futures::future::{Either, select};
 use futures::{pending, poll};
 use std::collections::VecDeque;
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Crash, Network, Result, Worker};
+use trainyard::{Cluster, Crash, Network, Result, Updater, Worker};
 
 #[test]
 fn a_replay_pays_costs_again_but_neither_sleeps_nor_calls() -> Result<()> {
@@ -107,6 +107,17 @@ fn one_worker_alone_opens_a_table_again_before_and_after_its_crash() -> Result<(
         assert_eq!(run.table::<u8>("t")?, array![[4]]);
         assert_eq!(restarts(&run), [1, 0]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_table_opened_again_keeps_its_settings_in_a_replay() -> Result<()> {
+    let run = Cluster::simulated(2).crash(Crash::at_return(0)).run(async |w| {
+        w.table::<f32>("t", (1, 1)).updater(Updater::sgd(0.5)).open().await?;
+        w.table::<f32>("t", (1, 1)).open().await?.add(array![[3.0]]).await
+    })?;
+    assert_eq!(run.table::<f32>("t")?, array![[-3.0]]);
+    assert_eq!(restarts(&run), [1, 0]);
     Ok(())
 }
 
