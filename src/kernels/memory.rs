@@ -8,6 +8,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// How many rows ahead a loop over scattered rows asks for memory.
 pub(crate) const LOOKAHEAD: usize = 8;
+/// Bytes that a thread copies at a time. They stay in the cache while they go to several targets.
+const COPY_PIECE: usize = 2 * PIECE;
 
 /// Zeros that cost nothing until they are written, or `None` if the allocator refuses.
 pub(crate) fn try_zeroed<T: Pod>(len: usize) -> Option<Vec<T>> {
@@ -42,24 +44,24 @@ pub(crate) fn joined<T: Pod>(parts: &[&[T]]) -> Vec<T> {
 }
 
 /// Fills `target` with the parts, one after the other.
-pub(crate) fn join_into<T: Pod>(mut target: &mut [T], parts: &[&[T]]) {
+pub(crate) fn join_into<T: Pod>(target: &mut [T], parts: &[&[T]]) {
+    let mut target: &mut [u8] = bytemuck::cast_slice_mut(target);
     for part in parts {
+        let part: &[u8] = bytemuck::cast_slice(part);
         let (head, rest) = target.split_at_mut(part.len());
-        copy_to_all(part, &mut [head]);
+        let pieces = head.chunks_mut(COPY_PIECE).zip(part.chunks(COPY_PIECE));
+        parallel::for_each(2 * part.len(), pieces, |(to, from)| to.copy_from_slice(from));
         target = rest;
     }
 }
 
 /// Copies `source` over each of `targets`.
-pub(crate) fn copy_to_all<T: Pod>(source: &[T], targets: &mut [&mut [T]]) {
-    /// A piece stays in the cache while it is copied to all.
-    const BYTES: usize = 2 * PIECE;
-    let source: &[u8] = bytemuck::cast_slice(source);
+pub(crate) fn copy_to_all(source: &[u8], targets: &mut [&mut [u8]]) {
     let bytes = source.len() * (1 + targets.len());
     let mut chunks: Vec<_> =
-        targets.iter_mut().map(|t| bytemuck::cast_slice_mut(t).chunks_mut(BYTES)).collect();
+        targets.iter_mut().map(|target| target.chunks_mut(COPY_PIECE)).collect();
     let pieces = source
-        .chunks(BYTES)
+        .chunks(COPY_PIECE)
         .map(|from| (from, chunks.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>()));
     parallel::for_each(bytes, pieces, |(from, targets)| {
         targets.into_iter().for_each(|to| to.copy_from_slice(from));
