@@ -2,21 +2,14 @@
 
 mod common;
 
-use common::without_lines;
 use common::{assert_error, assert_refused, engines, fails, local_engines, ms, passes};
+use common::{below, without_lines};
 use futures::{channel::oneshot, future::select};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use trainyard::ErrorKind::{self, Deadlock, InvalidInput, Limit, Mismatch, Panic, TimeLimit};
 use trainyard::ndarray::{Array2, array};
 use trainyard::{Cluster, Consistency, Error, Network, Noise, Op, Result, Worker};
-
-/// The place `lines` below the line that asks, as a diagnosis prints it.
-macro_rules! below {
-    ($lines:expr) => {
-        format!("{}:{}", file!(), line!() + $lines)
-    };
-}
 
 /// Asserts that four workers fail with exactly this message on every engine.
 #[track_caller]

@@ -6,7 +6,7 @@
 
 mod common;
 
-use common::{assert_error, assert_refused, engines, fails, passes};
+use common::{assert_error, assert_refused, below, engines, fails, passes};
 use trainyard::half::{bf16, f16};
 use trainyard::kernels::Float;
 use trainyard::ndarray::{Array2, ArrayRef2, Axis, arr2, array};
@@ -203,7 +203,7 @@ fn a_rate_holds_for_its_own_handle_and_shares_the_tables_state() -> Result<()> {
 #[test]
 fn different_rates_in_one_bsp_round_are_a_mismatch() {
     for cluster in engines(&[3]) {
-        let line = line!() + 5;
+        let site = below!(5);
         let outcome = cluster.run(async |w| {
             let builder = w.table::<f64>("w", (2, 1)).consistency(Consistency::Bsp);
             let table = builder.updater(Updater::sgd(0.1)).open().await?;
@@ -214,8 +214,8 @@ fn different_rates_in_one_bsp_round_are_a_mismatch() {
         });
         let expected = format!(
             "workers disagree on the learning rate in round 2 of table \"w\"
-  ranks 0-1  add with rate 0.1 at tests/updaters.rs:{line}
-  rank 2     adds with rate 0.5 at tests/updaters.rs:{line}
+  ranks 0-1  add with rate 0.1 at {site}
+  rank 2     adds with rate 0.5 at {site}
 The adds of a Bsp round are one step: work out the rate from the step number alone."
         );
         assert_eq!(assert_error(outcome, ErrorKind::Mismatch, &[]), expected);

@@ -117,6 +117,16 @@ pub async fn assert_waits(w: &Worker, call: &mut (impl Future + Unpin)) {
     assert!(matches!(winner, Either::Right(_)), "the call should still be waiting");
 }
 
+/// The place `lines` below the line that asks, as a diagnosis prints it.
+#[allow(unused_macros)]
+macro_rules! below {
+    ($lines:expr) => {
+        format!("{}:{}", file!(), line!() + $lines)
+    };
+}
+#[allow(unused_imports)]
+pub(crate) use below;
+
 /// The message with `HERE` for each place in `file`.
 pub fn without_lines(message: &str, file: &str) -> String {
     let place = format!("{file}:");

@@ -9,7 +9,7 @@ use trainyard::Consistency::{self, Async, Bsp};
 use trainyard::ndarray::Array2;
 use trainyard::{Cluster, ErrorKind, Number, Result, Run, Updater, Worker};
 
-use crate::common::{assert_error, ms};
+use crate::common::{assert_error, below, ms};
 use crate::{allocator, assert_unusable, files, mend_checksum, name, sim};
 
 /// Counts to `rounds` in a table. Returns the version that it resumed from, and the count.
@@ -226,7 +226,7 @@ fn a_directory_that_cannot_be_written_is_an_error_and_the_last_checkpoint_is_unh
 fn a_failed_write_names_the_line_of_rank_0_whoever_comes_first() -> Result<()> {
     for late in [0, 1] {
         let dir = tempdir()?;
-        let site = format!("{}:{}", file!(), line!() + 8);
+        let site = below!(8);
         let run = sim(2, &dir).run(async |w| {
             w.load_checkpoint::<(), ()>().await?;
             fs::create_dir_all(dir.path().join("checkpoint.tmp"))?;
