@@ -3,11 +3,11 @@
 
 use trainyard::Result;
 
-use crate::findings::Findings;
-use crate::outcome::{self, Outcome};
-use crate::request::Request;
-use crate::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
-use crate::strategy::Strategy;
+use crate::common_args::CommonArgs;
+use crate::comparison::outcome::{self, Outcome};
+use crate::comparison::summary::Summary;
+use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
+use crate::training::strategy::Strategy;
 use crate::units;
 
 const EXAMPLES: &str = "\
@@ -28,45 +28,45 @@ pub struct Args {
     #[arg(long, value_name = "NAME,...", value_enum, value_delimiter = ',', ignore_case = true)]
     strategy: Vec<Strategy>,
     #[command(flatten)]
-    request: Request,
+    common: CommonArgs,
 }
 
 /// Compares, and returns what belongs on standard output.
 pub fn run(args: &Args) -> Result<String> {
-    let request = &args.request;
+    let common = &args.common;
     let mut sizes = args.workers.clone();
     sizes.sort_unstable();
     sizes.dedup();
     let is_wanted = |strategy: &_| args.strategy.is_empty() || args.strategy.contains(strategy);
     let strategies: Vec<_> = Strategy::ALL.into_iter().filter(is_wanted).collect();
 
-    request.check_outputs(None)?;
-    let prepared = request.prepare(sizes[sizes.len() - 1], false)?;
+    common.check_outputs(None)?;
+    let prepared = common.prepare(sizes[sizes.len() - 1], false)?;
     let job = &prepared.job;
     let mut outcomes = Vec::new();
     for &workers in &sizes {
-        let cluster = request.scenario.cluster(workers, job);
+        let cluster = common.scenario.cluster(workers, job);
         for &strategy in &strategies {
             let run = outcome::run(strategy, job, &cluster)?;
             outcomes.push(Outcome::measure(strategy, job, &run)?);
         }
     }
-    let assumed = request.scenario.describe(&sizes, job);
-    let findings = Findings::new(job, &prepared.understood, assumed, true, outcomes)?;
+    let assumed = common.scenario.describe(&sizes, job);
+    let summary = Summary::new(job, &prepared.understood, assumed, true, outcomes)?;
 
     // The simulator repeats a run exactly, so only the runs that are shown need keep a timeline,
     // and one at a time.
-    let best = findings.best();
-    let cluster = request.scenario.cluster(best.workers, job).keep_timeline(true);
-    if let Some(file) = &request.trace {
+    let best = summary.best();
+    let cluster = common.scenario.cluster(best.workers, job).keep_timeline(true);
+    if let Some(file) = &common.trace {
         outcome::trace(best.strategy, job, cluster.clone(), file)?;
     }
-    request.write_report(|| {
-        let report = findings.report("Which strategy, on how many machines?");
+    common.write_report(|| {
+        let report = summary.report("Which strategy, on how many machines?");
         strategies.iter().try_fold(report, |report, &strategy| {
             let name = outcome::title(strategy, best.workers);
             Ok(report.run(name, &outcome::run(strategy, job, &cluster)?))
         })
     })?;
-    request.answer(&prepared, &findings, findings.outcomes())
+    common.answer(&prepared, &summary, summary.outcomes())
 }

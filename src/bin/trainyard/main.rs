@@ -1,24 +1,17 @@
 //! The `trainyard` command line: its arguments, its logs and its exit status.
 
+mod common_args;
 mod compare;
+mod comparison;
 mod data;
 mod digits;
-mod findings;
 mod input;
-mod job;
 mod model;
-mod outcome;
 mod output;
-mod part;
 mod predict;
 mod progress;
-mod request;
-mod resume;
-mod scenario;
-mod settings;
-mod softmax;
-mod strategy;
 mod train;
+mod training;
 mod units;
 
 use std::io::{self, IsTerminal};

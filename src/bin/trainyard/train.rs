@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use trainyard::{Cluster, Error, Result};
 
-use crate::findings::Findings;
-use crate::outcome::{self, Outcome};
-use crate::request::{Prepared, Request};
-use crate::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
-use crate::strategy::Strategy;
+use crate::common_args::{CommonArgs, Prepared};
+use crate::comparison::outcome::{self, Outcome};
+use crate::comparison::summary::Summary;
+use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
+use crate::training::strategy::Strategy;
 use crate::{model, units};
 
 const EXAMPLES: &str = "\
@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL")]
     save: Option<PathBuf>,
     #[command(flatten)]
-    request: Request,
+    common: CommonArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -53,7 +53,7 @@ enum Engine {
 
 /// Trains, and returns what belongs on standard output: nothing, under MPI, but on rank 0.
 pub fn run(args: &Args) -> Result<Option<String>> {
-    let scenario = &args.request.scenario;
+    let scenario = &args.common.scenario;
     if let Some(flag) = scenario.first_flag().filter(|_| args.engine != Engine::Sim) {
         return Err(Error::other(format!(
             "{flag} describes a simulated cluster; add --engine sim, or leave it out"
@@ -99,9 +99,9 @@ fn train_under_mpi(_: &Args) -> Result<Option<String>> {
 /// Reads the data for this process's workers. Only the process with rank 0 writes files.
 fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
     if has_rank_0 {
-        args.request.check_outputs(args.save.as_ref())?;
+        args.common.check_outputs(args.save.as_ref())?;
     }
-    args.request.prepare(workers, args.checkpoint_dir.is_some())
+    args.common.prepare(workers, args.checkpoint_dir.is_some())
 }
 
 fn train(
@@ -111,12 +111,12 @@ fn train(
     has_rank_0: bool,
     assumed: Vec<String>,
 ) -> Result<Option<String>> {
-    let (request, job) = (&args.request, &prepared.job);
-    let mut cluster = cluster.keep_timeline(request.has_timeline());
+    let (common, job) = (&args.common, &prepared.job);
+    let mut cluster = cluster.keep_timeline(common.has_timeline());
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir);
     }
-    let run = match request.trace.as_ref().filter(|_| has_rank_0) {
+    let run = match common.trace.as_ref().filter(|_| has_rank_0) {
         Some(file) => outcome::trace(args.strategy, job, cluster, file)?,
         None => outcome::run(args.strategy, job, &cluster)?,
     };
@@ -124,14 +124,13 @@ fn train(
 
     let outcomes = vec![Outcome::measure(args.strategy, job, &run)?];
     let is_simulated = args.engine == Engine::Sim;
-    let findings = Findings::new(job, &prepared.understood, assumed, is_simulated, outcomes)?;
+    let summary = Summary::new(job, &prepared.understood, assumed, is_simulated, outcomes)?;
     if let Some(path) = &args.save {
         model::save(path, &prepared.encoder, job.without_padding(weights))?;
     }
     let name = args.strategy.to_string();
-    request
-        .write_report(|| Ok(findings.report(&format!("Training with {name}")).run(name, &run)))?;
-    request.answer(prepared, &findings, findings.best()).map(Some)
+    common.write_report(|| Ok(summary.report(&format!("Training with {name}")).run(name, &run)))?;
+    common.answer(prepared, &summary, summary.best()).map(Some)
 }
 
 fn worker_count(text: &str) -> Result<usize, String> {

@@ -5,16 +5,16 @@ use std::fmt;
 use trainyard::report::Report;
 use trainyard::{Error, Result};
 
-use crate::job::Job;
-use crate::outcome::{self, Outcome};
-use crate::strategy::Strategy;
+use crate::comparison::outcome::{self, Outcome};
+use crate::training::job::Job;
+use crate::training::strategy::Strategy;
 use crate::units::{show_bytes, show_seconds};
 
 /// Fewer workers are the better choice unless more of them save at least this share of the time.
 const WORTH_MORE_WORKERS: f64 = 0.05;
 
 /// The outcomes of one or more runs of a job, and what they assume.
-pub struct Findings<'a> {
+pub struct Summary<'a> {
     job: &'a Job,
     /// What was understood of the data, in lines.
     data: &'a str,
@@ -24,7 +24,7 @@ pub struct Findings<'a> {
     best: usize,
 }
 
-impl<'a> Findings<'a> {
+impl<'a> Summary<'a> {
     /// Fails if every run diverged.
     pub fn new(
         job: &'a Job,
@@ -152,7 +152,7 @@ fn best(outcomes: &[Outcome]) -> Option<usize> {
     outcomes.iter().position(|run| std::ptr::eq(run, best))
 }
 
-impl fmt::Display for Findings<'_> {
+impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.assumptions())?;
         let (headers, rows) = self.table();

@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde::Serialize;
 use trainyard::{Cluster, Engine, Error, ErrorKind, Point, Result, Run};
 
-use crate::job::{Job, LOSS};
 use crate::output::Draft;
 use crate::progress::Progress;
-use crate::softmax;
-use crate::strategy::{Strategy, Weights};
+use crate::training::job::{Job, LOSS};
+use crate::training::softmax;
+use crate::training::strategy::{Strategy, Weights};
 use crate::units::show_workers;
 
 /// A run has diverged if it ends with this many times the loss that it began with. Data with

@@ -6,10 +6,10 @@ use serde::{Serialize, Serializer};
 use trainyard::ndarray::{ArcArray2, Array2, array};
 use trainyard::{Consistency, Op, Result, Table, Worker};
 
-use crate::job::Job;
 use crate::progress::Progress;
-use crate::resume::{Course, State};
-use crate::settings::Settings;
+use crate::training::job::Job;
+use crate::training::rounds::{Rounds, State};
+use crate::training::settings::Settings;
 
 /// A trained model.
 pub type Weights = ArcArray2<f32>;
@@ -29,16 +29,16 @@ impl Strategy {
 
     /// One worker's part in training. Every worker returns the same final weights.
     pub async fn train(self, worker: &Worker, job: &Job, progress: &Progress) -> Result<Weights> {
-        let (course, State { weights, own_steps }) =
-            Course::start(worker, job, self, progress).await?;
+        let (rounds, State { weights, own_steps }) =
+            Rounds::start(worker, job, &self.to_string(), progress).await?;
         let own_copy = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
         let stale = Consistency::Ssp(job.settings.staleness);
         let weights = match self {
-            Self::Allreduce => sum_updates(worker, job, &course, own_copy()).await,
-            Self::Bsp => keep_in_step(worker, job, &course, Consistency::Bsp).await,
-            Self::Ssp => keep_in_step(worker, job, &course, stale).await,
-            Self::Async => run_freely(worker, job, &course, own_steps).await,
-            Self::Local => average_models(worker, job, &course, own_copy()).await,
+            Self::Allreduce => sum_updates(worker, job, &rounds, own_copy()).await,
+            Self::Bsp => keep_in_step(worker, job, &rounds, Consistency::Bsp).await,
+            Self::Ssp => keep_in_step(worker, job, &rounds, stale).await,
+            Self::Async => run_freely(worker, job, &rounds, own_steps).await,
+            Self::Local => average_models(worker, job, &rounds, own_copy()).await,
         }?;
         job.record_loss(worker, &weights, job.settings.steps);
         Ok(weights)
@@ -88,10 +88,10 @@ impl Serialize for Strategy {
 async fn sum_updates(
     worker: &Worker,
     job: &Job,
-    course: &Course<'_>,
+    rounds: &Rounds<'_>,
     mut weights: Array2<f32>,
 ) -> Result<Weights> {
-    for round in course.rounds() {
+    for round in rounds.remaining() {
         for step in round.clone() {
             // All workers know the batch, so they agree on its part of the model without a word.
             let part = job.batch_part(step);
@@ -103,7 +103,7 @@ async fn sum_updates(
         if job.is_watched(worker, round.end) {
             job.record_loss(worker, &weights, round.end);
         }
-        course.end_round(&round, Some(&weights), 0).await?;
+        rounds.end_round(&round, Some(&weights), 0).await?;
     }
     Ok(weights.into_shared())
 }
@@ -112,11 +112,11 @@ async fn sum_updates(
 async fn average_models(
     worker: &Worker,
     job: &Job,
-    course: &Course<'_>,
+    rounds: &Rounds<'_>,
     mut weights: Array2<f32>,
 ) -> Result<Weights> {
     let share = job.rows_per_step(worker) as f32 / job.settings.batch as f32;
-    for round in course.rounds() {
+    for round in rounds.remaining() {
         if share > 0.0 {
             for step in round.clone() {
                 // Until the round ends, this worker's rows stand for the whole batch.
@@ -131,7 +131,7 @@ async fn average_models(
         if job.is_watched(worker, round.end) {
             job.record_loss(worker, &weights, round.end);
         }
-        course.end_round(&round, Some(&weights), 0).await?;
+        rounds.end_round(&round, Some(&weights), 0).await?;
     }
     Ok(weights.into_shared())
 }
@@ -140,11 +140,11 @@ async fn average_models(
 async fn keep_in_step(
     worker: &Worker,
     job: &Job,
-    course: &Course<'_>,
+    rounds: &Rounds<'_>,
     consistency: Consistency,
 ) -> Result<Weights> {
     let model = worker.table("weights", job.shape()).consistency(consistency).open().await?;
-    for round in course.rounds() {
+    for round in rounds.remaining() {
         for step in round.clone() {
             let part = job.own_part(worker, step);
             let weights = part.fetch(&model).await?;
@@ -154,7 +154,7 @@ async fn keep_in_step(
             part.send(&model, update).await?;
         }
         watch(worker, job, &model, round.end).await?;
-        course.end_round(&round, None, 0).await?;
+        rounds.end_round(&round, None, 0).await?;
     }
     final_weights(worker, &model).await
 }
@@ -164,7 +164,7 @@ async fn keep_in_step(
 async fn run_freely(
     worker: &Worker,
     job: &Job,
-    course: &Course<'_>,
+    rounds: &Rounds<'_>,
     mut own_step: usize,
 ) -> Result<Weights> {
     let model = worker.table("weights", job.shape()).open().await?;
@@ -172,7 +172,7 @@ async fn run_freely(
     let rows = job.rows_per_step(worker);
     // The read that shows a round to be over serves the next round's first step.
     let mut unused = None;
-    for round in course.rounds() {
+    for round in rounds.remaining() {
         if rows > 0 {
             loop {
                 let (part, weights, step) = match unused.take() {
@@ -195,7 +195,7 @@ async fn run_freely(
             }
         }
         watch(worker, job, &model, round.end).await?;
-        if course.end_round(&round, None, own_step).await? {
+        if rounds.end_round(&round, None, own_step).await? {
             // A worker that restarts from here has no such read, and must make the same calls.
             unused = None;
         }
@@ -223,8 +223,8 @@ mod tests {
 
     use super::*;
     use crate::data::{Dataset, Store};
-    use crate::job::Costs;
-    use crate::softmax;
+    use crate::training::job::Costs;
+    use crate::training::softmax;
 
     /// Three well separated classes in 15 rows, sorted by label.
     fn small_job() -> Job {

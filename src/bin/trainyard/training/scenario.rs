@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use trainyard::{Cluster, Error, Network, Noise, Result, Sim};
 
-use crate::job::{Costs, Job};
+use crate::training::job::{Costs, Job};
 use crate::units;
 
 pub const DEFAULT_WORKERS: usize = 8;

@@ -6,12 +6,12 @@ use serde::Serialize;
 use trainyard::report::Report;
 use trainyard::{Error, Result};
 
-use crate::findings::Findings;
+use crate::comparison::summary::Summary;
 use crate::input::{self, DataArgs, Encoder};
-use crate::job::Job;
 use crate::output;
-use crate::scenario::Scenario;
-use crate::settings::TrainingArgs;
+use crate::training::job::Job;
+use crate::training::scenario::Scenario;
+use crate::training::settings::TrainingArgs;
 
 /// Each worker may hold a copy of the model and of its update, so their weights together are
 /// limited.
@@ -21,7 +21,7 @@ const MAX_TIMELINE_STEPS: usize = 2_000_000;
 
 /// The flags that both commands share.
 #[derive(clap::Args)]
-pub struct Request {
+pub struct CommonArgs {
     #[command(flatten)]
     data: DataArgs,
     #[command(flatten)]
@@ -46,7 +46,7 @@ pub struct Prepared {
     pub understood: String,
 }
 
-impl Request {
+impl CommonArgs {
     /// Refuses files that cannot be written, before any long work.
     pub fn check_outputs(&self, model: Option<&PathBuf>) -> Result<()> {
         let outputs = self.report.iter().chain(&self.trace).chain(model);
@@ -93,15 +93,15 @@ impl Request {
     pub fn answer(
         &self,
         prepared: &Prepared,
-        findings: &Findings,
+        summary: &Summary,
         json: &(impl Serialize + ?Sized),
     ) -> Result<String> {
         let understood =
             (self.json && self.data.data.is_some()).then(|| prepared.understood.clone());
-        understood.into_iter().chain(findings.warnings()).for_each(output::remark);
+        understood.into_iter().chain(summary.warnings()).for_each(output::remark);
         if self.json {
             return serde_json::to_string_pretty(json).map_err(Error::other);
         }
-        Ok(findings.to_string())
+        Ok(summary.to_string())
     }
 }

@@ -7,7 +7,7 @@
 use trainyard::ndarray::{Array2, ArrayRef2};
 
 use crate::data::{Dataset, Examples};
-use crate::part::Part;
+use crate::training::part::Part;
 
 /// How well a model does on some examples.
 pub struct Score {

@@ -12,9 +12,9 @@ use trainyard::Worker;
 use trainyard::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, Slice};
 
 use crate::data::{Dataset, Examples};
-use crate::part::Part;
-use crate::settings::Settings;
-use crate::softmax;
+use crate::training::part::Part;
+use crate::training::settings::Settings;
+use crate::training::softmax;
 use crate::units::show_bytes;
 
 /// The series in which rank 0 records the training loss.

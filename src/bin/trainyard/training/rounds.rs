@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 use trainyard::ndarray::Array2;
 use trainyard::{Error, Result, Worker};
 
-use crate::job::Job;
 use crate::progress::Progress;
-use crate::strategy::Strategy;
+use crate::training::job::Job;
 
 /// What a trainer keeps outside tables, which the library stores by itself. It has one form for all
 /// strategies, so that another's checkpoint can be read, and refused by name.
@@ -22,48 +21,48 @@ pub struct State {
 
 /// The strategy, data and settings that a checkpoint is of.
 #[derive(Serialize, Deserialize, PartialEq)]
-struct Owner(String);
+struct JobIdentity(String);
 
 /// One worker's way through the rounds of a job.
-pub struct Course<'a> {
+pub struct Rounds<'a> {
     worker: &'a Worker,
     job: &'a Job,
     progress: &'a Progress,
-    owner: Owner,
+    identity: JobIdentity,
     steps_done: usize,
 }
 
-impl<'a> Course<'a> {
+impl<'a> Rounds<'a> {
     /// Starts after the newest checkpoint, if there is one.
     pub async fn start(
         worker: &'a Worker,
         job: &'a Job,
-        strategy: Strategy,
+        strategy_name: &str,
         progress: &'a Progress,
     ) -> Result<(Self, State)> {
-        let owner = Owner(format!("{strategy} on {}", job.identity()));
-        let mut course = Self { worker, job, progress, owner, steps_done: 0 };
+        let identity = JobIdentity(format!("{strategy_name} on {}", job.identity()));
+        let mut rounds = Self { worker, job, progress, identity, steps_done: 0 };
         if job.settings.checkpoint_every.is_none() {
-            return Ok((course, State::default()));
+            return Ok((rounds, State::default()));
         }
-        let Some(((owner, steps_done, weights), own_steps)) =
-            worker.load_checkpoint::<(Owner, _, _), _>().await?
+        let Some(((identity, steps_done, weights), own_steps)) =
+            worker.load_checkpoint::<(JobIdentity, _, _), _>().await?
         else {
-            return Ok((course, State::default()));
+            return Ok((rounds, State::default()));
         };
-        if owner != course.owner {
+        if identity != rounds.identity {
             return Err(Error::other(format!(
                 "the checkpoint directory belongs to another job\n  it holds  {}\n  this is   {}\n\
                  Repeat that job's data and flags, or give another --checkpoint-dir.",
-                owner.0, course.owner.0
+                identity.0, rounds.identity.0
             )));
         }
-        course.steps_done = steps_done;
-        Ok((course, State { weights, own_steps }))
+        rounds.steps_done = steps_done;
+        Ok((rounds, State { weights, own_steps }))
     }
 
     /// The steps of each round that is still to do.
-    pub fn rounds(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn remaining(&self) -> impl Iterator<Item = Range<usize>> {
         let (steps, round) = (self.job.settings.steps, self.job.settings.round);
         (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
     }
@@ -84,7 +83,7 @@ impl<'a> Course<'a> {
         let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;
         let takes_one = settings.checkpoint_every.is_some_and(is_due);
         if takes_one {
-            self.worker.checkpoint(&(&self.owner, round.end, weights), &own_steps).await?;
+            self.worker.checkpoint(&(&self.identity, round.end, weights), &own_steps).await?;
         }
         Ok(takes_one)
     }

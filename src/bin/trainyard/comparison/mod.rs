@@ -1,0 +1,4 @@
+//! Measuring finished runs and comparing them. `train` shows its one run in the same way.
+
+pub mod outcome;
+pub mod summary;
