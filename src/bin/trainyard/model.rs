@@ -13,7 +13,8 @@ use trainyard::{Error, Result};
 use crate::input::Encoder;
 use crate::output;
 
-const VERSION: u64 = 1;
+/// The version that is written. Each earlier one lacks only fields that have a default.
+const VERSION: u64 = 2;
 /// The only key of the metadata: several would be written in a random order.
 const KEY: &str = "trainyard-model";
 const WEIGHTS: &str = "weights";
@@ -21,7 +22,7 @@ const PREPROCESSING: &str = "preprocessing";
 const MAX_BYTES: u64 = 2 << 30;
 
 #[derive(Serialize, Deserialize)]
-struct Stamp {
+struct Metadata {
     version: u64,
     /// Optional, so that a later version that does without it is still recognised as later.
     crc32: Option<u32>,
@@ -38,14 +39,14 @@ pub struct Model {
 pub fn save(path: &Path, encoder: &Encoder, weights: ArrayView2<f32>) -> Result<()> {
     let preprocessing = serde_json::to_vec(encoder).map_err(Error::other)?;
     let numbers: Vec<u8> = weights.iter().flat_map(|weight| weight.to_le_bytes()).collect();
-    let stamp = Stamp { version: VERSION, crc32: Some(checksum(&numbers, &preprocessing)) };
-    let stamp = serde_json::to_string(&stamp).map_err(Error::other)?;
+    let metadata = Metadata { version: VERSION, crc32: Some(checksum(&numbers, &preprocessing)) };
+    let json = serde_json::to_string(&metadata).map_err(Error::other)?;
     let view = |dtype, shape, bytes| TensorView::new(dtype, shape, bytes).map_err(Error::other);
     let tensors = [
         (WEIGHTS, view(Dtype::F32, weights.shape().to_vec(), &numbers)?),
         (PREPROCESSING, view(Dtype::U8, vec![preprocessing.len()], &preprocessing)?),
     ];
-    let metadata = [(KEY.to_owned(), stamp)].into_iter().collect();
+    let metadata = [(KEY.to_owned(), json)].into_iter().collect();
     output::replace(path, &safetensors::serialize(tensors, Some(metadata)).map_err(Error::other)?)
 }
 
@@ -72,25 +73,25 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 fn decode(bytes: &[u8]) -> Result<Model> {
     let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-    let stamp = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
-    let stamp = stamp.ok_or_else(|| {
+    let json = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
+    let json = json.ok_or_else(|| {
         Error::other("it is a safetensors file, but not one that `train --save` wrote")
     })?;
-    let Stamp { version, crc32 } = serde_json::from_str(stamp).map_err(damaged)?;
+    let Metadata { version, crc32 } = serde_json::from_str(json).map_err(damaged)?;
     if version > VERSION {
         return Err(Error::other(format!(
-            "it has format version {version}, and this program reads version {VERSION}; use a newer trainyard"
+            "it has format version {version}, and this program reads versions up to {VERSION}; use a newer trainyard"
         )));
     }
     let tensors = SafeTensors::deserialize(bytes).map_err(damaged)?;
     let weights = tensors.tensor(WEIGHTS).map_err(damaged)?;
     let preprocessing = tensors.tensor(PREPROCESSING).map_err(damaged)?;
-    if version != VERSION || crc32 != Some(checksum(weights.data(), preprocessing.data())) {
+    if version == 0 || crc32 != Some(checksum(weights.data(), preprocessing.data())) {
         return Err(damaged("its version or checksum is wrong"));
     }
     let encoder: Encoder = serde_json::from_slice(preprocessing.data()).map_err(damaged)?;
     let shape = [encoder.feature_count() + 1, encoder.classes().len()];
-    if weights.dtype() != Dtype::F32 || weights.shape() != shape || !encoder.is_sound() {
+    if weights.dtype() != Dtype::F32 || weights.shape() != shape || !encoder.is_valid() {
         return Err(damaged("its weights and its preprocessing do not fit together"));
     }
     let numbers = weights.data().as_chunks().0.iter().copied().map(f32::from_le_bytes);

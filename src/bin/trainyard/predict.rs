@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
         output::remark(format_args!("note: {note}"));
     }
 
-    let names: Vec<_> = model.encoder.classes().iter().map(|name| inert(name)).collect();
+    let names: Vec<_> = model.encoder.classes().iter().map(|name| spreadsheet_safe(name)).collect();
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(["prediction", "probability"]).map_err(Error::other)?;
     for row in 0..examples.len() {
@@ -58,7 +58,7 @@ fn likeliest(weights: &Array2<f32>, features: impl Iterator<Item = (usize, f32)>
 
 /// Puts an apostrophe before a name that a spreadsheet would run. A plain number such as -1 is
 /// safe.
-fn inert(name: &str) -> String {
+fn spreadsheet_safe(name: &str) -> String {
     let is_number = name.parse().is_ok_and(f64::is_finite);
     let runs = name.starts_with(['=', '+', '-', '@', '\t', '\r']) && !is_number;
     if runs { format!("'{name}") } else { name.to_owned() }

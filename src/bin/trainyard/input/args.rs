@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
+use super::missing::Missing;
+use super::number::Decimal;
 use crate::data::is_held_out;
 
 /// The data to train and test on.
@@ -25,6 +28,9 @@ pub struct DataArgs {
     /// Columns to read as categories even where they hold numbers (may be repeated)
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub text: Vec<String>,
+    /// A class or category that would otherwise mean "no value", such as NA (may be repeated)
+    #[arg(long, value_name = "CELL", requires = "data")]
+    pub not_missing: Vec<String>,
     /// Whether letter case and a final full stop tell classes and categories apart
     #[arg(long, requires = "data")]
     pub spelling: Option<Spelling>,
@@ -37,6 +43,10 @@ impl DataArgs {
     pub fn trains_on(&self, row: usize) -> bool {
         self.test.is_some() || !is_held_out(row)
     }
+
+    pub fn missing(&self) -> Missing {
+        Missing { added: self.dialect.missing.clone(), removed: self.not_missing.clone() }
+    }
 }
 
 /// How a file is written. What is not given is worked out, for each file by itself.
@@ -48,7 +58,10 @@ pub struct Dialect {
     /// The kind of file [default: worked out]
     #[arg(long, requires = "data")]
     pub format: Option<Format>,
-    /// What separates cells: one character, `tab` or `space` [default: worked out]
+    /// The text's encoding, such as windows-1252 or shift_jis [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding, requires = "data")]
+    pub encoding: Option<&'static Encoding>,
+    /// What separates cells: one character, `tab`, or `space` for runs of spaces and tabs [default: worked out]
     #[arg(long, value_name = "CHARACTER", value_parser = delimiter, requires = "data")]
     pub delimiter: Option<u8>,
     /// The decimal mark [default: worked out]
@@ -65,6 +78,16 @@ pub struct Dialect {
     pub missing: Vec<String>,
 }
 
+/// What a file is read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// Training or testing. A row without a label is of no use, and is left out.
+    Learn,
+    /// Labels are not read. Every row is kept, even an empty one, because users match predictions
+    /// to rows by position.
+    Predict,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Answer {
     Yes,
@@ -78,18 +101,17 @@ pub enum Format {
     Libsvm,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Decimal {
-    Point,
-    Comma,
-}
-
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Spelling {
     #[default]
     Exact,
     Loose,
+}
+
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(name.as_bytes())
+        .ok_or("expected a name such as windows-1252, latin1, utf-16le, shift_jis or gbk")
 }
 
 fn delimiter(text: &str) -> Result<u8, &'static str> {

@@ -3,13 +3,12 @@
 use serde::{Deserialize, Serialize};
 use trainyard::{Error, Result};
 
-use super::args::{DataArgs, Decimal, Dialect, Spelling};
-use super::columns::Columns;
-use super::libsvm::Indices;
-use super::notes::{Tally, listed, quoted};
-use super::words::{Classes, Places};
-use super::{cell, limits};
-use crate::data::Store;
+use super::args::{DataArgs, Spelling};
+use super::classes::Classes;
+use super::limits;
+use super::missing::Missing;
+use super::notes::{listed, quoted};
+use super::number::Decimal;
 
 /// How rows become features and labels become classes. Model files hold this as JSON, so a change
 /// to it, or to a type in it, needs a new format version.
@@ -17,7 +16,11 @@ use crate::data::Store;
 pub struct Encoder {
     pub(super) classes: Classes,
     pub(super) spelling: Spelling,
-    pub(super) missing: Vec<String>,
+    #[serde(flatten)]
+    pub(super) missing: Missing,
+    /// The decimal mark of the training table. None if its numbers had none, and in version 1 of the
+    /// model format.
+    pub(super) decimal: Option<Decimal>,
     pub(super) features: Features,
 }
 
@@ -28,18 +31,15 @@ pub(super) enum Features {
     Libsvm(Indices),
 }
 
-/// How much a file holds, so that its memory can be taken at once.
-#[derive(Default)]
-pub(super) struct Size {
-    pub rows: usize,
-    /// At most this many features are stored with their index.
-    pub entries: usize,
-}
-
 impl Encoder {
-    pub(super) fn new(classes: Classes, features: Features, args: &DataArgs) -> Self {
-        let (spelling, missing) = (args.spelling.unwrap_or_default(), args.dialect.missing.clone());
-        Self { classes, spelling, missing, features }
+    pub(super) fn new(
+        classes: Classes,
+        features: Features,
+        decimal: Option<Decimal>,
+        args: &DataArgs,
+    ) -> Self {
+        let (spelling, missing) = (args.spelling.unwrap_or_default(), args.missing());
+        Self { classes, spelling, missing, decimal, features }
     }
 
     /// The name of each class.
@@ -54,11 +54,11 @@ impl Encoder {
         }
     }
 
-    /// Whether one that was read from a file is one that training could have made.
-    pub fn is_sound(&self) -> bool {
+    /// Whether training could have made this encoder. One from a model file may be anything.
+    pub fn is_valid(&self) -> bool {
         let fits = match &self.features {
-            Features::Table(columns) => columns.is_sound(),
-            Features::Libsvm(indices) => indices.is_sound(),
+            Features::Table(columns) => columns.is_valid(),
+            Features::Libsvm(indices) => indices.is_valid(),
         };
         fits && (2..=limits::CLASSES).contains(&self.classes().len()) && self.check_size().is_ok()
     }
@@ -106,74 +106,61 @@ impl Encoder {
     }
 }
 
-/// Collects the encoded rows of one file, and notes on it.
-pub(super) struct Sink<'a> {
-    pub encoder: &'a Encoder,
-    pub store: Store,
-    pub notes: Vec<String>,
-    pub missing: Vec<String>,
-    /// Whether labels are read. If not, every row is kept and given class 0.
-    pub labelled: bool,
-    classes: Places,
-    unlabelled: Tally,
+/// The columns of the training file. Features are the numeric ones, then each category of the
+/// others.
+#[derive(Serialize, Deserialize)]
+pub struct Columns {
+    pub names: Vec<String>,
+    /// Whether the names came from a header.
+    pub header: bool,
+    pub label: usize,
+    pub numeric: Vec<NumericColumn>,
+    pub text: Vec<TextColumn>,
 }
 
-impl<'a> Sink<'a> {
-    pub fn new(
-        encoder: &'a Encoder,
-        dialect: &Dialect,
-        labelled: bool,
-        size: &Size,
-    ) -> Result<Self> {
-        let (width, values) = match &encoder.features {
-            Features::Table(columns) => (columns.numeric.len(), 0),
-            Features::Libsvm(_) => (0, size.entries),
-        };
-        let mut store = Store { feature_count: encoder.feature_count(), width, ..Store::default() };
-        (store.dense.try_reserve_exact(size.rows * width))
-            .and_then(|()| store.indices.try_reserve_exact(size.entries))
-            .and_then(|()| store.values.try_reserve_exact(values))
-            .map_err(|_| Error::other("there is not enough memory for its rows"))?;
-        Ok(Self {
-            encoder,
-            store,
-            notes: Vec::new(),
-            missing: [&encoder.missing[..], &dialect.missing].concat(),
-            labelled,
-            classes: Places::new(encoder.classes(), encoder.spelling),
-            unlabelled: Tally::default(),
-        })
+#[derive(Serialize, Deserialize)]
+pub struct NumericColumn {
+    pub position: usize,
+    pub mean: f64,
+    pub deviation: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TextColumn {
+    pub position: usize,
+    pub categories: Vec<String>,
+}
+
+impl Columns {
+    pub fn feature_count(&self) -> usize {
+        self.numeric.len() + self.text.iter().map(|column| column.categories.len()).sum::<usize>()
     }
 
-    /// The class of a row, or None if the row is to be left out for want of a label.
-    pub fn class(
-        &mut self,
-        line: u64,
-        label: &str,
-        decimal: Option<Decimal>,
-    ) -> Result<Option<u16>> {
-        if !self.labelled {
-            return Ok(Some(0));
-        } else if cell::is_missing(label, &self.missing) {
-            self.unlabelled.add(line, label);
-            return Ok(None);
-        }
-        let classes = &self.encoder.classes;
-        match self.classes.get(&classes.name(label, decimal)) {
-            Some(class) => Ok(Some(class as u16)),
-            None => classes.unknown(line, label),
-        }
+    /// The positions of the columns that make features.
+    pub fn used(&self) -> impl Iterator<Item = usize> {
+        let numeric = self.numeric.iter().map(|column| column.position);
+        numeric.chain(self.text.iter().map(|column| column.position))
     }
 
-    pub fn finish(mut self) -> Result<(Store, Vec<String>)> {
-        if self.store.labels.is_empty() {
-            return Err(Error::other(if self.labelled {
-                "it has no rows with a label"
-            } else {
-                "it has no rows"
-            }));
-        }
-        self.notes.extend(self.unlabelled.note("rows without a label, left out"));
-        Ok((self.store, self.notes))
+    /// Whether each column has at most one use, and each deviation can be divided by.
+    fn is_valid(&self) -> bool {
+        let mut is_free = vec![true; self.names.len()];
+        self.used().chain([self.label]).all(|at| is_free.get_mut(at).is_some_and(std::mem::take))
+            && self.numeric.iter().all(|column| column.deviation > 0.0)
+    }
+}
+
+/// The index of each feature, ascending, and what its values are divided by.
+#[derive(Serialize, Deserialize)]
+pub struct Indices {
+    pub indices: Vec<u32>,
+    pub scales: Vec<f32>,
+}
+
+impl Indices {
+    fn is_valid(&self) -> bool {
+        self.indices.len() == self.scales.len()
+            && self.indices.is_sorted_by(|a, b| a < b)
+            && self.scales.iter().all(|&scale| scale > 0.0)
     }
 }

@@ -34,11 +34,20 @@ pub struct Tally {
 }
 
 impl Tally {
+    #[inline]
     pub fn add(&mut self, line: u64, text: &str) {
         if self.count == 0 {
             (self.line, self.text) = (line, text.to_owned());
         }
         self.count += 1;
+    }
+
+    /// Takes in another count of the same thing.
+    pub fn merge(&mut self, other: &Self) {
+        if other.count > 0 && (self.count == 0 || other.line < self.line) {
+            (self.line, self.text) = (other.line, other.text.clone());
+        }
+        self.count += other.count;
     }
 
     /// A note on it, if it happened at all.

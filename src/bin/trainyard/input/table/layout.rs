@@ -1,29 +1,32 @@
 //! A CSV or TSV file as named columns and rows of data, with everything else in it set aside.
 
 use std::collections::{HashMap, HashSet};
+use std::mem;
 
 use trainyard::{Error, Result};
 
-use super::args::{Answer, Decimal, Dialect};
-use super::notes::{Tally, listed, quoted, refuse};
+use super::delimiter::Sample;
+use super::header;
 use super::rows::{self, Row};
-use super::sniff::{self, Sample};
-use super::source::Source;
-use super::words::normal;
+use crate::input::args::{Answer, Dialect, Purpose};
+use crate::input::categories::normalized;
+use crate::input::missing::Missing;
+use crate::input::notes::{Tally, listed, quoted, refuse};
+use crate::input::number::is_number;
+use crate::input::source::Source;
 
 pub struct Table<'a> {
     source: &'a Source,
     dialect: &'a Dialect,
-    delimiter: u8,
-    pub decimal: Option<Decimal>,
+    purpose: Purpose,
+    pub delimiter: u8,
     /// No two are alike. A column without a name is called by its number.
     pub names: Vec<String>,
     header: Option<Row>,
     /// Whether the first column has no name, as when R or pandas saves the names of rows.
     pub has_row_names: bool,
-    /// How many lines stand above the first row of data.
-    start: u64,
-    titles: Tally,
+    /// The line of the header, or else of the first row of data.
+    top_line: u64,
     /// How many columns at the end have neither a name nor values.
     blank_columns: usize,
 }
@@ -34,40 +37,53 @@ impl<'a> Table<'a> {
         source: &'a Source,
         head: &str,
         dialect: &'a Dialect,
+        purpose: Purpose,
         expected: &[&str],
     ) -> Result<Self> {
-        let Sample { delimiter, rows, usual, .. } = Sample::take(head, dialect)?;
+        let first_line = head.lines().next().unwrap_or("").trim_matches('"');
+        let sample = match expected {
+            // In a file of one column, commas and spaces are part of the values.
+            [only]
+                if purpose == Purpose::Predict
+                    && dialect.delimiter.is_none()
+                    && folded(first_line) == folded(only) =>
+            {
+                Sample::cut(head, b'\t', dialect)?
+            }
+            _ => Sample::detect(head, dialect)?,
+        };
+        let Sample { delimiter, rows, width: usual, .. } = sample;
+        let missing = Missing { added: dialect.missing.clone(), ..Missing::default() };
         // A delimiter at the end of every row makes no column.
-        let width = rows.iter().filter(|row| row.len() == usual).map(Row::reach).max();
+        let width = rows.iter().filter(|row| row.len() == usual).map(Row::used_len).max();
         let width = width.ok_or_else(|| Error::other("it has no rows"))?;
         let is_full = |row: &Row| {
-            let is_comment = row.cell(0).starts_with('#') && row.reach() != width;
-            row.len() >= width && (row.reach() >= width || row.filled() > 2) && !is_comment
+            let is_comment = row.has_comment_mark() && row.used_len() != width;
+            row.len() >= width && (row.used_len() >= width || row.filled() > 2) && !is_comment
         };
         let full = rows.iter().position(is_full).unwrap_or(0);
         let has_names = |row: &Row| {
             let cells: HashSet<_> = row.cells().map(folded).collect();
-            let found = |name: &&&str| !sniff::is_number(name) && cells.contains(&folded(name));
+            let found = |name: &&&str| !is_number(name) && cells.contains(&folded(name));
             2 * expected.iter().filter(found).count() > expected.len()
         };
         let is_header = |at: usize| match has_names(&rows[at]) {
             true => Some(true),
-            false => sniff::is_header(&rows[at], &rows[at + 1..], &dialect.missing),
+            false => header::is_header(&rows[at], &rows[at + 1..], &missing),
         };
         let looks_like_header = is_header(full);
 
         // R's `write.table` gives the column of row names no cell in the header.
         let is_short_header = |row: &Row| {
-            let all_words = row.filled() == row.len() && !row.cells().any(sniff::is_number);
-            width > 2 && row.len() == width - 1 && all_words && !row.cell(0).starts_with('#')
+            let all_words = row.filled() == row.len() && !row.cells().any(is_number);
+            width > 2 && row.len() == width - 1 && all_words && !row.has_comment_mark()
         };
         let short = full > 0
             && looks_like_header != Some(true)
             && dialect.header != Some(Answer::No)
             && is_short_header(&rows[full - 1]);
         let is_title = |row: &&Row| {
-            row.cell(0).starts_with('#')
-                || (row.filled() == 1 && !row.cells().any(sniff::is_number))
+            row.has_comment_mark() || (row.filled() == 1 && !row.cells().any(is_number))
         };
         let first = match (dialect.skip, looks_like_header) {
             (Some(_), _) => 0,
@@ -88,11 +104,9 @@ impl<'a> Table<'a> {
             )?,
         };
 
-        let mut titles = Tally::default();
-        rows[..first].iter().for_each(|row| titles.add(row.line, row.cell(0)));
         let top = &rows[first];
         let header = has_header.then(|| top.clone());
-        if has_header && !short && (top.len() < width || top.reach() > usual) {
+        if has_header && !short && (top.len() < width || top.used_len() > usual) {
             return ragged(top, width);
         }
         let mut given = vec![""; usize::from(short)];
@@ -100,19 +114,15 @@ impl<'a> Table<'a> {
         given.resize(width, "");
         // NumPy saves its header as a comment.
         given[0] = given[0].strip_prefix("# ").unwrap_or(given[0]);
-        let data = &rows[first + usize::from(has_header)..];
         Ok(Self {
             source,
             dialect,
             delimiter,
-            decimal: dialect
-                .decimal
-                .map_or_else(|| sniff::decimal(data, delimiter), |d| Ok(Some(d)))?,
+            purpose,
             has_row_names: has_header && matches!(given[0], "" | "Unnamed: 0"),
             names: distinct(&given),
-            start: if has_header { top.line + top.breaks as u64 } else { top.line - 1 },
+            top_line: top.line,
             header,
-            titles,
             blank_columns: usual - width,
         })
     }
@@ -123,12 +133,8 @@ impl<'a> Table<'a> {
 
     /// How the file is written, in a few words.
     pub fn describe(&self) -> String {
-        format!(
-            "cells separated by {:?}, {}{}",
-            char::from(self.delimiter),
-            if self.has_header() { "a header" } else { "no header" },
-            if self.decimal == Some(Decimal::Comma) { ", decimal commas" } else { "" }
-        )
+        let header = if self.has_header() { "a header" } else { "no header" };
+        format!("cells separated by {:?}, {header}", char::from(self.delimiter))
     }
 
     /// Finds columns by name: as spelt, or else whatever the case and the marks between words.
@@ -172,43 +178,91 @@ impl<'a> Table<'a> {
     }
 
     /// Calls `visit` with each row of data. Returns notes on the lines that are not data.
-    pub fn rows(&self, mut visit: impl FnMut(&Row) -> Result<()> + Send) -> Result<Vec<String>> {
+    pub fn each_row(
+        &self,
+        mut visit: impl FnMut(&Row) -> Result<()> + Send,
+    ) -> Result<Vec<String>> {
         let (width, quotes) = (self.names.len(), self.dialect.quotes);
-        let (mut empty, mut asides) = (Tally::default(), Tally::default());
+        let is_predicting = self.purpose == Purpose::Predict;
+        let [mut titles, mut empty, mut blank, mut others] = <[Tally; 4]>::default();
+        let mut blank_lines = 0;
+        rows::each_row(self.source.text()?, self.source.skip, self.delimiter, quotes, |row| {
+            if row.len() == 0 {
+                blank_lines += u64::from(is_predicting);
+                return Ok(());
+            }
+            let blank_above = row.line - mem::take(&mut blank_lines)..row.line;
+            let is_empty = row.cell(0).is_empty() && row.used_len() == 0;
+            if self.is_above_data(row) {
+                if row.line < self.top_line && !is_empty {
+                    titles.add(row.line, row.cell(0));
+                }
+                return Ok(());
+            }
+            // A blank line is how a table of one column writes an empty cell.
+            for line in blank_above {
+                if width == 1 {
+                    empty.add(line, "");
+                    visit(&Row::blank(line))?;
+                } else {
+                    blank.add(line, "");
+                }
+            }
+            if quotes.is_none() && row.swallows_rows(self.delimiter, width) {
+                refuse(
+                    row.line,
+                    "a quote opens here and seems to swallow the next rows; close it, or say whether quotes enclose cells with --quotes yes or --quotes no",
+                )
+            } else if is_empty {
+                empty.add(row.line, "");
+                if is_predicting { visit(row) } else { Ok(()) }
+            } else if self.is_decoration(row) {
+                others.add(row.line, row.cell(0));
+                Ok(())
+            } else if row.len() < width || (row.len() > width && row.used_len() > width) {
+                ragged(row, width)
+            } else {
+                visit(row)
+            }
+        })?;
+        let columns = self.blank_columns;
+        let notes = [
+            (columns > 0).then(|| format!("empty columns at the end, left out: {columns}")),
+            titles.note("lines above the table, left out"),
+            empty.note(if is_predicting {
+                "empty rows, predicted with every value missing"
+            } else {
+                "empty rows, left out"
+            }),
+            blank.note("blank lines, given no prediction"),
+            others.note("comments, rules and repeated headers, left out"),
+        ];
+        Ok(notes.into_iter().flatten().collect())
+    }
+
+    /// Whether a row is the header, or a title above the table.
+    fn is_above_data(&self, row: &Row) -> bool {
+        if self.has_header() {
+            return row.line <= self.top_line;
+        }
+        // A row whose cells are mostly empty looks like a title, but it needs its prediction.
+        let needs_prediction = || {
+            self.purpose == Purpose::Predict
+                && row.len() >= self.names.len()
+                && !row.has_comment_mark()
+        };
+        row.line < self.top_line && !needs_prediction()
+    }
+
+    /// Whether a row is a comment, a rule such as `---|---`, or a repeat of the header.
+    fn is_decoration(&self, row: &Row) -> bool {
+        let width = self.names.len();
         let is_rule = |cell: &str| {
             cell.bytes().all(|byte| matches!(byte, b'-' | b'=' | b'_' | b'+' | b'|' | b':'))
         };
-        let text = self.source.text(self.start)?;
-        rows::each(text, self.start, (self.delimiter, quotes), |row| {
-            let first = row.cell(0);
-            if quotes.is_none() && row.swallows_rows(self.delimiter, width) {
-                return refuse(
-                    row.line,
-                    "a quote opens here and seems to swallow the next rows; close it, or say whether quotes enclose cells with --quotes yes or --quotes no",
-                );
-            }
-            if first.is_empty() && row.reach() == 0 {
-                empty.add(row.line, "");
-            } else if (first.starts_with('#') && row.reach() < width && row.len() != width)
-                || (row.cells().all(is_rule) && row.cells().any(|cell| cell.len() > 2))
-                || self.header.as_ref().is_some_and(|header| row.cells().eq(header.cells()))
-            {
-                asides.add(row.line, first);
-            } else if row.len() < width || (row.len() > width && row.reach() > width) {
-                return ragged(row, width);
-            } else {
-                visit(row)?;
-            }
-            Ok(())
-        })?;
-        let blank = self.blank_columns;
-        let notes = [
-            (blank > 0).then(|| format!("empty columns at the end, left out: {blank}")),
-            self.titles.note("lines above the table, left out"),
-            empty.note("empty rows, left out"),
-            asides.note("comments, rules and repeated headers, left out"),
-        ];
-        Ok(notes.into_iter().flatten().collect())
+        (row.len() != width && row.has_comment_mark() && row.used_len() < width)
+            || (row.cells().all(is_rule) && row.cells().any(|cell| cell.len() > 2))
+            || self.header.as_ref().is_some_and(|header| row.cells().eq(header.cells()))
     }
 }
 
@@ -223,10 +277,12 @@ fn ragged<T>(row: &Row, width: usize) -> Result<T> {
     )
 }
 
+/// A column's name without letter case and the marks between its words.
 fn folded(name: &str) -> String {
-    normal(name.trim()).to_lowercase().replace([' ', '_', '-', '.'], "")
+    normalized(name.trim()).to_lowercase().replace([' ', '_', '-', '.'], "")
 }
 
+/// The names of the columns, with a number for each that is empty or taken.
 fn distinct(given: &[&str]) -> Vec<String> {
     let mut taken = HashSet::new();
     let mut repeats = HashMap::new();

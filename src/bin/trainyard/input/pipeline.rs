@@ -10,8 +10,9 @@ const BATCH_BYTES: usize = 64 << 10;
 const BATCH_ITEMS: usize = 4096;
 const BATCHES_AHEAD: usize = 4;
 
-/// Where a parser puts its items. They come back to be overwritten, which spares their allocations.
-pub struct Relay<T> {
+/// Where a parser puts its items. Visited items return to the parser to be overwritten, so that
+/// their memory is allocated only once.
+pub struct Producer<T> {
     batch: Vec<T>,
     filled: usize,
     bytes: usize,
@@ -19,7 +20,7 @@ pub struct Relay<T> {
     spent: Receiver<Vec<T>>,
 }
 
-impl<T: Default> Relay<T> {
+impl<T: Default> Producer<T> {
     /// The next item, which may still hold an earlier one.
     pub fn slot(&mut self) -> &mut T {
         if self.filled == self.batch.len() {
@@ -29,7 +30,7 @@ impl<T: Default> Relay<T> {
     }
 
     /// Hands over the item in the slot, which has about `bytes`. False if no more are wanted.
-    pub fn pass(&mut self, bytes: usize) -> bool {
+    pub fn send(&mut self, bytes: usize) -> bool {
         self.filled += 1;
         self.bytes += bytes;
         (self.bytes < BATCH_BYTES && self.filled < BATCH_ITEMS) || self.flush()
@@ -43,10 +44,10 @@ impl<T: Default> Relay<T> {
     }
 }
 
-/// Calls `visit` with each item that `parse` passes. Of two errors, the one earlier in the file
+/// Calls `visit` with each item that `parse` sends. Of two errors, the one earlier in the file
 /// wins.
-pub fn relay<T: Default + Send>(
-    parse: impl FnOnce(&mut Relay<T>) -> Result<()>,
+pub fn run<T: Default + Send>(
+    parse: impl FnOnce(&mut Producer<T>) -> Result<()>,
     mut visit: impl FnMut(&T) -> Result<()> + Send,
 ) -> Result<()> {
     let (full, to_visit) = mpsc::sync_channel::<Vec<T>>(BATCHES_AHEAD);
@@ -60,10 +61,10 @@ pub fn relay<T: Default + Send>(
             }
             Ok(())
         })?;
-        let mut relay = Relay { batch: Vec::new(), filled: 0, bytes: 0, full, spent };
-        let parsed = parse(&mut relay);
-        relay.flush();
-        drop(relay);
+        let mut producer = Producer { batch: Vec::new(), filled: 0, bytes: 0, full, spent };
+        let parsed = parse(&mut producer);
+        producer.flush();
+        drop(producer);
         visitor.join().unwrap_or_else(|panic| panic::resume_unwind(panic)).and(parsed)
     })
 }
@@ -77,17 +78,17 @@ mod tests {
     /// What is visited, and the error, if parsing fails after `parsed` numbers and visiting at
     /// `bad`.
     fn count(parsed: usize, bad: usize) -> (Vec<usize>, String) {
-        let parse = |numbers: &mut Relay<usize>| {
+        let parse = |numbers: &mut Producer<usize>| {
             for number in 0..parsed {
                 *numbers.slot() = number;
-                if !numbers.pass(number % 50) {
+                if !numbers.send(number % 50) {
                     break;
                 }
             }
             Err(Error::other("parsing"))
         };
         let mut seen = Vec::new();
-        let result = relay(parse, |&number| {
+        let result = run(parse, |&number| {
             seen.push(number);
             if number == bad { Err(Error::other("visiting")) } else { Ok(()) }
         });

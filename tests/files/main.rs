@@ -1,0 +1,11 @@
+//! Users' files, through the `trainyard` program: reading data, saving models and predicting.
+#![cfg(feature = "cli")]
+
+mod classes;
+mod common;
+mod decimal_marks;
+mod libsvm;
+mod models;
+mod outputs;
+mod predictions;
+mod tables;
