@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "each test file uses its own part of this module")]
 
 use futures::future::{Either, select};
-use std::{fmt::Debug, time::Duration};
+use std::{fmt::Debug, fs::File, io::Write, time::Duration};
 use trainyard::{Cluster, Crash, ErrorKind, Result, Run, Sim, Threads, Worker};
 
 /// A cluster of any engine, with its number of workers.
@@ -54,9 +54,9 @@ pub fn engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
     #[cfg(feature = "mpi")]
     if is_under_mpirun() {
         let cluster = Cluster::mpi().expect("MPI starts");
-        return Vec::from_iter(
-            worker_counts.contains(&cluster.world_size()).then_some(AnyCluster::Mpi(cluster)),
-        );
+        let test_runs = worker_counts.contains(&cluster.world_size());
+        record_launch(test_runs);
+        return Vec::from_iter(test_runs.then_some(AnyCluster::Mpi(cluster)));
     }
     local_engines(worker_counts)
 }
@@ -67,7 +67,22 @@ pub fn local_engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
     let both = |&p| {
         [AnyCluster::Sim(Cluster::simulated(p), p), AnyCluster::Threads(Cluster::threads(p), p)]
     };
-    worker_counts.iter().filter(|_| !is_under_mpirun()).flat_map(both).collect()
+    assert!(!worker_counts.is_empty(), "with no worker count, the test would run on no engine");
+    worker_counts.iter().flat_map(both).collect()
+}
+
+/// One launch has one number of processes, which does not suit every test. `.ci/mpi` makes several
+/// launches, and fails a test that ran in none of them, by this record. Where no record is kept,
+/// a test that does not run fails at once.
+fn record_launch(test_runs: bool) {
+    let Some(path) = std::env::var_os("TRAINYARD_TEST_RECORD") else {
+        return assert!(test_runs, "this test does not run on this number of processes");
+    };
+    let (program, thread) = (env!("CARGO_CRATE_NAME"), std::thread::current());
+    let test = thread.name().expect("the harness names its threads");
+    let line = format!("{} {program}::{test}\n", if test_runs { "ran" } else { "skipped" });
+    let mut record = File::options().append(true).open(path).expect("the record exists");
+    record.write_all(line.as_bytes()).expect("the record can be written");
 }
 
 pub fn is_under_mpirun() -> bool {
