@@ -22,7 +22,7 @@ int trainyard_launch(int workers, void (*entry)(void *), void *argument);
 typedef void *TableHandler;
 
 /* Reads -sync=true|false, -updater_type=default|sgd and trainyard_checkpoint_dir=PATH.
- * A null argc stands for no arguments. */
+ * Refuses -ps_role=server|none. A null argc or argv stands for no arguments. */
 void MV_Init(int *argc, char *argv[]);
 void MV_ShutDown(void);
 /* Returns once every worker has called it and their earlier adds have arrived. */
@@ -35,7 +35,8 @@ int MV_ServerId(void);
 void MV_NewArrayTable(int size, TableHandler *out);
 void MV_GetArrayTable(TableHandler table, float *data, int size);
 void MV_AddArrayTable(TableHandler table, float *data, int size);
-/* An async add copies `data`, and returns without waiting for the table. */
+/* An async add copies `data`, and returns without waiting for the table.
+ * With -sync=true every add does, and it is the next get that waits. */
 void MV_AddAsyncArrayTable(TableHandler table, float *data, int size);
 
 void MV_NewMatrixTable(int rows, int columns, TableHandler *out);
@@ -49,7 +50,8 @@ void MV_AddAsyncMatrixTableByRows(TableHandler table, float *data, int size, int
 
 /* ---- Rabit. Sizes count bytes, except RabitAllreduce's. */
 
-/* Reads trainyard_checkpoint_dir=PATH. It and RabitFinalize always return true. */
+/* Reads trainyard_checkpoint_dir=PATH. It and RabitFinalize always return true.
+ * Before it and after RabitFinalize, the queries answer as rank 0 of 1, at version 0. */
 bool RabitInit(int argc, char *argv[]);
 bool RabitFinalize(void);
 int RabitGetRank(void);
@@ -68,7 +70,7 @@ void RabitAllreduce(void *data, size_t count, int type, int op, void (*prepare)(
 /* Returns the version, or 0 and writes nothing if there is no checkpoint. The buffers are the
  * library's, until the next load or the end of the run. `local` may be null. */
 int RabitLoadCheckPoint(char **global, unsigned long *global_size, char **local, unsigned long *local_size);
-/* Saves rank 0's `global` and each worker's own `local`. */
+/* Saves rank 0's `global` and each worker's own `local`. Each may have up to 4,294,967,295 bytes. */
 void RabitCheckPoint(const char *global, unsigned long global_size, const char *local, unsigned long local_size);
 int RabitVersionNumber(void);
 /* Returns 0, also before Init. */

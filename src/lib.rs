@@ -36,7 +36,11 @@ mod collective;
 mod diagnosis;
 mod engine;
 mod error;
+#[cfg(any(feature = "capi", feature = "mpi"))]
+mod exit;
 pub mod kernels;
+#[cfg(any(feature = "capi", feature = "mpi"))]
+mod launcher;
 mod number;
 mod observe;
 mod payload;

@@ -7,6 +7,9 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use common::{assert_error, is_under_mpirun, ms, real};
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::traits::*;
 use trainyard::half::f16;
 use trainyard::ndarray::Array2;
 use trainyard::{Cluster, Consistency, Crash, Error, ErrorKind, Op, Result, Updater, Worker};
@@ -15,9 +18,15 @@ const FOLDER: &str = "TRAINYARD_TEST_FOLDER";
 
 /// Runs the present test in three processes, which are told of `folder`.
 fn mpirun(folder: &Path) -> Output {
+    mpirun_through(&[], folder)
+}
+
+/// The same, where `mpirun` starts the command `wrapper`, and that starts the test.
+fn mpirun_through(wrapper: &[&str], folder: &Path) -> Output {
     let test = std::thread::current().name().expect("the harness names its threads").to_owned();
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/mpirun"));
-    command.arg("3").arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]);
+    command.arg("3").args(wrapper).arg(env::current_exe().unwrap());
+    command.args(["--exact", &test, "--nocapture"]);
     command.env(FOLDER, folder).output().expect("mpirun starts")
 }
 
@@ -196,5 +205,78 @@ fn a_job_resumes_from_disk_after_a_process_is_killed() -> Result<()> {
             Cluster::simulated(3).run(async |w| train(w, None).await)?.into_outputs().remove(0);
         assert_eq!(run.outputs(), [(4, weights)]);
         Ok(())
+    })
+}
+
+#[test]
+fn a_launcher_that_mpi_cannot_join_is_refused() -> Result<()> {
+    const SIGN: &str = "TRAINYARD_TEST_SIGN";
+    if let Ok(sign) = env::var(SIGN) {
+        assert_error(Cluster::mpi(), ErrorKind::InvalidInput, &[&sign, "train alone"]);
+        return Ok(());
+    }
+    // Without `mpirun`'s own variables, each process starts MPI by itself, as under a stranger.
+    let path = format!("PATH={}", env::var("PATH").unwrap());
+    for sign in ["PMI_SIZE=3", "SLURM_STEP_NUM_TASKS=3", "DMLC_TRACKER_URI=127.0.0.1"] {
+        let wrapper = ["env", "-i", &path, sign, &format!("{SIGN}={sign}")];
+        assert_passed(&mpirun_through(&wrapper, tempfile::tempdir()?.path()));
+    }
+    Ok(())
+}
+
+/// Makes a run, and checks that it has all three processes.
+fn sum_the_ranks() -> Result<()> {
+    let run =
+        Cluster::mpi()?.run(async |w| w.allreduce_owned(vec![w.rank() as u32], Op::Sum).await)?;
+    assert_eq!(run.outputs(), [[3]]);
+    Ok(())
+}
+
+#[test]
+fn a_program_may_initialise_use_and_finalise_mpi_itself() -> Result<()> {
+    in_three_processes(|_| {
+        let (universe, _) = mpi::initialize_with_threading(Threading::Serialized).unwrap();
+        for _ in 0..2 {
+            sum_the_ranks()?;
+            let mut processes = 0;
+            universe.world().all_reduce_into(&1, &mut processes, SystemOperation::sum());
+            assert_eq!(processes, 3);
+        }
+        let cluster = Cluster::mpi()?;
+        drop(universe);
+        assert_error(Cluster::mpi(), ErrorKind::InvalidInput, &["finalised"]);
+        assert_error(cluster.run(async |_| Ok(())), ErrorKind::InvalidInput, &["finalised"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn mpi_that_the_program_initialised_for_one_thread_is_refused() -> Result<()> {
+    in_three_processes(|_| {
+        let _universe = mpi::initialize_with_threading(Threading::Single).unwrap();
+        assert_error(Cluster::mpi(), ErrorKind::InvalidInput, &["MPI_THREAD_SERIALIZED"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_child_of_a_fork_can_exit_but_cannot_run() -> Result<()> {
+    in_three_processes(|_| {
+        let cluster = Cluster::mpi()?;
+        sum_the_ranks()?;
+        // SAFETY: the process's other threads are idle, so they hold no lock that the child needs.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            // SAFETY: it takes no pointer. The signal turns a hang into a failure.
+            unsafe { libc::alarm(60) };
+            let refusal = cluster.run(async |_| Ok(())).err();
+            let is_refused = refusal.is_some_and(|error| error.to_string().contains("fork"));
+            std::process::exit(if is_refused { 0 } else { 1 });
+        }
+        let mut status = -1;
+        // SAFETY: the pointer is to a local.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 0);
+        sum_the_ranks()
     })
 }

@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_int};
 use std::path::PathBuf;
 
-use super::Result;
-use super::boundary::{Region, text, unsigned};
+use super::failure::Result;
+use super::pointers::{CSlice, c_string, unsigned};
 use crate::{Consistency, Updater};
 
 /// A program's whole command line, most of which is not for this library.
@@ -15,30 +15,46 @@ impl Arguments {
     /// `argv` must be null or point to `argc` pointers, each null or a C string.
     pub unsafe fn read(argc: c_int, argv: *mut *mut c_char) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let pointers = unsafe { Region::new("argv", argv, unsigned("argc", argc)?) }?.read()?;
+        let pointers = unsafe { CSlice::new("argv", argv, unsigned("argc", argc)?) }?.read()?;
         // SAFETY: the caller's promise.
-        let read = |(i, pointer)| unsafe { text(&format!("argv[{i}]"), pointer) };
+        let read = |(i, pointer)| unsafe { c_string(&format!("argv[{i}]"), pointer) };
         let pointers = pointers.into_iter().map(<*mut c_char>::cast_const);
         Ok(Arguments(pointers.enumerate().map(read).collect::<Result<_>>()?))
     }
 
     pub fn checkpoint_dir(&self) -> Result<Option<PathBuf>> {
-        match self.value("trainyard_checkpoint_dir=")? {
+        match self.value("trainyard_checkpoint_dir")? {
             Some("") => Err("trainyard_checkpoint_dir= needs a path".into()),
             dir => Ok(dir.map(PathBuf::from)),
         }
     }
 
+    /// Multiverso takes `true` in any case, and every other value for false. Here `1` and `yes` are
+    /// refused, since whoever wrote them meant the opposite of that.
     pub fn consistency(&self) -> Result<Consistency> {
-        match self.value("-sync=")? {
-            None | Some("false") => Ok(Consistency::Async),
-            Some("true") => Ok(Consistency::Bsp),
-            Some(other) => Err(format!("-sync is {other:?}; it must be true or false").into()),
+        let Some(value) = self.value("-sync")? else { return Ok(Consistency::Async) };
+        match value.to_ascii_lowercase().as_str() {
+            "true" => Ok(Consistency::Bsp),
+            "false" | "0" => Ok(Consistency::Async),
+            _ => Err(format!("-sync is {value:?}; it must be true or false").into()),
+        }
+    }
+
+    /// Refuses the roles in which a process is no worker. Taking it for one would change the number
+    /// of workers, and with it each one's share of the data.
+    pub fn check_role(&self) -> Result {
+        match self.value("-ps_role")? {
+            None | Some("default" | "worker") => Ok(()),
+            Some(other) => Err(format!(
+                "-ps_role is {other:?}, but here every process is both a worker and a server; \
+                 leave -ps_role out, and start only as many processes as there are workers"
+            )
+            .into()),
         }
     }
 
     pub fn updater(&self) -> Result<Updater> {
-        match self.value("-updater_type=")? {
+        match self.value("-updater_type")? {
             None | Some("default") => Ok(Updater::add()),
             Some("sgd") => Ok(Updater::sgd(1.0)),
             Some(other) => {
@@ -47,10 +63,18 @@ impl Arguments {
         }
     }
 
+    /// The value of `name=value`, for showing or comparing only.
+    pub fn lossy_value(&self, name: &str) -> Option<String> {
+        self.raw_value(name).map(|value| String::from_utf8_lossy(value).into_owned())
+    }
+
+    fn value(&self, name: &str) -> Result<Option<&str>> {
+        let unreadable = |_| format!("the value of {name} is not UTF-8").into();
+        self.raw_value(name).map(str::from_utf8).transpose().map_err(unreadable)
+    }
+
     /// The last one counts. The first argument is searched too: bindings may pass no program name.
-    fn value(&self, prefix: &str) -> Result<Option<&str>> {
-        let value = self.0.iter().rev().find_map(|word| word.strip_prefix(prefix.as_bytes()));
-        let unreadable = |_| format!("the value of {prefix} is not UTF-8").into();
-        value.map(str::from_utf8).transpose().map_err(unreadable)
+    fn raw_value(&self, name: &str) -> Option<&[u8]> {
+        self.0.iter().rev().find_map(|word| word.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }
 }

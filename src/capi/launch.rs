@@ -3,13 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::thread;
 
-use super::boundary::{Callback, guard};
-use super::session::Seat;
+use super::caller;
+use super::failure::{Result, or_exit, report};
+use super::pointers::Callback;
 use super::world::World;
+use crate::launcher;
 
-/// What C code expects of a main thread; Rust's default is a quarter of it.
+/// The stack that C code is used to on a main thread. Rust's default is a quarter of it.
 const STACK_BYTES: usize = 8 << 20;
-/// The most that a run takes, checked here before a thread is started for each.
+/// A run's own limit. It is checked here too, before a thread is started for each worker.
 const MOST_WORKERS: c_int = 1_000_000;
 
 #[unsafe(no_mangle)]
@@ -19,22 +21,23 @@ unsafe extern "C" fn trainyard_launch(
     argument: *mut c_void,
 ) -> c_int {
     const NAME: &str = "trainyard_launch";
-    guard(NAME, || {
+    or_exit(NAME, || {
         if !(1..=MOST_WORKERS).contains(&workers) {
             return Err(format!("workers is {workers}; it must be 1 to {MOST_WORKERS}").into());
         }
         let entry = entry.ok_or("entry is a null pointer")?;
-        let world = World::threads(workers as usize)?;
+        check_launcher()?;
+        let world = World::of_threads(workers.try_into()?);
         let address = argument.expose_provenance();
         let mut threads = Vec::new();
         for rank in 0..world.size {
-            let seat = Seat::new(world.clone(), rank);
+            let world = world.clone();
             // SAFETY: the caller gives a function that may run on many threads with this argument.
             let enter = move || unsafe { entry(std::ptr::with_exposed_provenance_mut(address)) };
             let thread = thread::Builder::new()
                 .name(format!("trainyard-c-{rank}"))
                 .stack_size(STACK_BYTES)
-                .spawn(move || guard(NAME, || seat.occupy(enter)));
+                .spawn(move || or_exit(NAME, || caller::run_as_worker(world, rank, enter)));
             threads.push(thread.map_err(|why| format!("no thread for rank {rank}: {why}"))?);
         }
         for thread in threads {
@@ -42,4 +45,20 @@ unsafe extern "C" fn trainyard_launch(
         }
         Ok(0)
     })
+}
+
+/// The threads of one process never join those of another. A build with MPI only warns of that,
+/// since its processes can also work together through an `Init` outside `trainyard_launch`.
+fn check_launcher() -> Result {
+    let started_alone = launcher::check_started_alone(|_| None);
+    if !cfg!(feature = "mpi") {
+        return Ok(started_alone?);
+    }
+    if started_alone.is_err() {
+        report(
+            "warning: this process is one of several, but the workers of trainyard_launch are its \
+             own threads only, so each process trains alone",
+        );
+    }
+    Ok(())
 }

@@ -1,19 +1,26 @@
 //! The C interfaces of Multiverso and Rabit, as `include/trainyard.h` declares them.
 //!
-//! C calls block and a trainer is async, so a [`world`] runs a trainer that does whatever its C
-//! caller's [`session`] asks of it. [`boundary`] checks what comes from C and turns errors into an
-//! exit.
+//! C calls block, but a trainer is async and runs on the engine's thread. So each C worker has a
+//! stand-in trainer, which makes the calls that the C code sends it. Imports point down this list:
+//!
+//! - [`multiverso`], [`rabit`] and [`launch`] are the exported functions.
+//! - [`caller`] finds the worker that the calling thread belongs to, and handles its exit.
+//! - [`session`] is one worker's state from `Init` to the matching end.
+//! - [`world`] is the workers of this process, who share one run at a time.
+//! - [`run`] is the stand-in trainers, and the connection to each.
+//! - [`arguments`] and [`pointers`] check what comes from C.
+//! - [`failure`] turns an error into a message and an exit.
 //!
 //! Every exported function that takes a pointer has the same contract: the pointer is null, or
 //! valid for the size that comes with it.
 
 mod arguments;
-mod boundary;
+mod caller;
+mod failure;
 mod launch;
 mod multiverso;
+mod pointers;
 mod rabit;
+mod run;
 mod session;
 mod world;
-
-/// A failure is only ever printed, so its text is all that matters.
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

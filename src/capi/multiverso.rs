@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ndarray::Array2;
 
 use super::arguments::Arguments;
-use super::boundary::{Region, guard, unsigned};
-use super::session::{Kind, Opened};
-use super::{Result, session};
+use super::caller;
+use super::failure::{Result, or_exit};
+use super::pointers::{CSlice, unsigned};
+use super::session::{Interface, TableInfo, TableKind};
+use crate::Consistency;
 
 /// A number that is looked up and never dereferenced, so that a stale or foreign one is an error.
 type TableHandler = *mut c_void;
@@ -25,12 +27,17 @@ enum Access {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
-    guard("MV_Init", || {
-        // SAFETY: the interface's contract. Multiverso takes a null `argc` for no arguments.
-        let arguments = unsafe { Arguments::read(argc.as_ref().copied().unwrap_or(0), argv) }?;
+    or_exit("MV_Init", || {
+        // SAFETY: the interface's contract.
+        let arguments = unsafe {
+            // Multiverso takes a null `argc` or `argv` for no arguments.
+            let count = argc.as_ref().filter(|_| !argv.is_null());
+            Arguments::read(count.copied().unwrap_or(0), argv)
+        }?;
+        arguments.check_role()?;
         let settings = (arguments.consistency()?, arguments.updater()?);
-        session::begin("MV_Init", arguments.checkpoint_dir()?)?;
-        session::with(|session| {
+        caller::begin(Interface::Multiverso, &arguments)?;
+        caller::with_session(|session| {
             (session.consistency, session.updater) = settings;
             Ok(())
         })
@@ -39,45 +46,51 @@ unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
 
 #[unsafe(no_mangle)]
 extern "C" fn MV_ShutDown() {
-    guard("MV_ShutDown", || session::end("MV_Init"))
+    or_exit("MV_ShutDown", || {
+        if !caller::with_session(|session| Ok(session.interfaces.contains(&Interface::Multiverso)))?
+        {
+            return Err("there is no MV_Init for it to end".into());
+        }
+        caller::end(Interface::Multiverso)
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn MV_Barrier() {
-    guard("MV_Barrier", || session::ask(async |served| served.worker.barrier().await))
+    or_exit("MV_Barrier", || caller::on_trainer(async |handles| handles.worker.barrier().await))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn MV_NumWorkers() -> c_int {
-    guard("MV_NumWorkers", session::world_size)
+    or_exit("MV_NumWorkers", caller::world_size)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn MV_WorkerId() -> c_int {
-    guard("MV_WorkerId", session::rank)
+    or_exit("MV_WorkerId", caller::rank)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn MV_ServerId() -> c_int {
-    guard("MV_ServerId", session::rank)
+    or_exit("MV_ServerId", caller::rank)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_NewArrayTable(size: c_int, out: *mut TableHandler) {
-    guard("MV_NewArrayTable", || {
+    or_exit("MV_NewArrayTable", || {
         // SAFETY: the interface's contract.
-        let out = unsafe { Region::new("out", out, 1) }?;
+        let out = unsafe { CSlice::new("out", out, 1) }?;
         // One column, because it is rows that are spread over the shards.
-        open(Kind::Array, (unsigned("size", size)?, 1), &out)
+        open(TableKind::Array, (unsigned("size", size)?, 1), &out)
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_NewMatrixTable(rows: c_int, columns: c_int, out: *mut TableHandler) {
-    guard("MV_NewMatrixTable", || {
+    or_exit("MV_NewMatrixTable", || {
         // SAFETY: the interface's contract.
-        let out = unsafe { Region::new("out", out, 1) }?;
-        open(Kind::Matrix, (unsigned("rows", rows)?, unsigned("columns", columns)?), &out)
+        let out = unsafe { CSlice::new("out", out, 1) }?;
+        open(TableKind::Matrix, (unsigned("rows", rows)?, unsigned("columns", columns)?), &out)
     })
 }
 
@@ -92,8 +105,8 @@ macro_rules! accessors {
             $table: TableHandler, $data: *mut f32, $size: c_int
             $(, $ids: *mut c_int, $count: c_int)?
         ) {
-            guard(stringify!($name), || {
-                let table = find($table, Kind::$kind)?;
+            or_exit(stringify!($name), || {
+                let table = find($table, TableKind::$kind)?;
                 // SAFETY: the interface's contract.
                 let rows = None$(.or(Some(unsafe { read_rows($ids, $count) }?)))?;
                 // SAFETY: the interface's contract.
@@ -122,26 +135,28 @@ accessors! {
 }
 
 /// Tables have no names in C, so workers and checkpoints match them by the order of their creation.
-fn open(kind: Kind, shape: (usize, usize), out: &Region<TableHandler>) -> Result {
-    let (consistency, updater, shards) = session::with(|session| {
-        Ok((session.consistency, session.updater.clone(), session.world.shards))
+fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> Result {
+    // Each process holds one shard.
+    let (consistency, updater, shards) = caller::with_session(|session| {
+        Ok((session.consistency, session.updater.clone(), session.world.processes))
     })?;
-    let index = session::ask(async move |served| {
-        let index = served.tables.len();
-        let table = served.worker.table(&index.to_string(), shape).shards(shards);
-        served.tables.push(table.consistency(consistency).updater(updater).open().await?);
+    let index = caller::on_trainer(async move |handles| {
+        let index = handles.tables.len();
+        let table = handles.worker.table(&index.to_string(), shape).shards(shards);
+        handles.tables.push(table.consistency(consistency).updater(updater).open().await?);
         Ok(index)
     })?;
     let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
-    session::with(|session| Ok(session.tables.insert(handle, Opened { index, shape, kind })))?;
+    let table = TableInfo { index, shape, kind, consistency };
+    caller::with_session(|session| Ok(session.tables.insert(handle, table)))?;
     out.write(&[ptr::without_provenance_mut(handle)]);
     Ok(())
 }
 
-fn find(handle: TableHandler, kind: Kind) -> Result<Opened> {
-    match session::with(|session| Ok(session.tables.get(&handle.addr()).copied()))? {
+fn find(handle: TableHandler, kind: TableKind) -> Result<TableInfo> {
+    match caller::with_session(|session| Ok(session.tables.get(&handle.addr()).copied()))? {
         Some(table) if table.kind == kind => Ok(table),
-        Some(_) if kind == Kind::Array => Err("the table is a matrix, not an array".into()),
+        Some(_) if kind == TableKind::Array => Err("the table is a matrix, not an array".into()),
         Some(_) => Err("the table is an array, not a matrix".into()),
         None if handle.is_null() => Err("the table is a null pointer".into()),
         None => Err(format!("{handle:p} is no table that this worker has made since Init").into()),
@@ -152,7 +167,7 @@ fn find(handle: TableHandler, kind: Kind) -> Result<Opened> {
 /// `ids` must be null or point to `count` values.
 unsafe fn read_rows(ids: *const c_int, count: c_int) -> Result<Vec<usize>> {
     // SAFETY: the caller's promise.
-    let ids = unsafe { Region::new("row_ids", ids, unsigned("row_count", count)?) }?;
+    let ids = unsafe { CSlice::new("row_ids", ids, unsigned("row_count", count)?) }?;
     ids.read()?.into_iter().map(|id| unsigned("a row id", id)).collect()
 }
 
@@ -162,7 +177,7 @@ unsafe fn read_rows(ids: *const c_int, count: c_int) -> Result<Vec<usize>> {
 /// `data` must be null or valid for `size` values.
 unsafe fn access(
     access: Access,
-    Opened { index, shape, .. }: Opened,
+    TableInfo { index, shape, consistency, .. }: TableInfo,
     rows: Option<Vec<usize>>,
     data: *mut f32,
     size: c_int,
@@ -173,19 +188,23 @@ unsafe fn access(
         return Err(format!("size is {size}, but the call covers {needed} elements").into());
     }
     // SAFETY: the caller's promise.
-    let data = unsafe { Region::new("data", data, size) }?;
+    let data = unsafe { CSlice::new("data", data, size) }?;
     if access == Access::Get {
-        let values = session::ask(async move |served| match rows {
-            Some(rows) => Ok(served.tables[index].get_rows(&rows).await?.into_shared()),
-            None => served.tables[index].get().await,
+        let values = caller::on_trainer(async move |handles| match rows {
+            Some(rows) => Ok(handles.tables[index].get_rows(&rows).await?.into_shared()),
+            None => handles.tables[index].get().await,
         })?;
         data.write(values.as_standard_layout().as_slice().ok_or("the rows are not contiguous")?);
         return Ok(());
     }
     let delta = Array2::from_shape_vec((height, width), data.read()?)?;
-    session::ask(async move |served| {
-        let table = &served.tables[index];
-        match (rows, access == Access::AddAsync) {
+    // A blocking add to a `Bsp` table waits for every worker's add of that round. Multiverso's does
+    // not, and its programs may meet at a barrier between one worker's add and another's. Nothing
+    // is lost by not waiting, since this worker's next get waits for the round.
+    let is_async = access == Access::AddAsync || consistency == Consistency::Bsp;
+    caller::on_trainer(async move |handles| {
+        let table = &handles.tables[index];
+        match (rows, is_async) {
             (None, false) => table.add(delta).await,
             (None, true) => table.add_async(delta).await,
             (Some(rows), false) => table.add_rows(&rows, delta).await,

@@ -1,4 +1,7 @@
 //! Rabit's functions: collectives and checkpoints.
+//!
+//! Before `RabitInit` and after `RabitFinalize`, Rabit acts as rank 0 of 1, and programs such as
+//! XGBoost rely on that to run undistributed. So the queries here always answer.
 
 use std::ffi::{c_char, c_int, c_long, c_longlong, c_uchar, c_uint, c_ulong, c_ulonglong, c_void};
 use std::io::{self, Write};
@@ -6,46 +9,51 @@ use std::io::{self, Write};
 use serde_bytes::{ByteBuf, Bytes};
 
 use super::arguments::Arguments;
-use super::boundary::{Callback, Region, guard, text, unsigned};
-use super::{Result, session};
+use super::caller::{self, NO_SESSION};
+use super::failure::{Result, or_exit};
+use super::pointers::{CSlice, Callback, c_string, unsigned};
+use super::session::Interface;
 use crate::{Number, Op};
+
+/// A checkpoint stores the length of a byte string in 32 bits.
+const MOST_STATE_BYTES: usize = u32::MAX as usize;
 
 /// Early versions of Rabit return nothing here and later ones `bool`; true suits callers of both.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitInit(argc: c_int, argv: *mut *mut c_char) -> bool {
-    guard("RabitInit", || {
+    or_exit("RabitInit", || {
         // SAFETY: the interface's contract.
         let arguments = unsafe { Arguments::read(argc, argv) }?;
-        session::begin("RabitInit", arguments.checkpoint_dir()?).map(|()| true)
+        caller::begin(Interface::Rabit, &arguments).map(|()| true)
     })
 }
 
+/// As in Rabit, it does nothing if there is no `RabitInit` to undo.
 #[unsafe(no_mangle)]
 extern "C" fn RabitFinalize() -> bool {
-    guard("RabitFinalize", || session::end("RabitInit").map(|()| true))
+    or_exit("RabitFinalize", || caller::end(Interface::Rabit).map(|()| true))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetRank() -> c_int {
-    guard("RabitGetRank", session::rank)
+    or_exit("RabitGetRank", rank)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetWorldSize() -> c_int {
-    guard("RabitGetWorldSize", session::world_size)
+    or_exit("RabitGetWorldSize", world_size)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitIsDistributed() -> c_int {
-    c_int::from(guard("RabitIsDistributed", session::world_size) > 1)
+    c_int::from(or_exit("RabitIsDistributed", world_size) > 1)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitTrackerPrint(message: *const c_char) {
-    guard("RabitTrackerPrint", || {
-        session::with(|_| Ok(()))?;
+    or_exit("RabitTrackerPrint", || {
         // SAFETY: the interface's contract.
-        let mut line = unsafe { text("message", message) }?;
+        let mut line = unsafe { c_string("message", message) }?;
         if !line.ends_with(b"\n") {
             line.push(b'\n');
         }
@@ -61,32 +69,38 @@ unsafe extern "C" fn RabitGetProcessorName(
     length: *mut c_ulong,
     capacity: c_ulong,
 ) {
-    guard("RabitGetProcessorName", || {
+    or_exit("RabitGetProcessorName", || {
         let room = unsigned("capacity", capacity)?.checked_sub(1);
         let room = room.ok_or("capacity is 0, which leaves no room for the final NUL")?;
-        let mut bytes =
-            session::ask(async |served| Ok(served.worker.processor_name()))?.into_bytes();
+        let mut bytes = hostname::get()?.into_encoded_bytes();
         bytes.truncate(room);
         // SAFETY: the interface's contract.
-        unsafe { Region::new("length", length, 1) }?.write(&[bytes.len() as c_ulong]);
+        unsafe { CSlice::new("length", length, 1) }?.write(&[c_ulong::try_from(bytes.len())?]);
         bytes.push(0);
         // SAFETY: the interface's contract; there are at most `capacity` bytes.
-        unsafe { Region::new("name", name.cast::<u8>(), bytes.len()) }?.write(&bytes);
+        unsafe { CSlice::new("name", name.cast::<u8>(), bytes.len()) }?.write(&bytes);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitBroadcast(data: *mut c_void, size: c_ulong, root: c_int) {
-    guard("RabitBroadcast", || {
+    or_exit("RabitBroadcast", || {
         // SAFETY: the interface's contract.
-        let data = unsafe { Region::new("data", data.cast::<u8>(), unsigned("size", size)?) }?;
-        let is_root = session::rank()? == root;
+        let data = unsafe { CSlice::new("data", data.cast::<u8>(), unsigned("size", size)?) }?;
+        let is_root = rank()? == root;
+        if is_alone_without_session()? {
+            return if is_root {
+                Ok(())
+            } else {
+                Err(format!("root is {root}, but there is only rank 0").into())
+            };
+        }
         let root = unsigned("root", root)?;
         let mut bytes = if is_root { data.read()? } else { data.filled(0)? };
-        let bytes = session::ask(async move |served| {
+        let bytes = caller::on_trainer(async move |handles| {
             // As a slice, so that sizes that differ are a mismatch and nothing is resized.
-            served.worker.broadcast(bytes.as_mut_slice(), root).await?;
+            handles.worker.broadcast(bytes.as_mut_slice(), root).await?;
             Ok(bytes)
         })?;
         if !is_root {
@@ -105,8 +119,7 @@ unsafe extern "C" fn RabitAllreduce(
     prepare: Callback,
     argument: *mut c_void,
 ) {
-    guard("RabitAllreduce", || {
-        session::with(|_| Ok(()))?;
+    or_exit("RabitAllreduce", || {
         let op = match op {
             0 => Op::Max,
             1 => Op::Min,
@@ -145,14 +158,20 @@ unsafe fn allreduce<E: Number>(
     argument: *mut c_void,
 ) -> Result {
     // SAFETY: the caller's promise.
-    let data = unsafe { Region::new("data", data.cast::<E>(), count) }?;
-    // C workers are never replayed, so it always runs, and on the caller's own thread.
+    let data = unsafe { CSlice::new("data", data.cast::<E>(), count) }?;
+    let is_alone = is_alone_without_session()?;
+    // Rabit skips `prepare` when it replays a call after a crash. C workers are never replayed.
     if let Some(prepare) = prepare {
         // SAFETY: the caller's promise.
         unsafe { prepare(argument) };
     }
+    if is_alone {
+        return Ok(());
+    }
     let own = data.read()?;
-    data.write(&session::ask(async move |served| served.worker.allreduce_owned(own, op).await)?);
+    data.write(&caller::on_trainer(async move |handles| {
+        handles.worker.allreduce_owned(own, op).await
+    })?);
     Ok(())
 }
 
@@ -163,28 +182,29 @@ unsafe extern "C" fn RabitLoadCheckPoint(
     local: *mut *mut c_char,
     local_size: *mut c_ulong,
 ) -> c_int {
-    guard("RabitLoadCheckPoint", || {
+    or_exit("RabitLoadCheckPoint", || {
         // SAFETY: the interface's contract.
         let outputs = |name: &str, start, size| unsafe {
             Result::Ok((
-                Region::new(name, start, 1)?,
-                Region::new(&format!("{name}_size"), size, 1)?,
+                CSlice::new(name, start, 1)?,
+                CSlice::new(&format!("{name}_size"), size, 1)?,
             ))
         };
         let mut wanted = vec![outputs("global", global, global_size)?];
         if !local.is_null() {
             wanted.push(outputs("local", local, local_size)?);
         }
-        let (state, version) = session::ask(async |served| {
-            let state: Option<(ByteBuf, ByteBuf)> = served.worker.load_checkpoint().await?;
-            Ok((state, served.worker.version()))
+        let (state, version) = caller::on_trainer(async |handles| {
+            let state: Option<(ByteBuf, ByteBuf)> = handles.worker.load_checkpoint().await?;
+            Ok((state, handles.worker.version()))
         })?;
         let Some((global, local)) = state else { return Ok(0) };
-        session::with(|session| {
-            session.loaded = [global.into_vec(), local.into_vec()];
-            for (bytes, (start, size)) in session.loaded.iter_mut().zip(wanted) {
+        caller::with_session(|session| {
+            session.loaded_state = [global.into_vec(), local.into_vec()];
+            for (bytes, (start, size)) in session.loaded_state.iter_mut().zip(wanted) {
                 size.write(&[bytes.len().try_into()?]);
                 // As in Rabit, the bytes can be read as a C string.
+                bytes.try_reserve_exact(1)?;
                 bytes.push(0);
                 start.write(&[bytes.as_mut_ptr().cast()]);
             }
@@ -200,30 +220,56 @@ unsafe extern "C" fn RabitCheckPoint(
     local: *const c_char,
     local_size: c_ulong,
 ) {
-    guard("RabitCheckPoint", || {
-        // SAFETY: the interface's contract.
-        let region = |name, start: *const c_char, size| unsafe {
-            Region::new(name, start.cast::<u8>(), unsigned(name, size)?)
+    or_exit("RabitCheckPoint", || {
+        let state = |name, start: *const c_char, size| match unsigned(name, size)? {
+            // SAFETY: the interface's contract.
+            size @ ..=MOST_STATE_BYTES => unsafe { CSlice::new(name, start.cast::<u8>(), size) },
+            size => Err(format!(
+                "the {name} state has {size} bytes, but a checkpoint takes at most \
+                 {MOST_STATE_BYTES} each of global and local state"
+            )
+            .into()),
         };
-        let global = region("global", global, global_size)?;
-        let local = region("local", local, local_size)?.read()?;
-        let mut global = if session::rank()? == 0 { global.read()? } else { Vec::new() };
-        session::ask(async move |served| {
+        let global = state("global", global, global_size)?;
+        let local = state("local", local, local_size)?.read()?;
+        let mut global = if caller::rank()? == 0 { global.read()? } else { Vec::new() };
+        caller::on_trainer(async move |handles| {
             // Equal models need not serialise alike, so rank 0's bytes stand for all.
-            served.worker.broadcast(&mut global, 0).await?;
-            served.worker.checkpoint(&Bytes::new(&global), &Bytes::new(&local)).await
+            handles.worker.broadcast(&mut global, 0).await?;
+            handles.worker.checkpoint(&Bytes::new(&global), &Bytes::new(&local)).await
         })
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitVersionNumber() -> c_int {
-    guard("RabitVersionNumber", || {
-        Ok(session::ask(async |served| Ok(served.worker.version()))?.try_into()?)
+    or_exit("RabitVersionNumber", || {
+        if !caller::has_session() {
+            return Ok(0);
+        }
+        Ok(caller::on_trainer(async |handles| Ok(handles.worker.version()))?.try_into()?)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitLinkTag() -> c_int {
     0
+}
+
+fn rank() -> Result<c_int> {
+    Ok(caller::try_with_session(|session| session.rank).unwrap_or(0).try_into()?)
+}
+
+fn world_size() -> Result<c_int> {
+    Ok(caller::try_with_session(|session| session.world.size).unwrap_or(1).try_into()?)
+}
+
+/// Whether a collective should leave the data as it is, as Rabit's do outside `RabitInit`. In a job
+/// with other workers that would be a wrong result, so there it is an error.
+fn is_alone_without_session() -> Result<bool> {
+    match caller::has_session() {
+        true => Ok(false),
+        false if caller::is_only_worker() => Ok(true),
+        false => Err(format!("{NO_SESSION}, in a job with several workers").into()),
+    }
 }

@@ -1,8 +1,17 @@
 /* Usage: misuse CASE [INIT_ARGUMENT...]. Makes one mistake, which must end the process with status 1. */
+#include <sys/mman.h>
+
 #include "harness.h"
 
 #define CASE(name, mistake) \
     if (strcmp(argv[1], name) == 0) { mistake; }
+
+/* They take no memory until they are read. */
+static char *zeros(size_t size) {
+    char *start = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(start != MAP_FAILED);
+    return start;
+}
 
 static void worker(int argc, char **argv) {
     float data[6] = {0};
@@ -12,6 +21,9 @@ static void worker(int argc, char **argv) {
     TableHandler array, matrix;
 
     CASE("before-init", MV_Barrier())
+    CASE("load-before-init", RabitLoadCheckPoint(&text, &size, NULL, NULL))
+    CASE("sum-before-init", RabitAllreduce(data, 1, FLOAT, SUM, NULL, NULL))
+    CASE("unpaired-shutdown", RabitInit(0, NULL); MV_ShutDown())
     CASE("null-argv", RabitInit(1, NULL))
     CASE("no-workers", trainyard_launch(0, enter, NULL))
     CASE("null-entry", trainyard_launch(2, NULL, NULL))
@@ -23,7 +35,6 @@ static void worker(int argc, char **argv) {
 
     CASE("after-shutdown", MV_ShutDown(); MV_NumWorkers())
     CASE("stale-table", MV_ShutDown(); MV_Init(NULL, NULL); MV_GetArrayTable(array, data, 6))
-    CASE("unpaired-finalize", RabitFinalize())
     CASE("late-directory", char *late[] = {"trainyard_checkpoint_dir=late"}; RabitInit(1, late))
     CASE("null-out", MV_NewArrayTable(1, NULL))
     CASE("negative-size", MV_NewMatrixTable(2, -1, &matrix))
@@ -43,6 +54,8 @@ static void worker(int argc, char **argv) {
     CASE("null-message", RabitTrackerPrint(NULL))
     CASE("no-capacity", RabitGetProcessorName((char *)data, &size, 0))
     CASE("null-global", RabitCheckPoint(NULL, 4, NULL, 0))
+    CASE("huge-global", RabitCheckPoint(zeros(4294967301), 4294967301, NULL, 0))
+    CASE("huge-local", RabitCheckPoint(NULL, 0, zeros(4294967296), 4294967296))
     CASE("null-global-size", RabitLoadCheckPoint(&text, NULL, NULL, NULL))
 
     /* These need several workers. */

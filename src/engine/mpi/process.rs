@@ -1,18 +1,22 @@
-//! The one thread that talks to MPI, from the first `Cluster::mpi` until the process exits.
+//! The one thread that talks to MPI, from the first `Cluster::mpi` until MPI is finalised.
 //!
-//! MPI can be initialised only once. At the level `Funneled` all calls, finalising included, must
-//! come from the thread that initialised it, which need not be the program's first (MPI 4.1,
-//! section 11.2.1).
+//! MPI can be initialised only once. Usually this thread does it, at the level `Funneled`: all
+//! calls, finalising included, must then come from this thread, which need not be the program's
+//! first (MPI 4.1, section 11.2.1). If the program has initialised MPI itself, it must have allowed
+//! calls from other threads, and it may finalise MPI itself too.
 
+use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, process, ptr, thread};
 
-use mpi::Threading;
 use mpi::collective::SystemOperation;
+use mpi::environment::{self, Universe};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
+use mpi::{Threading, ffi};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::frame::Report;
@@ -20,6 +24,7 @@ use super::node::Node;
 use super::session::{self, Order};
 use crate::diagnosis::count;
 use crate::error::{Error, Result};
+use crate::exit::at_exit;
 
 static PROCESS: OnceLock<Result<Process>> = OnceLock::new();
 
@@ -29,12 +34,27 @@ pub(crate) struct Process {
     tasks: mpsc::Sender<Task>,
     /// Held during a run.
     turn: Mutex<()>,
+    /// The operating system's id, by which the child of a `fork` knows that this is not its own.
+    id: u32,
+    initialised_by: Party,
+    /// Whether the MPI thread has been told to end.
+    has_left: AtomicBool,
+}
+
+/// Who initialises or finalises MPI.
+#[derive(Clone, Copy, PartialEq)]
+enum Party {
+    Library,
+    Program,
 }
 
 enum Task {
     Do(Box<dyn FnOnce(&Channels) + Send>),
-    /// Finalise, and say so by dropping this.
-    Exit(mpsc::Sender<()>),
+    /// Wait until all processes are leaving, and end the thread, which then drops `done`.
+    Leave {
+        finalised_by: Party,
+        done: mpsc::Sender<()>,
+    },
 }
 
 /// Separate communicators, so that a probe for frames never meets a slice of an exchange.
@@ -45,19 +65,37 @@ pub(super) struct Channels {
 
 impl Process {
     pub fn get() -> Result<&'static Process> {
-        PROCESS.get_or_init(Process::start).as_ref().map_err(Error::clone)
+        let process = PROCESS.get_or_init(Process::start).as_ref().map_err(Error::clone)?;
+        if process.id != process::id() {
+            return Err(Error::invalid(
+                "this process is the child of a fork, and only its parent can use MPI",
+            ));
+        }
+        if process.has_left.load(Ordering::SeqCst) {
+            return Err(already_finalised());
+        }
+        Ok(process)
     }
 
     fn start() -> Result<Process> {
         let ((tasks, queue), (started, start)) = (mpsc::channel(), mpsc::channel());
-        thread::Builder::new()
-            .name("trainyard-mpi".into())
-            .spawn(move || serve(&started, &queue))?;
-        let (rank, size) =
+        thread::Builder::new().name("trainyard-mpi".into()).spawn(move || match initialise() {
+            Ok(universe) => serve(universe, &started, &queue),
+            Err(error) => drop(started.send(Err(error))),
+        })?;
+        let (rank, size, initialised_by) =
             start.recv().map_err(|_| Error::other("MPI could not be initialised"))??;
-        // SAFETY: the function takes nothing, does not unwind, and lives as long as the process.
-        unsafe { libc::atexit(finalise) };
-        Ok(Process { rank, size, tasks, turn: Mutex::new(()) })
+        at_exit(finalise_at_exit);
+        let (turn, has_left) = Default::default();
+        Ok(Process { rank, size, tasks, turn, id: process::id(), initialised_by, has_left })
+    }
+
+    /// Ends the MPI thread, once every process is doing the same. No run may be in progress.
+    fn leave(&self, finalised_by: Party) {
+        self.has_left.store(true, Ordering::SeqCst);
+        let (done, end) = mpsc::channel();
+        let _ = self.tasks.send(Task::Leave { finalised_by, done });
+        let _ = end.recv();
     }
 
     fn ask<T: Send + 'static>(
@@ -98,34 +136,54 @@ impl Process {
     }
 }
 
-fn serve(started: &mpsc::Sender<Result<(usize, usize)>>, tasks: &mpsc::Receiver<Task>) {
-    let universe = match mpi::initialize_with_threading(Threading::Funneled) {
-        Some((universe, level)) if level >= Threading::Funneled => universe,
-        Some(_) => {
-            return drop(
-                started
-                    .send(Err(Error::other("this MPI does not allow a process to have threads"))),
-            );
-        }
-        None => {
-            return drop(started.send(Err(Error::invalid(
-                "MPI is initialised already; trainyard must be the one to do that",
-            ))));
-        }
-    };
-    let world = universe.world();
+fn already_finalised() -> Error {
+    Error::invalid("MPI has been finalised, and cannot be started again in this process")
+}
+
+/// Returns `None` if the program has initialised MPI, in a way that this thread can share.
+fn initialise() -> Result<Option<Universe>> {
+    if environment::is_finalized() {
+        return Err(already_finalised());
+    }
+    match mpi::initialize_with_threading(Threading::Funneled) {
+        Some((universe, level)) if level >= Threading::Funneled => Ok(Some(universe)),
+        Some(_) => Err(Error::other("this MPI does not allow a process to have threads")),
+        None if environment::threading_support() >= Threading::Serialized => Ok(None),
+        None => Err(Error::invalid(
+            "the program has initialised MPI for one thread only, but trainyard calls MPI from a \
+             thread of its own; use MPI_Init_thread with MPI_THREAD_SERIALIZED or \
+             MPI_THREAD_MULTIPLE, or leave the initialising to trainyard",
+        )),
+    }
+}
+
+/// The body of the MPI thread. It sends the rank and the size to `started`, and then does tasks.
+fn serve(
+    universe: Option<Universe>,
+    started: &mpsc::Sender<Result<(usize, usize, Party)>>,
+    tasks: &mpsc::Receiver<Task>,
+) {
+    let world = SimpleCommunicator::world();
     let channels = Channels { frames: world.duplicate(), slices: world.duplicate() };
-    let _ = started.send(Ok((world.rank() as usize, world.size() as usize)));
+    watch_for_finalize();
+    let initialised_by = if universe.is_some() { Party::Library } else { Party::Program };
+    let _ = started.send(Ok((world.rank() as usize, world.size() as usize, initialised_by)));
     for task in tasks {
         match task {
-            // The other processes would wait for this one for ever.
+            // After a panic, the other processes would wait for this one for ever.
             Task::Do(work) => catch_unwind(AssertUnwindSafe(|| work(&channels)))
                 .unwrap_or_else(|_| world.abort(101)),
-            Task::Exit(done) => {
+            Task::Leave { finalised_by, done } => {
                 // Finalising is collective. Until all are leaving, turn away those that start a
                 // run.
                 while roll_call(&channels, false) > 0 {}
-                return drop((channels, universe, done));
+                drop(channels);
+                // Dropping the universe is what finalises MPI.
+                match finalised_by {
+                    Party::Library => drop(universe),
+                    Party::Program => mem::forget(universe),
+                }
+                return drop(done);
             }
         }
     }
@@ -151,13 +209,66 @@ fn roll_call(channels: &Channels, starts_run: bool) -> usize {
 }
 
 /// An exit in the middle of a run does not finalise, which makes the launcher end the whole job.
-extern "C" fn finalise() {
-    if let Some(Ok(process)) = PROCESS.get()
-        && let Some(_turn) = process.turn.try_lock()
-    {
-        let (done, end) = mpsc::channel();
-        let _ = process.tasks.send(Task::Exit(done));
-        let _ = end.recv();
+fn finalise_at_exit(status: Option<c_int>) {
+    let Ok(process) = Process::get() else { return };
+    let Some(_turn) = process.turn.try_lock() else { return };
+    match process.initialised_by {
+        Party::Library => process.leave(Party::Library),
+        // The other processes may be waiting in the program's own MPI calls, and would never leave.
+        Party::Program if status.is_some_and(|status| status != 0) => {}
+        // Multiverso's `MV_ShutDown` finalises MPI whoever initialised it, so programs rely on that.
+        Party::Program => {
+            process.leave(Party::Program);
+            // SAFETY: MPI is initialised, and the MPI thread has ended.
+            unsafe { ffi::MPI_Finalize() };
+        }
+    }
+}
+
+/// Has [`before_finalize`] called if the program finalises MPI. The standard's way to ask for that
+/// is an attribute of `MPI_COMM_SELF`, which `MPI_Finalize` deletes before it does anything else.
+fn watch_for_finalize() {
+    unsafe extern "C" fn never_copy(
+        _: ffi::MPI_Comm,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+        _: *mut c_void,
+        is_copied: *mut c_int,
+    ) -> c_int {
+        // SAFETY: MPI passes a valid pointer for the answer.
+        unsafe { is_copied.write(0) };
+        ffi::MPI_SUCCESS as c_int
+    }
+    extern "C" fn delete(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+        before_finalize();
+        ffi::MPI_SUCCESS as c_int
+    }
+    let mut key = 0;
+    // SAFETY: MPI is initialised, and the callbacks use none of the null pointers.
+    unsafe {
+        ffi::MPI_Comm_create_keyval(Some(never_copy), Some(delete), &mut key, ptr::null_mut());
+        ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
+        ffi::MPI_Comm_free_keyval(&mut key);
+    }
+}
+
+fn before_finalize() {
+    // When it is this library that finalises, the process has left already.
+    let Ok(process) = Process::get() else { return };
+    if let Some(_turn) = process.turn.try_lock() {
+        return process.leave(Party::Program);
+    }
+    // This is also how mpi4py exits after an exception, so the worker must not count as finished.
+    eprintln!(
+        "trainyard: rank {} called MPI_Finalize in the middle of a run, so the job has failed",
+        process.rank
+    );
+    // SAFETY: a null stream stands for all streams. `_exit` skips the exit handlers, which would
+    // end the run as if all were well.
+    unsafe {
+        libc::fflush(ptr::null_mut());
+        libc::_exit(1)
     }
 }
 
