@@ -251,7 +251,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_short_way_to_a_pair_agrees_with_the_standard_parsers(
+        fn the_quick_way_to_a_pair_agrees_with_the_standard_parsers(
             word in "[0-9]{0,11}:-?[0-9]{0,9}\\.?[0-9]{0,9}(e1|x)?"
         ) {
             let (index, value) = word.split_once(':').unwrap();

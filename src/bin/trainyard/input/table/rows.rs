@@ -2,8 +2,7 @@
 
 use std::io::BufRead;
 
-use csv_core::{ReadFieldResult, Terminator};
-use trainyard::{Error, Result};
+use trainyard::Result;
 
 use crate::input::args::Answer;
 use crate::input::limits;
@@ -21,8 +20,9 @@ pub struct Row {
     pub line: u64,
     /// Whether a quoted cell goes on past the end of that line.
     is_multiline: bool,
-    /// All cells, end to end.
+    /// All cells, each followed by one byte that is no part of it.
     text: String,
+    /// Where each cell ends in `text`.
     ends: Vec<usize>,
 }
 
@@ -39,7 +39,7 @@ impl Row {
     #[inline(always)]
     pub fn cell(&self, column: usize) -> &str {
         let Some(&end) = self.ends.get(column) else { return "" };
-        let cell = &self.text[column.checked_sub(1).map_or(0, |before| self.ends[before])..end];
+        let cell = &self.text[column.checked_sub(1).map_or(0, |before| self.ends[before] + 1)..end];
         let bytes = cell.as_bytes();
         let bare = |end: Option<&u8>| end.is_some_and(u8::is_ascii_graphic);
         if bare(bytes.first()) && bare(bytes.last()) { cell } else { trimmed(cell) }
@@ -79,60 +79,75 @@ fn trimmed(cell: &str) -> &str {
     cell.trim()
 }
 
-/// Hands the CSV parser one cell at a time, without the padding before it. The parser would take a
-/// quote after padding, as in `1, "a, b"`, for text, and would see empty cells in a run of spaces.
+/// Cuts lines into cells as the `csv` crate does, except for three things that it cannot do: a
+/// quote may follow padding, as in `1, "a, b"`; a run of spaces may be one delimiter; and a blank
+/// line is reported.
 struct Splitter {
-    parser: csv_core::Reader,
     delimiter: u8,
-    /// The cells of the row so far, unquoted.
-    unquoted: Vec<u8>,
-    /// Whether the last line ended inside a quoted cell.
+    quoting: bool,
+    /// Whether the last line ended inside a quoted cell, which leaves its row incomplete.
     in_quotes: bool,
 }
 
 impl Splitter {
-    /// Adds a line, with its line end, to `row`. The row is complete unless `in_quotes` is then set.
-    /// An empty `text` is the end of the file, which closes an open quote.
+    /// Starts `row` with a line, or continues it. `text` ends with its line end.
     fn split(&mut self, line: u64, text: &str, row: &mut Row) -> Result<()> {
         row.is_multiline = self.in_quotes;
         if !self.in_quotes {
             row.line = line;
             row.ends.clear();
-            self.unquoted.clear();
+            row.text.clear();
         }
-        let spaced = (self.delimiter == SPACES).then(|| text.replace('\t', " "));
-        let mut rest = spaced.as_deref().unwrap_or(text).as_bytes();
-        let mut length = self.unquoted.len();
-        self.unquoted.resize(length + rest.len() + 1, 0);
-        loop {
-            while let [padding @ (b' ' | b'\t'), after @ ..] = rest
-                && !self.in_quotes
-                && (*padding == b' ' || self.delimiter != b'\t')
-            {
-                rest = after;
-            }
-            // A blank line has no cell, and none follows the spaces at the end of a line.
-            let has_cell =
-                self.in_quotes || rest != b"\n" || (self.delimiter != SPACES && row.len() > 0);
-            let (result, read, written) =
-                self.parser.read_field(rest, &mut self.unquoted[length..]);
-            (rest, length) = (&rest[read..], length + written);
-            self.in_quotes = has_cell && result == ReadFieldResult::InputEmpty;
-            if has_cell && !self.in_quotes {
-                row.ends.push(length);
-            }
-            if result != (ReadFieldResult::Field { record_end: false }) {
-                break;
+        let is_plain = !self.in_quotes && self.delimiter != SPACES && !text.contains('"');
+        if is_plain && text.as_bytes().contains(&self.delimiter) {
+            // Most lines need no unquoting, so they are copied whole, which is much quicker.
+            let is_end = |&(_, byte): &(usize, u8)| byte == self.delimiter || byte == b'\n';
+            row.ends.extend(text.bytes().enumerate().filter(is_end).map(|(at, _)| at));
+            row.text.push_str(text);
+        } else {
+            let mut rest = text;
+            while !rest.is_empty() {
+                rest = self.take_cell(rest, row);
             }
         }
-        self.unquoted.truncate(length);
         if row.len() > limits::COLUMNS {
             let (found, limit) = (row.len(), limits::COLUMNS);
             return refuse(row.line, format!("{found} columns are over the limit of {limit}"));
-        } else if !self.in_quotes {
-            str::from_utf8(&self.unquoted).map_err(Error::other)?.clone_into(&mut row.text);
         }
         Ok(())
+    }
+
+    /// Moves one cell from the start of `text` to `row`, and returns the rest of the line.
+    fn take_cell<'a>(&mut self, mut text: &'a str, row: &mut Row) -> &'a str {
+        let delimiter = self.delimiter;
+        if !self.in_quotes {
+            let is_padding = |&byte: &u8| byte == b' ' || (byte == b'\t' && delimiter != b'\t');
+            text = &text[text.bytes().take_while(is_padding).count()..];
+            // A blank line has no cell, and none follows the spaces at the end of a line.
+            if text == "\n" && (row.len() == 0 || delimiter == SPACES) {
+                return "";
+            }
+            self.in_quotes = self.quoting && text.starts_with('"');
+            text = &text[usize::from(self.in_quotes)..];
+        }
+        while self.in_quotes {
+            let Some(quote) = text.bytes().position(|byte| byte == b'"') else {
+                row.text.push_str(text);
+                return "";
+            };
+            // Two quotes stand for one, and a single one closes the cell.
+            self.in_quotes = text[quote + 1..].starts_with('"');
+            let end = quote + usize::from(self.in_quotes);
+            row.text.push_str(&text[..end]);
+            text = &text[end + 1..];
+        }
+        let is_end =
+            |byte| byte == delimiter || byte == b'\n' || (byte, delimiter) == (b'\t', SPACES);
+        let (cell, rest) =
+            text.split_at(text.bytes().position(is_end).map_or(text.len(), |end| end + 1));
+        row.text.push_str(cell);
+        row.ends.push(row.text.len() - 1);
+        rest
     }
 }
 
@@ -144,20 +159,17 @@ pub fn each_row(
     quotes: Option<Answer>,
     visit: impl FnMut(&Row) -> Result<()> + Send,
 ) -> Result<()> {
-    let parser = csv_core::ReaderBuilder::new()
-        .delimiter(delimiter)
-        .terminator(Terminator::Any(b'\n'))
-        .quoting(quotes != Some(Answer::No))
-        .build();
-    let mut splitter = Splitter { parser, delimiter, unquoted: Vec::new(), in_quotes: false };
+    let mut splitter =
+        Splitter { delimiter, quoting: quotes != Some(Answer::No), in_quotes: false };
     let parse = |rows: &mut Producer<Row>| {
         each_line(text, skip, |line, text| {
             splitter.split(line, text, rows.slot())?;
-            let bytes = splitter.unquoted.len() + rows.slot().len();
+            let bytes = rows.slot().text.len();
             Ok(splitter.in_quotes || rows.send(bytes))
         })?;
         if splitter.in_quotes {
-            splitter.split(0, "", rows.slot())?;
+            // The end of the file closes an open quote.
+            splitter.split(0, "\"\n", rows.slot())?;
             rows.send(0);
         }
         Ok(())
@@ -173,6 +185,22 @@ mod tests {
     use super::*;
 
     proptest! {
+        #[test]
+        fn text_without_padding_is_cut_as_the_csv_crate_cuts_it(text in "[a\",\né]{0,24}\n") {
+            let mut found = Vec::new();
+            each_row(text.as_bytes(), 0, b',', None, |row| {
+                found.extend((row.len() > 0).then(|| row.cells().map(str::to_owned).collect::<Vec<_>>()));
+                Ok(())
+            }).unwrap();
+            let mut builder = csv::ReaderBuilder::new();
+            let reader = builder.has_headers(false).flexible(true);
+            let expected: Vec<Vec<String>> =
+                reader.from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect();
+            let expected: Vec<Vec<_>> =
+                expected.iter().map(|row| row.iter().map(|cell| cell.trim()).collect()).collect();
+            prop_assert_eq!(found, expected);
+        }
+
         #[test]
         fn quoted_cells_come_back_whatever_they_hold_and_however_they_are_padded(
             table in vec(vec("[a\", \n;é]{0,5}", 1..4), 1..4),
