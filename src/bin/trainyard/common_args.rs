@@ -34,7 +34,7 @@ pub struct CommonArgs {
     /// Write a page with the verdict, the table, loss curves and timelines
     #[arg(long, value_name = "FILE.html", help_heading = "Output")]
     report: Option<PathBuf>,
-    /// Write a Perfetto trace of the run; in a comparison, of the run that the verdict names
+    /// Write a Perfetto trace of the run; in a comparison, of the quickest run that the verdict names
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub trace: Option<PathBuf>,
 }
@@ -43,6 +43,7 @@ pub struct CommonArgs {
 pub struct Prepared {
     pub job: Job,
     pub encoder: Encoder,
+    /// How the data was read, in lines for the user.
     pub understood: String,
 }
 
@@ -64,7 +65,7 @@ impl CommonArgs {
         let input::Loaded { data, encoder, understood } = input::load(&self.data)?;
         let recovers = is_resumable || self.scenario.has_crashes();
         let settings = self.training.settings(data.train.len(), recovers)?;
-        let job = Job::new(data, settings, self.scenario.costs());
+        let job = Job::new(data, settings, self.scenario.simulation());
 
         let weights = job.shape().0 * job.shape().1;
         if weights.saturating_mul(workers) > MAX_WEIGHTS {

@@ -4,8 +4,9 @@
 use trainyard::Result;
 
 use crate::common_args::CommonArgs;
-use crate::comparison::outcome::{self, Outcome};
+use crate::comparison::outcome::Outcome;
 use crate::comparison::summary::Summary;
+use crate::training::run;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::training::strategy::Strategy;
 use crate::units;
@@ -47,7 +48,7 @@ pub fn run(args: &Args) -> Result<String> {
     for &workers in &sizes {
         let cluster = common.scenario.cluster(workers, job);
         for &strategy in &strategies {
-            let run = outcome::run(strategy, job, &cluster)?;
+            let run = run::run(strategy, job, &cluster)?;
             outcomes.push(Outcome::measure(strategy, job, &run)?);
         }
     }
@@ -59,13 +60,13 @@ pub fn run(args: &Args) -> Result<String> {
     let best = summary.best();
     let cluster = common.scenario.cluster(best.workers, job).keep_timeline(true);
     if let Some(file) = &common.trace {
-        outcome::trace(best.strategy, job, cluster.clone(), file)?;
+        run::run_traced(best.strategy, job, cluster.clone(), file)?;
     }
     common.write_report(|| {
         let report = summary.report("Which strategy, on how many machines?");
         strategies.iter().try_fold(report, |report, &strategy| {
-            let name = outcome::title(strategy, best.workers);
-            Ok(report.run(name, &outcome::run(strategy, job, &cluster)?))
+            let name = strategy.title(best.workers);
+            Ok(report.run(name, &run::run(strategy, job, &cluster)?))
         })
     })?;
     common.answer(&prepared, &summary, summary.outcomes())

@@ -6,8 +6,9 @@ use clap::ValueEnum;
 use trainyard::{Cluster, Error, Result};
 
 use crate::common_args::{CommonArgs, Prepared};
-use crate::comparison::outcome::{self, Outcome};
+use crate::comparison::outcome::Outcome;
 use crate::comparison::summary::Summary;
+use crate::training::run;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::training::strategy::Strategy;
 use crate::{model, units};
@@ -85,7 +86,9 @@ fn train_under_mpi(args: &Args) -> Result<Option<String>> {
         )));
     }
     let assumed = vec![format!("{}, one in each MPI process", units::show_workers(processes))];
-    train(args, &prepare(args, 1, rank == 0)?, cluster, rank == 0, assumed)
+    let prepared = prepare(args, 1, rank == 0)?;
+    crate::training::agreement::check(&cluster, args.strategy, &prepared.job)?;
+    train(args, &prepared, cluster, rank == 0, assumed)
 }
 
 #[cfg(not(feature = "mpi"))]
@@ -117,8 +120,8 @@ fn train(
         cluster = cluster.checkpoint_dir(dir);
     }
     let run = match common.trace.as_ref().filter(|_| has_rank_0) {
-        Some(file) => outcome::trace(args.strategy, job, cluster, file)?,
-        None => outcome::run(args.strategy, job, &cluster)?,
+        Some(file) => run::run_traced(args.strategy, job, cluster, file)?,
+        None => run::run(args.strategy, job, &cluster)?,
     };
     let Some(weights) = run.output(0) else { return Ok(None) };
 

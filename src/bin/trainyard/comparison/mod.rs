@@ -2,3 +2,5 @@
 
 pub mod outcome;
 pub mod summary;
+mod time_to_loss;
+mod verdict;

@@ -5,13 +5,11 @@ use std::fmt;
 use trainyard::report::Report;
 use trainyard::{Error, Result};
 
-use crate::comparison::outcome::{self, Outcome};
+use super::outcome::{self, Outcome};
+use super::verdict;
 use crate::training::job::Job;
 use crate::training::strategy::Strategy;
 use crate::units::{show_bytes, show_seconds};
-
-/// Fewer workers are the better choice unless more of them save at least this share of the time.
-const WORTH_MORE_WORKERS: f64 = 0.05;
 
 /// The outcomes of one or more runs of a job, and what they assume.
 pub struct Summary<'a> {
@@ -34,10 +32,14 @@ impl<'a> Summary<'a> {
         mut outcomes: Vec<Outcome>,
     ) -> Result<Self> {
         outcome::set_common_target(&mut outcomes, job);
-        let Some(best) = best(&outcomes) else {
+        let recommended = verdict::recommended(&outcomes);
+        let Some(&best) = recommended.first() else {
             let causes: Vec<_> = outcomes.iter().filter_map(|run| run.divergence(job)).collect();
             return Err(Error::other(causes.join("\n")));
         };
+        for index in recommended {
+            outcomes[index].recommended = outcomes[index].has_learnt;
+        }
         Ok(Self { job, data, cluster, is_simulated, outcomes, best })
     }
 
@@ -45,7 +47,7 @@ impl<'a> Summary<'a> {
         &self.outcomes
     }
 
-    /// The run that the verdict names.
+    /// The quickest of the runs that the verdict names.
     pub fn best(&self) -> &Outcome {
         &self.outcomes[self.best]
     }
@@ -76,23 +78,23 @@ impl<'a> Summary<'a> {
     }
 
     fn verdict(&self) -> String {
-        let best = self.best();
-        let name = |run: &Outcome| outcome::title(run.strategy, run.workers);
-        let accuracy = format!("{:.1}% test accuracy", 100.0 * best.test_accuracy);
-        if self.outcomes.len() == 1 {
-            return format!("{} reached {accuracy} in {}.", name(best), show_seconds(best.seconds));
+        let [run] = &self.outcomes[..] else {
+            return verdict::sentence(&self.outcomes, self.best());
+        };
+        let (title, time) = (run.title(), show_seconds(run.seconds));
+        let accuracy = format!("{:.1}% test accuracy", 100.0 * run.test_accuracy);
+        match (run.resumed_steps, self.job.settings.steps) {
+            (0, _) => format!("{title} reached {accuracy} in {time}."),
+            (done, steps) if done == steps => format!(
+                "Nothing was left to train: the checkpoint of {title} holds all {steps} steps, \
+                 and has {accuracy}."
+            ),
+            (done, steps) => format!(
+                "{title} resumed after step {done} and reached {accuracy}; \
+                 the other {} steps took {time}.",
+                steps - done
+            ),
         }
-        let others = self.outcomes.iter().filter(|run| !std::ptr::eq(*run, best));
-        let rival = times(others).min_by(|a, b| a.1.total_cmp(&b.1));
-        format!(
-            "Use {}: it reaches a training loss of {:.3} in {}{}, and ends with {accuracy}.",
-            name(best),
-            best.target_loss,
-            best.seconds_to_target.map(show_seconds).unwrap_or_default(),
-            rival.map_or_else(String::new, |(run, seconds)| {
-                format!(", against {} for {}", show_seconds(seconds), name(run))
-            })
-        )
     }
 
     fn strategies(&self) -> impl Iterator<Item = Strategy> {
@@ -104,7 +106,13 @@ impl<'a> Summary<'a> {
     fn assumptions(&self) -> String {
         let most_workers = self.outcomes.iter().map(|run| run.workers).max().unwrap_or(0);
         let topic = |name, lines: &[String]| format!("{name:<10}{}", lines.join("\n          "));
-        let training = topic("Training", &self.job.describe(most_workers));
+        let mut training = self.job.describe(most_workers);
+        if let done @ 1.. = self.best().resumed_steps {
+            training.push(format!(
+                "resumed after step {done}; times and bytes leave out the steps before"
+            ));
+        }
+        let training = topic("Training", &training);
         let data = topic("Data", &self.data.lines().map(str::to_owned).collect::<Vec<_>>());
         format!("{data}\n{training}\n{}", topic("Cluster", &self.cluster))
     }
@@ -126,9 +134,24 @@ impl<'a> Summary<'a> {
         }
         let time = if self.is_simulated { "simulated time" } else { "time" };
         column(time, |run| show_seconds(run.seconds));
-        column(&format!("time to loss {:.3}", self.best().target_loss), |run| {
-            run.seconds_to_target.map_or_else(|| "diverged".into(), show_seconds)
-        });
+        // A resumed run may have passed the target before it began.
+        if self.best().resumed_steps == 0 {
+            column(&format!("time to loss {:.3}", self.best().target_loss), |run| {
+                match run.time_to_target {
+                    Some(time) => show_seconds(time.seconds),
+                    None if run.diverged => "diverged".into(),
+                    None => "never".into(),
+                }
+            });
+        }
+        if self.outcomes.len() > 1 {
+            column("margin", |run| {
+                let time = run.time_to_target.filter(|time| time.seconds > 0.0);
+                time.map_or_else(String::new, |time| {
+                    format!("±{:.0}%", 100.0 * time.margin / time.seconds)
+                })
+            });
+        }
         column("waiting", |run| format!("{:.0}%", 100.0 * run.waiting_share));
         column("bytes sent", |run| show_bytes(run.bytes_sent as f64));
         if self.outcomes.iter().any(|run| run.restarts > 0) {
@@ -138,26 +161,13 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// The runs that met the target, and when.
-fn times<'a>(runs: impl Iterator<Item = &'a Outcome>) -> impl Iterator<Item = (&'a Outcome, f64)> {
-    runs.filter_map(|run| Some((run, run.seconds_to_target?)))
-}
-
-/// Of the runs that meet the target about as soon as any, the quickest on the fewest workers.
-fn best(outcomes: &[Outcome]) -> Option<usize> {
-    let soonest = times(outcomes.iter()).map(|(_, seconds)| seconds).reduce(f64::min)?;
-    let (best, _) = times(outcomes.iter())
-        .filter(|&(_, seconds)| seconds * (1.0 - WORTH_MORE_WORKERS) <= soonest)
-        .min_by(|a, b| a.0.workers.cmp(&b.0.workers).then(a.1.total_cmp(&b.1)))?;
-    outcomes.iter().position(|run| std::ptr::eq(run, best))
-}
-
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.assumptions())?;
         let (headers, rows) = self.table();
         let lines = || [&headers].into_iter().chain(&rows);
-        let width = |column: usize| lines().map(|line| line[column].len()).max().unwrap_or(0);
+        let width =
+            |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
         let widths: Vec<_> = (0..headers.len()).map(width).collect();
         for line in lines() {
             write!(f, "\n{:<1$}", line[0], widths[0])?;

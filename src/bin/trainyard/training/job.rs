@@ -5,36 +5,39 @@
 //! job sooner. Batch and rate follow from the step's number alone: a trainer's whole state is its
 //! weights and how far it has come.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use trainyard::Worker;
 use trainyard::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, Slice};
 
+use super::part::Part;
+use super::settings::Settings;
+use super::softmax::{self, At};
 use crate::data::{Dataset, Examples};
-use crate::training::part::Part;
-use crate::training::settings::Settings;
-use crate::training::softmax;
 use crate::units::show_bytes;
 
-/// The series in which rank 0 records the training loss.
-pub const LOSS: &str = "training loss";
-
-/// The training loss is taken on at most this many rows, so that watching costs less than training.
+/// The training loss is taken on at most this many rows, so that watching simulation less than training.
 const LOSS_ROWS: usize = 512;
 
-/// What one row's gradient costs a simulated worker, unless the user says.
+/// What one row's gradient simulation a simulated worker, unless the user says.
 const ROW_TIME: Duration = Duration::from_micros(50);
 
 /// The simulator scales no payload of up to 64 bytes, so a smaller model gets rows of zeros.
 const FEWEST_SCALED_WEIGHTS: usize = 17;
 
-/// What the job's work and traffic stand for in the simulator.
+/// What a job needs to know of the simulated cluster.
 #[derive(Default)]
-pub struct Costs {
+pub struct Simulation {
     pub step_time: Option<Duration>,
     /// Whether the model's traffic stands for that of another size.
     pub is_scaled: bool,
+    pub has_crashes: bool,
+    /// How many times slower a worker is, by rank. Other workers have a factor of 1.
+    pub slowdowns: BTreeMap<usize, f64>,
 }
 
 /// A data set, ready to be trained on by any number of workers.
@@ -42,35 +45,45 @@ pub struct Job {
     /// The training rows are shuffled once. Batches go round and round them.
     pub data: Dataset,
     pub settings: Settings,
-    /// What a whole batch costs one simulated worker.
+    /// What a whole batch simulation one simulated worker.
     pub step_time: Duration,
+    /// Whether simulated workers may crash and redo steps.
+    pub has_crashes: bool,
     shape: (usize, usize),
     /// Whether a whole batch leaves most of the model alone.
     batch_is_sparse: bool,
-    suited_rate: f32,
+    /// The last step that `batch_part` was asked for, and its answer.
+    last_batch_part: Mutex<Option<(usize, Arc<Part>)>>,
+    slowdowns: BTreeMap<usize, f64>,
+    /// The first step's rate if the user gives none.
+    default_rate: f32,
     first_rate: f32,
+    /// Of the training rows, before they are shuffled.
     checksum: u32,
 }
 
 impl Job {
     /// `data` has training rows and test rows.
-    pub fn new(mut data: Dataset, settings: Settings, costs: Costs) -> Self {
+    pub fn new(mut data: Dataset, settings: Settings, simulation: Simulation) -> Self {
         let checksum = checksum(&data.train);
         data.train.shuffle(settings.seed);
-        let suited_rate = first_rate(&data.train);
+        let default_rate = default_rate(&data.train);
         let mut shape = softmax::shape(&data);
-        if costs.is_scaled {
+        if simulation.is_scaled {
             shape.0 = shape.0.max(FEWEST_SCALED_WEIGHTS.div_ceil(shape.1));
         }
         let mut job = Self {
-            step_time: costs.step_time.unwrap_or(ROW_TIME * settings.batch as u32),
+            step_time: simulation.step_time.unwrap_or(ROW_TIME * settings.batch as u32),
+            has_crashes: simulation.has_crashes,
             batch_is_sparse: false,
-            first_rate: settings.rate.unwrap_or(suited_rate),
+            last_batch_part: Mutex::new(None),
+            slowdowns: simulation.slowdowns,
+            first_rate: settings.rate.unwrap_or(default_rate),
             checksum,
             data,
             settings,
             shape,
-            suited_rate,
+            default_rate,
         };
         job.batch_is_sparse =
             matches!(job.part(0, 0..settings.batch), Part::Rows(rows) if rows.len() < shape.0 / 2);
@@ -97,7 +110,7 @@ impl Job {
 
     /// A rate to try after a run has diverged.
     pub fn safer_rate(&self) -> f32 {
-        self.suited_rate.min(self.first_rate / 4.0)
+        self.default_rate.min(self.first_rate / 4.0)
     }
 
     /// The settings in words, a line each.
@@ -116,7 +129,8 @@ impl Job {
         lines
     }
 
-    /// All that decides the trained model, strategy and workers aside.
+    /// All that decides the trained model, strategy and workers aside. Checkpoints store this text
+    /// and are resumed only if it matches, so its wording must not change.
     pub fn identity(&self) -> String {
         let Settings { steps, batch, round, staleness, seed, .. } = self.settings;
         format!(
@@ -141,15 +155,30 @@ impl Job {
         worker.share(self.settings.batch).len()
     }
 
+    /// Of the workers that get rows in a cluster of `workers`, the first of the quickest.
+    pub fn quickest_worker(&self, workers: usize) -> usize {
+        let slowdown = |rank: &usize| self.slowdowns.get(rank).copied().unwrap_or(1.0);
+        let ranks = 0..workers.min(self.settings.batch);
+        ranks.min_by(|a, b| slowdown(a).total_cmp(&slowdown(b))).unwrap_or(0)
+    }
+
     /// The part of the model that this worker's rows of a step touch.
     pub fn own_part(&self, worker: &Worker, step: usize) -> Part {
         self.part(step, worker.share(self.settings.batch))
     }
 
     /// The part of the model that all workers' rows of a step touch.
-    pub fn batch_part(&self, step: usize) -> Part {
-        // Every worker has to list them, which is not worth it for most of the model.
-        if self.batch_is_sparse { self.part(step, 0..self.settings.batch) } else { Part::Whole }
+    ///
+    /// Listing it takes as long as a whole batch, and every worker asks for it at every step. So
+    /// the first worker of this process to ask lists it for all.
+    pub fn batch_part(&self, step: usize) -> Arc<Part> {
+        if !self.batch_is_sparse {
+            return Arc::new(Part::Whole);
+        }
+        let mut last = self.last_batch_part.lock();
+        last.take_if(|(listed_step, _)| *listed_step != step);
+        let list = || (step, Arc::new(self.part(step, 0..self.settings.batch)));
+        Arc::clone(&last.get_or_insert_with(list).1)
     }
 
     fn part(&self, step: usize, places: Range<usize>) -> Part {
@@ -165,12 +194,12 @@ impl Job {
     }
 
     /// This worker's share of a step of gradient descent; the shares of all workers add up to the
-    /// whole step. `weights` and the result hold `part` of the model.
+    /// whole step. The result holds `part` of the model.
     pub async fn update(
         &self,
         worker: &Worker,
         part: &Part,
-        weights: &ArrayRef2<f32>,
+        weights: At<'_>,
         step: usize,
         rate: f32,
     ) -> Array2<f32> {
@@ -182,18 +211,9 @@ impl Job {
         gradient * (-rate / batch as f32)
     }
 
-    /// Whether this worker records the loss after `steps` steps. The last point is left to the end
-    /// of the run, when all updates have arrived.
-    pub fn is_watched(&self, worker: &Worker, steps: usize) -> bool {
-        worker.rank() == 0 && steps < self.settings.steps
-    }
-
-    /// On rank 0, records the training loss after `steps` steps. This takes no simulated time.
-    pub fn record_loss(&self, worker: &Worker, weights: &ArrayRef2<f32>, steps: usize) {
-        if worker.rank() == 0 {
-            let score = softmax::score(weights, &self.data.train, sample(&self.data.train));
-            worker.record(LOSS, steps as u64, score.log_loss);
-        }
+    /// The loss on a fixed sample of the training rows.
+    pub fn training_loss(&self, weights: &ArrayRef2<f32>) -> f64 {
+        softmax::score(weights, &self.data.train, sample(&self.data.train)).log_loss
     }
 }
 
@@ -218,7 +238,7 @@ fn sample(examples: &Examples) -> Range<usize> {
 
 /// A learning rate that suits the data's scale. The loss curves no more sharply than the largest
 /// eigenvalue of the inputs' second moments allows, and power iteration finds that eigenvalue.
-fn first_rate(examples: &Examples) -> f32 {
+fn default_rate(examples: &Examples) -> f32 {
     const ITERATIONS: usize = 10;
     // Descent is stable up to 4 where the loss curves most. A model that has learnt a little sees
     // far less curvature, so twice that learns sooner; twice again is too much for stale gradients.

@@ -1,6 +1,6 @@
 //! The rows of the model that a step touches, and how to read and change only those.
 
-use trainyard::ndarray::{ArcArray2, Array2, ArrayRef2, Axis, CowArray, Ix2};
+use trainyard::ndarray::{ArcArray2, Array2, ArrayRef2};
 use trainyard::{Result, Table};
 
 /// A part of the model. An array that holds a part has those rows alone, in order.
@@ -25,28 +25,33 @@ impl Part {
         }
     }
 
-    pub fn read<'a>(&self, model: &'a ArrayRef2<f32>) -> CowArray<'a, f32, Ix2> {
+    /// The number of rows, in a model that has `model_rows`.
+    pub fn len(&self, model_rows: usize) -> usize {
         match self {
-            Self::Whole => model.view().into(),
-            Self::Rows(rows) => {
-                let cell = |(place, class): (usize, usize)| model[[rows[place], class]];
-                Array2::from_shape_fn((rows.len(), model.ncols()), cell).into()
-            }
+            Self::Whole => model_rows,
+            Self::Rows(rows) => rows.len(),
         }
     }
 
-    pub fn add(&self, model: &mut Array2<f32>, update: &Array2<f32>) {
+    /// Adds `update`, which holds this part, to the whole `model`.
+    pub fn add(&self, model: &mut ArrayRef2<f32>, update: &Array2<f32>) {
         match self {
-            Self::Whole => *model += update,
+            Self::Whole => *model += &**update,
             Self::Rows(rows) => {
-                for (&row, change) in rows.iter().zip(update.axis_iter(Axis(0))) {
-                    model.row_mut(row).zip_mut_with(&change, |weight, change| *weight += change);
+                // Rows are a few numbers long, so a view of each would cost more than its sum.
+                let classes = model.ncols();
+                let model = model.as_slice_mut().expect("models are made in standard layout");
+                let update = update.as_slice().expect("updates are made in standard layout");
+                for (&row, changes) in rows.iter().zip(update.chunks_exact(classes)) {
+                    for (weight, change) in model[row * classes..].iter_mut().zip(changes) {
+                        *weight += change;
+                    }
                 }
             }
         }
     }
 
-    /// [`read`](Self::read), from a parameter server.
+    /// Reads this part from a parameter server.
     pub async fn fetch(&self, model: &Table<f32>) -> Result<ArcArray2<f32>> {
         match self {
             Self::Whole => model.get().await,

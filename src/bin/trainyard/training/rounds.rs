@@ -1,16 +1,16 @@
-//! Checkpoints for the trainers: when to take one, what it holds, and whose it is.
+//! A job's steps in rounds of `--average-every`, and the checkpoints between the rounds.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use trainyard::ndarray::Array2;
+use trainyard::ndarray::{Array2, ArrayView2};
 use trainyard::{Error, Result, Worker};
 
-use crate::progress::Progress;
-use crate::training::job::Job;
+use super::job::Job;
+use super::strategy::Strategy;
 
-/// What a trainer keeps outside tables, which the library stores by itself. It has one form for all
-/// strategies, so that another's checkpoint can be read, and refused by name.
+/// What a trainer saves besides its tables, which the library saves by itself. All strategies use
+/// this one type, so that a checkpoint of another strategy can be read, and refused by name.
 #[derive(Default)]
 pub struct State {
     /// The model, where every worker holds a copy.
@@ -23,11 +23,10 @@ pub struct State {
 #[derive(Serialize, Deserialize, PartialEq)]
 struct JobIdentity(String);
 
-/// One worker's way through the rounds of a job.
+/// The rounds that one worker has still to do.
 pub struct Rounds<'a> {
     worker: &'a Worker,
     job: &'a Job,
-    progress: &'a Progress,
     identity: JobIdentity,
     steps_done: usize,
 }
@@ -37,11 +36,10 @@ impl<'a> Rounds<'a> {
     pub async fn start(
         worker: &'a Worker,
         job: &'a Job,
-        strategy_name: &str,
-        progress: &'a Progress,
+        strategy: Strategy,
     ) -> Result<(Self, State)> {
-        let identity = JobIdentity(format!("{strategy_name} on {}", job.identity()));
-        let mut rounds = Self { worker, job, progress, identity, steps_done: 0 };
+        let identity = JobIdentity(format!("{strategy} on {}", job.identity()));
+        let mut rounds = Self { worker, job, identity, steps_done: 0 };
         if job.settings.checkpoint_every.is_none() {
             return Ok((rounds, State::default()));
         }
@@ -61,24 +59,26 @@ impl<'a> Rounds<'a> {
         Ok((rounds, State { weights, own_steps }))
     }
 
+    /// The steps that the checkpoint held, or 0 if there was none.
+    pub fn steps_done(&self) -> usize {
+        self.steps_done
+    }
+
     /// The steps of each round that is still to do.
     pub fn remaining(&self) -> impl Iterator<Item = Range<usize>> {
         let (steps, round) = (self.job.settings.steps, self.job.settings.round);
         (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
     }
 
-    /// Shows the progress. Takes a checkpoint, and returns true, if one fell due during `round` or
-    /// that was the last. A checkpoint makes all workers meet, which `ssp` and `async` exist to
-    /// avoid, so there are none unless asked for.
-    pub async fn end_round(
+    /// Takes a checkpoint if one fell due during `round`, or if that was the last, and returns
+    /// whether it did. A checkpoint makes all workers meet, which `ssp` and `async` exist to avoid,
+    /// so there are none unless the job needs them.
+    pub async fn checkpoint_if_due(
         &self,
         round: &Range<usize>,
-        weights: Option<&Array2<f32>>,
+        weights: Option<ArrayView2<'_, f32>>,
         own_steps: usize,
     ) -> Result<bool> {
-        if self.worker.rank() == 0 {
-            self.progress.reach(round.end as u64);
-        }
         let settings = &self.job.settings;
         let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;
         let takes_one = settings.checkpoint_every.is_some_and(is_due);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use trainyard::{Cluster, Error, Network, Noise, Result, Sim};
 
-use crate::training::job::{Costs, Job};
+use super::job::{Job, Simulation};
 use crate::units;
 
 pub const DEFAULT_WORKERS: usize = 8;
@@ -81,8 +81,14 @@ impl Scenario {
         self.crash_every.is_some()
     }
 
-    pub fn costs(&self) -> Costs {
-        Costs { step_time: self.step_time, is_scaled: self.model_size.is_some() }
+    pub fn simulation(&self) -> Simulation {
+        let slowdowns = slow_ones(&self.straggler).collect();
+        Simulation {
+            step_time: self.step_time,
+            is_scaled: self.model_size.is_some(),
+            has_crashes: self.has_crashes(),
+            slowdowns,
+        }
     }
 
     /// Refuses stragglers that are named twice, or that the largest cluster does not have.

@@ -6,8 +6,8 @@
 
 use trainyard::ndarray::{Array2, ArrayRef2};
 
+use super::part::Part;
 use crate::data::{Dataset, Examples};
-use crate::training::part::Part;
 
 /// How well a model does on some examples.
 pub struct Score {
@@ -22,17 +22,30 @@ pub fn shape(data: &Dataset) -> (usize, usize) {
     (data.train.feature_count() + 1, data.classes)
 }
 
+/// Weights that a gradient is taken at.
+#[derive(Clone, Copy)]
+pub enum At<'a> {
+    /// The whole model.
+    Model(&'a ArrayRef2<f32>),
+    /// Only the part of the model that the gradient is taken for.
+    Part(&'a ArrayRef2<f32>),
+}
+
 /// The gradient of the log-loss, summed over `rows`. Zero if there are none.
-/// `weights` and the result hold `part` of the model, which must cover those rows.
+/// The result holds `part` of the model, which must cover all that those rows touch.
 pub fn gradient(
-    weights: &ArrayRef2<f32>,
+    at: At,
     part: &Part,
     examples: &Examples,
     rows: impl Iterator<Item = usize>,
 ) -> Array2<f32> {
-    let classes = weights.ncols();
-    let mut gradient = vec![0.0; weights.len()];
-    predict(weights, part, examples, rows, |row, log_p| {
+    let (weights, held) = match at {
+        At::Model(weights) => (weights, &Part::Whole),
+        At::Part(weights) => (weights, part),
+    };
+    let (height, classes) = (part.len(weights.nrows()), weights.ncols());
+    let mut gradient = vec![0.0; height * classes];
+    predict(weights, held, examples, rows, |row, log_p| {
         // The slope at each logit is its probability, less 1 for the true class.
         let errors = log_p;
         for error in errors.iter_mut() {
@@ -43,7 +56,7 @@ pub fn gradient(
             add_scaled(&mut gradient[part.place(input) * classes..][..classes], value, errors);
         }
     });
-    Array2::from_shape_vec(weights.dim(), gradient)
+    Array2::from_shape_vec((height, classes), gradient)
         .expect("the gradient has one element per weight")
 }
 
@@ -114,7 +127,9 @@ mod tests {
     fn the_gradient_matches_finite_differences_of_the_loss() {
         let examples = Store::of([([0.5, -1.0], 2), ([2.0, 0.25], 0), ([-0.75, 1.5], 1)]).into();
         let weights = array![[0.1, -0.4, 0.3], [0.7, 0.2, -0.5], [-0.2, 0.0, 0.6]];
-        for (index, &slope) in gradient(&weights, &Part::Whole, &examples, 0..3).indexed_iter() {
+        for (index, &slope) in
+            gradient(At::Model(&weights), &Part::Whole, &examples, 0..3).indexed_iter()
+        {
             let summed_loss = |nudge: f32| {
                 let mut weights = weights.clone();
                 weights[index] += nudge;

@@ -1,6 +1,9 @@
 //! `trainyard compare` and `trainyard train`, run as a user runs them.
 #![cfg(feature = "cli")]
 
+mod outputs;
+mod verdict;
+
 use std::fs;
 use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
@@ -148,8 +151,12 @@ fn the_table_follows_its_assumptions_and_agrees_with_the_json() {
         let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(line.starts_with(&expected), "{line} against {expected}");
     }
-    let best = rows.iter().min_by(|a, b| a.seconds_to_target.total_cmp(&b.seconds_to_target));
-    assert!(table.contains(&format!("Use {} on 8 workers", best.unwrap().strategy)), "{table}");
+    let verdict = table.lines().last().unwrap().split(':').next().unwrap();
+    for row in folder.json::<Vec<serde_json::Value>>(line) {
+        let is_named = verdict.contains(row["strategy"].as_str().unwrap());
+        assert_eq!(row["recommended"], is_named, "{verdict}");
+    }
+    assert!(verdict.starts_with("Use ") && verdict.ends_with("on 8 workers"), "{verdict}");
 }
 
 #[test]
@@ -212,6 +219,36 @@ fn a_resumed_run_ends_the_same_and_does_only_what_is_left() {
         if !["ssp", "async"].contains(&strategy) {
             assert_eq!(resumed.test_log_loss, whole.test_log_loss, "{strategy}");
         }
+    }
+}
+
+#[test]
+fn a_resumed_run_says_so_and_claims_only_its_own_steps() {
+    let folder = Folder::new();
+    for strategy in STRATEGIES {
+        let line = format!(
+            "train dense.csv --steps 40 --batch 16 --workers 3 --checkpoint-every 24 \
+             --strategy {strategy} --checkpoint-dir {strategy}"
+        );
+        let says = |note: &str, verdict: &str| {
+            let output = folder.succeed(&format!("{line} --report r.html"));
+            let (out, notes) = (text(&output.stdout), text(&output.stderr));
+            assert!(notes.contains(note) && notes.lines().count() == 1, "{notes}");
+            assert!(out.contains(verdict) && !out.contains("time to loss"), "{out}");
+            assert!(folder.read("r.html").contains(verdict));
+        };
+        // A restart after a simulated crash loads a checkpoint too, and is no resume.
+        let fresh =
+            folder.succeed(&format!("{line} --engine sim --step-time 1s --crash-every 4s --json"));
+        let row: serde_json::Value = serde_json::from_slice(&fresh.stdout).unwrap();
+        assert!(row["restarts"] != 0 && row["resumed_steps"] == 0, "{row}");
+        assert!(!text(&fresh.stderr).contains("resum"));
+
+        says("40 of 40 steps are done", "Nothing was left to train");
+        assert_eq!(folder.json::<serde_json::Value>(&line)["resumed_steps"], 40);
+        fs::remove_file(folder.0.path().join(strategy).join("checkpoint-00000002.safetensors"))
+            .unwrap();
+        says("24 of 40 steps are done", "the other 16 steps took");
     }
 }
 
