@@ -1,6 +1,7 @@
 //! The user's buffers, matrices and payloads, and the plain data that they travel as.
 
 mod buffer;
+mod checked;
 mod data;
 mod form;
 mod matrix;

@@ -17,7 +17,8 @@ pub trait Payload: Send + Sync + 'static + Pack {}
 
 /// Any serde value as a [`Payload`]. Its size is its serialised size.
 ///
-/// Values travel as MessagePack, in which `Some(None)` and `Some(())` are the same as `None`.
+/// Values travel as MessagePack. One that would not come back whole is refused when it is given: a
+/// string or a collection of 2³² bytes or items, over 1,024 levels of nesting, or a `Some(None)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Value<V>(pub V);
 
