@@ -4,6 +4,7 @@ mod common;
 
 use common::{assert_error, assert_refused, ms};
 use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex};
 use std::{env, future::poll_fn, process::Command, task::Poll, time::Duration};
@@ -156,6 +157,38 @@ fn crash_everywhere_restarts_each_worker_twice_a_call_and_once_at_its_return() -
     assert_eq!(explored.runs, 3 * (2 * 5 + 1));
     assert_eq!(starts.into_inner(), 3 + explored.runs * (3 + 1));
     Ok(())
+}
+
+#[test]
+fn a_nan_hides_no_difference_in_an_output() {
+    /// Runs a trainer that returns `output` of whether it has restarted after its checkpoint.
+    fn search<T: PartialEq + Debug + Send + Sync>(output: impl Fn(f32) -> T + Sync) -> Result<u64> {
+        let explored = cluster().crash_everywhere(async |w| {
+            let resumed = w.load_checkpoint::<(), ()>().await?.is_some();
+            if !resumed {
+                w.checkpoint(&(), &()).await?;
+            }
+            Ok(output(if resumed { 7.5 } else { 0.0 }))
+        });
+        Ok(explored?.runs)
+    }
+    let long = |first, middle| {
+        let mut array = trainyard::ndarray::Array1::zeros(1000);
+        (array[0], array[500]) = (first, middle);
+        array
+    };
+    assert_error(search(|x| long(f32::NAN, x)), ErrorKind::Diverged, &["7.5"]);
+    assert_error(search(|x| ("NaN", long(0.0, x))), ErrorKind::Diverged, &["7.5"]);
+    assert_eq!(search(|_| long(f32::NAN, 1.0)).unwrap(), 15);
+
+    #[derive(PartialEq)]
+    struct Terse(f32, f32);
+    impl Debug for Terse {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.debug_struct("Terse").field("loss", &self.0).finish_non_exhaustive()
+        }
+    }
+    assert_refused(search(|x| Terse(f32::NAN, x)), &["cannot be compared", "NaN"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use super::{Explored, run_once};
 use crate::cluster::{Cluster, Run, Sim};
 use crate::diagnosis;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::settings::{Crash, Settings};
 use crate::worker::Worker;
 
@@ -74,12 +74,25 @@ impl Cluster<Sim> {
 fn compare<T: PartialEq + Debug>(expected: &Run<T>, found: &Run<T>) -> Result<()> {
     for (rank, (expected, found)) in expected.outputs().iter().zip(found.outputs()).enumerate() {
         if expected != found {
-            let texts = [expected, found].map(|output| format!("{output:?}"));
-            // Outputs that hold a NaN never equal each other.
-            if texts[0] != texts[1] || !texts[0].contains("NaN") {
-                return Err(diagnosis::runs_differ(&format!("the output of rank {rank}"), texts));
-            }
+            compare_texts(&format!("the output of rank {rank}"), expected, found)?;
         }
     }
     diagnosis::compare_tables(&expected.tables, &found.tables)
+}
+
+/// An output that holds a NaN does not even equal itself, so only its text can show a difference.
+fn compare_texts<T: PartialEq + Debug>(what: &str, expected: &T, found: &T) -> Result<()> {
+    // With `#`, ndarray prints the middle of a long array too.
+    let words = |output: &T| Vec::from_iter(format!("{output:#?}").split_whitespace()).join(" ");
+    let texts = [expected, found].map(words);
+    if texts[0] != texts[1] || !texts[0].contains("NaN") || T::eq(expected, expected) {
+        return Err(diagnosis::runs_differ(what, texts));
+    }
+    if texts[0].split([' ', ',']).any(|word| matches!(word, ".." | "...")) {
+        return Err(Error::invalid(format!(
+            "{what} cannot be compared: it holds a NaN, so it equals nothing, and its Debug text \
+             leaves a part out. Return the bits, or a type that prints in full."
+        )));
+    }
+    Ok(())
 }
