@@ -16,6 +16,8 @@ pub(crate) struct Folder {
     /// The system drops the lock with the process, however that ends.
     lock: File,
     resumed_from: Option<PathBuf>,
+    /// Whether the file system can sync a directory, as far as is known.
+    can_sync: bool,
 }
 
 fn file_name(version: u64) -> String {
@@ -28,6 +30,20 @@ fn error(path: &Path, why: impl std::fmt::Display) -> Error {
 
 fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> Error + 'a {
     move |cause| error(path, format_args!("cannot be {verb}: {cause}")).caused_by(cause)
+}
+
+fn warn(error: Error, consequence: &str) {
+    tracing::warn!(target: "trainyard", parent: None, "{error}; {consequence}");
+}
+
+/// Whether the file system lacks the operation, as opposed to having failed at it.
+fn is_unsupported(cause: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidInput, IsADirectory, PermissionDenied, Unsupported};
+    #[cfg(unix)]
+    if matches!(cause.raw_os_error(), Some(libc::ENOTSUP | libc::EBADF)) {
+        return true;
+    }
+    matches!(cause.kind(), InvalidInput | IsADirectory | PermissionDenied | Unsupported)
 }
 
 fn read(path: &Path, version: u64) -> Result<Checkpoint, Fault> {
@@ -48,18 +64,27 @@ impl Folder {
         }
         fs::create_dir_all(path).map_err(cannot("made a checkpoint directory", path))?;
         let lock_path = path.join(LOCK);
+        // Windows cannot lock a file that is open for appending alone.
         let lock = File::options()
             .create(true)
-            .append(true)
+            .write(true)
+            .truncate(false)
             .open(&lock_path)
             .map_err(cannot("written", &lock_path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Folder { path: path.to_owned(), lock, resumed_from: None }),
+            Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                Err(error(path, "is in use as the checkpoint directory of another run"))
+                return Err(error(path, "is in use as the checkpoint directory of another run"));
             }
-            Err(TryLockError::Error(cause)) => Err(cannot("locked", &lock_path)(cause)),
+            // Many Lustre and NFS mounts have no locks.
+            Err(TryLockError::Error(cause)) => {
+                warn(
+                    cannot("locked", &lock_path)(cause),
+                    "see that no other run uses the directory",
+                );
+            }
         }
+        Ok(Folder { path: path.to_owned(), lock, resumed_from: None, can_sync: cfg!(unix) })
     }
 
     pub fn resumed_from(&self) -> Option<&Path> {
@@ -112,7 +137,7 @@ impl Folder {
     }
 
     /// The file gets its name only once it is on disk, and older ones go only after that.
-    pub fn write(&self, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let (unfinished, path) =
             (self.path.join(UNFINISHED), self.path.join(file_name(checkpoint.version)));
         if let Err(cause) = container::write(&unfinished, &encode::tensors(checkpoint)) {
@@ -121,10 +146,15 @@ impl Folder {
             return Err(cannot("written", &unfinished)(cause));
         }
         fs::rename(&unfinished, &path).map_err(cannot("written", &path))?;
-        if cfg!(unix) {
-            File::open(&self.path)
-                .and_then(|folder| folder.sync_all())
-                .map_err(cannot("synced", &self.path))?;
+        if self.can_sync
+            && let Err(cause) = File::open(&self.path).and_then(|folder| folder.sync_all())
+        {
+            self.can_sync = !is_unsupported(&cause);
+            let error = cannot("synced", &self.path)(cause);
+            if self.can_sync {
+                return Err(error);
+            }
+            warn(error, "a loss of power may undo the newest checkpoint");
         }
         for old in self.versions()?.into_iter().filter(|&old| old < checkpoint.version - 1) {
             let path = self.path.join(file_name(old));

@@ -133,9 +133,7 @@ impl<T> Run<T> {
     }
 }
 
-fn unknown<'a>(what: &str, name: &str, mut known: impl Iterator<Item = &'a str>) -> Error {
-    let listed: Vec<_> = known.by_ref().take(10).map(|name| format!("{name:?}")).collect();
-    let more = if known.next().is_some() { " and more" } else { "" };
-    let list = if listed.is_empty() { "none".to_owned() } else { listed.join(", ") };
-    Error::invalid(format!("there is no {what} named {name:?}; the run has {list}{more}"))
+fn unknown<'a>(what: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+    let known = crate::diagnosis::names(known);
+    Error::invalid(format!("there is no {what} named {name:?}; the run has {known}"))
 }

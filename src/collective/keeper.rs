@@ -23,6 +23,8 @@ pub(super) struct Keeper {
     worlds: BTreeMap<WorldId, World>,
     /// Tables from the disk that this run has not opened.
     unopened: BTreeMap<(WorldId, Arc<str>), StoredTable>,
+    /// Tables that this run has opened and the disk does not have, until they are warned of.
+    not_stored: Vec<Arc<str>>,
     gathering: Option<Gathering>,
 }
 
@@ -37,7 +39,9 @@ struct Gathering {
 
 impl Keeper {
     pub fn new(path: Option<&Path>) -> Result<Keeper> {
-        Ok(Keeper { folder: path.map(Folder::open).transpose()?, ..Keeper::default() })
+        let mut keeper = Keeper::default();
+        keeper.folder = path.map(Folder::open).transpose()?;
+        Ok(keeper)
     }
 
     /// All have come to a `checkpoint`. Returns its outcome, and how many snapshots that waits for.
@@ -54,6 +58,7 @@ impl Keeper {
         if states.iter().any(|state| *state != states[0]) {
             return Err(diagnosis::globals_differ(call, &states));
         }
+        self.warn_of_renaming();
         self.version += 1;
         let workers =
             locals.into_iter().map(|local| StoredWorker { local, letters: Vec::new() }).collect();
@@ -98,7 +103,7 @@ impl Keeper {
     pub fn write_if_due(&mut self, meeting: MeetingId, registry: &Registry) -> Result<()> {
         let gathered = self.gathering.take_if(|gathering| gathering.meeting == meeting);
         let (Some(folder), Some(Gathering { call, mut checkpoint, shards, clocks, .. })) =
-            (&self.folder, gathered)
+            (&mut self.folder, gathered)
         else {
             return Ok(());
         };
@@ -193,6 +198,9 @@ impl Keeper {
         transport: &dyn Transport,
     ) -> Result<usize> {
         let Some(stored) = self.unopened.remove(&(table.world, spec.name.clone())) else {
+            if !self.unopened.is_empty() {
+                self.not_stored.push(spec.name.clone());
+            }
             return Ok(0);
         };
         if !stored.spec.has_the_state_of(spec) {
@@ -219,6 +227,17 @@ impl Keeper {
         Ok(post_all(shards.chain(workers), transport))
     }
 
+    /// A stored table may be opened at any point of a round, so only the round's end, or the run's,
+    /// shows that one was left out while a new one was opened.
+    fn warn_of_renaming(&mut self) {
+        let new = std::mem::take(&mut self.not_stored);
+        if !new.is_empty() && !self.unopened.is_empty() {
+            let why =
+                diagnosis::perhaps_renamed(new.iter(), self.unopened.keys().map(|key| &key.1));
+            tracing::warn!(target: "trainyard", parent: None, "{}", self.unfit(why));
+        }
+    }
+
     fn unfit(&self, why: String) -> Error {
         let file = self
             .folder
@@ -226,6 +245,12 @@ impl Keeper {
             .and_then(Folder::resumed_from)
             .unwrap_or(Path::new("the checkpoint"));
         Error::new(ErrorKind::Checkpoint, format!("{} {why}", file.display()))
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.warn_of_renaming();
     }
 }
 

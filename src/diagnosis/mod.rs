@@ -11,8 +11,8 @@ pub(crate) use deadlock::{Activity, Note, Status, deadlock, time_limit, unreceiv
 pub(crate) use divergence::{buffers_differ, element, globals_differ};
 pub(crate) use mismatch::{mismatch, rates_differ};
 pub(crate) use recovery::{
-    Strayed, checkpoint_before_load, checkpoint_overlaps, load_overlaps, never_fired, replay,
-    split_after_load,
+    Strayed, checkpoint_before_load, checkpoint_overlaps, load_overlaps, never_fired,
+    perhaps_renamed, replay, split_after_load,
 };
 pub(crate) use runs::{after_crash, compare_journals, compare_tables, runs_differ};
 
@@ -32,4 +32,11 @@ pub(crate) fn count(count: impl TryInto<u64>, noun: &str) -> String {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
+}
+
+/// The first ten names, in quotes.
+pub(crate) fn names(mut names: impl Iterator<Item: std::fmt::Debug>) -> String {
+    let listed: Vec<_> = names.by_ref().take(10).map(|name| format!("{name:?}")).collect();
+    let more = if names.next().is_some() { " and more" } else { "" };
+    if listed.is_empty() { "none".to_owned() } else { listed.join(", ") + more }
 }

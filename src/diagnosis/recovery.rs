@@ -1,5 +1,7 @@
 //! The wording of a trainer that cannot be recovered, or of a test that missed its fault.
 
+use std::sync::Arc;
+
 use crate::error::{Error, ErrorKind};
 use crate::protocol::Signature;
 use crate::settings::Crash;
@@ -60,6 +62,18 @@ pub(crate) fn split_after_load(checkpoint: &Signature, what: &str) -> Error {
     mismatch(format!(
         "{checkpoint} cannot store {what} of a world that was split after load_checkpoint\n{SHAPE}"
     ))
+}
+
+/// It goes on from the name of the checkpoint's file.
+pub(crate) fn perhaps_renamed<'a>(
+    new: impl Iterator<Item = &'a Arc<str>>,
+    unopened: impl Iterator<Item = &'a Arc<str>>,
+) -> String {
+    let (new, unopened) = (super::names(new), super::names(unopened));
+    format!(
+        "has no values for table {new}, which starts afresh, and holds table {unopened}, which \
+         this run has not opened. If a table was renamed, open it under its stored name."
+    )
 }
 
 pub(crate) fn never_fired(crash: &Crash, calls: u64) -> Error {

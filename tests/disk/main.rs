@@ -6,6 +6,8 @@ mod common;
 mod damage;
 mod everything;
 mod format;
+mod log;
+mod mounts;
 mod nonsense;
 mod refusing;
 mod resuming;

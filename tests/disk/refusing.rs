@@ -1,15 +1,16 @@
 //! Files that do not fit the run or are not whole, and directories that cannot be used.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::{fs, thread};
 
+use futures::future::try_join_all;
 use tempfile::{TempDir, tempdir};
 use trainyard::Consistency::{self, Async, Bsp};
 use trainyard::ndarray::Array2;
 use trainyard::{Cluster, ErrorKind, Number, Result, Run, Updater, Worker};
 
 use crate::common::{assert_error, below, ms};
+use crate::log::Log;
 use crate::{allocator, assert_unusable, files, mend_checksum, name, sim};
 
 /// Counts to `rounds` in a table. Returns the version that it resumed from, and the count.
@@ -99,18 +100,39 @@ fn state_of_another_type_is_refused() -> Result<()> {
 
 #[test]
 fn a_damaged_newest_file_falls_back_with_a_warning_and_is_then_replaced() -> Result<()> {
-    // Runs log from threads of their own, so only a global subscriber is sure to hear them.
-    let log = tempfile::NamedTempFile::new()?;
-    tracing_subscriber::fmt().with_ansi(false).with_writer(Arc::new(log.reopen()?)).init();
+    let log = Log::start();
     let (dir, previous, newest) = counted()?;
     let whole = fs::read(&newest)?;
     fs::write(&newest, &whole[..whole.len() - 1])?;
     assert_eq!(count_to(3, &dir)?, (2, 3.0));
     assert_eq!(fs::read(&newest)?, whole);
-    let log = fs::read_to_string(log)?;
-    let [previous, newest] = [previous, newest].map(|path| path.display().to_string());
-    let line = log.lines().find(|line| line.contains(&newest)).expect("a line on the damage");
-    assert!(["WARN", "checksum", &previous].iter().all(|word| line.contains(word)), "{line}");
+    let warnings = log.warnings_about(&newest);
+    assert!(warnings.contains("checksum") && warnings.contains(previous.to_str().unwrap()));
+    Ok(())
+}
+
+#[test]
+fn a_table_that_may_have_been_renamed_is_a_warning_with_both_names() -> Result<()> {
+    let log = Log::start();
+    let warnings = |before_load: &[&str], after_load: &[&str], checkpoints: u64| -> Result<_> {
+        let (dir, _, newest) = counted()?;
+        sim(2, &dir).run(async |w| {
+            let open = |name: &&str| w.table::<f32>(name, (2, 3)).open();
+            try_join_all(before_load.iter().map(open)).await?;
+            w.load_checkpoint::<u64, ()>().await?;
+            try_join_all(after_load.iter().map(open)).await?;
+            for _ in 0..checkpoints {
+                w.checkpoint(&0, &()).await?;
+            }
+            Ok(())
+        })?;
+        Ok(log.warnings_about(&newest))
+    };
+    for found in [warnings(&["total"], &[], 2)?, warnings(&[], &["total"], 0)?] {
+        assert_eq!(found.lines().count(), 1, "{found}");
+        assert!(found.contains(r#""total""#) && found.contains(r#""count""#), "{found}");
+    }
+    assert_eq!(warnings(&["added"], &["count"], 1)?, "");
     Ok(())
 }
 
