@@ -225,6 +225,50 @@ fn the_simulator_dates_a_deadlock_and_reports_a_wait_on_something_outside() {
 }
 
 #[test]
+fn the_simulator_waits_for_a_channel_that_the_trainers_own_thread_feeds() -> Result<()> {
+    for pause in [0, 0, 1, 20] {
+        let run = Cluster::simulated(2).run(async |w| {
+            let (sender, receiver) = futures::channel::oneshot::channel();
+            std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_millis(pause));
+                sender.send(3u8)
+            });
+            w.allreduce_owned(receiver.await.expect("it is sent"), Op::Sum).await
+        })?;
+        assert_eq!(run.outputs(), [6, 6]);
+    }
+    let unfed = Cluster::simulated(1).run(async |_| {
+        let (_sender, receiver) = futures::channel::oneshot::channel::<()>();
+        Ok(receiver.await)
+    });
+    assert_error(unfed, Deadlock, &["a thread of the trainer's own"]);
+    Ok(())
+}
+
+#[test]
+fn many_messages_at_one_instant_are_no_busy_wait_but_empty_receives_are() -> Result<()> {
+    let cluster = Cluster::simulated(2).network(trainyard::Network::ideal());
+    cluster.run(async |w| {
+        let later = w.sleep(Duration::from_secs(1));
+        for index in 0..100_001u32 {
+            match w.rank() {
+                0 => assert_eq!(w.recv::<u32>(1, 0).await?, index),
+                _ => w.send(0, 0, index).await?,
+            }
+        }
+        later.await;
+        Ok(())
+    })?;
+    let polling = Cluster::simulated(1).run(async |w| {
+        let _later = w.sleep(Duration::from_secs(1));
+        while w.recv_any_until::<u8>(0, w.now()).await?.is_none() {}
+        Ok(())
+    });
+    assert_error(polling, trainyard::ErrorKind::TimeLimit, &["100,000 calls", "recv_any_until"]);
+    Ok(())
+}
+
+#[test]
 fn a_dropped_deadline_and_a_crash_to_come_do_not_put_off_a_deadlock() {
     let hour = Duration::from_secs(3600);
     let result = Cluster::simulated(1).random_crashes(hour).run(async |w| {

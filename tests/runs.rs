@@ -301,16 +301,19 @@ fn runs_on_many_threads_at_once_keep_apart() -> Result<()> {
 
 #[test]
 fn sleep_waits_on_every_engine_and_a_dropped_one_does_not() -> Result<()> {
-    for cluster in engines(&[1, 3]) {
-        let run = cluster.run(async |w| {
-            drop(w.sleep(HOUR));
-            let start = w.now();
-            w.sleep(ms(15)).await;
-            assert!(w.now() >= start + ms(15));
-            Ok(())
-        })?;
-        assert!((ms(15)..HOUR).contains(&run.elapsed()));
-    }
+    let trainer = async |w: Worker| {
+        drop(w.sleep(HOUR));
+        let start = w.now();
+        w.sleep(ms(15)).await;
+        assert!(w.now() >= start + ms(15));
+        Ok(())
+    };
+    assert_eq!(Cluster::simulated(3).run(trainer)?.elapsed(), ms(15));
+    // A timer that was still set would put the deadlock off by an hour.
+    fails(&[1, 3], ErrorKind::Deadlock, &["recv"], async |w| {
+        trainer(w.clone()).await?;
+        w.recv::<u8>(0, 0).await.map(drop)
+    });
     Ok(())
 }
 
@@ -323,7 +326,14 @@ fn declared_costs_pass_only_in_the_simulator() -> Result<()> {
         Ok(())
     };
     assert_eq!(Cluster::simulated(3).run(trainer)?.elapsed(), 2 * HOUR);
-    assert!(Cluster::threads(3).run(trainer)?.elapsed() < HOUR);
+    Cluster::threads(3).run(async |w| {
+        let costs = Box::pin(trainer(w.clone()));
+        let winner = futures::future::select(costs, w.sleep(HOUR / 60)).await;
+        let futures::future::Either::Left((end, _)) = winner else {
+            panic!("the costs were waited for")
+        };
+        end
+    })?;
     Ok(())
 }
 

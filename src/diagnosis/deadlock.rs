@@ -102,8 +102,10 @@ fn whereabouts(statuses: &[&Status]) -> String {
 
 fn cure(statuses: &[&Status]) -> Option<String> {
     if statuses.iter().any(|status| matches!(status.activity, Activity::Outside(_))) {
-        let cure = "Real timers, sockets and threads are not simulated: use `sleep` to wait, \
-                    and do outside work in `compute`.";
+        let cure = "Real timers, sockets and threads are not simulated. The simulator gives a \
+                    channel that a thread of the trainer's own feeds one second, so a run that \
+                    needs more may pass or fail by chance. Use `sleep` to wait, and do outside \
+                    work in `compute`.";
         return Some(cure.to_owned());
     }
     let waits = || {

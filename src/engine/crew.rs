@@ -94,6 +94,10 @@ impl<'a> Crew<'a> {
         self.tasks.iter().all(|(_, task)| task.depends_on_others())
     }
 
+    pub fn may_be_woken_from_outside(&self) -> bool {
+        self.tasks.iter().any(|(_, task)| task.may_be_woken_from_outside())
+    }
+
     pub fn finish(self) -> Vec<Summary> {
         self.tasks.into_iter().map(|(_, task)| task.finish()).collect()
     }

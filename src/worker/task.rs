@@ -209,6 +209,11 @@ impl<'a> WorkerTask<'a> {
         self.state.borrow().depends_on_others()
     }
 
+    /// Whether the trainer awaits no call, and something else holds its waker.
+    pub fn may_be_woken_from_outside(&self) -> bool {
+        !self.depends_on_others() && Arc::strong_count(&self.bell) > 2
+    }
+
     /// Cancels the trainer if it is still there.
     pub fn finish(mut self) -> Summary {
         let summary = self.state.borrow_mut().summary();

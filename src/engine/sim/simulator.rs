@@ -51,19 +51,18 @@ impl Simulator {
             if let Some(event) = next_due() {
                 self.happen(event);
             } else if !crew.poll() && !self.advance() {
-                break;
+                if self.ending.all_retired() {
+                    break;
+                } else if !wait_for_outside(crew) {
+                    self.ending.fail(Cause::Deadlock(self.now()), self.now());
+                }
             }
         }
     }
 
     /// Says whether there was anything to advance to.
     fn advance(&self) -> bool {
-        let Some(now) = self.schedule.lock().advance() else {
-            if !self.ending.all_retired() {
-                self.ending.fail(Cause::Deadlock(self.now()), self.now());
-            }
-            return false;
-        };
+        let Some(now) = self.schedule.lock().advance() else { return false };
         self.now.store(now.min(self.time_limit), Ordering::Relaxed);
         if (now > self.time_limit || now == Nanos::MAX) && !self.ending.all_retired() {
             self.ending.fail(Cause::TimeLimit(self.time_limit), self.now());
@@ -89,6 +88,18 @@ impl Simulator {
             }
         }
     }
+}
+
+/// Gives a thread of the trainer's own a second of real time. Says whether a worker was woken.
+fn wait_for_outside(crew: &mut Crew<'_>) -> bool {
+    let start = std::time::Instant::now();
+    while crew.may_be_woken_from_outside() && start.elapsed().as_secs() == 0 {
+        if crew.poll() {
+            return true;
+        }
+        std::thread::sleep(std::time::Duration::from_micros(100));
+    }
+    crew.poll()
 }
 
 impl Dispatch for Simulator {

@@ -83,14 +83,23 @@ impl State {
 
     fn open_slot(&mut self, signature: Signature, is_logged: bool) -> CallId {
         self.next_id += 1;
-        let is_call = signature.verb.is_call();
+        let (verb, is_call) = (signature.verb, signature.verb.is_call());
         if let Some(log) = self.log.as_mut().filter(|_| is_logged) {
             log.start(self.next_id, &signature);
         }
         self.slots.open(self.next_id, signature);
         if is_call {
             self.note_start(self.next_id);
-            self.count_spin(1, 0);
+            match verb {
+                Verb::Recv | Verb::RecvAny | Verb::RecvAnyUntil => {}
+                Verb::Send
+                | Verb::Add
+                | Verb::AddRows
+                | Verb::AddAsync
+                | Verb::AddRowsAsync
+                | Verb::AddReplicated => self.count_spin(0, 1),
+                _ => self.count_spin(1, 0),
+            }
         }
         self.next_id
     }
@@ -248,6 +257,9 @@ impl State {
         if signature.verb.is_call() {
             self.note(id, Timeline::close);
         }
+        if signature.verb.receives() && matches!(reply, Reply::Done | Reply::Refused(_)) {
+            self.count_spin(1, 0);
+        }
         let reply = if let Reply::Held = reply { self.link.take_letter(id) } else { reply };
         if let Some(log) = &mut self.log {
             log.seen(id);
@@ -288,6 +300,7 @@ impl State {
         }
         if slot.signature.verb.receives() && !self.transport().has_stopped() {
             self.link.cancel_receive(id);
+            self.count_spin(1, 0);
             self.collect_replies(None);
         }
         let loss = match slot.reply {

@@ -68,7 +68,7 @@ impl State {
         let what = match (spin.calls >= MOST_CALLS, spin.yields >= MOST_YIELDS) {
             (false, false) => return,
             (true, _) => "made 100,000 calls",
-            (_, true) => "yielded 1,000,000 times",
+            (_, true) => "sent, added or yielded 1,000,000 times",
         };
         if self.transport().has_later_event() {
             let last = self
