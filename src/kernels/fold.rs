@@ -76,7 +76,7 @@ fn sum_strips<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) -> usize
 }
 
 #[inline(always)]
-fn finish<W: Arithmetic>(totals: &mut [W], op: Op, operands: usize) {
+fn finish<W: Number + Arithmetic>(totals: &mut [W], op: Op, operands: usize) {
     if const { W::DTYPE.is_float() } && op == Op::Mean {
         totals.iter_mut().for_each(|total| *total = total.over(operands));
     }

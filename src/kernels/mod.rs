@@ -23,6 +23,7 @@
 //!   [`BlockedMatrix`].
 
 mod aggregate;
+mod axis;
 pub(crate) mod fold;
 pub(crate) mod memory;
 pub(crate) mod parallel;
@@ -34,11 +35,11 @@ pub(crate) mod vector;
 
 #[cfg(feature = "mpi")]
 pub(crate) use aggregate::Kind;
-pub(crate) use aggregate::check_axis;
 pub use aggregate::{
     Aggregate, ArgMax, ArgMin, CountNonZero, Csr, Max, Mean, Min, Partial, Product, Sum,
     SumSquares, Variance, aggregate, aggregate_axis,
 };
+pub(crate) use axis::check_axis;
 pub use region::{Region, select_in_region, subtract_one_in_region};
 pub(crate) use replicate::check_replicated;
 pub use replicate::{Block, BlockedMatrix, Replicate, add_replicated};

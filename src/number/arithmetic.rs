@@ -1,9 +1,7 @@
 //! The scalar operations of reductions, written without branches that would stop vector code.
 
-use super::Number;
-
 /// Arithmetic on the types in which folds are done. Integers wrap.
-pub trait Arithmetic: Number + PartialOrd {
+pub trait Arithmetic: Copy + PartialOrd {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     /// The maximum of IEEE 754-2019: NaN wins, and +0 beats −0.

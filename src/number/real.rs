@@ -4,7 +4,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use super::{Arithmetic, Element, Number};
+use super::arithmetic::Arithmetic;
+use super::element::{Element, Number};
 
 /// A floating-point [`Number`]: [`f16`](struct@f16), [`bf16`], `f32` or `f64`. This trait is
 /// sealed.
@@ -17,6 +18,7 @@ impl Float for f64 {}
 /// The types in which float arithmetic is done.
 pub trait Real:
     Arithmetic
+    + Number
     + Element<Wide = Self>
     + Add<Output = Self>
     + Sub<Output = Self>

@@ -7,8 +7,11 @@ use std::marker::PhantomData;
 use ndarray::{Array, ArrayRef, Axis, Dimension};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Aggregate, Csr, Kind, check_axis};
+use super::csr::Csr;
+use super::kinds::Kind;
+use super::traits::Aggregate;
 use crate::error::{Error, Result};
+use crate::kernels::axis::check_axis;
 use crate::kernels::memory::try_filled;
 
 /// The aggregate `A` of some cells of type `E`, in a form that merges with that of further cells.

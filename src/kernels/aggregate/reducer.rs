@@ -1,10 +1,7 @@
 //! The contract between one aggregate and the loops that run it.
 
-use ndarray::{ArrayViewD, Axis};
-
 use super::cell::{Cell, Plain};
-use super::sparse::Rows;
-use super::{Kind, dense, sparse};
+use super::kinds::Kind;
 use crate::error::Result;
 
 /// The most cells that are stepped into one accumulator.
@@ -47,59 +44,5 @@ pub trait Reducer<E: Cell>: Send + Sync + 'static {
     fn append(a: (Self::State, u64), b: (Self::State, u64)) -> (Self::State, u64) {
         let moved = Self::relocate(b.0, |place| place.saturating_add(a.1));
         (Self::merge(a, (moved, b.1)), a.1.saturating_add(b.1))
-    }
-}
-
-/// A [`Reducer`] and its loops, without a bound on `E`, which the public functions do not have.
-/// Arrays given to it are not empty.
-pub trait Kernel<E>: Send + Sync + 'static {
-    const KIND: Kind;
-    const CELL: &'static str;
-    type Summary: Plain;
-    type Finished;
-
-    fn of_all(x: ArrayViewD<'_, E>) -> Self::Summary;
-    /// In logical order.
-    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<Self::Summary>>;
-    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::Summary>>;
-    fn appended(a: (Self::Summary, u64), b: (Self::Summary, u64)) -> Self::Summary;
-    /// `None` stands for no cells.
-    fn finished(summary: Option<Self::Summary>, count: u64) -> Result<Self::Finished>;
-}
-
-impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
-    const KIND: Kind = <R as Reducer<E>>::KIND;
-    const CELL: &'static str = E::NAME;
-    type Summary = R::State;
-    type Finished = R::Out;
-
-    fn of_all(x: ArrayViewD<'_, E>) -> R::State {
-        dense::all::<E, R>(x)
-    }
-
-    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<R::State>> {
-        dense::lanes::<E, R>(x, axis)
-    }
-
-    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
-        sparse::reduce::<E, R>(*x, axis)
-    }
-
-    fn appended(a: (R::State, u64), b: (R::State, u64)) -> R::State {
-        R::append(a, b).0
-    }
-
-    fn finished(state: Option<R::State>, count: u64) -> Result<R::Out> {
-        let undefined = || {
-            let kind = <R as Reducer<E>>::KIND;
-            crate::Error::invalid(format!(
-                "{kind:?} of {} needs at least one cell, and there are none",
-                E::NAME
-            ))
-        };
-        match state {
-            Some(state) => R::finish(state, count),
-            None => R::of_no_cells().ok_or_else(undefined),
-        }
     }
 }

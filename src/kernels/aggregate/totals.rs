@@ -1,8 +1,8 @@
 //! The aggregates that add or multiply: sums, the mean, the product and the count of non-zeros.
 
 use super::cell::{Addend, Cell, Exact};
+use super::kinds::{CountNonZero, Kind, Mean, Product, Sum, SumSquares};
 use super::reducer::Reducer;
-use super::{CountNonZero, Kind, Mean, Product, Sum, SumSquares};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Adds `x` to a sum and what it has lost so far.

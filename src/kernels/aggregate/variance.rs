@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::cell::{Cell, Exact};
+use super::kinds::{Kind, Variance};
 use super::reducer::Reducer;
-use super::{Kind, Variance};
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,7 @@
-//! A matrix cut into blocks, and its element-wise operation with a blocked vector.
+//! A matrix cut into a grid of blocks.
 
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
-use super::{Replicate, apply};
 use crate::error::{Error, Result};
 use crate::number::Number;
 
@@ -33,7 +32,7 @@ pub struct Block<E> {
 pub struct BlockedMatrix<E> {
     shape: (usize, usize),
     block_shape: (usize, usize),
-    blocks: Vec<Block<E>>,
+    pub(super) blocks: Vec<Block<E>>,
 }
 
 impl<E: Number> BlockedMatrix<E> {
@@ -85,35 +84,5 @@ impl<E: Number> BlockedMatrix<E> {
                 .assign(values);
         }
         whole
-    }
-
-    /// Sets each cell to `op` of itself and the element of `vector` in its row, for a column
-    /// vector, or in its column, for a row vector. The vector's blocks meet the matrix's through
-    /// [`Replicate`].
-    ///
-    /// # Errors
-    /// `InvalidInput` unless `vector` is a column or a row of this matrix's shape and block shape.
-    pub fn apply_vector(&mut self, vector: &Self, op: impl Fn(E, E) -> E + Sync) -> Result<()> {
-        let (rows, columns) = self.shape;
-        let (replicate, along) = match vector.shape {
-            shape if shape == (rows, 1) && vector.block_shape == self.block_shape => {
-                (Replicate::columns(columns), Axis(1))
-            }
-            shape if shape == (1, columns) && vector.block_shape == self.block_shape => {
-                (Replicate::rows(rows), Axis(0))
-            }
-            shape => {
-                return Err(Error::invalid(format!(
-                    "expected a vector of ({rows}, 1) or (1, {columns}) in blocks of {:?}, found {shape:?} in blocks of {:?}",
-                    self.block_shape, vector.block_shape
-                )));
-            }
-        };
-        let across = columns.div_ceil(self.block_shape.1);
-        for Block { index, values } in replicate.blocks(vector)?.take(self.blocks.len()) {
-            let block = &mut self.blocks[(index.0 - 1) * across + index.1 - 1];
-            apply(block.values.view_mut(), &values.index_axis(along, 0), along, &op);
-        }
-        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Block, BlockedMatrix};
+use super::blocked::{Block, BlockedMatrix};
 use crate::error::{Error, Result};
 use crate::number::Number;
 

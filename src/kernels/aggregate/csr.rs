@@ -1,0 +1,145 @@
+//! Sparse input: a checked view of compressed rows, whose absent cells count as zeros.
+
+use std::fmt::Debug;
+
+use crate::error::{Error, Result};
+
+/// A matrix in compressed sparse row form, borrowed from whichever crate holds it.
+///
+/// Its aggregates are those of the dense matrix that has zeros in the absent cells.
+///
+/// ```
+/// use trainyard::kernels::{Csr, Mean, Min};
+/// use trainyard::ndarray::{Axis, array};
+///
+/// // 5 0 1
+/// // 0 0 0
+/// let x = Csr::new((2, 3), &[0u32, 2, 2], &[0u32, 2], &[5.0f32, 1.0])?;
+/// assert_eq!(x.aggregate(Min)?, 0.0);
+/// assert_eq!(x.aggregate_axis(Axis(1), Mean)?, array![2.0, 0.0]);
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Csr<'a, E>(pub(super) Rows<'a, E>);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rows<'a, E> {
+    pub(super) shape: (usize, usize),
+    pub(super) starts: Indices<'a>,
+    pub(super) columns: Indices<'a>,
+    pub(super) values: &'a [E],
+}
+
+/// Indices of any common width. Signed ones are checked not to be negative.
+#[derive(Clone, Copy, Debug)]
+pub enum Indices<'a> {
+    Short(&'a [u16]),
+    Narrow(&'a [u32]),
+    Wide(&'a [u64]),
+}
+
+/// The integer types that a [`Csr`] takes as indices. It cannot be named outside the crate.
+pub trait Index: Copy + Debug + TryInto<usize> {
+    fn erase(indices: &[Self]) -> Indices<'_>;
+}
+
+macro_rules! indices {
+    ($($type:ty)*) => {$(
+        impl Index for $type {
+            fn erase(indices: &[Self]) -> Indices<'_> {
+                match size_of::<Self>() {
+                    2 => Indices::Short(bytemuck::cast_slice(indices)),
+                    4 => Indices::Narrow(bytemuck::cast_slice(indices)),
+                    _ => Indices::Wide(bytemuck::cast_slice(indices)),
+                }
+            }
+        }
+    )*};
+}
+indices!(u16 i16 u32 i32 u64 i64 usize isize);
+
+impl Indices<'_> {
+    #[inline]
+    pub(super) fn at(self, position: usize) -> usize {
+        match self {
+            Indices::Short(indices) => indices[position].into(),
+            Indices::Narrow(indices) => indices[position] as usize,
+            Indices::Wide(indices) => indices[position] as usize,
+        }
+    }
+}
+
+impl<'a, E> Csr<'a, E> {
+    /// Row r of a matrix of this `shape` has `values[i]` in column `columns[i]`, for i from
+    /// `starts[r]` to before `starts[r + 1]`. Indices are integers of 16 bits or more.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless there is one start more than rows, the starts rise from 0 to the
+    /// number of values, there is a column for each value, and each row's columns rise and are in
+    /// range.
+    pub fn new<S: Index, C: Index>(
+        shape: (usize, usize),
+        starts: &'a [S],
+        columns: &'a [C],
+        values: &'a [E],
+    ) -> Result<Self> {
+        check(shape, starts, columns, values.len())
+            .map_err(|why| Error::invalid(format!("sparse matrix: {why}")))?;
+        Ok(Csr(Rows { shape, starts: S::erase(starts), columns: C::erase(columns), values }))
+    }
+
+    /// The numbers of rows and of columns.
+    pub fn shape(&self) -> (usize, usize) {
+        self.0.shape
+    }
+}
+
+fn check<S: Index, C: Index>(
+    shape: (usize, usize),
+    starts: &[S],
+    columns: &[C],
+    values: usize,
+) -> Result<(), String> {
+    let (height, width) = shape;
+    if height.checked_mul(width).is_none() {
+        return Err(format!("the number of cells in {height} rows of {width} overflows"));
+    }
+    if starts.len().checked_sub(1) != Some(height) {
+        return Err(format!(
+            "expected one row start more than its {height} rows, found {}",
+            starts.len()
+        ));
+    }
+    if columns.len() != values {
+        return Err(format!(
+            "expected a column for each of {values} values, found {}",
+            columns.len()
+        ));
+    }
+    let start = |row: usize| starts[row].try_into().ok();
+    if start(0) != Some(0) || start(height) != Some(values) {
+        let (first, last) = (starts[0], starts[height]);
+        return Err(format!("expected row starts from 0 to {values}, found {first:?} to {last:?}"));
+    }
+    for row in 0..height {
+        let Some(own) = start(row).zip(start(row + 1)).and_then(|(from, to)| columns.get(from..to))
+        else {
+            let (from, to) = (starts[row], starts[row + 1]);
+            return Err(format!(
+                "expected rising row starts up to {values}, found {from:?} and {to:?} at row {row}"
+            ));
+        };
+        let mut least = 0;
+        for &column in own {
+            match column.try_into() {
+                Ok(column) if (least..width).contains(&column) => least = column + 1,
+                _ => {
+                    return Err(format!(
+                        "expected rising columns below {width} in row {row}, found {column:?}"
+                    ));
+                }
+            }
+        }
+    }
+    Ok(())
+}

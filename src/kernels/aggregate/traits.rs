@@ -1,0 +1,107 @@
+//! The public [`Aggregate`] trait, and the hidden one that joins each aggregate to the loops.
+
+use std::fmt::Debug;
+
+use ndarray::{ArrayViewD, Axis};
+
+use super::cell::{Cell, Plain};
+use super::csr::Rows;
+use super::kinds::{
+    ArgMax, ArgMin, CountNonZero, Kind, Max, Mean, Min, Product, Sum, SumSquares, Variance,
+};
+use super::reducer::Reducer;
+use super::{dense, sparse};
+use crate::error::{Error, Result};
+
+/// A way to reduce cells of type `E`, which is any [`Number`](crate::Number) or `bool`. This trait
+/// is sealed.
+///
+/// | Aggregate | Output | Of no cells |
+/// |---|---|---|
+/// | [`Sum`], [`SumSquares`] | `f64` for floats, `u64` for `u64` and `usize`, otherwise `i64` | 0 |
+/// | [`Product`] | the same | 1 |
+/// | [`Mean`], [`Variance`] | `f64` | NaN |
+/// | [`Min`], [`Max`] | `E` | NaN for floats, otherwise an error |
+/// | [`ArgMin`], [`ArgMax`] | `usize` | an error |
+/// | [`CountNonZero`] | `usize` | 0 |
+pub trait Aggregate<E>:
+    Kernel<E, Finished = <Self as Aggregate<E>>::Output> + Copy + Debug + Default
+{
+    /// The result for one run of cells.
+    type Output: Copy + Debug + PartialEq + Send + Sync + 'static;
+}
+
+macro_rules! outputs {
+    ($($name:ident => $output:ty;)*) => {$(
+        impl<E: Cell> Aggregate<E> for $name {
+            type Output = $output;
+        }
+    )*};
+}
+
+outputs! {
+    Sum => E::Total;
+    SumSquares => E::Total;
+    Product => E::Total;
+    Mean => f64;
+    Variance => f64;
+    Min => E;
+    Max => E;
+    ArgMin => usize;
+    ArgMax => usize;
+    CountNonZero => usize;
+}
+
+/// A [`Reducer`] and its loops, without a bound on `E`, which the public functions do not have.
+/// Arrays given to it are not empty.
+pub trait Kernel<E>: Send + Sync + 'static {
+    const KIND: Kind;
+    const CELL: &'static str;
+    type Summary: Plain;
+    type Finished;
+
+    fn of_all(x: ArrayViewD<'_, E>) -> Self::Summary;
+    /// In logical order.
+    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<Self::Summary>>;
+    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::Summary>>;
+    fn appended(a: (Self::Summary, u64), b: (Self::Summary, u64)) -> Self::Summary;
+    /// `None` stands for no cells.
+    fn finished(summary: Option<Self::Summary>, count: u64) -> Result<Self::Finished>;
+}
+
+impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
+    const KIND: Kind = <R as Reducer<E>>::KIND;
+    const CELL: &'static str = E::NAME;
+    type Summary = R::State;
+    type Finished = R::Out;
+
+    fn of_all(x: ArrayViewD<'_, E>) -> R::State {
+        dense::all::<E, R>(x)
+    }
+
+    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<R::State>> {
+        dense::lanes::<E, R>(x, axis)
+    }
+
+    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
+        sparse::reduce::<E, R>(*x, axis)
+    }
+
+    fn appended(a: (R::State, u64), b: (R::State, u64)) -> R::State {
+        R::append(a, b).0
+    }
+
+    fn finished(state: Option<R::State>, count: u64) -> Result<R::Out> {
+        let undefined = || {
+            let kind = <R as Reducer<E>>::KIND;
+            Error::invalid(format!(
+                "{kind:?} of {} needs at least one cell, and there are none",
+                E::NAME
+            ))
+        };
+        match state {
+            Some(state) => R::finish(state, count),
+            None => R::of_no_cells().ok_or_else(undefined),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Applies a vector to every row or column of one array.
+
+use ndarray::{ArrayRef1, ArrayRef2, ArrayViewMut2, Axis};
+
+use crate::error::{Error, Result};
+use crate::kernels::axis::check_axis;
+use crate::kernels::parallel::{self, PIECE};
+use crate::kernels::vector::{combine_long, combine_rows, vectorized};
+use crate::number::{Arithmetic, Number};
+
+/// Adds `vector` to every row of `x` (`Axis(0)`) or to every column (`Axis(1)`). Integers wrap.
+///
+/// # Errors
+/// `InvalidInput` for another axis, or a vector that is not as long as those rows or columns.
+pub fn add_replicated<E: Number>(
+    x: &mut ArrayRef2<E>,
+    vector: &ArrayRef1<E>,
+    along: Axis,
+) -> Result<()> {
+    check_replicated(x.dim(), vector.len(), along)?;
+    apply(x.view_mut(), vector, along, |x, v| E::from_wide(x.to_wide().plus(v.to_wide())));
+    Ok(())
+}
+
+pub(crate) fn check_replicated(
+    (rows, columns): (usize, usize),
+    len: usize,
+    along: Axis,
+) -> Result<()> {
+    check_axis(along, &[rows, columns])?;
+    let (lane, expected) = if along == Axis(0) { ("row", columns) } else { ("column", rows) };
+    if len == expected {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "expected a vector of {expected} for every {lane} of the shape [{rows}, {columns}], found one of {len}"
+    )))
+}
+
+/// Sets each cell to `rule` of itself and the vector's element for it.
+pub(super) fn apply<E: Number>(
+    mut x: ArrayViewMut2<'_, E>,
+    vector: &ArrayRef1<E>,
+    mut along: Axis,
+    rule: impl Fn(E, E) -> E + Sync,
+) {
+    if x.is_empty() {
+        return;
+    }
+    // Walk along the axis whose cells are closest in memory.
+    if x.ncols() == 1 || (x.nrows() > 1 && x.strides()[0].abs() < x.strides()[1].abs()) {
+        x.swap_axes(0, 1);
+        along = Axis(1 - along.index());
+    }
+    let vector = vector.as_standard_layout();
+    let vector = vector.as_slice().expect("it is in standard layout");
+    let (bytes, band) = (x.len() * size_of::<E>(), (PIECE / x.ncols()).max(1));
+    let bands = x.axis_chunks_iter_mut(Axis(0), band).zip((0..).step_by(band));
+    parallel::for_each(bytes, bands, |(mut rows, top)| {
+        if let (Some(cells), Axis(0)) = (rows.as_slice_mut(), along) {
+            return combine_rows(cells, vector, &rule);
+        }
+        for (mut row, index) in rows.outer_iter_mut().zip(top..) {
+            match (row.as_slice_mut(), along) {
+                (Some(cells), Axis(0)) => combine_long(cells, vector, &rule),
+                (Some(cells), _) => {
+                    let own = vector[index];
+                    vectorized(
+                        #[inline(always)]
+                        || cells.iter_mut().for_each(|cell| *cell = rule(*cell, own)),
+                    );
+                }
+                (None, Axis(0)) => row.iter_mut().zip(vector).for_each(|(x, &v)| *x = rule(*x, v)),
+                (None, _) => row.map_inplace(|cell| *cell = rule(*cell, vector[index])),
+            }
+        }
+    });
+}

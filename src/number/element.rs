@@ -1,0 +1,46 @@
+//! The types that a buffer or a table can hold, and the type in which each is computed.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use super::arithmetic::Arithmetic;
+use super::dtype::Dtype;
+use super::half_precision;
+
+/// An element of a buffer or a table: the eight fixed-width integers, `usize`, [`f16`](struct@f16),
+/// [`bf16`], `f32` or `f64`. This trait is sealed.
+pub trait Number: Copy + Send + Sync + 'static + Element {}
+
+/// What the library needs of a [`Number`]. It cannot be named outside the crate.
+pub trait Element: bytemuck::Pod + fmt::Debug {
+    const DTYPE: Dtype;
+    /// The type in which arithmetic is done: `f32` for half precision, otherwise the type itself.
+    type Wide: Number + Arithmetic;
+    fn to_wide(self) -> Self::Wide;
+    fn from_wide(wide: Self::Wide) -> Self;
+}
+
+macro_rules! elements {
+    ($($name:ident $type:ty as $wide:ty, $to_wide:path, $from_wide:path;)*) => {$(
+        const _: () = assert!(Dtype::$name.wide() as u8 == <$wide>::DTYPE as u8);
+        impl Number for $type {}
+        impl Element for $type {
+            const DTYPE: Dtype = Dtype::$name;
+            type Wide = $wide;
+            #[inline(always)]
+            fn to_wide(self) -> $wide { $to_wide(self) }
+            #[inline(always)]
+            fn from_wide(wide: $wide) -> Self { $from_wide(wide) }
+        }
+    )*};
+    ($($name:ident $type:ty),*) => {
+        elements! { $($name $type as $type, std::convert::identity, std::convert::identity;)* }
+    };
+}
+elements!(I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, Usize usize);
+elements!(F32 f32, F64 f64);
+elements! {
+    F16 f16 as f32, half_precision::f16_to_f32, half_precision::f32_to_f16;
+    Bf16 bf16 as f32, half_precision::bf16_to_f32, half_precision::f32_to_bf16;
+}
