@@ -15,6 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
+/// Boxed, so that a `Result` is small when it is `Ok`.
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
@@ -104,7 +105,7 @@ impl Error {
         self
     }
 
-    /// Whether a call can return this error and leave the run going.
+    /// Whether this error only refuses one call, so that the trainer may handle it and go on.
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(self.kind(), ErrorKind::InvalidInput | ErrorKind::Limit | ErrorKind::Overflow)
     }
@@ -149,7 +150,8 @@ impl From<ndarray::ShapeError> for Error {
     }
 }
 
-/// How an error goes to another process: without its source.
+/// Serialises an error for another process, with `#[serde(with)]`. The source cannot be
+/// serialised and is left out.
 #[cfg(feature = "mpi")]
 pub(crate) mod sent {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};

@@ -1,4 +1,5 @@
-//! A checkpoint directory: its lock, and an order of writing in which a kill at any moment is safe.
+//! A checkpoint directory. It is locked against other runs, and written in such an order that a
+//! process killed at any moment leaves its last finished checkpoint whole.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -8,15 +9,15 @@ use super::container::{self, Contents, Fault};
 use super::{Checkpoint, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 
-const LOCK: &str = "lock";
-const UNFINISHED: &str = "checkpoint.tmp";
+const LOCK_FILE: &str = "lock";
+const TEMPORARY_FILE: &str = "checkpoint.tmp";
 
 pub(crate) struct Folder {
     path: PathBuf,
-    /// The system drops the lock with the process, however that ends.
+    /// The operating system releases the lock when the process ends, even if it is killed.
     lock: File,
     resumed_from: Option<PathBuf>,
-    /// Whether the file system can sync a directory, as far as is known.
+    /// Turns false once the file system has shown that it cannot sync a directory.
     can_sync: bool,
 }
 
@@ -63,7 +64,7 @@ impl Folder {
             return Err(error(path, "cannot be used: checkpoints need a little-endian machine"));
         }
         fs::create_dir_all(path).map_err(cannot("made a checkpoint directory", path))?;
-        let lock_path = path.join(LOCK);
+        let lock_path = path.join(LOCK_FILE);
         // Windows cannot lock a file that is open for appending alone.
         let lock = File::options()
             .create(true)
@@ -136,16 +137,17 @@ impl Folder {
         ))
     }
 
-    /// The file gets its name only once it is on disk, and older ones go only after that.
+    /// Writes and syncs a temporary file, renames it, and only then removes older checkpoints. The
+    /// one before this is kept, in case this one is damaged later.
     pub fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let (unfinished, path) =
-            (self.path.join(UNFINISHED), self.path.join(file_name(checkpoint.version)));
-        if let Err(cause) = container::write(&unfinished, &encode::tensors(checkpoint)) {
-            // On a full disk, what was written would only keep it full.
-            let _ = fs::remove_file(&unfinished);
-            return Err(cannot("written", &unfinished)(cause));
+        let (temporary, path) =
+            (self.path.join(TEMPORARY_FILE), self.path.join(file_name(checkpoint.version)));
+        if let Err(cause) = container::write(&temporary, &encode::tensors(checkpoint)) {
+            // If the disk is full, the partial file would keep it so.
+            let _ = fs::remove_file(&temporary);
+            return Err(cannot("written", &temporary)(cause));
         }
-        fs::rename(&unfinished, &path).map_err(cannot("written", &path))?;
+        fs::rename(&temporary, &path).map_err(cannot("written", &path))?;
         if self.can_sync
             && let Err(cause) = File::open(&self.path).and_then(|folder| folder.sync_all())
         {
@@ -165,8 +167,8 @@ impl Folder {
 }
 
 impl Drop for Folder {
-    /// A child process that is being started shares the file for a moment, so closing is not
-    /// enough.
+    /// Unlocks explicitly. Closing the file would not release the lock while a child process that
+    /// another thread is starting still holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.lock.unlock();
     }

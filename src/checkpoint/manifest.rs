@@ -1,6 +1,7 @@
 //! Version 1 of the manifest, which says what a checkpoint's arrays are.
 //!
-//! These types are the stored format. They use none of the library's own, so that those can change.
+//! These types are the stored format. They contain none of the library's other types, so that
+//! changing one of those cannot change the format.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,9 +9,10 @@ pub(super) const MANIFEST: &str = "manifest";
 /// The tensor of bytes that every [`Blob`] lies in.
 pub(super) const BLOBS: &str = "blobs";
 pub(super) const VALUES: &str = "values";
-/// The one tensor of a table that has an element for each row, not for each cell.
+/// The number of updater steps that each row has had. A table's other tensors have an element for
+/// each cell.
 pub(super) const STEPS: &str = "steps";
-/// A table's tensors, after its values, in the order of `RowsSnapshot::state`.
+/// The tensors that hold the state of a table's updater, in the order of `RowsSnapshot::state`.
 pub(super) const STATES: [&str; 4] = ["master", "first", "second", STEPS];
 
 pub(super) fn tensor_name(table: usize, name: &str, part: &str) -> String {
@@ -27,7 +29,7 @@ pub(super) struct Manifest {
     pub tables: Vec<Table>,
 }
 
-/// Elements of the type named, at a range of bytes.
+/// An array of `dtype` elements, stored in the bytes `start..end` of the tensor [`BLOBS`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Blob {
     pub dtype: String,
@@ -35,7 +37,8 @@ pub(super) struct Blob {
     pub end: usize,
 }
 
-/// The leader and the number of the split; (0, 0) is the whole world.
+/// Identifies a split world by its first member, and by which of that worker's splits made it.
+/// (0, 0) is the whole world.
 pub(super) type WorldId = (u32, u32);
 
 #[derive(Serialize, Deserialize)]

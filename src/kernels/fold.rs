@@ -1,34 +1,39 @@
-//! The rank-order fold behind every reduction.
+//! The fold behind every reduction. It combines the workers' buffers element by element and always
+//! in rank order, so that the result has the same bits on every engine.
 
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 
 use super::parallel::{self, BLOCK, PIECE};
-use super::vector::{STRIP, combine, combine_plainly, vectorized};
+use super::vector::{STRIP, combine, combine_inline, vectorized};
 use crate::number::{Arithmetic, Element, Number, Op};
 
-/// The most parts that the processor can fetch ahead in at once.
-const FEW: usize = 16;
+/// The most operands that [`sum_strips`] takes. It reads all of them at once, and the processor
+/// can prefetch only about this many sequences of addresses.
+const MAX_STRIP_OPERANDS: usize = 16;
 
-/// Folds `parts`, which are equally long, in order, and writes the result over the first `copies`.
-pub(crate) fn fold<E: Number>(mut parts: Vec<&mut [E]>, op: Op, copies: usize) {
-    let len = parts.first().map_or(0, |part| part.len());
+/// Folds `operands`, which are equally long, in order. The result overwrites the first `copies` of
+/// them, which must be at least one.
+pub(crate) fn fold<E: Number>(mut operands: Vec<&mut [E]>, op: Op, copies: usize) {
+    let len = operands.first().map_or(0, |operand| operand.len());
     if len <= PIECE {
-        return fold_piece(&mut parts, op, copies);
+        return fold_piece(&mut operands, op, copies);
     }
-    let bytes = len * size_of::<E>() * parts.len();
-    let mut chunks: Vec<_> = parts.into_iter().map(|part| part.chunks_mut(PIECE)).collect();
+    let bytes = len * size_of::<E>() * operands.len();
+    let mut chunks: Vec<_> =
+        operands.into_iter().map(|operand| operand.chunks_mut(PIECE)).collect();
     let pieces = std::iter::from_fn(|| chunks.iter_mut().map(Iterator::next).collect());
     parallel::for_each(bytes, pieces, |mut piece: Vec<_>| fold_piece(&mut piece, op, copies));
 }
 
-fn fold_piece<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) {
-    let is_plain_sum = matches!(op, Op::Sum | Op::Mean) && parts.len() <= FEW;
-    let done = if is_plain_sum { sum_strips(parts, op, copies) } else { 0 };
-    let (first, others) = parts.split_first_mut().expect("there is a worker");
+fn fold_piece<E: Number>(operands: &mut [&mut [E]], op: Op, copies: usize) {
+    let is_small_sum = matches!(op, Op::Sum | Op::Mean) && operands.len() <= MAX_STRIP_OPERANDS;
+    let done = if is_small_sum { sum_strips(operands, op, copies) } else { 0 };
+    let (first, others) = operands.split_first_mut().expect("there is a worker");
     let rest = &mut first[done..];
-    // Half precision is folded in a wider copy, and the rest where the first operand is.
+    // Half precision is folded in an `f32` buffer. Other types are folded in place, in the first
+    // operand, and need no buffer.
     let mut wide =
         vec![E::Wide::zeroed(); if E::DTYPE == E::Wide::DTYPE { 0 } else { rest.len().min(BLOCK) }];
     for (result, start) in rest.chunks_mut(BLOCK).zip((done..).step_by(BLOCK)) {
@@ -47,27 +52,28 @@ fn fold_piece<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) {
     }
 }
 
-/// Sums in registers, a strip of all parts at a time, which is one pass over the memory of each.
-/// Returns the number of elements in those strips.
-fn sum_strips<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) -> usize {
-    let strips = parts[0].len() / STRIP;
+/// Sums `STRIP` elements of every operand at a time, with the totals in registers, so that memory
+/// is passed over once. Returns how many elements it did: those after the last whole strip are
+/// left.
+fn sum_strips<E: Number>(operands: &mut [&mut [E]], op: Op, copies: usize) -> usize {
+    let strips = operands[0].len() / STRIP;
     vectorized(
         #[inline(always)]
         move || {
             for strip in 0..strips {
                 let mut totals = [E::Wide::zeroed(); STRIP];
-                combine_plainly(&mut totals, &parts[0].as_chunks::<STRIP>().0[strip], |_, x| {
+                combine_inline(&mut totals, &operands[0].as_chunks::<STRIP>().0[strip], |_, x| {
                     x.to_wide()
                 });
-                for part in &parts[1..] {
-                    let operand = &part.as_chunks::<STRIP>().0[strip];
-                    combine_plainly(&mut totals, operand, |total, x| total.plus(x.to_wide()));
+                for operand in &operands[1..] {
+                    let cells = &operand.as_chunks::<STRIP>().0[strip];
+                    combine_inline(&mut totals, cells, |total, x| total.plus(x.to_wide()));
                 }
-                finish(&mut totals, op, parts.len());
+                divide_if_mean(&mut totals, op, operands.len());
                 let mut result = [E::zeroed(); STRIP];
-                combine_plainly(&mut result, &totals, |_, total| E::from_wide(total));
-                for part in &mut parts[..copies] {
-                    part.as_chunks_mut::<STRIP>().0[strip] = result;
+                combine_inline(&mut result, &totals, |_, total| E::from_wide(total));
+                for operand in &mut operands[..copies] {
+                    operand.as_chunks_mut::<STRIP>().0[strip] = result;
                 }
             }
         },
@@ -76,18 +82,18 @@ fn sum_strips<E: Number>(parts: &mut [&mut [E]], op: Op, copies: usize) -> usize
 }
 
 #[inline(always)]
-fn finish<W: Number + Arithmetic>(totals: &mut [W], op: Op, operands: usize) {
+fn divide_if_mean<W: Number + Arithmetic>(totals: &mut [W], op: Op, count: usize) {
     if const { W::DTYPE.is_float() } && op == Op::Mean {
-        totals.iter_mut().for_each(|total| *total = total.over(operands));
+        totals.iter_mut().for_each(|total| *total = total.divided_by(count));
     }
 }
 
-/// `totals` holds the first operand.
+/// Folds the range `block` of each of `others` into `totals`, which starts as the first operand.
 fn fold_block<E: Number>(totals: &mut [E::Wide], others: &[&mut [E]], block: Range<usize>, op: Op) {
     others.iter().for_each(|other| fold_in(totals, &other[block.clone()], op));
     vectorized(
         #[inline(always)]
-        || finish(totals, op, others.len() + 1),
+        || divide_if_mean(totals, op, others.len() + 1),
     );
 }
 

@@ -6,7 +6,7 @@ use super::parallel::{self, PARALLEL_BYTES, PIECE};
 use super::vector::prefetch;
 use crate::error::{Error, ErrorKind, Result};
 
-/// How many rows ahead a loop over scattered rows asks for memory.
+/// A loop over scattered rows prefetches the row that it will reach this many steps later.
 pub(crate) const LOOKAHEAD: usize = 8;
 /// Bytes that a thread copies at a time. They stay in the cache while they go to several targets.
 const COPY_PIECE: usize = 2 * PIECE;
@@ -22,7 +22,8 @@ pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
     try_zeroed(len).unwrap_or_else(|| panic!("out of memory for {len} elements"))
 }
 
-/// For a result whose size is not bounded by that of the input, as an empty or sparse one's is not.
+/// `len` copies of `value`, or a `Limit` error if the allocator refuses. It is for results that can
+/// be far larger than their input, such as the column sums of an empty or sparse matrix.
 pub(crate) fn try_filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
     let mut cells = Vec::new();
     let refused =
@@ -86,7 +87,8 @@ pub(crate) fn gather_rows<T: Pod>(
     gathered
 }
 
-/// Scattered rows of a large table would otherwise miss the processor's page cache every time.
+/// Asks Linux to back a large buffer with huge pages. With small ones, nearly every access to a
+/// random row of a large table misses the TLB.
 fn ask_for_huge_pages(bytes: &mut [u8]) {
     #[cfg(target_os = "linux")]
     {

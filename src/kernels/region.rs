@@ -2,11 +2,11 @@
 
 use ndarray::Array1;
 
-use super::select::{Span, subtract_one};
+use super::select::{ColumnRange, subtract_one};
 use crate::error::{Error, Result};
 use crate::number::Float;
 
-/// The layout of a run of column groups, each stored row-major, one after the other.
+/// The layout of neighbouring column groups, each stored row-major, one after the other.
 ///
 /// ```
 /// use trainyard::kernels::{Region, select_in_region};
@@ -23,7 +23,7 @@ use crate::number::Float;
 pub struct Region {
     height: usize,
     first_column: usize,
-    /// Where each group starts, from the region's first column, and where the last one ends.
+    /// The offset of each group from the region's first column, followed by the region's width.
     bounds: Vec<usize>,
 }
 
@@ -37,15 +37,15 @@ impl Region {
         Region { height, first_column, bounds }
     }
 
-    fn span(&self, cells: usize, width: usize, columns: &[u32]) -> Result<Span> {
-        let (height, own) = (self.height, self.bounds[self.bounds.len() - 1]);
-        if height.checked_mul(own) != Some(cells) {
+    fn column_range(&self, cells: usize, width: usize, columns: &[u32]) -> Result<ColumnRange> {
+        let (height, region_width) = (self.height, self.bounds[self.bounds.len() - 1]);
+        if height.checked_mul(region_width) != Some(cells) {
             let message = format!(
-                "expected {height} rows of {own} cells for the region, found {cells} cells"
+                "expected {height} rows of {region_width} cells for the region, found {cells} cells"
             );
             return Err(Error::invalid(message));
         }
-        Span::new((height, own), self.first_column, width, columns)
+        ColumnRange::new((height, region_width), self.first_column, width, columns)
     }
 
     fn position(&self, row: usize, column: usize) -> usize {
@@ -65,8 +65,8 @@ pub fn select_in_region<E: Float>(
     width: usize,
     columns: &[u32],
 ) -> Result<Array1<E>> {
-    let span = region.span(data.len(), width, columns)?;
-    Ok(span.select(columns, |row, column| data[region.position(row, column)]))
+    let range = region.column_range(data.len(), width, columns)?;
+    Ok(range.select(columns, |row, column| data[region.position(row, column)]))
 }
 
 /// [`subtract_one_in_tile`](super::subtract_one_in_tile) for `data` that is laid out as `region`.
@@ -79,8 +79,8 @@ pub fn subtract_one_in_region<E: Float>(
     width: usize,
     columns: &[u32],
 ) -> Result<()> {
-    let span = region.span(data.len(), width, columns)?;
-    span.for_each_selected(columns, |row, column| {
+    let range = region.column_range(data.len(), width, columns)?;
+    range.for_each_selected(columns, |row, column| {
         subtract_one(&mut data[region.position(row, column)])
     })
 }

@@ -10,14 +10,14 @@ use crate::number::{Number, Op, Real};
 
 /// Runs `kernels` without vector dispatch, then with it on 1, 2 and 7 threads.
 fn assert_same_everywhere(kernels: impl Fn() -> Vec<String> + Sync) {
-    let on = |threads, is_plain| {
+    let on = |threads, use_baseline| {
         let pool = rayon_core::ThreadPoolBuilder::new().num_threads(threads);
-        let pool = pool.start_handler(move |_| vector::IS_PLAIN.set(is_plain));
+        let pool = pool.start_handler(move |_| vector::USE_BASELINE.set(use_baseline));
         pool.build().unwrap().install(&kernels)
     };
-    let plain = on(1, true);
+    let baseline = on(1, true);
     for threads in [1, 2, 7] {
-        let differing = plain.iter().zip(on(threads, false)).position(|(a, b)| *a != b);
+        let differing = baseline.iter().zip(on(threads, false)).position(|(a, b)| *a != b);
         assert_eq!(differing, None, "on {threads} threads");
     }
 }
@@ -28,7 +28,7 @@ fn matrix<E: Float>(seed: u64) -> Array2<E> {
     let rows = parallel::PARALLEL_BYTES / size_of::<E>() / 1000 + 3;
     Array2::from_shape_simple_fn((rows, 1001), || {
         let bits = random.next_u64();
-        E::from_wide(Real::of((bits as i64 as f64) * 2f64.powi((bits % 40) as i32 - 92)))
+        E::from_wide(Real::from_f64((bits as i64 as f64) * 2f64.powi((bits % 40) as i32 - 92)))
     })
 }
 
@@ -40,7 +40,7 @@ fn digest<E: Number>(cells: &[E]) -> String {
 }
 
 /// `Debug` prints enough digits to tell any two floats apart.
-fn every_way<E, A: Aggregate<E>>(x: ArrayView2<'_, E>, how: A) -> String {
+fn along_every_axis<E, A: Aggregate<E>>(x: ArrayView2<'_, E>, how: A) -> String {
     let along = |axis| aggregate_axis(&x, Axis(axis), how).unwrap().to_vec();
     format!("{:?} {:?} {:?}", aggregate(&x, how), along(0), along(1))
 }
@@ -52,31 +52,31 @@ fn aggregates() {
     assert_same_everywhere(|| {
         let x = doubles.view();
         vec![
-            every_way(singles.view(), Sum),
-            every_way(x, Sum),
-            every_way(x.t(), SumSquares),
-            every_way(x, Mean),
-            every_way(x, Variance),
-            every_way(x.slice(s![..;-1, 1..]), Variance),
-            every_way(near_one.view(), Product),
-            every_way(x, Min) + &every_way(x, Max),
-            every_way(x, ArgMin) + &every_way(x, ArgMax),
-            every_way(x, CountNonZero),
+            along_every_axis(singles.view(), Sum),
+            along_every_axis(x, Sum),
+            along_every_axis(x.t(), SumSquares),
+            along_every_axis(x, Mean),
+            along_every_axis(x, Variance),
+            along_every_axis(x.slice(s![..;-1, 1..]), Variance),
+            along_every_axis(near_one.view(), Product),
+            along_every_axis(x, Min) + &along_every_axis(x, Max),
+            along_every_axis(x, ArgMin) + &along_every_axis(x, ArgMax),
+            along_every_axis(x, CountNonZero),
         ]
     });
 }
 
 #[test]
 fn folds_selections_and_replication() {
-    let (halves, brains) = (matrix::<f16>(3), matrix::<bf16>(4));
+    let (halves, bfloats) = (matrix::<f16>(3), matrix::<bf16>(4));
     let picks: Vec<u32> = (0..100_000).map(|row| row * 7 % 11).collect();
     assert_same_everywhere(|| {
         let mut parts =
             [0, 1, 2].map(|start| halves.as_slice().unwrap()[start..][..400_000].to_vec());
         fold::fold(parts.iter_mut().map(Vec::as_mut_slice).collect(), Op::Mean, 1);
         let tall = ArrayView2::from_shape((picks.len(), 10), halves.as_slice().unwrap()).unwrap();
-        let mut sums = brains.clone();
-        add_replicated(&mut sums, &brains.row(1), Axis(0)).unwrap();
+        let mut sums = bfloats.clone();
+        add_replicated(&mut sums, &bfloats.row(1), Axis(0)).unwrap();
         let selected: Array1<f16> = select_per_row(&tall, &picks).unwrap();
         vec![digest(&parts[0]), digest(&selected.to_vec()), digest(sums.as_slice().unwrap())]
     });

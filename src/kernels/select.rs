@@ -11,8 +11,8 @@ pub const MASKED: u32 = u32::MAX;
 
 /// Rows that a thread takes at a time.
 const BATCH: usize = 4096;
-/// Each selected cell costs a cache line.
-const LINE: usize = 64;
+/// The bytes that reading one selected cell brings in from memory.
+const CACHE_LINE: usize = 64;
 
 /// `x[r, columns[r]]` for each row r. [`MASKED`] gives 0, and any other index past the width NaN.
 ///
@@ -35,9 +35,9 @@ pub fn select_in_tile<E: Float>(
     width: usize,
     columns: &[u32],
 ) -> Result<Array1<E>> {
-    let span = Span::new(tile.dim(), first_column, width, columns)?;
+    let range = ColumnRange::new(tile.dim(), first_column, width, columns)?;
     let tile = tile.view();
-    Ok(span.select(columns, move |row, column| tile[[row, column]]))
+    Ok(range.select(columns, move |row, column| tile[[row, column]]))
 }
 
 /// Subtracts 1 from `x[r, columns[r]]` for each row r that is not [`MASKED`]. That turns softmax
@@ -62,12 +62,12 @@ pub fn subtract_one_in_tile<E: Float>(
     width: usize,
     columns: &[u32],
 ) -> Result<()> {
-    let span = Span::new(tile.dim(), first_column, width, columns)?;
-    span.for_each_selected(columns, |row, column| subtract_one(&mut tile[[row, column]]))
+    let range = ColumnRange::new(tile.dim(), first_column, width, columns)?;
+    range.for_each_selected(columns, |row, column| subtract_one(&mut tile[[row, column]]))
 }
 
 pub(super) fn subtract_one<E: Float>(cell: &mut E) {
-    *cell = E::from_wide(cell.to_wide().plus(E::Wide::of(-1.0)));
+    *cell = E::from_wide(cell.to_wide().plus(E::Wide::from_f64(-1.0)));
 }
 
 pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
@@ -80,45 +80,48 @@ pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
     )))
 }
 
-/// The columns that are at hand, of a matrix `width` wide.
+/// The columns that a tile or a region holds, out of a matrix that is `width` wide.
 #[derive(Clone, Copy)]
-pub(super) struct Span {
+pub(super) struct ColumnRange {
     first: usize,
-    /// It ends before the column that `MASKED` would name.
+    /// Cut short if need be, so that the index `MASKED` is never inside the range.
     len: usize,
     width: usize,
 }
 
-impl Span {
+impl ColumnRange {
     pub fn new(
         (rows, len): (usize, usize),
         first: usize,
         width: usize,
         columns: &[u32],
-    ) -> Result<Span> {
+    ) -> Result<ColumnRange> {
         check_indices(rows, columns)?;
         match first.checked_add(len) {
-            Some(end) if end <= width => {
-                Ok(Span { first, len: end.min(MASKED as usize).saturating_sub(first), width })
-            }
+            Some(end) if end <= width => Ok(ColumnRange {
+                first,
+                len: end.min(MASKED as usize).saturating_sub(first),
+                width,
+            }),
             _ => Err(Error::invalid(format!(
                 "expected columns within the width of {width}, found {len} of them from column {first} on"
             ))),
         }
     }
 
-    /// The index within the span, if it is there.
+    /// The offset of `column` from the start of the range, if it is inside.
     #[inline(always)]
-    fn local(&self, column: u32) -> Option<usize> {
-        let local = (column as usize).wrapping_sub(self.first);
-        (local < self.len).then_some(local)
+    fn offset(&self, column: u32) -> Option<usize> {
+        let offset = (column as usize).wrapping_sub(self.first);
+        (offset < self.len).then_some(offset)
     }
 
     fn is_past_width(&self, column: u32) -> bool {
         column != MASKED && column as usize >= self.width
     }
 
-    /// `cell` takes a row, and a column within the span.
+    /// Selects one value for each row. `cell(row, offset)` reads a cell, by its offset in the
+    /// range.
     pub fn select<E: Float>(
         &self,
         columns: &[u32],
@@ -127,21 +130,23 @@ impl Span {
         let mut selected = vec![E::zeroed(); columns.len()];
         let batches =
             selected.chunks_mut(BATCH).zip(columns.chunks(BATCH)).zip((0..).step_by(BATCH));
-        parallel::for_each(columns.len() * LINE, batches, |((selected, columns), top)| {
-            // Copies stay in registers, and the shorter the loop, the more of its reads overlap.
-            let (span, cell) = (*self, cell);
+        parallel::for_each(columns.len() * CACHE_LINE, batches, |((selected, columns), top)| {
+            // Local copies stay in registers. That shortens the loop, so that the processor can
+            // wait for more cache misses at once.
+            let (range, cell) = (*self, cell);
             for ((out, &column), row) in selected.iter_mut().zip(columns).zip(top..) {
-                if let Some(local) = span.local(column) {
-                    *out = cell(row, local);
-                } else if span.is_past_width(column) {
-                    *out = E::from_wide(E::Wide::of(f64::NAN));
+                if let Some(offset) = range.offset(column) {
+                    *out = cell(row, offset);
+                } else if range.is_past_width(column) {
+                    *out = E::from_wide(E::Wide::from_f64(f64::NAN));
                 }
             }
         });
         selected.into()
     }
 
-    /// Visits nothing if any index is past the width.
+    /// Calls `visit(row, offset)` for each selected cell inside the range. If any index is past the
+    /// width, it fails before it visits any.
     pub fn for_each_selected(
         &self,
         columns: &[u32],
@@ -154,8 +159,8 @@ impl Span {
             )));
         }
         for (row, &column) in columns.iter().enumerate() {
-            if let Some(local) = self.local(column) {
-                visit(row, local);
+            if let Some(offset) = self.offset(column) {
+                visit(row, offset);
             }
         }
         Ok(())

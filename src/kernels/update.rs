@@ -8,7 +8,7 @@ const ADAM_BETAS: (f64, f64) = (0.9, 0.999);
 const ADAM_EPSILON: f64 = 1e-8;
 
 pub(crate) fn sgd<G: Number<Wide: Real>>(weights: &mut [G::Wide], gradient: &[G], rate: f64) {
-    let rate = G::Wide::of(rate);
+    let rate = G::Wide::from_f64(rate);
     combine(weights, gradient, |w, g| w - rate * g.to_wide());
 }
 
@@ -19,7 +19,7 @@ pub(crate) fn momentum<G: Number<Wide: Real>>(
     rate: f64,
     momentum: f64,
 ) {
-    let [rate, momentum] = [rate, momentum].map(G::Wide::of);
+    let [rate, momentum] = [rate, momentum].map(G::Wide::from_f64);
     with_state(weights, velocity, gradient, |w, v, g| {
         *v = momentum * *v + g;
         w - rate * *v
@@ -32,10 +32,10 @@ pub(crate) fn adagrad<G: Number<Wide: Real>>(
     gradient: &[G],
     rate: f64,
 ) {
-    let [rate, epsilon] = [rate, ADAGRAD_EPSILON].map(G::Wide::of);
+    let [rate, epsilon] = [rate, ADAGRAD_EPSILON].map(G::Wide::from_f64);
     with_state(weights, squares, gradient, |w, sum, g| {
         *sum = *sum + g * g;
-        w - rate * g / (sum.root() + epsilon)
+        w - rate * g / (sum.sqrt() + epsilon)
     });
 }
 
@@ -50,9 +50,9 @@ pub(crate) fn adam<G: Number<Wide: Real>>(
     let (first, second) = ADAM_BETAS;
     let bias = |beta| 1.0 - libm::pow(beta, step as f64);
     let [rate, root_bias, epsilon] =
-        [rate / bias(first), bias(second).sqrt(), ADAM_EPSILON].map(G::Wide::of);
+        [rate / bias(first), bias(second).sqrt(), ADAM_EPSILON].map(G::Wide::from_f64);
     let [mean_gain, square_decay, square_gain] =
-        [1.0 - first, second, 1.0 - second].map(G::Wide::of);
+        [1.0 - first, second, 1.0 - second].map(G::Wide::from_f64);
     vectorized(
         #[inline(always)]
         || {
@@ -61,13 +61,13 @@ pub(crate) fn adam<G: Number<Wide: Real>>(
                 let g = g.to_wide();
                 *mean = *mean + mean_gain * (g - *mean);
                 *square = square_decay * *square + square_gain * g * g;
-                *w = *w - rate * *mean / (square.root() / root_bias + epsilon);
+                *w = *w - rate * *mean / (square.sqrt() / root_bias + epsilon);
             }
         },
     );
 }
 
-/// Sets each weight to `rule` of itself, its state and its gradient.
+/// Sets each weight to `rule(weight, state, gradient)`. The rule also updates the state.
 fn with_state<G: Number>(
     weights: &mut [G::Wide],
     state: &mut [G::Wide],

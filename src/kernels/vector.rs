@@ -1,6 +1,6 @@
 //! Runs a loop in the widest vector instructions that the processor has.
 //!
-//! A loop is written once, as plain scalar code in a fixed order. The compiler neither reorders
+//! A loop is written once, as scalar code in a fixed order. The compiler neither reorders
 //! float arithmetic nor fuses a multiplication with an addition, so every width gives the same
 //! bits.
 
@@ -14,8 +14,8 @@ use crate::number::Element;
 #[inline(always)]
 pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(test)]
-    if IS_PLAIN.get() {
-        return plain(body);
+    if USE_BASELINE.get() {
+        return baseline(body);
     }
     // A debug build makes no vector code, so the copies would only slow the compiler down.
     #[cfg(all(target_arch = "x86_64", any(test, not(debug_assertions))))]
@@ -40,33 +40,34 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
             return unsafe { with_avx2(body) };
         }
     }
-    plain(body)
+    baseline(body)
 }
 
-/// Apart, so that the callers of `vectorized` stay small.
+/// Calls `body` with only the instructions that every processor of the target has. It is not
+/// inlined, so that the callers of `vectorized` stay small.
 #[inline(never)]
-fn plain<R>(body: impl FnOnce() -> R) -> R {
+fn baseline<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
 #[cfg(test)]
 thread_local! {
-    /// Turns dispatch off on this thread.
-    pub(super) static IS_PLAIN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    /// Makes `vectorized` use the baseline instructions on this thread, to compare results with.
+    pub(super) static USE_BASELINE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-/// Places in a long slice that a loop reads in turn. The processor fetches ahead at each of them,
-/// and so gets more from memory than it does from one.
+/// A loop over a long slice cuts it into this many streams, and takes a strip from each in turn.
+/// The processor prefetches each stream separately, so several get more bandwidth than one.
 pub(crate) const STREAMS: usize = 4;
 /// Elements that a loop takes from one stream before it turns to the next.
 pub(super) const STRIP: usize = 64;
 
-/// Sets each element of `target` to `rule` of itself and its partner in `source`.
+/// Sets `target[i]` to `rule(target[i], source[i])`, as far as the shorter slice goes.
 #[inline]
 pub(crate) fn combine<T: Copy, S: Copy>(target: &mut [T], source: &[S], rule: impl Fn(T, S) -> T) {
     vectorized(
         #[inline(always)]
-        || combine_plainly(target, source, rule),
+        || combine_inline(target, source, rule),
     );
 }
 
@@ -85,26 +86,26 @@ pub(crate) fn combine_long<T: Copy, S: Copy>(
     combine(rest, &source[STREAMS * len..], rule);
 }
 
-/// [`combine`] of `source` into each row of `target`, whose rows are as long as it is.
+/// Combines `source` into each row of `target`, a row-major matrix with `source.len()` columns.
 #[inline]
 pub(crate) fn combine_rows<T: Copy, S: Copy>(
     target: &mut [T],
     source: &[S],
     rule: impl Fn(T, S) -> T,
 ) {
-    let apart = target.len() / source.len() / STREAMS * source.len();
-    let (streamed, rest) = target.split_at_mut(STREAMS * apart);
-    for start in (0..apart).step_by(source.len()) {
-        combine_streams(streamed, apart, start, [source; STREAMS], &rule);
+    let stride = target.len() / source.len() / STREAMS * source.len();
+    let (streamed, rest) = target.split_at_mut(STREAMS * stride);
+    for start in (0..stride).step_by(source.len()) {
+        combine_streams(streamed, stride, start, [source; STREAMS], &rule);
     }
     rest.chunks_mut(source.len()).for_each(|row| combine_long(row, source, &rule));
 }
 
-/// Combines each of `sources`, which are equally long, into `target`: the first at `start`, and the
-/// others each so far `apart` from the last.
+/// Combines each `sources[i]` into `target` from the index `start + i * stride` on. The sources are
+/// equally long.
 fn combine_streams<T: Copy, S: Copy>(
     target: &mut [T],
-    apart: usize,
+    stride: usize,
     start: usize,
     sources: [&[S]; STREAMS],
     rule: &impl Fn(T, S) -> T,
@@ -115,13 +116,13 @@ fn combine_streams<T: Copy, S: Copy>(
         move || {
             for from in (0..whole).step_by(STRIP) {
                 for (stream, source) in sources.iter().enumerate() {
-                    let strip = &mut target[stream * apart + start + from..][..STRIP];
-                    combine_plainly(strip, &source[from..][..STRIP], rule);
+                    let strip = &mut target[stream * stride + start + from..][..STRIP];
+                    combine_inline(strip, &source[from..][..STRIP], rule);
                 }
             }
             for (stream, source) in sources.iter().enumerate() {
-                combine_plainly(
-                    &mut target[stream * apart + start + whole..],
+                combine_inline(
+                    &mut target[stream * stride + start + whole..],
                     &source[whole..],
                     rule,
                 );
@@ -130,9 +131,9 @@ fn combine_streams<T: Copy, S: Copy>(
     );
 }
 
-/// [`combine`] for use inside [`vectorized`].
+/// [`combine`] without its own choice of instructions, for code already inside [`vectorized`].
 #[inline(always)]
-pub(super) fn combine_plainly<T: Copy, S: Copy>(
+pub(super) fn combine_inline<T: Copy, S: Copy>(
     target: &mut [T],
     source: &[S],
     rule: impl Fn(T, S) -> T,
@@ -144,14 +145,14 @@ pub(super) fn combine_plainly<T: Copy, S: Copy>(
 
 /// Widens `f16`s, with the F16C instructions if the processor has them. Either way it is exact.
 #[derive(Clone, Copy, Debug)]
-pub struct Halves {
+pub struct F16Widener {
     #[cfg(target_arch = "x86_64")]
     has_f16c: bool,
 }
 
-impl Halves {
-    pub(crate) fn detect() -> Halves {
-        Halves {
+impl F16Widener {
+    pub(crate) fn detect() -> F16Widener {
+        F16Widener {
             #[cfg(target_arch = "x86_64")]
             has_f16c: is_x86_feature_detected!("f16c"),
         }
@@ -177,27 +178,28 @@ impl Halves {
     }
 }
 
-/// Asks for the first cache lines of `cells`, which are about to be used.
+/// Prefetches the first cache lines of `cells`, which are about to be used.
 #[inline(always)]
 pub(crate) fn prefetch<T>(cells: &[T]) {
-    // The cells need not start at the start of a line.
-    ask_for(cells.as_ptr().cast(), size_of_val(cells).min(512) + 63);
+    // The cells may start in the middle of a cache line, and so reach into one more.
+    prefetch_bytes(cells.as_ptr().cast(), size_of_val(cells).min(512) + 63);
 }
 
-/// Asks for `value`, or for the first kilobytes of a large one.
+/// Prefetches `value`, or the first kilobytes of a large one.
 #[inline(always)]
 pub(crate) fn prefetch_whole<T: ?Sized>(value: &T) {
-    ask_for(std::ptr::from_ref(value).cast(), size_of_val(value).min(2048));
+    prefetch_bytes(std::ptr::from_ref(value).cast(), size_of_val(value).min(2048));
 }
 
-/// Asks for as much memory as `cells` takes, so many bytes further on, whatever is there.
+/// Prefetches a range as long as `cells` that starts `bytes` after their start. The range may lie
+/// outside the allocation, since a prefetch cannot fault.
 #[inline(always)]
 pub(crate) fn prefetch_ahead<T>(cells: &[T], bytes: usize) {
-    ask_for(cells.as_ptr().cast::<i8>().wrapping_add(bytes), size_of_val(cells));
+    prefetch_bytes(cells.as_ptr().cast::<i8>().wrapping_add(bytes), size_of_val(cells));
 }
 
 #[inline(always)]
-fn ask_for(start: *const i8, bytes: usize) {
+fn prefetch_bytes(start: *const i8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     for offset in (0..bytes).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};

@@ -1,16 +1,17 @@
 //! The scalar operations of reductions, written without branches that would stop vector code.
 
-/// Arithmetic on the types in which folds are done. Integers wrap.
+/// Arithmetic on the types in which reductions are computed. Integers wrap.
 pub trait Arithmetic: Copy + PartialOrd {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     /// The maximum of IEEE 754-2019: NaN wins, and +0 beats −0.
     fn larger(self, other: Self) -> Self;
+    /// The minimum of IEEE 754-2019: NaN wins, and −0 beats +0.
     fn smaller(self, other: Self) -> Self;
     fn bit_or(self, other: Self) -> Self;
     fn bit_and(self, other: Self) -> Self;
     fn bit_xor(self, other: Self) -> Self;
-    fn over(self, count: usize) -> Self;
+    fn divided_by(self, count: usize) -> Self;
     fn is_nan_or_infinite(self) -> bool {
         false
     }
@@ -38,7 +39,7 @@ macro_rules! integers {
                 bit_and: |a, b| a & b;
                 bit_xor: |a, b| a ^ b;
             }
-            fn over(self, count: usize) -> Self {
+            fn divided_by(self, count: usize) -> Self {
                 (self as i128 / count as i128) as Self
             }
         }
@@ -53,18 +54,20 @@ macro_rules! floats {
                 plus: |a, b| a + b;
                 times: |a, b| a * b;
                 larger: |a, b| {
-                    // The two differ only for zeros of both signs and for NaN.
+                    // The two selections agree, except on NaN and on zeros of opposite signs. For
+                    // those zeros, the bitwise and gives +0.
                     let either = (if a > b { a } else { b }).bit_and(if b > a { b } else { a });
                     if a.is_nan() | b.is_nan() { Self::NAN } else { either }
                 };
-                // Joining the bits keeps a zero's minus sign, and keeps a NaN a NaN.
+                // Where the two selections differ, the bitwise or gives −0 for zeros of opposite
+                // signs, and NaN if either is NaN.
                 smaller: |a, b| (if a < b { a } else { b }).bit_or(if b < a { b } else { a });
                 bit_or: |a, b| Self::from_bits(a.to_bits() | b.to_bits());
                 bit_and: |a, b| Self::from_bits(a.to_bits() & b.to_bits());
                 bit_xor: |a, b| Self::from_bits(a.to_bits() ^ b.to_bits());
             }
             #[inline(always)]
-            fn over(self, count: usize) -> Self {
+            fn divided_by(self, count: usize) -> Self {
                 self / count as Self
             }
             fn is_nan_or_infinite(self) -> bool {

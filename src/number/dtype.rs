@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// Calls `$each!` with the list of all element types, after any further tokens.
+/// Calls the macro `$each` with the tokens `$extra`, followed by the list of all element types as
+/// `Variant type` pairs.
 macro_rules! all_numbers {
     ($($each:ident)::+ $(, $($extra:tt)*)?) => {
         $($each)::+! { $($($extra)*)?
@@ -12,6 +13,7 @@ macro_rules! all_numbers {
     };
 }
 
+/// The `match` behind `with_dtype` and `with_float`, with an arm for each type in the list.
 macro_rules! match_dtype {
     (($dtype:expr, $E:ident, $body:expr $(, $otherwise:expr)?) $($name:ident $type:ty),*) => {
         match $dtype {

@@ -23,6 +23,7 @@ pub trait Element: bytemuck::Pod + fmt::Debug {
 
 macro_rules! elements {
     ($($name:ident $type:ty as $wide:ty, $to_wide:path, $from_wide:path;)*) => {$(
+        // `Dtype::wide` must agree with `Wide`.
         const _: () = assert!(Dtype::$name.wide() as u8 == <$wide>::DTYPE as u8);
         impl Number for $type {}
         impl Element for $type {

@@ -1,7 +1,8 @@
 //! Conversions of half-precision numbers that the compiler turns into vector code.
 //!
-//! The `half` crate's own look for processor features or branch at every element, which makes
-//! a loop round them many times slower. These give the same bits, NaN payloads aside.
+//! The conversions of the `half` crate test for processor features, or branch, at every element,
+//! which makes a loop over them many times slower. These give the same bits, except for the payload
+//! of a NaN.
 
 use half::{bf16, f16};
 
@@ -19,7 +20,8 @@ pub(super) fn f16_to_f32(x: f16) -> f32 {
     let magnitude = bits & 0x7fff;
     let shifted = magnitude << SHIFT;
     let wide = if magnitude < 0x0400 {
-        // Give the subnormal a leading one, then take that one away as a number.
+        // A subnormal. Read it as a normal number with the smallest exponent, which adds an
+        // implicit leading one worth 2⁻¹⁴, and then subtract 2⁻¹⁴.
         (f32::from_bits(shifted + SMALLEST_NORMAL) - f32::from_bits(SMALLEST_NORMAL)).to_bits()
     } else if magnitude < 0x7c00 {
         shifted + REBIAS
@@ -33,7 +35,8 @@ pub(super) fn f16_to_f32(x: f16) -> f32 {
 pub(super) fn f32_to_f16(x: f32) -> f16 {
     let magnitude = x.abs().to_bits();
     let narrow = if magnitude < SMALLEST_NORMAL {
-        // The last bit of a number near 0.5 is worth 2⁻²⁴, so the addition does the rounding.
+        // The result is subnormal, so a multiple of 2⁻²⁴. That is also the spacing of `f32`s just
+        // above 0.5, so adding 0.5 rounds correctly and leaves the result in the lowest bits.
         (x.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits())
     } else if magnitude <= INFINITY {
         round_off(magnitude - REBIAS, SHIFT).min(0x7c00)

@@ -27,7 +27,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// Says why `dtype` lacks this op, if it does.
+    /// Fails, with the reason, if this op is not defined for `dtype`.
     pub(crate) fn check(self, dtype: Dtype) -> Result<(), String> {
         match self {
             Op::BitOr | Op::BitAnd | Op::BitXor if dtype.is_float() => {

@@ -15,7 +15,7 @@ impl Float for bf16 {}
 impl Float for f32 {}
 impl Float for f64 {}
 
-/// The types in which float arithmetic is done.
+/// The types in which float arithmetic is done: `f32` and `f64`.
 pub trait Real:
     Arithmetic
     + Number
@@ -25,20 +25,20 @@ pub trait Real:
     + Mul<Output = Self>
     + Div<Output = Self>
 {
-    fn of(value: f64) -> Self;
-    fn root(self) -> Self;
+    fn from_f64(value: f64) -> Self;
+    fn sqrt(self) -> Self;
 }
 
 macro_rules! reals {
     ($($type:ty)*) => {$(
         impl Real for $type {
             #[inline(always)]
-            fn of(value: f64) -> Self {
+            fn from_f64(value: f64) -> Self {
                 value as Self
             }
             #[inline(always)]
-            fn root(self) -> Self {
-                self.sqrt()
+            fn sqrt(self) -> Self {
+                <$type>::sqrt(self)
             }
         }
     )*};

@@ -11,12 +11,13 @@ use crate::Point;
 pub(super) const SECONDS: &str = "seconds";
 pub(super) const WORKERS: &str = "workers";
 
-/// About one for each pixel.
-const STRETCHES: f64 = 400.0;
-/// plotters never returns from a range whose length overflows or vanishes.
-const LARGEST: f64 = 1e150;
+/// A curve with more points than this is averaged over this many intervals, about one a pixel.
+const INTERVALS: f64 = 400.0;
+/// Values are clamped to this size, and sizes below its inverse count as 0, because plotters loops
+/// forever on an axis whose length overflows or underflows.
+const MAX_MAGNITUDE: f64 = 1e150;
 /// Values that span more than this factor get a logarithmic axis.
-const LOGARITHMIC: f64 = 20.0;
+const LOG_AXIS_RATIO: f64 = 20.0;
 
 /// Okabe and Ito's colours, which people with any common colour vision can tell apart.
 const COLOURS: [(u8, u8, u8); 7] = [
@@ -29,57 +30,62 @@ const COLOURS: [(u8, u8, u8); 7] = [
     (60, 60, 60),
 ];
 
-pub(super) fn colour(owner: usize) -> RGBColor {
-    let (r, g, b) = COLOURS[owner % COLOURS.len()];
+pub(super) fn colour(name_index: usize) -> RGBColor {
+    let (r, g, b) = COLOURS[name_index % COLOURS.len()];
     RGBColor(r, g, b)
 }
 
-/// Only finite points are kept.
+/// One line of a chart. It holds finite points only.
 #[derive(Clone, Debug)]
 pub(super) struct Curve {
-    pub owner: usize,
+    /// The index of its name among those in the legend, which also decides its colour.
+    pub name_index: usize,
     points: Vec<(f64, f64)>,
 }
 
 impl Curve {
     /// `points` are in time order.
-    pub fn over_time(owner: usize, points: &[Point]) -> Curve {
-        Curve::thinned(
-            owner,
+    pub fn over_time(name_index: usize, points: &[Point]) -> Curve {
+        Curve::downsampled(
+            name_index,
             points.iter().map(|point| (point.time.as_secs_f64(), point.value)).collect(),
         )
     }
 
-    pub fn over_workers(owner: usize, points: impl IntoIterator<Item = (usize, f64)>) -> Curve {
+    pub fn over_workers(
+        name_index: usize,
+        points: impl IntoIterator<Item = (usize, f64)>,
+    ) -> Curve {
         let mut points: Vec<_> =
             points.into_iter().map(|(workers, value)| (workers as f64, value)).collect();
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Curve::thinned(owner, points)
+        Curve::downsampled(name_index, points)
     }
 
-    fn thinned(owner: usize, mut points: Vec<(f64, f64)>) -> Curve {
+    /// Replaces points that would be drawn at the same x by their mean. `points` are sorted by x.
+    fn downsampled(name_index: usize, mut points: Vec<(f64, f64)>) -> Curve {
         points.retain(|point| point.1.is_finite());
         let (is_dense, end) =
-            (points.len() as f64 > STRETCHES, points.last().map_or(0.0, |last| last.0));
-        let stretch = |x: f64| (x / end * STRETCHES) as u32;
-        let mean = |alike: &[(f64, f64)]| {
-            let (x, y) = alike.iter().fold((0.0, 0.0), |sum, point| {
-                (sum.0 + point.0, sum.1 + point.1.clamp(-LARGEST, LARGEST))
+            (points.len() as f64 > INTERVALS, points.last().map_or(0.0, |last| last.0));
+        let interval = |x: f64| (x / end * INTERVALS) as u32;
+        let mean = |group: &[(f64, f64)]| {
+            let (x, y) = group.iter().fold((0.0, 0.0), |sum, point| {
+                (sum.0 + point.0, sum.1 + point.1.clamp(-MAX_MAGNITUDE, MAX_MAGNITUDE))
             });
-            (x / alike.len() as f64, y / alike.len() as f64)
+            (x / group.len() as f64, y / group.len() as f64)
         };
-        let are_alike = |a: &(f64, f64), b: &(f64, f64)| {
-            a.0 == b.0 || (is_dense && stretch(a.0) == stretch(b.0))
+        let share_x = |a: &(f64, f64), b: &(f64, f64)| {
+            a.0 == b.0 || (is_dense && interval(a.0) == interval(b.0))
         };
-        Curve { owner, points: points.chunk_by(are_alike).map(mean).collect() }
+        Curve { name_index, points: points.chunk_by(share_x).map(mean).collect() }
     }
 }
 
-/// A range that holds `low` and `high` with a margin, and has a length.
+/// A range that holds `low` and `high` with a margin. It is never empty, even if they are equal.
 pub(super) fn range(low: f64, high: f64) -> Range<f64> {
     let size = low.abs().max(high.abs());
     let margin = match high - low {
-        _ if size < 1.0 / LARGEST => return 0.0..1.0,
+        _ if size < 1.0 / MAX_MAGNITUDE => return 0.0..1.0,
         length if length > size * 1e-4 => length * 0.03,
         _ => size * 0.1,
     };
@@ -93,7 +99,7 @@ pub(super) fn chart(curves: &[Curve], x_label: &str) -> String {
     let high = points().map(|point| point.1).fold(low, f64::max);
     if x_label == WORKERS {
         draw(curves, x_label, x, range(low.min(0.0), high))
-    } else if low > 1.0 / LARGEST && high > low * LOGARITHMIC {
+    } else if low > 1.0 / MAX_MAGNITUDE && high > low * LOG_AXIS_RATIO {
         draw(curves, x_label, x, (low / 1.1..high * 1.1).log_scale())
     } else {
         draw(curves, x_label, x, range(low, high))
@@ -119,11 +125,14 @@ fn draw(
             .bold_line_style(BLACK.mix(0.08))
             .label_style(FONT);
         mesh.x_desc(x_label).x_label_formatter(&label).y_label_formatter(&label).draw()?;
-        for Curve { owner, points } in curves {
+        for Curve { name_index, points } in curves {
             let dots = if points.len() <= 12 { 3 } else { 0 };
             chart.draw_series(
-                LineSeries::new(points.iter().copied(), colour(*owner).filled().stroke_width(2))
-                    .point_size(dots),
+                LineSeries::new(
+                    points.iter().copied(),
+                    colour(*name_index).filled().stroke_width(2),
+                )
+                .point_size(dots),
             )?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The page round the charts, and the one place where text becomes HTML.
+//! The page around the charts, and the one place where text becomes HTML.
 
 use std::fmt::Display;
 
@@ -9,13 +9,13 @@ use plotters::prelude::*;
 pub(super) const FONT: (&str, u32) = ("sans-serif", 17);
 pub(super) const CHART_WIDTH: u32 = 520;
 
-pub(super) type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+pub(super) type DrawResult = Result<(), DrawingAreaErrorKind<std::io::Error>>;
 
 pub(super) fn escape(text: impl Display) -> String {
     html_escape::encode_quoted_attribute(&text.to_string()).into_owned()
 }
 
-/// `opening` is the element's name, with any attributes.
+/// An HTML element. `opening` is its name with any attributes, and `inner` is HTML already.
 pub(super) fn tag(opening: &str, inner: impl Display) -> String {
     format!("<{opening}>{inner}</{}>\n", opening.split(' ').next().unwrap_or(opening))
 }
@@ -24,23 +24,24 @@ pub(super) fn row(cell: &str, cells: impl IntoIterator<Item: Display>) -> String
     tag("tr", cells.into_iter().map(|text| tag(cell, escape(text))).collect::<String>())
 }
 
-/// No text of the user's goes into a picture: captions and keys are HTML.
+/// Draws a picture as inline SVG. No text from the user may go into it: captions and legends are
+/// HTML, and pass through [`escape`].
 pub(super) fn svg(
     height: u32,
-    draw: impl FnOnce(&DrawingArea<SVGBackend<'_>, Shift>) -> Drawn,
+    draw: impl FnOnce(&DrawingArea<SVGBackend<'_>, Shift>) -> DrawResult,
 ) -> String {
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (CHART_WIDTH, height)).into_drawing_area();
     draw(&area).and_then(|()| area.present()).expect("drawing into a string cannot fail");
     drop(area);
-    // HTML knows the namespace, and without it the page holds no address at all.
+    // Inline SVG needs no namespace. Without it, the page contains no URL at all.
     svg.replacen(r#" xmlns="http://www.w3.org/2000/svg""#, "", 1)
 }
 
 pub(super) fn figure<'a>(
     title: &str,
     svg: &str,
-    key: impl IntoIterator<Item = (RGBColor, &'a str)>,
+    legend: impl IntoIterator<Item = (RGBColor, &'a str)>,
 ) -> String {
     let entry = |(RGBColor(r, g, b), name)| {
         tag("span", format!("<i style=\"background:rgb({r},{g},{b})\"></i>{}", escape(name)))
@@ -49,7 +50,7 @@ pub(super) fn figure<'a>(
         "figure",
         tag("figcaption", escape(title))
             + svg
-            + &tag("p class=key", key.into_iter().map(entry).collect::<String>()),
+            + &tag("p class=key", legend.into_iter().map(entry).collect::<String>()),
     )
 }
 

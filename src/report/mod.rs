@@ -29,22 +29,22 @@ use self::html::{escape, figure, tag};
 use self::occupancy::Occupancy;
 use crate::Run;
 
-/// Charts in a section, beyond which the page only says how many are left out.
-const MOST_CHARTS: usize = 24;
+/// The most charts that a section shows. If it has more, the page says how many.
+const MAX_CHARTS: usize = 24;
 
 /// A page under construction. All text given to it stays text.
 ///
 /// Its size does not grow with the number of points or of workers: a curve shows means over 400
-/// stretches of time, and a timeline shows over 16 workers in groups.
+/// intervals of time, and a timeline of more than 16 workers shows them in groups.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Report {
     title: String,
     /// HTML, in the order in which it was added.
     prose: String,
-    /// The names of the runs, and of the speed-up curves. A place in its list decides the colour.
-    runs: Vec<String>,
-    swept: Vec<String>,
+    /// The index of a name in this list, or in the next, decides the colour of its curves.
+    run_names: Vec<String>,
+    speed_up_names: Vec<String>,
     series: BTreeMap<String, Vec<Curve>>,
     timelines: Vec<(String, Occupancy)>,
     speed_ups: Vec<Curve>,
@@ -53,8 +53,16 @@ pub struct Report {
 impl Report {
     /// An empty page.
     pub fn new(title: impl Display) -> Self {
-        let (prose, runs, swept, series, timelines, speed_ups) = Default::default();
-        Report { title: title.to_string(), prose, runs, swept, series, timelines, speed_ups }
+        let (prose, run_names, speed_up_names, series, timelines, speed_ups) = Default::default();
+        Report {
+            title: title.to_string(),
+            prose,
+            run_names,
+            speed_up_names,
+            series,
+            timelines,
+            speed_ups,
+        }
     }
 
     /// Adds a sentence that stands out.
@@ -83,13 +91,13 @@ impl Report {
 
     /// Adds the run's series to the charts of their names, and its timeline if it kept one.
     pub fn run<T>(mut self, name: impl Display, run: &Run<T>) -> Self {
-        let owner = place(&mut self.runs, name);
+        let name_index = index_of(&mut self.run_names, name);
         for series in run.series_names() {
-            let curve = Curve::over_time(owner, run.series(series).unwrap_or_default());
+            let curve = Curve::over_time(name_index, run.series(series).unwrap_or_default());
             self.series.entry(series.to_owned()).or_default().push(curve);
         }
         if !run.timeline().is_empty() {
-            self.timelines.push((self.runs[owner].clone(), Occupancy::of(run)));
+            self.timelines.push((self.run_names[name_index].clone(), Occupancy::of(run)));
         }
         self
     }
@@ -101,7 +109,7 @@ impl Report {
         name: impl Display,
         points: impl IntoIterator<Item = (usize, f64)>,
     ) -> Self {
-        let curve = Curve::over_workers(place(&mut self.swept, name), points);
+        let curve = Curve::over_workers(index_of(&mut self.speed_up_names, name), points);
         self.speed_ups.push(curve);
         self
     }
@@ -109,30 +117,32 @@ impl Report {
     /// The whole page.
     pub fn to_html(&self) -> String {
         let chart = |title: &str, x_label, curves: &[Curve], names: &[String]| {
-            let key =
-                curves.iter().map(|curve| (curves::colour(curve.owner), &*names[curve.owner]));
-            figure(title, &curves::chart(curves, x_label), key)
+            let legend = curves
+                .iter()
+                .map(|curve| (curves::colour(curve.name_index), &*names[curve.name_index]));
+            figure(title, &curves::chart(curves, x_label), legend)
         };
         let speed_up = (!self.speed_ups.is_empty())
-            .then(|| chart("speed-up", curves::WORKERS, &self.speed_ups, &self.swept));
+            .then(|| chart("speed-up", curves::WORKERS, &self.speed_ups, &self.speed_up_names));
         let series = self
             .series
             .iter()
-            .map(|(name, curves)| chart(name, curves::SECONDS, curves, &self.runs));
+            .map(|(name, curves)| chart(name, curves::SECONDS, curves, &self.run_names));
         let charts = self.series.len() + speed_up.iter().len();
         let longest =
             self.timelines.iter().map(|(_, timeline)| timeline.seconds).fold(0.0, f64::max);
         let timelines = self
             .timelines
             .iter()
-            .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::KEY));
+            .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::LEGEND));
         let body = section("Curves", speed_up.into_iter().chain(series), charts)
             + &section("Where each worker's time went", timelines, self.timelines.len());
         html::page(&self.title, &(self.prose.clone() + &body))
     }
 }
 
-fn place(names: &mut Vec<String>, name: impl Display) -> usize {
+/// The index of `name` in `names`, to which it is added if it is new.
+fn index_of(names: &mut Vec<String>, name: impl Display) -> usize {
     let name = name.to_string();
     names.iter().position(|known| *known == name).unwrap_or_else(|| {
         names.push(name);
@@ -143,13 +153,13 @@ fn place(names: &mut Vec<String>, name: impl Display) -> usize {
 fn section(heading: &str, figures: impl Iterator<Item = String>, count: usize) -> String {
     let shown = || {
         tag("h2", escape(heading))
-            + &tag("div class=charts", figures.take(MOST_CHARTS).collect::<String>())
+            + &tag("div class=charts", figures.take(MAX_CHARTS).collect::<String>())
     };
     match count {
         0 => String::new(),
-        1..=MOST_CHARTS => shown(),
+        1..=MAX_CHARTS => shown(),
         _ => {
-            shown() + &tag("p class=note", format!("The first {MOST_CHARTS} of {count} are shown."))
+            shown() + &tag("p class=note", format!("The first {MAX_CHARTS} of {count} are shown."))
         }
     }
 }

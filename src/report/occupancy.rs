@@ -1,4 +1,4 @@
-//! A run's timeline, as the share of each stretch of time that a worker computed, waited or was
+//! A run's timeline, as the share of each interval of time that a worker computed, waited or was
 //! down.
 
 use std::time::Duration;
@@ -10,17 +10,17 @@ use super::html::{FONT, label, svg};
 use crate::{Run, SpanKind};
 
 const COLUMNS: usize = 150;
-const MOST_ROWS: usize = 16;
+const MAX_ROWS: usize = 16;
 const ROW_HEIGHT: u32 = 22;
-/// Half a pixel of a row.
-const VISIBLE: f64 = 0.5 / ROW_HEIGHT as f64;
+/// A layer is drawn only if it is somewhere thicker than this share of a row: half a pixel.
+const MIN_VISIBLE: f64 = 0.5 / ROW_HEIGHT as f64;
 
 const COMPUTING: usize = 0;
 const WAITING: usize = 1;
 const DOWN: usize = 2;
 
 /// The layers of a row, from the bottom.
-pub(super) const KEY: [(RGBColor, &str); 3] = [
+pub(super) const LEGEND: [(RGBColor, &str); 3] = [
     (RGBColor(0, 114, 178), "computing"),
     (RGBColor(247, 200, 115), "waiting"),
     (RGBColor(190, 30, 45), "down"),
@@ -30,8 +30,8 @@ pub(super) const KEY: [(RGBColor, &str); 3] = [
 pub(super) struct Occupancy {
     pub seconds: f64,
     workers: usize,
-    /// The workers in a row.
-    group: usize,
+    /// The number of workers that share a row.
+    group_size: usize,
     /// For each row and column, the share of each layer together with those below it.
     rows: Vec<[[f64; 3]; COLUMNS]>,
 }
@@ -39,11 +39,13 @@ pub(super) struct Occupancy {
 impl Occupancy {
     pub fn of<T>(run: &Run<T>) -> Occupancy {
         let workers = run.workers().len();
-        let group = workers.div_ceil(MOST_ROWS);
-        let rows = vec![[[0.0; 3]; COLUMNS]; workers.div_ceil(group)];
+        let group_size = workers.div_ceil(MAX_ROWS);
+        let rows = vec![[[0.0; 3]; COLUMNS]; workers.div_ceil(group_size)];
         let mut occupancy =
-            Occupancy { seconds: run.elapsed().as_secs_f64(), workers, group, rows };
-        // A layer is the union of its spans and those of the layers below, as calls overlap costs.
+            Occupancy { seconds: run.elapsed().as_secs_f64(), workers, group_size, rows };
+        // Spans overlap, as when a worker computes while a call is in flight. So each layer covers
+        // the union of its own spans and those of the layers below it. `covered` is the time up to
+        // which each layer of each worker is filled.
         let mut covered = vec![[Duration::ZERO; 3]; workers];
         for span in run.timeline() {
             let lowest = match span.kind {
@@ -60,13 +62,15 @@ impl Occupancy {
     }
 
     fn members(&self, row: usize) -> std::ops::Range<usize> {
-        row * self.group..self.workers.min((row + 1) * self.group)
+        row * self.group_size..self.workers.min((row + 1) * self.group_size)
     }
 
+    /// Adds the time from `start` to `end` to one layer of the row that shows `rank`.
     fn fill(&mut self, rank: usize, layer: usize, start: Duration, end: Duration) {
         let [start, end] =
             [start, end].map(|time| time.as_secs_f64() / self.seconds * COLUMNS as f64);
-        let (row, weight) = (rank / self.group, 1.0 / self.members(rank / self.group).len() as f64);
+        let (row, weight) =
+            (rank / self.group_size, 1.0 / self.members(rank / self.group_size).len() as f64);
         for column in start as usize..(end.ceil() as usize).min(COLUMNS) {
             let overlap = end.min(column as f64 + 1.0) - start.max(column as f64);
             self.rows[row][column][layer] += weight * overlap.max(0.0);
@@ -107,9 +111,9 @@ impl Occupancy {
                     let outline =
                         self.outline(shares, layer).map(|(x, share)| (x, floor + 0.8 * share));
                     let shows = layer == COMPUTING
-                        || shares.iter().any(|share| share[layer] > share[layer - 1] + VISIBLE);
+                        || shares.iter().any(|share| share[layer] > share[layer - 1] + MIN_VISIBLE);
                     chart.draw_series(
-                        shows.then(|| Polygon::new(outline.collect::<Vec<_>>(), KEY[layer].0)),
+                        shows.then(|| Polygon::new(outline.collect::<Vec<_>>(), LEGEND[layer].0)),
                     )?;
                 }
             }
@@ -117,7 +121,8 @@ impl Occupancy {
         })
     }
 
-    /// The steps of one layer's upper edge, in whole pixels so that most neighbours merge.
+    /// The corners of one layer's upper edge. Heights are rounded to whole pixels, so that most
+    /// neighbouring columns are level and need no corner.
     fn outline(
         &self,
         shares: &[[f64; 3]; COLUMNS],

@@ -6,72 +6,78 @@ use half::{bf16, f16};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::kernels::vector::Halves;
+use crate::kernels::vector::F16Widener;
 use crate::number::{Arithmetic, Element};
 
-/// Plain values that a partial result can hold.
-pub trait Plain:
+/// What a reducer may keep as its state: a small value that can be copied, sent and serialised.
+pub trait StateValue:
     Copy + Debug + PartialEq + Send + Sync + Serialize + DeserializeOwned + 'static
 {
 }
-impl<T: Copy + Debug + PartialEq + Send + Sync + Serialize + DeserializeOwned + 'static> Plain
+impl<T: Copy + Debug + PartialEq + Send + Sync + Serialize + DeserializeOwned + 'static> StateValue
     for T
 {
 }
 
 /// A number or a `bool`.
-pub trait Cell: Plain + Default {
+pub trait Cell: StateValue + Default {
     const NAME: &'static str;
     const NAN: Option<Self>;
-    /// Whether sums carry their rounding error along.
+    /// Whether sums keep track of their rounding error, and correct the result by it.
     const COMPENSATES: bool = false;
     /// The type in which cells are compared.
-    type Key: Arithmetic + Plain;
-    /// Holds the sum of a run of cells, and is no wider than that needs.
-    type Lane: Addend;
-    /// Holds any total: `f64` or `i128`.
-    type Exact: Exact;
+    type Key: Arithmetic + StateValue;
+    /// The narrowest type that holds the sum of one segment. Narrow types make faster vector code.
+    type SegmentSum: Addend;
+    /// The type in which segments are added up: `f64` for floats, and `i128` otherwise.
+    type Widest: Widest;
     /// The output of `Sum`.
-    type Total: Plain;
+    type Total: StateValue;
 
     fn key(self) -> Self::Key;
     fn from_key(key: Self::Key) -> Self;
-    fn lane(key: Self::Key) -> Self::Lane;
-    fn widen(lane: Self::Lane) -> Self::Exact;
-    fn total(exact: Self::Exact) -> Option<Self::Total>;
+    fn to_segment_sum(key: Self::Key) -> Self::SegmentSum;
+    fn widen(sum: Self::SegmentSum) -> Self::Widest;
+    /// `None` if the value does not fit.
+    fn total(widest: Self::Widest) -> Option<Self::Total>;
 
     #[inline(always)]
-    fn exact(key: Self::Key) -> Self::Exact {
-        Self::widen(Self::lane(key))
+    fn to_widest(key: Self::Key) -> Self::Widest {
+        Self::widen(Self::to_segment_sum(key))
     }
 
-    /// `key` of each, by the processor's own conversion where it has one.
+    /// The key of each cell. `f16` overrides this, to use the processor's conversion instruction.
     #[inline(always)]
-    fn keys<const N: usize>(cells: &[Self; N], _: Halves) -> [Self::Key; N] {
+    fn keys<const N: usize>(cells: &[Self; N], _: F16Widener) -> [Self::Key; N] {
         let mut keys = [Self::default().key(); N];
         keys.iter_mut().zip(cells).for_each(|(key, cell)| *key = cell.key());
         keys
     }
 }
 
-pub trait Addend: Plain + Default {
+/// A type in which sums are kept.
+pub trait Addend: StateValue + Default {
     fn sum(self, other: Self) -> Self;
 
-    /// What rounding lost when `self` and `other` gave `sum`.
+    /// The exact sum of `self` and `other`, minus the rounded `sum`. It is 0 for integers.
     #[inline(always)]
-    fn lost(self, _other: Self, _sum: Self) -> Self {
+    fn rounding_error(self, _other: Self, _sum: Self) -> Self {
         Self::default()
     }
 }
 
-pub trait Exact: Addend {
+/// The widest type in which an aggregate computes: `f64` or `i128`.
+pub trait Widest: Addend {
     const ONE: Self;
     fn product(self, other: Self) -> Self;
     /// `self - origin`, taken before any rounding to `f64`.
-    fn above(self, origin: Self) -> f64;
-    fn corrected(self, lost: Self) -> Self;
-    /// A factor and a power of two, so that a product overflows only if its result does.
+    fn minus_as_f64(self, origin: Self) -> f64;
+    /// A sum plus the rounding error that it has gathered.
+    fn corrected(self, error: Self) -> Self;
+    /// `(factor, power)` such that `self` is factor × 2^power. Products keep the two apart, so that
+    /// a float overflows only if the final result does.
     fn split(self) -> (Self, i64);
+    /// `self` × 2^power, the inverse of `split`.
     fn scaled(self, power: i64) -> Self;
 }
 
@@ -81,15 +87,15 @@ impl Addend for f64 {
         self + other
     }
 
-    /// The term of Neumaier's sum, by Knuth's two-sum, which needs no comparison.
+    /// Knuth's two-sum. It gives the same term as Neumaier's method, without a branch.
     #[inline(always)]
-    fn lost(self, other: f64, sum: f64) -> f64 {
+    fn rounding_error(self, other: f64, sum: f64) -> f64 {
         let taken = sum - self;
         (self - (sum - taken)) + (other - taken)
     }
 }
 
-impl Exact for f64 {
+impl Widest for f64 {
     const ONE: f64 = 1.0;
 
     #[inline(always)]
@@ -98,28 +104,28 @@ impl Exact for f64 {
     }
 
     #[inline(always)]
-    fn above(self, origin: f64) -> f64 {
+    fn minus_as_f64(self, origin: f64) -> f64 {
         self - origin
     }
 
-    /// What was lost is NaN once a sum has been infinite.
-    fn corrected(self, lost: f64) -> f64 {
-        if lost.is_finite() { self + lost } else { self }
+    /// Once a sum has been infinite its error is NaN, which must not replace the infinity.
+    fn corrected(self, error: f64) -> f64 {
+        if error.is_finite() { self + error } else { self }
     }
 
     #[inline(always)]
     fn split(self) -> (f64, i64) {
-        const FIELD: u64 = 0x7ff << 52;
-        let (normal, lift) = if self.abs() < f64::MIN_POSITIVE {
+        const EXPONENT_BITS: u64 = 0x7ff << 52;
+        let (normal, shift) = if self.abs() < f64::MIN_POSITIVE {
             (self * (1u128 << 64) as f64, 64)
         } else {
             (self, 0)
         };
-        match normal.to_bits() & FIELD {
-            0 | FIELD => (self, 0),
-            field => (
-                f64::from_bits(normal.to_bits() & !FIELD | 1f64.to_bits()),
-                (field >> 52) as i64 - 1023 - lift,
+        match normal.to_bits() & EXPONENT_BITS {
+            0 | EXPONENT_BITS => (self, 0),
+            exponent => (
+                f64::from_bits(normal.to_bits() & !EXPONENT_BITS | 1f64.to_bits()),
+                (exponent >> 52) as i64 - 1023 - shift,
             ),
         }
     }
@@ -129,7 +135,7 @@ impl Exact for f64 {
     }
 }
 
-macro_rules! integer_lanes {
+macro_rules! integer_addends {
     ($($type:ty: $add:ident),*) => {$(
         impl Addend for $type {
             #[inline(always)]
@@ -139,10 +145,11 @@ macro_rules! integer_lanes {
         }
     )*};
 }
-// A run is too short to overflow its lane. A saturated `i128` fits no output, and so is reported.
-integer_lanes!(i32: wrapping_add, i64: wrapping_add, i128: saturating_add);
+// A segment is too short to overflow the `i32` or `i64` that holds its sum. An `i128` saturates,
+// and then fits no output type, so its overflow is reported.
+integer_addends!(i32: wrapping_add, i64: wrapping_add, i128: saturating_add);
 
-impl Exact for i128 {
+impl Widest for i128 {
     const ONE: i128 = 1;
 
     #[inline(always)]
@@ -151,7 +158,7 @@ impl Exact for i128 {
     }
 
     #[inline(always)]
-    fn above(self, origin: i128) -> f64 {
+    fn minus_as_f64(self, origin: i128) -> f64 {
         let difference = self.saturating_sub(origin);
         // Converting an `i128` is a slow library call.
         i64::try_from(difference).map_or_else(|_| difference as f64, |small| small as f64)
@@ -172,27 +179,27 @@ impl Exact for i128 {
 }
 
 macro_rules! cells {
-    ($($type:ident: $key:ty, $lane:ty, $exact:ty, $total:ty, $nan:expr, [$to_key:expr, $from_key:expr] $({ $($own:tt)* })?;)*) => {$(
+    ($($type:ident: $key:ty, $sum:ty, $widest:ty, $total:ty, $nan:expr, [$to_key:expr, $from_key:expr] $({ $($own:tt)* })?;)*) => {$(
         impl Cell for $type {
             const NAME: &'static str = stringify!($type);
             const NAN: Option<Self> = $nan;
             $($($own)*)?
             type Key = $key;
-            type Lane = $lane;
-            type Exact = $exact;
+            type SegmentSum = $sum;
+            type Widest = $widest;
             type Total = $total;
             #[inline(always)]
             fn key(self) -> $key { $to_key(self) }
             fn from_key(key: $key) -> Self { $from_key(key) }
             #[inline(always)]
-            fn lane(key: $key) -> $lane { key as $lane }
+            fn to_segment_sum(key: $key) -> $sum { key as $sum }
             #[inline(always)]
-            fn widen(lane: $lane) -> $exact { lane.into() }
-            fn total(exact: $exact) -> Option<$total> { exact.try_into().ok() }
+            fn widen(sum: $sum) -> $widest { sum.into() }
+            fn total(widest: $widest) -> Option<$total> { widest.try_into().ok() }
         }
     )*};
-    (integers $($type:ident: $lane:ty, $total:ty;)*) => {
-        cells! { $($type: $type, $lane, i128, $total, None, [Element::to_wide, Element::from_wide];)* }
+    (integers $($type:ident: $sum:ty, $total:ty;)*) => {
+        cells! { $($type: $type, $sum, i128, $total, None, [Element::to_wide, Element::from_wide];)* }
     };
 }
 
@@ -205,7 +212,7 @@ cells! {
     bool: u8, i32, i128, i64, None, [u8::from, |key| key != 0];
     f16: f32, f64, f64, f64, Some(f16::NAN), [Element::to_wide, Element::from_wide] {
         #[inline(always)]
-        fn keys<const N: usize>(cells: &[f16; N], halves: Halves) -> [f32; N] { halves.widen(cells) }
+        fn keys<const N: usize>(cells: &[f16; N], widener: F16Widener) -> [f32; N] { widener.widen(cells) }
     };
     bf16: f32, f64, f64, f64, Some(bf16::NAN), [Element::to_wide, Element::from_wide];
     f32: f32, f64, f64, f64, Some(f32::NAN), [Element::to_wide, Element::from_wide];

@@ -20,37 +20,39 @@ use crate::error::{Error, Result};
 /// # trainyard::Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Csr<'a, E>(pub(super) Rows<'a, E>);
+pub struct Csr<'a, E>(pub(super) CsrParts<'a, E>);
 
+/// The slices of a [`Csr`], after they have been checked.
 #[derive(Clone, Copy, Debug)]
-pub struct Rows<'a, E> {
+pub struct CsrParts<'a, E> {
     pub(super) shape: (usize, usize),
     pub(super) starts: Indices<'a>,
     pub(super) columns: Indices<'a>,
     pub(super) values: &'a [E],
 }
 
-/// Indices of any common width. Signed ones are checked not to be negative.
+/// Indices of any common width. Signed ones are read as unsigned, which is safe because
+/// [`Csr::new`] refuses negative ones.
 #[derive(Clone, Copy, Debug)]
 pub enum Indices<'a> {
-    Short(&'a [u16]),
-    Narrow(&'a [u32]),
-    Wide(&'a [u64]),
+    U16(&'a [u16]),
+    U32(&'a [u32]),
+    U64(&'a [u64]),
 }
 
 /// The integer types that a [`Csr`] takes as indices. It cannot be named outside the crate.
 pub trait Index: Copy + Debug + TryInto<usize> {
-    fn erase(indices: &[Self]) -> Indices<'_>;
+    fn as_indices(indices: &[Self]) -> Indices<'_>;
 }
 
 macro_rules! indices {
     ($($type:ty)*) => {$(
         impl Index for $type {
-            fn erase(indices: &[Self]) -> Indices<'_> {
+            fn as_indices(indices: &[Self]) -> Indices<'_> {
                 match size_of::<Self>() {
-                    2 => Indices::Short(bytemuck::cast_slice(indices)),
-                    4 => Indices::Narrow(bytemuck::cast_slice(indices)),
-                    _ => Indices::Wide(bytemuck::cast_slice(indices)),
+                    2 => Indices::U16(bytemuck::cast_slice(indices)),
+                    4 => Indices::U32(bytemuck::cast_slice(indices)),
+                    _ => Indices::U64(bytemuck::cast_slice(indices)),
                 }
             }
         }
@@ -60,11 +62,11 @@ indices!(u16 i16 u32 i32 u64 i64 usize isize);
 
 impl Indices<'_> {
     #[inline]
-    pub(super) fn at(self, position: usize) -> usize {
+    pub(super) fn at(self, entry: usize) -> usize {
         match self {
-            Indices::Short(indices) => indices[position].into(),
-            Indices::Narrow(indices) => indices[position] as usize,
-            Indices::Wide(indices) => indices[position] as usize,
+            Indices::U16(indices) => indices[entry].into(),
+            Indices::U32(indices) => indices[entry] as usize,
+            Indices::U64(indices) => indices[entry] as usize,
         }
     }
 }
@@ -85,7 +87,12 @@ impl<'a, E> Csr<'a, E> {
     ) -> Result<Self> {
         check(shape, starts, columns, values.len())
             .map_err(|why| Error::invalid(format!("sparse matrix: {why}")))?;
-        Ok(Csr(Rows { shape, starts: S::erase(starts), columns: C::erase(columns), values }))
+        Ok(Csr(CsrParts {
+            shape,
+            starts: S::as_indices(starts),
+            columns: C::as_indices(columns),
+            values,
+        }))
     }
 
     /// The numbers of rows and of columns.
@@ -122,17 +129,20 @@ fn check<S: Index, C: Index>(
         return Err(format!("expected row starts from 0 to {values}, found {first:?} to {last:?}"));
     }
     for row in 0..height {
-        let Some(own) = start(row).zip(start(row + 1)).and_then(|(from, to)| columns.get(from..to))
+        let Some(row_columns) =
+            start(row).zip(start(row + 1)).and_then(|(from, to)| columns.get(from..to))
         else {
             let (from, to) = (starts[row], starts[row + 1]);
             return Err(format!(
                 "expected rising row starts up to {values}, found {from:?} and {to:?} at row {row}"
             ));
         };
-        let mut least = 0;
-        for &column in own {
+        let mut lowest_allowed = 0;
+        for &column in row_columns {
             match column.try_into() {
-                Ok(column) if (least..width).contains(&column) => least = column + 1,
+                Ok(column) if (lowest_allowed..width).contains(&column) => {
+                    lowest_allowed = column + 1
+                }
                 _ => {
                     return Err(format!(
                         "expected rising columns below {width} in row {row}, found {column:?}"

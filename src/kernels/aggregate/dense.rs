@@ -1,59 +1,63 @@
-//! Cuts a dense array into runs whose bounds depend on its shape and layout alone, and merges their
-//! states in order. That is why the number of threads makes no difference.
+//! Cuts a dense array into segments, and merges their states in order. The cuts depend only on the
+//! array's shape and layout, so the number of threads makes no difference to the result.
 
 use ndarray::{ArrayView, ArrayViewD, Axis, Dimension, RemoveAxis};
 use smallvec::{SmallVec, smallvec};
 
 use super::cell::Cell;
 use super::loops;
-use super::reducer::{RUN, Reducer};
+use super::reducer::{MAX_SEGMENT, Reducer};
 use crate::error::Result;
 use crate::kernels::memory::try_filled;
 use crate::kernels::parallel;
 use crate::kernels::vector::STREAMS;
 
-/// Columns whose accumulators stay in the cache together.
+/// Columns that are reduced together: few enough for their accumulators to stay in the cache.
 const COLUMNS: usize = 4096;
-/// A slice is cut into a run for each stream, unless that would make them shorter than this.
-const LEAST_RUN: usize = 256;
-/// The fewest rows in a band, so that the bands' states stay small beside the input.
-const LEAST_BAND: usize = 256;
+/// A slice is cut into a segment for each stream, unless that would make them shorter than this.
+const MIN_SEGMENT: usize = 256;
+/// Columns are reduced in bands of at least this many rows. Each band needs a state for every
+/// column, so thinner bands would take much memory compared with the input.
+const MIN_BAND: usize = 256;
 
+/// Reduces all cells of `x`, which must not be empty.
 pub(super) fn all<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
-    let contiguous = if R::LOCATES { x.to_slice() } else { x.to_slice_memory_order() };
+    let contiguous = if R::IS_POSITION { x.to_slice() } else { x.to_slice_memory_order() };
     match contiguous {
         Some(cells) => slice::<E, R>(cells),
         None => strided::<E, R>(x),
     }
 }
 
-/// Reduces any number of cells but none.
+/// Reduces `cells`, which must not be empty.
 pub(super) fn slice<E: Cell, R: Reducer<E>>(cells: &[E]) -> R::State {
-    if cells.len() <= LEAST_RUN {
+    if cells.len() <= MIN_SEGMENT {
         let mut state = [R::of_zeros(1)];
         loops::along::<E, R>(cells, cells.len(), &mut state);
         return state[0];
     }
-    let len = (cells.len() / STREAMS).clamp(LEAST_RUN, RUN);
+    let len = (cells.len() / STREAMS).clamp(MIN_SEGMENT, MAX_SEGMENT);
     let mut states: SmallVec<[_; STREAMS + 1]> =
         smallvec![R::of_zeros(1); cells.len().div_ceil(len)];
-    runs::<E, R>(cells, len, &mut states);
-    let counts = cells.chunks(len).map(|run| run.len() as u64);
+    segments::<E, R>(cells, len, &mut states);
+    let counts = cells.chunks(len).map(|segment| segment.len() as u64);
     states.into_iter().zip(counts).reduce(R::append).expect("there are cells").0
 }
 
-/// [`loops::along`], on several threads. Each takes a whole run's worth for every stream at a time.
-fn runs<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::State]) {
-    let batch = RUN / len * STREAMS;
+/// [`loops::along`] on several threads. A thread takes about `MAX_SEGMENT` cells for each stream at
+/// a time.
+fn segments<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::State]) {
+    let batch = MAX_SEGMENT / len * STREAMS;
     let batches = cells.chunks(batch * len).zip(states.chunks_mut(batch));
     parallel::for_each(size_of_val(cells), batches, |(cells, states)| {
         loops::along::<E, R>(cells, len, states);
     });
 }
 
-/// Halves the outermost axis until the parts are small enough to copy.
+/// Reduces an array that is not contiguous. It halves the outermost axis until a part fits a
+/// segment, and copies that part into a slice.
 fn strided<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
-    if x.len() <= RUN {
+    if x.len() <= MAX_SEGMENT {
         let mut cells = Vec::with_capacity(x.len());
         x.iter().for_each(|&cell| cells.push(cell));
         return slice::<E, R>(&cells);
@@ -68,6 +72,7 @@ fn strided<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
     R::append(states[0], states[1]).0
 }
 
+/// The state of each lane along `axis`, by the fastest loop that the layout allows.
 pub(super) fn lanes<E: Cell, R: Reducer<E>>(
     x: ArrayViewD<'_, E>,
     axis: Axis,
@@ -77,9 +82,9 @@ pub(super) fn lanes<E: Cell, R: Reducer<E>>(
         let width = x.shape()[axis.index() + 1..].iter().product();
         if width > 1 {
             return columns::<E, R>(cells, height, width);
-        } else if height <= RUN {
+        } else if height <= MAX_SEGMENT {
             let mut states = try_filled(x.len() / height, R::of_zeros(1))?;
-            runs::<E, R>(cells, height, &mut states);
+            segments::<E, R>(cells, height, &mut states);
             return Ok(states);
         }
     } else if x.t().is_standard_layout() {
@@ -91,11 +96,12 @@ pub(super) fn lanes<E: Cell, R: Reducer<E>>(
     each_lane::<E, R>(x, axis)
 }
 
-/// A thread takes about a run's worth of lanes at a time.
+/// Reduces the lanes one by one, which works for any layout. A thread takes about `MAX_SEGMENT`
+/// cells at a time.
 fn each_lane<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<R::State>> {
     let (len, mut lanes) = (x.len_of(axis), x.lanes(axis).into_iter());
     let mut states = try_filled(x.len() / len, R::of_zeros(1))?;
-    let batches = states.chunks_mut((RUN / len).max(1)).map(|states| {
+    let batches = states.chunks_mut((MAX_SEGMENT / len).max(1)).map(|states| {
         let batch: Vec<_> = lanes.by_ref().take(states.len()).collect();
         (batch, states)
     });
@@ -113,26 +119,26 @@ fn columns<E: Cell, R: Reducer<E>>(
     height: usize,
     width: usize,
 ) -> Result<Vec<R::State>> {
-    let (results, band) = (cells.len() / height, (RUN / width).max(LEAST_BAND));
-    let (matrices, bands) = (results / width, height.div_ceil(band));
-    let height_of = |number: usize| band.min(height - number * band);
+    let (results, band_height) = (cells.len() / height, (MAX_SEGMENT / width).max(MIN_BAND));
+    let (matrices, bands) = (results / width, height.div_ceil(band_height));
+    let height_of = |band_index: usize| band_height.min(height - band_index * band_height);
     let mut states = try_filled(bands * results, R::of_zeros(1))?;
     let tiles = states.chunks_mut(width).enumerate().flat_map(|(index, states)| {
-        let (number, matrix) = (index / matrices, index % matrices);
-        let corners = ((matrix * height + number * band) * width..).step_by(COLUMNS);
+        let (band_index, matrix) = (index / matrices, index % matrices);
+        let corners = ((matrix * height + band_index * band_height) * width..).step_by(COLUMNS);
         states
             .chunks_mut(COLUMNS)
             .zip(corners)
-            .map(move |(states, corner)| (states, corner, number))
+            .map(move |(states, corner)| (states, corner, band_index))
     });
-    parallel::for_each(size_of_val(cells), tiles, |(states, corner, number)| {
-        loops::down::<E, R>(&cells[corner..], height_of(number), width, states);
+    parallel::for_each(size_of_val(cells), tiles, |(states, corner, band_index)| {
+        loops::down::<E, R>(&cells[corner..], height_of(band_index), width, states);
     });
     let (totals, later) = states.split_at_mut(results);
-    for (number, states) in (1..).zip(later.chunks(results)) {
-        let (above, own) = ((number * band) as u64, height_of(number) as u64);
+    for (band_index, states) in (1..).zip(later.chunks(results)) {
+        let (rows_above, rows) = ((band_index * band_height) as u64, height_of(band_index) as u64);
         for (total, &state) in totals.iter_mut().zip(states) {
-            *total = R::append((*total, above), (state, own)).0;
+            *total = R::append((*total, rows_above), (state, rows)).0;
         }
     }
     states.truncate(results);

@@ -13,7 +13,7 @@ macro_rules! extremes {
             type A = E::Key;
             type B = ();
             type State = E::Key;
-            type Out = E;
+            type Finished = E;
 
             #[inline(always)]
             fn start(origin: E::Key) -> (E::Key, ()) {
@@ -44,7 +44,7 @@ macro_rules! extremes {
 }
 extremes!(Min: smaller, Max: larger);
 
-/// Whether `x` takes the place of `best`. NaN beats every number, and nothing beats NaN.
+/// Whether `x` replaces `best`. NaN beats every number, and nothing beats NaN.
 #[inline(always)]
 #[expect(clippy::eq_op, reason = "it is the test for NaN, of any type")]
 fn beats<const MAX: bool, K: PartialOrd>(x: K, best: K) -> bool {
@@ -52,22 +52,22 @@ fn beats<const MAX: bool, K: PartialOrd>(x: K, best: K) -> bool {
     !is_no_better & (best == best)
 }
 
-/// Of equals, the one at the lower place.
+/// The better of two pairs of a value and its position. Of equal values, the earlier one wins.
 #[inline(always)]
 fn better<const MAX: bool, K: PartialOrd + Copy, I: Ord>(a: (K, I), b: (K, I)) -> (K, I) {
     let (first, second) = if a.1 <= b.1 { (a, b) } else { (b, a) };
     if beats::<MAX, K>(second.0, first.0) { second } else { first }
 }
 
-macro_rules! places {
+macro_rules! arg_extremes {
     ($($name:ident: $max:literal),*) => {$(
         impl<E: Cell> Reducer<E> for $name {
             const KIND: Kind = Kind::$name;
-            const LOCATES: bool = true;
+            const IS_POSITION: bool = true;
             type A = E::Key;
             type B = u32;
             type State = (E::Key, u64);
-            type Out = usize;
+            type Finished = usize;
 
             #[inline(always)]
             fn start(origin: E::Key) -> (E::Key, u32) {
@@ -88,8 +88,8 @@ macro_rules! places {
             fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
                 better::<$max, _, _>(a.0, b.0)
             }
-            fn relocate((best, at): Self::State, place: impl FnOnce(u64) -> u64) -> Self::State {
-                (best, place(at))
+            fn map_position((best, at): Self::State, position: impl FnOnce(u64) -> u64) -> Self::State {
+                (best, position(at))
             }
             fn finish(best: Self::State, _: u64) -> Result<usize> {
                 Ok(best.1 as usize)
@@ -100,4 +100,4 @@ macro_rules! places {
         }
     )*};
 }
-places!(ArgMin: false, ArgMax: true);
+arg_extremes!(ArgMin: false, ArgMax: true);

@@ -33,9 +33,9 @@ aggregates! {
     Min;
     /// The largest cell, or NaN if any is NaN.
     Max;
-    /// The place of the first NaN, or else of the first smallest cell, from 0 in logical order.
+    /// The position of the first NaN, or else of the first smallest cell, from 0 in logical order.
     ArgMin;
-    /// The place of the first NaN, or else of the first largest cell, from 0 in logical order.
+    /// The position of the first NaN, or else of the first largest cell, from 0 in logical order.
     ArgMax;
     /// The number of cells that are not zero. NaN counts.
     CountNonZero;

@@ -1,97 +1,105 @@
-//! The two inner loops of every aggregate: along a run of cells, and down the columns of some rows.
+//! The two inner loops of every aggregate: along a segment of cells, and down the columns of some
+//! rows.
 
 use std::array;
 
 use super::cell::Cell;
-use super::reducer::{RUN, Reducer};
-use crate::kernels::vector::{Halves, STREAMS, prefetch_ahead, vectorized};
+use super::reducer::{MAX_SEGMENT, Reducer};
+use crate::kernels::vector::{F16Widener, STREAMS, prefetch_ahead, vectorized};
 
-/// How far ahead a loop over narrow cells asks for memory, which may be in the next run.
-const AHEAD_BYTES: usize = 2 << 10;
-/// Rows that are stepped into a column's accumulator while it is in a register.
-const DEPTH: usize = 4;
+/// How far ahead a loop over cells of one or two bytes prefetches. That may be in the next segment.
+const PREFETCH_BYTES: usize = 2 << 10;
+/// Rows that a column's accumulator takes in each time that it is loaded into a register.
+const ROWS_AT_ONCE: usize = 4;
 
-/// Reduces each run of `len` cells, from 1 to `RUN`, to a state. The last may be shorter.
+/// Cuts `cells` into segments of `len`, which is from 1 to `MAX_SEGMENT`, and reduces each to a
+/// state. The last one may be shorter.
 ///
-/// Which cell of a run goes to which accumulator depends on the cell's size alone: not on the
-/// processor's vectors, nor on the runs that it is reduced with.
+/// Cell i of a segment goes to accumulator `i % ACCUMULATORS`. That number depends only on the size
+/// of a cell, so the result is the same on every processor and however segments are batched.
 pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::State]) {
-    debug_assert!(len <= RUN && states.len() == cells.len().div_ceil(len));
+    debug_assert!(len <= MAX_SEGMENT && states.len() == cells.len().div_ceil(len));
     if const { size_of::<E>() >= 8 } {
         along_streams::<E, R, 4>(cells, len, states);
     } else if const { size_of::<E>() == 4 } {
         along_streams::<E, R, 8>(cells, len, states);
     } else {
-        // The accumulators of one run of narrow cells fill the registers.
+        // For cells this small, one segment's accumulators fill the registers, which leaves no
+        // room for several streams.
         along_in_turn::<E, R, 32>(cells, len, states);
     }
 }
 
-fn along_streams<E: Cell, R: Reducer<E>, const LANES: usize>(
+/// Reduces `STREAMS` segments at a time, far apart in memory, and then those that are left.
+fn along_streams<E: Cell, R: Reducer<E>, const ACCUMULATORS: usize>(
     cells: &[E],
     len: usize,
     states: &mut [R::State],
 ) {
-    let apart = cells.len() / len / STREAMS;
-    for first in 0..apart {
-        let numbers: [_; STREAMS] = array::from_fn(|stream| first + stream * apart);
-        let reduced =
-            along_together::<E, R, STREAMS, LANES>(numbers.map(|n| &cells[n * len..][..len]));
+    let per_stream = cells.len() / len / STREAMS;
+    for first in 0..per_stream {
+        let numbers: [_; STREAMS] = array::from_fn(|stream| first + stream * per_stream);
+        let reduced = along_together::<E, R, STREAMS, ACCUMULATORS>(
+            numbers.map(|n| &cells[n * len..][..len]),
+        );
         numbers.into_iter().zip(reduced).for_each(|(number, state)| states[number] = state);
     }
-    let done = apart * STREAMS;
-    along_in_turn::<E, R, LANES>(&cells[done * len..], len, &mut states[done..]);
+    let done = per_stream * STREAMS;
+    along_in_turn::<E, R, ACCUMULATORS>(&cells[done * len..], len, &mut states[done..]);
 }
 
-fn along_in_turn<E: Cell, R: Reducer<E>, const LANES: usize>(
+/// Reduces one segment at a time.
+fn along_in_turn<E: Cell, R: Reducer<E>, const ACCUMULATORS: usize>(
     cells: &[E],
     len: usize,
     states: &mut [R::State],
 ) {
-    for (state, run) in states.iter_mut().zip(cells.chunks(len)) {
-        [*state] = along_together::<E, R, 1, LANES>([run]);
+    for (state, segment) in states.iter_mut().zip(cells.chunks(len)) {
+        [*state] = along_together::<E, R, 1, ACCUMULATORS>([segment]);
     }
 }
 
-/// The runs are equally long.
-fn along_together<E: Cell, R: Reducer<E>, const N: usize, const LANES: usize>(
-    runs: [&[E]; N],
+/// Reduces `N` equally long segments in one loop.
+fn along_together<E: Cell, R: Reducer<E>, const N: usize, const ACCUMULATORS: usize>(
+    segments: [&[E]; N],
 ) -> [R::State; N] {
-    let (len, halves) = (runs[0].len(), Halves::detect());
-    let (steps, origins) = (len / LANES, runs.map(|run| run[0].key()));
+    let (len, widener) = (segments[0].len(), F16Widener::detect());
+    let (steps, origins) = (len / ACCUMULATORS, segments.map(|segment| segment[0].key()));
     let starts = origins.map(R::start);
     let (a, b) = vectorized(
         #[inline(always)]
         || {
-            let chunks = runs.map(|run| &run.as_chunks::<LANES>().0[..steps]);
-            let (mut a, mut b) = (starts.map(|s| [s.0; LANES]), starts.map(|s| [s.1; LANES]));
+            let chunks = segments.map(|segment| &segment.as_chunks::<ACCUMULATORS>().0[..steps]);
+            let (mut a, mut b) =
+                (starts.map(|s| [s.0; ACCUMULATORS]), starts.map(|s| [s.1; ACCUMULATORS]));
             for step in 0..steps {
                 for (((a, b), chunks), origin) in a.iter_mut().zip(&mut b).zip(chunks).zip(origins)
                 {
                     if const { size_of::<E>() < 4 } {
-                        prefetch_ahead(&chunks[step], AHEAD_BYTES);
+                        prefetch_ahead(&chunks[step], PREFETCH_BYTES);
                     }
-                    let keys = E::keys(&chunks[step], halves);
-                    for lane in 0..LANES {
-                        let index = (step * LANES) as u32 + lane as u32;
-                        (a[lane], b[lane]) = R::step((a[lane], b[lane]), keys[lane], origin, index);
+                    let keys = E::keys(&chunks[step], widener);
+                    for i in 0..ACCUMULATORS {
+                        let index = (step * ACCUMULATORS) as u32 + i as u32;
+                        (a[i], b[i]) = R::step((a[i], b[i]), keys[i], origin, index);
                     }
                 }
             }
             (a, b)
         },
     );
-    array::from_fn(|run| {
-        let lanes = a[run].into_iter().zip(b[run]).take(steps * LANES);
-        let mut pair = lanes.fold(starts[run], R::join);
-        for (index, x) in runs[run].iter().enumerate().skip(steps * LANES) {
-            pair = R::step(pair, x.key(), origins[run], index as u32);
+    array::from_fn(|segment| {
+        let accumulators = a[segment].into_iter().zip(b[segment]).take(steps * ACCUMULATORS);
+        let mut pair = accumulators.fold(starts[segment], R::join);
+        for (index, x) in segments[segment].iter().enumerate().skip(steps * ACCUMULATORS) {
+            pair = R::step(pair, x.key(), origins[segment], index as u32);
         }
-        R::state(pair, origins[run], len as u64)
+        R::state(pair, origins[segment], len as u64)
     })
 }
 
-/// Reduces `height` rows, at most `RUN`, which start `stride` apart in `cells`: a state per column.
+/// Reduces each column of `height` rows to a state. The rows start `stride` cells from each other,
+/// and there are at most `MAX_SEGMENT` of them.
 pub(super) fn down<E: Cell, R: Reducer<E>>(
     cells: &[E],
     height: usize,
@@ -103,11 +111,17 @@ pub(super) fn down<E: Cell, R: Reducer<E>>(
     let origins = row(0);
     let (mut a, mut b): (Vec<_>, Vec<_>) =
         origins.iter().map(|origin| R::start(origin.key())).unzip();
-    let deep = height / DEPTH * DEPTH;
-    for top in (0..deep).step_by(DEPTH) {
-        step_rows::<E, R, DEPTH>(&mut a, &mut b, origins, array::from_fn(|i| row(top + i)), top);
+    let batched_rows = height / ROWS_AT_ONCE * ROWS_AT_ONCE;
+    for top in (0..batched_rows).step_by(ROWS_AT_ONCE) {
+        step_rows::<E, R, ROWS_AT_ONCE>(
+            &mut a,
+            &mut b,
+            origins,
+            array::from_fn(|i| row(top + i)),
+            top,
+        );
     }
-    for top in deep..height {
+    for top in batched_rows..height {
         step_rows::<E, R, 1>(&mut a, &mut b, origins, [row(top)], top);
     }
     for (column, state) in states.iter_mut().enumerate() {
@@ -115,6 +129,7 @@ pub(super) fn down<E: Cell, R: Reducer<E>>(
     }
 }
 
+/// Takes `N` rows, of which the first has the index `top`, into the columns' accumulators.
 fn step_rows<E: Cell, R: Reducer<E>, const N: usize>(
     a: &mut [R::A],
     b: &mut [R::B],
@@ -125,18 +140,19 @@ fn step_rows<E: Cell, R: Reducer<E>, const N: usize>(
     vectorized(
         #[inline(always)]
         move || {
-            // Equal lengths that the compiler can see spare the loop its bounds checks.
+            // Showing the compiler that the lengths are equal removes the bounds checks in the
+            // loop.
             let width = origins.len();
             let (a, b) = (&mut a[..width], &mut b[..width]);
             assert!(rows.iter().all(|row| row.len() == width));
             for column in 0..width {
                 let mut pair = (a[column], b[column]);
-                for (depth, row) in rows.iter().enumerate() {
+                for (offset, row) in rows.iter().enumerate() {
                     pair = R::step(
                         pair,
                         row[column].key(),
                         origins[column].key(),
-                        (top + depth) as u32,
+                        (top + offset) as u32,
                     );
                 }
                 (a[column], b[column]) = pair;

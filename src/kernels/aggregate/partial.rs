@@ -32,18 +32,18 @@ pub struct Partial<E, A: Aggregate<E>> {
     shape: Vec<usize>,
     count: u64,
     /// One for each element of the result, in logical order; none if the count is 0.
-    states: Vec<A::Summary>,
+    states: Vec<A::State>,
     cells: PhantomData<fn(E)>,
 }
 
 impl<E, A: Aggregate<E>> Partial<E, A> {
-    /// Of all cells of `x`.
+    /// The partial result of all cells of `x`.
     pub fn of<D: Dimension>(x: &ArrayRef<E, D>, _how: A) -> Self {
         let states = if x.is_empty() { Vec::new() } else { vec![A::of_all(x.view().into_dyn())] };
         Partial { shape: Vec::new(), count: x.len() as u64, states, cells: PhantomData }
     }
 
-    /// Of each lane of `x` along `axis`.
+    /// The partial result of each lane of `x` along `axis`.
     ///
     /// # Errors
     /// `InvalidInput` if `x` has no such axis. `Limit` if the result cannot be allocated.
@@ -51,7 +51,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         Self::of_lanes(x.shape(), axis, || A::of_lanes(x.view().into_dyn(), axis))
     }
 
-    /// Of all cells of a sparse matrix.
+    /// The partial result of all cells of a sparse matrix.
     ///
     /// # Errors
     /// `Limit` if memory for the work cannot be allocated.
@@ -60,7 +60,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         Self::of_lanes(&[height * width], Axis(0), || A::of_sparse(&x.0, None))
     }
 
-    /// Of each lane of a sparse matrix along `axis`.
+    /// The partial result of each lane of a sparse matrix along `axis`.
     ///
     /// # Errors
     /// As for [`along`](Self::along).
@@ -72,7 +72,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     fn of_lanes(
         input: &[usize],
         axis: Axis,
-        states: impl FnOnce() -> Result<Vec<A::Summary>>,
+        states: impl FnOnce() -> Result<Vec<A::State>>,
     ) -> Result<Self> {
         check_axis(axis, input)?;
         let states = if input.contains(&0) { Vec::new() } else { states()? };
@@ -86,13 +86,13 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         self.count
     }
 
-    /// Takes in `later`, whose cells count as coming after this one's. One of no cells changes
-    /// nothing, on either side.
+    /// Takes in `later`, whose cells count as coming after this one's. If either has no cells, the
+    /// result is the other.
     ///
     /// # Errors
     /// `InvalidInput` if the two results have different shapes.
     pub fn merge(&mut self, later: &Self) -> Result<()> {
-        // Two empty results keep whichever shape is known.
+        // If both are empty, keep a shape that has axes: `Partial::default()` has none.
         if self.count == 0 && (later.count > 0 || self.shape.is_empty()) {
             *self = later.clone();
             return Ok(());
@@ -151,7 +151,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     }
 }
 
-/// Of no cells.
+/// The partial result of no cells.
 impl<E, A: Aggregate<E>> Default for Partial<E, A> {
     fn default() -> Self {
         Partial { shape: Vec::new(), count: 0, states: Vec::new(), cells: PhantomData }
@@ -177,9 +177,9 @@ impl<E, A: Aggregate<E>> fmt::Debug for Partial<E, A> {
     }
 }
 
-/// The serialised form, which says what it is a partial result of.
+/// The serialised form. It names the aggregate and the cell type, so that a wrong one is refused.
 #[derive(Serialize, Deserialize)]
-struct Stored<'a, S: Clone> {
+struct Serialized<'a, S: Clone> {
     kind: Kind,
     cell: Cow<'a, str>,
     shape: Cow<'a, [usize]>,
@@ -190,15 +190,15 @@ struct Stored<'a, S: Clone> {
 impl<E, A: Aggregate<E>> Serialize for Partial<E, A> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (shape, states) = (Cow::from(&self.shape), Cow::from(&self.states));
-        Stored { kind: A::KIND, cell: A::CELL.into(), shape, count: self.count, states }
+        Serialized { kind: A::KIND, cell: A::CELL.into(), shape, count: self.count, states }
             .serialize(serializer)
     }
 }
 
 impl<'de, E, A: Aggregate<E>> Deserialize<'de> for Partial<E, A> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Stored { kind, cell, shape, count, states } =
-            Stored::<A::Summary>::deserialize(deserializer)?;
+        let Serialized { kind, cell, shape, count, states } =
+            Serialized::<A::State>::deserialize(deserializer)?;
         if kind != A::KIND || cell != A::CELL {
             let message =
                 format!("expected the {:?} of {}, found the {kind:?} of {cell}", A::KIND, A::CELL);

@@ -1,48 +1,56 @@
 //! The contract between one aggregate and the loops that run it.
 
-use super::cell::{Cell, Plain};
+use super::cell::{Cell, StateValue};
 use super::kinds::Kind;
 use crate::error::Result;
 
-/// The most cells that are stepped into one accumulator.
-pub(super) const RUN: usize = 1 << 15;
+/// The most cells in a segment. With so few, an integer `Cell::SegmentSum` cannot overflow.
+pub(super) const MAX_SEGMENT: usize = 1 << 15;
 
-/// An aggregate, at two levels. Within a run of cells it keeps a pair of scalars, which the loops
-/// hold in two arrays so that each fills vector registers. Between runs it keeps a `State`.
+/// The arithmetic of one aggregate, at two levels.
+///
+/// Within a segment it works on accumulators, each a pair of scalars `(A, B)`, such as a sum and
+/// its rounding error. The loops keep the `A`s in one array and the `B`s in another, so that both
+/// fit vector registers. A finished segment becomes a `State`, and states are merged.
 pub trait Reducer<E: Cell>: Send + Sync + 'static {
     const KIND: Kind;
-    /// Whether the result names a place, so that cells must come in logical order.
-    const LOCATES: bool = false;
+    /// Whether the result is a position, so that cells must be visited in logical order.
+    const IS_POSITION: bool = false;
     type A: Copy;
     type B: Copy;
-    type State: Plain;
-    type Out;
+    type State: StateValue;
+    type Finished;
 
-    /// `origin` is the run's first cell, which is then stepped like the others.
+    /// A new accumulator. `origin` is the segment's first cell, which `step` is given later too.
     fn start(origin: E::Key) -> (Self::A, Self::B);
+    /// Takes in the cell `x`, which is at `index` in its segment.
     fn step(pair: (Self::A, Self::B), x: E::Key, origin: E::Key, index: u32) -> (Self::A, Self::B);
-    /// Joins pairs that took different cells of one run.
+    /// Joins two accumulators that took different cells of one segment.
     fn join(a: (Self::A, Self::B), b: (Self::A, Self::B)) -> (Self::A, Self::B);
+    /// The state of a segment of `count` cells, from the accumulator that has taken them all.
     fn state(pair: (Self::A, Self::B), origin: E::Key, count: u64) -> Self::State;
-    /// Each state comes with its number of cells.
+    /// Merges two states, each given with its number of cells. Their positions must count from the
+    /// same start.
     fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State;
-    fn finish(state: Self::State, count: u64) -> Result<Self::Out>;
-    fn of_no_cells() -> Option<Self::Out>;
+    fn finish(state: Self::State, count: u64) -> Result<Self::Finished>;
+    /// The result for empty input, or `None` if that is an error.
+    fn of_no_cells() -> Option<Self::Finished>;
 
-    /// Renumbers the place that a state names.
-    fn relocate(state: Self::State, _: impl FnOnce(u64) -> u64) -> Self::State {
+    /// Applies a function to the position in a state, if the state holds one.
+    fn map_position(state: Self::State, _: impl FnOnce(u64) -> u64) -> Self::State {
         state
     }
 
-    /// For every aggregate, many zeros act as one does.
+    /// The state of `count` zeros. One step is enough, since further zeros change no accumulator.
     fn of_zeros(count: u64) -> Self::State {
         let zero = E::default().key();
         Self::state(Self::step(Self::start(zero), zero, zero, 0), zero, count)
     }
 
-    /// Merges `b`, whose cells come after those of `a`.
+    /// Merges `b`, whose cells come after those of `a` and whose positions count from its own
+    /// start. Returns the state and its number of cells.
     fn append(a: (Self::State, u64), b: (Self::State, u64)) -> (Self::State, u64) {
-        let moved = Self::relocate(b.0, |place| place.saturating_add(a.1));
+        let moved = Self::map_position(b.0, |position| position.saturating_add(a.1));
         (Self::merge(a, (moved, b.1)), a.1.saturating_add(b.1))
     }
 }

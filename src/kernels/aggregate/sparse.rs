@@ -3,7 +3,7 @@
 use ndarray::Axis;
 
 use super::cell::Cell;
-use super::csr::{Index, Rows};
+use super::csr::{CsrParts, Index};
 use super::dense;
 use super::reducer::Reducer;
 use crate::error::Result;
@@ -15,26 +15,26 @@ const BATCH: usize = 256;
 
 /// One state for all cells, or one for each lane along `axis`.
 pub(super) fn reduce<E: Cell, R: Reducer<E>>(
-    x: Rows<'_, E>,
+    x: CsrParts<'_, E>,
     axis: Option<Axis>,
 ) -> Result<Vec<R::State>> {
     let (height, width) = x.shape;
     match axis {
         None => {
-            let row_of = |position| partition(height, |row| x.starts.at(row + 1) <= position);
-            let place = |position| row_of(position) * width + x.columns.at(position);
-            Ok(vec![with_zeros::<E, R>(x.values, height * width, place)])
+            let row_of = |entry| partition_point(height, |row| x.starts.at(row + 1) <= entry);
+            let position = |entry| row_of(entry) * width + x.columns.at(entry);
+            Ok(vec![with_zeros::<E, R>(x.values, height * width, position)])
         }
         Some(Axis(1)) => each_row::<E, R>(x),
         Some(_) => {
             let (starts, rows, values) = transposed(x)?;
-            let (starts, columns) = (Index::erase(&starts), Index::erase(&rows));
-            each_row::<E, R>(Rows { shape: (width, height), starts, columns, values: &values })
+            let (starts, columns) = (Index::as_indices(&starts), Index::as_indices(&rows));
+            each_row::<E, R>(CsrParts { shape: (width, height), starts, columns, values: &values })
         }
     }
 }
 
-fn each_row<E: Cell, R: Reducer<E>>(x: Rows<'_, E>) -> Result<Vec<R::State>> {
+fn each_row<E: Cell, R: Reducer<E>>(x: CsrParts<'_, E>) -> Result<Vec<R::State>> {
     let mut states = try_filled(x.shape.0, R::of_zeros(1))?;
     parallel::for_each(
         size_of_val(x.values),
@@ -50,16 +50,17 @@ fn each_row<E: Cell, R: Reducer<E>>(x: Rows<'_, E>) -> Result<Vec<R::State>> {
     Ok(states)
 }
 
-/// Reduces `len` cells, of which `stored[i]` is at `place(i)` and the others are zero.
+/// Reduces `len` cells, of which `stored[i]` is at `position(i)` and the others are zero.
 fn with_zeros<E: Cell, R: Reducer<E>>(
     stored: &[E],
     len: usize,
-    place: impl Fn(usize) -> usize,
+    position: impl Fn(usize) -> usize,
 ) -> R::State {
     let absent = (len - stored.len()) as u64;
-    let first_gap = |_| partition(stored.len(), |i| place(i) == i) as u64;
-    let zeros = || R::relocate(R::of_zeros(absent), first_gap);
-    let present = || R::relocate(dense::slice::<E, R>(stored), |i| place(i as usize) as u64);
+    // The position of the first absent cell, which is where `ArgMin` or `ArgMax` finds a zero.
+    let first_gap = |_| partition_point(stored.len(), |i| position(i) == i) as u64;
+    let zeros = || R::map_position(R::of_zeros(absent), first_gap);
+    let present = || R::map_position(dense::slice::<E, R>(stored), |i| position(i as usize) as u64);
     match (stored.len(), absent) {
         (0, _) => zeros(),
         (_, 0) => present(),
@@ -67,8 +68,8 @@ fn with_zeros<E: Cell, R: Reducer<E>>(
     }
 }
 
-/// The first of `0..len` for which `is_before` is false, where it is true only for a leading part.
-fn partition(len: usize, is_before: impl Fn(usize) -> bool) -> usize {
+/// Like the slice method, for the range `0..len`: the first index for which `is_before` is false.
+fn partition_point(len: usize, is_before: impl Fn(usize) -> bool) -> usize {
     let (mut low, mut high) = (0, len);
     while low < high {
         let middle = low + (high - low) / 2;
@@ -77,19 +78,20 @@ fn partition(len: usize, is_before: impl Fn(usize) -> bool) -> usize {
     low
 }
 
-/// The starts, rows and values of the columns, by a counting sort.
-fn transposed<E: Cell>(x: Rows<'_, E>) -> Result<(Vec<usize>, Vec<usize>, Vec<E>)> {
+/// The matrix in compressed sparse column form (starts, rows and values), by a counting sort.
+fn transposed<E: Cell>(x: CsrParts<'_, E>) -> Result<(Vec<usize>, Vec<usize>, Vec<E>)> {
     let stored = x.values.len();
     let mut starts = try_filled(x.shape.1.saturating_add(1), 0)?;
-    (0..stored).for_each(|position| starts[x.columns.at(position)] += 1);
+    (0..stored).for_each(|entry| starts[x.columns.at(entry)] += 1);
     (1..starts.len()).for_each(|column| starts[column] += starts[column - 1]);
-    // Each column's end moves down to its start as it is filled from the back.
+    // `starts` now holds the end of each column. Filling a column from the back lowers that to its
+    // start.
     let (mut rows, mut values) = (vec![0; stored], vec![E::default(); stored]);
     for row in (0..x.shape.0).rev() {
-        for position in x.starts.at(row)..x.starts.at(row + 1) {
-            let start = &mut starts[x.columns.at(position)];
+        for entry in x.starts.at(row)..x.starts.at(row + 1) {
+            let start = &mut starts[x.columns.at(entry)];
             *start -= 1;
-            (rows[*start], values[*start]) = (row, x.values[position]);
+            (rows[*start], values[*start]) = (row, x.values[entry]);
         }
     }
     Ok((starts, rows, values))

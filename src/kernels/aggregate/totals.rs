@@ -1,15 +1,15 @@
 //! The aggregates that add or multiply: sums, the mean, the product and the count of non-zeros.
 
-use super::cell::{Addend, Cell, Exact};
+use super::cell::{Addend, Cell, Widest};
 use super::kinds::{CountNonZero, Kind, Mean, Product, Sum, SumSquares};
 use super::reducer::Reducer;
 use crate::error::{Error, ErrorKind, Result};
 
-/// Adds `x` to a sum and what it has lost so far.
+/// Adds `x` to a pair of a sum and its rounding error so far.
 #[inline(always)]
-fn accumulate<T: Addend>((sum, lost): (T, T), x: T, compensates: bool) -> (T, T) {
+fn accumulate<T: Addend>((sum, error): (T, T), x: T, compensates: bool) -> (T, T) {
     let new = sum.sum(x);
-    (new, if compensates { lost.sum(sum.lost(x, new)) } else { lost })
+    (new, if compensates { error.sum(sum.rounding_error(x, new)) } else { error })
 }
 
 #[inline(always)]
@@ -17,8 +17,8 @@ fn join_sums<T: Addend>(a: (T, T), b: (T, T), compensates: bool) -> (T, T) {
     accumulate((a.0, a.1.sum(b.1)), b.0, compensates)
 }
 
-fn fit<E: Cell>(kind: Kind, exact: E::Exact) -> Result<E::Total> {
-    E::total(exact).ok_or_else(|| {
+fn to_output<E: Cell>(kind: Kind, widest: E::Widest) -> Result<E::Total> {
+    E::total(widest).ok_or_else(|| {
         let output = std::any::type_name::<E::Total>();
         Error::new(
             ErrorKind::Overflow,
@@ -27,37 +27,39 @@ fn fit<E: Cell>(kind: Kind, exact: E::Exact) -> Result<E::Total> {
     })
 }
 
-/// An aggregate that sums `$term` of each cell in `$lane`.
+/// Implements the aggregates that add up a `$term` for each cell. Within a segment the sum has the
+/// type `$sum_type`, and `$widen` converts it for merging. `$finish` makes the result from the
+/// total and the count, and `$none` is the result for no cells.
 macro_rules! sums {
-    ($($name:ident: $lane:ty, |$x:ident| $term:expr, $widen:expr,
+    ($($name:ident: $sum_type:ty, |$x:ident| $term:expr, $widen:expr,
        $out:ty, |$total:ident, $count:pat_param| $finish:expr, $none:expr;)*) => {$(
         impl<E: Cell> Reducer<E> for $name {
             const KIND: Kind = Kind::$name;
-            type A = $lane;
-            type B = $lane;
-            type State = (E::Exact, E::Exact);
-            type Out = $out;
+            type A = $sum_type;
+            type B = $sum_type;
+            type State = (E::Widest, E::Widest);
+            type Finished = $out;
 
             #[inline(always)]
-            fn start(_: E::Key) -> ($lane, $lane) {
+            fn start(_: E::Key) -> ($sum_type, $sum_type) {
                 Default::default()
             }
             #[inline(always)]
-            fn step(pair: ($lane, $lane), $x: E::Key, _: E::Key, _: u32) -> ($lane, $lane) {
+            fn step(pair: ($sum_type, $sum_type), $x: E::Key, _: E::Key, _: u32) -> ($sum_type, $sum_type) {
                 accumulate(pair, $term, E::COMPENSATES)
             }
             #[inline(always)]
-            fn join(a: ($lane, $lane), b: ($lane, $lane)) -> ($lane, $lane) {
+            fn join(a: ($sum_type, $sum_type), b: ($sum_type, $sum_type)) -> ($sum_type, $sum_type) {
                 join_sums(a, b, E::COMPENSATES)
             }
-            fn state((sum, lost): ($lane, $lane), _: E::Key, _: u64) -> Self::State {
-                ($widen(sum), $widen(lost))
+            fn state((sum, error): ($sum_type, $sum_type), _: E::Key, _: u64) -> Self::State {
+                ($widen(sum), $widen(error))
             }
             fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
                 join_sums(a.0, b.0, E::COMPENSATES)
             }
-            fn finish((sum, lost): Self::State, $count: u64) -> Result<$out> {
-                let $total = sum.corrected(lost);
+            fn finish((sum, error): Self::State, $count: u64) -> Result<$out> {
+                let $total = sum.corrected(error);
                 $finish
             }
             fn of_no_cells() -> Option<$out> {
@@ -68,35 +70,35 @@ macro_rules! sums {
 }
 
 sums! {
-    Sum: E::Lane, |x| E::lane(x), E::widen,
-        E::Total, |total, _| fit::<E>(Kind::Sum, total), E::total(Default::default());
-    SumSquares: E::Exact, |x| E::exact(x).product(E::exact(x)), std::convert::identity,
-        E::Total, |total, _| fit::<E>(Kind::SumSquares, total), E::total(Default::default());
-    Mean: E::Lane, |x| E::lane(x), E::widen,
-        f64, |total, count| Ok(total.above(Default::default()) / count as f64), Some(f64::NAN);
+    Sum: E::SegmentSum, |x| E::to_segment_sum(x), E::widen,
+        E::Total, |total, _| to_output::<E>(Kind::Sum, total), E::total(Default::default());
+    SumSquares: E::Widest, |x| E::to_widest(x).product(E::to_widest(x)), std::convert::identity,
+        E::Total, |total, _| to_output::<E>(Kind::SumSquares, total), E::total(Default::default());
+    Mean: E::SegmentSum, |x| E::to_segment_sum(x), E::widen,
+        f64, |total, count| Ok(total.minus_as_f64(Default::default()) / count as f64), Some(f64::NAN);
 }
 
 /// Multiplies two numbers that are each a factor and a power of two.
 #[inline(always)]
-fn multiply<T: Exact>(a: (T, i64), b: (T, i64)) -> (T, i64) {
+fn multiply<T: Widest>(a: (T, i64), b: (T, i64)) -> (T, i64) {
     let (factor, power) = a.0.product(b.0).split();
     (factor, a.1.wrapping_add(b.1).wrapping_add(power))
 }
 
 impl<E: Cell> Reducer<E> for Product {
     const KIND: Kind = Kind::Product;
-    type A = E::Exact;
+    type A = E::Widest;
     type B = i64;
-    type State = (E::Exact, i64);
-    type Out = E::Total;
+    type State = (E::Widest, i64);
+    type Finished = E::Total;
 
     #[inline(always)]
     fn start(_: E::Key) -> Self::State {
-        (E::Exact::ONE, 0)
+        (E::Widest::ONE, 0)
     }
     #[inline(always)]
     fn step(pair: Self::State, x: E::Key, _: E::Key, _: u32) -> Self::State {
-        multiply(pair, E::exact(x).split())
+        multiply(pair, E::to_widest(x).split())
     }
     #[inline(always)]
     fn join(a: Self::State, b: Self::State) -> Self::State {
@@ -109,10 +111,10 @@ impl<E: Cell> Reducer<E> for Product {
         multiply(a.0, b.0)
     }
     fn finish((factor, power): Self::State, _: u64) -> Result<E::Total> {
-        fit::<E>(Kind::Product, factor.scaled(power))
+        to_output::<E>(Kind::Product, factor.scaled(power))
     }
     fn of_no_cells() -> Option<E::Total> {
-        E::total(E::Exact::ONE)
+        E::total(E::Widest::ONE)
     }
 }
 
@@ -121,7 +123,7 @@ impl<E: Cell> Reducer<E> for CountNonZero {
     type A = u32;
     type B = ();
     type State = usize;
-    type Out = usize;
+    type Finished = usize;
 
     #[inline(always)]
     fn start(_: E::Key) -> (u32, ()) {

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use ndarray::{ArrayViewD, Axis};
 
-use super::cell::{Cell, Plain};
-use super::csr::Rows;
+use super::cell::{Cell, StateValue};
+use super::csr::CsrParts;
 use super::kinds::{
     ArgMax, ArgMin, CountNonZero, Kind, Max, Mean, Min, Product, Sum, SumSquares, Variance,
 };
@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 pub trait Aggregate<E>:
     Kernel<E, Finished = <Self as Aggregate<E>>::Output> + Copy + Debug + Default
 {
-    /// The result for one run of cells.
+    /// The result for all cells, or for one lane along an axis.
     type Output: Copy + Debug + PartialEq + Send + Sync + 'static;
 }
 
@@ -52,28 +52,31 @@ outputs! {
     CountNonZero => usize;
 }
 
-/// A [`Reducer`] and its loops, without a bound on `E`, which the public functions do not have.
-/// Arrays given to it are not empty.
+/// A [`Reducer`] together with the loops that run it. Unlike `Reducer`, it does not need
+/// `E: Cell`, so the public functions can do without a bound that users could not name.
+///
+/// The arrays given to it must not be empty.
 pub trait Kernel<E>: Send + Sync + 'static {
     const KIND: Kind;
     const CELL: &'static str;
-    type Summary: Plain;
+    type State: StateValue;
     type Finished;
 
-    fn of_all(x: ArrayViewD<'_, E>) -> Self::Summary;
-    /// In logical order.
-    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<Self::Summary>>;
-    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::Summary>>;
-    fn appended(a: (Self::Summary, u64), b: (Self::Summary, u64)) -> Self::Summary;
-    /// `None` stands for no cells.
-    fn finished(summary: Option<Self::Summary>, count: u64) -> Result<Self::Finished>;
+    fn of_all(x: ArrayViewD<'_, E>) -> Self::State;
+    /// The state of each lane along `axis`, in logical order.
+    fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<Self::State>>;
+    /// The state of each lane along `axis`, or with `None` one state for all cells.
+    fn of_sparse(x: &CsrParts<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::State>>;
+    fn appended(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State;
+    /// The result for `count` cells. `state` is `None` if there are none.
+    fn finished(state: Option<Self::State>, count: u64) -> Result<Self::Finished>;
 }
 
 impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
     const KIND: Kind = <R as Reducer<E>>::KIND;
     const CELL: &'static str = E::NAME;
-    type Summary = R::State;
-    type Finished = R::Out;
+    type State = R::State;
+    type Finished = R::Finished;
 
     fn of_all(x: ArrayViewD<'_, E>) -> R::State {
         dense::all::<E, R>(x)
@@ -83,7 +86,7 @@ impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
         dense::lanes::<E, R>(x, axis)
     }
 
-    fn of_sparse(x: &Rows<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
+    fn of_sparse(x: &CsrParts<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
         sparse::reduce::<E, R>(*x, axis)
     }
 
@@ -91,7 +94,7 @@ impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
         R::append(a, b).0
     }
 
-    fn finished(state: Option<R::State>, count: u64) -> Result<R::Out> {
+    fn finished(state: Option<R::State>, count: u64) -> Result<R::Finished> {
         let undefined = || {
             let kind = <R as Reducer<E>>::KIND;
             Error::invalid(format!(

@@ -1,16 +1,18 @@
-//! The variance, from deviations about a cell of the data, so that a large mean costs no digits.
+//! The variance, from each cell's distance to the first cell. Those distances are small even when
+//! the mean is large, so no precision is lost to cancellation.
 
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, Exact};
+use super::cell::{Cell, Widest};
 use super::kinds::{Kind, Variance};
 use super::reducer::Reducer;
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Moments<T> {
+    /// The first cell.
     origin: T,
-    /// The mean, less the origin.
+    /// The mean minus the origin.
     offset: f64,
     /// The sum of squared deviations from the mean.
     squares: f64,
@@ -20,8 +22,8 @@ impl<E: Cell> Reducer<E> for Variance {
     const KIND: Kind = Kind::Variance;
     type A = f64;
     type B = f64;
-    type State = Moments<E::Exact>;
-    type Out = f64;
+    type State = Moments<E::Widest>;
+    type Finished = f64;
 
     #[inline(always)]
     fn start(_: E::Key) -> (f64, f64) {
@@ -30,7 +32,7 @@ impl<E: Cell> Reducer<E> for Variance {
 
     #[inline(always)]
     fn step((sum, squares): (f64, f64), x: E::Key, origin: E::Key, _: u32) -> (f64, f64) {
-        let deviation = E::exact(x).above(E::exact(origin));
+        let deviation = E::to_widest(x).minus_as_f64(E::to_widest(origin));
         (sum + deviation, squares + deviation * deviation)
     }
 
@@ -44,7 +46,7 @@ impl<E: Cell> Reducer<E> for Variance {
         // Finite cells whose squares overflow have an infinite variance, not an undefined one.
         let overflowed = squares.is_infinite() && sum.is_finite();
         Moments {
-            origin: E::exact(origin),
+            origin: E::to_widest(origin),
             offset,
             squares: if overflowed { squares } else { squares - sum * offset },
         }
@@ -52,7 +54,7 @@ impl<E: Cell> Reducer<E> for Variance {
 
     /// The pairwise update of Chan, Golub and LeVeque.
     fn merge((a, a_count): (Self::State, u64), (b, b_count): (Self::State, u64)) -> Self::State {
-        let gap = b.origin.above(a.origin) + (b.offset - a.offset);
+        let gap = b.origin.minus_as_f64(a.origin) + (b.offset - a.offset);
         let weight = b_count as f64 / (a_count as f64 + b_count as f64);
         Moments {
             origin: a.origin,

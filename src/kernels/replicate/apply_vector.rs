@@ -10,8 +10,8 @@ use crate::number::Number;
 
 impl<E: Number> BlockedMatrix<E> {
     /// Sets each cell to `op` of itself and the element of `vector` in its row, for a column
-    /// vector, or in its column, for a row vector. The vector's blocks meet the matrix's through
-    /// [`Replicate`].
+    /// vector, or in its column, for a row vector. [`Replicate`] pairs the vector's blocks
+    /// with the matrix's.
     ///
     /// # Errors
     /// `InvalidInput` unless `vector` is a column or a row of this matrix's shape and block shape.
@@ -32,9 +32,9 @@ impl<E: Number> BlockedMatrix<E> {
                 )));
             }
         };
-        let across = columns.div_ceil(self.block_shape().1);
+        let blocks_per_row = columns.div_ceil(self.block_shape().1);
         for Block { index, values } in replicate.blocks(vector)?.take(self.blocks.len()) {
-            let block = &mut self.blocks[(index.0 - 1) * across + index.1 - 1];
+            let block = &mut self.blocks[(index.0 - 1) * blocks_per_row + index.1 - 1];
             apply(block.values.view_mut(), &values.index_axis(along, 0), along, &op);
         }
         Ok(())

@@ -37,7 +37,8 @@ pub(crate) fn check_replicated(
     )))
 }
 
-/// Sets each cell to `rule` of itself and the vector's element for it.
+/// Sets each cell to `rule(cell, v)`, where `v` is the element of `vector` for the cell's column
+/// (`Axis(0)`) or for its row (`Axis(1)`).
 pub(super) fn apply<E: Number>(
     mut x: ArrayViewMut2<'_, E>,
     vector: &ArrayRef1<E>,
@@ -47,7 +48,7 @@ pub(super) fn apply<E: Number>(
     if x.is_empty() {
         return;
     }
-    // Walk along the axis whose cells are closest in memory.
+    // Transpose if need be, so that the inner loop goes over cells that are close in memory.
     if x.ncols() == 1 || (x.nrows() > 1 && x.strides()[0].abs() < x.strides()[1].abs()) {
         x.swap_axes(0, 1);
         along = Axis(1 - along.index());
@@ -64,10 +65,10 @@ pub(super) fn apply<E: Number>(
             match (row.as_slice_mut(), along) {
                 (Some(cells), Axis(0)) => combine_long(cells, vector, &rule),
                 (Some(cells), _) => {
-                    let own = vector[index];
+                    let element = vector[index];
                     vectorized(
                         #[inline(always)]
-                        || cells.iter_mut().for_each(|cell| *cell = rule(*cell, own)),
+                        || cells.iter_mut().for_each(|cell| *cell = rule(*cell, element)),
                     );
                 }
                 (None, Axis(0)) => row.iter_mut().zip(vector).for_each(|(x, &v)| *x = rule(*x, v)),

@@ -7,10 +7,11 @@ use super::blocked::{Block, BlockedMatrix};
 use crate::error::{Error, Result};
 use crate::number::Number;
 
-const FIELD: char = '°';
-const SUFFIX: char = '·';
+const FIELD_SEPARATOR: char = '°';
+const SUFFIX_SEPARATOR: char = '·';
 
-/// Lets a blocked vector meet every block of a blocked matrix, without a copy.
+/// Repeats a blocked vector, without a copy, so that each block of a blocked matrix has a block of
+/// the vector to be paired with.
 ///
 /// It reads and prints the text of SystemML's `rep` instruction, whose fields are the input's
 /// number, whether to replicate columns, the length and the output's number. A field's suffix from
@@ -51,7 +52,7 @@ impl Replicate {
         Replicate { columns: false, ..Self::columns(len) }
     }
 
-    /// The shape of the matrix that a vector of the shape given comes to stand for.
+    /// The shape of the matrix that results from repeating a vector of this shape.
     ///
     /// # Errors
     /// `InvalidInput` if that is not the shape of a column vector, or of a row vector, as needed.
@@ -68,8 +69,8 @@ impl Replicate {
         }
     }
 
-    /// Each block of `vector` at every place of the output's grid that it covers, and at least at
-    /// one. The blocks come lazily, stay vectors and share their cells.
+    /// Each block of `vector` once for every index of the output's grid that it covers, and at
+    /// least once. The blocks are made lazily, keep the shape of a vector, and share their cells.
     ///
     /// # Errors
     /// As for [`output_shape`](Self::output_shape).
@@ -97,16 +98,17 @@ impl FromStr for Replicate {
             let found: String = found.chars().take(80).collect();
             Error::invalid(format!("rep instruction: expected {expected}, found {found:?}"))
         };
-        let bare = |field| str::split(field, SUFFIX).next().unwrap_or(field).trim();
-        let fields: Vec<&str> = text.splitn(7, FIELD).map(bare).collect();
+        let without_suffix =
+            |field| str::split(field, SUFFIX_SEPARATOR).next().unwrap_or(field).trim();
+        let fields: Vec<&str> = text.splitn(7, FIELD_SEPARATOR).map(without_suffix).collect();
         let [engine, opcode, input, columns, len, output] = fields[..] else {
             return Err(wrong("six fields with ° between them", text));
         };
-        let word = |field: &str, expected: &str| {
+        let expect_word = |field: &str, expected: &str| {
             if field == expected { Ok(()) } else { Err(wrong(expected, field)) }
         };
-        word(engine, "MR")?;
-        word(opcode, "rep")?;
+        expect_word(engine, "MR")?;
+        expect_word(opcode, "rep")?;
         let number = |field: &str, what| {
             field.parse().map_err(|_| wrong(&format!("a whole number as the {what}"), field))
         };
