@@ -222,3 +222,38 @@ fn a_path_that_cannot_be_written_fails_before_any_trainer_starts() -> Result<()>
     }
     Ok(())
 }
+
+/// `/dev/stdout` is a link to a descriptor, and `>>` and `>` open that in these two modes.
+#[cfg(unix)]
+#[test]
+fn a_trace_to_a_descriptor_keeps_what_is_written_before_and_after() -> Result<()> {
+    use std::{io::Write, os::fd::AsRawFd, path::PathBuf};
+
+    let folder = tempfile::tempdir()?;
+    let trace_to = |path: &Path| cluster().trace_to(path).run(async |w| w.barrier().await);
+    let alone = folder.path().join("alone.json");
+    trace_to(&alone)?;
+    let trace = fs::read_to_string(&alone)?;
+    for (is_appending, is_linked) in [(true, true), (true, false), (false, true), (false, false)] {
+        let log = folder.path().join(format!("{is_appending}-{is_linked}.log"));
+        let mut file =
+            fs::File::options().create_new(true).write(true).append(is_appending).open(&log)?;
+        let mut path = PathBuf::from(format!("/dev/fd/{}", file.as_raw_fd()));
+        if is_linked {
+            let link = log.with_extension("link");
+            std::os::unix::fs::symlink(&path, &link)?;
+            path = link;
+        }
+        file.write_all(b"before\n")?;
+        trace_to(&path)?;
+        file.write_all(b"after\n")?;
+        assert_eq!(fs::read_to_string(&log)?, format!("before\n{trace}after\n"), "{log:?}");
+    }
+
+    let input = fs::File::open(&alone)?;
+    let path = format!("/dev/fd/{}", input.as_raw_fd());
+    let trainer = async |_| -> Result<()> { panic!("the trainer started") };
+    assert_error(cluster().trace_to(&path).run(trainer), ErrorKind::Io, &["trace", &path]);
+    assert_eq!(fs::read_to_string(&alone)?, trace);
+    Ok(())
+}

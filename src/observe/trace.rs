@@ -14,21 +14,28 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct TraceFile {
     path: PathBuf,
     file: File,
+    /// False for a pipe, a device or a redirection, which the trace is only added to.
+    replaces_contents: bool,
 }
 
 impl TraceFile {
     pub fn open(path: &Path) -> Result<TraceFile> {
-        let file = File::options().write(true).create(true).truncate(false).open(path);
-        Ok(TraceFile {
-            path: path.to_owned(),
-            file: file.map_err(|cause| unwritable(path, cause))?,
-        })
+        let open = || {
+            #[cfg(unix)]
+            if let Some(file) = duplicate_redirection(path)? {
+                return Ok((file, false));
+            }
+            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            file.metadata().map(|metadata| (file, metadata.is_file()))
+        };
+        let (file, replaces_contents) = open().map_err(|cause| unwritable(path, cause))?;
+        Ok(TraceFile { path: path.to_owned(), file, replaces_contents })
     }
 
     /// `workers` has each worker's spans, in rank order.
     pub fn write(self, workers: &[&[Span]], shards: &[ShardTrack], series: &Series) -> Result<()> {
         let write = || {
-            if self.file.metadata()?.is_file() {
+            if self.replaces_contents {
                 self.file.set_len(0)?;
             }
             let mut trace = Trace { out: BufWriter::new(&self.file), events: 0 };
@@ -36,6 +43,36 @@ impl TraceFile {
         };
         write().map_err(|cause| unwritable(&self.path, cause))
     }
+}
+
+/// Duplicates the descriptor that `path` names, as `/dev/stdout` and `/dev/fd/3` do, if that is
+/// open on a regular file. The duplicate shares its position and its append mode, so what others
+/// write before and after is kept. Opening the path again would start at the file's beginning.
+#[cfg(unix)]
+fn duplicate_redirection(path: &Path) -> io::Result<Option<File>> {
+    use std::os::fd::{FromRawFd, RawFd};
+
+    // A loop of links is no file, so the chain below is finite.
+    if !path.is_file() {
+        return Ok(None);
+    }
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let descriptor_of = |link: PathBuf| {
+        let descriptor: RawFd = link.file_name()?.to_str()?.parse().ok()?;
+        let folder = link.parent()?.canonicalize().ok()?;
+        (folder == Path::new("/dev/fd").canonicalize().ok()?).then_some(descriptor)
+    };
+    let mut chain = std::iter::successors(Some(std::path::absolute(path)?), follow);
+    let Some(descriptor) = chain.find_map(descriptor_of) else { return Ok(None) };
+    // SAFETY: this touches no memory, and fails if the descriptor has been closed meanwhile.
+    let duplicate = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
+    if duplicate < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the duplicate is open, and nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(duplicate) };
+    // Writing nothing fails if the descriptor is open for reading only.
+    file.write(&[]).map(|_| Some(file))
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {
