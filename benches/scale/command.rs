@@ -49,7 +49,7 @@ fn write_short_texts(path: &Path) -> Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     for row in 0..ROWS {
         let class = random.random_range(0..2);
-        // The program leaves out features that no training row has, so each is given to two rows.
+        // These make every feature occur, in at least two rows.
         let mut features: Vec<_> = (0..4).map(|i| (2 * row + i) % FEATURES).collect();
         for _ in 0..11 {
             let feature = (FEATURES as f64).powf(random.random()) as usize - 1;
