@@ -28,11 +28,12 @@
 //! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, and `capi` the C functions.
 //! The package's `docs/` folder has a tutorial and a reference page for each topic.
 
+mod api;
 #[cfg(feature = "capi")]
 mod capi;
 mod checkpoint;
 mod cluster;
-mod collective;
+mod coordinator;
 mod diagnosis;
 mod engine;
 mod error;
@@ -48,10 +49,11 @@ mod protocol;
 #[cfg(feature = "report")]
 pub mod report;
 mod settings;
-mod table;
+mod shard;
 mod worker;
 
-pub use cluster::{Cluster, Engine, Explored, Mpi, Run, Sim, Threads};
+pub use api::{Call, Delay, Table, TableBuilder, Worker};
+pub use cluster::{Cluster, Dynamic, Engine, Explored, Mpi, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use ndarray;
@@ -59,7 +61,6 @@ pub use number::{Number, Op};
 pub use observe::{Point, Span, SpanKind, WorkerStats};
 pub use payload::{Buffer, IntoMatrix, Payload, Value};
 pub use settings::{AllreduceAlgorithm, Consistency, Crash, Network, Noise, Updater};
-pub use worker::{Call, Delay, Table, TableBuilder, Worker};
 
 /// The code in the manual is compiled and run with the tests.
 #[cfg(doctest)]

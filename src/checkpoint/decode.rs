@@ -11,10 +11,12 @@ use super::container::{Contents, Fault};
 use super::manifest::{
     self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, VALUES, tensor_name,
 };
-use super::{Checkpoint, StoredTable, StoredWorker};
 use crate::number::Dtype;
 use crate::payload::{Data, Form, Packet, Shape};
-use crate::protocol::{Clock, Delta, Letter, PendingAdd, RowsSnapshot, Site, World, WorldId};
+use crate::protocol::{
+    Checkpoint, Clock, Delta, PeerMessage, PendingAdd, RowsSnapshot, Site, StoredTable,
+    StoredWorker, WorkerId, World, WorldId,
+};
 use crate::settings::{Consistency, Rule, TableSpec, Updater};
 
 type Result<T> = std::result::Result<T, Fault>;
@@ -32,11 +34,15 @@ pub(super) fn checkpoint(file: &Contents) -> Result<Checkpoint> {
     parser.set_max_depth(DEEPEST);
     let manifest = Manifest::deserialize(&mut parser)
         .map_err(|error| Fault::damaged(format!("its manifest does not parse: {error}")))?;
-    let splits = manifest
-        .worlds
-        .into_iter()
-        .map(|world| World::Split(world_id(world.id), world.members.into()));
-    let worlds: Vec<_> = [World::Whole(manifest.workers.len())].into_iter().chain(splits).collect();
+    let workers = manifest.workers.len();
+    let split = |world: stored::World| {
+        require(world.members.iter().all(|&member| member < workers), "a world's member")?;
+        let members = Vec::from_iter(world.members.into_iter().map(WorkerId::new));
+        Ok(World::new(world_id(world.id), &members))
+    };
+    let splits = manifest.worlds.into_iter().map(split);
+    let worlds: Vec<_> =
+        [Ok(World::whole(workers))].into_iter().chain(splits).collect::<Result<_>>()?;
     let blobs = bytes(BLOBS)?;
     let reader = Reader { file, blobs, unread: Cell::new(blobs.len()), worlds: &worlds };
     require((1..HIGHEST_COUNT).contains(&manifest.version), "the version")?;
@@ -103,26 +109,26 @@ impl Reader<'_> {
     }
 
     fn world(&self, id: stored::WorldId) -> Result<&World> {
-        let index = self.worlds.binary_search_by_key(&world_id(id), World::id);
+        let index = self.worlds.binary_search_by_key(&world_id(id), |world| world.id);
         index
             .map(|index| &self.worlds[index])
             .map_err(|_| Fault::damaged(format!("it has no world {id:?}")))
     }
 
     fn worker(&self, worker: &stored::Worker) -> Result<StoredWorker> {
-        let letter = |&stored::Message { world, from, tag, ref payload }| {
+        let message = |&stored::Message { world, from, tag, ref payload }| {
             require(from < self.world(world)?.size(), "a message's sender")?;
-            Ok(Letter {
+            Ok(PeerMessage {
                 world: world_id(world),
                 from,
                 tag,
                 packet: self.packet(payload)?,
-                site: Site::EARLIER_RUN,
+                site: Site::earlier_run(),
             })
         };
         Ok(StoredWorker {
             local: self.blob(&worker.local)?,
-            letters: worker.messages.iter().map(letter).collect::<Result<_>>()?,
+            messages: worker.messages.iter().map(message).collect::<Result<_>>()?,
         })
     }
 
@@ -202,7 +208,7 @@ fn check_rounds(table: &stored::Table, world: &World) -> Result<()> {
     if table.pending.is_empty() {
         return Ok(());
     }
-    let clock = |(rank, &(adds, _))| (world.member(rank), adds);
+    let clock = |(rank, &(adds, _))| (world.member(rank).index(), adds);
     let adds: BTreeMap<_, _> = table.clocks.iter().enumerate().map(clock).collect();
     let was_made = |add: &stored::Add| {
         adds.get(&add.rank).is_some_and(|&adds| (1..=adds).contains(&add.round))

@@ -4,10 +4,11 @@ use super::container::Tensor;
 use super::manifest::{
     self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, VALUES, tensor_name,
 };
-use super::{Checkpoint, StoredTable, StoredWorker};
 use crate::number::Dtype;
 use crate::payload::{Data, Form, Packet, value};
-use crate::protocol::{Delta, Letter, PendingAdd, World, WorldId};
+use crate::protocol::{
+    Checkpoint, Delta, PeerMessage, PendingAdd, StoredTable, StoredWorker, World, WorldId,
+};
 use crate::settings::{Consistency, Rule};
 
 pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
@@ -57,8 +58,9 @@ fn world_id(id: WorldId) -> stored::WorldId {
 }
 
 fn split_world(world: &World) -> Option<stored::World> {
-    let World::Split(id, members) = world else { return None };
-    Some(stored::World { id: world_id(*id), members: members.to_vec() })
+    let members = || world.members().map(|member| member.index()).collect();
+    (world.id != WorldId::WHOLE)
+        .then(|| stored::World { id: world_id(world.id), members: members() })
 }
 
 /// All the data that is not a table's own, one piece after the other.
@@ -78,13 +80,14 @@ impl Blobs {
 
     fn worker(&mut self, worker: &StoredWorker) -> stored::Worker {
         let local = self.add(&worker.local);
-        let message = |Letter { world, from, tag, packet, .. }: &Letter| stored::Message {
-            world: world_id(*world),
-            from: *from,
-            tag: *tag,
-            payload: self.payload(packet),
-        };
-        stored::Worker { local, messages: worker.letters.iter().map(message).collect() }
+        let message =
+            |PeerMessage { world, from, tag, packet, .. }: &PeerMessage| stored::Message {
+                world: world_id(*world),
+                from: *from,
+                tag: *tag,
+                payload: self.payload(packet),
+            };
+        stored::Worker { local, messages: worker.messages.iter().map(message).collect() }
     }
 
     fn payload(&mut self, packet: &Packet) -> stored::Payload {

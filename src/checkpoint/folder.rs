@@ -6,8 +6,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::container::{self, Contents, Fault};
-use super::{Checkpoint, decode, encode};
+use super::{decode, encode};
 use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::Checkpoint;
 
 const LOCK_FILE: &str = "lock";
 const TEMPORARY_FILE: &str = "checkpoint.tmp";

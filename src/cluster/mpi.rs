@@ -2,7 +2,8 @@
 
 use std::sync::OnceLock;
 
-use super::{Cluster, Mpi};
+use super::builder::Cluster;
+use super::engines::{EngineKind, Mpi};
 use crate::engine::mpi::Process;
 use crate::error::Result;
 use crate::launcher;
@@ -28,7 +29,8 @@ impl Cluster<Mpi> {
         if process.size == 1 {
             started_alone.clone()?;
         }
-        Ok(Self::new(process.size).with(|settings| settings.process = Some(process.rank)))
+        Ok(Self::new(EngineKind::Mpi, process.size)
+            .with(|settings| settings.process = Some(process.rank)))
     }
 
     /// The rank of the worker in this process.

@@ -6,10 +6,9 @@ use ndarray::ArcArray2;
 
 use crate::error::{Error, Result};
 use crate::number::Number;
-use crate::observe::{Point, Series, Span, WorkerStats};
+use crate::observe::{Observations, Point, Series, Span, WorkerStats};
 use crate::payload::Data;
 use crate::settings::TableSpec;
-use crate::worker::Summary;
 
 /// The results of a run in which every worker returned a `T`.
 ///
@@ -36,7 +35,7 @@ pub struct Run<T> {
 
 impl Run<()> {
     pub(super) fn new(
-        workers: Vec<Summary>,
+        workers: Vec<Observations>,
         tables: Vec<(TableSpec, Vec<Data>)>,
         series: Series,
     ) -> Self {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Cluster, Sim};
+use super::builder::Cluster;
+use super::engines::{EngineKind, Sim};
 use crate::settings::{AllreduceAlgorithm, Network, Noise, Scale, nanos};
 
 impl Cluster<Sim> {
@@ -11,7 +12,7 @@ impl Cluster<Sim> {
     /// A run is a function of its settings, its seed and the trainer. Simulated time passes only
     /// in calls and in [`spend`](crate::Worker::spend), `compute` and `sleep`.
     pub fn simulated(workers: usize) -> Self {
-        Self::new(workers).restart_delay(Duration::from_secs(1))
+        Self::new(EngineKind::Sim, workers).restart_delay(Duration::from_secs(1))
     }
 
     /// Decides timing and faults only; a trainer seeds its own randomness. Default: 0.

@@ -5,24 +5,22 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Run;
+use super::engines::Launcher;
+use super::run::Run;
+use crate::api::Worker;
 use crate::diagnosis;
-use crate::engine::Remains;
+use crate::engine::{RunOutput, Trainer};
 use crate::error::Result;
-use crate::observe::{Recorder, TraceFile};
-use crate::protocol::Step;
+use crate::observe::{JournalEntry, Recorder, TraceFile};
 use crate::settings::{Crash, Settings};
-use crate::worker::{Trainer, Worker};
-
-type Launcher = fn(&Arc<Settings>, Trainer<'_>) -> Result<Remains>;
 
 pub(super) struct Trial<T> {
     pub run: Result<Run<T>>,
-    /// The calls that each worker made in its first life.
+    /// The calls that each worker made in its first incarnation.
     pub calls: Vec<u64>,
     /// The planned crashes that did not fire.
     pub unfired: Vec<Crash>,
-    pub journal: Vec<Step>,
+    pub journal: Vec<JournalEntry>,
 }
 
 impl<T: Send> Trial<T> {
@@ -75,17 +73,18 @@ fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> 
         Err(refusal) if settings.process.is_none() => Err(refusal),
         // The other processes hear of a path that rank 0 cannot write through its worker's failure.
         Err(refusal) => {
-            let remains = launch(settings, &|_| Box::pin(future::ready(Err(refusal.clone()))))?;
-            Ok(conclude(remains, None))
+            let output = launch(settings, &|_| Box::pin(future::ready(Err(refusal.clone()))))?;
+            Ok(conclude(output, None))
         }
     }
 }
 
-fn conclude(remains: Remains, trace: Option<TraceFile>) -> Trial<()> {
-    let Remains { result, mut workers, tables, shards, journal } = remains;
-    let series =
-        Recorder::merge(workers.iter_mut().map(|worker| std::mem::take(&mut worker.series)));
-    let spans = || workers.iter().map(|worker| &worker.spans[..]).collect::<Vec<_>>();
+fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
+    let RunOutput { result, mut workers, tables, shards, journal } = output;
+    let series = Recorder::merge(
+        workers.iter_mut().map(|worker| std::mem::take(&mut worker.observed.series)),
+    );
+    let spans = || workers.iter().map(|worker| &worker.observed.spans[..]).collect::<Vec<_>>();
     let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &series));
     match (&result, &traced) {
         (Ok(()), _) => {
@@ -99,7 +98,9 @@ fn conclude(remains: Remains, trace: Option<TraceFile>) -> Trial<()> {
     Trial {
         calls: workers.iter().map(|worker| worker.calls).collect(),
         unfired: workers.iter().flat_map(|worker| worker.unfired.clone()).collect(),
-        run: result.and(traced).map(|()| Run::new(workers, tables, series)),
+        run: result.and(traced).map(|()| {
+            Run::new(workers.into_iter().map(|worker| worker.observed).collect(), tables, series)
+        }),
         journal,
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ranks::{Listing, ranks};
-use super::{count, time};
+use super::words::{count, time};
 use crate::error::{Error, ErrorKind};
 use crate::protocol::{Detail, Signature, Site, Verb, WorldId};
 use crate::settings::Nanos;
@@ -22,7 +22,7 @@ pub(crate) struct Status {
 #[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Activity {
-    Waiting(Vec<(Signature, Note)>),
+    Waiting(Vec<(Signature, WaitsFor)>),
     /// It has crashed, and is not yet restarted.
     Down,
     /// It awaits a future that is not ours, after the call given.
@@ -35,11 +35,10 @@ pub(crate) enum Activity {
 }
 
 /// What a call waits for, beyond what its signature says.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) enum Note {
-    #[default]
-    None,
+pub(crate) enum WaitsFor {
+    Other,
     /// The collective with this number.
     Meeting(u64),
     /// Every worker's clock to reach this.
@@ -69,9 +68,12 @@ fn whereabouts(statuses: &[&Status]) -> String {
     for (rank, activity) in activities() {
         match activity {
             Activity::Waiting(calls) => {
-                for (call, note) in calls {
-                    let number =
-                        if let Note::Meeting(number) = note { Some(*number) } else { None };
+                for (call, waits_for) in calls {
+                    let number = if let WaitsFor::Meeting(number) = waits_for {
+                        Some(*number)
+                    } else {
+                        None
+                    };
                     listing.add(rank, ["waits in", "wait in"], call.brief(), call.numbered(number));
                 }
             }
@@ -114,8 +116,8 @@ fn cure(statuses: &[&Status]) -> Option<String> {
             _ => &[],
         })
     };
-    let on_clock = waits().filter_map(|(call, note)| match (&call.detail, note) {
-        (Detail::Table(table), Note::Clock(needed)) => Some((call.world, table, *needed)),
+    let on_clock = waits().filter_map(|(call, waits_for)| match (&call.detail, waits_for) {
+        (Detail::Table(table), WaitsFor::Clock(needed)) => Some((call.world, table, *needed)),
         _ => None,
     });
     if let Some((world, table, needed)) = on_clock.max_by_key(|wait| wait.2) {
@@ -128,7 +130,7 @@ fn cure(statuses: &[&Status]) -> Option<String> {
             unreceived(statuses).map_or(cure.to_owned(), |found| format!("{cure} Here {found}.")),
         );
     }
-    waits().any(|(_, note)| matches!(note, Note::Meeting(_))).then(|| {
+    waits().any(|(_, waits_for)| matches!(waits_for, WaitsFor::Meeting(_))).then(|| {
         "Every worker must make the same collectives in the same order: look for an early return, \
          or a branch or a loop count that depends on the rank."
             .to_owned()

@@ -33,7 +33,7 @@ pub(crate) fn rates_differ(table: &str, round: u64, adds: &[Add]) -> Error {
     let mut listing = Listing::default();
     for Add { caller, rate, site, .. } in adds {
         listing.add(
-            caller.rank,
+            caller.worker.index(),
             ["adds", "add"],
             format!("at {site}"),
             format!("with rate {rate} at {site}"),

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use super::words::{count, names, time};
 use crate::error::{Error, ErrorKind};
 use crate::protocol::Signature;
-use crate::settings::Crash;
+use crate::settings::{Crash, Nanos};
 
 const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a \
                      loop whose rounds end in checkpoint.";
 
-/// What a restarted trainer does that its earlier life did not.
+/// What a restarted trainer does that its earlier incarnation did not.
 #[derive(Clone, Copy)]
 pub(crate) enum Strayed<'a> {
     Called(&'a Signature),
@@ -17,10 +18,18 @@ pub(crate) enum Strayed<'a> {
     Returned,
 }
 
-/// `expected` is what the earlier life did next: it made that call (true), or saw its end.
-pub(crate) fn replay(how: Strayed<'_>, (was_made, expected): (bool, &Signature)) -> Error {
-    let before =
-        if was_made { format!("called {expected}") } else { format!("saw the end of {expected}") };
+/// What its earlier incarnation did next.
+#[derive(Clone, Copy)]
+pub(crate) enum Earlier<'a> {
+    Called(&'a Signature),
+    SawEnd(&'a Signature),
+}
+
+pub(crate) fn replay(how: Strayed<'_>, earlier: Earlier<'_>) -> Error {
+    let before = match earlier {
+        Earlier::Called(call) => format!("called {call}"),
+        Earlier::SawEnd(call) => format!("saw the end of {call}"),
+    };
     let now = match how {
         Strayed::Called(call) => format!("calls {call}"),
         Strayed::Waits(call) => format!("waits in {call}"),
@@ -69,7 +78,7 @@ pub(crate) fn perhaps_renamed<'a>(
     new: impl Iterator<Item = &'a Arc<str>>,
     unopened: impl Iterator<Item = &'a Arc<str>>,
 ) -> String {
-    let (new, unopened) = (super::names(new), super::names(unopened));
+    let (new, unopened) = (names(new), names(unopened));
     format!(
         "has no values for table {new}, which starts afresh, and holds table {unopened}, which \
          this run has not opened. If a table was renamed, open it under its stored name."
@@ -80,8 +89,17 @@ pub(crate) fn never_fired(crash: &Crash, calls: u64) -> Error {
     Error::invalid(format!(
         "{crash:?} never fired, so the run did not test it; rank {} made {} in its first life",
         crash.rank,
-        super::count(calls, "call")
+        count(calls, "call")
     ))
+}
+
+pub(crate) fn too_many_restarts(restarts: u32, now: Nanos) -> Error {
+    let message = format!(
+        "the worker has crashed {restarts} times without a new checkpoint, by {}; checkpoint more \
+         often, or leave more time between crashes",
+        time(now)
+    );
+    Error::new(ErrorKind::TimeLimit, message)
 }
 
 fn mismatch(message: String) -> Error {

@@ -1,10 +1,10 @@
 //! The wording of two runs that should be the same, and are not.
 
 use super::divergence::element;
-use super::time;
+use super::words::time;
 use crate::error::{Error, ErrorKind, Result};
+use crate::observe::JournalEntry;
 use crate::payload::{Data, Form};
-use crate::protocol::Step;
 use crate::settings::{Crash, TableSpec};
 
 /// Characters shown before and after the place where two texts part.
@@ -65,10 +65,12 @@ pub(crate) fn compare_tables(
     Ok(())
 }
 
-pub(crate) fn compare_journals(first: &[Step], second: &[Step]) -> Result<()> {
+pub(crate) fn compare_journals(first: &[JournalEntry], second: &[JournalEntry]) -> Result<()> {
     let same = first.iter().zip(second).take_while(|(a, b)| a == b).count();
-    let tell = |step: Option<&Step>| match step {
-        Some(Step { rank, at, call, .. }) => format!("rank {rank} calls {call}, at {}", time(*at)),
+    let tell = |entry: Option<&JournalEntry>| match entry {
+        Some(JournalEntry { rank, at, call, .. }) => {
+            format!("rank {rank} calls {call}, at {}", time(*at))
+        }
         None => "there is no further call".to_owned(),
     };
     let difference = match [first.get(same), second.get(same)] {

@@ -5,12 +5,13 @@
 //! the middle of its own, and block for ever on a lock that the two share.
 
 use std::cell::Cell;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, LazyLock, OnceLock, mpsc};
 use std::thread;
 
 use parking_lot::Mutex;
 
-use super::{STACK_BYTES, cores};
+/// As much as a main thread usually has, since trainers run on these threads.
+pub(super) const STACK_BYTES: usize = 8 << 20;
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -54,4 +55,11 @@ pub(super) fn spawn(task: impl FnOnce() + Send + 'static) {
     let pool = POOL.get();
     let queue = pool.queue.get_or_init(|| pool.start());
     queue.send(Box::new(task)).expect("the threads last as long as the process");
+}
+
+pub(crate) fn cores() -> usize {
+    // Asking reads several files, which would be most of the time of a small run.
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }

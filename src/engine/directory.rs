@@ -1,100 +1,95 @@
 //! The actors of a run in this process, by their addresses.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
-use super::server::Server;
-use crate::collective::Coordinator;
+use super::output::TableValues;
+use super::server::{Delivery, Serve, Server};
+use super::task::WorkerAddress;
+use crate::coordinator::Coordinator;
 use crate::error::{Error, ErrorKind};
 use crate::observe::ShardTrack;
-use crate::payload::Data;
-use crate::protocol::{Envelope, Rules, ShardId, ToShard, Transport};
-use crate::settings::TableSpec;
-use crate::table::Shard;
-use crate::worker::{Inlet, Mailbox, mailbox};
-
-/// An engine's choice of the thread on which a server handles a message.
-pub(super) trait Dispatch {
-    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message);
-}
+use crate::protocol::{
+    Address, Effect, Envelope, Host, NewShard, Outbox, ShardId, ToCoordinator, ToShard, ToWorker,
+    WorkerId,
+};
+use crate::settings::Settings;
+use crate::shard::Shard;
 
 pub(super) struct Directory {
-    transport: Weak<dyn Transport>,
     first_rank: usize,
-    workers: Vec<Inlet>,
-    coordinator: OnceLock<Arc<Server<Coordinator>>>,
+    workers: Vec<WorkerAddress>,
+    /// Under MPI every process has one, and only that of rank 0 gets messages.
+    pub coordinator: Arc<Server<Coordinator>>,
     shards: DashMap<ShardId, Arc<Server<Shard>>, FxBuildHasher>,
 }
 
-/// The two ends of a mailbox for each worker.
-pub(super) fn mailboxes(workers: usize) -> (Vec<Inlet>, Vec<Mailbox>) {
-    (0..workers).map(|_| mailbox()).unzip()
-}
-
 impl Directory {
-    pub fn new(first_rank: usize, workers: Vec<Inlet>, transport: Weak<dyn Transport>) -> Self {
-        let (coordinator, shards) = Default::default();
-        Directory { transport, first_rank, workers, coordinator, shards }
+    pub fn new(settings: &Settings, workers: Vec<WorkerAddress>) -> Self {
+        let (first_rank, coordinator) =
+            (settings.process.unwrap_or(0), Server::new(Coordinator::new(settings)));
+        Directory { first_rank, workers, coordinator, shards: DashMap::default() }
     }
 
-    /// The coordinator needs the transport, so it starts once that exists.
-    pub fn start(&self, coordinator: Coordinator) {
-        self.coordinator.get_or_init(|| Server::new(coordinator, self.transport()));
+    #[inline]
+    pub fn deliver_to_worker(&self, worker: WorkerId, message: ToWorker) {
+        self.workers[worker.index() - self.first_rank].deliver(message);
     }
 
-    pub fn deliver(&self, envelope: Envelope, engine: &impl Dispatch) {
+    /// Puts the message in its actor's mailbox. Returns a server that the caller must `serve`.
+    #[must_use]
+    #[inline]
+    pub fn deliver(&self, envelope: Envelope, host: &dyn Host) -> Option<Arc<dyn Serve>> {
         match envelope {
-            Envelope::Worker(rank, message) => {
-                self.workers[rank - self.first_rank].deliver(message)
-            }
+            Envelope::Worker(worker, message) => self.deliver_to_worker(worker, message),
             Envelope::Coordinator(message) => {
-                // There is none if it could not start, and then the run has failed.
-                if let Some(coordinator) = self.coordinator.get() {
-                    engine.dispatch(coordinator, message);
-                }
+                return self.coordinator.deliver(Delivery::One(message));
             }
-            Envelope::Shard(id, ToShard::Create(new)) => {
-                let transport = self.transport();
-                // It must be in the directory before anyone hears of it.
-                let (shard, announcement) = Shard::create(id, *new);
-                if let Some(shard) = shard {
-                    self.shards.insert(id, Server::new(shard, transport.clone()));
-                }
-                transport.tell_coordinator(announcement);
-            }
-            Envelope::Shard(id, message) => {
-                // The map's lock is not held while the shard works.
-                if let Some(server) = self.shards.get(&id).map(|server| server.clone()) {
-                    engine.dispatch(&server, message);
-                } else if matches!(message, ToShard::Restore { .. }) {
-                    // To go on without it would drop the stored table from the next checkpoint.
+            Envelope::NewShard(id, new) => self.create_shard(id, *new, host),
+            Envelope::Shard(id, message) => match self.shards.get(&id) {
+                Some(server) => return server.deliver(Delivery::One(message)),
+                // To go on without it would drop the stored table from the next checkpoint.
+                None if matches!(message, ToShard::Restore { .. }) => {
                     let why =
                         "a table in the checkpoint cannot be restored: the allocator refused it";
-                    self.transport().fail(Error::new(ErrorKind::Limit, why));
+                    host.apply(
+                        Address::Server(id.index),
+                        &mut vec![Effect::Fail(Error::new(ErrorKind::Limit, why))],
+                    );
                 }
-            }
+                None => {}
+            },
         }
+        None
     }
 
-    pub fn transport(&self) -> Arc<dyn Transport> {
-        self.transport.upgrade().expect("the transport owns its directory")
+    /// The shard is in the directory before anyone hears of it.
+    fn create_shard(&self, id: ShardId, new: NewShard, host: &dyn Host) {
+        let news = match Shard::new(id, new) {
+            Some(shard) => {
+                self.shards.insert(id, Server::new(shard));
+                ToCoordinator::Ready(id.table)
+            }
+            None => ToCoordinator::NotAllocated(id.table),
+        };
+        host.apply(Address::Server(id.index), &mut vec![Effect::to_coordinator(news)]);
     }
 
-    /// Lets the servers finish their mail and stops them, which frees the transport that they hold.
-    /// Returns the tables, each with the values of its shards, and the shards' spans.
-    pub fn close(&self) -> (Vec<(TableSpec, Vec<Data>)>, Vec<ShardTrack>) {
-        let (now, mut tracks) = (self.transport().now(), Vec::new());
-        self.coordinator.get().and_then(|coordinator| coordinator.close());
-        let mut servers: Vec<_> =
-            self.shards.iter().map(|entry| (*entry.key(), entry.value().clone())).collect();
+    /// Lets the servers finish their mail and stops them. Returns the tables and the shards' spans.
+    pub fn close(&self, host: &dyn Host) -> (Vec<TableValues>, Vec<ShardTrack>) {
+        let (mut effects, mut tracks) = (Outbox::new(), Vec::new());
+        self.coordinator.close(host).into_iter().for_each(|rules| rules.finish(&mut effects));
+        host.apply(Address::Coordinator, &mut effects);
+        let mut servers =
+            Vec::from_iter(self.shards.iter().map(|entry| (*entry.key(), entry.value().clone())));
         servers.sort_unstable_by_key(|(id, _)| *id);
         self.shards.clear();
         let tables = servers.chunk_by(|a, b| a.0.table == b.0.table).filter_map(|table| {
-            let mut shards: Vec<_> =
-                table.iter().filter_map(|(_, server)| server.close()).collect();
-            tracks.extend(shards.iter_mut().filter_map(|shard| shard.track(now)));
+            let mut shards =
+                Vec::from_iter(table.iter().filter_map(|(_, server)| server.close(host)));
+            tracks.extend(shards.iter_mut().filter_map(|shard| shard.track(host.now())));
             let (mut specs, values): (Vec<_>, Vec<_>) =
                 shards.into_iter().map(Shard::into_values).unzip();
             // A table that could be allocated only in part was never opened.

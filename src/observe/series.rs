@@ -27,7 +27,7 @@ pub(crate) type Series = BTreeMap<String, Vec<Point>>;
 #[derive(Default)]
 pub(crate) struct Recorder {
     series: Series,
-    /// For each series, the steps that earlier lives recorded, and how many points those are.
+    /// For each series, the steps that earlier incarnations recorded, and how many points those are.
     earlier: FxHashMap<String, (FxHashSet<u64>, usize)>,
 }
 
@@ -42,7 +42,7 @@ impl Recorder {
         }
     }
 
-    pub fn end_life(&mut self) {
+    pub fn on_crash(&mut self) {
         for (name, points) in &self.series {
             let (steps, counted) = self.earlier.entry(name.clone()).or_default();
             steps.extend(points[*counted..].iter().map(|point| point.step));

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::event::Event;
+use crate::protocol::Verb;
 use crate::settings::Nanos;
 
 /// One worker's totals over a run, from [`Run::workers`](crate::Run::workers).
@@ -23,35 +25,68 @@ pub struct WorkerStats {
     pub restarts: u32,
 }
 
-/// Sorts a worker's time into computing, waiting and neither.
+/// Counts a worker's bytes, and sorts its time into computing, waiting and neither.
 #[derive(Default)]
-pub(crate) struct Meter {
+pub(super) struct Meter {
     counted_until: Nanos,
     computing: Nanos,
     waiting: Nanos,
+    bytes_sent: u64,
+    bytes_received: u64,
+    restarts: u32,
+    unfinished_calls: u32,
+    unfinished_costs: u32,
+    is_polling: bool,
+    is_retired: bool,
 }
 
 impl Meter {
-    /// Counts the time since the last call, during which the worker was in the state given.
-    pub fn advance(&mut self, now: Nanos, computing: bool, in_call: bool) {
-        let passed = now.saturating_sub(self.counted_until);
-        self.counted_until += passed;
-        if computing {
-            self.computing += passed;
-        } else if in_call {
-            self.waiting += passed;
+    #[inline(always)]
+    pub fn note(&mut self, now: Nanos, event: Event<'_>) {
+        match event {
+            Event::Sent(bytes) => return self.bytes_sent = self.bytes_sent.saturating_add(bytes),
+            Event::Received(bytes) => {
+                return self.bytes_received = self.bytes_received.saturating_add(bytes);
+            }
+            Event::Submitted(..) => return,
+            _ => self.advance(now),
+        }
+        match event {
+            Event::Started(_, call) if call.verb.is_call() => self.unfinished_calls += 1,
+            Event::Started(_, delay) if delay.verb != Verb::Sleep => self.unfinished_costs += 1,
+            Event::Closed(_, verb) if verb.is_call() => self.unfinished_calls -= 1,
+            Event::Worked(_) => self.unfinished_costs -= 1,
+            Event::Polling(is_polling) => self.is_polling = is_polling,
+            Event::Crashed => {
+                (self.unfinished_calls, self.unfinished_costs) = (0, 0);
+                self.restarts += 1;
+            }
+            Event::Retired => self.is_retired = true,
+            _ => {}
         }
     }
 
-    pub fn counted_until(&self) -> Nanos {
-        self.counted_until
+    /// Counts the time since the last event, during which the worker's state has not changed.
+    #[inline]
+    fn advance(&mut self, now: Nanos) {
+        if now > self.counted_until && !self.is_retired {
+            let passed = now - std::mem::replace(&mut self.counted_until, now);
+            if self.is_polling || self.unfinished_costs > 0 {
+                self.computing += passed;
+            } else if self.unfinished_calls > 0 {
+                self.waiting += passed;
+            }
+        }
     }
 
-    pub fn stats(&self) -> WorkerStats {
-        WorkerStats {
-            computing: Duration::from_nanos(self.computing),
-            waiting: Duration::from_nanos(self.waiting),
-            ..WorkerStats::default()
-        }
+    /// The totals, and the time up to which they count.
+    pub fn finish(&mut self, now: Nanos) -> (WorkerStats, Nanos) {
+        self.advance(now);
+        let Meter { bytes_sent, bytes_received, restarts, .. } = *self;
+        let [computing, waiting] = [self.computing, self.waiting].map(Duration::from_nanos);
+        (
+            WorkerStats { computing, waiting, bytes_sent, bytes_received, restarts },
+            self.counted_until,
+        )
     }
 }

@@ -1,11 +1,12 @@
 //! What each worker and each shard did when.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{CallId, Caller, Signature};
+use super::event::Event;
+use crate::protocol::{CallId, Caller, Verb, WorkerId};
 use crate::settings::Nanos;
 
 /// One `spend`, `compute`, call or time down, from [`Run::timeline`](crate::Run::timeline). Spans
@@ -47,38 +48,77 @@ pub(crate) struct ShardTrack {
     pub spans: Vec<Span>,
 }
 
-/// Collects spans, each of which is open under the call that it belongs to.
+/// Makes the spans of one worker or one shard from its events.
 #[derive(Default)]
 pub(crate) struct Timeline {
-    open: BTreeMap<(usize, CallId), Span>,
+    /// By the call that each belongs to, with its place in the order of opening.
+    open: FxHashMap<Caller, (usize, Span)>,
     closed: Vec<Span>,
     /// When the last cost ended.
     computed_until: Duration,
 }
 
 impl Timeline {
-    pub fn open(&mut self, caller: Caller, now: Nanos, kind: SpanKind, name: String, site: String) {
-        let start = Duration::from_nanos(now);
-        self.open.insert(
-            (caller.rank, caller.call),
-            Span { start, end: start, rank: caller.rank, kind, name, site },
-        );
+    #[inline(never)]
+    pub fn note_of_worker(&mut self, worker: WorkerId, now: Nanos, event: Event<'_>) {
+        let caller = |call| Caller { worker, call };
+        match event {
+            Event::Started(id, call) if call.verb != Verb::Sleep => {
+                let kind = if call.verb.is_call() { SpanKind::Call } else { SpanKind::Computing };
+                self.open(caller(id), now, kind, call.title(), call.site.to_string());
+            }
+            Event::Closed(id, verb) if verb.is_call() => self.close(caller(id), now),
+            Event::Worked(id) => self.close(caller(id), now),
+            Event::Crashed => {
+                self.close_all(now);
+                self.open(
+                    caller(CallId::NONE),
+                    now,
+                    SpanKind::Down,
+                    "down".to_owned(),
+                    String::new(),
+                );
+            }
+            Event::Restarted => self.close(caller(CallId::NONE), now),
+            _ => {}
+        }
     }
 
-    pub fn open_call(&mut self, caller: Caller, now: Nanos, call: &Signature) {
-        let kind = if call.verb.is_call() { SpanKind::Call } else { SpanKind::Computing };
-        self.open(caller, now, kind, call.title(), call.site.to_string());
+    pub fn note_of_shard(&mut self, now: Nanos, event: Event<'_>) {
+        match event {
+            Event::Arrived(caller, site) => {
+                let (what, site) =
+                    site.map_or(("read", String::new()), |site| ("add", site.to_string()));
+                self.open(
+                    caller,
+                    now,
+                    SpanKind::Call,
+                    format!("{what} from rank {}", caller.worker.0),
+                    site,
+                );
+            }
+            Event::Served(caller) => self.close(caller, now),
+            _ => {}
+        }
     }
 
-    pub fn close(&mut self, caller: Caller, now: Nanos) {
-        if let Some(span) = self.open.remove(&(caller.rank, caller.call)) {
+    fn open(&mut self, caller: Caller, now: Nanos, kind: SpanKind, name: String, site: String) {
+        let (start, rank) = (Duration::from_nanos(now), caller.worker.index());
+        let place = self.open.len() + self.closed.len();
+        self.open.insert(caller, (place, Span { start, end: start, rank, kind, name, site }));
+    }
+
+    fn close(&mut self, caller: Caller, now: Nanos) {
+        if let Some((_, span)) = self.open.remove(&caller) {
             self.push(span, now);
         }
     }
 
     /// Cuts short whatever is open.
-    pub fn close_all(&mut self, now: Nanos) {
-        std::mem::take(&mut self.open).into_values().for_each(|span| self.push(span, now));
+    fn close_all(&mut self, now: Nanos) {
+        let mut open = Vec::from_iter(std::mem::take(&mut self.open).into_values());
+        open.sort_unstable_by_key(|(place, _)| *place);
+        open.into_iter().for_each(|(_, span)| self.push(span, now));
     }
 
     fn push(&mut self, mut span: Span, now: Nanos) {

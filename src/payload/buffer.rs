@@ -35,7 +35,7 @@ impl<E: Number> Lend for E {
         Shape::new()
     }
     fn copy_out(&self) -> Data {
-        Data::from_vec(vec![*self])
+        Data::from_slice(&[*self])
     }
     fn take_back(&mut self, data: Data, _: &[usize]) {
         *self = data.cells()[0];

@@ -13,7 +13,7 @@ macro_rules! data {
     ($($name:ident $type:ty),*) => {
         /// Contiguous elements. A clone shares them until either side writes.
         #[derive(Clone)]
-        pub enum Data { $($name(ArcArray1<$type>)),* }
+        pub enum Data { Small(Small), $($name(ArcArray1<$type>)),* }
 
         impl Data {
             /// Takes the array out of `cells`, an `Option<ArcArray1<_>>` of the given type.
@@ -27,29 +27,40 @@ macro_rules! data {
             /// Moves the array into `cells`, if that is an `Option<ArcArray1<_>>` of its type.
             #[inline]
             fn unwrap(self, cells: &mut dyn Any) -> Option<()> {
-                match self { $(Data::$name(own) => *cells.downcast_mut()? = Some(own)),* }
+                match self {
+                    Data::Small(_) => return None,
+                    $(Data::$name(own) => *cells.downcast_mut()? = Some(own)),*
+                }
                 Some(())
             }
 
+            #[inline]
             fn any(&self) -> &dyn Any {
-                match self { $(Data::$name(cells) => cells),* }
+                match self { Data::Small(small) => small, $(Data::$name(cells) => cells),* }
             }
 
+            #[inline]
             fn any_mut(&mut self) -> &mut dyn Any {
-                match self { $(Data::$name(cells) => cells),* }
+                match self { Data::Small(small) => small, $(Data::$name(cells) => cells),* }
             }
 
+            #[inline]
             pub(crate) fn dtype(&self) -> Dtype {
-                match self { $(Data::$name(_) => Dtype::$name),* }
+                match self { Data::Small(small) => small.dtype, $(Data::$name(_) => Dtype::$name),* }
             }
 
+            #[inline]
             pub(crate) fn len(&self) -> usize {
-                match self { $(Data::$name(cells) => cells.len()),* }
+                match self { Data::Small(small) => small.len.into(), $(Data::$name(cells) => cells.len()),* }
             }
 
             /// A part, without a copy.
             pub(crate) fn slice(&self, range: Range<usize>) -> Data {
                 match self {
+                    Data::Small(small) => {
+                        let size = small.dtype.size();
+                        Data::small(small.dtype, &self.bytes()[range.start * size..range.end * size])
+                    }
                     $(Data::$name(cells) => {
                         Data::$name(cells.clone().slice_axis_move(Axis(0), range.into()))
                     }),*
@@ -60,15 +71,37 @@ macro_rules! data {
 }
 all_numbers!(data);
 
+/// A scalar or a short row, kept in place so that a small call allocates nothing for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Small {
+    dtype: Dtype,
+    len: u8,
+    words: [u64; Data::SMALL / 8],
+}
+
 const AGREED: &str = "the element type was checked against the call's";
 const CONTIGUOUS: &str = "data is contiguous";
 
 impl Data {
+    /// The most bytes that are kept in place.
+    pub(super) const SMALL: usize = 32;
+
+    #[inline]
+    pub(super) fn small(dtype: Dtype, bytes: &[u8]) -> Data {
+        let mut words = [0; Data::SMALL / 8];
+        bytemuck::bytes_of_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        Data::Small(Small { dtype, len: (bytes.len() / dtype.size()) as u8, words })
+    }
+
     pub(crate) fn from_vec<E: Number>(cells: Vec<E>) -> Data {
         Data::wrap(E::DTYPE, &mut Some(ArcArray1::from_vec(cells))).expect(AGREED)
     }
 
+    #[inline]
     pub(crate) fn from_slice<E: Number>(cells: &[E]) -> Data {
+        if size_of_val(cells) <= Data::SMALL {
+            return Data::small(E::DTYPE, bytemuck::cast_slice(cells));
+        }
         Data::from_vec(memory::joined(&[cells]))
     }
 
@@ -114,16 +147,26 @@ impl Data {
         }
     }
 
+    #[inline]
     pub(crate) fn size(&self) -> usize {
         self.len() * self.dtype().size()
     }
 
+    #[inline]
     pub(crate) fn cells<E: Number>(&self) -> &[E] {
+        if let Data::Small(small) = self {
+            assert!(small.dtype == E::DTYPE, "{AGREED}");
+            return &bytemuck::cast_slice(&small.words)[..small.len.into()];
+        }
         self.any().downcast_ref::<ArcArray1<E>>().expect(AGREED).as_slice().expect(CONTIGUOUS)
     }
 
     /// Copies the elements first if they are shared.
     pub(crate) fn cells_mut<E: Number>(&mut self) -> &mut [E] {
+        if let Data::Small(small) = self {
+            assert!(small.dtype == E::DTYPE, "{AGREED}");
+            return &mut bytemuck::cast_slice_mut(&mut small.words)[..small.len.into()];
+        }
         let cells = self.any_mut().downcast_mut::<ArcArray1<E>>().expect(AGREED);
         if !cells.is_unique() {
             *cells = memory::joined(&[cells.as_slice().expect(CONTIGUOUS)]).into();
@@ -175,13 +218,19 @@ impl Data {
 
     pub(crate) fn into_array<E: Number, D: IntoDimension>(self, shape: D) -> ArcArray<E, D::Dim> {
         let mut cells: Option<ArcArray1<E>> = None;
-        self.unwrap(&mut cells);
+        match self {
+            Data::Small(_) => cells = Some(self.cells().to_vec().into()),
+            shared => _ = shared.unwrap(&mut cells),
+        }
         let array = cells.expect(AGREED).into_shape_with_order(shape.into_dimension());
         array.expect("the shape was checked against the call's")
     }
 
     /// Gives back the `Vec` that the data was made from, unless it is shared or only a part.
     pub(crate) fn into_vec<E: Number>(self) -> Vec<E> {
+        if let Data::Small(_) = self {
+            return self.cells().to_vec();
+        }
         let len = self.len();
         match self.into_array(len).try_into_owned_nocopy() {
             Ok(owned) => match owned.into_raw_vec_and_offset() {

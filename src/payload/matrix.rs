@@ -33,7 +33,10 @@ macro_rules! matrices {
 }
 
 matrices! {
-    [] Array2<E>, |matrix| Data::from_array(matrix.into_shared());
+    [] Array2<E>, |matrix| {
+        let is_small = matrix.len() * size_of::<E>() <= Data::SMALL;
+        if is_small { Data::from_view(&matrix) } else { Data::from_array(matrix.into_shared()) }
+    };
     [] ArcArray2<E>, |matrix| Data::from_array(matrix);
     [] ArrayView2<'_, E>, |matrix| Data::from_view(&matrix);
     [] &ArrayRef2<E>, |matrix| Data::from_view(matrix);

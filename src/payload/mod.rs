@@ -1,6 +1,7 @@
 //! The user's buffers, matrices and payloads, and the plain data that they travel as.
 
 mod buffer;
+mod bundle;
 mod checked;
 mod data;
 mod form;
@@ -12,6 +13,7 @@ mod wire;
 
 pub use buffer::Buffer;
 pub(crate) use buffer::Lend;
+pub(crate) use bundle::Bundle;
 pub(crate) use data::Data;
 pub(crate) use form::{Form, Shape};
 pub use matrix::IntoMatrix;

@@ -114,7 +114,7 @@ impl<E: Number> Pack for E {
         Form::Cells(E::DTYPE, Shape::new())
     }
     fn into_packet(self) -> Result<Packet, String> {
-        Ok(Packet::One(Self::packet_form(), Data::from_vec(vec![self])))
+        Ok(Packet::One(Self::packet_form(), Data::from_slice(&[self])))
     }
     fn from_packet(packet: Packet) -> Result<Self, String> {
         Ok(packet.into_one().1.cells()[0])

@@ -6,8 +6,8 @@ use crate::kernels::{Aggregate, Partial};
 use crate::number::Number;
 use crate::payload::{Data, value};
 
-/// It points at its kernel, so a program holds only the aggregates that it uses, of the 130 there
-/// are.
+/// It holds a pointer to its kernel and not a name, so that a program is linked only with the
+/// aggregates that it uses, of the 130 there are.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "mpi", serde(from = "sent::Named", into = "sent::Named"))]
@@ -15,6 +15,8 @@ pub(crate) struct Aggregation {
     #[cfg(feature = "mpi")]
     name: (crate::kernels::Kind, crate::number::Dtype),
     axis: Option<Axis>,
+    /// The bytes of one result.
+    output_size: u8,
     kernel: Kernel,
 }
 
@@ -26,8 +28,15 @@ impl Aggregation {
             #[cfg(feature = "mpi")]
             name: (A::KIND, E::DTYPE),
             axis,
+            output_size: size_of::<A::Output>() as u8,
             kernel: kernel::<E, A>,
         }
+    }
+
+    /// The payload of the results for a matrix of this shape.
+    pub fn answer_size(&self, (rows, columns): (usize, usize)) -> usize {
+        let results = self.axis.map_or(1, |axis| [columns, rows][axis.index()]);
+        results.saturating_mul(self.output_size.into())
     }
 
     /// The encoded [`Partial`] of a matrix of this shape.

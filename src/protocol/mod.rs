@@ -1,17 +1,22 @@
-//! What the actors say to each other, and the one seam through which they say it.
+//! The one protocol: what a trainer asks, what the actors say to each other, and what they ask of
+//! an engine. All of it is plain data.
 
 mod aggregation;
-mod envelope;
+mod effect;
+mod ids;
+mod message;
+mod operation;
+mod reply;
 mod signature;
 mod snapshot;
-mod transport;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
-pub(crate) use envelope::*;
+pub(crate) use effect::*;
+pub(crate) use ids::*;
+pub(crate) use message::*;
+pub(crate) use operation::*;
+pub(crate) use reply::*;
 pub(crate) use signature::{Detail, Signature, Site, Verb};
-pub(crate) use snapshot::{Clock, Letter, PendingAdd, RowsSnapshot, Saved, WorkerSnapshot};
-pub(crate) use transport::{
-    Job, Movement, Pattern, Port, Route, Rules, Step, Timer, Token, Transport,
-};
-pub(crate) use world::{World, WorldId};
+pub(crate) use snapshot::*;
+pub(crate) use world::{Membership, World};

@@ -1,11 +1,11 @@
-//! What a call is, without its data: all that agreement and diagnoses look at.
+//! How the trainer wrote a call, without its data. Workers and replays are compared by it, and
+//! diagnoses and timelines print it.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::WorldId;
+use super::ids::WorldId;
 use crate::error::Error;
 use crate::number::Op;
 use crate::payload::Form;
@@ -14,29 +14,42 @@ use crate::settings::TableSpec;
 /// A place in the trainer's source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) struct Site {
-    file: Cow<'static, str>,
-    line: u32,
-    column: u32,
+#[cfg_attr(feature = "mpi", serde(from = "String", into = "String"))]
+pub(crate) enum Site {
+    Rust(&'static Location<'static>),
+    /// A place outside this program, in words.
+    Described(Arc<String>),
 }
 
 impl Site {
-    /// Where all that was restored from disk was made.
-    pub const EARLIER_RUN: Site =
-        Site { file: Cow::Borrowed("a line of an earlier run"), line: 0, column: 0 };
-
     #[track_caller]
     pub fn caller() -> Site {
-        let location = Location::caller();
-        Site { file: location.file().into(), line: location.line(), column: location.column() }
+        Site::Rust(Location::caller())
+    }
+
+    /// The place of a call that was restored from a checkpoint.
+    pub fn earlier_run() -> Site {
+        Site::from("a line of an earlier run".to_owned())
+    }
+}
+
+impl From<String> for Site {
+    fn from(words: String) -> Site {
+        Site::Described(Arc::new(words))
+    }
+}
+
+impl From<Site> for String {
+    fn from(site: Site) -> String {
+        site.to_string()
     }
 }
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            0 => f.write_str(&self.file),
-            line => write!(f, "{}:{line}", self.file),
+        match self {
+            Site::Rust(place) => write!(f, "{}:{}", place.file(), place.line()),
+            Site::Described(words) => f.write_str(words),
         }
     }
 }
@@ -77,28 +90,31 @@ impl Verb {
 
     pub fn is_collective(self) -> bool {
         use Verb::*;
-        self.is_fence()
-            || matches!(
-                self,
-                Allreduce
-                    | Broadcast
-                    | BroadcastValue
-                    | Allgather
-                    | ReduceScatter
-                    | Alltoall
-                    | Split
-                    | EnsureSame
-                    | Open
-            )
+        matches!(
+            self,
+            Barrier
+                | Checkpoint
+                | LoadCheckpoint
+                | Split
+                | EnsureSame
+                | Open
+                | Allreduce
+                | Broadcast
+                | BroadcastValue
+                | Allgather
+                | ReduceScatter
+                | Alltoall
+        )
     }
 
     pub fn receives(self) -> bool {
         matches!(self, Verb::Recv | Verb::RecvAny | Verb::RecvAnyUntil)
     }
 
-    /// Whether the worker's earlier adds and messages must have arrived before it joins.
-    pub fn is_fence(self) -> bool {
-        matches!(self, Verb::Barrier | Verb::Checkpoint | Verb::LoadCheckpoint)
+    /// Whether it is a send or an add.
+    pub fn writes(self) -> bool {
+        use Verb::*;
+        matches!(self, Send | Add | AddRows | AddAsync | AddRowsAsync | AddReplicated)
     }
 }
 
@@ -183,5 +199,15 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.numbered(None))
+    }
+}
+
+#[cfg(test)]
+impl Signature {
+    /// A call in the whole world, with no arguments to tell it by.
+    #[track_caller]
+    pub fn plain(verb: Verb) -> Signature {
+        let (detail, form) = (Detail::None, Form::Nothing);
+        Signature { verb, detail, form, site: Site::caller(), world: WorldId::WHOLE }
     }
 }

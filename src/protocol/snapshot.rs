@@ -2,8 +2,50 @@
 
 use std::ops::Range;
 
-use super::{Delta, FINISHED, MeetingId, Site, WorldId};
-use crate::payload::{Data, Packet};
+use super::ids::{TableId, WorldId};
+use super::operation::{Delta, PeerMessage};
+use super::world::World;
+use crate::payload::Data;
+use crate::settings::TableSpec;
+
+/// The clock of a worker that has finished with a table.
+pub(crate) const FINISHED: u64 = u64::MAX;
+
+/// All that a run needs to go on from a checkpoint.
+#[derive(Debug)]
+pub(crate) struct Checkpoint {
+    pub version: u64,
+    pub global: Data,
+    /// In rank order.
+    pub workers: Vec<StoredWorker>,
+    /// In the order of their ids, so the whole world is first.
+    pub worlds: Vec<World>,
+    pub tables: Vec<StoredTable>,
+}
+
+#[derive(Debug)]
+pub(crate) struct StoredWorker {
+    pub local: Data,
+    pub messages: Vec<PeerMessage>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StoredTable {
+    pub world: WorldId,
+    pub spec: TableSpec,
+    /// In the rank order of its world.
+    pub clocks: Vec<Clock>,
+    /// Its rows in order: shard by shard when it is written, and all in one when it has been read.
+    pub parts: Vec<RowsSnapshot>,
+}
+
+/// A checkpoint as the storage gives it back.
+#[derive(Debug)]
+pub(crate) struct Loaded {
+    pub checkpoint: Checkpoint,
+    /// The name of its file, for messages.
+    pub source: String,
+}
 
 /// A trainer's own part of a checkpoint.
 #[derive(Clone, Debug)]
@@ -12,18 +54,6 @@ pub(crate) struct Saved {
     pub version: u64,
     pub global: Data,
     pub local: Data,
-}
-
-/// A message between workers.
-#[derive(Clone, Debug)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) struct Letter {
-    pub world: WorldId,
-    /// The sender's rank in that world.
-    pub from: usize,
-    pub tag: u32,
-    pub packet: Packet,
-    pub site: Site,
 }
 
 /// Where one worker stands with one table.
@@ -44,9 +74,9 @@ impl Clock {
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct WorkerSnapshot {
-    pub clocks: Vec<(MeetingId, Clock)>,
+    pub clocks: Vec<(TableId, Clock)>,
     /// In order of arrival. `None` leaves the worker's own as they are.
-    pub letters: Option<Vec<Letter>>,
+    pub messages: Option<Vec<PeerMessage>>,
 }
 
 /// A range of a table's rows, with all that goes with them.
@@ -64,6 +94,7 @@ pub(crate) struct RowsSnapshot {
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct PendingAdd {
     pub round: u64,
+    /// In the whole run.
     pub rank: usize,
     pub rate: f64,
     pub delta: Delta,
@@ -90,7 +121,7 @@ impl RowsSnapshot {
 
 impl Delta {
     /// The part of a whole table's delta that concerns `rows`.
-    fn part(&self, rows: Range<usize>, width: usize) -> Delta {
+    pub fn part(&self, rows: Range<usize>, width: usize) -> Delta {
         match self {
             Delta::Nothing | Delta::EveryRow(_) => self.clone(),
             Delta::Whole(data) => Delta::Whole(data.slice(rows.start * width..rows.end * width)),

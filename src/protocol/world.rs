@@ -1,58 +1,103 @@
 //! A group of workers with collectives, messages and tables of its own.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Names a world the same way in every run of a trainer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+use super::ids::{MeetingId, WorkerId, WorldId};
+
+#[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) struct WorldId {
-    /// The rank, in the whole run, of its first member.
-    pub leader: u32,
-    /// Which of that member's splits made it, from 1.
-    pub split: u32,
-}
-
-impl WorldId {
-    pub const WHOLE: WorldId = WorldId { leader: 0, split: 0 };
+pub(crate) struct World {
+    pub id: WorldId,
+    members: Members,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) enum World {
-    /// All workers of the run.
-    Whole(usize),
-    /// With its members' ranks in the whole run, in rising order.
-    Split(WorldId, Arc<[usize]>),
+enum Members {
+    /// Evenly spaced, as in most worlds. This keeps a world small, since every join carries it.
+    Strided {
+        first: u32,
+        step: u32,
+        len: u32,
+    },
+    Listed(Arc<[WorkerId]>),
 }
 
 impl World {
-    pub fn id(&self) -> WorldId {
-        match self {
-            World::Whole(_) => WorldId::WHOLE,
-            World::Split(id, _) => *id,
-        }
+    /// All workers of the run.
+    pub fn whole(workers: usize) -> World {
+        let members = Members::Strided { first: 0, step: 1, len: WorkerId::new(workers).0 };
+        World { id: WorldId::WHOLE, members }
+    }
+
+    /// `members` is in rank order.
+    pub fn new(id: WorldId, members: &[WorkerId]) -> World {
+        let step = |pair: &[WorkerId]| pair[1].0.checked_sub(pair[0].0);
+        let mut steps = members.windows(2).map(step);
+        let members = match (members.first(), steps.next().unwrap_or(Some(1))) {
+            (Some(first), Some(step)) if steps.all(|other| other == Some(step)) => {
+                Members::Strided { first: first.0, step, len: members.len() as u32 }
+            }
+            _ => Members::Listed(members.into()),
+        };
+        World { id, members }
     }
 
     pub fn size(&self) -> usize {
-        match self {
-            World::Whole(size) => *size,
-            World::Split(_, members) => members.len(),
+        match &self.members {
+            Members::Strided { len, .. } => *len as usize,
+            Members::Listed(members) => members.len(),
         }
     }
 
-    /// The rank in the whole run of the member with this `rank` here.
-    pub fn member(&self, rank: usize) -> usize {
-        match self {
-            World::Whole(_) => rank,
-            World::Split(_, members) => members[rank],
+    pub fn member(&self, rank: usize) -> WorkerId {
+        debug_assert!(rank < self.size(), "the world has no rank {rank}");
+        match &self.members {
+            Members::Strided { first, step, .. } => WorkerId(first + step * rank as u32),
+            Members::Listed(members) => members[rank],
         }
     }
 
-    /// The inverse of `member`.
-    pub fn rank_of(&self, member: usize) -> usize {
-        match self {
-            World::Whole(_) => member,
-            World::Split(_, members) => members.partition_point(|&other| other < member),
+    /// In rank order.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = WorkerId> + Clone {
+        (0..self.size()).map(|rank| self.member(rank))
+    }
+}
+
+/// One worker's place in a world. Only handles and unfinished calls refer to it, so a world that
+/// the trainer has dropped takes no memory anywhere.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Membership {
+    pub world: World,
+    pub rank: usize,
+    /// The collectives that the worker has joined in this world. Only that worker touches it.
+    joined: AtomicU64,
+}
+
+impl Membership {
+    pub fn new(world: World, rank: usize) -> Arc<Membership> {
+        Arc::new(Membership { world, rank, joined: AtomicU64::new(0) })
+    }
+
+    /// Numbers the worker's next collective.
+    pub fn next_meeting(&self) -> MeetingId {
+        let number = self.joined.load(Ordering::Relaxed);
+        self.joined.store(number + 1, Ordering::Relaxed);
+        MeetingId { world: self.world.id, number }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_world_gives_back_the_members_that_it_was_made_of() {
+        for members in [&[][..], &[4], &[1, 4, 7], &[1, 4, 8], &[7, 4, 1]] {
+            let members = Vec::from_iter(members.iter().copied().map(WorkerId));
+            assert!(World::new(WorldId::WHOLE, &members).members().eq(members));
         }
     }
 }

@@ -18,37 +18,37 @@ use std::time::Duration;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Crash {
     pub(crate) rank: usize,
-    pub(crate) when: When,
+    pub(crate) trigger: Trigger,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum When {
+pub(crate) enum Trigger {
     AtCall(u64),
     AfterCall(u64),
     AtReturn,
     AtTime(Duration),
-    AtVersion { version: u64, collective: u64, life: u32 },
+    AtVersion { version: u64, collective: u64, incarnation: u32 },
 }
 
 impl Crash {
     /// Just before the worker's call number `call`, from 0, in its first life.
     pub fn at_call(rank: usize, call: u64) -> Self {
-        Crash { rank, when: When::AtCall(call) }
+        Crash { rank, trigger: Trigger::AtCall(call) }
     }
 
     /// Just after the worker's call number `call`, from 0, has left, in its first life.
     pub fn after_call(rank: usize, call: u64) -> Self {
-        Crash { rank, when: When::AfterCall(call) }
+        Crash { rank, trigger: Trigger::AfterCall(call) }
     }
 
     /// When its trainer returns `Ok`.
     pub fn at_return(rank: usize) -> Self {
-        Crash { rank, when: When::AtReturn }
+        Crash { rank, trigger: Trigger::AtReturn }
     }
 
     /// At this time since the run began. On threads, at the trainer's first `await` from then on.
     pub fn at_time(rank: usize, time: Duration) -> Self {
-        Crash { rank, when: When::AtTime(time) }
+        Crash { rank, trigger: Trigger::AtTime(time) }
     }
 
     /// Rabit's `mock=rank,version,seqno,ndeath`: on entering collective number `collective`, from
@@ -57,19 +57,19 @@ impl Crash {
     ///
     /// `checkpoint` and replayed collectives count; those of the set-up do not.
     pub fn at_version(rank: usize, version: u64, collective: u64, life: u32) -> Self {
-        Crash { rank, when: When::AtVersion { version, collective, life } }
+        Crash { rank, trigger: Trigger::AtVersion { version, collective, incarnation: life } }
     }
 }
 
 impl fmt::Debug for Crash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rank = self.rank;
-        match self.when {
-            When::AtCall(call) => write!(f, "Crash::at_call({rank}, {call})"),
-            When::AfterCall(call) => write!(f, "Crash::after_call({rank}, {call})"),
-            When::AtReturn => write!(f, "Crash::at_return({rank})"),
-            When::AtTime(time) => write!(f, "Crash::at_time({rank}, {time:?})"),
-            When::AtVersion { version, collective, life } => {
+        match self.trigger {
+            Trigger::AtCall(call) => write!(f, "Crash::at_call({rank}, {call})"),
+            Trigger::AfterCall(call) => write!(f, "Crash::after_call({rank}, {call})"),
+            Trigger::AtReturn => write!(f, "Crash::at_return({rank})"),
+            Trigger::AtTime(time) => write!(f, "Crash::at_time({rank}, {time:?})"),
+            Trigger::AtVersion { version, collective, incarnation: life } => {
                 write!(f, "Crash::at_version({rank}, {version}, {collective}, {life})")
             }
         }

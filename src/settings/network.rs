@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::check_factor;
+use super::numbers::check_factor;
 use crate::error::{Error, Result};
 
 /// The simulated network: every port has the same latency and bandwidth.
@@ -125,6 +125,11 @@ impl Scale {
 
     pub fn of(self, size: usize) -> u64 {
         self.of_part(size, size)
+    }
+
+    /// The total of payloads that each count on their own.
+    pub fn of_each(self, sizes: impl Iterator<Item = usize>) -> u64 {
+        sizes.map(|size| self.of(size)).fold(0, u64::saturating_add)
     }
 
     /// What `part` of a payload that is split up counts as.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Updater, check_count, share};
+use super::numbers::{check_count, share};
+use super::updater::{Rule, Updater};
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Dtype;
 
@@ -128,5 +129,14 @@ impl fmt::Display for TableSpec {
             write!(f, ", {}", self.updater)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+impl TableSpec {
+    /// A table of one `i64`, to which adds are added.
+    pub fn counter(consistency: Consistency) -> Arc<TableSpec> {
+        let (name, dtype, updater) = ("counter".into(), Dtype::I64, Updater::add());
+        Arc::new(TableSpec { name, dtype, rows: 1, columns: 1, consistency, shards: 1, updater })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::check_factor;
+use super::numbers::check_factor;
 use crate::error::{Error, Result};
 use crate::number::Dtype;
 

@@ -1,101 +1,88 @@
-//! The calls by which a trainer saves its state and gets it back.
+//! The checkpoint that a trainer has last seen, and the shape that it must have to be recovered.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::sync::Arc;
 
-use super::link::Request;
-use super::{Call, Worker};
-use crate::error::{Error, ErrorKind, Result};
-use crate::payload::{Data, Form, value};
-use crate::protocol::{Detail, Part, Reply, Verb, World};
+use super::call_table::CallTable;
+use crate::diagnosis;
+use crate::error::Result;
+use crate::protocol::{Saved, Signature, Verb};
+use crate::settings::Settings;
 
-/// Checkpoints. A trainer that uses them has this shape, so that it can be replayed after a crash:
-///
-/// ```
-/// # use trainyard::{Cluster, Crash, Op, Result, Worker};
-/// async fn trainer(w: Worker) -> Result<f64> {
-///     // Set-up, with any `split`, goes here.
-///     let (mut total, ()) = w.load_checkpoint().await?.unwrap_or((0.0, ()));
-///     for round in w.version()..10 {
-///         let mut part = round as f64;
-///         w.allreduce(&mut part, Op::Sum).await?;
-///         total += part;
-///         w.checkpoint(&total, &()).await?;
-///     }
-///     Ok(total)
-/// }
-///
-/// let run = Cluster::simulated(2).crash(Crash::at_call(1, 8)).run(trainer)?;
-/// assert_eq!(run.outputs(), [90.0, 90.0]);
-/// # Result::<()>::Ok(())
-/// ```
-impl Worker {
-    /// A collective that saves the trainer's state and raises [`version`](Self::version) by one.
-    ///
-    /// `local` is this worker's own. `global` must serialise to the same bytes on every worker, so
-    /// use ordered maps; otherwise the run ends as `Diverged`. It must be the worker's only
-    /// unfinished call from its start to its end; otherwise the run ends with a `Mismatch`. So it
-    /// does if the run has crashes or a checkpoint directory, and
-    /// [`load_checkpoint`](Self::load_checkpoint) has not come first.
-    ///
-    /// # Errors
-    /// `InvalidInput` in a split world, or if the state does not serialise.
-    #[track_caller]
-    pub fn checkpoint(&self, global: &impl Serialize, local: &impl Serialize) -> Call<'static, ()> {
-        let signature = self.signature(Verb::Checkpoint, Detail::None, Form::Nothing);
-        let state = || Ok(Box::new([value::encode(global)?, value::encode(local)?]));
-        match self.check_whole_world().and_then(|()| state()) {
-            Ok(state) => self.meet(signature, || Part::State(state)).done(),
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-        }
-    }
-
-    /// The global and local state of the newest checkpoint, or `None` if there is none.
-    ///
-    /// The first call is a collective. With a [`checkpoint_dir`](crate::Cluster::checkpoint_dir),
-    /// it also restores the stored tables and messages. A directory that cannot be resumed, or
-    /// state that does not deserialise as the types asked for, ends the run with a `Checkpoint`
-    /// error.
-    ///
-    /// # Errors
-    /// `InvalidInput` in a split world, or while the first call is unfinished.
-    #[track_caller]
-    pub fn load_checkpoint<G: DeserializeOwned, L: DeserializeOwned>(
-        &self,
-    ) -> Call<'static, Option<(G, L)>> {
-        let signature = self.signature(Verb::LoadCheckpoint, Detail::None, Form::Nothing);
-        let is_first = self.state.borrow().is_first_load();
-        let ticket = match self.check_whole_world().and(is_first) {
-            Ok(true) => self.meet(signature, || Part::Nothing),
-            Ok(false) => self.start(signature, || Request::Answered(Reply::Saved(None))),
-            Err(why) => return self.refuse(signature, Error::invalid(why)),
-        };
-        ticket.then(|reply| {
-            let Reply::Saved(Some(saved)) = reply else { return Ok(None) };
-            Ok(Some((
-                read(&saved.global, "global", saved.version)?,
-                read(&saved.local, "local", saved.version)?,
-            )))
-        })
-    }
-
-    /// The number of checkpoints taken so far, those of earlier runs and lives included once
-    /// [`load_checkpoint`](Self::load_checkpoint) has returned.
-    pub fn version(&self) -> u64 {
-        self.state.borrow().version()
-    }
-
-    fn check_whole_world(&self) -> Result<(), String> {
-        match self.world {
-            World::Whole(_) => Ok(()),
-            World::Split(..) => {
-                Err("a split world has no checkpoints; use the trainer's own Worker".into())
-            }
-        }
-    }
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    /// The newest that the trainer saw, in any incarnation.
+    pub latest: Option<Arc<Saved>>,
+    pub restarts_since: u32,
+    /// What the present incarnation has seen.
+    pub version: u64,
+    pub first_load: Load,
+    /// The `checkpoint` call that is unfinished.
+    pub under_way: Option<Box<Signature>>,
 }
 
-fn read<V: DeserializeOwned>(state: &Data, which: &str, version: u64) -> Result<V> {
-    let unreadable = |why| format!("the {which} state of checkpoint {version} {why}");
-    value::decode(state).map_err(|why| Error::new(ErrorKind::Checkpoint, unreadable(why)))
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Load {
+    #[default]
+    NotStarted,
+    Unfinished,
+    Done,
+}
+
+impl Checkpoints {
+    /// Checks that this call may start now.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        call: &Signature,
+        table: &CallTable,
+        settings: &Settings,
+    ) -> Result<()> {
+        match call.verb {
+            Verb::LoadCheckpoint if self.first_load == Load::NotStarted => {
+                self.first_load = Load::Unfinished
+            }
+            Verb::Checkpoint if settings.recovers() && self.first_load != Load::Done => {
+                return Err(diagnosis::checkpoint_before_load(call));
+            }
+            Verb::Checkpoint => {
+                if let Some(other) = table.oldest_call() {
+                    return Err(diagnosis::checkpoint_overlaps(call, other));
+                }
+                self.under_way = Some(Box::new(call.clone()));
+                return Ok(());
+            }
+            Verb::Open => {}
+            verb if self.first_load == Load::Unfinished
+                && settings.checkpoint_dir.is_some()
+                && (verb == Verb::Send || call.table().is_some()) =>
+            {
+                return Err(diagnosis::load_overlaps(call));
+            }
+            _ => {}
+        }
+        match &self.under_way {
+            Some(checkpoint) => Err(diagnosis::checkpoint_overlaps(checkpoint, call)),
+            None => Ok(()),
+        }
+    }
+
+    /// The trainer takes the reply to a `checkpoint` or a `load_checkpoint`; what it gets is
+    /// `latest`. Says whether a round begins here.
+    pub fn on_take(&mut self, verb: Verb, saved: Option<Arc<Saved>>) -> bool {
+        let is_checkpoint = verb == Verb::Checkpoint;
+        // A replayed load has the reply of the first, and the trainer has seen newer ones since.
+        if is_checkpoint || self.latest.is_none() {
+            self.latest = saved;
+        }
+        self.version = self.latest.as_ref().map_or(0, |saved| saved.version);
+        if is_checkpoint {
+            (self.under_way, self.restarts_since) = (None, 0);
+        }
+        is_checkpoint || std::mem::replace(&mut self.first_load, Load::Done) != Load::Done
+    }
+
+    pub fn on_crash(&mut self) {
+        let (latest, restarts_since) = (self.latest.take(), self.restarts_since + 1);
+        *self = Checkpoints { latest, restarts_since, ..Checkpoints::default() };
+    }
 }

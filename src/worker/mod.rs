@@ -1,23 +1,28 @@
-//! One worker: the handles that its trainer holds, and the actor behind them.
+//! The rules of one worker. They use no lock, clock or I/O.
 //!
-//! A handle checks a call's arguments and gives it to the [`state`], which notes it and passes it
-//! to the [`link`], which posts envelopes. Replies come back the same way, and the [`task`] hands
-//! them to the trainer one at a time.
+//! [`rules`] takes the trainer's calls and the other actors' messages. [`calls`] follows each call
+//! from its start until the trainer has its reply, and [`requests`] deals with the other actors.
 
-mod call;
-mod call_map;
+mod call_table;
+mod calls;
 mod checkpoints;
-mod collectives;
-mod exchanges;
-mod handle;
-mod link;
-mod messages;
-mod state;
-mod table;
-mod task;
+mod context;
+mod crash_plan;
+mod fences;
+mod inbox;
+mod lanes;
+mod replay;
+mod replay_log;
+mod report;
+mod requests;
+mod rules;
+mod spin;
+mod split;
+mod tables;
+#[cfg(test)]
+mod tests;
 
-pub use call::{Call, Delay};
-pub use handle::Worker;
-pub(crate) use state::Summary;
-pub use table::{Table, TableBuilder};
-pub(crate) use task::{Inlet, Mailbox, Trainer, WorkerTask, mailbox};
+pub(crate) use call_table::Release;
+pub(crate) use calls::Start;
+pub(crate) use report::WorkerReport;
+pub(crate) use rules::WorkerRules;

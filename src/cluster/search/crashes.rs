@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use super::{Explored, run_once};
+use super::driver::{Explored, run_once};
+use crate::api::Worker;
 use crate::cluster::{Cluster, Run, Sim};
 use crate::diagnosis;
 use crate::error::{Error, Result};
 use crate::settings::{Crash, Settings};
-use crate::worker::Worker;
 
 impl Cluster<Sim> {
     /// Crashes each worker before each of its calls, just after it, and before its return, one

@@ -1,11 +1,11 @@
 //! `check_determinism`: the same seed twice.
 
-use super::run_once;
+use super::driver::run_once;
+use crate::api::Worker;
 use crate::cluster::{Cluster, Sim};
 use crate::diagnosis;
 use crate::error::Result;
 use crate::settings::Settings;
-use crate::worker::Worker;
 
 impl Cluster<Sim> {
     /// Runs one seed twice, and compares the calls, costs and sleeps of the two runs. That finds an

@@ -3,12 +3,12 @@
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::Explored;
+use super::driver::Explored;
+use crate::api::Worker;
 use crate::cluster::{Cluster, Run, Sim};
-use crate::engine::sim::Profile;
+use crate::engine::sim::Hostility;
 use crate::error::{Error, ErrorKind, Result, panic_message};
 use crate::settings::Settings;
-use crate::worker::Worker;
 
 const SEED_VARIABLE: &str = "TRAINYARD_SEED";
 
@@ -88,7 +88,7 @@ fn chosen_seed() -> Result<Option<u64>> {
 }
 
 fn explain(settings: &Settings, error: Error) -> Error {
-    let (seed, schedule) = (settings.seed, Profile::draw(settings).describe().join("\n  "));
+    let (seed, schedule) = (settings.seed, Hostility::draw(settings).describe().join("\n  "));
     let caveat = if error.kind() == ErrorKind::TimeLimit && settings.time_limit.is_some() {
         "The time limit is the same for every schedule, so it must allow for the slowest.\n"
     } else {

@@ -26,7 +26,9 @@ impl Reduction {
     /// Every member must call this. They do so in the order in which the one coordinator agreed
     /// their reductions, so none waits for another that waits in a different one.
     pub fn exchange(mut self, comm: &SimpleCommunicator, world: &World) -> Data {
-        let members = Members { comm, world, own: world.rank_of(comm.rank() as usize) };
+        let own = world.members().position(|member| member.0 as i32 == comm.rank());
+        let own = own.expect("only members exchange");
+        let members = Members { comm, world, own };
         with_dtype!(self.data.dtype(), E => members.reduce(self.data.cells_mut::<E>(), self.op, !self.scatters));
         if self.scatters {
             self.data.slice(share(self.data.len(), world.size(), members.own))
@@ -81,7 +83,7 @@ impl Members<'_> {
     /// Sends a slice to each other member and receives one from each. Both lists are in rank order.
     fn swap(&self, outgoing: Vec<&[u8]>, incoming: Vec<&mut [u8]>) {
         let others = || (0..self.world.size()).filter(|&rank| rank != self.own);
-        let process = |rank| self.comm.process_at_rank(self.world.member(rank) as i32);
+        let process = |rank| self.comm.process_at_rank(self.world.member(rank).0 as i32);
         mpi::request::scope(|scope| {
             let receives = others()
                 .zip(incoming)

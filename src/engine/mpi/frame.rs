@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::quiet::Traffic;
-use crate::engine::ending::Cause;
+use super::quiescence::Counts;
+use crate::engine::verdict::Cause;
 use crate::observe::ShardTrack;
 use crate::protocol::{CallId, Envelope, World};
-use crate::worker::Summary;
+use crate::worker::WorkerReport;
 
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly all frames are envelopes")]
 pub(super) enum Frame {
     Envelope(Envelope),
     /// All members of the world agree on the reduction that this call holds back.
@@ -18,7 +19,7 @@ pub(super) enum Frame {
     Failed(Cause),
     Retired,
     /// The answer to `Probe`; `None` from a process in which something is going on.
-    Still(Option<Traffic>),
+    Quiescent(Option<Counts>),
 
     // From rank 0:
     Probe,
@@ -38,8 +39,16 @@ pub(super) enum Frame {
 pub(super) struct Report {
     pub cause: Option<Cause>,
     /// Empty if the worker could not be started.
-    pub summary: Vec<Summary>,
+    pub worker: Vec<WorkerReport>,
     pub shards: Vec<ShardTrack>,
+}
+
+/// What the process's other threads ask of the MPI thread.
+pub(super) enum Command {
+    Send(usize, Vec<u8>),
+    /// Frames that start one exchange. All must leave before this process joins it and blocks.
+    Exchange(Vec<(usize, Vec<u8>)>),
+    Report(Box<Report>),
 }
 
 pub(super) fn encode(frame: &Frame) -> Vec<u8> {

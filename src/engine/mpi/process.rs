@@ -9,7 +9,6 @@ use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
 use std::{mem, process, ptr, thread};
 
 use mpi::collective::SystemOperation;
@@ -19,10 +18,12 @@ use mpi::traits::*;
 use mpi::{Threading, ffi};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::frame::Report;
-use super::node::Node;
-use super::session::{self, Order};
+use super::backoff::Backoff;
+use super::frame::{Command, Report};
+use super::router::Router;
+use super::session::{self, Channels};
 use crate::diagnosis::count;
+use crate::engine::threads::ThreadHost;
 use crate::error::{Error, Result};
 use crate::exit::at_exit;
 
@@ -55,12 +56,6 @@ enum Task {
         finalised_by: Party,
         done: mpsc::Sender<()>,
     },
-}
-
-/// Separate communicators, so that a probe for frames never meets a slice of an exchange.
-pub(super) struct Channels {
-    pub frames: SimpleCommunicator,
-    pub slices: SimpleCommunicator,
 }
 
 impl Process {
@@ -111,7 +106,7 @@ impl Process {
     /// Waits for this process's other runs to end, and for all processes to start this one.
     pub(super) fn begin_run(&self) -> Result<MutexGuard<'_, ()>> {
         let turn = self.turn.lock();
-        match self.ask(|channels| roll_call(channels, true)).recv().unwrap_or(0) {
+        match self.ask(|channels| count_starters(channels, true)).recv().unwrap_or(0) {
             present if present == self.size => Ok(turn),
             present => Err(Error::other(format!(
                 "only {} of {} started this run, and the others have exited; every process must make the same runs",
@@ -124,13 +119,14 @@ impl Process {
     /// Has the MPI thread carry the run's frames. Its answer is every process's report.
     pub(super) fn carry(
         &self,
-        node: Arc<Node>,
-        orders: mpsc::Receiver<Order>,
+        host: ThreadHost,
+        router: Arc<Router>,
+        commands: mpsc::Receiver<Command>,
     ) -> mpsc::Receiver<Vec<Report>> {
         let subscriber = tracing::dispatcher::get_default(Clone::clone);
         self.ask(move |channels| {
             tracing::dispatcher::with_default(&subscriber, || {
-                session::run(&node, channels, &orders)
+                session::run(&host, &router, channels, &commands)
             })
         })
     }
@@ -176,7 +172,7 @@ fn serve(
             Task::Leave { finalised_by, done } => {
                 // Finalising is collective. Until all are leaving, turn away those that start a
                 // run.
-                while roll_call(&channels, false) > 0 {}
+                while count_starters(&channels, false) > 0 {}
                 drop(channels);
                 // Dropping the universe is what finalises MPI.
                 match finalised_by {
@@ -190,7 +186,7 @@ fn serve(
 }
 
 /// Waits until every process starts a run or exits, and returns how many start one.
-fn roll_call(channels: &Channels, starts_run: bool) -> usize {
+fn count_starters(channels: &Channels, starts_run: bool) -> usize {
     let (own, mut present) = (u32::from(starts_run), 0u32);
     mpi::request::scope(|scope| {
         let mut request = channels.frames.immediate_all_reduce_into(
@@ -269,27 +265,5 @@ fn before_finalize() {
     unsafe {
         libc::fflush(ptr::null_mut());
         libc::_exit(1)
-    }
-}
-
-/// MPI has no wait that leaves the processor free, so the thread polls, less often the longer it is
-/// idle.
-#[derive(Default)]
-pub(super) struct Backoff(Option<Instant>);
-
-impl Backoff {
-    const SPIN: Duration = Duration::from_micros(200);
-    /// A long message may move only while its sender is in MPI.
-    const SPIN_WHILE_SENDING: Duration = Duration::from_millis(100);
-    const LONGEST_NAP: Duration = Duration::from_millis(2);
-
-    /// How long to sleep; at first it only yields.
-    pub fn nap(&mut self, is_sending: bool) -> Option<Duration> {
-        let idle = self.0.get_or_insert_with(Instant::now).elapsed();
-        if idle < if is_sending { Self::SPIN_WHILE_SENDING } else { Self::SPIN } {
-            thread::yield_now();
-            return None;
-        }
-        Some((idle / 8).min(if is_sending { Self::SPIN } else { Self::LONGEST_NAP }))
     }
 }

@@ -7,29 +7,31 @@
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 
-use super::frame::{Frame, Report, decode, encode};
-use super::node::Node;
-use super::post::Post;
-use super::process::{Backoff, Channels};
-use super::quiet::{Traffic, Waves};
-use crate::engine::ending::Cause;
-use crate::protocol::{CallId, Envelope, Reply, Route, ToWorker, Transport, World};
+use mpi::topology::SimpleCommunicator;
 
-/// What the process's other threads ask of the MPI thread.
-pub(super) enum Order {
-    Send(usize, Vec<u8>),
-    /// Frames that start one exchange. All must leave before this process joins it and blocks.
-    Exchange(Vec<(usize, Vec<u8>)>),
-    Report(Box<Report>),
+use super::backoff::Backoff;
+use super::frame::{Command, Frame, Report, decode, encode};
+use super::pipe::Pipe;
+use super::quiescence::{Counts, Waves};
+use super::router::Router;
+use crate::engine::threads::ThreadHost;
+use crate::engine::verdict::Cause;
+use crate::protocol::{CallId, Envelope, Host, Reply, ToWorker, WorkerId, World};
+
+/// Separate communicators, so that a probe for frames never meets a slice of an exchange.
+pub(super) struct Channels {
+    pub frames: SimpleCommunicator,
+    pub slices: SimpleCommunicator,
 }
 
-/// Frames and orders take turns in batches, so that a flood of one does not starve the other.
+/// Frames and commands take turns in batches, so that a flood of one does not starve the other.
 const BATCH: usize = 64;
 
 struct Session<'a> {
-    node: &'a Node,
+    host: &'a ThreadHost,
+    router: &'a Router,
     channels: &'a Channels,
-    post: Post<'a>,
+    pipe: Pipe<'a>,
     received: u64,
     /// On rank 0.
     retired: usize,
@@ -38,38 +40,49 @@ struct Session<'a> {
     flushed: usize,
     /// This process's report, until the others have flushed.
     unsent: Option<Box<Report>>,
+    has_reported: bool,
     reports: Vec<Option<Report>>,
     unreported: usize,
 }
 
 /// Returns every process's report.
-pub(super) fn run(node: &Node, channels: &Channels, orders: &mpsc::Receiver<Order>) -> Vec<Report> {
+pub(super) fn run(
+    host: &ThreadHost,
+    router: &Router,
+    channels: &Channels,
+    commands: &mpsc::Receiver<Command>,
+) -> Vec<Report> {
     let mut session = Session {
-        node,
+        host,
+        router,
         channels,
-        post: Post::new(&channels.frames),
+        pipe: Pipe::new(&channels.frames),
         received: 0,
         retired: 0,
         waves: Waves::default(),
         has_said_stop: false,
         flushed: 0,
         unsent: None,
-        reports: (0..node.size).map(|_| None).collect(),
-        unreported: node.size,
+        has_reported: false,
+        reports: (0..router.size).map(|_| None).collect(),
+        unreported: router.size,
     };
     let mut backoff = Backoff::default();
-    while session.post.is_sending() || session.unreported > 0 {
-        let obeyed = orders.try_iter().take(BATCH).map(|order| session.obey(order)).count();
+    while session.pipe.is_sending() || session.unreported > 0 {
+        let executed =
+            commands.try_iter().take(BATCH).map(|command| session.execute(command)).count();
         let heard = (0..BATCH)
-            .map_while(|_| session.post.receive().map(|(from, bytes)| session.hear(from, bytes)))
+            .map_while(|_| {
+                session.pipe.receive().map(|(from, bytes)| session.on_frame(from, bytes))
+            })
             .count();
         session.move_on();
-        if obeyed + heard > 0 {
+        if executed + heard > 0 {
             backoff = Backoff::default();
-        } else if let Some(order) =
-            backoff.nap(session.post.is_sending()).and_then(|nap| orders.recv_timeout(nap).ok())
+        } else if let Some(command) =
+            backoff.nap(session.pipe.is_sending()).and_then(|nap| commands.recv_timeout(nap).ok())
         {
-            session.obey(order);
+            session.execute(command);
             backoff = Backoff::default();
         }
     }
@@ -77,100 +90,97 @@ pub(super) fn run(node: &Node, channels: &Channels, orders: &mpsc::Receiver<Orde
 }
 
 impl Session<'_> {
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Send(..) if self.reports[self.node.rank].is_some() => {}
-            Order::Send(to, bytes) => self.post.send(to, bytes),
+    fn execute(&mut self, command: Command) {
+        match command {
+            Command::Send(..) if self.has_reported => {}
+            Command::Send(to, bytes) => self.pipe.send(to, bytes),
             // A process that has heard `Stop` may have gone on, and would never join.
-            Order::Exchange(_) if self.has_said_stop => {}
-            Order::Exchange(frames) => {
-                frames.into_iter().for_each(|(to, bytes)| self.post.send(to, bytes))
+            Command::Exchange(_) if self.has_said_stop => {}
+            Command::Exchange(frames) => {
+                frames.into_iter().for_each(|(to, bytes)| self.pipe.send(to, bytes))
             }
-            Order::Report(report) => self.unsent = Some(report),
+            Command::Report(report) => self.unsent = Some(report),
         }
     }
 
-    fn hear(&mut self, from: usize, bytes: Vec<u8>) {
-        let (host, frame) = (&self.node.host, decode(&bytes));
+    fn on_frame(&mut self, from: usize, bytes: Vec<u8>) {
+        let (host, frame) = (self.host, decode(&bytes));
         drop(bytes);
         match frame {
             Frame::Envelope(envelope) => self.deliver(envelope),
             Frame::Exchange(call, world) => self.exchange(call, &world),
             Frame::Failed(cause) => host.end(cause),
             Frame::Retired => self.retired += 1,
-            Frame::Probe if self.reports[self.node.rank].is_some() => {}
+            Frame::Probe if self.has_reported => {}
             Frame::Probe => {
-                let traffic = || Traffic {
-                    sent: self.node.sent.load(Ordering::SeqCst),
+                let counts = || Counts {
+                    sent: self.router.sent.load(Ordering::SeqCst),
                     received: self.received,
                 };
-                self.post.send(0, encode(&Frame::Still(host.is_still().then(traffic))));
+                self.pipe.send(0, encode(&Frame::Quiescent(host.is_quiescent().then(counts))));
             }
-            Frame::Still(traffic) => {
-                if self.waves.answer(traffic) && !self.has_said_stop {
+            Frame::Quiescent(counts) => {
+                if self.waves.answer(counts) && !self.has_said_stop {
                     host.end(Cause::Deadlock(host.now()));
                 }
             }
             Frame::Stop { has_failed } => {
                 if has_failed {
-                    host.stop();
+                    host.verdict.stop();
+                    host.wake_all();
                 }
                 self.tell_all(&Frame::Flushed);
             }
             Frame::Flushed => {
                 self.flushed += 1;
-                if self.flushed == self.node.size {
-                    host.retire(self.node.rank);
+                if self.flushed == self.router.size {
+                    host.retire();
                 }
             }
-            Frame::Report(report) => self.file(from, *report),
+            Frame::Report(report) => self.keep_report(from, *report),
         }
     }
 
     fn deliver(&mut self, envelope: Envelope) {
-        self.node.host.post(envelope, Route::Direct);
+        self.host.deliver(envelope);
         self.received += 1;
     }
 
     /// A process takes part even if it has failed, since the other members are waiting.
     fn exchange(&mut self, call: CallId, world: &World) {
         let reduction =
-            self.node.held.lock().remove(&call).expect("the data was held when the header left");
+            self.router.kept.lock().remove(&call).expect("the data was kept when the join left");
         let result = reduction.exchange(&self.channels.slices, world);
         let reply =
             ToWorker::Reply { call, bytes: result.size() as u64, reply: Reply::Data(result) };
-        self.deliver(Envelope::Worker(self.node.rank, reply));
+        self.deliver(Envelope::Worker(WorkerId::new(self.router.rank), reply));
     }
 
     /// Takes the next step towards the end, if it is due.
     fn move_on(&mut self) {
-        let (node, has_failed) = (self.node, self.node.has_stopped());
-        if node.rank == 0 && !self.has_said_stop {
-            if has_failed || self.retired == node.size {
+        let (router, has_failed) = (self.router, self.host.has_stopped());
+        if router.rank == 0 && !self.has_said_stop {
+            if has_failed || self.retired == router.size {
                 self.has_said_stop = true;
                 self.tell_all(&Frame::Stop { has_failed });
-            } else if node.host.is_still() && self.waves.begin(node.size) {
+            } else if self.host.is_quiescent() && self.waves.begin(router.size) {
                 self.tell_all(&Frame::Probe);
             }
         }
-        if let Some(report) = self.unsent.take_if(|_| self.flushed == node.size) {
-            let frame = Frame::Report(report);
-            let bytes = encode(&frame);
-            (0..node.size)
-                .filter(|&rank| rank != node.rank)
-                .for_each(|rank| self.post.send(rank, bytes.clone()));
-            let Frame::Report(report) = frame else { unreachable!("it was just made") };
-            self.file(node.rank, *report);
+        if let Some(report) = self.unsent.take_if(|_| self.flushed == router.size) {
+            // Its own copy comes back through the pipe, as every other process's does.
+            self.tell_all(&Frame::Report(report));
+            self.has_reported = true;
         }
     }
 
-    fn file(&mut self, from: usize, report: Report) {
+    fn keep_report(&mut self, from: usize, report: Report) {
         self.reports[from] = Some(report);
         self.unreported -= 1;
     }
 
     fn tell_all(&mut self, frame: &Frame) {
         let bytes = encode(frame);
-        (0..self.node.size).for_each(|rank| self.post.send(rank, bytes.clone()));
+        (0..self.router.size).for_each(|rank| self.pipe.send(rank, bytes.clone()));
     }
 }

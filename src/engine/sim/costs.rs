@@ -1,11 +1,11 @@
 //! The time of each collective, by the formulas of Thakur, Rabenseifner and Gropp (2005).
 
-use crate::protocol::{Movement, Pattern};
+use crate::protocol::{Pattern, Traffic};
 use crate::settings::AllreduceAlgorithm::{self, *};
 
 /// A latency and a bandwidth. Times are in nanoseconds.
 #[derive(Clone, Copy)]
-pub(super) struct Line {
+pub(super) struct Wire {
     pub latency: f64,
     pub bytes_per_second: f64,
 }
@@ -18,20 +18,20 @@ struct Terms {
     transfer: f64,
 }
 
-impl Line {
+impl Wire {
     pub fn transfer(self, bytes: u64) -> f64 {
         bytes as f64 * 1e9 / self.bytes_per_second
     }
 
     pub fn collective(
         self,
-        movement: Movement,
+        traffic: Traffic,
         workers: usize,
         algorithm: AllreduceAlgorithm,
     ) -> f64 {
         let terms =
-            Terms { workers, latency: self.latency, transfer: self.transfer(movement.bytes) };
-        match movement.pattern {
+            Terms { workers, latency: self.latency, transfer: self.transfer(traffic.bytes) };
+        match traffic.pattern {
             Pattern::Meeting => terms.levels() * terms.latency,
             Pattern::Allreduce => terms.allreduce(algorithm),
             Pattern::Gather => terms.levels() * terms.latency + terms.others_share(workers),

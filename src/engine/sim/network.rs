@@ -1,18 +1,15 @@
 //! The network model: a full-duplex port for every worker and server, and nothing between them.
-//!
-//! The schedule asks it three questions, which any other model would answer as well: when a message
-//! starts to leave, when it arrives, and when each member hears that a collective has ended.
 
 use rustc_hash::FxHashMap;
 
-use super::costs::Line;
-use super::profile::Profile;
+use super::costs::Wire;
+use super::hostility::Hostility;
 use super::random::{Purpose, Random};
-use crate::protocol::{Movement, Port};
+use crate::protocol::{Address, Traffic};
 use crate::settings::{AllreduceAlgorithm, Nanos, Noise, Settings, nanos};
 
 pub(super) struct Ports {
-    line: Line,
+    wire: Wire,
     jitter: Option<Noise>,
     random: Random,
     algorithm: AllreduceAlgorithm,
@@ -21,7 +18,7 @@ pub(super) struct Ports {
     ports: Vec<FreeAt>,
     /// Where latencies vary, the last arrival between each two ports, which no later one may
     /// precede.
-    arrivals: FxHashMap<(Port, Port), Nanos>,
+    arrivals: FxHashMap<(Address, Address), Nanos>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,16 +29,16 @@ struct FreeAt {
 
 /// A message that has queued for its sender's port.
 pub(super) struct Flight {
-    from: Port,
-    to: Port,
-    hold: Nanos,
+    from: Address,
+    to: Address,
+    transfer: Nanos,
 }
 
 impl Ports {
     pub fn new(settings: &Settings) -> Ports {
         let network = &settings.network;
         Ports {
-            line: Line {
+            wire: Wire {
                 latency: nanos(network.latency) as f64,
                 bytes_per_second: network.bytes_per_second,
             },
@@ -54,10 +51,11 @@ impl Ports {
         }
     }
 
-    fn port(&mut self, port: Port) -> &mut FreeAt {
+    fn port(&mut self, port: Address) -> &mut FreeAt {
         let index = match port {
-            Port::Worker(rank) => rank,
-            Port::Server(shard) => self.workers + shard,
+            Address::Worker(worker) => worker.index(),
+            Address::Coordinator => unreachable!("the coordinator has control messages only"),
+            Address::Server(shard) => self.workers + shard,
         };
         if index >= self.ports.len() {
             self.ports.resize(index + 1, FreeAt::default());
@@ -66,34 +64,36 @@ impl Ports {
     }
 
     fn draw_latency(&mut self) -> f64 {
-        self.line.latency * self.random.factor(self.jitter.as_ref())
+        self.wire.latency * self.random.factor(self.jitter.as_ref())
     }
 
     /// Queues a message for its sender's port, and says when it starts there.
-    pub fn queue(&mut self, from: Port, to: Port, bytes: u64, now: Nanos) -> (Nanos, Flight) {
-        let hold = whole(self.line.transfer(bytes));
+    pub fn queue(&mut self, from: Address, to: Address, bytes: u64, now: Nanos) -> (Nanos, Flight) {
+        let transfer = whole(self.wire.transfer(bytes));
         let port = self.port(from);
         let start = port.sending.max(now);
-        port.sending = start.saturating_add(hold);
-        (start, Flight { from, to, hold })
+        port.sending = start.saturating_add(transfer);
+        (start, Flight { from, to, transfer })
     }
 
     /// Queues a message that starts now for its receiver's port, and says when it arrives.
     pub fn depart(
         &mut self,
-        Flight { from, to, hold }: Flight,
+        Flight { from, to, transfer }: Flight,
         now: Nanos,
-        profile: Option<&mut Profile>,
+        hostility: Option<&mut Hostility>,
     ) -> Nanos {
-        let varies = self.jitter.is_some() || profile.is_some();
-        let latency = match (self.draw_latency(), profile, (from, to)) {
-            (usual, Some(profile), (Port::Worker(rank), _) | (_, Port::Worker(rank))) => {
-                profile.latency(rank, usual)
-            }
+        let varies = self.jitter.is_some() || hostility.is_some();
+        let latency = match (self.draw_latency(), hostility, (from, to)) {
+            (
+                usual,
+                Some(hostility),
+                (Address::Worker(worker), _) | (_, Address::Worker(worker)),
+            ) => hostility.latency(worker.index(), usual),
             (usual, ..) => usual,
         };
         let port = self.port(to);
-        port.receiving = port.receiving.max(now).saturating_add(hold);
+        port.receiving = port.receiving.max(now).saturating_add(transfer);
         let arrival = port.receiving.saturating_add(whole(latency));
         if !varies {
             return arrival;
@@ -105,28 +105,28 @@ impl Ports {
             .or_insert(arrival)
     }
 
-    /// Holds the members' ports for a collective from when all are free, and says when it ends.
-    pub fn hold(
+    /// Occupies the members' ports for a collective from when all are free, and says when it ends.
+    pub fn occupy(
         &mut self,
         members: impl ExactSizeIterator<Item = usize> + Clone,
-        movement: Movement,
+        traffic: Traffic,
         now: Nanos,
     ) -> Nanos {
         if members.len() == 1 {
             return now;
         }
-        let line = Line { latency: self.draw_latency(), ..self.line };
+        let wire = Wire { latency: self.draw_latency(), ..self.wire };
         let free =
             members.clone().map(|rank| self.ports[rank].sending.max(self.ports[rank].receiving));
-        let time = line.collective(movement, members.len(), self.algorithm);
+        let time = wire.collective(traffic, members.len(), self.algorithm);
         let end = free.fold(now, Nanos::max).saturating_add(whole(time));
         members.for_each(|rank| self.ports[rank] = FreeAt { sending: end, receiving: end });
         end
     }
 
     /// How much later than usual a worker of a hostile schedule hears that a collective has ended.
-    pub fn lateness(&self, rank: usize, profile: &mut Profile) -> Nanos {
-        whole(profile.latency(rank, self.line.latency) - self.line.latency)
+    pub fn lateness(&self, rank: usize, hostility: &mut Hostility) -> Nanos {
+        whole(hostility.latency(rank, self.wire.latency) - self.wire.latency)
     }
 }
 

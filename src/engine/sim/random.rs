@@ -15,7 +15,7 @@ pub(super) enum Purpose {
     Noise,
     Crashes,
     Jitter,
-    Profile,
+    Hostility,
 }
 
 pub(super) struct Random(ChaCha8Rng);

@@ -1,29 +1,33 @@
-//! The event queue: when each message, collective and cost comes to its end.
+//! The event queue: when each message, collective, timer and cost comes to its end.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
+use rustc_hash::FxHashMap;
+
+use super::hostility::Hostility;
 use super::network::{Flight, Ports};
-use super::profile::Profile;
 use super::random::{Purpose, Random};
-use crate::engine::agenda::Agenda;
-use crate::protocol::{Envelope, Movement, Port, Route, Timer, ToWorker, Token};
+use crate::engine::timer_queue::{TimerKey, TimerQueue};
+use crate::protocol::{
+    Address, Caller, Envelope, Route, Timer, ToCoordinator, ToWorker, Traffic, WorkerId,
+};
 use crate::settings::{Nanos, Settings, nanos};
+
+/// The most messages that go to the coordinator in one batch.
+const BATCH: usize = 128;
 
 /// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
 type JobEnd = mpsc::Receiver<Option<String>>;
 
-/// Envelopes are boxed once, since an event is moved many times.
 pub(super) enum Event {
     /// A message starts to leave its sender's port.
-    Departure(Box<Envelope>, Flight),
-    Arrival(Box<Envelope>),
-    Conclusion(Vec<(usize, ToWorker)>),
-    Worked {
-        rank: usize,
-        token: Token,
-        job: Option<JobEnd>,
-    },
+    Departure(Envelope, Flight),
+    Arrival(Envelope),
+    /// The members of a collective get their replies.
+    Conclusion(Vec<(WorkerId, ToWorker)>),
+    Timer(Timer),
+    Worked(Caller, Option<JobEnd>),
 }
 
 pub(super) struct Schedule {
@@ -31,68 +35,94 @@ pub(super) struct Schedule {
     now: Nanos,
     /// The events of this instant, in order.
     due: VecDeque<Event>,
-    later: Agenda<Event>,
-    /// Crashes, which come only if time gets there for another reason.
-    fuses: Agenda<Event>,
+    later: TimerQueue<Event>,
+    timers: FxHashMap<Timer, TimerKey>,
+    /// Crashes come only if time gets there for another reason, and then before all else.
+    crashes: TimerQueue<Event>,
     ports: Ports,
     processors: Vec<Processor>,
     noise: Random,
-    crashes: Random,
-    profile: Option<Profile>,
-    /// The mean life of one worker under random crashes.
-    mean_life: Option<f64>,
+    crash_draws: Random,
+    hostility: Option<Hostility>,
+    /// Under random crashes, the mean time until one worker's next.
+    mean_uptime: Option<f64>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Processor {
     slowdown: f64,
     free_at: Nanos,
-    /// The ends of the costs that it has yet to pay.
-    ends: VecDeque<Timer>,
+    /// The ends of the costs that it has yet to pay. They are kept only in a run with crashes.
+    ends: VecDeque<TimerKey>,
+    next_crash: Option<TimerKey>,
 }
 
 impl Schedule {
     pub fn new(settings: &Arc<Settings>) -> Schedule {
         let mut processors =
-            vec![Processor { slowdown: 1.0, free_at: 0, ends: VecDeque::new() }; settings.workers];
+            vec![Processor { slowdown: 1.0, ..Processor::default() }; settings.workers];
         for &(rank, slowdown) in &settings.stragglers {
             processors[rank].slowdown = slowdown;
         }
-        let profile = settings.is_hostile.then(|| Profile::draw(settings));
+        let hostility = settings.is_hostile.then(|| Hostility::draw(settings));
         // Each worker fails on its own, at its share of the whole job's rate.
-        let mean_life = settings.time_between_crashes.map(|time| {
+        let mean_uptime = settings.time_between_crashes.map(|time| {
             nanos(time) as f64
                 * settings.workers as f64
-                * profile.as_ref().map_or(1.0, Profile::stretch)
+                * hostility.as_ref().map_or(1.0, Hostility::stretch)
         });
         Schedule {
             settings: settings.clone(),
-            profile,
-            mean_life,
+            hostility,
+            mean_uptime,
             now: 0,
             due: VecDeque::new(),
-            later: Agenda::default(),
-            fuses: Agenda::second(),
+            later: TimerQueue::default(),
+            timers: FxHashMap::default(),
+            crashes: TimerQueue::default(),
             ports: Ports::new(settings),
             processors,
             noise: Random::new(settings.seed, Purpose::Noise),
-            crashes: Random::new(settings.seed, Purpose::Crashes),
+            crash_draws: Random::new(settings.seed, Purpose::Crashes),
         }
     }
 
+    #[inline]
     pub fn next_due(&mut self) -> Option<Event> {
         self.due.pop_front()
     }
 
+    /// `first`, and the messages to the coordinator that are due right after it.
+    pub fn batch_for_coordinator(&mut self, first: ToCoordinator) -> Vec<ToCoordinator> {
+        let is_one = |event: &&Event| matches!(event, Event::Arrival(Envelope::Coordinator(_)));
+        let more = self.due.iter().take(BATCH - 1).take_while(is_one).count();
+        let mut batch = Vec::with_capacity(1 + more);
+        batch.push(first);
+        for _ in 0..more {
+            if let Some(Event::Arrival(Envelope::Coordinator(message))) = self.due.pop_front() {
+                batch.push(message);
+            }
+        }
+        batch
+    }
+
     /// Moves to the time of the next event, if there is one.
     pub fn advance(&mut self) -> Option<Nanos> {
-        self.now = self.later.next_time()?.min(self.fuses.next_time().unwrap_or(Nanos::MAX));
-        self.due.extend(std::iter::from_fn(|| self.fuses.pop_due(self.now)));
-        self.due.extend(std::iter::from_fn(|| self.later.pop_due(self.now)));
+        self.now = self.later.next_time()?.min(self.crashes.next_time().unwrap_or(Nanos::MAX));
+        for queue in [&mut self.crashes, &mut self.later] {
+            while let Some(event) = queue.pop_due(self.now) {
+                self.due.push_back(event);
+            }
+        }
         Some(self.now)
     }
 
-    fn plan(&mut self, at: Nanos, event: Event) -> Option<Timer> {
+    pub fn has_later_event(&self) -> bool {
+        self.later.next_time().is_some()
+    }
+
+    #[inline]
+    fn plan(&mut self, at: Nanos, event: Event) -> Option<TimerKey> {
         if at > self.now {
             return Some(self.later.add(at, event));
         }
@@ -100,79 +130,92 @@ impl Schedule {
         None
     }
 
-    pub fn post(&mut self, envelope: Envelope, route: Route) {
-        let envelope = Box::new(envelope);
-        let (from, to, bytes) = match (route, &*envelope) {
-            (Route::Network { from, bytes }, Envelope::Worker(rank, _)) => {
-                (from, Port::Worker(*rank), bytes)
-            }
-            (Route::Network { from, bytes }, Envelope::Shard(id, _)) => {
-                (from, Port::Server(id.index), bytes)
-            }
-            _ => return self.due.push_back(Event::Arrival(envelope)),
-        };
-        let (start, flight) = self.ports.queue(from, to, bytes, self.now);
+    pub fn deliver_first(&mut self, envelope: Envelope) {
+        self.due.push_front(Event::Arrival(envelope));
+    }
+
+    #[inline]
+    pub fn send(&mut self, from: Address, envelope: Envelope, route: Route) {
+        let Route::Data(bytes) = route else { return self.due.push_back(Event::Arrival(envelope)) };
+        let (start, flight) = self.ports.queue(from, envelope.address(), bytes, self.now);
         self.plan(start, Event::Departure(envelope, flight));
     }
 
-    pub fn depart(&mut self, envelope: Box<Envelope>, flight: Flight) {
-        let arrival = self.ports.depart(flight, self.now, self.profile.as_mut());
+    #[inline]
+    pub fn depart(&mut self, envelope: Envelope, flight: Flight) {
+        let arrival = self.ports.depart(flight, self.now, self.hostility.as_mut());
         self.plan(arrival, Event::Arrival(envelope));
     }
 
-    pub fn conclude(&mut self, movement: Movement, replies: Vec<(usize, ToWorker)>) {
-        let end = self.ports.hold(replies.iter().map(|reply| reply.0), movement, self.now);
-        if self.profile.is_none() {
+    pub fn conclude(&mut self, traffic: Traffic, replies: Vec<(WorkerId, ToWorker)>) {
+        let end = self.ports.occupy(replies.iter().map(|reply| reply.0.index()), traffic, self.now);
+        if self.hostility.is_none() {
             self.plan(end, Event::Conclusion(replies));
             return;
         }
-        for (rank, reply) in replies {
-            let late =
-                self.profile.as_mut().map_or(0, |profile| self.ports.lateness(rank, profile));
-            self.plan(
-                end.saturating_add(late),
-                Event::Arrival(Envelope::Worker(rank, reply).into()),
-            );
+        for (worker, reply) in replies {
+            let late = self
+                .hostility
+                .as_mut()
+                .map_or(0, |hostility| self.ports.lateness(worker.index(), hostility));
+            self.plan(end.saturating_add(late), Event::Arrival(Envelope::Worker(worker, reply)));
         }
     }
 
     /// A timer for this very instant fires only after all else that the instant holds.
-    pub fn set_timer(&mut self, at: Nanos, envelope: Envelope) -> Timer {
-        self.later.add(at.max(self.now), Event::Arrival(envelope.into()))
+    pub fn set_timer(&mut self, timer: Timer, at: Nanos) {
+        self.timers.insert(timer, self.later.add(at.max(self.now), Event::Timer(timer)));
     }
 
-    pub fn set_fuse(&mut self, at: Nanos, envelope: Envelope) -> Timer {
-        self.fuses.add(at, Event::Arrival(envelope.into()))
+    pub fn cancel_timer(&mut self, timer: Timer) {
+        self.timers.remove(&timer).into_iter().for_each(|key| self.later.cancel(key));
     }
 
-    pub fn cancel(&mut self, timer: Timer) {
-        self.later.cancel(timer).or_else(|| self.fuses.cancel(timer));
+    /// Plans the end of an incarnation that began `at` that time: the `planned` one or a random one.
+    pub fn plan_crash(
+        &mut self,
+        worker: WorkerId,
+        incarnation: u32,
+        at: Nanos,
+        planned: Option<Nanos>,
+    ) {
+        let uptime =
+            self.mean_uptime.map(|mean| (mean * self.crash_draws.exponential()).ceil() as Nanos);
+        let times = [(planned, true), (uptime.map(|uptime| at.saturating_add(uptime)), false)];
+        let first = times
+            .into_iter()
+            .filter_map(|(time, is_planned)| Some((time?, is_planned)))
+            .min_by_key(|crash| crash.0);
+        self.processors[worker.index()].next_crash = first.map(|(time, is_planned)| {
+            self.crashes.add(
+                time,
+                Event::Arrival(Envelope::Worker(
+                    worker,
+                    ToWorker::Crash { incarnation, is_planned },
+                )),
+            )
+        });
     }
 
-    pub fn time_to_crash(&mut self) -> Option<Nanos> {
-        Some((self.mean_life? * self.crashes.exponential()).ceil() as Nanos)
-    }
-
-    pub fn has_later_event(&self) -> bool {
-        self.later.next_time().is_some()
-    }
-
-    pub fn halt(&mut self, rank: usize) {
-        let processor = &mut self.processors[rank];
+    /// The worker has crashed.
+    pub fn halt(&mut self, worker: WorkerId) {
+        let processor = &mut self.processors[worker.index()];
         processor.free_at = self.now;
-        processor.ends.drain(..).for_each(|end| drop(self.later.cancel(end)));
+        processor.ends.drain(..).for_each(|end| self.later.cancel(end));
+        processor.next_crash.take().into_iter().for_each(|crash| self.crashes.cancel(crash));
     }
 
-    pub fn work(&mut self, rank: usize, token: Token, cost: Nanos, job: Option<JobEnd>) {
+    pub fn work(&mut self, caller: Caller, cost: Nanos, job: Option<JobEnd>) {
+        let rank = caller.worker.index();
         let processor = &mut self.processors[rank];
-        let hostility = self.profile.as_mut().map_or(1.0, |profile| profile.slowdown(rank));
+        let hostility = self.hostility.as_mut().map_or(1.0, |hostility| hostility.slowdown(rank));
         let factor =
             processor.slowdown * hostility * self.noise.factor(self.settings.noise.as_ref());
         let cost = if factor == 1.0 { cost } else { (cost as f64 * factor).round() as Nanos };
         processor.free_at = processor.free_at.max(self.now).saturating_add(cost);
         let end = processor.free_at;
-        while processor.ends.pop_front_if(|end| end.0 <= self.now).is_some() {}
-        let timer = self.plan(end, Event::Worked { rank, token, job });
-        self.processors[rank].ends.extend(timer);
+        while processor.ends.pop_front_if(|end| end.time <= self.now).is_some() {}
+        let key = self.plan(end, Event::Worked(caller, job));
+        self.processors[rank].ends.extend(key.filter(|_| self.settings.has_crashes()));
     }
 }

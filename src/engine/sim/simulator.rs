@@ -1,60 +1,85 @@
-//! The simulator's transport, and the loop that alternates between events and workers.
+//! The simulator as the actors' host, and its loop, which alternates between events and workers.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak, mpsc};
-
-use parking_lot::Mutex;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::schedule::{Event, Schedule};
+use crate::diagnosis;
 use crate::engine::compute;
-use crate::engine::crew::Crew;
-use crate::engine::directory::{Directory, Dispatch};
-use crate::engine::ending::{Cause, Ending};
-use crate::engine::server::Server;
-use crate::error::Error;
-use crate::protocol::{
-    Envelope, Job, Movement, Route, Rules, Step, Timer, ToWorker, Token, Transport,
-};
+use crate::engine::directory::Directory;
+use crate::engine::executor::{Assignment, Executor};
+use crate::engine::output::RunOutput;
+use crate::engine::server::{Delivery, Serve};
+use crate::engine::spawn::{join, spawn};
+use crate::engine::storage::Storage;
+use crate::engine::task::{Trainer, new_workers};
+use crate::engine::verdict::{Cause, Verdict};
+use crate::engine::wake::ReadyQueue;
+use crate::error::Result;
+use crate::observe::Journal;
+use crate::protocol::{Address, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
 use crate::settings::{Nanos, Settings};
-use crate::worker::Inlet;
 
-pub(super) struct Simulator {
-    pub directory: Directory,
-    pub ending: Ending,
-    pub journal: Mutex<Vec<Step>>,
+/// How long a trainer that awaits something outside the library gets, when nothing else can happen.
+const OUTSIDE_TIME: Duration = Duration::from_secs(1);
+
+/// Runs on a new thread, so that the caller's runtime, pool or stack size makes no difference.
+pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunOutput> {
+    thread::scope(|scope| {
+        spawn(scope, "trainyard-sim".into(), || run_here(settings, trainer)).and_then(join)
+    })
+}
+
+pub(crate) fn run_here(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunOutput> {
+    let storage = Storage::open(settings)?;
+    let queue = Arc::new(ReadyQueue::new(&Arc::default()));
+    let (addresses, workers) = new_workers(settings.workers, &queue);
+    let sim = Rc::new(Simulator {
+        directory: Directory::new(settings, addresses),
+        verdict: Verdict::new(settings.workers),
+        storage,
+        time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
+        now: Cell::new(0),
+        schedule: RefCell::new(Schedule::new(settings)),
+    });
+    let journal = settings.keeps_journal.then(Journal::default);
+    let assignment = Assignment { first_rank: 0, workers, queue };
+    let mut executor = Executor::new(assignment, settings, sim.clone(), journal.as_ref(), trainer);
+    sim.drive(&mut executor);
+    let workers = executor.finish();
+    let (tables, shards) = sim.directory.close(&*sim);
+    sim.storage.close();
+    let journal = journal.map_or_else(Vec::new, |journal| journal.take());
+    Ok(RunOutput { result: sim.verdict.result(&workers), workers, tables, shards, journal })
+}
+
+struct Simulator {
+    directory: Directory,
+    verdict: Verdict,
+    storage: Storage,
     time_limit: Nanos,
-    /// A copy of the schedule's time, which can be read without its lock.
-    now: AtomicU64,
-    schedule: Mutex<Schedule>,
+    /// The schedule's time, but no later than the limit.
+    now: Cell<Nanos>,
+    schedule: RefCell<Schedule>,
 }
 
 impl Simulator {
-    pub fn new(
-        settings: &Arc<Settings>,
-        workers: Vec<Inlet>,
-        transport: Weak<dyn Transport>,
-    ) -> Self {
-        Simulator {
-            directory: Directory::new(0, workers, transport),
-            ending: Ending::new(settings.workers),
-            journal: Mutex::default(),
-            time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
-            now: AtomicU64::new(0),
-            schedule: Mutex::new(Schedule::new(settings)),
-        }
-    }
-
     /// Time moves only when no event is due and no worker is awake.
-    pub fn drive(&self, crew: &mut Crew<'_>) {
-        let next_due = || self.schedule.lock().next_due();
-        while !self.ending.has_failed() {
-            if let Some(event) = next_due() {
+    fn drive(&self, executor: &mut Executor<'_>) {
+        while !self.verdict.has_failed() {
+            let event = self.schedule.borrow_mut().next_due();
+            if let Some(event) = event {
                 self.happen(event);
-            } else if !crew.poll() && !self.advance() {
-                if self.ending.all_retired() {
+            } else if executor.queue.has_news() {
+                executor.poll();
+            } else if !self.advance() {
+                if self.verdict.have_all_retired() {
                     break;
-                } else if !wait_for_outside(crew) {
-                    self.ending.fail(Cause::Deadlock(self.now()), self.now());
+                } else if !is_woken_from_outside(executor) {
+                    self.verdict.fail(Cause::Deadlock(self.now()), self.now());
                 }
             }
         }
@@ -62,122 +87,114 @@ impl Simulator {
 
     /// Says whether there was anything to advance to.
     fn advance(&self) -> bool {
-        let Some(now) = self.schedule.lock().advance() else { return false };
-        self.now.store(now.min(self.time_limit), Ordering::Relaxed);
-        if (now > self.time_limit || now == Nanos::MAX) && !self.ending.all_retired() {
-            self.ending.fail(Cause::TimeLimit(self.time_limit), self.now());
+        let Some(now) = self.schedule.borrow_mut().advance() else { return false };
+        self.now.set(now.min(self.time_limit));
+        if (now > self.time_limit || now == Nanos::MAX) && !self.verdict.have_all_retired() {
+            self.verdict.fail(Cause::TimeLimit(self.time_limit), self.now());
         }
         true
     }
 
+    #[inline]
     fn happen(&self, event: Event) {
         match event {
-            Event::Arrival(envelope) => self.directory.deliver(*envelope, self),
-            Event::Departure(envelope, flight) => self.schedule.lock().depart(envelope, flight),
+            Event::Arrival(Envelope::Coordinator(first)) => {
+                let batch = self.schedule.borrow_mut().batch_for_coordinator(first);
+                self.serve(self.directory.coordinator.deliver(Delivery::Batch(batch)));
+            }
+            Event::Arrival(envelope) => self.serve(self.directory.deliver(envelope, self)),
+            Event::Departure(envelope, flight) => {
+                self.schedule.borrow_mut().depart(envelope, flight)
+            }
+            Event::Timer(timer) => {
+                self.schedule.borrow_mut().cancel_timer(timer);
+                self.serve(self.directory.deliver(timer.envelope(), self));
+            }
             Event::Conclusion(replies) => {
-                for (rank, reply) in replies {
-                    self.directory.deliver(Envelope::Worker(rank, reply), self);
-                }
+                replies
+                    .into_iter()
+                    .for_each(|(worker, reply)| self.directory.deliver_to_worker(worker, reply));
             }
             // Once all have returned, only their last messages to the tables matter.
-            Event::Worked { .. } if self.ending.all_retired() => {}
-            Event::Worked { rank, token, job } => {
+            Event::Worked(..) if self.verdict.have_all_retired() => {}
+            Event::Worked(caller, job) => {
                 let panic = job.and_then(|job| job.recv().ok()?);
-                self.directory
-                    .deliver(Envelope::Worker(rank, ToWorker::Worked { token, panic }), self);
+                self.directory.deliver_to_worker(
+                    caller.worker,
+                    ToWorker::Worked { call: caller.call, panic },
+                );
             }
         }
     }
-}
 
-/// Gives a thread of the trainer's own a second of real time. Says whether a worker was woken.
-fn wait_for_outside(crew: &mut Crew<'_>) -> bool {
-    let start = std::time::Instant::now();
-    while crew.may_be_woken_from_outside() && start.elapsed().as_secs() == 0 {
-        if crew.poll() {
-            return true;
-        }
-        std::thread::sleep(std::time::Duration::from_micros(100));
-    }
-    crew.poll()
-}
-
-impl Dispatch for Simulator {
-    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
-        if server.push(message) {
-            while !server.serve() {}
-        }
+    fn serve(&self, server: Option<Arc<dyn Serve>>) {
+        while server.as_ref().is_some_and(|server| !server.serve(self)) {}
     }
 }
 
-impl Transport for Simulator {
+/// Gives a thread of a trainer's own some real time. Says whether a worker has been woken.
+fn is_woken_from_outside(executor: &Executor<'_>) -> bool {
+    let start = Instant::now();
+    while executor.may_be_woken_from_outside()
+        && !executor.queue.has_news()
+        && start.elapsed() < OUTSIDE_TIME
+    {
+        executor.queue.sleep_for(OUTSIDE_TIME / 10);
+    }
+    // This also takes the queue's lock, and so sees a wake-up whose waker has just been dropped.
+    executor.queue.sleep_for(Duration::ZERO);
+    executor.queue.has_news()
+}
+
+impl Host for Simulator {
     fn now(&self) -> Nanos {
-        self.now.load(Ordering::Relaxed)
-    }
-
-    fn processor_name(&self, rank: usize) -> String {
-        format!("sim-{rank}")
-    }
-
-    fn post(&self, envelope: Envelope, route: Route) {
-        self.schedule.lock().post(envelope, route);
-    }
-
-    fn conclude(&self, movement: Movement, replies: Vec<(usize, ToWorker)>) {
-        self.schedule.lock().conclude(movement, replies);
-    }
-
-    fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer {
-        self.schedule.lock().set_timer(at, envelope)
-    }
-
-    fn set_fuse(&self, at: Nanos, envelope: Envelope) -> Timer {
-        self.schedule.lock().set_fuse(at, envelope)
-    }
-
-    fn time_to_crash(&self) -> Option<Nanos> {
-        self.schedule.lock().time_to_crash()
-    }
-
-    fn halt(&self, rank: usize) {
-        self.schedule.lock().halt(rank);
-    }
-
-    fn cancel(&self, timer: Timer) {
-        self.schedule.lock().cancel(timer);
-    }
-
-    /// The job runs meanwhile, and the simulation waits for it only when its end is due.
-    fn work(&self, rank: usize, token: Token, cost: Nanos, job: Option<Job>) {
-        let job = job.map(|job| {
-            let (done, end) = mpsc::sync_channel(1);
-            compute::spawn(move || drop(done.send(job())));
-            end
-        });
-        self.schedule.lock().work(rank, token, cost, job);
-    }
-
-    fn has_later_event(&self) -> bool {
-        self.schedule.lock().has_later_event()
-    }
-
-    fn journal(&self, step: Step) {
-        self.journal.lock().push(step);
-    }
-
-    fn retire(&self, _: usize) {
-        self.ending.retire();
-    }
-
-    fn fail(&self, error: Error) {
-        self.ending.fail(Cause::Error(error), self.now());
-    }
-
-    fn suspect(&self, error: Error) {
-        self.ending.suspect(error);
+        self.now.get()
     }
 
     fn has_stopped(&self) -> bool {
-        self.ending.has_failed()
+        self.verdict.has_failed()
+    }
+
+    fn processor_name(&self, worker: WorkerId) -> String {
+        format!("sim-{}", worker.0)
+    }
+
+    fn apply(&self, from: Address, effects: &mut Outbox) {
+        let (schedule, now) = (&mut *self.schedule.borrow_mut(), self.now());
+        for effect in effects.drain(..) {
+            match effect {
+                Effect::Send(envelope, route) => schedule.send(from, envelope, route),
+                Effect::Conclude(traffic, replies) => schedule.conclude(traffic, replies),
+                Effect::SetTimer(timer, when) => schedule.set_timer(timer, when.time(now)),
+                Effect::CancelTimer(timer) => schedule.cancel_timer(timer),
+                Effect::Work { caller, cost, job } => {
+                    // The job runs meanwhile, and the simulation waits for it only when its end is due.
+                    let job = job.map(|job| {
+                        let (done, end) = mpsc::sync_channel(1);
+                        compute::spawn(move || drop(done.send(job())));
+                        end
+                    });
+                    schedule.work(caller, cost, job);
+                }
+                Effect::Started { worker, incarnation, at, planned } => {
+                    schedule.plan_crash(worker, incarnation, at, planned)
+                }
+                Effect::Crashed(worker) => schedule.halt(worker),
+                Effect::Retired => self.verdict.retire(),
+                Effect::Spinning(what) if schedule.has_later_event() => {
+                    self.verdict.fail(Cause::Error(diagnosis::busy_wait(*what, now)), now);
+                }
+                Effect::Spinning(_) => {}
+                Effect::WriteCheckpoint(id, checkpoint) => {
+                    schedule.deliver_first(self.storage.write(id, checkpoint))
+                }
+                Effect::LoadCheckpoint(id) => schedule.deliver_first(self.storage.load(id)),
+                Effect::Warn(warning) => {
+                    tracing::warn!(target: "trainyard", parent: None, "{warning}")
+                }
+                Effect::Suspect(error) => self.verdict.suspect(error),
+                Effect::Fail(error) => self.verdict.fail(Cause::Error(error), now),
+            }
+        }
     }
 }

@@ -1,214 +1,322 @@
-//! The transport between actors that run in real time in one process.
+//! The host of actors that run in real time in one process.
 
-use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+use std::ops::{Deref, Range};
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tracing::Dispatch as Subscriber;
 
-use super::pulse::{Busy, Pulse};
-use super::signal::Signal;
-use crate::engine::agenda::Agenda;
+use crate::coordinator::Coordinator;
 use crate::engine::compute;
-use crate::engine::crew::Crew;
-use crate::engine::directory::{Directory, Dispatch};
-use crate::engine::ending::{Cause, Ending};
-use crate::engine::server::Server;
-use crate::error::Error;
+use crate::engine::directory::Directory;
+use crate::engine::executor::{Assignment, Executor};
+use crate::engine::output::TableValues;
+use crate::engine::server::Serve;
+use crate::engine::storage::Storage;
+use crate::engine::task::{Trainer, new_workers};
+use crate::engine::timer_queue::{TimerKey, TimerQueue};
+use crate::engine::verdict::{Cause, Verdict};
+use crate::engine::wake::{Active, ActivityCount, ReadyQueue};
 use crate::kernels::parallel::POOL;
-use crate::protocol::{Envelope, Job, Route, Rules, Timer, ToWorker, Token, Transport};
+use crate::observe::ShardTrack;
+use crate::protocol::{
+    Address, Caller, ComputeJob, Effect, Envelope, Host, Outbox, Rules, Timer, ToWorker, WorkerId,
+};
 use crate::settings::{Nanos, Settings, nanos};
-use crate::worker::{Inlet, Mailbox, Summary, Trainer};
+use crate::shard::Shard;
+use crate::worker::WorkerReport;
 
-/// A request that touches less is served by the thread that posts it, in a fraction of a
-/// millisecond.
+/// A request that touches less is served by the thread that sends it, within a millisecond.
 const INLINE_BYTES: usize = 4 << 20;
 /// How long a thread goes on serving others' requests before the pool takes over.
 const INLINE_TIME: Duration = Duration::from_millis(1);
+/// Checks for a wake-up before an idle thread first offers its core to others.
+const SPINS: u32 = 200;
+/// Waking a sleeping thread takes some tens of microseconds, so spinning longer gains little.
+const SPIN_TIME: Duration = Duration::from_micros(60);
+/// A worker that awaits a call and also something outside has this long to hear from outside.
+const OUTSIDE_TIME: Duration = Duration::from_millis(100);
 
-pub(in crate::engine) struct Host {
-    pub directory: Directory,
-    pub ending: Ending,
-    settings: Arc<Settings>,
-    start: Instant,
-    pulse: Arc<Pulse>,
-    signals: Vec<Arc<Signal>>,
-    timers: Mutex<Agenda<(Box<Envelope>, Option<Busy>)>>,
+/// The way to the actors in other processes.
+pub(in crate::engine) trait Remote: Send + Sync {
+    /// Carries out what concerns other processes, and returns what is left for this one.
+    fn forward(&self, effect: Effect, has_stopped: bool) -> Option<Effect>;
 }
 
-impl Host {
+/// A handle that is cheap to clone.
+#[derive(Clone)]
+pub(in crate::engine) struct ThreadHost(Arc<HostState>);
+
+pub(in crate::engine) struct HostState {
+    pub directory: Directory,
+    pub verdict: Verdict,
+    settings: Arc<Settings>,
+    storage: Storage,
+    remote: Option<Arc<dyn Remote>>,
+    start: Instant,
+    activity: Arc<ActivityCount>,
+    queues: Vec<Arc<ReadyQueue>>,
+    timers: Mutex<Timers>,
+}
+
+#[derive(Default)]
+struct Timers {
+    queue: TimerQueue<Due>,
+    keys: FxHashMap<Timer, TimerKey>,
+}
+
+enum Due {
+    Timer(Timer, Active),
+    /// It does not count as active, so that it does not put off a deadlock.
+    Crash(WorkerId, u32),
+}
+
+impl Deref for ThreadHost {
+    type Target = HostState;
+
+    fn deref(&self) -> &HostState {
+        &self.0
+    }
+}
+
+impl ThreadHost {
+    /// `ranks` has those of each thread's workers.
     pub fn new(
         settings: &Arc<Settings>,
-        first_rank: usize,
-        workers: Vec<Inlet>,
-        threads: usize,
-        transport: Weak<dyn Transport>,
-    ) -> Host {
-        let pulse = Arc::default();
-        Host {
-            ending: Ending::new(workers.len()),
-            directory: Directory::new(first_rank, workers, transport),
+        ranks: impl Iterator<Item = Range<usize>>,
+        storage: Storage,
+        remote: Option<Arc<dyn Remote>>,
+    ) -> (ThreadHost, Vec<Assignment>) {
+        let (activity, mut addresses) = (Arc::default(), Vec::new());
+        let assignments = Vec::from_iter(ranks.map(|ranks| {
+            let queue = Arc::new(ReadyQueue::new(&activity));
+            let (own, workers) = new_workers(ranks.len(), &queue);
+            addresses.extend(own);
+            Assignment { first_rank: ranks.start, workers, queue }
+        }));
+        let state = HostState {
+            verdict: Verdict::new(addresses.len()),
+            directory: Directory::new(settings, addresses),
             settings: settings.clone(),
+            storage,
+            remote,
             start: Instant::now(),
-            signals: (0..threads).map(|_| Arc::new(Signal::new(&pulse))).collect(),
-            pulse,
+            activity,
+            queues: assignments.iter().map(|assignment| assignment.queue.clone()).collect(),
             timers: Mutex::default(),
+        };
+        (ThreadHost(Arc::new(state)), assignments)
+    }
+
+    /// The body of a thread of workers.
+    pub fn run_workers(&self, assignment: Assignment, trainer: Trainer<'_>) -> Vec<WorkerReport> {
+        let mut executor =
+            Executor::new(assignment, &self.settings, Rc::new(self.clone()), None, trainer);
+        loop {
+            executor.poll();
+            // The poll has cleared the news, so an end that this misses wakes the thread.
+            if self.verdict.is_over() {
+                return executor.finish();
+            }
+            if !spin_for_news(&executor.queue) {
+                executor.queue.sleep_for(OUTSIDE_TIME);
+                if !executor.queue.has_news() {
+                    executor.queue.sleep(executor.depends_on_others());
+                }
+            }
         }
     }
 
-    /// The body of worker thread number `index`, whose workers have the ranks from `first_rank` on.
-    pub fn run_crew(
-        &self,
-        index: usize,
-        first_rank: usize,
-        mailboxes: Vec<Mailbox>,
-        trainer: Trainer<'_>,
-    ) -> Vec<Summary> {
-        let (signal, transport) = (&self.signals[index], self.directory.transport());
-        let waker = Waker::from(signal.clone());
-        let mut crew = Crew::new(first_rank, mailboxes, &self.settings, &transport, trainer, waker);
-        while !self.ending.is_over() {
-            crew.poll();
-            signal.wait(|| crew.depends_on_others());
+    /// The body of the timekeeper: fires timers until the run is over, and calls `on_quiescence`
+    /// when nothing in this process can go on.
+    pub fn keep_time(&self, on_quiescence: impl Fn()) {
+        while !self.verdict.is_over() {
+            let due = self.timers.lock().queue.pop_due(self.now());
+            match due {
+                Some(Due::Timer(timer, _active)) => {
+                    self.timers.lock().keys.remove(&timer);
+                    self.deliver(timer.envelope());
+                }
+                Some(Due::Crash(worker, incarnation)) => {
+                    self.deliver(Envelope::Worker(
+                        worker,
+                        ToWorker::Crash { incarnation, is_planned: true },
+                    ));
+                }
+                None => {
+                    if self.is_quiescent() {
+                        on_quiescence();
+                    }
+                    let next = self.timers.lock().queue.next_time();
+                    self.activity
+                        .wait(next.map(|at| Duration::from_nanos(at.saturating_sub(self.now()))));
+                }
+            }
         }
-        crew.finish()
     }
 
-    /// Fires timers until the run is over, and calls `on_still` when nothing can go on.
-    pub fn keep_time(&self, on_still: impl Fn()) {
-        let next_due = || self.timers.lock().pop_due(self.now());
-        while !self.ending.is_over() {
-            if let Some((envelope, _busy)) = next_due() {
-                self.directory.deliver(*envelope, self);
-                continue;
-            }
-            if self.is_still() {
-                on_still();
-            }
-            let next = self.timers.lock().next_time();
-            self.pulse.wait(next.map(|at| Duration::from_nanos(at.saturating_sub(self.now()))));
-        }
+    pub fn is_quiescent(&self) -> bool {
+        self.activity.is_zero()
     }
 
     pub fn end(&self, cause: Cause) {
-        self.ending.fail(cause, self.now());
+        self.verdict.fail(cause, self.now());
         self.wake_all();
     }
 
-    /// Whether nothing in this process can make a worker go on.
-    pub fn is_still(&self) -> bool {
-        self.pulse.is_still()
-    }
-
-    #[cfg(feature = "mpi")]
-    pub fn stop(&self) {
-        self.ending.stop();
-        self.wake_all();
-    }
-
-    fn add_timer(&self, at: Nanos, envelope: Envelope, busy: Option<Busy>) -> Timer {
-        let timer = self.timers.lock().add(at, (Box::new(envelope), busy));
-        self.pulse.notify();
-        timer
-    }
-
-    fn wake_all(&self) {
-        self.signals.iter().for_each(Wake::wake_by_ref);
-        self.pulse.notify();
-    }
-}
-
-impl Dispatch for Host {
-    fn dispatch<R: Rules>(&self, server: &Arc<Server<R>>, message: R::Message) {
-        let is_small = R::work(&message) < INLINE_BYTES;
-        if server.push(message) && !(is_small && serve_briefly(server)) {
-            serve_on_pool(
-                server.clone(),
-                self.pulse.hold(),
-                tracing::dispatcher::get_default(Clone::clone),
-            );
-        }
-    }
-}
-
-/// Says whether the mailbox ran empty in that time.
-fn serve_briefly<R: Rules>(server: &Server<R>) -> bool {
-    let mut start = None;
-    while !server.serve() {
-        if start.get_or_insert_with(Instant::now).elapsed() > INLINE_TIME {
-            return false;
-        }
-    }
-    true
-}
-
-fn serve_on_pool<R: Rules>(server: Arc<Server<R>>, busy: Busy, subscriber: Subscriber) {
-    POOL.spawn_fifo(move || {
-        if tracing::dispatcher::with_default(&subscriber, || server.serve()) {
-            drop(busy);
-        } else {
-            // A server that is never out of mail must leave the pool to others in between.
-            rayon_core::yield_now();
-            serve_on_pool(server, busy, subscriber);
-        }
-    });
-}
-
-impl Transport for Host {
-    fn now(&self) -> Nanos {
-        nanos(self.start.elapsed())
-    }
-
-    fn processor_name(&self, _: usize) -> String {
-        hostname::get().unwrap_or_default().to_string_lossy().into_owned()
-    }
-
-    fn post(&self, envelope: Envelope, _: Route) {
-        self.directory.deliver(envelope, self);
-    }
-
-    fn set_timer(&self, at: Nanos, envelope: Envelope) -> Timer {
-        self.add_timer(at, envelope, Some(self.pulse.hold()))
-    }
-
-    fn set_fuse(&self, at: Nanos, envelope: Envelope) -> Timer {
-        self.add_timer(at, envelope, None)
-    }
-
-    fn cancel(&self, timer: Timer) {
-        self.timers.lock().cancel(timer);
-    }
-
-    fn work(&self, rank: usize, token: Token, _: Nanos, job: Option<Job>) {
-        let worked = move |panic| ToWorker::Worked { token, panic };
-        let Some(job) = job else { return self.tell(rank, worked(None)) };
-        let (transport, busy) = (Arc::downgrade(&self.directory.transport()), self.pulse.hold());
-        compute::spawn(move || {
-            let panic = job();
-            if let Some(transport) = transport.upgrade() {
-                transport.tell(rank, worked(panic));
-            }
-            drop(busy);
-        });
-    }
-
-    fn retire(&self, _: usize) {
-        self.ending.retire();
-        if self.ending.all_retired() {
+    pub fn retire(&self) {
+        self.verdict.retire();
+        if self.verdict.have_all_retired() {
             self.wake_all();
         }
     }
 
-    fn fail(&self, error: Error) {
-        self.end(Cause::Error(error));
+    pub fn wake_all(&self) {
+        self.queues.iter().for_each(|queue| queue.interrupt());
+        self.activity.wake_timekeeper();
     }
 
-    fn suspect(&self, error: Error) {
-        self.ending.suspect(error);
+    /// Delivers to an actor of this process.
+    pub fn deliver(&self, envelope: Envelope) {
+        let work = match &envelope {
+            Envelope::Shard(_, message) => Shard::work(message),
+            Envelope::Coordinator(message) => Coordinator::work(message),
+            Envelope::Worker(..) | Envelope::NewShard(..) => 0,
+        };
+        if let Some(server) = self.directory.deliver(envelope, self)
+            && !(work < INLINE_BYTES && self.serve_briefly(&*server))
+        {
+            let subscriber = tracing::dispatcher::get_default(Clone::clone);
+            self.clone().serve_on_pool(server, Active::new(&self.activity), subscriber);
+        }
+    }
+
+    /// Says whether the mailbox ran empty in that time.
+    fn serve_briefly(&self, server: &dyn Serve) -> bool {
+        let mut start = None;
+        while !server.serve(self) {
+            if start.get_or_insert_with(Instant::now).elapsed() > INLINE_TIME {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn serve_on_pool(self, server: Arc<dyn Serve>, active: Active, subscriber: Subscriber) {
+        POOL.spawn_fifo(move || {
+            if !tracing::dispatcher::with_default(&subscriber, || server.serve(&self)) {
+                // A server that is never out of mail must leave the pool to others in between.
+                rayon_core::yield_now();
+                self.serve_on_pool(server, active, subscriber);
+            }
+        });
+    }
+
+    fn compute(&self, Caller { worker, call }: Caller, job: ComputeJob) {
+        // The job may outlast the run, and must not keep its tables alive.
+        let (host, active) = (Arc::downgrade(&self.0), Active::new(&self.activity));
+        compute::spawn(move || {
+            let panic = job();
+            if let Some(host) = host.upgrade() {
+                host.directory.deliver_to_worker(worker, ToWorker::Worked { call, panic });
+            }
+            drop(active);
+        });
+    }
+
+    fn apply_here(&self, effect: Effect) {
+        match effect {
+            Effect::Send(envelope, _) => self.deliver(envelope),
+            Effect::Conclude(_, replies) => {
+                replies
+                    .into_iter()
+                    .for_each(|(worker, reply)| self.directory.deliver_to_worker(worker, reply));
+            }
+            Effect::SetTimer(timer, when) => {
+                let Timers { queue, keys } = &mut *self.timers.lock();
+                keys.insert(
+                    timer,
+                    queue
+                        .add(when.time(self.now()), Due::Timer(timer, Active::new(&self.activity))),
+                );
+                self.activity.wake_timekeeper();
+            }
+            Effect::CancelTimer(timer) => {
+                let Timers { queue, keys } = &mut *self.timers.lock();
+                keys.remove(&timer).into_iter().for_each(|key| queue.cancel(key));
+            }
+            Effect::Work { caller, job: Some(job), .. } => self.compute(caller, job),
+            Effect::Work { caller: Caller { worker, call }, job: None, .. } => {
+                self.directory.deliver_to_worker(worker, ToWorker::Worked { call, panic: None });
+            }
+            Effect::Started { worker, incarnation, planned: Some(time), .. } => {
+                self.timers.lock().queue.add(time, Due::Crash(worker, incarnation));
+                self.activity.wake_timekeeper();
+            }
+            // A worker ignores a `Crash` that was meant for an earlier incarnation.
+            Effect::Started { .. } | Effect::Crashed(_) | Effect::Spinning(_) => {}
+            Effect::Retired => self.retire(),
+            Effect::WriteCheckpoint(id, checkpoint) => {
+                self.deliver(self.storage.write(id, checkpoint))
+            }
+            Effect::LoadCheckpoint(id) => self.deliver(self.storage.load(id)),
+            Effect::Warn(warning) => tracing::warn!(target: "trainyard", parent: None, "{warning}"),
+            Effect::Suspect(error) => self.verdict.suspect(error),
+            Effect::Fail(error) => self.end(Cause::Error(error)),
+        }
+    }
+
+    /// Ends the run in this process, and lets go of the checkpoint directory at once, though a thread
+    /// of a pool may hold the host a moment longer.
+    pub fn close(&self) -> (Vec<TableValues>, Vec<ShardTrack>) {
+        let closed = self.directory.close(self);
+        self.storage.close();
+        closed
+    }
+}
+
+/// Says whether news came.
+fn spin_for_news(queue: &ReadyQueue) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..SPINS {
+            if queue.has_news() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
+            return false;
+        }
+        std::thread::yield_now();
+    }
+}
+
+impl Host for ThreadHost {
+    fn now(&self) -> Nanos {
+        nanos(self.start.elapsed())
     }
 
     fn has_stopped(&self) -> bool {
-        self.ending.has_failed()
+        self.verdict.has_failed()
+    }
+
+    fn processor_name(&self, _: WorkerId) -> String {
+        hostname::get().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    fn apply(&self, _: Address, effects: &mut Outbox) {
+        for effect in effects.drain(..) {
+            match &self.remote {
+                None => self.apply_here(effect),
+                Some(remote) => remote
+                    .forward(effect, self.has_stopped())
+                    .into_iter()
+                    .for_each(|rest| self.apply_here(rest)),
+            }
+        }
     }
 }

@@ -1,0 +1,109 @@
+//! The calls by which a trainer saves its state and gets it back.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::call::Call;
+use super::handle::Worker;
+use crate::error::{Error, ErrorKind, Result};
+use crate::payload::{Data, Form, value};
+use crate::protocol::{Collective, Detail, Saved, Verb, WorldId};
+
+/// Checkpoints. A trainer that uses them has this shape, so that it can be replayed after a crash:
+///
+/// ```
+/// # use trainyard::{Cluster, Crash, Op, Result, Worker};
+/// async fn trainer(w: Worker) -> Result<f64> {
+///     // Set-up, with any `split`, goes here.
+///     let (mut total, ()) = w.load_checkpoint().await?.unwrap_or((0.0, ()));
+///     for round in w.version()..10 {
+///         let mut part = round as f64;
+///         w.allreduce(&mut part, Op::Sum).await?;
+///         total += part;
+///         w.checkpoint(&total, &()).await?;
+///     }
+///     Ok(total)
+/// }
+///
+/// let run = Cluster::simulated(2).crash(Crash::at_call(1, 8)).run(trainer)?;
+/// assert_eq!(run.outputs(), [90.0, 90.0]);
+/// # Result::<()>::Ok(())
+/// ```
+impl Worker {
+    /// A collective that saves the trainer's state and raises [`version`](Self::version) by one.
+    ///
+    /// `local` is this worker's own. `global` must serialise to the same bytes on every worker, so
+    /// use ordered maps; otherwise the run ends as `Diverged`. It must be the worker's only
+    /// unfinished call from its start to its end; otherwise the run ends with a `Mismatch`. So it
+    /// does if the run has crashes or a checkpoint directory, and
+    /// [`load_checkpoint`](Self::load_checkpoint) has not come first.
+    ///
+    /// # Errors
+    /// `InvalidInput` in a split world, or if the state does not serialise.
+    #[track_caller]
+    pub fn checkpoint(&self, global: &impl Serialize, local: &impl Serialize) -> Call<'static, ()> {
+        let signature = self.signature(Verb::Checkpoint, Detail::None, Form::Nothing);
+        let state = || {
+            Ok(Collective::Checkpoint {
+                global: value::encode(global)?,
+                local: value::encode(local)?,
+            })
+        };
+        match self.check_whole_world().and_then(|()| state()) {
+            Ok(state) => self.meet(signature, || state).done(),
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+        }
+    }
+
+    /// The global and local state of the newest checkpoint, or `None` if there is none.
+    ///
+    /// The first call is a collective. With a [`checkpoint_dir`](crate::Cluster::checkpoint_dir),
+    /// it also restores the stored tables and messages. A directory that cannot be resumed, or
+    /// state that does not deserialise as the types asked for, ends the run with a `Checkpoint`
+    /// error.
+    ///
+    /// # Errors
+    /// `InvalidInput` in a split world, or while the first call is unfinished.
+    #[track_caller]
+    pub fn load_checkpoint<G: DeserializeOwned, L: DeserializeOwned>(
+        &self,
+    ) -> Call<'static, Option<(G, L)>> {
+        let signature = self.signature(Verb::LoadCheckpoint, Detail::None, Form::Nothing);
+        if let Err(why) = self.check_whole_world() {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        if self.shared.rules().is_first_load_unfinished() {
+            return self.refuse(
+                signature,
+                Error::invalid("the first load_checkpoint has not been awaited"),
+            );
+        }
+        self.meet(signature, || Collective::LoadCheckpoint).then(|saved: Option<Arc<Saved>>| {
+            let Some(saved) = saved else { return Ok(None) };
+            Ok(Some((
+                read(&saved.global, "global", saved.version)?,
+                read(&saved.local, "local", saved.version)?,
+            )))
+        })
+    }
+
+    /// The number of checkpoints taken so far, those of earlier runs and lives included once
+    /// [`load_checkpoint`](Self::load_checkpoint) has returned.
+    pub fn version(&self) -> u64 {
+        self.shared.rules().version()
+    }
+
+    fn check_whole_world(&self) -> Result<(), String> {
+        match self.member.world.id {
+            WorldId::WHOLE => Ok(()),
+            _ => Err("a split world has no checkpoints; use the trainer's own Worker".into()),
+        }
+    }
+}
+
+fn read<V: DeserializeOwned>(state: &Data, which: &str, version: u64) -> Result<V> {
+    let unreadable = |why| format!("the {which} state of checkpoint {version} {why}");
+    value::decode(state).map_err(|why| Error::new(ErrorKind::Checkpoint, unreadable(why)))
+}

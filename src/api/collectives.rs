@@ -1,0 +1,194 @@
+//! The collectives that work on a buffer in place.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::call::{Call, Ticket};
+use super::handle::Worker;
+use crate::error::{Error, ErrorKind};
+use crate::number::{Element, Op};
+use crate::payload::{Buffer, Data, Form, Shape, value};
+use crate::protocol::{Collective, Detail, Operation, Verb};
+use crate::settings::check_rank;
+
+/// Collectives. Each is a meeting of all workers, matched by order. Workers that disagree on its
+/// kind, op, type, shape or root end the run with a [`Mismatch`](ErrorKind::Mismatch).
+impl Worker {
+    /// Waits until all workers have come, and all that they sent before has arrived.
+    #[track_caller]
+    pub fn barrier(&self) -> Call<'static, ()> {
+        let signature = self.signature(Verb::Barrier, Detail::None, Form::Nothing);
+        self.meet(signature, || Collective::Barrier).done()
+    }
+
+    /// Replaces every worker's `buffer` with the element-wise reduction of all, in rank order.
+    ///
+    /// ```
+    /// # use trainyard::{Cluster, Op};
+    /// Cluster::simulated(3).run(async |w| {
+    ///     let mut gradient = vec![w.rank() as f32; 2];
+    ///     w.allreduce(&mut gradient, Op::Mean).await?;
+    ///     assert_eq!(gradient, [1.0, 1.0]);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` for `Mean` on integers, or a bit operation on floats.
+    #[track_caller]
+    pub fn allreduce<'a, B: Buffer + ?Sized>(&self, buffer: &'a mut B, op: Op) -> Call<'a, ()> {
+        let extent = buffer.extent();
+        self.start_allreduce(buffer, &extent, op).then_fill(move |data: Data| {
+            buffer.take_back(data, &extent);
+            Ok(())
+        })
+    }
+
+    /// [`allreduce`](Self::allreduce) for a buffer that must not stay borrowed, such as a bucket of
+    /// gradients that travels while the next is computed.
+    ///
+    /// # Errors
+    /// As for `allreduce`.
+    #[track_caller]
+    pub fn allreduce_owned<B: Buffer + 'static>(&self, mut buffer: B, op: Op) -> Call<'static, B> {
+        let extent = buffer.extent();
+        self.start_allreduce(&mut buffer, &extent, op).then(move |data: Data| {
+            buffer.take_back(data, &extent);
+            Ok(buffer)
+        })
+    }
+
+    #[track_caller]
+    fn start_allreduce<B: Buffer + ?Sized>(
+        &self,
+        buffer: &mut B,
+        extent: &[usize],
+        op: Op,
+    ) -> Ticket {
+        let signature = self.signature(
+            Verb::Allreduce,
+            Detail::Op(op),
+            Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent)),
+        );
+        match op.check(B::Cell::DTYPE) {
+            Ok(()) => self.meet(signature, || Collective::Allreduce(op, buffer.lend())),
+            Err(why) => self.start_refused(signature, Error::invalid(why)),
+        }
+    }
+
+    /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a
+    /// crash already has the result, `prepare` is skipped. So it should only fill the buffer, and
+    /// make no calls. It may resize a `Vec`, but must keep an array's shape.
+    ///
+    /// # Errors
+    /// As for `allreduce`.
+    #[track_caller]
+    pub fn allreduce_with<'a, B: Buffer + ?Sized>(
+        &self,
+        buffer: &'a mut B,
+        op: Op,
+        prepare: impl FnOnce(&mut B),
+    ) -> Call<'a, ()> {
+        let mut extent = buffer.extent();
+        let signature = self.signature(Verb::Allreduce, Detail::Op(op), open_form(buffer));
+        if let Err(why) = op.check(B::Cell::DTYPE) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        let ticket = self.start(signature, |call| {
+            prepare(buffer);
+            extent = buffer.extent();
+            self.shared.set_form(call, Form::Cells(B::Cell::DTYPE, extent.clone()));
+            Operation::Collective(&self.member, Collective::Allreduce(op, buffer.lend()))
+        });
+        ticket.then_fill(move |data: Data| {
+            if !B::RESIZES && data.len() != extent.iter().product::<usize>() {
+                let why = "prepare changed the array's shape, so a replay cannot skip it; \
+                           give it that shape first";
+                return Err(Error::new(ErrorKind::Mismatch, why));
+            }
+            buffer.take_back(data, &extent);
+            Ok(())
+        })
+    }
+
+    /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
+    /// the same bits in `buffer`. All NaNs count as one value.
+    #[track_caller]
+    pub fn ensure_same<B: Buffer + ?Sized>(&self, name: &str, buffer: &B) -> Call<'static, ()> {
+        let form = Form::Cells(B::Cell::DTYPE, buffer.extent());
+        let signature = self.signature(Verb::EnsureSame, Detail::Name(name.into()), form);
+        self.meet(signature, || Collective::EnsureSame(buffer.copy_out())).done()
+    }
+
+    /// Replaces every worker's `buffer` with that of `root`.
+    ///
+    /// A `Vec` takes the root's length. Any other buffer must have the root's shape.
+    ///
+    /// ```
+    /// trainyard::Cluster::simulated(3).run(async |w| {
+    ///     let mut order = if w.rank() == 0 { vec![2u32, 0, 1] } else { Vec::new() };
+    ///     w.broadcast(&mut order, 0).await?;
+    ///     assert_eq!(order, [2, 0, 1]);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no rank `root`.
+    #[track_caller]
+    pub fn broadcast<'a, B: Buffer + ?Sized>(
+        &self,
+        buffer: &'a mut B,
+        root: usize,
+    ) -> Call<'a, ()> {
+        let extent = buffer.extent();
+        let signature = self.signature(Verb::Broadcast, Detail::Root(root), open_form(buffer));
+        if let Err(why) = check_rank(root, self.world_size()) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        self.meet(signature, || Collective::Broadcast { root, data: Some(buffer.lend()) })
+            .then_fill(move |data: Data| {
+                buffer.take_back(data, &extent);
+                Ok(())
+            })
+    }
+
+    /// Replaces every worker's `value` with that of `root`, through serde.
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no rank `root`, or the root's value does not serialise.
+    #[track_caller]
+    pub fn broadcast_value<'a, V: Serialize + DeserializeOwned>(
+        &self,
+        value: &'a mut V,
+        root: usize,
+    ) -> Call<'a, ()> {
+        let signature =
+            self.signature(Verb::BroadcastValue, Detail::Root(root), Form::value::<V>());
+        let part = check_rank(root, self.world_size()).and_then(|()| {
+            if self.rank() == root { value::encode(value).map(Some) } else { Ok(None) }
+        });
+        match part {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(part) => self
+                .meet(signature, || Collective::Broadcast { root, data: part })
+                .then_fill(|data: Data| {
+                    let unreadable =
+                        |why| Error::new(ErrorKind::Mismatch, format!("the root's value {why}"));
+                    *value = value::decode(&data).map_err(unreadable)?;
+                    Ok(())
+                }),
+        }
+    }
+}
+
+/// The form of a buffer whose length, if it is a `Vec`, is still open.
+fn open_form<B: Buffer + ?Sized>(buffer: &B) -> Form {
+    if B::RESIZES {
+        Form::Vector(B::Cell::DTYPE)
+    } else {
+        Form::Cells(B::Cell::DTYPE, buffer.extent())
+    }
+}

@@ -1,0 +1,181 @@
+//! The one way from a trainer's handles to its worker's rules, and from the rules to the engine.
+
+use std::cell::{Ref, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+
+use crate::error::Error;
+use crate::observe::{Event, Observer};
+use crate::payload::Form;
+use crate::protocol::{Address, CallId, Host, Operation, Outbox, Reply, Signature, WorkerId};
+use crate::settings::{Nanos, Settings};
+use crate::worker::{Start, WorkerRules};
+
+/// What the workers on one thread have in common.
+pub(crate) struct WorkerThread {
+    pub host: Rc<dyn Host>,
+    /// Empty between two uses, so one serves all.
+    pub outbox: RefCell<Outbox>,
+    /// Whether the rules need the time of each call. Otherwise that of the poll will do, which on
+    /// threads spares a look at the clock.
+    pub times_each_call: bool,
+}
+
+/// A worker's rules, which its actor shares with the trainer's handles. They outlive the trainer.
+pub(crate) struct SharedWorker {
+    pub id: WorkerId,
+    pub thread: Rc<WorkerThread>,
+    rules: RefCell<WorkerRules>,
+}
+
+impl SharedWorker {
+    pub fn new(
+        id: WorkerId,
+        settings: &Arc<Settings>,
+        observer: Observer,
+        thread: &Rc<WorkerThread>,
+    ) -> Rc<Self> {
+        let rules = WorkerRules::new(id, settings, observer, &mut thread.outbox.borrow_mut());
+        let worker = SharedWorker { id, thread: thread.clone(), rules: RefCell::new(rules) };
+        worker.apply_effects();
+        Rc::new(worker)
+    }
+
+    #[inline]
+    pub fn rules(&self) -> Ref<'_, WorkerRules> {
+        self.rules.borrow()
+    }
+
+    /// Runs `step` on the rules, and has the engine carry out the effects. `step` must not run the
+    /// trainer's code.
+    #[inline]
+    pub fn with<T>(&self, step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T) -> T {
+        let result = self.with_effects_deferred(step);
+        self.apply_effects();
+        result
+    }
+
+    /// `apply_effects` must follow before another worker runs.
+    #[inline]
+    pub fn with_effects_deferred<T>(
+        &self,
+        step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
+    ) -> T {
+        step(&mut self.rules.borrow_mut(), &mut self.thread.outbox.borrow_mut())
+    }
+
+    #[inline]
+    pub fn apply_effects(&self) {
+        let effects = &mut self.thread.outbox.borrow_mut();
+        if !effects.is_empty() {
+            self.thread.host.apply(Address::Worker(self.id), effects);
+        }
+    }
+
+    pub fn now(&self) -> Nanos {
+        self.thread.host.now()
+    }
+
+    /// Gives the rules the engine's time, and returns it.
+    #[inline]
+    pub fn read_clock(&self) -> Nanos {
+        let now = self.now();
+        self.rules.borrow_mut().set_time(now);
+        now
+    }
+
+    /// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
+    #[inline]
+    pub fn for_trainer<T>(
+        &self,
+        incarnation: u32,
+        step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
+    ) -> Option<T> {
+        if !self.rules().is_alive(incarnation) || self.thread.host.has_stopped() {
+            return None;
+        }
+        if self.thread.times_each_call {
+            self.read_clock();
+        }
+        Some(self.with(step))
+    }
+
+    #[inline]
+    pub fn start<'a>(
+        &self,
+        incarnation: u32,
+        signature: Signature,
+        operation: impl FnOnce(CallId) -> Operation<'a>,
+    ) -> CallId {
+        let is_call = signature.verb.is_call();
+        let start = self.begin(incarnation, signature);
+        let operation = if let Start::Submit(id) = start { Some(operation(id)) } else { None };
+        self.submit(incarnation, start.id(), operation, is_call);
+        start.id()
+    }
+
+    // These two are not generic, so that a program has one copy of the rules that they inline.
+    #[inline(never)]
+    fn begin(&self, incarnation: u32, signature: Signature) -> Start {
+        self.for_trainer(incarnation, |rules, out| rules.start(signature, out))
+            .unwrap_or(Start::DEAD)
+    }
+
+    #[inline(never)]
+    fn submit(
+        &self,
+        incarnation: u32,
+        id: CallId,
+        operation: Option<Operation<'_>>,
+        is_call: bool,
+    ) {
+        self.for_trainer(incarnation, |rules, out| {
+            if let Some(operation) = operation {
+                rules.submit(id, operation, out);
+            }
+            if is_call {
+                rules.end_start(out);
+            }
+        });
+    }
+
+    pub fn refuse(&self, incarnation: u32, signature: Signature, error: Error) -> CallId {
+        let start = self.for_trainer(incarnation, |rules, out| rules.refuse(signature, error, out));
+        self.submit(incarnation, CallId::NONE, None, true);
+        start.unwrap_or(Start::DEAD).id()
+    }
+
+    pub fn set_form(&self, id: CallId, form: Form) {
+        self.rules.borrow_mut().set_form(id, form);
+    }
+
+    #[inline(never)]
+    pub fn take(&self, incarnation: u32, id: CallId, waker: &Waker) -> Option<(Reply, Signature)> {
+        self.for_trainer(incarnation, |rules, out| rules.take(id, waker, out))?
+    }
+
+    pub fn drop_call(&self, incarnation: u32, id: CallId, borrows_buffer: bool) {
+        self.for_trainer(incarnation, |rules, out| rules.drop_call(id, borrows_buffer, out));
+    }
+
+    /// Words the error that a call returns. One that is no mere refusal also ends the run.
+    pub fn report(&self, call: &Signature, error: Error) -> Error {
+        let error = call.blame(error).on_rank(self.id.index());
+        if !error.is_refusal() {
+            self.with(|rules, out| rules.fail(error.clone(), out));
+        }
+        error
+    }
+
+    pub fn record(&self, incarnation: u32, series: &str, step: u64, value: f64) {
+        if incarnation == self.rules().incarnation() {
+            self.read_clock();
+            self.rules.borrow_mut().note(Event::Recorded { series, step, value });
+        }
+    }
+
+    pub fn processor_name(&self) -> String {
+        self.thread.host.processor_name(self.id)
+    }
+}

@@ -1,0 +1,10 @@
+//! The handle on a table, and its calls.
+
+mod adds;
+mod builder;
+mod handle;
+mod kernels;
+mod reads;
+
+pub use builder::TableBuilder;
+pub use handle::Table;

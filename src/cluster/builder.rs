@@ -1,0 +1,141 @@
+//! The `Cluster` builder: the settings of a run, and the engine that it is for.
+
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::engines::{Dynamic, Engine, EngineKind, Threads};
+use super::run::Run;
+use super::trial::Trial;
+use crate::api::Worker;
+use crate::error::Result;
+use crate::settings::{Crash, Settings};
+
+/// The settings of a run on the engine `E`. Cheap to clone.
+///
+/// Settings that make no sense are an error from [`run`](Self::run), never a panic.
+///
+/// ```
+/// use std::time::Duration;
+/// use trainyard::{Cluster, Network};
+///
+/// let cluster = Cluster::simulated(8).network(Network::ideal()).straggler(5, 3.0);
+/// let run = cluster.run(async |w| {
+///     w.spend(Duration::from_secs(10)).await;
+///     w.barrier().await
+/// })?;
+/// assert_eq!(run.elapsed(), Duration::from_secs(30));
+/// assert_eq!(run.workers()[0].waiting, Duration::from_secs(20));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+#[derive(Debug)]
+#[must_use = "a cluster does nothing until it is run"]
+pub struct Cluster<E> {
+    pub(super) settings: Arc<Settings>,
+    kind: EngineKind,
+    engine: PhantomData<E>,
+}
+
+impl<E> Clone for Cluster<E> {
+    fn clone(&self) -> Self {
+        Cluster { settings: self.settings.clone(), kind: self.kind, engine: PhantomData }
+    }
+}
+
+impl<E: Engine> Cluster<E> {
+    pub(super) fn new(kind: EngineKind, workers: usize) -> Self {
+        Cluster {
+            settings: Arc::new(Settings { workers, ..Settings::default() }),
+            kind,
+            engine: PhantomData,
+        }
+    }
+
+    pub(super) fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(Arc::make_mut(&mut self.settings));
+        self
+    }
+
+    /// Plans a crash. The worker's trainer is dropped, started again from the top and replayed,
+    /// while the others keep their state. Call this once for each crash.
+    ///
+    /// A planned crash that never fires fails the run, so that a test cannot pass by missing its
+    /// fault. Under MPI, any planned crash is `InvalidInput`.
+    pub fn crash(self, crash: Crash) -> Self {
+        self.with(|settings| settings.plan(crash))
+    }
+
+    /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and
+    /// resumes from the newest one there. One run at a time may use it.
+    pub fn checkpoint_dir(self, dir: impl Into<PathBuf>) -> Self {
+        self.with(|settings| settings.checkpoint_dir = Some(dir.into()))
+    }
+
+    /// Keeps what each worker did when, for [`Run::timeline`].
+    pub fn keep_timeline(self, on: bool) -> Self {
+        self.with(|settings| settings.timeline = on)
+    }
+
+    /// Writes the timeline and the series as a trace that Perfetto opens, whether the run succeeds
+    /// or fails. A path that cannot be written is an `Io` error before any trainer starts.
+    pub fn trace_to(self, file: impl Into<PathBuf>) -> Self {
+        self.with(|settings| settings.trace = Some(file.into()))
+    }
+
+    /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a
+    /// reduction.
+    pub fn check_finite(self, on: bool) -> Self {
+        self.with(|settings| settings.checks_finite = on)
+    }
+
+    /// The same cluster, as a type that does not name its engine. It keeps every setting.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Dynamic};
+    ///
+    /// fn cluster(engine: &str) -> Cluster<Dynamic> {
+    ///     match engine {
+    ///         "sim" => Cluster::simulated(4).seed(7).into_dynamic(),
+    ///         _ => Cluster::threads(4).into_dynamic(),
+    ///     }
+    /// }
+    /// assert_eq!(cluster("sim").run(async |w| Ok(w.processor_name()))?.outputs()[3], "sim-3");
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    pub fn into_dynamic(self) -> Cluster<Dynamic> {
+        Cluster { settings: self.settings, kind: self.kind, engine: PhantomData }
+    }
+
+    /// The number of workers that a run has.
+    pub fn world_size(&self) -> usize {
+        self.settings.workers
+    }
+
+    /// Runs `trainer` once per worker, and waits for all of them. The trainer may borrow.
+    ///
+    /// # Errors
+    /// The first thing that went wrong: a bad setting, a trainer's error or panic, a mismatch or a
+    /// deadlock; [`ErrorKind`](crate::ErrorKind) lists them all. The other workers are cancelled at
+    /// their next `await`.
+    pub fn run<T, F>(&self, trainer: F) -> Result<Run<T>>
+    where
+        F: AsyncFn(Worker) -> Result<T> + Sync,
+        T: Send,
+    {
+        Trial::run(&self.settings, &trainer, self.kind.launcher())?.into_run()
+    }
+}
+
+impl Cluster<Threads> {
+    /// `workers` workers on threads of this process, at full speed.
+    pub fn threads(workers: usize) -> Self {
+        Self::new(EngineKind::Threads, workers)
+    }
+
+    /// The number of threads that the workers are spread over. Default: the cores available.
+    ///
+    /// Workers that share a thread take turns at their `await`s.
+    pub fn thread_count(self, threads: usize) -> Self {
+        self.with(|settings| settings.threads = Some(threads))
+    }
+}

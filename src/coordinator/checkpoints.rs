@@ -1,0 +1,302 @@
+//! The coordinator's part in checkpoints: it gathers one for the storage, and hands one out again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::outcome::Outcome;
+use crate::diagnosis;
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::{
+    Checkpoint, Clock, Collective, Effect, Envelope, Loaded, MeetingId, Outbox, Reply, Route,
+    RowsSnapshot, Saved, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker,
+    WorkerId, WorkerSnapshot, World, WorldId,
+};
+use crate::settings::{Settings, TableSpec};
+
+/// The run's tables, each with its world.
+pub(super) type OpenTables = BTreeMap<TableId, (Arc<TableSpec>, World)>;
+
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    /// Without a storage, a checkpoint only hands each worker its state back, for a replay.
+    has_storage: bool,
+    version: u64,
+    /// The worlds that were made before the first load, which a later run will make again.
+    set_up_worlds: BTreeMap<WorldId, World>,
+    is_set_up_over: bool,
+    /// The file that the run has resumed from.
+    source: String,
+    /// The tables of that file that this run has not opened.
+    unopened: BTreeMap<(WorldId, Arc<str>), StoredTable>,
+    /// Tables that this run has opened and that file does not have, until they are warned of.
+    not_stored: Vec<Arc<str>>,
+    collecting: Option<Collecting>,
+}
+
+/// A checkpoint whose snapshots are coming in.
+struct Collecting {
+    meeting: MeetingId,
+    call: Signature,
+    checkpoint: Checkpoint,
+    shards: BTreeMap<ShardId, RowsSnapshot>,
+    clocks: BTreeMap<(TableId, WorkerId), Clock>,
+    missing: usize,
+}
+
+impl Checkpoints {
+    pub fn new(settings: &Settings) -> Checkpoints {
+        let set_up_worlds = BTreeMap::from([(WorldId::WHOLE, World::whole(settings.workers))]);
+        Checkpoints {
+            has_storage: settings.checkpoint_dir.is_some(),
+            set_up_worlds,
+            ..Checkpoints::default()
+        }
+    }
+
+    pub fn note_new_worlds(&mut self, outcome: &Outcome) {
+        if self.has_storage && !self.is_set_up_over {
+            for (reply, _) in &outcome.replies {
+                if let Reply::World(member) = reply {
+                    self.set_up_worlds.insert(member.world.id, member.world.clone());
+                }
+            }
+        }
+    }
+
+    /// All have come to a `checkpoint`. Returns its outcome, and how many answers that waits for.
+    pub fn save(
+        &mut self,
+        meeting: MeetingId,
+        call: &Signature,
+        parts: Vec<Collective>,
+        tables: &OpenTables,
+        out: &mut Outbox,
+    ) -> Result<(Outcome, usize)> {
+        let states = parts.into_iter().filter_map(|part| match part {
+            Collective::Checkpoint { global, local } => {
+                Some((global, StoredWorker { local, messages: Vec::new() }))
+            }
+            _ => None,
+        });
+        let (globals, workers): (Vec<_>, Vec<_>) = states.unzip();
+        let states: Vec<_> = globals.iter().map(|global| global.bytes()).collect();
+        if states.iter().any(|state| *state != states[0]) {
+            return Err(diagnosis::globals_differ(call, &states));
+        }
+        self.warn_of_renaming(out);
+        self.version += 1;
+        let (version, global) = (self.version, globals[0].clone());
+        let checkpoint =
+            Checkpoint { version, global, workers, worlds: Vec::new(), tables: Vec::new() };
+        let outcome = hand_out(&checkpoint);
+        if !self.has_storage {
+            return Ok((outcome, 0));
+        }
+        let workers = (0..globals.len())
+            .map(|rank| Envelope::Worker(WorkerId::new(rank), ToWorker::Snapshot));
+        let shards = tables.iter().flat_map(|(&table, (spec, _))| {
+            (0..spec.shard_count())
+                .map(move |index| Envelope::Shard(ShardId { table, index }, ToShard::Snapshot))
+        });
+        let missing = send_all(workers.chain(shards), out);
+        let (call, (shards, clocks)) = (call.clone(), Default::default());
+        let earlier = self.collecting.replace(Collecting {
+            meeting,
+            call,
+            checkpoint,
+            shards,
+            clocks,
+            missing,
+        });
+        assert!(earlier.is_none(), "workers take one checkpoint at a time");
+        Ok((outcome, 1))
+    }
+
+    fn collecting(&mut self) -> &mut Collecting {
+        self.collecting.as_mut().expect("only a checkpoint asks for snapshots")
+    }
+
+    pub fn add_shard(
+        &mut self,
+        shard: ShardId,
+        rows: RowsSnapshot,
+        tables: &OpenTables,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        self.collecting().shards.insert(shard, rows);
+        self.on_snapshot(tables, out)
+    }
+
+    pub fn add_worker(
+        &mut self,
+        worker: WorkerId,
+        own: WorkerSnapshot,
+        tables: &OpenTables,
+        out: &mut Outbox,
+    ) -> Result<()> {
+        let collecting = self.collecting();
+        collecting.checkpoint.workers[worker.index()].messages = own.messages.unwrap_or_default();
+        collecting
+            .clocks
+            .extend(own.clocks.into_iter().map(|(table, clock)| ((table, worker), clock)));
+        self.on_snapshot(tables, out)
+    }
+
+    /// With the last snapshot, the checkpoint goes to the storage.
+    fn on_snapshot(&mut self, tables: &OpenTables, out: &mut Outbox) -> Result<()> {
+        self.collecting().missing -= 1;
+        let Some(collected) = self.collecting.take_if(|collecting| collecting.missing == 0) else {
+            return Ok(());
+        };
+        let Collecting { meeting, call, mut checkpoint, shards, clocks, .. } = collected;
+        let shards = Vec::from_iter(shards);
+        for shards in shards.chunk_by(|a, b| a.0.table == b.0.table) {
+            let id = shards[0].0.table;
+            let (spec, world) = &tables[&id];
+            if !self.set_up_worlds.contains_key(&world.id) {
+                return Err(diagnosis::split_after_load(&call, &format!("table {:?}", spec.name)));
+            }
+            checkpoint.tables.push(StoredTable {
+                world: world.id,
+                spec: TableSpec::clone(spec),
+                clocks: world
+                    .members()
+                    .map(|member| clocks.get(&(id, member)).copied().unwrap_or_default())
+                    .collect(),
+                parts: shards.iter().map(|(_, rows)| rows.clone()).collect(),
+            });
+        }
+        let mut messages = checkpoint.workers.iter().flat_map(|worker| &worker.messages);
+        if let Some(late) =
+            messages.find(|message| !self.set_up_worlds.contains_key(&message.world))
+        {
+            let what = format!("the unreceived message from {}", late.site);
+            return Err(diagnosis::split_after_load(&call, &what));
+        }
+        checkpoint.tables.extend(self.unopened.values().cloned());
+        checkpoint.worlds = self.set_up_worlds.values().cloned().collect();
+        out.push(Effect::WriteCheckpoint(meeting, Box::new(checkpoint)));
+        Ok(())
+    }
+
+    /// All have come to the first `load_checkpoint`. Returns its outcome if there is nothing to
+    /// load, and how many answers that waits for.
+    pub fn begin_load(
+        &mut self,
+        meeting: MeetingId,
+        world: &World,
+        out: &mut Outbox,
+    ) -> (Outcome, usize) {
+        self.is_set_up_over = true;
+        out.extend(self.has_storage.then_some(Effect::LoadCheckpoint(meeting)));
+        (Outcome::same_for_all(world, Reply::Saved(None)), usize::from(self.has_storage))
+    }
+
+    /// The storage has found a checkpoint. Returns the load's outcome, and how many further answers
+    /// that waits for.
+    pub fn restore(
+        &mut self,
+        Loaded { checkpoint, source }: Loaded,
+        meeting: MeetingId,
+        tables: &OpenTables,
+        out: &mut Outbox,
+    ) -> Result<(Outcome, usize)> {
+        self.source = source;
+        let workers = self.set_up_worlds[&WorldId::WHOLE].size();
+        if checkpoint.workers.len() != workers {
+            let stored = diagnosis::count(checkpoint.workers.len(), "worker");
+            return Err(self.unfit(&format!("was written by {stored}, and this run has {workers}")));
+        }
+        if !checkpoint.worlds.iter().eq(self.set_up_worlds.values()) {
+            return Err(
+                self.unfit("was written after another split of the workers than this run has made")
+            );
+        }
+        self.version = checkpoint.version;
+        let outcome = hand_out(&checkpoint);
+        let by_name = |table: StoredTable| ((table.world, table.spec.name.clone()), table);
+        self.unopened = checkpoint.tables.into_iter().map(by_name).collect();
+        let inboxes = checkpoint.workers.into_iter().enumerate().map(|(rank, stored)| {
+            let snapshot = WorkerSnapshot { clocks: Vec::new(), messages: Some(stored.messages) };
+            restore_worker(WorkerId::new(rank), snapshot, meeting)
+        });
+        let mut missing = send_all(inboxes, out);
+        for (&table, (spec, world)) in tables {
+            missing += self.restore_table(table, spec, world, meeting, out)?;
+        }
+        Ok((outcome, missing))
+    }
+
+    /// Restores a table if it is stored. Returns the number of answers to wait for.
+    pub fn restore_table(
+        &mut self,
+        table: TableId,
+        spec: &TableSpec,
+        world: &World,
+        answer_to: MeetingId,
+        out: &mut Outbox,
+    ) -> Result<usize> {
+        let Some(stored) = self.unopened.remove(&(table.world, spec.name.clone())) else {
+            if !self.unopened.is_empty() {
+                self.not_stored.push(spec.name.clone());
+            }
+            return Ok(0);
+        };
+        if !stored.spec.has_the_state_of(spec) {
+            let (name, stored) = (&spec.name, &stored.spec);
+            return Err(self.unfit(&format!(
+                "holds table {name:?} as ({stored}), and this run opens it as ({spec})"
+            )));
+        }
+        let clocks: Arc<[u64]> = stored.clocks.iter().map(|clock| clock.reading()).collect();
+        let shards = (0..spec.shard_count()).map(|index| {
+            let snapshot = Box::new(stored.parts[0].part(spec.rows_of(index), spec.columns));
+            Envelope::Shard(
+                ShardId { table, index },
+                ToShard::Restore { snapshot, clocks: clocks.clone(), answer_to },
+            )
+        });
+        let workers = world.members().zip(&stored.clocks).map(|(member, &clock)| {
+            restore_worker(
+                member,
+                WorkerSnapshot { clocks: vec![(table, clock)], messages: None },
+                answer_to,
+            )
+        });
+        Ok(send_all(shards.chain(workers), out))
+    }
+
+    /// A stored table may be opened at any point of a round, so only the round's end, or the run's,
+    /// shows that one was left out while a new one was opened.
+    pub fn warn_of_renaming(&mut self, out: &mut Outbox) {
+        let new = std::mem::take(&mut self.not_stored);
+        if !new.is_empty() && !self.unopened.is_empty() {
+            let why =
+                diagnosis::perhaps_renamed(new.iter(), self.unopened.keys().map(|key| &key.1));
+            out.push(Effect::Warn(format!("{} {why}", self.source)));
+        }
+    }
+
+    fn unfit(&self, why: &str) -> Error {
+        Error::new(ErrorKind::Checkpoint, format!("{} {why}", self.source))
+    }
+}
+
+/// Gives each worker its state.
+fn hand_out(Checkpoint { version, global, workers, .. }: &Checkpoint) -> Outcome {
+    let saved = |worker: &StoredWorker| Saved {
+        version: *version,
+        global: global.clone(),
+        local: worker.local.clone(),
+    };
+    Outcome::meeting(workers.iter().map(|worker| Reply::Saved(Some(Arc::new(saved(worker))))))
+}
+
+fn restore_worker(worker: WorkerId, snapshot: WorkerSnapshot, answer_to: MeetingId) -> Envelope {
+    Envelope::Worker(worker, ToWorker::Restore { snapshot: Box::new(snapshot), answer_to })
+}
+
+/// Returns their number.
+fn send_all(envelopes: impl Iterator<Item = Envelope>, out: &mut Outbox) -> usize {
+    envelopes.map(|envelope| out.push(Effect::Send(envelope, Route::Control))).count()
+}

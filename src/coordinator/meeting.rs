@@ -1,0 +1,100 @@
+//! One collective while its members arrive, and the rule of what they must agree on.
+
+use smallvec::SmallVec;
+
+use crate::diagnosis;
+use crate::error::Error;
+use crate::payload::{Form, Shape};
+use crate::protocol::{CallId, Collective, Join, Signature, Verb, World};
+
+pub(super) struct Meeting {
+    world: World,
+    /// In rank order. A member that has not come has the call `NONE`.
+    calls: Vec<CallId>,
+    parts: Vec<Collective>,
+    arrivals: usize,
+    /// The first signature to come, then those that are not just the same, with their ranks.
+    signatures: SmallVec<[(usize, Signature); 1]>,
+    /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
+    shape: Option<Form>,
+    pub is_mismatched: bool,
+}
+
+/// A meeting to which all have come, with the same call.
+pub(super) struct Agreed {
+    pub world: World,
+    pub calls: Vec<CallId>,
+    /// That of the lowest rank.
+    pub signature: Signature,
+    pub parts: Vec<Collective>,
+}
+
+impl Meeting {
+    pub fn new(world: World) -> Meeting {
+        Meeting {
+            calls: vec![CallId::NONE; world.size()],
+            parts: (0..world.size()).map(|_| Collective::Barrier).collect(),
+            world,
+            arrivals: 0,
+            signatures: SmallVec::new(),
+            shape: None,
+            is_mismatched: false,
+        }
+    }
+
+    #[inline]
+    pub fn admit(&mut self, Join { rank, call, mut signature, collective, .. }: Join) {
+        assert!(self.calls[rank] == CallId::NONE, "rank {rank} joins a meeting twice");
+        if let (Verb::Broadcast, Collective::Broadcast { root, data }) =
+            (signature.verb, &collective)
+        {
+            // A `Vec` takes the root's length, unless it is the root's.
+            if let (Form::Vector(dtype), Some(data), true) = (&signature.form, data, *root == rank)
+            {
+                signature.form = Form::Cells(*dtype, Shape::from_slice(&[data.len()]));
+            }
+            if let Form::Cells(..) = signature.form {
+                self.is_mismatched |=
+                    *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
+            }
+        }
+        let first = self.signatures.first().map(|(_, first)| first);
+        if first != Some(&signature) {
+            self.is_mismatched |= first.is_some_and(|first| !agree(first, &signature));
+            self.signatures.push((rank, signature));
+        }
+        (self.calls[rank], self.parts[rank]) = (call, collective);
+        self.arrivals += 1;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.arrivals == self.calls.len()
+    }
+
+    pub fn into_agreed(self) -> Agreed {
+        let Meeting { world, calls, parts, mut signatures, .. } = self;
+        let lowest = signatures.iter().position(|(rank, _)| *rank == 0).unwrap_or(0);
+        Agreed { world, calls, signature: signatures.swap_remove(lowest).1, parts }
+    }
+
+    pub fn mismatch(&self, number: u64) -> Error {
+        let first = |call: &CallId| (*call != CallId::NONE).then_some(&self.signatures[0].1);
+        let members = self.world.members().map(|member| member.index());
+        let mut calls = Vec::from_iter(members.zip(self.calls.iter().map(first)));
+        self.signatures.iter().for_each(|(rank, call)| calls[*rank].1 = Some(call));
+        diagnosis::mismatch(number, &calls)
+    }
+}
+
+/// Where the call is made does not matter, and the shapes of a broadcast have their own rule.
+fn agree(a: &Signature, b: &Signature) -> bool {
+    let same_form = match (&a.form, &b.form) {
+        (Form::Cells(x, _) | Form::Vector(x), Form::Cells(y, _) | Form::Vector(y))
+            if a.verb == Verb::Broadcast =>
+        {
+            x == y
+        }
+        (a, b) => a == b,
+    };
+    a.verb == b.verb && a.detail == b.detail && same_form
+}

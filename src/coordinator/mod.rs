@@ -1,0 +1,10 @@
+//! The coordinator: it gathers each collective, checks that the workers agree, and answers them.
+
+mod checkpoints;
+mod meeting;
+mod outcome;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use rules::Coordinator;

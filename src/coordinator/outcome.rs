@@ -1,0 +1,209 @@
+//! What each member of a collective gets back, once all have come and agree.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::diagnosis;
+use crate::error::Result;
+use crate::kernels::fold::fold;
+use crate::kernels::memory;
+use crate::number::{Op, with_dtype};
+use crate::payload::{Bundle, Data, Gathered, Packet};
+use crate::protocol::{Collective, Membership, Pattern, Reply, Signature, Traffic, World, WorldId};
+use crate::settings::{Scale, share};
+
+pub(super) struct Outcome {
+    pub traffic: Traffic,
+    /// In rank order: each member's reply, and the payload that it counts as received.
+    pub replies: Vec<(Reply, u64)>,
+}
+
+impl Outcome {
+    /// These replies, with no payload.
+    pub fn meeting(replies: impl Iterator<Item = Reply>) -> Outcome {
+        Outcome::new(Pattern::Meeting, 0, replies.map(|reply| (reply, 0)))
+    }
+
+    pub fn same_for_all(world: &World, reply: Reply) -> Outcome {
+        Outcome::meeting(std::iter::repeat_n(reply, world.size()))
+    }
+
+    fn new(pattern: Pattern, bytes: u64, replies: impl Iterator<Item = (Reply, u64)>) -> Outcome {
+        Outcome { traffic: Traffic { pattern, bytes }, replies: replies.collect() }
+    }
+}
+
+/// Works out a collective that needs nothing but its members' parts.
+pub(super) struct Resolver<'a> {
+    pub call: &'a Signature,
+    pub world: &'a World,
+    /// Whether the members are to share one copy of a result.
+    pub shares_results: bool,
+    pub scale: Scale,
+}
+
+/// What the members have brought, given that they agree on the kind of collective.
+macro_rules! brought {
+    ($parts:expr, $pattern:pat => $contents:expr) => {
+        $parts
+            .into_iter()
+            .filter_map(|part| if let $pattern = part { Some($contents) } else { None })
+    };
+}
+
+impl Resolver<'_> {
+    /// `parts` is in rank order.
+    pub fn resolve(&self, mut parts: Vec<Collective>) -> Result<Outcome> {
+        let buffers = |parts: Vec<Collective>| {
+            parts.into_iter().filter_map(Collective::into_buffer).collect()
+        };
+        Ok(match parts[0] {
+            Collective::Allreduce(op, _) => self.allreduce(buffers(parts), op),
+            Collective::ReduceScatter(op, _) => self.reduce_scatter(buffers(parts), op),
+            Collective::Broadcast { root, .. }
+                if !self.shares_results && parts.iter().all(|part| part.buffer().is_some()) =>
+            {
+                self.broadcast_into(buffers(parts), root)
+            }
+            Collective::Broadcast { root, .. } => {
+                let data = parts.swap_remove(root).into_buffer().expect("the root brings data");
+                self.sent_by(root, vec![data; self.world.size()])
+            }
+            Collective::Allgather(_) => {
+                self.allgather(brought!(parts, Collective::Allgather(part) => part).collect())
+            }
+            Collective::Alltoall(_) => {
+                self.alltoall(brought!(parts, Collective::Alltoall(parts) => parts))
+            }
+            Collective::EnsureSame(_) => self.ensure_same(buffers(parts))?,
+            Collective::Split { .. } => {
+                self.split(brought!(parts, Collective::Split { color, split } => (color, split)))
+            }
+            #[cfg(feature = "mpi")]
+            Collective::Exchange => {
+                Outcome::same_for_all(self.world, Reply::Exchange(self.world.clone()))
+            }
+            // All but the barrier have further work, which the coordinator's rules see to.
+            Collective::Barrier
+            | Collective::Open { .. }
+            | Collective::Checkpoint { .. }
+            | Collective::LoadCheckpoint => Outcome::same_for_all(self.world, Reply::Done),
+        })
+    }
+
+    /// Every member gets its own buffer back with the result in it, unless they share the first.
+    fn allreduce(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
+        let (bytes, members) = (self.scale.of(buffers[0].size()), buffers.len());
+        reduce(&mut buffers, op, if self.shares_results { 1 } else { members });
+        if self.shares_results {
+            buffers = vec![buffers.swap_remove(0); members];
+        }
+        Outcome::new(
+            Pattern::Allreduce,
+            bytes,
+            buffers.into_iter().map(|buffer| (Reply::Data(buffer), bytes)),
+        )
+    }
+
+    fn reduce_scatter(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
+        reduce(&mut buffers, op, 1);
+        let (whole, members) = (&buffers[0], buffers.len());
+        let replies = (0..members).map(|rank| {
+            let own = whole.slice(share(whole.len(), members, rank));
+            let bytes = self.scale.of_part(own.size(), whole.size());
+            (Reply::Data(own), bytes)
+        });
+        Outcome::new(Pattern::Gather, self.scale.of(whole.size()), replies)
+    }
+
+    /// Copies the root's buffer into the others.
+    fn broadcast_into(&self, mut buffers: Vec<Data>, root: usize) -> Outcome {
+        let source = buffers[root].clone();
+        // Buffers of another length share one copy, so that the root gets its own back unshared.
+        let mut spare = None;
+        let mut targets = Vec::new();
+        for (_, buffer) in buffers.iter_mut().enumerate().filter(|(rank, _)| *rank != root) {
+            if buffer.len() == source.len() {
+                targets.push(buffer.bytes_mut());
+            } else {
+                *buffer = spare.get_or_insert_with(|| source.detached()).clone();
+            }
+        }
+        memory::copy_to_all(source.bytes(), &mut targets);
+        self.sent_by(root, buffers)
+    }
+
+    fn sent_by(&self, root: usize, buffers: Vec<Data>) -> Outcome {
+        let bytes = self.scale.of(buffers[root].size());
+        let reply = |(rank, buffer)| (Reply::Data(buffer), if rank == root { 0 } else { bytes });
+        Outcome::new(Pattern::Broadcast, bytes, buffers.into_iter().enumerate().map(reply))
+    }
+
+    fn allgather(&self, parts: Vec<Packet>) -> Outcome {
+        let bytes = self.scale.of_each(parts.iter().map(Packet::size));
+        let reply = Reply::Gathered(Arc::new(Gathered::new(parts)));
+        Outcome::new(Pattern::Gather, bytes, std::iter::repeat_n((reply, bytes), self.world.size()))
+    }
+
+    /// Its traffic is the most that any member sends to the others, or receives from them.
+    fn alltoall(&self, outgoing: impl Iterator<Item = Bundle>) -> Outcome {
+        let with_others = |(own, parts): (usize, &Bundle)| {
+            self.scale
+                .of_each(parts.sizes().enumerate().filter(|part| part.0 != own).map(|part| part.1))
+        };
+        let (mut incoming, mut most) = (vec![Bundle::default(); self.world.size()], 0);
+        for (rank, parts) in outgoing.enumerate() {
+            most = most.max(with_others((rank, &parts)));
+            incoming
+                .iter_mut()
+                .zip(parts.into_packets())
+                .for_each(|(bundle, part)| bundle.push(part));
+        }
+        most = incoming.iter().enumerate().map(with_others).fold(most, u64::max);
+        let reply = |parts: Bundle| {
+            let bytes = self.scale.of_each(parts.sizes());
+            (Reply::Bundle(parts), bytes)
+        };
+        Outcome::new(Pattern::Alltoall, most, incoming.into_iter().map(reply))
+    }
+
+    fn ensure_same(&self, buffers: Vec<Data>) -> Result<Outcome> {
+        let Some(index) =
+            buffers[1..].iter().filter_map(|other| buffers[0].first_difference(other)).min()
+        else {
+            return Ok(Outcome::same_for_all(self.world, Reply::Done));
+        };
+        let values = self
+            .world
+            .members()
+            .zip(&buffers)
+            .map(|(member, own)| (member.index(), own.cell_text(index)));
+        Err(diagnosis::buffers_differ(self.call, index, values))
+    }
+
+    /// `choices` has each member's colour, and which of its splits this is.
+    fn split(&self, choices: impl Iterator<Item = (usize, u32)>) -> Outcome {
+        let mut groups = FxHashMap::default();
+        let places =
+            Vec::from_iter(self.world.members().zip(choices).map(|(member, (color, split))| {
+                let (_, members) = groups
+                    .entry(color)
+                    .or_insert((WorldId { leader: member.0, split }, Vec::new()));
+                members.push(member);
+                (color, members.len() - 1)
+            }));
+        let worlds =
+            groups.into_iter().map(|(color, (id, members))| (color, World::new(id, &members)));
+        let worlds = FxHashMap::from_iter(worlds);
+        Outcome::meeting(
+            places
+                .into_iter()
+                .map(|(color, rank)| Reply::World(Membership::new(worlds[&color].clone(), rank))),
+        )
+    }
+}
+
+fn reduce(buffers: &mut [Data], op: Op, copies: usize) {
+    with_dtype!(buffers[0].dtype(), E => fold(buffers.iter_mut().map(Data::cells_mut::<E>).collect(), op, copies));
+}

@@ -1,0 +1,93 @@
+//! The workers that share one thread, each polled when something has woken it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::task::{Trainer, Unstarted, WorkerTask};
+use super::wake::ReadyQueue;
+use crate::api::{SharedWorker, WorkerThread};
+use crate::kernels::vector::prefetch_whole;
+use crate::observe::{Journal, Observer};
+use crate::protocol::{Host, Membership, WorkerId, World};
+use crate::settings::Settings;
+use crate::worker::WorkerReport;
+
+/// With fewer workers, all their memory stays in the cache.
+const PREFETCH_FROM: usize = 256;
+
+/// A task never ends: a worker whose trainer has returned still takes receipts and messages.
+pub(super) struct Executor<'a> {
+    tasks: Vec<WorkerTask<'a>>,
+    pub queue: Arc<ReadyQueue>,
+    /// The workers being polled, kept between polls for its memory.
+    woken: Vec<u32>,
+}
+
+/// The workers of one thread, before it has started them.
+pub(super) struct Assignment {
+    pub first_rank: usize,
+    pub workers: Vec<Unstarted>,
+    pub queue: Arc<ReadyQueue>,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(
+        Assignment { first_rank, workers, queue }: Assignment,
+        settings: &Arc<Settings>,
+        host: Rc<dyn Host>,
+        journal: Option<&Journal>,
+        trainer: Trainer<'a>,
+    ) -> Self {
+        let times_each_call = settings.keeps_timeline() || settings.has_crashes();
+        let thread = Rc::new(WorkerThread { host, outbox: Default::default(), times_each_call });
+        let start = |(rank, unstarted)| {
+            let id = WorkerId::new(rank);
+            let observer = Observer::new(id, settings.keeps_timeline(), journal.cloned());
+            let member = Membership::new(World::whole(settings.workers), rank);
+            WorkerTask::new(
+                unstarted,
+                SharedWorker::new(id, settings, observer, &thread),
+                member,
+                trainer,
+            )
+        };
+        Executor {
+            tasks: (first_rank..).zip(workers).map(start).collect(),
+            queue,
+            woken: Vec::new(),
+        }
+    }
+
+    /// Polls the workers that were woken, in the order in which they were. Says whether any was.
+    pub fn poll(&mut self) -> bool {
+        self.queue.take(&mut self.woken);
+        for (position, &place) in self.woken.iter().enumerate() {
+            if self.tasks.len() >= PREFETCH_FROM {
+                let task = |ahead: usize| {
+                    self.woken.get(position + ahead).map(|&place| &self.tasks[place as usize])
+                };
+                task(0)
+                    .filter(|_| position == 0)
+                    .into_iter()
+                    .chain(task(1))
+                    .for_each(WorkerTask::prefetch);
+                task(2).into_iter().for_each(prefetch_whole);
+            }
+            self.tasks[place as usize].poll();
+        }
+        !self.woken.is_empty()
+    }
+
+    /// Whether no worker can be set going by anything outside the library.
+    pub fn depends_on_others(&self) -> bool {
+        self.tasks.iter().all(WorkerTask::depends_on_others)
+    }
+
+    pub fn may_be_woken_from_outside(&self) -> bool {
+        self.tasks.iter().any(WorkerTask::may_be_woken_from_outside)
+    }
+
+    pub fn finish(self) -> Vec<WorkerReport> {
+        self.tasks.into_iter().map(WorkerTask::finish).collect()
+    }
+}

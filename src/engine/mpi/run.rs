@@ -1,0 +1,90 @@
+//! One process's part in a run under MPI, from its start to the output of all.
+
+use std::cell::Cell;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use super::frame::{Command, Report};
+use super::process::Process;
+use super::router::Router;
+use crate::engine::output::RunOutput;
+use crate::engine::spawn::{join, spawn};
+use crate::engine::storage::Storage;
+use crate::engine::task::Trainer;
+use crate::engine::threads::ThreadHost;
+use crate::engine::verdict::Cause;
+use crate::error::{Error, Result};
+use crate::protocol::{Address, Effect, Host};
+use crate::settings::Settings;
+
+thread_local! {
+    static IS_TRAINER: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunOutput> {
+    if let Some(crash) = settings.crashes.values().flatten().next() {
+        let why = "planned crashes are for threads and the simulator; under MPI, use checkpoint_dir and kill a process";
+        return Err(Error::invalid(format!("{crash:?}: {why}")));
+    }
+    if IS_TRAINER.get() {
+        return Err(Error::invalid(
+            "a trainer under MPI cannot start another MPI run: a process makes one at a time",
+        ));
+    }
+    let process = Process::get()?;
+    let _turn = process.begin_run()?;
+
+    let (commands, command_queue) = mpsc::channel();
+    let router = Arc::new(Router::new(process.rank, process.size, commands));
+    let (storage, unusable) = match (process.rank == 0).then(|| Storage::open(settings)).transpose()
+    {
+        Ok(storage) => (storage.unwrap_or_default(), None),
+        Err(error) => (Storage::default(), Some(error)),
+    };
+    let ranks = std::iter::once(process.rank..process.rank + 1);
+    let (host, mut assignments) = ThreadHost::new(settings, ranks, storage, Some(router.clone()));
+    // A failure goes through the host, so that the other processes hear of it.
+    let fail = |error| host.apply(Address::Coordinator, &mut vec![Effect::Fail(error)]);
+    unusable.into_iter().for_each(fail);
+    let reports = process.carry(host.clone(), router.clone(), command_queue);
+
+    let worker = thread::scope(|scope| {
+        let body = || {
+            IS_TRAINER.set(true);
+            host.run_workers(assignments.remove(0), trainer)
+        };
+        let thread = spawn(scope, "trainyard-worker".into(), body).map_err(fail);
+        // Whether the run is deadlocked is for all processes to find out together.
+        host.keep_time(|| {});
+        thread.map(join).unwrap_or_default()
+    });
+    let (_, shards) = host.close();
+    let cause = host.verdict.take_cause();
+    router.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
+    let reports = reports.recv().map_err(|_| Error::other("the MPI thread has stopped"))?;
+    Ok(combine(reports, cause))
+}
+
+/// The first cause to reach rank 0 is in its report, so it comes first.
+fn combine(mut reports: Vec<Report>, own: Option<Cause>) -> RunOutput {
+    let cause = match (reports.iter_mut().find_map(|report| report.cause.take()), own) {
+        // The copy that never left this process still has its source.
+        (Some(Cause::Error(first)), Some(Cause::Error(own)))
+            if first.to_string() == own.to_string() =>
+        {
+            Some(Cause::Error(own))
+        }
+        (first, _) => first,
+    };
+    let (workers, shards): (Vec<_>, Vec<_>) =
+        reports.into_iter().map(|report| (report.worker, report.shards)).unzip();
+    let workers: Vec<_> = workers.into_iter().flatten().collect();
+    let result = cause.map_or(Ok(()), |cause| Err(cause.into_error(&workers)));
+    RunOutput {
+        result,
+        workers,
+        tables: Vec::new(),
+        shards: shards.into_iter().flatten().collect(),
+        journal: Vec::new(),
+    }
+}

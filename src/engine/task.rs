@@ -1,0 +1,257 @@
+//! One worker as an engine runs it: its actor, and the trainer's future beside it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use super::actor::{ActorAddress, Behaviour, Mailbox, Next, RunningActor, mailbox};
+use super::wake::{MAIL, Readiness, ReadyQueue, TRAINER};
+use crate::api::{SharedWorker, Worker};
+use crate::error::{Result, panic_message};
+use crate::kernels::vector::prefetch_whole;
+use crate::observe::Event;
+use crate::protocol::{Membership, ToWorker};
+use crate::worker::{Release, WorkerReport};
+
+/// How often in a row a trainer may wake itself before the others get a turn.
+const SELF_WAKES: u32 = 64;
+
+/// Starts the user's trainer on a worker. It may borrow for `'a`.
+pub(crate) type Trainer<'a> = &'a (dyn Fn(Worker) -> TrainerFuture<'a> + Sync);
+
+type TrainerFuture<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
+
+struct WorkerBehaviour(Rc<SharedWorker>);
+
+impl Behaviour for WorkerBehaviour {
+    type Message = ToWorker;
+
+    /// Carrying out an effect may poll another actor, so that waits until this poll is over.
+    #[inline]
+    fn handle(&mut self, message: ToWorker) -> Next {
+        self.0.with_effects_deferred(|rules, out| rules.handle(message, out));
+        Next::GoOn
+    }
+}
+
+/// Queues one worker for its thread. As a `Waker`, it is the trainer's.
+struct TaskWaker {
+    readiness: Readiness,
+    place: u32,
+    queue: Arc<ReadyQueue>,
+}
+
+impl TaskWaker {
+    #[inline]
+    fn notify(&self, reason: u8) {
+        if self.readiness.notify(reason) {
+            self.queue.push(self.place);
+        }
+    }
+}
+
+impl Wake for TaskWaker {
+    fn wake(self: Arc<Self>) {
+        self.notify(TRAINER);
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.notify(TRAINER);
+    }
+}
+
+/// Where a worker's messages are put, from any thread.
+pub(super) struct WorkerAddress(ActorAddress<WorkerBehaviour>, Arc<TaskWaker>);
+
+/// A worker that can be sent messages, and has not started yet.
+pub(super) struct Unstarted(Mailbox<WorkerBehaviour>, Arc<TaskWaker>);
+
+/// So many workers for the thread of `queue`, each queued for its first poll.
+pub(super) fn new_workers(
+    count: usize,
+    queue: &Arc<ReadyQueue>,
+) -> (Vec<WorkerAddress>, Vec<Unstarted>) {
+    let new = |place| {
+        let waker =
+            Arc::new(TaskWaker { readiness: Readiness::default(), place, queue: queue.clone() });
+        waker.notify(TRAINER);
+        let (address, mailbox) = mailbox();
+        (WorkerAddress(address, waker.clone()), Unstarted(mailbox, waker))
+    };
+    (0..count as u32).map(new).unzip()
+}
+
+impl WorkerAddress {
+    #[inline]
+    pub fn deliver(&self, message: ToWorker) {
+        self.0.send(message);
+        self.1.notify(MAIL);
+    }
+}
+
+/// The trainer's future lives here and not in the actor, because it may borrow and an actor may not.
+pub(super) struct WorkerTask<'a> {
+    worker: Rc<SharedWorker>,
+    future: Option<TrainerFuture<'a>>,
+    /// The incarnation that `future` belongs to.
+    incarnation: u32,
+    task_waker: Arc<TaskWaker>,
+    /// `task_waker` again, as the trainer gets it.
+    waker: Waker,
+    trainer: Trainer<'a>,
+    /// The worker's place among all workers.
+    member: Arc<Membership>,
+    actor: RunningActor<WorkerBehaviour>,
+}
+
+impl<'a> WorkerTask<'a> {
+    pub fn new(
+        unstarted: Unstarted,
+        worker: Rc<SharedWorker>,
+        member: Arc<Membership>,
+        trainer: Trainer<'a>,
+    ) -> Self {
+        let Unstarted(mailbox, task_waker) = unstarted;
+        let actor = RunningActor::start(WorkerBehaviour(worker.clone()), mailbox);
+        let waker = Waker::from(task_waker.clone());
+        WorkerTask {
+            worker,
+            future: None,
+            incarnation: 0,
+            task_waker,
+            waker,
+            trainer,
+            member,
+            actor,
+        }
+    }
+
+    /// Asks for the worker's memory all at once, in place of a cache miss at each step of a poll.
+    pub fn prefetch(&self) {
+        prefetch_whole(&*self.worker);
+        prefetch_whole(&*self.member);
+        prefetch_whole(&*self.task_waker);
+        self.future.iter().for_each(|future| prefetch_whole(&**future));
+    }
+
+    /// Handles the messages that have come, and runs the trainer as far as it gets.
+    pub fn poll(&mut self) {
+        self.catching_panics(|task| {
+            if task.task_waker.readiness.take(MAIL) {
+                task.worker.read_clock();
+                if task.actor.poll() {
+                    task.task_waker.notify(MAIL);
+                }
+                task.worker.apply_effects();
+            }
+            task.drive_trainer();
+        });
+        // A trainer that may not run now is set going by a message, and its wake-up keeps till then.
+        let reasons = if self.may_run() { MAIL | TRAINER } else { MAIL };
+        if !self.task_waker.readiness.try_rest(reasons) {
+            self.task_waker.queue.push(self.task_waker.place);
+        }
+    }
+
+    /// Lets the trainer come to rest after each reply, before the next is released.
+    fn drive_trainer(&mut self) {
+        self.worker.with(|rules, _| rules.begin_turn());
+        let mut polls = 0;
+        loop {
+            self.drop_crashed_trainer();
+            if !self.may_run() {
+                break;
+            } else if polls == SELF_WAKES {
+                self.release_next();
+                self.worker.with(|rules, out| rules.on_self_wakes(SELF_WAKES, out));
+            } else if self.task_waker.readiness.take(TRAINER) {
+                polls += 1;
+                self.poll_trainer();
+            } else if self.release_next() {
+                polls = 0;
+            } else {
+                break;
+            }
+        }
+    }
+
+    /// Says whether a reply was waiting.
+    #[inline]
+    fn release_next(&self) -> bool {
+        let Release::Released(waker) = self.worker.with(|rules, out| rules.release_next(out))
+        else {
+            return false;
+        };
+        waker.into_iter().for_each(Waker::wake);
+        true
+    }
+
+    /// The next poll of the trainer then starts it from the top.
+    #[inline]
+    fn drop_crashed_trainer(&mut self) {
+        let incarnation = self.worker.rules().incarnation();
+        if std::mem::replace(&mut self.incarnation, incarnation) != incarnation {
+            self.future = None;
+            self.waker.wake_by_ref();
+        }
+    }
+
+    #[inline]
+    fn may_run(&self) -> bool {
+        self.worker.rules().may_run() && !self.worker.thread.host.has_stopped()
+    }
+
+    fn poll_trainer(&mut self) {
+        let (rank, time) = (self.worker.id.index(), self.note_polling(true));
+        // At the highest level, so that every line that passes a filter has the rank and the time.
+        let _span = tracing::error_span!(target: "trainyard", "worker", rank, time = ?Duration::from_nanos(time)).entered();
+        let start =
+            || (self.trainer)(Worker::new(&self.worker, self.member.clone(), self.incarnation));
+        let polled = self
+            .future
+            .get_or_insert_with(start)
+            .as_mut()
+            .poll(&mut Context::from_waker(&self.waker));
+        self.note_polling(false);
+        if let Poll::Ready(result) = polled {
+            self.future = None;
+            self.worker.for_trainer(self.incarnation, |rules, out| rules.on_return(result, out));
+        }
+    }
+
+    /// Returns the time.
+    #[inline]
+    fn note_polling(&self, is_polling: bool) -> u64 {
+        let now = self.worker.read_clock();
+        self.worker.with_effects_deferred(|rules, _| rules.note(Event::Polling(is_polling)));
+        now
+    }
+
+    #[inline]
+    fn catching_panics(&mut self, step: impl FnOnce(&mut Self)) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| step(self))) {
+            self.worker.with(|rules, out| rules.on_panic(panic_message(&*panic), out));
+        }
+    }
+
+    pub fn depends_on_others(&self) -> bool {
+        self.worker.rules().depends_on_others()
+    }
+
+    /// Whether the trainer awaits no call, and something else holds its waker.
+    pub fn may_be_woken_from_outside(&self) -> bool {
+        // The worker's address holds one reference, and this task two.
+        !self.depends_on_others() && Arc::strong_count(&self.task_waker) > 3
+    }
+
+    /// Cancels the trainer if it is still there.
+    pub fn finish(mut self) -> WorkerReport {
+        self.worker.read_clock();
+        let report = self.worker.with(|rules, _| rules.report());
+        self.catching_panics(|task| drop(task.future.take()));
+        report
+    }
+}

@@ -1,0 +1,99 @@
+//! Whether a run is over, and the first cause if it failed.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::diagnosis;
+use crate::error::{Error, Result};
+use crate::settings::Nanos;
+use crate::worker::WorkerReport;
+
+pub(super) struct Verdict {
+    has_failed: AtomicBool,
+    unretired: AtomicUsize,
+    cause: Mutex<Option<Cause>>,
+}
+
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(super) enum Cause {
+    Error(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
+    /// This and the next are put into words once the workers have stopped and said where they stand.
+    Deadlock(Nanos),
+    TimeLimit(Nanos),
+}
+
+impl Verdict {
+    pub fn new(workers: usize) -> Verdict {
+        Verdict { has_failed: false.into(), unretired: workers.into(), cause: Mutex::new(None) }
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::SeqCst)
+    }
+
+    pub fn have_all_retired(&self) -> bool {
+        self.unretired.load(Ordering::SeqCst) == 0
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.has_failed() || self.have_all_retired()
+    }
+
+    pub fn retire(&self) {
+        self.unretired.fetch_sub(1, Ordering::SeqCst);
+    }
+
+    pub fn suspect(&self, error: Error) {
+        let mut cause = self.cause.lock();
+        if !self.has_failed() {
+            *cause = Some(Cause::Error(error));
+        }
+    }
+
+    /// The cause is logged now, as a trainer that never awaits again would keep `run` from
+    /// returning.
+    pub fn fail(&self, cause: Cause, now: Nanos) {
+        let mut first = self.cause.lock();
+        if !self.has_failed.swap(true, Ordering::SeqCst)
+            && let Cause::Error(error) = first.get_or_insert(cause)
+        {
+            log(error, now);
+        }
+    }
+
+    /// Stops the run for a cause that another process knows.
+    #[cfg(feature = "mpi")]
+    pub fn stop(&self) {
+        self.has_failed.store(true, Ordering::SeqCst);
+    }
+
+    pub fn take_cause(&self) -> Option<Cause> {
+        self.cause.lock().take()
+    }
+
+    pub fn result(&self, workers: &[WorkerReport]) -> Result<()> {
+        self.take_cause().map_or(Ok(()), |cause| Err(cause.into_error(workers)))
+    }
+}
+
+impl Cause {
+    pub fn into_error(self, workers: &[WorkerReport]) -> Error {
+        let statuses = || workers.iter().map(|worker| &worker.status).collect::<Vec<_>>();
+        let (error, at) = match self {
+            Cause::Error(error) => return error,
+            Cause::Deadlock(at) => (diagnosis::deadlock(at, &statuses()), at),
+            Cause::TimeLimit(limit) => (diagnosis::time_limit(limit, &statuses()), limit),
+        };
+        log(&error, at);
+        error
+    }
+}
+
+fn log(error: &Error, at: Nanos) {
+    let time = Duration::from_nanos(at);
+    tracing::error!(target: "trainyard", parent: None, ?time, "{error}");
+}

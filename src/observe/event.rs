@@ -1,0 +1,35 @@
+//! The one stream of events. It feeds the statistics, the series, the timeline with its trace, and
+//! the journal of `check_determinism`.
+
+use crate::protocol::{CallId, Caller, Operation, Signature, Site, Verb};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Event<'a> {
+    /// The trainer has started a call or a delay, or repeats one in a replay.
+    Started(CallId, &'a Signature),
+    /// It is really carried out, with this data.
+    Submitted(&'a Signature, &'a Operation<'a>),
+    /// The trainer has taken its reply, or dropped it.
+    Closed(CallId, Verb),
+    /// A `spend` or a `compute` has ended, whether or not the trainer still waits for it.
+    Worked(CallId),
+    /// So many bytes of payload were handed to a call.
+    Sent(u64),
+    Received(u64),
+    Recorded {
+        series: &'a str,
+        step: u64,
+        value: f64,
+    },
+    /// The trainer's own code starts or stops running.
+    Polling(bool),
+    Crashed,
+    Restarted,
+    /// The worker has no more to do, and its time no longer counts.
+    Retired,
+
+    /// A request has reached a shard: an add with its site, or a read.
+    Arrived(Caller, Option<&'a Site>),
+    /// The shard has applied or answered it.
+    Served(Caller),
+}

@@ -1,0 +1,60 @@
+//! All that the workers of a simulated run submit, in order, for comparing it with another run.
+
+use std::cell::RefCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+use crate::payload::{Data, Packet};
+use crate::protocol::{Collective, Operation, Query, Signature};
+use crate::settings::Nanos;
+
+/// The workers of a run share one.
+pub(crate) type Journal = Rc<RefCell<Vec<JournalEntry>>>;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct JournalEntry {
+    pub rank: usize,
+    pub at: Nanos,
+    pub call: Signature,
+    /// A hash of all that the signature does not show.
+    pub digest: u64,
+}
+
+pub(super) fn digest(operation: &Operation<'_>) -> u64 {
+    let hasher = &mut DefaultHasher::new();
+    match operation {
+        Operation::Collective(_, collective) => hash_collective(collective, hasher),
+        Operation::Add { delta, rate, .. } => {
+            (rate.to_bits(), delta.rows(), delta.data().map(Data::bytes)).hash(hasher);
+        }
+        Operation::Read { query: Query::Rows(rows), .. } => rows.hash(hasher),
+        Operation::Read { query: Query::Select(columns), .. } => columns.hash(hasher),
+        Operation::Send { message, .. } => hash_packet(&message.packet, hasher),
+        Operation::Receive { deadline, .. } => deadline.hash(hasher),
+        Operation::Work { cost: time, .. } | Operation::Sleep(time) => time.hash(hasher),
+        Operation::Read { .. }
+        | Operation::Peek { .. }
+        | Operation::Flush { .. }
+        | Operation::Finish { .. } => {}
+    }
+    hasher.finish()
+}
+
+fn hash_collective(collective: &Collective, hasher: &mut DefaultHasher) {
+    match collective {
+        Collective::Allgather(packet) => hash_packet(packet, hasher),
+        Collective::Alltoall(parts) => {
+            parts.clone().into_packets().for_each(|part| hash_packet(&part, hasher))
+        }
+        Collective::Checkpoint { global, local } => (global.bytes(), local.bytes()).hash(hasher),
+        Collective::Split { color, .. } => color.hash(hasher),
+        other => other.buffer().map(Data::bytes).hash(hasher),
+    }
+}
+
+fn hash_packet(packet: &Packet, hasher: &mut DefaultHasher) {
+    match packet {
+        Packet::One(form, data) => (form.to_string(), data.bytes()).hash(hasher),
+        Packet::Pair(pair) => pair.iter().for_each(|half| hash_packet(half, hasher)),
+    }
+}

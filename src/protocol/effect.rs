@@ -1,0 +1,156 @@
+//! What an actor's rules ask of the engine. Rules only list effects; an engine carries them out.
+
+use super::ids::{Address, CallId, Caller, MeetingId, WorkerId};
+use super::message::{Envelope, ToCoordinator, ToWorker};
+use super::operation::ComputeJob;
+use super::signature::{Site, Verb};
+use super::snapshot::Checkpoint;
+use crate::error::Error;
+use crate::settings::Nanos;
+
+/// The rules of a shard or of the coordinator. They use no lock, clock or I/O.
+pub(crate) trait Rules: Send + 'static {
+    type Message: Send + 'static;
+
+    /// Which actor this is, for the effects that it asks for.
+    fn address(&self) -> Address;
+
+    fn handle(&mut self, now: Nanos, message: Self::Message, out: &mut Outbox);
+
+    /// Roughly the bytes that handling `message` touches.
+    fn work(message: &Self::Message) -> usize;
+}
+
+/// Effects, in the order in which they are to be carried out.
+pub(crate) type Outbox = Vec<Effect>;
+
+pub(crate) enum Effect {
+    /// Envelopes from one actor to another by the same kind of route keep their order.
+    Send(Envelope, Route),
+    /// Ends a collective: each member gets its reply once the traffic has moved.
+    Conclude(Traffic, Vec<(WorkerId, ToWorker)>),
+    /// Delivers the timer's message when its time has come.
+    SetTimer(Timer, When),
+    /// Does nothing if the timer is not set.
+    CancelTimer(Timer),
+    /// Has the worker's processor spend `cost` and run `job`, then sends the worker `Worked`.
+    Work {
+        caller: Caller,
+        cost: Nanos,
+        job: Option<ComputeJob>,
+    },
+    /// An incarnation began `at` that time. The engine sends it `Crash` at the `planned` time or at
+    /// one that it draws, whichever is first. That wait does not put off a deadlock.
+    Started {
+        worker: WorkerId,
+        incarnation: u32,
+        at: Nanos,
+        planned: Option<Nanos>,
+    },
+    /// The worker has crashed, so its processor is free and its wait for `Crash` is over.
+    Crashed(WorkerId),
+    /// The worker's trainer has returned, and all that it sent has arrived.
+    Retired,
+    /// The worker has repeated itself this often with no time passing. That ends a simulation in
+    /// which something is due later.
+    Spinning(Box<Spinning>),
+    /// The storage answers with `Written`.
+    WriteCheckpoint(MeetingId, Box<Checkpoint>),
+    /// The storage answers with `Loaded`.
+    LoadCheckpoint(MeetingId),
+    Warn(String),
+    /// Notes a cause whose wording may still improve. A later one replaces it; `Fail` does not.
+    Suspect(Error),
+    /// Ends the run, with this cause unless there is an earlier one.
+    Fail(Error),
+}
+
+impl Effect {
+    /// A control message to a worker.
+    pub fn to_worker(worker: WorkerId, message: ToWorker) -> Effect {
+        Effect::Send(Envelope::Worker(worker, message), Route::Control)
+    }
+
+    pub fn to_coordinator(message: ToCoordinator) -> Effect {
+        Effect::Send(Envelope::Coordinator(message), Route::Control)
+    }
+}
+
+/// How an envelope travels. Only the simulator tells the two apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Route {
+    /// Bookkeeping, which takes no time.
+    Control,
+    /// Over the network, as so many bytes.
+    Data(u64),
+}
+
+/// The traffic of a collective.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Traffic {
+    pub pattern: Pattern,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Pattern {
+    /// No payload moves, as in a barrier.
+    Meeting,
+    Allreduce,
+    Broadcast,
+    /// An allgather or a reduce-scatter.
+    Gather,
+    Alltoall,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Timer {
+    Alarm(WorkerId, CallId),
+    Restart(WorkerId),
+    GiveUp(MeetingId),
+}
+
+impl Timer {
+    pub fn envelope(self) -> Envelope {
+        match self {
+            Timer::Alarm(worker, call) => Envelope::Worker(worker, ToWorker::Alarm(call)),
+            Timer::Restart(worker) => Envelope::Worker(worker, ToWorker::Restart),
+            Timer::GiveUp(meeting) => Envelope::Coordinator(ToCoordinator::GiveUp(meeting)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum When {
+    At(Nanos),
+    After(Nanos),
+}
+
+impl When {
+    pub fn time(self, now: Nanos) -> Nanos {
+        match self {
+            When::At(time) => time,
+            When::After(delay) => now.saturating_add(delay),
+        }
+    }
+}
+
+pub(crate) struct Spinning {
+    pub worker: WorkerId,
+    /// What it has done, such as `made 100,000 calls`.
+    pub what: &'static str,
+    pub last_call: Option<(Verb, Site)>,
+}
+
+/// An engine, as the actors' shells see it.
+pub(crate) trait Host {
+    fn now(&self) -> Nanos;
+
+    /// Whether the run has failed.
+    fn has_stopped(&self) -> bool;
+
+    fn processor_name(&self, worker: WorkerId) -> String;
+
+    /// Carries out the effects that an actor has asked for, and leaves `effects` empty.
+    fn apply(&self, from: Address, effects: &mut Outbox);
+}

@@ -1,0 +1,185 @@
+//! The messages between workers, shards and the coordinator.
+
+use std::sync::Arc;
+
+use super::ids::{Address, CallId, Caller, MeetingId, ShardId, TableId, WorkerId};
+use super::operation::{Collective, Delta, PeerMessage, Query, Wait};
+use super::reply::Reply;
+use super::signature::{Signature, Site};
+use super::snapshot::{Loaded, RowsSnapshot, WorkerSnapshot};
+use super::world::World;
+use crate::error::Result;
+use crate::payload::Data;
+use crate::settings::TableSpec;
+
+/// A message and where it goes.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Envelope {
+    Worker(WorkerId, ToWorker),
+    Shard(ShardId, ToShard),
+    /// The engine makes the shard's actor from this.
+    NewShard(ShardId, Box<NewShard>),
+    Coordinator(ToCoordinator),
+}
+
+impl Envelope {
+    #[inline]
+    pub fn address(&self) -> Address {
+        match self {
+            Envelope::Worker(worker, _) => Address::Worker(*worker),
+            Envelope::Shard(shard, _) | Envelope::NewShard(shard, _) => {
+                Address::Server(shard.index)
+            }
+            Envelope::Coordinator(_) => Address::Coordinator,
+        }
+    }
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum ToWorker {
+    /// The end of a collective, and the bytes that its result counts as.
+    Reply {
+        call: CallId,
+        reply: Reply,
+        bytes: u64,
+    },
+    /// The answer to request number `part` of a read.
+    Answer {
+        call: CallId,
+        part: usize,
+        data: Option<Data>,
+    },
+    /// How far one target has come with an add or a send.
+    Receipt(CallId, Receipt),
+    Message(Caller, Box<PeerMessage>),
+    /// The coordinator asks for a snapshot.
+    Snapshot,
+    Restore {
+        snapshot: Box<WorkerSnapshot>,
+        answer_to: MeetingId,
+    },
+    /// The end of a `spend` or a `compute`.
+    Worked {
+        call: CallId,
+        panic: Option<String>,
+    },
+    /// The end of a `sleep`, or a receive's deadline.
+    Alarm(CallId),
+    /// The other actors have had their turn.
+    Resume,
+    /// The time has come for a crash of this incarnation.
+    Crash {
+        incarnation: u32,
+        is_planned: bool,
+    },
+    Restart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Receipt {
+    /// A `Bsp` add waits for the rest of its round.
+    Arrived,
+    /// One that had arrived before has taken effect.
+    Applied,
+    ArrivedAndApplied,
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum ToShard {
+    Add(Add),
+    Read(Read),
+    /// A worker whose clock stood at `clock` adds no more. A `caller` gets a receipt.
+    Finish {
+        clock: u64,
+        caller: Option<Caller>,
+    },
+    Snapshot,
+    /// Replaces the shard's contents. `clocks` has every worker's.
+    Restore {
+        snapshot: Box<RowsSnapshot>,
+        clocks: Arc<[u64]>,
+        answer_to: MeetingId,
+    },
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct NewShard {
+    pub spec: Arc<TableSpec>,
+    pub workers: usize,
+    pub values: Option<Data>,
+    pub keeps_timeline: bool,
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Add {
+    /// An add that was restored from a checkpoint has the call `NONE`, and gets no receipt.
+    pub caller: Caller,
+    /// The worker's clock before this add.
+    pub clock: u64,
+    pub delta: Delta,
+    pub rate: f64,
+    pub site: Site,
+    pub wait: Wait,
+    /// The bytes that applying it touches.
+    pub work: usize,
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Read {
+    pub caller: Caller,
+    /// Which of the call's requests this is.
+    pub part: usize,
+    /// The clock that every worker must have reached.
+    pub needs: u64,
+    pub query: Query,
+    /// What the answer counts as on the network; `None` if it takes no time.
+    pub answer_bytes: Option<u64>,
+    /// The bytes that answering touches.
+    pub work: usize,
+}
+
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum ToCoordinator {
+    Join(Join),
+    /// A shard has been created for this meeting, or a shard or a worker restored.
+    Ready(MeetingId),
+    NotAllocated(TableId),
+    ShardSnapshot(ShardId, Box<RowsSnapshot>),
+    WorkerSnapshot(WorkerId, Box<WorkerSnapshot>),
+    /// The workers that a mismatched meeting still lacks have had their time.
+    GiveUp(MeetingId),
+    /// The storage's answers. It is in the coordinator's process, so they never travel.
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    Written(MeetingId, Result<()>),
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    Loaded(MeetingId, Result<Option<Box<Loaded>>>),
+}
+
+/// One worker's arrival at a meeting.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Join {
+    pub world: World,
+    /// Which of the world's meetings it is.
+    pub number: u64,
+    /// The caller's rank in the world.
+    pub rank: usize,
+    pub call: CallId,
+    pub signature: Signature,
+    pub collective: Collective,
+}
+
+impl Join {
+    /// Roughly the bytes that the whole collective touches.
+    pub fn work(&self) -> usize {
+        self.collective.size().saturating_mul(self.world.size())
+    }
+}

@@ -1,0 +1,233 @@
+//! What a trainer asks for, with its data. Its parts travel on to other actors as they are.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::aggregation::Aggregation;
+use super::ids::{Filter, WorkerId, WorldId};
+use super::signature::Site;
+use super::world::Membership;
+use crate::number::Op;
+use crate::payload::{Bundle, Data, Packet};
+use crate::settings::{Nanos, TableSpec};
+
+/// A `table` here is a place among the tables that the worker has opened.
+pub(crate) enum Operation<'a> {
+    Collective(&'a Membership, Collective),
+    Add {
+        table: usize,
+        delta: Delta,
+        rate: f64,
+        wait: Wait,
+    },
+    Read {
+        table: usize,
+        query: Query,
+    },
+    /// A read of the whole table that waits for nobody and takes no time.
+    Peek {
+        table: usize,
+    },
+    Flush {
+        table: usize,
+    },
+    Finish {
+        table: usize,
+    },
+    Send {
+        to: WorkerId,
+        message: Box<PeerMessage>,
+    },
+    Receive {
+        filter: Filter,
+        deadline: Option<Nanos>,
+    },
+    /// A `spend`, or with a job a `compute`.
+    Work {
+        cost: Nanos,
+        job: Option<ComputeJob>,
+    },
+    Sleep(Nanos),
+}
+
+/// When an add or a send ends for the trainer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Wait {
+    UntilSent,
+    UntilApplied,
+}
+
+/// The work of a `compute`. It catches its own panic, and returns the panic's message.
+pub(crate) type ComputeJob = Box<dyn FnOnce() -> Option<String> + Send>;
+
+/// What one member brings to a collective.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Collective {
+    Barrier,
+    Allreduce(Op, Data),
+    ReduceScatter(Op, Data),
+    /// The root's data, or another member's buffer for the coordinator to fill.
+    Broadcast {
+        root: usize,
+        data: Option<Data>,
+    },
+    Allgather(Packet),
+    /// A part for each member.
+    Alltoall(Bundle),
+    EnsureSame(Data),
+    /// The worker's rules fill in `split`: which of the worker's splits this is, from 1.
+    Split {
+        color: usize,
+        split: u32,
+    },
+    /// Only rank 0 brings the initial value.
+    Open {
+        spec: Arc<TableSpec>,
+        init: Option<Data>,
+    },
+    Checkpoint {
+        global: Data,
+        local: Data,
+    },
+    LoadCheckpoint,
+    /// A reduction whose data the engine has kept back, and will move itself.
+    #[cfg(feature = "mpi")]
+    Exchange,
+}
+
+impl Collective {
+    /// Whether the worker's earlier adds and messages must have arrived before it joins.
+    pub fn is_fence(&self) -> bool {
+        matches!(self, Self::Barrier | Self::Checkpoint { .. } | Self::LoadCheckpoint)
+    }
+
+    /// The bytes of payload in it. A checkpoint's state is no payload.
+    #[inline]
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Allgather(packet) => packet.size(),
+            Self::Alltoall(parts) => parts.sizes().sum(),
+            other => other.buffer().map_or(0, Data::size),
+        }
+    }
+
+    /// The member's one array of numbers, if it brings one.
+    pub fn buffer(&self) -> Option<&Data> {
+        match self {
+            Self::Allreduce(_, data) | Self::ReduceScatter(_, data) | Self::EnsureSame(data) => {
+                Some(data)
+            }
+            Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn into_buffer(self) -> Option<Data> {
+        match self {
+            Self::Allreduce(_, data) | Self::ReduceScatter(_, data) | Self::EnsureSame(data) => {
+                Some(data)
+            }
+            Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data,
+            _ => None,
+        }
+    }
+}
+
+/// What `send` sends.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct PeerMessage {
+    pub world: WorldId,
+    /// The sender's rank in that world.
+    pub from: usize,
+    pub tag: u32,
+    pub packet: Packet,
+    pub site: Site,
+}
+
+/// An add to a whole table, or a shard's part of one.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Delta {
+    /// It only moves the clock.
+    Nothing,
+    Whole(Data),
+    /// Rows by their number in the whole table.
+    Rows(RowIds, Data),
+    /// The same for every row.
+    EveryRow(Data),
+    /// An element for each row, the same in every column.
+    EveryColumn(Data),
+}
+
+pub(crate) type RowIds = SmallVec<[usize; 2]>;
+
+impl Delta {
+    pub fn data(&self) -> Option<&Data> {
+        match self {
+            Delta::Nothing => None,
+            Delta::Whole(data)
+            | Delta::Rows(_, data)
+            | Delta::EveryRow(data)
+            | Delta::EveryColumn(data) => Some(data),
+        }
+    }
+
+    pub fn rows(&self) -> &[usize] {
+        if let Delta::Rows(rows, _) = self { rows } else { &[] }
+    }
+
+    /// The payload: the elements, and eight bytes per row id.
+    pub fn size(&self) -> usize {
+        8 * self.rows().len() + self.data().map_or(0, Data::size)
+    }
+}
+
+/// A read of a whole table, or a shard's part of one.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum Query {
+    /// The answer only says that the read's turn has come.
+    Nothing,
+    Whole,
+    Rows(RowIds),
+    Aggregate(Aggregation),
+    /// A column for each row.
+    Select(Vec<u32>),
+}
+
+impl Query {
+    /// The payload of the question.
+    pub fn size(&self) -> usize {
+        match self {
+            Query::Nothing | Query::Whole | Query::Aggregate(_) => 0,
+            Query::Select(columns) => size_of_val(&columns[..]),
+            Query::Rows(rows) => 8 * rows.len(),
+        }
+    }
+
+    /// The payload of the answer from a shard that holds so many `rows`.
+    pub fn answer_size(&self, spec: &TableSpec, rows: usize) -> usize {
+        match self {
+            Query::Nothing => 0,
+            Query::Whole => rows * spec.row_size(),
+            Query::Rows(ids) => ids.len().saturating_mul(spec.row_size()),
+            Query::Aggregate(aggregation) => aggregation.answer_size((rows, spec.columns)),
+            Query::Select(_) => rows * spec.dtype.size(),
+        }
+    }
+
+    /// Roughly the bytes that such a shard touches to answer.
+    pub fn work(&self, spec: &TableSpec, rows: usize) -> usize {
+        match self {
+            // The shard only shares its values.
+            Query::Nothing | Query::Whole => 0,
+            Query::Rows(_) => self.answer_size(spec, rows),
+            Query::Aggregate(_) => rows * spec.row_size(),
+            Query::Select(_) => rows * spec.row_size().min(64),
+        }
+    }
+}

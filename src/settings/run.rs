@@ -1,0 +1,84 @@
+//! The settings of a run, and the check that they make sense.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::crash::Crash;
+use super::network::{AllreduceAlgorithm, Network, Noise, Scale};
+use super::numbers::{Nanos, check_count, check_factor, check_rank};
+use crate::error::{Error, Result};
+
+/// All that a `Cluster` was told.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) workers: usize,
+    pub(crate) threads: Option<usize>,
+    /// Under MPI, the rank of the one worker in this process.
+    pub(crate) process: Option<usize>,
+    pub(crate) seed: u64,
+    pub(crate) network: Network,
+    pub(crate) algorithm: AllreduceAlgorithm,
+    pub(crate) noise: Option<Noise>,
+    pub(crate) stragglers: Vec<(usize, f64)>,
+    /// By rank.
+    pub(crate) crashes: BTreeMap<usize, Vec<Crash>>,
+    pub(crate) time_between_crashes: Option<Duration>,
+    pub(crate) restart_delay: Nanos,
+    pub(crate) checkpoint_dir: Option<PathBuf>,
+    pub(crate) scale: Scale,
+    pub(crate) time_limit: Option<Nanos>,
+    pub(crate) checks_finite: bool,
+    pub(crate) timeline: bool,
+    pub(crate) trace: Option<PathBuf>,
+    /// Whether the seed also draws a schedule for `explore`.
+    pub(crate) is_hostile: bool,
+    /// Whether all calls are noted for `check_determinism`.
+    pub(crate) keeps_journal: bool,
+}
+
+impl Settings {
+    pub(crate) fn check(&self) -> Result<()> {
+        check_count("workers", self.workers)?;
+        if self.threads == Some(0) {
+            return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
+        }
+        self.network.check()?;
+        check_factor("payload_scale", self.scale.0)?;
+        self.noise.iter().try_for_each(Noise::check)?;
+        for &(rank, slowdown) in &self.stragglers {
+            self.check_rank("straggler", rank)?;
+            check_factor("a straggler's slowdown", slowdown)?;
+        }
+        for crash in self.crashes.values().flatten() {
+            self.check_rank(&format!("{crash:?}"), crash.rank)?;
+        }
+        if self.time_between_crashes == Some(Duration::ZERO) {
+            return Err(Error::invalid(
+                "random_crashes has no time between crashes; it must be above 0",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn plan(&mut self, crash: Crash) {
+        self.crashes.entry(crash.rank).or_default().push(crash);
+    }
+
+    pub(crate) fn keeps_timeline(&self) -> bool {
+        self.timeline || self.trace.is_some()
+    }
+
+    pub(crate) fn has_crashes(&self) -> bool {
+        !self.crashes.is_empty() || self.time_between_crashes.is_some()
+    }
+
+    /// Whether a trainer may come to start from a checkpoint.
+    pub(crate) fn recovers(&self) -> bool {
+        self.has_crashes() || self.checkpoint_dir.is_some()
+    }
+
+    fn check_rank(&self, setting: &str, rank: usize) -> Result<()> {
+        check_rank(rank, self.workers).map_err(|why| Error::invalid(format!("{setting}: {why}")))
+    }
+}

@@ -1,0 +1,12 @@
+//! A table's shard: when adds take effect, when reads are answered, and the values.
+
+mod clocks;
+mod mentions;
+mod rules;
+mod store;
+mod sum;
+#[cfg(test)]
+mod tests;
+mod update;
+
+pub(crate) use rules::Shard;

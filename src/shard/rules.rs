@@ -1,0 +1,222 @@
+//! The rules of one shard: the order in which adds take effect and reads are answered.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::clocks::Clocks;
+use super::store::Store;
+use crate::diagnosis;
+use crate::observe::{Event, ShardTrack, Timeline};
+use crate::payload::Data;
+use crate::protocol::{
+    Add, Address, CallId, Caller, Effect, Envelope, FINISHED, NewShard, Outbox, PendingAdd, Read,
+    Receipt, Route, RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard, ToWorker, Wait,
+    WorkerId,
+};
+use crate::settings::{Consistency, Nanos, TableSpec};
+
+/// One contiguous range of a table's rows.
+pub(crate) struct Shard {
+    id: ShardId,
+    spec: Arc<TableSpec>,
+    store: Store,
+    clocks: Clocks,
+    /// The `Bsp` adds that have not taken effect, by their round, from 1.
+    rounds: BTreeMap<u64, Vec<Add>>,
+    /// Reads by the clock that they need, each list in order of arrival.
+    waiting: BTreeMap<u64, Vec<Read>>,
+    timeline: Option<Box<Timeline>>,
+    /// The time of the message being handled.
+    now: Nanos,
+}
+
+impl Shard {
+    /// `None` if the allocator refuses.
+    pub fn new(
+        id: ShardId,
+        NewShard { spec, workers, values, keeps_timeline }: NewShard,
+    ) -> Option<Shard> {
+        let store = Store::new(&spec, id.index, values)?;
+        let clocks = if spec.keeps_clocks() { Clocks::new(workers) } else { Clocks::default() };
+        let (rounds, waiting, now) = Default::default();
+        Some(Shard {
+            id,
+            spec,
+            store,
+            clocks,
+            rounds,
+            waiting,
+            timeline: keeps_timeline.then(Box::default),
+            now,
+        })
+    }
+
+    /// Takes out the shard's spans, if it keeps them.
+    pub fn track(&mut self, now: Nanos) -> Option<ShardTrack> {
+        let spans = self.timeline.take()?.into_spans(now);
+        Some(ShardTrack {
+            name: format!("shard {} of table {:?}", self.id.index, self.spec.name),
+            spans,
+        })
+    }
+
+    fn note(&mut self, event: Event<'_>) {
+        if let Some(timeline) = &mut self.timeline {
+            timeline.note_of_shard(self.now, event);
+        }
+    }
+
+    pub fn into_values(self) -> (TableSpec, Data) {
+        (Arc::unwrap_or_clone(self.spec), self.store.into_values())
+    }
+
+    fn snapshot(&self) -> RowsSnapshot {
+        let pending = |add: &Add| PendingAdd {
+            round: add.clock + 1,
+            rank: add.caller.worker.index(),
+            rate: add.rate,
+            delta: add.delta.clone(),
+        };
+        let mut pending: Vec<_> = self.rounds.values().flatten().map(pending).collect();
+        pending.sort_unstable_by_key(|add| (add.round, add.rank));
+        self.store.snapshot(pending)
+    }
+
+    fn restore(&mut self, snapshot: RowsSnapshot, clocks: &[u64], out: &mut Outbox) {
+        // The set-up's own adds are thrown away, and nobody must wait for them.
+        for add in std::mem::take(&mut self.rounds).into_values().flatten() {
+            self.acknowledge(add, Receipt::Applied, out);
+        }
+        self.store.restore(snapshot.values, snapshot.state, self.spec.shard_count() == 1);
+        if self.spec.keeps_clocks() {
+            self.clocks = Clocks::at(clocks);
+        }
+        for PendingAdd { round, rank, rate, delta } in snapshot.pending {
+            let (caller, site) =
+                (Caller { worker: WorkerId::new(rank), call: CallId::NONE }, Site::earlier_run());
+            let add =
+                Add { caller, clock: round - 1, delta, rate, site, wait: Wait::UntilSent, work: 0 };
+            self.rounds.entry(round).or_default().push(add);
+        }
+    }
+
+    fn add(&mut self, add: Add, out: &mut Outbox) {
+        let round = add.clock + 1;
+        if self.spec.keeps_clocks() {
+            self.clocks.advance(add.clock, round);
+        }
+        if self.spec.consistency == Consistency::Bsp {
+            send_receipt(add.caller, Receipt::Arrived, Route::Control, out);
+            self.rounds.entry(round).or_default().push(add);
+        } else {
+            self.store.apply(&[&add.delta], add.rate);
+            self.acknowledge(add, Receipt::ArrivedAndApplied, out);
+        }
+    }
+
+    /// Applies each round that is complete and answers each read whose clock is reached.
+    fn advance(&mut self, out: &mut Outbox) {
+        let lowest = self.clocks.lowest();
+        while let Some(round) = self.rounds.first_entry().filter(|round| *round.key() <= lowest) {
+            let (number, mut adds) = round.remove_entry();
+            // One `finish` can complete many rounds, and a read must not see those past its own.
+            self.answer_up_to(number - 1, out);
+            adds.sort_unstable_by_key(|add| add.caller.worker);
+            debug_assert!(
+                adds.is_sorted_by(|a, b| a.caller.worker < b.caller.worker),
+                "one add from each"
+            );
+            if adds.iter().any(|add| add.rate != adds[0].rate) {
+                return out.push(Effect::Fail(diagnosis::rates_differ(
+                    &self.spec.name,
+                    number,
+                    &adds,
+                )));
+            }
+            self.store.apply(&adds.iter().map(|add| &add.delta).collect::<Vec<_>>(), adds[0].rate);
+            adds.into_iter().for_each(|add| self.acknowledge(add, Receipt::Applied, out));
+        }
+        self.answer_up_to(lowest, out);
+    }
+
+    fn answer_up_to(&mut self, clock: u64, out: &mut Outbox) {
+        while let Some(reads) = self.waiting.first_entry().filter(|reads| *reads.key() <= clock) {
+            reads.remove().into_iter().for_each(|read| self.answer(read, out));
+        }
+    }
+
+    fn answer(&mut self, read: Read, out: &mut Outbox) {
+        let Read { caller, part, query, answer_bytes, .. } = read;
+        let answer = ToWorker::Answer { call: caller.call, part, data: self.store.read(&query) };
+        self.note(Event::Served(caller));
+        let route = answer_bytes.map_or(Route::Control, Route::Data);
+        out.push(Effect::Send(Envelope::Worker(caller.worker, answer), route));
+    }
+
+    /// Tells the worker that its add has taken effect.
+    fn acknowledge(&mut self, add: Add, receipt: Receipt, out: &mut Outbox) {
+        self.note(Event::Served(add.caller));
+        let route = if add.wait == Wait::UntilApplied { Route::Data(0) } else { Route::Control };
+        send_receipt(add.caller, receipt, route, out);
+    }
+}
+
+fn send_receipt(to: Caller, receipt: Receipt, route: Route, out: &mut Outbox) {
+    if to.call != CallId::NONE {
+        out.push(Effect::Send(
+            Envelope::Worker(to.worker, ToWorker::Receipt(to.call, receipt)),
+            route,
+        ));
+    }
+}
+
+impl Rules for Shard {
+    type Message = ToShard;
+
+    fn address(&self) -> Address {
+        Address::Server(self.id.index)
+    }
+
+    fn handle(&mut self, now: Nanos, message: ToShard, out: &mut Outbox) {
+        self.now = now;
+        match message {
+            ToShard::Add(add) => {
+                self.note(Event::Arrived(add.caller, Some(&add.site)));
+                self.add(add, out);
+            }
+            ToShard::Read(read) => {
+                self.note(Event::Arrived(read.caller, None));
+                if read.needs <= self.clocks.lowest() {
+                    self.answer(read, out);
+                } else {
+                    self.waiting.entry(read.needs).or_default().push(read);
+                }
+            }
+            ToShard::Snapshot => {
+                let snapshot = ToCoordinator::ShardSnapshot(self.id, Box::new(self.snapshot()));
+                out.push(Effect::to_coordinator(snapshot));
+            }
+            ToShard::Restore { snapshot, clocks, answer_to } => {
+                self.restore(*snapshot, &clocks, out);
+                out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
+            }
+            ToShard::Finish { clock, caller } => {
+                self.clocks.advance(clock, FINISHED);
+                if let Some(caller) = caller {
+                    send_receipt(caller, Receipt::ArrivedAndApplied, Route::Control, out);
+                }
+            }
+        }
+        if self.spec.keeps_clocks() {
+            self.advance(out);
+        }
+    }
+
+    fn work(message: &ToShard) -> usize {
+        match message {
+            ToShard::Add(add) => add.work,
+            ToShard::Read(read) => read.work,
+            _ => 0,
+        }
+    }
+}

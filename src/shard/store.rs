@@ -1,0 +1,137 @@
+//! The values of one shard with its updater's state, and the reads and updates of them.
+
+use std::ops::Range;
+
+use ndarray::ArrayView2;
+
+use super::sum::{Block, Sum};
+use super::update::{Cells, OptimiserStep, add};
+use crate::kernels::memory::LOOKAHEAD;
+use crate::kernels::parallel::{self, PIECE};
+use crate::kernels::select_per_row;
+use crate::kernels::vector::{combine, prefetch};
+use crate::number::{Element, Float, Number, with_dtype, with_float};
+use crate::payload::Data;
+use crate::protocol::{Delta, PendingAdd, Query, RowsSnapshot};
+use crate::settings::{Rule, TableSpec};
+
+pub(super) struct Store {
+    rows: Range<usize>,
+    width: usize,
+    rule: Rule,
+    /// Shared with the snapshots that `get` gave out, until an add comes.
+    values: Data,
+    /// As in a [`RowsSnapshot`].
+    state: [Data; 4],
+}
+
+impl Store {
+    /// `None` if the allocator refuses.
+    pub fn new(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
+        let rows = spec.rows_of(shard);
+        let [master, first, second, steps] =
+            spec.state_sizes(rows.len()).map(|(dtype, len)| Data::zeroed(dtype, len));
+        let mut state = [master?, first?, second?, steps?];
+        if let Some(init) = init.as_ref().filter(|_| state[0].len() > 0) {
+            with_float!(spec.dtype, E => combine(state[0].cells_mut(), init.cells::<E>(), |_, x| x.to_wide()));
+        }
+        let values = match init {
+            // A slice would keep the whole initial value alive.
+            Some(values) if spec.shard_count() > 1 => values.detached(),
+            Some(values) => values,
+            None => Data::zeroed(spec.dtype, spec.cells_of(shard).len())?,
+        };
+
+        Some(Store { rows, width: spec.columns, rule: spec.updater.rule, values, state })
+    }
+
+    /// It shares the shard's memory until either changes.
+    pub fn snapshot(&self, pending: Vec<PendingAdd>) -> RowsSnapshot {
+        RowsSnapshot { values: self.values.clone(), state: self.state.clone(), pending }
+    }
+
+    pub fn restore(&mut self, values: Data, state: [Data; 4], is_whole: bool) {
+        let own = |data: Data| if is_whole { data } else { data.detached() };
+        (self.values, self.state) = (own(values), state.map(own));
+    }
+
+    pub fn into_values(self) -> Data {
+        self.values
+    }
+
+    pub fn read(&self, query: &Query) -> Option<Data> {
+        let shape = (self.rows.len(), self.width);
+        Some(match query {
+            Query::Nothing => return None,
+            Query::Whole => self.values.clone(),
+            Query::Rows(rows) => self.values.gather_rows(self.width, self.rows.start, rows),
+            Query::Aggregate(aggregation) => aggregation.run(&self.values, shape),
+            Query::Select(columns) => with_float!(self.values.dtype(), E => {
+                let values = ArrayView2::from_shape(shape, self.values.cells::<E>());
+                let selected = select_per_row(&values.expect("it is the shard's shape"), columns);
+                Data::from_array(selected.expect("the worker checked the indices").into_shared())
+            }),
+        })
+    }
+
+    /// Sums `deltas` in order, and runs the updater once on the rows that they name.
+    pub fn apply(&mut self, deltas: &[&Delta], rate: f64) {
+        match self.rule {
+            _ if self.values.len() == 0 => {}
+            Rule::Add => with_dtype!(self.values.dtype(), E => {
+                self.update::<E>(deltas, &|cells, block, _, _| add(cells.values, block));
+            }),
+            _ => with_float!(self.values.dtype(), E => self.optimise::<E>(deltas, rate)),
+        }
+    }
+
+    fn optimise<E: Float>(&mut self, deltas: &[&Delta], rate: f64) {
+        let (rule, width) = (self.rule, self.width);
+        self.update::<E>(deltas, &|cells, block, start, steps| {
+            OptimiserStep { rule, rate, width, steps }.take(cells, block, start);
+        });
+    }
+
+    fn update<E: Number>(&mut self, deltas: &[&Delta], update: Update<'_, E>) {
+        let (first, width) = (self.rows.start, self.width);
+        let Some(sum) = Sum::<E>::new(deltas, first, width) else { return };
+        let [master, first_state, second_state, steps] = &mut self.state;
+        let (state, steps) =
+            ([master, first_state, second_state].map(cells_if_any), cells_if_any::<u64>(steps));
+        let mut cells = Cells { values: self.values.cells_mut::<E>(), state };
+        let Some(rows) = sum.sparse_rows() else {
+            steps.iter_mut().for_each(|step| *step += 1);
+            let bytes = size_of_val(cells.values) * deltas.len();
+            let pieces = std::iter::from_fn(|| cells.split_off(PIECE)).zip((0..).step_by(PIECE));
+            return parallel::for_each(bytes, pieces, |(mut piece, start)| {
+                sum.for_each_block(start..start + piece.values.len(), |at, block| {
+                    update(piece.part(at.clone()), block, start + at.start, steps);
+                });
+            });
+        };
+        let mut scratch = Vec::new();
+        for (index, &row) in rows.iter().enumerate() {
+            if let Some(&ahead) = rows.get(index + LOOKAHEAD) {
+                prefetch(&cells.values[(ahead - first) * width..][..width]);
+            }
+            if let Some(step) = steps.get_mut(row - first) {
+                *step += 1;
+            }
+            let start = (row - first) * width;
+            update(
+                cells.part(start..start + width),
+                sum.sparse_row(index, &mut scratch),
+                start,
+                steps,
+            );
+        }
+    }
+}
+
+/// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's
+/// counts.
+type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);
+
+fn cells_if_any<E: Number>(state: &mut Data) -> &mut [E] {
+    if state.len() == 0 { &mut [] } else { state.cells_mut() }
+}

@@ -1,0 +1,285 @@
+//! The one table of a worker's unfinished calls and delays.
+//!
+//! An entry has two sides. Its *claim* is the trainer's interest in the reply, and its *progress*
+//! is what is still expected of other actors. An `add_async` keeps its progress after the trainer
+//! has the reply, and a crash ends claims but not progress. The entry goes when both are over.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use slab::Slab;
+
+use super::split::RowGroups;
+use crate::diagnosis::WaitsFor;
+use crate::protocol::{Answers, CallId, Filter, Reply, Signature, Site, Wait};
+
+pub(super) struct CallTable {
+    entries: Slab<Entry>,
+    last_number: u64,
+    /// The claims that are on calls, and not on delays.
+    claimed_calls: usize,
+    /// Replies that have come and are not released yet, oldest first.
+    unreleased: VecDeque<CallId>,
+}
+
+struct Entry {
+    number: u64,
+    claim: Option<Claim>,
+    progress: Progress,
+}
+
+pub(super) struct Claim {
+    pub signature: Signature,
+    pub reply: Option<Reply>,
+    /// Replies are released one at a time, so that the order in which the trainer sees them does
+    /// not depend on how many came while it was busy.
+    pub is_released: bool,
+    pub turn: Turn,
+    pub waker: Option<Waker>,
+}
+
+/// Whether a replay decides when the trainer may take a reply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Turn {
+    /// It may once the reply is released.
+    Free,
+    /// Not yet.
+    Held,
+    /// As soon as the reply is there.
+    Due,
+}
+
+#[derive(Default)]
+pub(super) enum Progress {
+    #[default]
+    Nothing,
+    Meeting {
+        number: u64,
+    },
+    /// `others` are later calls that open the same table.
+    Opening {
+        number: u64,
+        table: usize,
+        others: Vec<CallId>,
+    },
+    Write(Write),
+    Read(Read),
+    Receive {
+        filter: Filter,
+        has_deadline: bool,
+    },
+    Work(Site),
+    Sleep,
+}
+
+/// An add, a send or a `finish` that waits for its targets' receipts.
+pub(super) struct Write {
+    pub lane: usize,
+    /// The room that it takes in the lane's window, if it takes any.
+    pub size: Option<usize>,
+    /// How many fences had been held back when it was made.
+    pub epoch: u64,
+    pub wait: Wait,
+    pub unarrived: u32,
+    pub unapplied: u32,
+    /// The clock that all workers must reach before it takes effect, if it is an add.
+    pub needs: Option<u64>,
+}
+
+/// A read that waits for its shards' answers.
+pub(super) struct Read {
+    pub answers: Answers,
+    pub missing: u32,
+    /// What the answers count as.
+    pub bytes: u64,
+    pub needs: u64,
+    /// How to put rows from several shards back in the order in which they were asked for.
+    pub groups: Option<Box<RowGroups>>,
+}
+
+/// What a release has done.
+pub(crate) enum Release {
+    /// No reply was waiting.
+    Nothing,
+    /// With the waker of whatever awaits the reply.
+    Released(Option<Waker>),
+}
+
+impl Default for CallTable {
+    fn default() -> Self {
+        // Most trainers have one call under way at a time, and there may be a million workers.
+        let entries = Slab::with_capacity(1);
+        CallTable { entries, last_number: 0, claimed_calls: 0, unreleased: VecDeque::new() }
+    }
+}
+
+impl CallTable {
+    #[inline]
+    pub fn insert(&mut self, signature: Signature, turn: Turn) -> CallId {
+        self.last_number += 1;
+        let (number, claim) = (self.last_number, Some(self.new_claim(signature, turn)));
+        let slot = self.entries.insert(Entry { number, claim, progress: Progress::Nothing });
+        CallId { number, slot: slot as u32 }
+    }
+
+    #[inline]
+    fn new_claim(&mut self, signature: Signature, turn: Turn) -> Claim {
+        self.claimed_calls += usize::from(signature.verb.is_call());
+        Claim { signature, reply: None, is_released: false, turn, waker: None }
+    }
+
+    /// A restarted trainer claims a call that is still in progress.
+    pub fn reclaim(&mut self, id: CallId, signature: Signature, turn: Turn) {
+        let claim = self.new_claim(signature, turn);
+        let earlier = self.entry(id).expect("the call is in progress").claim.replace(claim);
+        assert!(earlier.is_none(), "a crash ends all claims");
+    }
+
+    #[inline]
+    fn entry(&mut self, id: CallId) -> Option<&mut Entry> {
+        self.entries.get_mut(id.slot as usize).filter(|entry| entry.number == id.number)
+    }
+
+    #[inline]
+    pub fn claim(&mut self, id: CallId) -> Option<&mut Claim> {
+        self.entry(id)?.claim.as_mut()
+    }
+
+    #[inline]
+    pub fn progress(&mut self, id: CallId) -> Option<&mut Progress> {
+        self.entry(id).map(|entry| &mut entry.progress)
+    }
+
+    /// Ends the claim, if there is one.
+    #[inline]
+    pub fn unclaim(&mut self, id: CallId) -> Option<Claim> {
+        let claim = self.entry(id)?.claim.take()?;
+        self.claimed_calls -= usize::from(claim.signature.verb.is_call());
+        self.remove_if_over(id);
+        Some(claim)
+    }
+
+    /// Nothing more is expected of others. Returns what was.
+    #[inline]
+    pub fn complete(&mut self, id: CallId) -> Progress {
+        let Some(progress) = self.progress(id).map(std::mem::take) else {
+            return Progress::Nothing;
+        };
+        self.remove_if_over(id);
+        progress
+    }
+
+    #[inline]
+    fn remove_if_over(&mut self, id: CallId) {
+        if let Entry { claim: None, progress: Progress::Nothing, .. } =
+            self.entries[id.slot as usize]
+        {
+            self.entries.remove(id.slot as usize);
+            if self.entries.is_empty() {
+                // So that a look at all entries is not slow for ever after one burst of calls.
+                self.entries.clear();
+            }
+        }
+    }
+
+    /// Stores a reply, unless the trainer has dropped the call.
+    #[inline]
+    pub fn put_reply(&mut self, id: CallId, reply: Reply, is_released: bool) {
+        let Some(claim) = self.claim(id) else { return };
+        debug_assert!(claim.reply.is_none(), "{} is answered twice", claim.signature);
+        claim.reply = Some(reply);
+        if is_released {
+            claim.is_released = true;
+        } else if claim.turn == Turn::Free {
+            self.unreleased.push_back(id);
+        }
+    }
+
+    /// Takes a claim out of a replay's order. If its reply is there, that waits to be released.
+    pub fn set_free(&mut self, id: CallId) {
+        let Some(claim) = self.claim(id) else { return };
+        claim.turn = Turn::Free;
+        if claim.reply.is_some() {
+            self.unreleased.push_back(id);
+        }
+    }
+
+    /// Releases the oldest reply, if there is one.
+    #[inline]
+    pub fn release_next(&mut self) -> Option<(CallId, Option<Waker>)> {
+        let id = self.unreleased.pop_front()?;
+        let waker = self.claim(id).and_then(|claim| {
+            claim.is_released = true;
+            claim.waker.take()
+        });
+        Some((id, waker))
+    }
+
+    /// The reply, if the trainer may have it now. Otherwise the waker is kept for when it may.
+    #[inline]
+    pub fn poll(&mut self, id: CallId, waker: &Waker) -> Option<Reply> {
+        let claim = self.claim(id)?;
+        let may = claim.turn == Turn::Due || (claim.turn == Turn::Free && claim.is_released);
+        let reply = claim.reply.take_if(|_| may);
+        if reply.is_none() {
+            claim.waker = Some(waker.clone());
+        }
+        reply
+    }
+
+    /// Ends all claims, and all progress that only the trainer had an interest in. Returns the calls
+    /// that may have a timer set.
+    pub fn crash(&mut self) -> Vec<CallId> {
+        let mut timed = Vec::new();
+        self.entries.retain(|slot, entry| {
+            entry.claim = None;
+            if let Progress::Sleep | Progress::Receive { .. } = entry.progress {
+                timed.push(CallId { number: entry.number, slot: slot as u32 });
+                return false;
+            }
+            !matches!(entry.progress, Progress::Nothing | Progress::Work(_))
+        });
+        self.unreleased.clear();
+        self.claimed_calls = 0;
+        timed
+    }
+
+    /// In no particular order.
+    pub fn claims(&self) -> impl Iterator<Item = (CallId, &Claim)> {
+        self.entries.iter().filter_map(|(slot, entry)| {
+            Some((CallId { number: entry.number, slot: slot as u32 }, entry.claim.as_ref()?))
+        })
+    }
+
+    /// The oldest call whose reply the trainer has neither taken nor dropped.
+    pub fn oldest_call(&self) -> Option<&Signature> {
+        if self.claimed_calls == 0 {
+            return None;
+        }
+        let calls = self.claims().filter(|(_, claim)| claim.signature.verb.is_call());
+        calls.min_by_key(|(id, _)| *id).map(|(_, claim)| &claim.signature)
+    }
+
+    /// The calls and delays that the trainer awaits, oldest first.
+    pub fn awaited(&self) -> Vec<(CallId, &Signature, WaitsFor)> {
+        let awaited = self.claims().filter(|(_, claim)| claim.waker.is_some());
+        let mut awaited = Vec::from_iter(awaited.map(|(id, claim)| {
+            (id, &claim.signature, self.entries[id.slot as usize].progress.waits_for())
+        }));
+        awaited.sort_unstable_by_key(|call| call.0);
+        awaited
+    }
+}
+
+impl Progress {
+    fn waits_for(&self) -> WaitsFor {
+        match *self {
+            Progress::Meeting { number } | Progress::Opening { number, .. } => {
+                WaitsFor::Meeting(number)
+            }
+            Progress::Write(Write { needs: Some(needs), .. })
+            | Progress::Read(Read { needs, .. }) => WaitsFor::Clock(needs),
+            _ => WaitsFor::Other,
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A call from its start until the trainer has its reply: the table of calls, and in a run with
+//! crashes the replay layer round it. This is the only file that calls that layer's hooks.
+
+use std::task::Waker;
+
+use super::call_table::{CallTable, Release, Turn};
+use super::replay::{End, Repeat, Replay};
+use crate::diagnosis::Strayed;
+use crate::error::Result;
+use crate::protocol::{CallId, Reply, Signature};
+
+pub(super) struct Calls {
+    pub table: CallTable,
+    pub replay: Option<Box<Replay>>,
+}
+
+/// How a call goes on after its start.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Start {
+    /// Its operation is to be submitted.
+    Submit(CallId),
+    /// Nothing is to be sent: it was refused, or an earlier incarnation sent it.
+    Settled(CallId),
+}
+
+impl Start {
+    /// A call made by a trainer that has already crashed is never sent and never completes.
+    pub const DEAD: Start = Start::Settled(CallId::NONE);
+
+    pub fn id(self) -> CallId {
+        let (Start::Submit(id) | Start::Settled(id)) = self;
+        id
+    }
+}
+
+impl Calls {
+    pub fn is_replaying(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| replay.is_replaying())
+    }
+
+    /// Starts a call or a delay. `Err` if a restarted trainer strays with it. A reply that the log
+    /// has can be taken at once if `may_end_at_once`.
+    #[inline]
+    pub fn start(&mut self, signature: Signature, may_end_at_once: bool) -> Result<Start> {
+        let Some(replay) = &mut self.replay else {
+            return Ok(Start::Submit(self.table.insert(signature, Turn::Free)));
+        };
+        Ok(match replay.start(signature, may_end_at_once, &mut self.table)? {
+            Repeat::Again(id) => Start::Submit(id),
+            Repeat::FromLog(id) => Start::Settled(id),
+        })
+    }
+
+    /// The call's reply has come.
+    #[inline]
+    pub fn reply(&mut self, id: CallId, reply: Reply, is_released: bool) {
+        if let Some(replay) = &mut self.replay {
+            replay.end(End::Replied(id, &reply), &mut self.table);
+        }
+        self.table.put_reply(id, reply, is_released);
+    }
+
+    /// The trainer is at rest, and may have one more reply. `Err` if a replay can never go on.
+    #[inline]
+    pub fn release_next(&mut self) -> Result<Release> {
+        match (self.table.release_next(), &mut self.replay) {
+            (None, None) => Ok(Release::Nothing),
+            (None, Some(replay)) => replay.release_from_log(&mut self.table),
+            (Some((id, waker)), replay) => {
+                if let Some(replay) = replay {
+                    replay.end(End::Released(id), &mut self.table);
+                }
+                Ok(Release::Released(waker))
+            }
+        }
+    }
+
+    /// Ends the call, if the trainer may have its reply now. `resolve` gives the reply its last form.
+    #[inline]
+    pub fn take(
+        &mut self,
+        id: CallId,
+        waker: &Waker,
+        resolve: impl FnOnce(Reply) -> Reply,
+    ) -> Option<(Reply, Signature)> {
+        let reply = resolve(self.table.poll(id, waker)?);
+        let signature = self.table.unclaim(id)?.signature;
+        if let Some(replay) = &mut self.replay {
+            replay.end(End::Taken(id, signature.verb, &reply), &mut self.table);
+        }
+        Some((reply, signature))
+    }
+
+    /// `Err` if the trainer has returned with less done than an earlier incarnation had.
+    pub fn check_return(&self) -> Result<()> {
+        self.replay
+            .as_ref()
+            .map_or(Ok(()), |replay| replay.check_nothing_is_left(Strayed::Returned))
+    }
+}

@@ -1,0 +1,40 @@
+//! What the parts of a worker's rules work on while they handle one call or one message.
+
+use super::call_table::Progress;
+use super::calls::Calls;
+use crate::observe::{Event, Observer};
+use crate::protocol::{CallId, Caller, Outbox, Reply, WorkerId};
+use crate::settings::{Nanos, Scale};
+
+pub(super) struct Context<'a> {
+    pub worker: WorkerId,
+    pub now: Nanos,
+    pub scale: Scale,
+    pub calls: &'a mut Calls,
+    pub observer: &'a mut Observer,
+    pub out: &'a mut Outbox,
+    /// The call that the trainer is making, if it may have the reply without waiting for a release.
+    pub at_once: CallId,
+}
+
+impl Context<'_> {
+    pub fn caller(&self, call: CallId) -> Caller {
+        Caller { worker: self.worker, call }
+    }
+
+    #[inline]
+    pub fn note(&mut self, event: Event<'_>) {
+        self.observer.note(self.now, event);
+    }
+
+    /// Notes what the call, which has just started, waits for.
+    #[inline]
+    pub fn expect(&mut self, call: CallId, progress: Progress) {
+        *self.calls.table.progress(call).expect("the call has just started") = progress;
+    }
+
+    #[inline]
+    pub fn reply(&mut self, call: CallId, reply: Reply) {
+        self.calls.reply(call, reply, call == self.at_once);
+    }
+}

@@ -1,0 +1,154 @@
+//! Flow control. Requests to one table, or messages to one worker, go down a *lane* in order, and
+//! the lane's window bounds the writes that have left and not yet taken effect.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
+use super::call_table::{Progress, Write};
+use super::context::Context;
+use super::fences::Fences;
+use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait};
+
+const WINDOW_ITEMS: usize = 1024;
+const WINDOW_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    lanes: SmallVec<[Lane; 1]>,
+    pub fences: Fences,
+}
+
+#[derive(Default)]
+struct Lane {
+    /// A write that does not fit the window, and all that came after it.
+    waiting: VecDeque<(Request, Vec<Effect>)>,
+    window_items: usize,
+    window_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Request {
+    /// The room that it takes in the window, if it takes any.
+    size: Option<usize>,
+    /// The call that ends as soon as it has left.
+    ends: Option<CallId>,
+}
+
+/// A write as its maker describes it. The fields are those of [`Write`].
+pub(super) struct NewWrite {
+    pub lane: usize,
+    pub size: Option<usize>,
+    pub wait: Wait,
+    pub needs: Option<u64>,
+}
+
+impl Lane {
+    /// A write that is larger than the window passes alone.
+    fn has_room(&self, request: Request) -> bool {
+        request.size.is_none_or(|size| {
+            self.window_items == 0
+                || (self.window_items < WINDOW_ITEMS && self.window_bytes + size <= WINDOW_BYTES)
+        })
+    }
+
+    fn on_leaving(&mut self, request: Request, cx: &mut Context<'_>) {
+        if let Some(size) = request.size {
+            self.window_items += 1;
+            self.window_bytes += size;
+        }
+        if let Some(call) = request.ends {
+            cx.reply(call, Reply::Done);
+        }
+    }
+
+    /// The request's envelopes are in the outbox from `first` on. They stay there if they may leave.
+    #[inline]
+    fn pass(&mut self, request: Request, first: usize, cx: &mut Context<'_>) {
+        if self.waiting.is_empty() && self.has_room(request) {
+            self.on_leaving(request, cx);
+        } else {
+            self.waiting.push_back((request, cx.out.drain(first..).collect()));
+        }
+    }
+
+    fn free(&mut self, size: usize, cx: &mut Context<'_>) {
+        self.window_items -= 1;
+        self.window_bytes -= size;
+        while self.waiting.front().is_some_and(|(next, _)| self.has_room(*next)) {
+            let (request, envelopes) = self.waiting.pop_front().expect("there is a front");
+            cx.out.extend(envelopes);
+            self.on_leaving(request, cx);
+        }
+    }
+}
+
+impl Lanes {
+    pub fn add_lane(&mut self) -> usize {
+        self.lanes.push(Lane::default());
+        self.lanes.len() - 1
+    }
+
+    /// Sends, in their turn, the envelopes that `fill` lists. Each is answered with receipts.
+    #[inline]
+    pub fn write(
+        &mut self,
+        call: CallId,
+        NewWrite { lane, size, wait, needs }: NewWrite,
+        cx: &mut Context<'_>,
+        fill: impl FnOnce(&mut Outbox),
+    ) {
+        let first = cx.out.len();
+        fill(cx.out);
+        let targets = (cx.out.len() - first) as u32;
+        if targets == 0 {
+            return cx.reply(call, Reply::Done);
+        }
+        let (epoch, unarrived, unapplied) = (self.fences.on_write(), targets, targets);
+        cx.expect(
+            call,
+            Progress::Write(Write { lane, size, epoch, wait, unarrived, unapplied, needs }),
+        );
+        let ends = (wait == Wait::UntilSent).then_some(call);
+        self.lanes[lane].pass(Request { size, ends }, first, cx);
+    }
+
+    /// Sends, in their turn, the envelopes that `fill` lists. They take no room in the window.
+    #[inline]
+    pub fn send(&mut self, lane: usize, cx: &mut Context<'_>, fill: impl FnOnce(&mut Outbox)) {
+        let first = cx.out.len();
+        fill(cx.out);
+        self.lanes[lane].pass(Request::default(), first, cx);
+    }
+
+    pub fn on_receipt(&mut self, call: CallId, receipt: Receipt, cx: &mut Context<'_>) {
+        let Some(Progress::Write(write)) = cx.calls.table.progress(call) else {
+            panic!("a receipt came for {call:?}, which is no unfinished write")
+        };
+        write.unarrived -= u32::from(receipt != Receipt::Applied);
+        write.unapplied -= u32::from(receipt != Receipt::Arrived);
+        let Write { lane, size, epoch, wait, unarrived, unapplied, .. } = *write;
+        debug_assert!(unarrived <= unapplied, "a write arrives before it takes effect");
+        if unapplied == 0 {
+            cx.calls.table.complete(call);
+            if wait == Wait::UntilApplied {
+                cx.reply(call, Reply::Done);
+            }
+            if let Some(size) = size {
+                self.lanes[lane].free(size, cx);
+            }
+        }
+        if unarrived == 0 && receipt != Receipt::Applied {
+            self.fences.on_arrival(epoch, cx.out);
+        }
+    }
+
+    /// Whether every write in the lane has taken effect.
+    pub fn is_idle(&self, lane: usize) -> bool {
+        self.lanes[lane].window_items == 0
+    }
+
+    pub fn is_blocked(&self, lane: usize) -> bool {
+        !self.lanes[lane].waiting.is_empty()
+    }
+}

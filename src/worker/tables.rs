@@ -1,0 +1,280 @@
+//! The tables that a worker has opened, its clock on each, and the requests that carry the clock.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::call_table::{Progress, Read as PendingRead};
+use super::context::Context;
+use super::lanes::{Lanes, NewWrite};
+use super::split::{self, ByShard};
+use crate::error::Error;
+use crate::observe::Event;
+use crate::payload::Data;
+use crate::protocol::{
+    Add, CallId, Caller, Clock, Delta, Effect, Envelope, Outbox, Query, Read, Reply, Route,
+    ShardId, Site, TableId, ToShard, Wait, WorkerId, WorldId,
+};
+use crate::settings::{Consistency, TableSpec};
+
+#[derive(Default)]
+pub(super) struct Tables {
+    pub opened: SmallVec<[OpenTable; 1]>,
+    by_name: FxHashMap<(WorldId, Arc<str>), usize>,
+    by_id: FxHashMap<TableId, usize>,
+    /// Whether the trainer has returned.
+    is_closed: bool,
+}
+
+pub(super) struct OpenTable {
+    pub id: TableId,
+    pub spec: Arc<TableSpec>,
+    pub lane: usize,
+    pub clock: Clock,
+    /// The call that opens it, until that has succeeded.
+    pub opening: Option<CallId>,
+    /// Whether adds of an earlier run may still wait for their round.
+    is_restored: bool,
+}
+
+impl Tables {
+    /// The place in `opened` of the table with this name.
+    pub fn find(&self, world: WorldId, name: &Arc<str>) -> Option<usize> {
+        self.by_name.get(&(world, name.clone())).copied()
+    }
+
+    /// Returns the new table's place.
+    pub fn begin_open(
+        &mut self,
+        call: CallId,
+        id: TableId,
+        spec: Arc<TableSpec>,
+        lane: usize,
+    ) -> usize {
+        let (place, clock) = (self.opened.len(), Clock::default());
+        self.by_name.insert((id.world, spec.name.clone()), place);
+        self.by_id.insert(id, place);
+        self.opened.push(OpenTable {
+            id,
+            spec,
+            lane,
+            clock,
+            opening: Some(call),
+            is_restored: false,
+        });
+        place
+    }
+
+    /// Takes the coordinator's reply to an `open`, and returns the trainer's.
+    pub fn end_open(
+        &mut self,
+        place: usize,
+        reply: Reply,
+        lanes: &mut Lanes,
+        cx: &mut Context<'_>,
+    ) -> Reply {
+        let table = &mut self.opened[place];
+        if let Reply::Refused(_) = reply {
+            self.by_name.remove(&(table.id.world, table.spec.name.clone()));
+            return reply;
+        }
+        table.opening = None;
+        if self.is_closed {
+            table.leave(lanes, cx);
+        }
+        Reply::Table(place)
+    }
+
+    pub fn restore(&mut self, id: TableId, clock: Clock) {
+        let table = &mut self.opened[self.by_id[&id]];
+        (table.clock, table.is_restored) = (clock, true);
+    }
+
+    /// The trainer has returned, so it finishes with every table.
+    pub fn close(&mut self, lanes: &mut Lanes, cx: &mut Context<'_>) {
+        self.is_closed = true;
+        for table in self.opened.iter_mut().filter(|table| table.opening.is_none()) {
+            table.leave(lanes, cx);
+        }
+    }
+}
+
+impl OpenTable {
+    /// The clock that all workers must reach before a read is answered.
+    fn read_needs(&self) -> u64 {
+        match self.spec.consistency {
+            Consistency::Async => 0,
+            Consistency::Ssp(slack) if !self.clock.is_finished => {
+                self.clock.adds.saturating_sub(slack)
+            }
+            Consistency::Ssp(_) | Consistency::Bsp => self.clock.reading(),
+        }
+    }
+
+    /// The clock that all workers must reach before this one's adds have taken effect.
+    fn effect_needs(&self) -> u64 {
+        if self.spec.consistency == Consistency::Bsp { self.clock.adds } else { 0 }
+    }
+
+    pub fn add(
+        &mut self,
+        call: CallId,
+        delta: Delta,
+        (rate, wait, site): (f64, Wait, Site),
+        lanes: &mut Lanes,
+        cx: &mut Context<'_>,
+    ) {
+        if self.clock.is_finished {
+            let why = "this worker has called finish on the table, and can add no more";
+            return cx.reply(call, Reply::Refused(Error::invalid(why)));
+        }
+        let (caller, scale, clock) = (cx.caller(call), cx.scale, self.clock.adds);
+        self.clock.adds += 1;
+        let parts = split::delta(&self.spec, delta);
+        let size = parts.iter().map(|(_, delta)| delta.size()).sum();
+        cx.note(Event::Sent(scale.of(size)));
+        let write =
+            NewWrite { lane: self.lane, size: Some(size), wait, needs: Some(self.effect_needs()) };
+        lanes.write(call, write, cx, |out| {
+            self.address(parts, caller.worker, out, |_, shard, delta| {
+                let own = delta.size();
+                let work = match delta {
+                    Delta::EveryRow(_) | Delta::EveryColumn(_) => {
+                        self.spec.rows_of(shard).len() * self.spec.row_size()
+                    }
+                    _ => own,
+                };
+                let add = Add { caller, clock, delta, rate, site: site.clone(), wait, work };
+                (ToShard::Add(add), Route::Data(scale.of_part(own, size)))
+            });
+        });
+    }
+
+    pub fn read(&self, call: CallId, query: Query, lanes: &mut Lanes, cx: &mut Context<'_>) {
+        self.read_at(self.read_needs(), call, query, lanes, cx);
+    }
+
+    /// An empty read is answered only after the worker's earlier adds have taken effect.
+    pub fn flush(&self, call: CallId, lanes: &mut Lanes, cx: &mut Context<'_>) {
+        if lanes.is_idle(self.lane) && !self.is_restored {
+            return cx.reply(call, Reply::Done);
+        }
+        self.read_at(self.effect_needs(), call, Query::Nothing, lanes, cx);
+    }
+
+    fn read_at(
+        &self,
+        needs: u64,
+        call: CallId,
+        query: Query,
+        lanes: &mut Lanes,
+        cx: &mut Context<'_>,
+    ) {
+        let (caller, scale, spec) = (cx.caller(call), cx.scale, &*self.spec);
+        let (parts, groups) = split::query(spec, query, self.home_shard(cx.worker));
+        let answer_size = |shard, query: &Query| query.answer_size(spec, spec.rows_of(shard).len());
+        let asked: usize = parts.iter().map(|(_, query)| query.size()).sum();
+        let answered: usize = parts.iter().map(|(shard, query)| answer_size(*shard, query)).sum();
+        cx.note(Event::Sent(scale.of(asked)));
+        let read =
+            PendingRead { bytes: scale.of(answered), needs, groups, ..unanswered(parts.len()) };
+        cx.expect(call, Progress::Read(read));
+        lanes.send(self.lane, cx, |out| {
+            self.address(parts, caller.worker, out, |part, shard, query| {
+                let answer_bytes = Some(scale.of_part(answer_size(shard, &query), answered));
+                let work = query.work(spec, spec.rows_of(shard).len());
+                let route = Route::Data(scale.of_part(query.size(), asked));
+                (ToShard::Read(Read { caller, part, needs, query, answer_bytes, work }), route)
+            });
+        });
+    }
+
+    /// It goes past the lane, so it overtakes the worker's own adds.
+    pub fn peek(&self, call: CallId, cx: &mut Context<'_>) {
+        let (caller, parts) = (cx.caller(call), split::every_shard(&self.spec, |_| Query::Whole));
+        cx.expect(call, Progress::Read(unanswered(parts.len())));
+        self.address(parts, caller.worker, cx.out, |part, _, query| {
+            let read = Read { caller, part, needs: 0, query, answer_bytes: None, work: 0 };
+            (ToShard::Read(read), Route::Control)
+        });
+    }
+
+    pub fn finish(&mut self, call: CallId, lanes: &mut Lanes, cx: &mut Context<'_>) {
+        let write = NewWrite { lane: self.lane, size: None, wait: Wait::UntilSent, needs: None };
+        let caller = cx.caller(call);
+        lanes.write(call, write, cx, |out| self.stop_clock(caller.worker, Some(caller), out));
+    }
+
+    /// Finishes on behalf of a trainer that has returned.
+    fn leave(&mut self, lanes: &mut Lanes, cx: &mut Context<'_>) {
+        let worker = cx.worker;
+        lanes.send(self.lane, cx, |out| self.stop_clock(worker, None, out));
+    }
+
+    /// Sets the clock to infinity, and tells the shards if they keep clocks and do not know yet.
+    fn stop_clock(&mut self, worker: WorkerId, caller: Option<Caller>, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.clock.is_finished, true) && self.spec.keeps_clocks() {
+            let finish =
+                |_, _, ()| (ToShard::Finish { clock: self.clock.adds, caller }, Route::Data(0));
+            self.address(split::every_shard(&self.spec, |_| ()), worker, out, finish);
+        }
+    }
+
+    /// Workers start with different shards, so that they do not all queue at the first.
+    fn home_shard(&self, worker: WorkerId) -> usize {
+        worker.index() % self.spec.shard_count()
+    }
+
+    /// Lists an envelope for each part. `message` gets the part's position, its shard and the part.
+    #[inline]
+    fn address<T>(
+        &self,
+        parts: ByShard<T>,
+        worker: WorkerId,
+        out: &mut Outbox,
+        message: impl Fn(usize, usize, T) -> (ToShard, Route),
+    ) {
+        let before_home = match parts.len() {
+            0 | 1 => 0,
+            _ => parts.partition_point(|(shard, _)| *shard < self.home_shard(worker)),
+        };
+        let first = out.len();
+        for (position, (index, part)) in parts.into_iter().enumerate() {
+            let (message, route) = message(position, index, part);
+            out.push(Effect::Send(
+                Envelope::Shard(ShardId { table: self.id, index }, message),
+                route,
+            ));
+        }
+        if before_home > 0 {
+            out[first..].rotate_left(before_home);
+        }
+    }
+}
+
+fn unanswered(shards: usize) -> PendingRead {
+    let answers = smallvec![Data::from_slice::<u8>(&[]); shards];
+    PendingRead { answers, missing: shards as u32, bytes: 0, needs: 0, groups: None }
+}
+
+/// One shard has answered a read.
+pub(super) fn on_answer(call: CallId, part: usize, data: Option<Data>, cx: &mut Context<'_>) {
+    let Some(Progress::Read(read)) = cx.calls.table.progress(call) else {
+        panic!("an answer came for {call:?}, which is no unfinished read")
+    };
+    if let Some(data) = data {
+        read.answers[part] = data;
+    }
+    read.missing -= 1;
+    if read.missing == 0
+        && let Progress::Read(read) = cx.calls.table.complete(call)
+    {
+        cx.note(Event::Received(read.bytes));
+        let answers = match read.groups {
+            Some(groups) => smallvec![groups.join(&read.answers)],
+            None => read.answers,
+        };
+        cx.reply(call, Reply::Answers(answers));
+    }
+}
