@@ -264,7 +264,7 @@ fn loans(count: usize) -> Result<Mixed> {
 fn main() -> Result<()> {
     let launch = Launch::parse();
     let data = if launch.files.is_empty() { loans(5000)? } else { Mixed::load(&launch.files)? };
-    let run = launch.run(4, async |w| trainer(w, &data, 50).await)?;
+    let run = launch.cluster(4)?.run(async |w| trainer(w, &data, 50).await)?;
     let Some(trees) = run.output(0) else { return Ok(()) };
 
     println!("{} trees from {} rows: {}", trees.len(), data.train.len(), launch.describe(&run));

@@ -116,7 +116,7 @@ fn main() -> Result<()> {
     let Args { launch, settings, pixels } = Args::parse();
     let data = Dataset::load(&launch.files)?;
     let data = if pixels { data.scaled() } else { data.standardised() };
-    let run = launch.run(4, async |w| train(w, &data, settings).await)?;
+    let run = launch.cluster(4)?.run(async |w| train(w, &data, settings).await)?;
 
     if let Some(network) = run.output(0) {
         common::print_curve(&run, "loss", "epoch");

@@ -132,7 +132,7 @@ fn main() -> Result<()> {
     let train = async |w| trainer(w, &data).await;
     let run = match launch.engine {
         Engine::Sim => unreliable(launch.workers.unwrap_or(1 + CLIENTS)).run(train)?,
-        _ => launch.run(1 + CLIENTS, train)?,
+        _ => launch.cluster(1 + CLIENTS)?.run(train)?,
     };
     if run.output(SERVER).is_none() {
         return Ok(());

@@ -136,7 +136,7 @@ fn main() -> Result<()> {
 
     let mut inertias = Vec::new();
     for seed in 0..starts {
-        let run = launch.run(4, async |w| trainer(w, &points, k, seed).await)?;
+        let run = launch.cluster(4)?.run(async |w| trainer(w, &points, k, seed).await)?;
         if let Some(Model { inertia, .. }) = run.output(0) {
             let (passes, how) = (run.series("inertia")?.len(), launch.describe(&run));
             println!("start {seed}: inertia {inertia:.0} after {passes} passes ({how})");

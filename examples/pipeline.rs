@@ -150,7 +150,7 @@ fn main() -> Result<()> {
     let Args { launch, settings } = Args::parse();
     let data = Dataset::load(&launch.files)?.standardised();
     let two_pipelines = 2 * usize::from(settings.stages);
-    let run = launch.run(two_pipelines, async |w| train(w, &data, settings).await)?;
+    let run = launch.cluster(two_pipelines)?.run(async |w| train(w, &data, settings).await)?;
 
     if let Some(network) = run.output(0) {
         common::print_curve(&run, "loss", "epoch");

@@ -69,7 +69,7 @@ async fn train(w: Worker, data: &Dataset, epochs: u64) -> Result<(Vec<Layer>, us
 fn main() -> Result<()> {
     let launch = Launch::parse();
     let data = Dataset::load(&launch.files)?.standardised();
-    let run = launch.run(4, async |w| train(w, &data, EPOCHS).await)?;
+    let run = launch.cluster(4)?.run(async |w| train(w, &data, EPOCHS).await)?;
 
     if let Some((network, bytes)) = run.output(0) {
         common::print_curve(&run, "loss", "epoch");

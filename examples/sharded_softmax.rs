@@ -87,7 +87,7 @@ async fn train(w: Worker, data: &Dataset, steps: u64) -> Result<Score> {
 fn main() -> Result<()> {
     let launch = Launch::parse();
     let data = Dataset::load(&launch.files)?.standardised();
-    let run = launch.run(3, async |w| train(w, &data, STEPS).await)?;
+    let run = launch.cluster(3)?.run(async |w| train(w, &data, STEPS).await)?;
 
     if let Some(Score { loss, accuracy }) = run.output(0) {
         common::print_curve(&run, "loss", "step");

@@ -178,7 +178,7 @@ fn main() -> Result<()> {
         _ => return Err(Error::other("expected at most two files: a text, and analogies")),
     };
     let corpus = Corpus::new(&text)?;
-    let run = launch.run(2, async |w| trainer::<64>(w, &corpus).await)?;
+    let run = launch.cluster(2)?.run(async |w| trainer::<64>(w, &corpus).await)?;
     let Some(vectors) = run.output(0) else { return Ok(()) };
 
     let (tokens, words) = (corpus.tokens.len(), corpus.words.len());

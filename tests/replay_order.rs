@@ -309,7 +309,7 @@ fn races_end_as_they_did_on_every_local_engine() -> Result<()> {
         println!("seed {seed}");
         for cluster in local_engines(&[3]) {
             let histories = Histories::default();
-            let cluster = cluster.crashes(planned(seed));
+            let cluster = common::with_crashes(cluster, planned(seed));
             assert_eq!(audit(&cluster.run(async |w| trainer(w, seed, &histories).await)?)?, 5);
         }
     }

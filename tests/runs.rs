@@ -32,7 +32,7 @@ async fn count_workers(w: Worker) -> Result<()> {
 #[test]
 fn each_worker_knows_its_place() -> Result<()> {
     for cluster in engines(&[1, 3, 4]) {
-        let p = cluster.workers();
+        let p = cluster.world_size();
         cluster.run(async |w| {
             assert_eq!((w.world_size(), w.is_distributed()), (p, p > 1));
             assert!(!w.processor_name().is_empty());
@@ -291,7 +291,7 @@ fn a_run_works_inside_a_tokio_runtime() -> Result<()> {
 #[test]
 fn runs_on_many_threads_at_once_keep_apart() -> Result<()> {
     thread::scope(|scope| {
-        let start = |cluster: common::AnyCluster| {
+        let start = |cluster: Cluster<trainyard::Dynamic>| {
             scope.spawn(move || (0..5).try_for_each(|_| cluster.run(count_workers).map(drop)))
         };
         let runs: Vec<_> = local_engines(&[1, 2, 3, 4, 5, 6]).into_iter().map(start).collect();
@@ -370,7 +370,7 @@ fn a_series_holds_every_workers_points_in_time_order() -> Result<()> {
         let mut found: Vec<_> = points.iter().map(|p| (p.rank, p.step, p.value)).collect();
         found.sort_by_key(|&(rank, ..)| rank);
         let of_rank = |rank| (0..3).map(move |step| (rank, step, (10 * rank as u64 + step) as f64));
-        assert_eq!(found, (0..cluster.workers()).flat_map(of_rank).collect::<Vec<_>>());
+        assert_eq!(found, (0..cluster.world_size()).flat_map(of_rank).collect::<Vec<_>>());
         assert_refused(run.series("accuracy"), &["accuracy"]);
     }
     Ok(())
@@ -388,7 +388,7 @@ fn statistics_count_the_payload_handed_over_and_got_back() -> Result<()> {
         })?;
         let bytes: Vec<_> =
             run.workers().iter().map(|s| (s.bytes_sent, s.bytes_received)).collect();
-        assert_eq!(bytes, vec![(880, 840); cluster.workers()]);
+        assert_eq!(bytes, vec![(880, 840); cluster.world_size()]);
     }
     Ok(())
 }

@@ -2,9 +2,9 @@
 
 mod common;
 
-use common::{AnyCluster, bits, engines, local_engines, ms, real};
+use common::{bits, engines, ms, real};
 use trainyard::ndarray::{Array2, ArrayRef2, Axis};
-use trainyard::{AllreduceAlgorithm::*, Consistency, Noise, Op, Result};
+use trainyard::{AllreduceAlgorithm::*, Cluster, Consistency, Dynamic, Noise, Op, Result};
 
 const SHAPE: (usize, usize) = (7, 5);
 const STEPS: usize = 12;
@@ -34,23 +34,14 @@ fn serial(p: usize, delta: impl Fn(&Array2<f32>, usize, usize) -> Array2<f32>) -
 }
 
 /// Every engine, then other thread counts, seeds and algorithms.
-fn arrangements() -> Vec<AnyCluster> {
+fn arrangements() -> Vec<Cluster<Dynamic>> {
     let mut clusters = engines(&[1, 3, 4]);
-    for cluster in local_engines(&[5]) {
-        match cluster {
-            AnyCluster::Threads(base, p) => clusters
-                .extend([1, 2, 5, 8].map(|n| AnyCluster::Threads(base.clone().thread_count(n), p))),
-            #[cfg(feature = "mpi")]
-            AnyCluster::Mpi(_) => unreachable!("it is not a local engine"),
-            AnyCluster::Sim(base, p) => {
-                let noisy = base.noise(Noise::exponential()).straggler(0, 3.0);
-                let algorithms = [Star, Tree, Ring, RecursiveDoubling, Rabenseifner];
-                clusters.extend(algorithms.into_iter().zip(0..).map(|(algorithm, seed)| {
-                    AnyCluster::Sim(noisy.clone().seed(seed).allreduce_algorithm(algorithm), p)
-                }));
-            }
-        }
-    }
+    clusters.extend([1, 2, 5, 8].map(|n| Cluster::threads(5).thread_count(n).into_dynamic()));
+    let noisy = Cluster::simulated(5).noise(Noise::exponential()).straggler(0, 3.0);
+    let algorithms = [Star, Tree, Ring, RecursiveDoubling, Rabenseifner];
+    clusters.extend(algorithms.into_iter().zip(0..).map(|(algorithm, seed)| {
+        noisy.clone().seed(seed).allreduce_algorithm(algorithm).into_dynamic()
+    }));
     clusters
 }
 
@@ -58,7 +49,7 @@ fn arrangements() -> Vec<AnyCluster> {
 fn an_allreduce_trainer_matches_a_serial_one() -> Result<()> {
     for cluster in arrangements() {
         let expected =
-            serial(cluster.workers(), |weights, rank, step| descent(weights, rank, step));
+            serial(cluster.world_size(), |weights, rank, step| descent(weights, rank, step));
         cluster.run(async |w| {
             let mut weights = start();
             for step in 0..STEPS {
@@ -87,7 +78,7 @@ fn bsp_matches_serial(sparse: fn(usize, usize) -> bool) -> Result<()> {
         whole
     };
     for cluster in arrangements() {
-        let expected = serial(cluster.workers(), delta);
+        let expected = serial(cluster.world_size(), delta);
         for shards in [1, 2, 3, 10] {
             cluster.run(async |w| {
                 let table = w.table("weights", SHAPE).init(start()).consistency(Consistency::Bsp);

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-use trainyard::{Cluster, Result, Run, Worker};
+use trainyard::{Cluster, Dynamic, Result, Run};
 
 /// A generator that gives the same numbers on every machine. Streams of one seed are independent,
 /// so a rank or a round makes a good `stream`.
@@ -45,19 +45,15 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Runs `trainer` on the chosen engine, with `workers` workers unless `--workers` is given.
-    pub fn run<T: Send>(
-        &self,
-        workers: usize,
-        trainer: impl AsyncFn(Worker) -> Result<T> + Sync,
-    ) -> Result<Run<T>> {
+    /// The chosen engine, with `workers` workers unless `--workers` is given.
+    pub fn cluster(&self, workers: usize) -> Result<Cluster<Dynamic>> {
         let workers = self.workers.unwrap_or(workers);
-        match self.engine {
-            Engine::Threads => Cluster::threads(workers).run(trainer),
-            Engine::Sim => Cluster::simulated(workers).run(trainer),
+        Ok(match self.engine {
+            Engine::Threads => Cluster::threads(workers).into_dynamic(),
+            Engine::Sim => Cluster::simulated(workers).into_dynamic(),
             #[cfg(feature = "mpi")]
-            Engine::Mpi => Cluster::mpi()?.run(trainer),
-        }
+            Engine::Mpi => Cluster::mpi()?.into_dynamic(),
+        })
     }
 
     /// Such as "4 workers, 1.20s of simulated time".

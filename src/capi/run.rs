@@ -14,7 +14,7 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::failure::{Result, or_exit};
-use crate::{Cluster, Engine, Table, Worker};
+use crate::{Cluster, Dynamic, Table, Worker};
 
 /// Why the child of a `fork` cannot use its parent's run: it has none of the run's threads.
 pub const FORKED: &str = "this process is the child of a fork, and only its parent is a worker; \
@@ -31,7 +31,7 @@ type Request = Box<dyn FnOnce(&mut Handles) -> LocalBoxFuture<'_, ()> + Send>;
 /// Starts a run on a new thread, and returns a connection to each of this process's `workers`
 /// trainers, whose ranks begin at `first_rank`.
 pub fn start(
-    cluster: Cluster<impl Engine>,
+    cluster: Cluster<Dynamic>,
     first_rank: usize,
     workers: usize,
     checkpoint_dir: Option<PathBuf>,

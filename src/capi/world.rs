@@ -8,10 +8,7 @@ use parking_lot::Mutex;
 
 use super::failure::Result;
 use super::run::{self, Connection, FORKED};
-use crate::{Cluster, Engine};
-
-/// Starts a run with this checkpoint directory. It hides the type of the cluster's engine.
-type StartRun = dyn Fn(Option<PathBuf>) -> Result<Vec<Connection>> + Send + Sync;
+use crate::{Cluster, Dynamic, Engine};
 
 pub struct World {
     /// The number of workers in all processes.
@@ -20,7 +17,7 @@ pub struct World {
     /// The rank of this process's first worker.
     pub first_rank: usize,
     process_id: u32,
-    start_run: Box<StartRun>,
+    cluster: Cluster<Dynamic>,
     state: Mutex<State>,
 }
 
@@ -54,9 +51,7 @@ impl World {
             processes: size / local_workers,
             first_rank,
             process_id: process::id(),
-            start_run: Box::new(move |checkpoint_dir| {
-                run::start(cluster.clone(), first_rank, local_workers, checkpoint_dir)
-            }),
+            cluster: cluster.into_dynamic(),
             state: Mutex::new(State {
                 unclaimed: vec![None; local_workers],
                 has_returned: vec![false; local_workers],
@@ -80,7 +75,8 @@ impl World {
         // A worker asks once in each run. If it has taken its connection, that run is over.
         if state.unclaimed[index].is_none() {
             state.checkpoint_dir = checkpoint_dir.map(Path::to_owned);
-            let connections = (self.start_run)(state.checkpoint_dir.clone())?;
+            let (cluster, dir) = (self.cluster.clone(), state.checkpoint_dir.clone());
+            let connections = run::start(cluster, self.first_rank, state.unclaimed.len(), dir)?;
             let connections = connections.into_iter().zip(&state.has_returned);
             state.unclaimed = connections.map(|(one, gone)| (!gone).then_some(one)).collect();
         }

@@ -3,70 +3,33 @@
 
 use futures::future::{Either, select};
 use std::{fmt::Debug, fs::File, io::Write, time::Duration};
-use trainyard::{Cluster, Crash, ErrorKind, Result, Run, Sim, Threads, Worker};
+use trainyard::{Cluster, Crash, Dynamic, ErrorKind, Result, Worker};
 
-/// A cluster of any engine, with its number of workers.
-#[derive(Debug)]
-pub enum AnyCluster {
-    Threads(Cluster<Threads>, usize),
-    Sim(Cluster<Sim>, usize),
-    #[cfg(feature = "mpi")]
-    Mpi(Cluster<trainyard::Mpi>),
-}
-
-impl AnyCluster {
-    pub fn workers(&self) -> usize {
-        match self {
-            Self::Threads(_, workers) | Self::Sim(_, workers) => *workers,
-            #[cfg(feature = "mpi")]
-            Self::Mpi(cluster) => cluster.world_size(),
-        }
-    }
-
-    /// Plans crashes, which only [`local_engines`] accept.
-    pub fn crashes(self, crashes: impl IntoIterator<Item = Crash>) -> Self {
-        crashes.into_iter().fold(self, |cluster, crash| match cluster {
-            Self::Threads(cluster, p) => Self::Threads(cluster.crash(crash), p),
-            Self::Sim(cluster, p) => Self::Sim(cluster.crash(crash), p),
-            #[cfg(feature = "mpi")]
-            Self::Mpi(cluster) => Self::Mpi(cluster.crash(crash)),
-        })
-    }
-
-    pub fn run<T: Send>(
-        &self,
-        trainer: impl AsyncFn(Worker) -> Result<T> + Sync,
-    ) -> Result<Run<T>> {
-        // The last such line in a failed test's output is the cluster that it failed on.
-        println!("running on {self:?}");
-        match self {
-            Self::Threads(cluster, _) => cluster.run(trainer),
-            Self::Sim(cluster, _) => cluster.run(trainer),
-            #[cfg(feature = "mpi")]
-            Self::Mpi(cluster) => cluster.run(trainer),
-        }
-    }
+/// Plans crashes, which only [`local_engines`] accept.
+pub fn with_crashes(
+    cluster: Cluster<Dynamic>,
+    crashes: impl IntoIterator<Item = Crash>,
+) -> Cluster<Dynamic> {
+    crashes.into_iter().fold(cluster, Cluster::crash)
 }
 
 /// Every engine at each worker count, for tests whose workers could be separate processes.
 /// Under `mpirun` it is the MPI engine alone, if the number of processes is among the counts.
-pub fn engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
+pub fn engines(worker_counts: &[usize]) -> Vec<Cluster<Dynamic>> {
     #[cfg(feature = "mpi")]
     if is_under_mpirun() {
         let cluster = Cluster::mpi().expect("MPI starts");
         let test_runs = worker_counts.contains(&cluster.world_size());
         record_launch(test_runs);
-        return Vec::from_iter(test_runs.then_some(AnyCluster::Mpi(cluster)));
+        return Vec::from_iter(test_runs.then_some(cluster.into_dynamic()));
     }
     local_engines(worker_counts)
 }
 
 /// The engines whose workers live in this process, for tests that share memory between workers
 /// or read `Run::outputs` or `Run::table`.
-pub fn local_engines(worker_counts: &[usize]) -> Vec<AnyCluster> {
-    let both = |&p| {
-        [AnyCluster::Sim(Cluster::simulated(p), p), AnyCluster::Threads(Cluster::threads(p), p)]
-    };
+pub fn local_engines(worker_counts: &[usize]) -> Vec<Cluster<Dynamic>> {
+    let both = |&p| [Cluster::simulated(p).into_dynamic(), Cluster::threads(p).into_dynamic()];
     assert!(!worker_counts.is_empty(), "with no worker count, the test would run on no engine");
     worker_counts.iter().flat_map(both).collect()
 }
@@ -103,6 +66,7 @@ pub fn fails(
     trainer: impl AsyncFn(Worker) -> Result<()> + Sync,
 ) {
     for cluster in engines(counts) {
+        println!("running on {cluster:?}");
         assert_error(cluster.run(&trainer), kind, words);
     }
 }

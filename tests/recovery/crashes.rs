@@ -60,7 +60,7 @@ fn each_kind_of_crash_fires_where_it_says_and_adds_and_sends_happen_once() -> Re
     for (crash, loaded, begun) in cases {
         for cluster in local_engines(&[2]) {
             let (lives, tally) = (Tally::default(), Tally::default());
-            let run = cluster.crashes([crash.clone()]).run(async |w| {
+            let run = cluster.crash(crash.clone()).run(async |w| {
                 lives.count(&w);
                 let table = w.table::<u64>("t", (1, 1)).open().await?;
                 let left = rounds(&w, 3).await?;
@@ -93,7 +93,7 @@ fn each_kind_of_crash_fires_where_it_says_and_adds_and_sends_happen_once() -> Re
 fn a_timed_crash_strikes_a_worker_that_waits() -> Result<()> {
     for cluster in local_engines(&[2]) {
         let lives = Tally::default();
-        let run = cluster.crashes([Crash::at_time(1, ms(20))]).run(async |w| {
+        let run = cluster.crash(Crash::at_time(1, ms(20))).run(async |w| {
             lives.count(&w);
             // Rank 0 holds rank 1 up until that has been restarted, or would long have been.
             while w.rank() == 0 && lives.of(2)[1] < 2 && w.now() < ms(20_000) {
@@ -119,7 +119,7 @@ fn crashes_that_cannot_fire_are_refused() {
     ];
     for (crash, words) in cases {
         for cluster in local_engines(&[2]) {
-            assert_error(cluster.crashes([crash.clone()]).run(trainer), InvalidInput, &[words]);
+            assert_error(cluster.crash(crash.clone()).run(trainer), InvalidInput, &[words]);
         }
     }
     let no_pause = Cluster::simulated(2).random_crashes(Duration::ZERO).run(trainer);

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod crashes;
+mod loading_ahead;
 mod replay;
 mod straying;
 mod trainers;

@@ -70,7 +70,12 @@ fn a_prefetch_across_checkpoints_and_a_table_opened_in_the_loop_replay() -> Resu
         for call in 0..4 + 6 * per_round {
             for cluster in local_engines(&[2]) {
                 let crashes = [Crash::at_call(0, call), Crash::after_call(1, call)];
-                assert_eq!(cluster.crashes(crashes).run(trainer)?.table::<u64>("t")?, expected);
+                assert_eq!(
+                    crate::common::with_crashes(cluster, crashes)
+                        .run(trainer)?
+                        .table::<u64>("t")?,
+                    expected
+                );
             }
         }
         for seed in 0..25 {
@@ -98,7 +103,7 @@ fn sleeps_take_no_time_again_in_set_up_or_in_the_round() -> Result<()> {
 #[test]
 fn one_worker_alone_opens_a_table_again_before_and_after_its_crash() -> Result<()> {
     for cluster in local_engines(&[2]) {
-        let run = cluster.crashes([Crash::at_return(0)]).run(async |w| {
+        let run = cluster.crash(Crash::at_return(0)).run(async |w| {
             for _ in 0..if w.rank() == 0 { 3 } else { 1 } {
                 w.table::<u8>("t", (1, 1)).open().await?.add(array![[1]]).await?;
             }

@@ -20,7 +20,7 @@ fn replay_fails<T: Send + Debug>(
     let mut messages = Vec::new();
     for cluster in local_engines(&[2]) {
         let lives = Tally::default();
-        let cluster = cluster.crashes([Crash::at_return(1)]);
+        let cluster = cluster.crash(Crash::at_return(1));
         let run = cluster.run(async |w| trainer(w.clone(), lives.count(&w) > 0).await);
         messages.push(assert_error(run, kind, words));
     }

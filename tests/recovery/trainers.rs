@@ -49,8 +49,8 @@ fn rabit_survives(crashes: &[(usize, u64, u64, u32)], expected: [u32; 10]) -> Re
         for cluster in local_engines(&[10]) {
             let crashes = crashes.iter().map(|&(r, v, c, life)| Crash::at_version(r, v, c, life));
             let prepared = Tally::default();
-            let run =
-                cluster.crashes(crashes).run(async |w| rabit(w, with_local, &prepared).await)?;
+            let run = crate::common::with_crashes(cluster, crashes)
+                .run(async |w| rabit(w, with_local, &prepared).await)?;
             assert_eq!(restarts(&run), expected);
             assert_eq!(prepared.of(10), [3; 10], "a replay skips `prepare`");
             assert!(run.outputs().iter().all(|(m, v)| *v == 3 && *m == run.outputs()[0].0));
@@ -161,7 +161,7 @@ fn a_crash_at_any_call_of_any_kind_changes_no_bit() -> Result<()> {
     for point in 0..points {
         for cluster in local_engines(&[3]) {
             let crashes = (0..3).map(|rank| crash(rank, (point + rank as u64) % points));
-            let run = cluster.crashes(crashes).run(trainer)?;
+            let run = crate::common::with_crashes(cluster, crashes).run(trainer)?;
             assert_eq!(restarts(&run), [1; 3]);
             assert_eq!(run.outputs(), reference.outputs());
             assert_eq!(run.table::<f64>("weights")?, reference.table::<f64>("weights")?);

@@ -64,12 +64,14 @@ pub fn run(args: &Args) -> Result<Option<String>> {
     match args.engine {
         Engine::Threads => {
             let assumed = vec![format!("{} on threads", units::show_workers(workers))];
-            train(args, &prepare(args, workers, true)?, Cluster::threads(workers), true, assumed)
+            let cluster = Cluster::threads(workers).into_dynamic();
+            train(args, &prepare(args, workers, true)?, cluster, true, assumed)
         }
         Engine::Sim => {
             let prepared = prepare(args, workers, true)?;
             let assumed = scenario.describe(&[workers], &prepared.job);
-            train(args, &prepared, scenario.cluster(workers, &prepared.job), true, assumed)
+            let cluster = scenario.cluster(workers, &prepared.job).into_dynamic();
+            train(args, &prepared, cluster, true, assumed)
         }
         Engine::Mpi => train_under_mpi(args),
     }
@@ -88,7 +90,7 @@ fn train_under_mpi(args: &Args) -> Result<Option<String>> {
     let assumed = vec![format!("{}, one in each MPI process", units::show_workers(processes))];
     let prepared = prepare(args, 1, rank == 0)?;
     crate::training::agreement::check(&cluster, args.strategy, &prepared.job)?;
-    train(args, &prepared, cluster, rank == 0, assumed)
+    train(args, &prepared, cluster.into_dynamic(), rank == 0, assumed)
 }
 
 #[cfg(not(feature = "mpi"))]
@@ -110,7 +112,7 @@ fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
 fn train(
     args: &Args,
     prepared: &Prepared,
-    cluster: Cluster<impl trainyard::Engine>,
+    cluster: Cluster<trainyard::Dynamic>,
     has_rank_0: bool,
     assumed: Vec<String>,
 ) -> Result<Option<String>> {
