@@ -21,6 +21,7 @@
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
+//! - [`Network`] describes the simulated cluster, and [`calibration`] fits one to measurements.
 //! - `report` draws runs as an HTML page, with the Cargo feature of that name.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 //!
@@ -42,6 +43,8 @@ mod exit;
 pub mod kernels;
 #[cfg(any(feature = "capi", feature = "mpi"))]
 mod launcher;
+mod network;
+mod noise;
 mod number;
 mod observe;
 mod payload;
@@ -57,6 +60,7 @@ pub use cluster::{Cluster, Dynamic, Engine, Explored, Mpi, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use ndarray;
+pub use network::{Link, LinkUsage, calibration};
 pub use number::{Number, Op};
 pub use observe::{Point, Span, SpanKind, WorkerStats};
 pub use payload::{Buffer, IntoMatrix, Payload, Value};

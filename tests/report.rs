@@ -4,7 +4,7 @@ mod common;
 
 use common::ms;
 use trainyard::report::Report;
-use trainyard::{Cluster, Crash, Result};
+use trainyard::{Cluster, Crash, Link, Network, Op, Result};
 
 #[test]
 fn users_text_stays_text() -> Result<()> {
@@ -80,5 +80,21 @@ fn time_down_is_drawn_only_for_the_worker_that_crashed() -> Result<()> {
         page.lines().filter(|line| line.starts_with("<polygon") && line.contains(colour)).count()
     };
     assert_eq!([areas("#0072B2"), areas("#F7C873"), areas("#BE1E2D")], [3, 2, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_network_of_sites_gets_a_chart_of_its_links() -> Result<()> {
+    let page = |network| {
+        let run = Cluster::simulated(2).network(network).keep_timeline(true).run(async |w| {
+            w.spend(ms(1)).await;
+            w.allreduce_owned(vec![0u8; 3000], Op::Max).await
+        });
+        run.map(|run| Report::new("").run("<b>", &run).to_html())
+    };
+    // Every uplink is full, both ways, for 3 of the 4 ms.
+    let sites = page(Network::ideal().sites(1, Link::new(ms(0), 1e6)))?;
+    assert!(sites.contains("between sites: 75.0% on average") && !sites.contains("<b>"));
+    assert!(!page(Network::default())?.contains("How busy"));
     Ok(())
 }

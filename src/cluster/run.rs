@@ -5,6 +5,7 @@ use std::time::Duration;
 use ndarray::ArcArray2;
 
 use crate::error::{Error, Result};
+use crate::network::LinkUsage;
 use crate::number::Number;
 use crate::observe::{Observations, Point, Series, Span, WorkerStats};
 use crate::payload::Data;
@@ -29,6 +30,7 @@ pub struct Run<T> {
     elapsed: Duration,
     pub(super) tables: Vec<(TableSpec, Vec<Data>)>,
     timeline: Vec<Span>,
+    links: Vec<LinkUsage>,
     series: Series,
     workers: Vec<WorkerStats>,
 }
@@ -37,6 +39,7 @@ impl Run<()> {
     pub(super) fn new(
         workers: Vec<Observations>,
         tables: Vec<(TableSpec, Vec<Data>)>,
+        links: Vec<LinkUsage>,
         series: Series,
     ) -> Self {
         let elapsed =
@@ -45,12 +48,21 @@ impl Run<()> {
             workers.into_iter().map(|worker| (worker.stats, worker.spans)).unzip();
         let mut timeline: Vec<_> = spans.into_iter().flatten().collect();
         timeline.sort_by_key(|span| span.start);
-        Run { outputs: Vec::new(), process: None, elapsed, tables, timeline, series, workers }
+        Run {
+            outputs: Vec::new(),
+            process: None,
+            elapsed,
+            tables,
+            timeline,
+            links,
+            series,
+            workers,
+        }
     }
 
     pub(super) fn with_outputs<T>(self, outputs: Vec<T>, process: Option<usize>) -> Run<T> {
-        let Run { elapsed, tables, timeline, series, workers, .. } = self;
-        Run { outputs, process, elapsed, tables, timeline, series, workers }
+        let Run { elapsed, tables, timeline, links, series, workers, .. } = self;
+        Run { outputs, process, elapsed, tables, timeline, links, series, workers }
     }
 }
 
@@ -124,6 +136,12 @@ impl<T> Run<T> {
     /// [`keep_timeline`](crate::Cluster::keep_timeline) or [`trace_to`](crate::Cluster::trace_to).
     pub fn timeline(&self) -> &[Span] {
         &self.timeline
+    }
+
+    /// How busy each level of the network was, from the innermost out. Empty unless the run kept a
+    /// [`timeline`](Self::timeline), in the simulator, on a network of nodes or sites.
+    pub fn link_usage(&self) -> &[LinkUsage] {
+        &self.links
     }
 
     /// Each worker's totals, in rank order.

@@ -20,7 +20,7 @@ impl Cluster<Sim> {
         self.with(|settings| settings.seed = seed)
     }
 
-    /// The latency and bandwidth between the workers and the servers. Default:
+    /// What joins the workers and the servers. Default:
     /// [`Network::ethernet_10g`].
     pub fn network(self, network: Network) -> Self {
         self.with(|settings| settings.network = network)

@@ -80,12 +80,12 @@ fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> 
 }
 
 fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
-    let RunOutput { result, mut workers, tables, shards, journal } = output;
+    let RunOutput { result, mut workers, tables, shards, links, journal } = output;
     let series = Recorder::merge(
         workers.iter_mut().map(|worker| std::mem::take(&mut worker.observed.series)),
     );
     let spans = || workers.iter().map(|worker| &worker.observed.spans[..]).collect::<Vec<_>>();
-    let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &series));
+    let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &links, &series));
     match (&result, &traced) {
         (Ok(()), _) => {
             let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();
@@ -99,7 +99,8 @@ fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
         calls: workers.iter().map(|worker| worker.calls).collect(),
         unfired: workers.iter().flat_map(|worker| worker.unfired.clone()).collect(),
         run: result.and(traced).map(|()| {
-            Run::new(workers.into_iter().map(|worker| worker.observed).collect(), tables, series)
+            let observed = workers.into_iter().map(|worker| worker.observed).collect();
+            Run::new(observed, tables, links, series)
         }),
         journal,
     }

@@ -114,7 +114,7 @@ impl Resolver<'_> {
             let bytes = self.scale.of_part(own.size(), whole.size());
             (Reply::Data(own), bytes)
         });
-        Outcome::new(Pattern::Gather, self.scale.of(whole.size()), replies)
+        Outcome::new(Pattern::ReduceScatter, self.scale.of(whole.size()), replies)
     }
 
     /// Copies the root's buffer into the others.
@@ -143,7 +143,11 @@ impl Resolver<'_> {
     fn allgather(&self, parts: Vec<Packet>) -> Outcome {
         let bytes = self.scale.of_each(parts.iter().map(Packet::size));
         let reply = Reply::Gathered(Arc::new(Gathered::new(parts)));
-        Outcome::new(Pattern::Gather, bytes, std::iter::repeat_n((reply, bytes), self.world.size()))
+        Outcome::new(
+            Pattern::Allgather,
+            bytes,
+            std::iter::repeat_n((reply, bytes), self.world.size()),
+        )
     }
 
     /// Its traffic is the most that any member sends to the others, or receives from them.

@@ -1,6 +1,7 @@
 //! What an engine gives back when a run has ended, well or badly.
 
 use crate::error::Result;
+use crate::network::LinkUsage;
 use crate::observe::{JournalEntry, ShardTrack};
 use crate::payload::Data;
 use crate::settings::TableSpec;
@@ -15,5 +16,6 @@ pub(crate) struct RunOutput {
     pub workers: Vec<WorkerReport>,
     pub tables: Vec<TableValues>,
     pub shards: Vec<ShardTrack>,
+    pub links: Vec<LinkUsage>,
     pub journal: Vec<JournalEntry>,
 }

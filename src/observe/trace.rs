@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Series, ShardTrack, Span, SpanKind};
 use crate::error::{Error, ErrorKind, Result};
+use crate::network::LinkUsage;
 
 /// It is opened before the run, so that a wrong path does not cost the run's results.
 pub(crate) struct TraceFile {
@@ -33,13 +34,19 @@ impl TraceFile {
     }
 
     /// `workers` has each worker's spans, in rank order.
-    pub fn write(self, workers: &[&[Span]], shards: &[ShardTrack], series: &Series) -> Result<()> {
+    pub fn write(
+        self,
+        workers: &[&[Span]],
+        shards: &[ShardTrack],
+        links: &[LinkUsage],
+        series: &Series,
+    ) -> Result<()> {
         let write = || {
             if self.replaces_contents {
                 self.file.set_len(0)?;
             }
             let mut trace = Trace { out: BufWriter::new(&self.file), events: 0 };
-            trace.all(workers, shards, series)
+            trace.all(workers, shards, links, series)
         };
         write().map_err(|cause| unwritable(&self.path, cause))
     }
@@ -94,6 +101,7 @@ impl<W: Write> Trace<W> {
         &mut self,
         workers: &[&[Span]],
         shards: &[ShardTrack],
+        links: &[LinkUsage],
         series: &Series,
     ) -> io::Result<()> {
         self.out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
@@ -103,6 +111,9 @@ impl<W: Write> Trace<W> {
         }
         for (track, shard) in (workers.len() + 1..).zip(shards) {
             self.track(track, &shard.name, &shard.spans)?;
+        }
+        if !links.is_empty() {
+            self.links(workers.len() + shards.len() + 1, links)?;
         }
         for (name, points) in series {
             // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
@@ -114,6 +125,17 @@ impl<W: Write> Trace<W> {
         }
         self.out.write_all(b"\n]}\n")?;
         self.out.flush()
+    }
+
+    fn links(&mut self, track: usize, links: &[LinkUsage]) -> io::Result<()> {
+        self.track(track, "network", &[])?;
+        for LinkUsage { level, steps } in links {
+            for &(time, share) in steps {
+                let (time, value) = (micros(time), json!({"% busy": 100.0 * share}));
+                self.event(track, json!({"ph": "C", "name": level, "ts": time, "args": value}))?;
+            }
+        }
+        Ok(())
     }
 
     /// Perfetto drops spans that partly overlap on one track. So a call that overlaps anything

@@ -6,6 +6,7 @@ use super::operation::ComputeJob;
 use super::signature::{Site, Verb};
 use super::snapshot::Checkpoint;
 use crate::error::Error;
+use crate::network::Traffic;
 use crate::settings::Nanos;
 
 /// The rules of a shard or of the coordinator. They use no lock, clock or I/O.
@@ -83,24 +84,6 @@ pub(crate) enum Route {
     Control,
     /// Over the network, as so many bytes.
     Data(u64),
-}
-
-/// The traffic of a collective.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Traffic {
-    pub pattern: Pattern,
-    pub bytes: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Pattern {
-    /// No payload moves, as in a barrier.
-    Meeting,
-    Allreduce,
-    Broadcast,
-    /// An allgather or a reduce-scatter.
-    Gather,
-    Alltoall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -20,3 +20,5 @@ pub(crate) use reply::*;
 pub(crate) use signature::{Detail, Signature, Site, Verb};
 pub(crate) use snapshot::*;
 pub(crate) use world::{Membership, World};
+
+pub(crate) use crate::network::{Pattern, Traffic};

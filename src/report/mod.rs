@@ -19,6 +19,7 @@
 
 mod curves;
 mod html;
+mod links;
 mod occupancy;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use std::fmt::Display;
 
 use self::curves::Curve;
 use self::html::{escape, figure, tag};
+use self::links::Links;
 use self::occupancy::Occupancy;
 use crate::Run;
 
@@ -47,6 +49,7 @@ pub struct Report {
     speed_up_names: Vec<String>,
     series: BTreeMap<String, Vec<Curve>>,
     timelines: Vec<(String, Occupancy)>,
+    links: Vec<(String, Links)>,
     speed_ups: Vec<Curve>,
 }
 
@@ -61,6 +64,7 @@ impl Report {
             speed_up_names,
             series,
             timelines,
+            links: Vec::new(),
             speed_ups,
         }
     }
@@ -89,7 +93,8 @@ impl Report {
         self
     }
 
-    /// Adds the run's series to the charts of their names, and its timeline if it kept one.
+    /// Adds the run's series to the charts of their names, and its timeline and
+    /// [`link_usage`](Run::link_usage) if it kept them.
     pub fn run<T>(mut self, name: impl Display, run: &Run<T>) -> Self {
         let name_index = index_of(&mut self.run_names, name);
         for series in run.series_names() {
@@ -99,6 +104,7 @@ impl Report {
         if !run.timeline().is_empty() {
             self.timelines.push((self.run_names[name_index].clone(), Occupancy::of(run)));
         }
+        self.links.extend(Links::of(run).map(|links| (self.run_names[name_index].clone(), links)));
         self
     }
 
@@ -135,8 +141,13 @@ impl Report {
             .timelines
             .iter()
             .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::LEGEND));
+        let links = self
+            .links
+            .iter()
+            .map(|(name, links)| figure(name, &links.chart(longest), links.legend()));
         let body = section("Curves", speed_up.into_iter().chain(series), charts)
-            + &section("Where each worker's time went", timelines, self.timelines.len());
+            + &section("Where each worker's time went", timelines, self.timelines.len())
+            + &section("How busy the network's links were", links, self.links.len());
         html::page(&self.title, &(self.prose.clone() + &body))
     }
 }

@@ -9,11 +9,14 @@ mod updater;
 
 pub use crash::Crash;
 pub(crate) use crash::Trigger;
-pub use network::{AllreduceAlgorithm, Network, Noise};
-pub(crate) use network::{Distribution, Scale};
+pub(crate) use network::Scale;
 pub(crate) use numbers::{Nanos, check_rank, nanos, share};
 pub(crate) use run::Settings;
 pub use table::Consistency;
 pub(crate) use table::TableSpec;
 pub(crate) use updater::Rule;
 pub use updater::Updater;
+
+pub use crate::network::{AllreduceAlgorithm, Network};
+pub(crate) use crate::noise::Distribution;
+pub use crate::noise::Noise;

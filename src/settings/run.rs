@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::crash::Crash;
-use super::network::{AllreduceAlgorithm, Network, Noise, Scale};
+use super::network::Scale;
 use super::numbers::{Nanos, check_count, check_factor, check_rank};
 use crate::error::{Error, Result};
+use crate::network::{AllreduceAlgorithm, Network};
+use crate::noise::Noise;
 
 /// All that a `Cluster` was told.
 #[derive(Clone, Debug, Default)]

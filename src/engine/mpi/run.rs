@@ -85,6 +85,7 @@ fn combine(mut reports: Vec<Report>, own: Option<Cause>) -> RunOutput {
         workers,
         tables: Vec::new(),
         shards: shards.into_iter().flatten().collect(),
+        links: Vec::new(),
         journal: Vec::new(),
     }
 }

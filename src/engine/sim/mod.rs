@@ -1,8 +1,8 @@
 //! The deterministic simulator: all actors on one thread, and all messages through an event queue.
 
-mod costs;
 mod hostility;
 mod network;
+mod ports;
 mod random;
 mod schedule;
 mod simulator;

@@ -1,135 +1,69 @@
-//! The network model: a full-duplex port for every worker and server, and nothing between them.
+//! A network of nodes or sites in a run: it turns messages and collectives into transfers.
 
-use rustc_hash::FxHashMap;
-
-use super::costs::Wire;
 use super::hostility::Hostility;
+use super::ports::{endpoint, message_latency};
 use super::random::{Purpose, Random};
+use crate::network::{Cost, Fabric, LinkUsage, Topology};
 use crate::protocol::{Address, Traffic};
-use crate::settings::{AllreduceAlgorithm, Nanos, Noise, Settings, nanos};
+use crate::settings::{Nanos, Noise, Settings};
 
-pub(super) struct Ports {
-    wire: Wire,
+/// `T` is what a transfer delivers.
+pub(super) struct SharedLinks<T> {
+    pub fabric: Fabric<T>,
+    topology: Topology,
     jitter: Option<Noise>,
     random: Random,
-    algorithm: AllreduceAlgorithm,
     workers: usize,
-    /// The workers' ports, then those of the servers that have been used.
-    ports: Vec<FreeAt>,
-    /// Where latencies vary, the last arrival between each two ports, which no later one may
-    /// precede.
-    arrivals: FxHashMap<(Address, Address), Nanos>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct FreeAt {
-    sending: Nanos,
-    receiving: Nanos,
-}
-
-/// A message that has queued for its sender's port.
-pub(super) struct Flight {
-    from: Address,
-    to: Address,
-    transfer: Nanos,
-}
-
-impl Ports {
-    pub fn new(settings: &Settings) -> Ports {
-        let network = &settings.network;
-        Ports {
-            wire: Wire {
-                latency: nanos(network.latency) as f64,
-                bytes_per_second: network.bytes_per_second,
-            },
-            jitter: network.jitter.clone(),
+impl<T> SharedLinks<T> {
+    pub fn new(settings: &Settings) -> Self {
+        SharedLinks {
+            fabric: Fabric::new(settings.keeps_timeline()),
+            topology: Topology::new(&settings.network, settings.workers, settings.algorithm),
+            jitter: settings.network.jitter.clone(),
             random: Random::new(settings.seed, Purpose::Jitter),
-            algorithm: settings.algorithm,
             workers: settings.workers,
-            ports: vec![FreeAt::default(); settings.workers],
-            arrivals: FxHashMap::default(),
         }
     }
 
-    fn port(&mut self, port: Address) -> &mut FreeAt {
-        let index = match port {
-            Address::Worker(worker) => worker.index(),
-            Address::Coordinator => unreachable!("the coordinator has control messages only"),
-            Address::Server(shard) => self.workers + shard,
-        };
-        if index >= self.ports.len() {
-            self.ports.resize(index + 1, FreeAt::default());
-        }
-        &mut self.ports[index]
-    }
-
-    fn draw_latency(&mut self) -> f64 {
-        self.wire.latency * self.random.factor(self.jitter.as_ref())
-    }
-
-    /// Queues a message for its sender's port, and says when it starts there.
-    pub fn queue(&mut self, from: Address, to: Address, bytes: u64, now: Nanos) -> (Nanos, Flight) {
-        let transfer = whole(self.wire.transfer(bytes));
-        let port = self.port(from);
-        let start = port.sending.max(now);
-        port.sending = start.saturating_add(transfer);
-        (start, Flight { from, to, transfer })
-    }
-
-    /// Queues a message that starts now for its receiver's port, and says when it arrives.
-    pub fn depart(
+    pub fn message(
         &mut self,
-        Flight { from, to, transfer }: Flight,
-        now: Nanos,
+        (from, to): (Address, Address),
+        bytes: u64,
         hostility: Option<&mut Hostility>,
-    ) -> Nanos {
-        let varies = self.jitter.is_some() || hostility.is_some();
-        let latency = match (self.draw_latency(), hostility, (from, to)) {
-            (
-                usual,
-                Some(hostility),
-                (Address::Worker(worker), _) | (_, Address::Worker(worker)),
-            ) => hostility.latency(worker.index(), usual),
-            (usual, ..) => usual,
-        };
-        let port = self.port(to);
-        port.receiving = port.receiving.max(now).saturating_add(transfer);
-        let arrival = port.receiving.saturating_add(whole(latency));
-        if !varies {
-            return arrival;
-        }
-        *self
-            .arrivals
-            .entry((from, to))
-            .and_modify(|last| *last = arrival.max(*last))
-            .or_insert(arrival)
+    ) -> Cost {
+        let [sender, receiver] = [from, to].map(|address| endpoint(address, self.workers));
+        let cost = self.topology.message(sender, receiver, bytes);
+        let usual = cost.latency * self.random.factor(self.jitter.as_ref());
+        cost.with_latency(message_latency(usual, (from, to), hostility))
     }
 
-    /// Occupies the members' ports for a collective from when all are free, and says when it ends.
-    pub fn occupy(
+    /// A world of one worker pays nothing.
+    pub fn collective(
         &mut self,
-        members: impl ExactSizeIterator<Item = usize> + Clone,
+        members: impl ExactSizeIterator<Item = usize>,
         traffic: Traffic,
-        now: Nanos,
-    ) -> Nanos {
+    ) -> Cost {
         if members.len() == 1 {
-            return now;
+            return Cost::default();
         }
-        let wire = Wire { latency: self.draw_latency(), ..self.wire };
-        let free =
-            members.clone().map(|rank| self.ports[rank].sending.max(self.ports[rank].receiving));
-        let time = wire.collective(traffic, members.len(), self.algorithm);
-        let end = free.fold(now, Nanos::max).saturating_add(whole(time));
-        members.for_each(|rank| self.ports[rank] = FreeAt { sending: end, receiving: end });
-        end
+        let cost = self.topology.collective(members, traffic);
+        let latency = cost.latency * self.random.factor(self.jitter.as_ref());
+        cost.with_latency(latency)
     }
 
-    /// How much later than usual a worker of a hostile schedule hears that a collective has ended.
-    pub fn lateness(&self, rank: usize, hostility: &mut Hostility) -> Nanos {
-        whole(hostility.latency(rank, self.wire.latency) - self.wire.latency)
+    /// Gives `delivery` back if it arrives in this very instant.
+    pub fn begin(&mut self, now: Nanos, cost: Cost, delivery: T) -> Option<T> {
+        self.fabric.begin(now, cost, 1.0, delivery)
     }
-}
 
-fn whole(nanos: f64) -> Nanos {
-    nanos.round() as Nanos
+    /// That of the outermost level that the run crosses, in nanoseconds.
+    pub fn latency(&self) -> f64 {
+        self.topology.outermost_latency()
+    }
+
+    pub fn usage(&self) -> Vec<LinkUsage> {
+        self.fabric.usage(&self.topology)
+    }
 }

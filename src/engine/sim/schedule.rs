@@ -6,9 +6,11 @@ use std::sync::{Arc, mpsc};
 use rustc_hash::FxHashMap;
 
 use super::hostility::Hostility;
-use super::network::{Flight, Ports};
+use super::network::SharedLinks;
+use super::ports::{Flight, Ports};
 use super::random::{Purpose, Random};
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
+use crate::network::LinkUsage;
 use crate::protocol::{
     Address, Caller, Envelope, Route, Timer, ToCoordinator, ToWorker, Traffic, WorkerId,
 };
@@ -39,13 +41,22 @@ pub(super) struct Schedule {
     timers: FxHashMap<Timer, TimerKey>,
     /// Crashes come only if time gets there for another reason, and then before all else.
     crashes: TimerQueue<Event>,
-    ports: Ports,
+    links: Links,
     processors: Vec<Processor>,
     noise: Random,
     crash_draws: Random,
     hostility: Option<Hostility>,
     /// Under random crashes, the mean time until one worker's next.
     mean_uptime: Option<f64>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a run has one, and every message uses it")]
+enum Links {
+    /// On a flat network a transfer queues, so its arrival is known when it departs.
+    Queued(Ports),
+    /// With nodes or sites, its arrival moves whenever another transfer starts or ends. So the links
+    /// keep the event until it is due.
+    Shared(Box<SharedLinks<Event>>),
 }
 
 #[derive(Clone, Default)]
@@ -80,7 +91,10 @@ impl Schedule {
             later: TimerQueue::default(),
             timers: FxHashMap::default(),
             crashes: TimerQueue::default(),
-            ports: Ports::new(settings),
+            links: match settings.network.flat_wire() {
+                Some(wire) => Links::Queued(Ports::new(settings, wire)),
+                None => Links::Shared(Box::new(SharedLinks::new(settings))),
+            },
             processors,
             noise: Random::new(settings.seed, Purpose::Noise),
             crash_draws: Random::new(settings.seed, Purpose::Crashes),
@@ -108,17 +122,35 @@ impl Schedule {
 
     /// Moves to the time of the next event, if there is one.
     pub fn advance(&mut self) -> Option<Nanos> {
-        self.now = self.later.next_time()?.min(self.crashes.next_time().unwrap_or(Nanos::MAX));
-        for queue in [&mut self.crashes, &mut self.later] {
-            while let Some(event) = queue.pop_due(self.now) {
-                self.due.push_back(event);
-            }
+        let mut next = self.later.next_time();
+        if let Links::Shared(links) = &mut self.links {
+            next = next.into_iter().chain(links.fabric.next_time(self.now)).min();
+        }
+        self.now = next?.min(self.crashes.next_time().unwrap_or(Nanos::MAX));
+        while let Some(event) = self.crashes.pop_due(self.now) {
+            self.due.push_back(event);
+        }
+        if let Links::Shared(links) = &mut self.links {
+            let mut arrived = Vec::new();
+            links.fabric.advance(self.now, |event| arrived.push(event));
+            arrived.into_iter().for_each(|event| self.arrive(event));
+        }
+        while let Some(event) = self.later.pop_due(self.now) {
+            self.due.push_back(event);
         }
         Some(self.now)
     }
 
     pub fn has_later_event(&self) -> bool {
         self.later.next_time().is_some()
+            || matches!(&self.links, Links::Shared(links) if !links.fabric.is_idle())
+    }
+
+    pub fn link_usage(&self) -> Vec<LinkUsage> {
+        match &self.links {
+            Links::Queued(_) => Vec::new(),
+            Links::Shared(links) => links.usage(),
+        }
     }
 
     #[inline]
@@ -137,27 +169,66 @@ impl Schedule {
     #[inline]
     pub fn send(&mut self, from: Address, envelope: Envelope, route: Route) {
         let Route::Data(bytes) = route else { return self.due.push_back(Event::Arrival(envelope)) };
-        let (start, flight) = self.ports.queue(from, envelope.address(), bytes, self.now);
-        self.plan(start, Event::Departure(envelope, flight));
+        let to = envelope.address();
+        match &mut self.links {
+            Links::Queued(ports) => {
+                let (start, flight) = ports.queue(from, to, bytes, self.now);
+                self.plan(start, Event::Departure(envelope, flight));
+            }
+            Links::Shared(links) => {
+                let cost = links.message((from, to), bytes, self.hostility.as_mut());
+                self.due.extend(links.begin(self.now, cost, Event::Arrival(envelope)));
+            }
+        }
     }
 
+    /// Only a flat network has departures.
     #[inline]
     pub fn depart(&mut self, envelope: Envelope, flight: Flight) {
-        let arrival = self.ports.depart(flight, self.now, self.hostility.as_mut());
-        self.plan(arrival, Event::Arrival(envelope));
+        if let Links::Queued(ports) = &mut self.links {
+            let arrival = ports.depart(flight, self.now, self.hostility.as_mut());
+            self.plan(arrival, Event::Arrival(envelope));
+        }
     }
 
     pub fn conclude(&mut self, traffic: Traffic, replies: Vec<(WorkerId, ToWorker)>) {
-        let end = self.ports.occupy(replies.iter().map(|reply| reply.0.index()), traffic, self.now);
+        let members = replies.iter().map(|reply| reply.0.index());
+        match &mut self.links {
+            Links::Queued(ports) => {
+                let end = ports.occupy(members, traffic, self.now);
+                self.plan_replies(end, replies);
+            }
+            Links::Shared(links) => {
+                let cost = links.collective(members, traffic);
+                if let Some(event) = links.begin(self.now, cost, Event::Conclusion(replies)) {
+                    self.arrive(event);
+                }
+            }
+        }
+    }
+
+    /// A transfer over shared links has ended.
+    fn arrive(&mut self, event: Event) {
+        match event {
+            Event::Conclusion(replies) => self.plan_replies(self.now, replies),
+            event => self.due.push_back(event),
+        }
+    }
+
+    /// In a hostile schedule, each member hears late by as much as one of its messages would be.
+    fn plan_replies(&mut self, end: Nanos, replies: Vec<(WorkerId, ToWorker)>) {
         if self.hostility.is_none() {
             self.plan(end, Event::Conclusion(replies));
             return;
         }
+        let usual = match &self.links {
+            Links::Queued(ports) => ports.latency(),
+            Links::Shared(links) => links.latency(),
+        };
         for (worker, reply) in replies {
-            let late = self
-                .hostility
-                .as_mut()
-                .map_or(0, |hostility| self.ports.lateness(worker.index(), hostility));
+            let late = self.hostility.as_mut().map_or(0, |hostility| {
+                (hostility.latency(worker.index(), usual) - usual).round() as Nanos
+            });
             self.plan(end.saturating_add(late), Event::Arrival(Envelope::Worker(worker, reply)));
         }
     }

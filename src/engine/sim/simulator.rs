@@ -53,7 +53,8 @@ pub(crate) fn run_here(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result
     let (tables, shards) = sim.directory.close(&*sim);
     sim.storage.close();
     let journal = journal.map_or_else(Vec::new, |journal| journal.take());
-    Ok(RunOutput { result: sim.verdict.result(&workers), workers, tables, shards, journal })
+    let (result, links) = (sim.verdict.result(&workers), sim.schedule.borrow().link_usage());
+    Ok(RunOutput { result, workers, tables, shards, links, journal })
 }
 
 struct Simulator {

@@ -38,6 +38,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
         workers,
         tables,
         shards,
+        links: Vec::new(),
         journal: Vec::new(),
     })
 }

@@ -1,0 +1,236 @@
+//! Chooses the figures with which the formulas come nearest to the measured tables.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::least_squares::minimise;
+use crate::network::link::Link;
+use crate::network::measured::Measured;
+use crate::network::nodes::{Library, Nodes, Plan, Shape, Tuning};
+use crate::network::traffic::{AllreduceAlgorithm, Pattern, Transfer};
+
+/// About how many times the fit looks at. Longer tables are thinned out evenly.
+const MOST_POINTS: usize = 600;
+/// Errors above this share count by their size and not by its square, so that a few odd times do
+/// not bend the fit.
+const OUTLIER: f64 = 0.1;
+/// How hard a figure is drawn to its first guess. It decides only what the tables leave open.
+const PULL: f64 = 0.03;
+/// Libraries send single messages by another path than collectives, often at another rate.
+const MESSAGE_WEIGHT: f64 = 0.5;
+/// Times of sizes below this show the latency, and those above it the rate.
+const KNEE_BYTES: u64 = 256 << 10;
+
+/// A figure that is fitted by its logarithm, so that it stays above 0.
+#[derive(Clone, Copy)]
+enum Figure {
+    Launch,
+    InsideLatency,
+    InsideRate,
+    BetweenLatency,
+    BetweenRate,
+    BetweenSlowdown,
+}
+
+impl Figure {
+    fn scale(self, nodes: &mut Nodes, factor: f64) {
+        let scale_latency = |link: &mut Link| {
+            link.latency = Duration::from_nanos((link.nanos() * factor).round() as u64);
+        };
+        match self {
+            Figure::Launch => nodes.tuning.launch_us *= factor,
+            Figure::InsideLatency => scale_latency(&mut nodes.inside),
+            Figure::InsideRate => nodes.inside.bytes_per_second *= factor,
+            Figure::BetweenLatency => scale_latency(&mut nodes.between),
+            Figure::BetweenRate => nodes.between.bytes_per_second *= factor,
+            Figure::BetweenSlowdown => {
+                let slowdown = &mut nodes.tuning.small_slowdown_between;
+                *slowdown = 1.0 + (*slowdown - 1.0) * factor;
+            }
+        }
+    }
+}
+
+/// The formulas' microseconds for a size of this table.
+pub(super) fn predict(nodes: &Nodes, table: &Measured, bytes: u64) -> f64 {
+    plan(nodes, table, bytes).total / 1e3
+}
+
+fn plan(nodes: &Nodes, table: &Measured, bytes: u64) -> Plan {
+    let (pattern, algorithm) = (table.pattern, AllreduceAlgorithm::Best);
+    let shape = Shape::even(table.nodes, table.workers_per_node);
+    nodes.plan(Transfer { pattern, bytes: bytes as f64, algorithm }, &shape)
+}
+
+/// The best figures, and what had to be assumed for them.
+pub(super) fn fit(tables: &[Measured], library: Library, size: usize) -> (Nodes, Vec<String>) {
+    let (inside, between): (Vec<_>, Vec<_>) = tables.iter().partition(|table| table.nodes == 1);
+    let mut figures = vec![Figure::Launch];
+    if !inside.is_empty() {
+        figures.extend([Figure::InsideLatency, Figure::InsideRate]);
+    }
+    if !between.is_empty() {
+        figures.extend([Figure::BetweenLatency, Figure::BetweenRate, Figure::BetweenSlowdown]);
+    }
+    let sizes: usize = tables.iter().map(|table| table.us_by_bytes.len()).sum();
+    let all = tables.iter().flat_map(|table| table.us_by_bytes.iter().map(move |row| (table, row)));
+    let points: Vec<_> = all.step_by(sizes.div_ceil(MOST_POINTS)).collect();
+
+    let fit_from = |guess: Nodes| {
+        let with = |logs: &[f64]| {
+            let mut nodes = guess.clone();
+            figures
+                .iter()
+                .zip(logs)
+                .for_each(|(figure, &log)| figure.scale(&mut nodes, libm::exp(log)));
+            nodes
+        };
+        let (logs, sum) = minimise(vec![0.0; figures.len()], |logs| {
+            let nodes = with(logs);
+            let errors = points.iter().map(|&(table, (&bytes, us))| {
+                let error = libm::log(predict(&nodes, table, bytes) / us);
+                let weight = if table.pattern == Pattern::Message { MESSAGE_WEIGHT } else { 1.0 };
+                weight * error / (1.0 + error.abs() / OUTLIER).sqrt()
+            });
+            errors.chain(logs.iter().map(|log| PULL * log)).collect()
+        });
+        (with(&logs), sum)
+    };
+    let fits = guesses(&inside, &between, library, size).into_iter().map(fit_from);
+    // The likelier guesses come first, and a later one has to be clearly better.
+    let best = fits.reduce(|best, next| if next.1 < 0.95 * best.1 { next } else { best });
+    let mut nodes = best.expect("there is always a guess").0;
+    let Nodes { inside: near, between: far, tuning, .. } = &mut nodes;
+    let Tuning { launch_us, small_slowdown_between, .. } = tuning;
+    for figure in
+        [&mut near.bytes_per_second, &mut far.bytes_per_second, launch_us, small_slowdown_between]
+    {
+        *figure = format!("{figure:.3e}").parse().unwrap_or(*figure);
+    }
+    let assumptions = assumptions(&inside, &between, &nodes);
+    (nodes, assumptions)
+}
+
+/// The numbers of workers in a node with which the ports were measured.
+fn widths(between: &[&Measured]) -> BTreeSet<usize> {
+    between.iter().map(|table| table.workers_per_node).collect()
+}
+
+/// A first guess for each choice that the fit cannot make by small steps.
+fn guesses(
+    inside: &[&Measured],
+    between: &[&Measured],
+    library: Library,
+    size: usize,
+) -> Vec<Nodes> {
+    let usual = if library == Library::Nccl { size } else { 1 };
+    let mut ports = vec![usual];
+    if let (2.., Some(&widest)) = (widths(between).len(), widths(between).last()) {
+        let powers = std::iter::successors(Some(1), |ports| Some(ports * 2));
+        ports.extend(powers.take_while(|&ports| ports < widest).chain([widest]));
+    }
+    let mut designs = vec![(0.0, false)];
+    if library == Library::Nccl {
+        designs.insert(0, (0.3, false));
+        if inside.iter().any(|table| table.pattern == Pattern::Allreduce) {
+            designs.push((0.3, true));
+        }
+    }
+    designs.truncate(if inside.is_empty() { 1 } else { designs.len() });
+    let mut guesses = Vec::new();
+    for ports in ports {
+        for &(copy_passes, switch_reduces) in &designs {
+            let mut nodes = Nodes { workers_per_node: size, ..Nodes::dgx_a100() };
+            nodes.between.ports = ports;
+            nodes.tuning = Tuning { library, copy_passes, switch_reduces, ..nodes.tuning };
+            guesses.push(guess(nodes, inside, between));
+        }
+    }
+    guesses
+}
+
+/// Scales the figures of `nodes` until they roughly give each table's first and last time.
+fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes {
+    // The rate at which the quickest table's largest size would be all work, on one level alone.
+    let rate = |tables: &[&Measured], inside: f64, between: f64| {
+        let mut unit = nodes.clone();
+        (unit.inside.bytes_per_second, unit.between.bytes_per_second) = (inside, between);
+        let rates = tables.iter().filter_map(|table| {
+            let (&bytes, us) = table.us_by_bytes.last_key_value()?;
+            Some(plan(&unit, table, bytes).work / (us * 1e3))
+        });
+        Some(rates.fold(0.0, f64::max)).filter(|&rate| rate > 0.0)
+    };
+    let usual = nodes.inside.bytes_per_second;
+    // A link that was not measured alone must not be what holds back the groups that span nodes.
+    let needed = rate(between, 1.0, f64::INFINITY).map_or(usual, |rate| usual.max(1.25 * rate));
+    let rates = (rate(inside, 1.0, f64::INFINITY), rate(between, f64::INFINITY, 1.0));
+    nodes.inside.bytes_per_second = rates.0.unwrap_or(needed);
+    nodes.between.bytes_per_second = rates.1.unwrap_or(nodes.between.bytes_per_second);
+
+    let shortfall = |tables: &[&Measured]| {
+        let ratios = tables.iter().filter_map(|table| {
+            let (&bytes, us) = table.us_by_bytes.first_key_value()?;
+            (bytes < KNEE_BYTES).then(|| us / predict(&nodes, table, bytes))
+        });
+        ratios.reduce(f64::min)
+    };
+    let (near, far) = (shortfall(inside), shortfall(between));
+    Figure::Launch.scale(&mut nodes, near.or(far).unwrap_or(1.0));
+    Figure::InsideLatency.scale(&mut nodes, near.unwrap_or(1.0));
+    Figure::BetweenLatency.scale(&mut nodes, far.unwrap_or(1.0));
+    nodes
+}
+
+fn assumptions(inside: &[&Measured], between: &[&Measured], nodes: &Nodes) -> Vec<String> {
+    let mut assumed = Vec::new();
+    for (tables, level) in [(inside, "inside one node"), (between, "between nodes")] {
+        let sizes = || tables.iter().flat_map(|table| table.us_by_bytes.keys());
+        let knee = KNEE_BYTES >> 10;
+        if tables.is_empty() {
+            assumed.push(format!(
+                "Nothing was measured {level}, so that link is a guess, modelled on a DGX A100's."
+            ));
+        } else if sizes().all(|&bytes| bytes >= KNEE_BYTES) {
+            assumed.push(format!(
+                "No size under {knee} KiB was measured {level}, so that latency is little more than a guess."
+            ));
+        } else if sizes().all(|&bytes| bytes < KNEE_BYTES) {
+            assumed.push(format!(
+                "No size of {knee} KiB or more was measured {level}, so that rate is little more than a guess."
+            ));
+        }
+    }
+    if nodes.workers_per_node > 1 && widths(between).len() < 2 {
+        let ports = if nodes.between.ports > 1 { "a port for each worker" } else { "one port" };
+        assumed.push(format!(
+            "A node is taken to have {ports}. Runs across nodes with two different numbers of workers in each would tell."
+        ));
+    }
+    if let [first, rest @ ..] = &[inside, between].concat()[..]
+        && rest.iter().all(|table| {
+            (table.nodes, table.workers_per_node) == (first.nodes, first.workers_per_node)
+        })
+    {
+        assumed.push(
+            "Only one shape of group was measured, so nothing checks how times change with the number of workers.".to_owned(),
+        );
+    }
+    assumed
+}
+
+pub(super) fn describe(nodes: &Nodes) -> Vec<String> {
+    let link = |link: &Link| {
+        format!("{:.2} µs, {:.3} GB/s", link.nanos() / 1e3, link.bytes_per_second / 1e9)
+    };
+    let switch = if nodes.tuning.switch_reduces { ", with allreduce in the switch" } else { "" };
+    vec![
+        format!("inside a node of {}: {}{switch}", nodes.workers_per_node, link(&nodes.inside)),
+        format!(
+            "between nodes: {} a port, {} to a node",
+            link(&nodes.between),
+            nodes.between.ports
+        ),
+        format!("launch time: {:.2} µs", nodes.tuning.launch_us),
+    ]
+}

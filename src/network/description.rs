@@ -1,0 +1,208 @@
+//! A network as its user describes it, and the check that the description makes sense.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::flat::Wire;
+use super::link::Link;
+use super::nodes::{Nodes, Tuning};
+use super::traffic::Pattern;
+use crate::error::{Error, Result};
+use crate::noise::Noise;
+
+/// The simulated network: flat, or made of nodes, and in one site or several.
+///
+/// ```
+/// use std::time::Duration;
+/// use trainyard::{Cluster, Network};
+///
+/// let slow = Network::new(Duration::from_millis(10), 1e6);
+/// let run = Cluster::simulated(2).network(slow).run(async |w| match w.rank() {
+///     0 => w.send(1, 0, vec![0u8; 5000]).await,
+///     _ => w.recv::<Vec<u8>>(0, 0).await.map(drop),
+/// })?;
+/// assert_eq!(run.elapsed(), Duration::from_millis(10 + 5));
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+///
+/// Ranks fill nodes and sites in order, and the last may be partly full. Server i sits in node
+/// i mod nodes and shares its ports. With nodes or sites, transfers that cross one link at once
+/// share it; on a flat network they queue.
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub(super) site: Site,
+    /// One for each call of `sites`. More than one fails the check.
+    pub(super) uplinks: Vec<Uplinks>,
+    pub(crate) jitter: Option<Noise>,
+}
+
+/// The network within one site.
+#[derive(Clone, Debug)]
+pub(super) enum Site {
+    Flat(Link),
+    Nodes(Nodes),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Uplinks {
+    pub workers_per_site: usize,
+    pub link: Link,
+}
+
+/// A wrong setting.
+pub(super) struct Mistake {
+    /// As the network's file names it, such as `nodes.between.ports`.
+    pub field: String,
+    /// The rest of a sentence that begins with the field.
+    pub why: String,
+}
+
+impl Network {
+    /// A flat network, on which a lone message of n bytes takes `latency + n / bytes_per_second`.
+    pub fn new(latency: Duration, bytes_per_second: f64) -> Self {
+        Self::of(Site::Flat(Link::new(latency, bytes_per_second)))
+    }
+
+    /// No latency and no bandwidth limit.
+    pub fn ideal() -> Self {
+        Self::new(Duration::ZERO, f64::INFINITY)
+    }
+
+    /// The default: flat, with 25 µs and 1.25 GB/s.
+    pub fn ethernet_10g() -> Self {
+        Self::new(Duration::from_micros(25), 1.25e9)
+    }
+
+    /// Workers reach those of their own node over `inside`, and all others over `between`.
+    pub fn nodes(workers_per_node: usize, inside: Link, between: Link) -> Self {
+        let (tuning, measured) = (Tuning::default(), Vec::new());
+        Self::of(Site::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }))
+    }
+
+    /// Nodes of eight A100 GPUs with NVLink and InfiniBand, as NCCL drives them.
+    pub fn dgx_a100() -> Self {
+        Self::of(Site::Nodes(Nodes::dgx_a100()))
+    }
+
+    /// Nodes of eight H100 GPUs with NVLink and InfiniBand, as NCCL drives them.
+    pub fn dgx_h100() -> Self {
+        Self::of(Site::Nodes(Nodes::dgx_h100()))
+    }
+
+    /// Joins copies of this network, flat or of nodes, by uplinks. A site holds whole nodes.
+    #[must_use]
+    pub fn sites(mut self, workers_per_site: usize, uplink: Link) -> Self {
+        self.uplinks.push(Uplinks { workers_per_site, link: uplink });
+        self
+    }
+
+    /// Multiplies the latency of each message and each collective by a draw from `noise`.
+    /// Messages from one sender to one receiver still keep their order.
+    #[must_use]
+    pub fn jitter(self, noise: Noise) -> Self {
+        Self { jitter: Some(noise), ..self }
+    }
+
+    /// The one link of a network without nodes or sites.
+    pub(crate) fn flat_wire(&self) -> Option<Wire> {
+        match &self.site {
+            Site::Flat(link) if self.uplinks.is_empty() => Some(Wire::of(link)),
+            _ => None,
+        }
+    }
+
+    /// The size of a node, if the network has nodes.
+    pub fn workers_per_node(&self) -> Option<usize> {
+        match &self.site {
+            Site::Flat(_) => None,
+            Site::Nodes(nodes) => Some(nodes.workers_per_node),
+        }
+    }
+
+    pub(super) fn of(site: Site) -> Self {
+        Self { site, uplinks: Vec::new(), jitter: None }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.find_mistake().map_err(|Mistake { field, why }| {
+            let field = if field == "flat.bytes_per_second" { "bandwidth" } else { &field };
+            Error::invalid(format!("the network's {field} {why}"))
+        })
+    }
+
+    pub(super) fn find_mistake(&self) -> Result<(), Mistake> {
+        match &self.site {
+            Site::Flat(link) => check_link("flat", link)?,
+            Site::Nodes(nodes) => check_nodes(nodes)?,
+        }
+        require(self.uplinks.len() <= 1, "sites", "are given twice; sites cannot hold sites")?;
+        if let Some(Uplinks { workers_per_site, link }) = self.uplinks.first() {
+            let (field, node) = ("sites.workers_per_site", self.workers_per_node().unwrap_or(1));
+            check_count(field, *workers_per_site)?;
+            let why = format!("is {workers_per_site}; a site holds whole nodes of {node} workers");
+            require(workers_per_site % node == 0, field, why)?;
+            check_link("sites.uplink", link)?;
+        }
+        let jitter = self.jitter.iter().try_for_each(Noise::check);
+        jitter
+            .map_err(|error| Mistake { field: "jitter".into(), why: format!("is wrong: {error}") })
+    }
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self::ethernet_10g()
+    }
+}
+
+pub(super) fn require(holds: bool, field: &str, why: impl Into<String>) -> Result<(), Mistake> {
+    if holds { Ok(()) } else { Err(Mistake { field: field.to_owned(), why: why.into() }) }
+}
+
+pub(super) fn check_at_least(field: &str, value: f64, least: f64) -> Result<(), Mistake> {
+    let why = format!("is {value}; it must be at least {least}");
+    require(value.is_finite() && value >= least, field, why)
+}
+
+fn check_count(field: &str, count: usize) -> Result<(), Mistake> {
+    require(count > 0, field, "is 0; it must be at least 1")
+}
+
+fn check_link(field: &str, link: &Link) -> Result<(), Mistake> {
+    let rate = link.bytes_per_second;
+    let why = format!("is {rate} bytes a second; it must be above 0");
+    require(rate > 0.0, &format!("{field}.bytes_per_second"), why)?;
+    check_count(&format!("{field}.ports"), link.ports)
+}
+
+fn check_nodes(nodes: &Nodes) -> Result<(), Mistake> {
+    let Nodes { workers_per_node: size, inside, between, tuning, measured } = nodes;
+    check_count("nodes.workers_per_node", *size)?;
+    check_link("nodes.inside", inside)?;
+    check_link("nodes.between", between)?;
+    check_at_least("nodes.tuning.launch_us", tuning.launch_us, 0.0)?;
+    check_at_least("nodes.tuning.copy_passes", tuning.copy_passes, 0.0)?;
+    check_at_least("nodes.tuning.small_slowdown_inside", tuning.small_slowdown_inside, 1.0)?;
+    check_at_least("nodes.tuning.small_slowdown_between", tuning.small_slowdown_between, 1.0)?;
+    let mut seen = BTreeSet::new();
+    for (index, table) in measured.iter().enumerate() {
+        let field = |name: &str| format!("nodes.measured[{index}].{name}");
+        check_count(&field("nodes"), table.nodes)?;
+        let each = table.workers_per_node;
+        let why = format!("is {each}; it must be from 1 to the {size} workers of a node");
+        require((1..=*size).contains(&each), &field("workers_per_node"), why)?;
+        let why = "is a message, which has two workers: 1 node of 2, or 2 nodes of 1";
+        let is_pair = matches!((table.nodes, each), (1, 2) | (2, 1));
+        let is_message = table.pattern == Pattern::Message;
+        require(is_pair || !is_message, &field("pattern"), why)?;
+        let why = "is a meeting, which takes the time of the smallest allreduce";
+        require(table.pattern != Pattern::Meeting, &field("pattern"), why)?;
+        let is_new = seen.insert(table.key());
+        require(is_new, &field("pattern"), "has an earlier table for the same shape")?;
+        require(!table.us_by_bytes.is_empty(), &field("us_by_bytes"), "is empty")?;
+        for (bytes, &time) in &table.us_by_bytes {
+            check_at_least(&field(&format!("us_by_bytes.{bytes}")), time, 0.0)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,256 @@
+//! The time of a transfer that is alone on a network of nodes. Times are in nanoseconds.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::flat::Wire;
+use super::link::Link;
+use super::measured::Measured;
+use super::traffic::{AllreduceAlgorithm, Pattern, Transfer};
+
+/// The bulk protocol pays the fixed time this many times.
+const BULK_STARTS: f64 = 3.0;
+/// The share of a port's rate that a tree attains.
+const TREE_EFFICIENCY: f64 = 0.6;
+/// The passes over a worker's link when the switch reduces, in a large group.
+const SWITCH_PASSES: f64 = 1.18;
+
+#[derive(Clone, Debug)]
+pub(super) struct Nodes {
+    pub workers_per_node: usize,
+    pub inside: Link,
+    pub between: Link,
+    pub tuning: Tuning,
+    /// Sorted by [`Measured::key`].
+    pub measured: Vec<Measured>,
+}
+
+/// The library whose algorithms a cluster's collectives follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Library {
+    /// Rings, and trees between nodes.
+    Nccl,
+    /// The algorithms of a flat network, which mostly take a logarithmic number of steps.
+    Mpi,
+}
+
+/// How the library drives the links. The default adds nothing to what the links cost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Tuning {
+    pub library: Library,
+    /// What every transfer pays to start.
+    pub launch_us: f64,
+    /// Extra passes of the payload over a worker's link inside its node.
+    pub copy_passes: f64,
+    /// How many times slower a byte is in the protocol for small messages than in that for bulk.
+    pub small_slowdown_inside: f64,
+    pub small_slowdown_between: f64,
+    /// Whether a node's switch can do an allreduce.
+    pub switch_reduces: bool,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Tuning {
+            library: Library::Nccl,
+            launch_us: 0.0,
+            copy_passes: 0.0,
+            small_slowdown_inside: 1.0,
+            small_slowdown_between: 1.0,
+            switch_reduces: false,
+        }
+    }
+}
+
+/// How a group of two workers or more is spread over nodes.
+pub(super) struct Shape {
+    workers: usize,
+    nodes: usize,
+    /// The numbers of members that its nodes have, each once and in rising order.
+    counts: SmallVec<[usize; 2]>,
+}
+
+impl Shape {
+    pub fn even(nodes: usize, each: usize) -> Shape {
+        Shape { workers: nodes * each, nodes, counts: [each].into_iter().collect() }
+    }
+
+    pub fn of(members_by_node: impl Iterator<Item = usize>) -> Shape {
+        let mut shape = Shape { workers: 0, nodes: 0, counts: SmallVec::new() };
+        for count in members_by_node {
+            shape.workers += count;
+            shape.nodes += 1;
+            if let Err(place) = shape.counts.binary_search(&count) {
+                shape.counts.insert(place, count);
+            }
+        }
+        shape
+    }
+
+    fn fewest(&self) -> usize {
+        self.counts[0]
+    }
+
+    fn most(&self) -> usize {
+        self.counts[self.counts.len() - 1]
+    }
+}
+
+/// How many times an algorithm moves the payload over a worker's link and through a node's ports.
+#[derive(Clone, Copy)]
+enum Passes {
+    /// Each node passes the payload on as one, however many members it has.
+    ByNode {
+        inside: f64,
+        between: f64,
+    },
+    /// The algorithm does not know of nodes, so every member's traffic may leave its node.
+    ByWorker(f64),
+    Alltoall,
+}
+
+/// The algorithm that a transfer takes, and its times.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub total: f64,
+    /// The part of `total` that is the links' latency.
+    pub latency: f64,
+    /// The part of `total` in which the busiest link is in use.
+    pub work: f64,
+    passes: Passes,
+}
+
+impl Nodes {
+    pub fn dgx_a100() -> Nodes {
+        let tuning = Tuning { launch_us: 10.0, small_slowdown_between: 3.1, ..Tuning::nvlink() };
+        Nodes::dgx((880, 258e9), (11_400, 21.9e9), tuning)
+    }
+
+    pub fn dgx_h100() -> Nodes {
+        let tuning = Tuning { launch_us: 5.2, switch_reduces: true, ..Tuning::nvlink() };
+        Nodes::dgx((850, 431e9), (4_000, 48.1e9), tuning)
+    }
+
+    fn dgx(inside: (u64, f64), between: (u64, f64), tuning: Tuning) -> Nodes {
+        let link = |(nanos, rate)| Link::new(Duration::from_nanos(nanos), rate);
+        let (inside, between) = (link(inside), link(between).ports(8));
+        Nodes { workers_per_node: 8, inside, between, tuning, measured: Vec::new() }
+    }
+
+    /// The time that was measured for this shape, if there is a table for it.
+    pub fn measured_time(&self, transfer: Transfer, shape: &Shape) -> Option<f64> {
+        // A meeting is an allreduce of nothing.
+        let is_meeting = transfer.pattern == Pattern::Meeting;
+        let pattern = if is_meeting { Pattern::Allreduce } else { transfer.pattern };
+        if pattern == Pattern::Allreduce && transfer.algorithm != AllreduceAlgorithm::Best {
+            return None;
+        }
+        let [each] = shape.counts[..] else { return None };
+        let found =
+            self.measured.binary_search_by_key(&(shape.nodes, each, pattern), Measured::key);
+        let table = &self.measured[found.ok()?];
+        let model = |bytes| self.plan(Transfer { bytes, ..transfer }, shape).total;
+        Some(table.time(transfer.bytes, model))
+    }
+
+    /// What the formulas give.
+    pub fn plan(&self, transfer: Transfer, shape: &Shape) -> Plan {
+        use AllreduceAlgorithm::{Best, Ring, Tree};
+        let plan = |latency, passes| self.time(transfer.bytes, shape, latency, passes);
+        let by_node = |latency, inside, between| plan(latency, Passes::ByNode { inside, between });
+        let (workers, nodes) = (shape.workers as f64, shape.nodes as f64);
+        let (near, far) = (self.inside.nanos(), self.between.nanos());
+        let round = (workers - nodes) * near + (nodes - 1.0) * far;
+        let others = (workers - 1.0) / workers;
+        let ring = || by_node(2.0 * round, 2.0 * others, 2.0 * others);
+        let tree = || {
+            let height = f64::from(shape.nodes.next_power_of_two().ilog2());
+            let latency = 2.0 * ((shape.most() - 1) as f64 * near + height * far);
+            by_node(latency, 2.0, (nodes - 1.0).min(2.0) / TREE_EFFICIENCY)
+        };
+        let quicker = |a: Plan, b: Plan| if b.total < a.total { b } else { a };
+        match (transfer.pattern, transfer.algorithm) {
+            (Pattern::Message, _) => by_node(if shape.nodes > 1 { far } else { near }, 1.0, 1.0),
+            (Pattern::Allreduce, Ring) => ring(),
+            (Pattern::Allreduce, Tree) => tree(),
+            (Pattern::Alltoall, _) if self.tuning.library == Library::Mpi => {
+                plan(self.as_if_flat(transfer, shape).latency, Passes::Alltoall)
+            }
+            _ if self.tuning.library == Library::Mpi => self.as_if_flat(transfer, shape),
+            (Pattern::Meeting, _) | (Pattern::Allreduce, Best) => {
+                if shape.nodes > 1 {
+                    quicker(ring(), tree())
+                } else if self.tuning.switch_reduces {
+                    let passes = SWITCH_PASSES * (1.0 + 1.0 / workers);
+                    quicker(ring(), by_node(2.0 * round, passes, 0.0))
+                } else {
+                    ring()
+                }
+            }
+            (Pattern::Allreduce, _) => self.as_if_flat(transfer, shape),
+            (Pattern::Allgather | Pattern::ReduceScatter, _) => by_node(round, others, others),
+            (Pattern::Broadcast, _) => by_node(round, 1.0, 1.0),
+            (Pattern::Alltoall, _) => {
+                let inside = if shape.most() > 1 { 4.0 * near } else { 0.0 };
+                plan(inside + (workers - shape.fewest() as f64) * far / 2.0, Passes::Alltoall)
+            }
+        }
+    }
+
+    /// The flat network's formula, on the outermost level that the group crosses.
+    fn as_if_flat(&self, transfer: Transfer, shape: &Shape) -> Plan {
+        let mut line = Wire::of(if shape.nodes > 1 { &self.between } else { &self.inside });
+        if shape.nodes > 1 {
+            line.bytes_per_second *= (self.between.ports as f64 / shape.most() as f64).min(1.0);
+        }
+        let formula = line.formula(transfer, shape.workers);
+        let latency = formula.steps * line.latency;
+        self.time(transfer.bytes, shape, latency, Passes::ByWorker(formula.passes))
+    }
+
+    /// For a node with so many of the group's `members`: the passes of the payload over each
+    /// member's link inside the node, and through the node's ports.
+    pub fn passes(&self, plan: &Plan, shape: &Shape, members: usize) -> (f64, f64) {
+        let (own, all) = (members as f64, shape.workers as f64);
+        let (inside, between) = match plan.passes {
+            Passes::ByNode { inside, between } => (inside, between),
+            Passes::ByWorker(passes) => (passes, own * passes),
+            Passes::Alltoall => ((own - 1.0) / all, own * (all - own) / all),
+        };
+        (
+            if members > 1 { inside + self.tuning.copy_passes } else { 0.0 },
+            if shape.nodes > 1 { between } else { 0.0 },
+        )
+    }
+
+    fn time(&self, bytes: f64, shape: &Shape, latency: f64, passes: Passes) -> Plan {
+        let mut plan = Plan { total: 0.0, latency, work: 0.0, passes };
+        for &members in &shape.counts {
+            let (inside, between) = self.passes(&plan, shape, members);
+            let ports = members.min(self.between.ports);
+            plan.work = (plan.work.max(self.inside.transfer(inside * bytes, 1)))
+                .max(self.between.transfer(between * bytes, ports));
+        }
+        let Tuning { launch_us, small_slowdown_inside, small_slowdown_between, .. } = self.tuning;
+        let slowdown = if shape.nodes > 1 { small_slowdown_between } else { small_slowdown_inside };
+        let fixed = launch_us * 1e3 + latency;
+        plan.total = (fixed + slowdown * plan.work).min(BULK_STARTS * fixed + plan.work);
+        plan
+    }
+}
+
+impl Tuning {
+    fn nvlink() -> Tuning {
+        Tuning {
+            copy_passes: 0.3,
+            small_slowdown_inside: 2.0,
+            small_slowdown_between: 3.0,
+            ..Tuning::default()
+        }
+    }
+}

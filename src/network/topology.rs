@@ -1,0 +1,280 @@
+//! Where the workers and the servers of a run sit, and which links a transfer between them loads.
+//! Times are in nanoseconds.
+
+use super::description::{Network, Site};
+use super::flat::Wire;
+use super::flows::{LEVELS, LinkId, Load};
+use super::link::Link;
+use super::nodes::{Nodes, Shape};
+use super::traffic::{AllreduceAlgorithm, Pattern, Traffic, Transfer};
+use super::usage::Level;
+
+/// A network of nodes or of sites, with the workers of one run in it. A flat site counts as one
+/// node. Endpoints are numbered: the workers come first, then the servers.
+pub(crate) struct Topology {
+    site: Site,
+    uplink: Option<Link>,
+    algorithm: AllreduceAlgorithm,
+    workers: usize,
+    workers_per_node: usize,
+    nodes_per_site: usize,
+    /// The workers, and the servers up to the last that has had traffic.
+    endpoints: usize,
+}
+
+/// What a transfer takes when it is alone.
+#[derive(Default)]
+pub(crate) struct Cost {
+    /// The time before it loads any link.
+    pub(super) wait: f64,
+    /// The part of `wait` that is the links' latency, which jitter varies.
+    pub latency: f64,
+    /// The time for which it then loads its links.
+    pub(super) work: f64,
+    /// Each link at most once.
+    pub(super) loads: Vec<Load>,
+    /// A message's sender and receiver.
+    pub(super) pair: Option<(usize, usize)>,
+}
+
+/// The kinds of link. Each worker, server, node or site has one of its kinds in each direction.
+#[derive(Clone, Copy)]
+enum Kind {
+    Inside,
+    NodePorts,
+    SitePorts,
+    /// The one port of its node, or of its site, that a worker or a server can drive.
+    OwnNodePort,
+    OwnSitePort,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    index: usize,
+    node: usize,
+    site: usize,
+    flow: Direction,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Out,
+    In,
+    Both,
+}
+
+impl Topology {
+    pub fn new(network: &Network, workers: usize, algorithm: AllreduceAlgorithm) -> Topology {
+        let uplinks = network.uplinks.first();
+        let workers_per_site = uplinks.map_or(usize::MAX, |uplinks| uplinks.workers_per_site);
+        let workers_per_node = network.workers_per_node().unwrap_or(workers_per_site);
+        Topology {
+            site: network.site.clone(),
+            uplink: uplinks.map(|uplinks| uplinks.link.clone()),
+            algorithm,
+            workers,
+            workers_per_node,
+            nodes_per_site: workers_per_site.div_ceil(workers_per_node),
+            endpoints: workers,
+        }
+    }
+
+    /// From the innermost out. One that this run cannot cross is `None`.
+    pub(super) fn levels(&self) -> [Option<Level>; LEVELS] {
+        let nodes = self.workers.div_ceil(self.workers_per_node);
+        let sites = nodes.div_ceil(self.nodes_per_site);
+        let has_nodes = matches!(self.site, Site::Nodes(_));
+        let inside = if has_nodes { "inside nodes" } else { "inside sites" };
+        [
+            Some(Level { name: inside, links: 2 * self.endpoints }),
+            (has_nodes && nodes > 1).then_some(Level { name: "between nodes", links: 2 * nodes }),
+            (sites > 1).then_some(Level { name: "between sites", links: 2 * sites }),
+        ]
+    }
+
+    /// That of the outermost level that the run crosses.
+    pub fn outermost_latency(&self) -> f64 {
+        match (self.levels(), &self.uplink, &self.site) {
+            ([.., Some(_)], Some(uplink), _) => uplink.nanos(),
+            ([_, Some(_), _], _, Site::Nodes(nodes)) => nodes.between.nanos(),
+            (.., Site::Nodes(Nodes { inside: link, .. }) | Site::Flat(link)) => link.nanos(),
+        }
+    }
+
+    fn place(&self, index: usize, flow: Direction) -> Place {
+        let node = match index.checked_sub(self.workers) {
+            None => index / self.workers_per_node,
+            Some(server) => server % self.workers.div_ceil(self.workers_per_node),
+        };
+        Place { index, node, site: node / self.nodes_per_site, flow }
+    }
+
+    pub fn message(&mut self, from: usize, to: usize, bytes: u64) -> Cost {
+        self.endpoints = self.endpoints.max(from.max(to) + 1);
+        let ends = [self.place(from, Direction::Out), self.place(to, Direction::In)];
+        let transfer =
+            Transfer { pattern: Pattern::Message, bytes: bytes as f64, algorithm: self.algorithm };
+        Cost { pair: Some((from, to)), ..self.cost(transfer, &ends) }
+    }
+
+    /// `members` are two workers or more, in any order.
+    pub fn collective(&self, members: impl Iterator<Item = usize>, traffic: Traffic) -> Cost {
+        let mut places = Vec::from_iter(members.map(|rank| self.place(rank, Direction::Both)));
+        places.sort_unstable_by_key(|place| place.index);
+        let (pattern, mut bytes) = (traffic.pattern, traffic.bytes as f64);
+        if pattern == Pattern::Alltoall {
+            // The busiest member's traffic is taken to be spread evenly, with a like part for itself.
+            bytes *= places.len() as f64 / (places.len() - 1) as f64;
+        }
+        self.cost(Transfer { pattern, bytes, algorithm: self.algorithm }, &places)
+    }
+
+    /// Each site does the collective among its own members, while the sites do it among themselves.
+    /// `places` has the members of a node, and of a site, next to each other.
+    fn cost(&self, transfer: Transfer, places: &[Place]) -> Cost {
+        let by_site = || places.chunk_by(|a, b| a.site == b.site);
+        let sites = by_site().count();
+        // Until the end, a load is the time for which its link is in use.
+        let mut cost = Cost::default();
+        let mut local_work: f64 = 0.0;
+        for members in by_site() {
+            let share = members.len() as f64 / places.len() as f64;
+            let leaving = transfer.bytes * uplink_passes(transfer, sites, members.len(), share);
+            let mut local = transfer;
+            if transfer.pattern == Pattern::Alltoall {
+                local.bytes *= share;
+            }
+            let (wait, latency, work) = match &self.site {
+                Site::Flat(link) => flat_site(link, local, members, leaving, &mut cost),
+                Site::Nodes(nodes) => site_of_nodes(nodes, local, members, leaving, &mut cost),
+            };
+            cost.wait = cost.wait.max(wait);
+            cost.latency = cost.latency.max(latency);
+            local_work = local_work.max(work);
+            if let Some(uplink) = &self.uplink {
+                let pool = (Kind::SitePorts, members[0].site);
+                cost.load_ports(uplink, pool, Kind::OwnSitePort, members, leaving);
+            }
+        }
+        let busiest = cost.loads.iter().map(|load| load.share).fold(0.0, f64::max);
+        cost.loads.iter_mut().for_each(|load| load.share = (load.share / busiest).min(1.0));
+        // Within one site, a measured time may be shorter than the links would need.
+        cost.work = if sites > 1 { busiest } else { local_work };
+        if let Some(uplink) = &self.uplink {
+            let latency = uplink_steps(transfer, sites) * uplink.nanos();
+            cost.wait += latency;
+            cost.latency += latency;
+        }
+        cost
+    }
+}
+
+/// How many times the payload passes the uplink of a site that has so many `members`, which are
+/// that `share` of the group.
+fn uplink_passes(transfer: Transfer, sites: usize, members: usize, share: f64) -> f64 {
+    match transfer.pattern {
+        _ if sites == 1 => 0.0,
+        Pattern::Meeting => 0.0,
+        Pattern::Allreduce => 2.0 * (sites - 1) as f64 / sites as f64,
+        Pattern::Allgather | Pattern::ReduceScatter => 1.0 - share,
+        Pattern::Alltoall => members as f64 * (1.0 - share),
+        Pattern::Broadcast | Pattern::Message => 1.0,
+    }
+}
+
+fn uplink_steps(transfer: Transfer, sites: usize) -> f64 {
+    match transfer.pattern {
+        Pattern::Meeting => f64::from(sites.next_power_of_two().ilog2()),
+        Pattern::Allreduce => 2.0 * (sites - 1) as f64,
+        _ => (sites - 1) as f64,
+    }
+}
+
+/// Adds the loads within one flat site, out of which `leaving` bytes go. Gives the wait, the
+/// latency and the work of the site's own part.
+fn flat_site(
+    link: &Link,
+    transfer: Transfer,
+    members: &[Place],
+    leaving: f64,
+    cost: &mut Cost,
+) -> (f64, f64, f64) {
+    let (mut latency, mut bytes) = (0.0, 0.0);
+    if members.len() > 1 {
+        let formula = Wire::of(link).formula(transfer, members.len());
+        (latency, bytes) = (formula.steps * link.nanos(), formula.passes * transfer.bytes);
+    }
+    let time = link.transfer(bytes + leaving / members.len() as f64, 1);
+    members.iter().for_each(|member| cost.load(Kind::Inside, member.index, member.flow, time));
+    (latency, latency, link.transfer(bytes, 1))
+}
+
+/// [`flat_site`], for a site of nodes.
+fn site_of_nodes(
+    nodes: &Nodes,
+    transfer: Transfer,
+    members: &[Place],
+    leaving: f64,
+    cost: &mut Cost,
+) -> (f64, f64, f64) {
+    let by_node = || members.chunk_by(|a, b| a.node == b.node);
+    let shape = Shape::of(by_node().map(<[_]>::len));
+    let plan = (members.len() > 1).then(|| nodes.plan(transfer, &shape));
+    for neighbours in by_node() {
+        let (inside, between) =
+            plan.map_or((0.0, 0.0), |plan| nodes.passes(&plan, &shape, neighbours.len()));
+        let time = nodes.inside.transfer(inside * transfer.bytes, 1);
+        neighbours
+            .iter()
+            .for_each(|member| cost.load(Kind::Inside, member.index, member.flow, time));
+        let bytes =
+            between * transfer.bytes + leaving * neighbours.len() as f64 / members.len() as f64;
+        let pool = (Kind::NodePorts, neighbours[0].node);
+        cost.load_ports(&nodes.between, pool, Kind::OwnNodePort, neighbours, bytes);
+    }
+    let Some(plan) = plan else { return (nodes.tuning.launch_us * 1e3, 0.0, 0.0) };
+    let total = nodes.measured_time(transfer, &shape).unwrap_or(plan.total);
+    let work = plan.work.min(total);
+    // Both may be infinite, and then the difference is not a number, which `max` passes over.
+    let wait = (total - work).max(0.0);
+    (wait, plan.latency.min(wait), work)
+}
+
+impl Cost {
+    /// The same transfer, with another latency.
+    pub fn with_latency(self, latency: f64) -> Cost {
+        Cost { wait: self.wait + (latency - self.latency), latency, ..self }
+    }
+
+    fn load(&mut self, kind: Kind, owner: usize, flow: Direction, time: f64) {
+        let level = match kind {
+            Kind::Inside => Some(0),
+            Kind::NodePorts => Some(1),
+            Kind::SitePorts => Some(2),
+            Kind::OwnNodePort | Kind::OwnSitePort => None,
+        };
+        for way in [Direction::Out, Direction::In] {
+            if time > 0.0 && (flow == way || flow == Direction::Both) {
+                let link = LinkId((owner as u32) << 4 | (kind as u32) << 1 | way as u32);
+                self.loads.push(Load { link, level, share: time });
+            }
+        }
+    }
+
+    /// Loads the ports of a node or a site with `bytes`, of which each member moves an equal part.
+    fn load_ports(
+        &mut self,
+        link: &Link,
+        (pool, owner): (Kind, usize),
+        own: Kind,
+        members: &[Place],
+        bytes: f64,
+    ) {
+        self.load(pool, owner, members[0].flow, link.transfer(bytes, link.ports));
+        // A single port is full no later than any member's part of it.
+        if link.ports > 1 {
+            let time = link.transfer(bytes, members.len());
+            members.iter().for_each(|member| self.load(own, member.index, member.flow, time));
+        }
+    }
+}
