@@ -10,6 +10,8 @@ mod growth;
 mod leaks;
 #[path = "scale/memory.rs"]
 mod memory;
+#[path = "scale/network.rs"]
+mod network;
 #[path = "scale/speed.rs"]
 mod speed;
 #[path = "scale/trainer.rs"]
@@ -44,6 +46,8 @@ fn main() -> Result<ExitCode> {
         ("alltoall-time", growth::alltoall),
         ("resumed-tables", growth::resumed_tables),
         ("dropped-receives", growth::dropped_receives),
+        ("network-step", network::step_in_nodes),
+        ("network-flows", network::flows),
         ("leaks-threads", |bounds| leaks::runs(bounds, "threads", &Cluster::threads(4))),
         ("leaks-simulator", |bounds| leaks::runs(bounds, "simulator", &Cluster::simulated(4))),
         ("splits-threads", |bounds| leaks::split_worlds(bounds, "threads", &Cluster::threads(2))),

@@ -69,7 +69,7 @@ pub fn workers_and_steps<E: Engine>(
 
 /// Compares `seconds(10 * size)` with `seconds(size)`. As in [`workers_and_steps`], the small size
 /// is timed over ten runs, the sizes take turns, and each keeps its best time.
-fn tenfold(
+pub fn tenfold(
     bounds: &mut Bounds,
     what: &str,
     size: usize,
