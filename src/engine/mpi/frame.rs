@@ -9,7 +9,6 @@ use crate::protocol::{CallId, Envelope, World};
 use crate::worker::WorkerReport;
 
 #[derive(Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "nearly all frames are envelopes")]
 pub(super) enum Frame {
     Envelope(Envelope),
     /// All members of the world agree on the reduction that this call holds back.

@@ -210,8 +210,9 @@ impl ThreadHost {
             if !tracing::dispatcher::with_default(&subscriber, || server.serve(&self)) {
                 // A server that is never out of mail must leave the pool to others in between.
                 rayon_core::yield_now();
-                self.serve_on_pool(server, active, subscriber);
+                return self.serve_on_pool(server, active, subscriber);
             }
+            drop(active);
         });
     }
 
