@@ -6,6 +6,7 @@ use common::{assert_error, ms, without_lines};
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use trainyard::ErrorKind::{self, *};
+use trainyard::half::f16;
 use trainyard::ndarray::{Array2, array};
 use trainyard::{Cluster, Consistency, Network, Noise, Op, Result, Sim, Worker};
 
@@ -13,6 +14,8 @@ use trainyard::{Cluster, Consistency, Network, Noise, Op, Result, Sim, Worker};
 enum Tool {
     Run,
     CheckFinite,
+    CheckCallLines,
+    SynchronousSends,
     TimeLimit,
     Explore,
     CrashEverywhere,
@@ -36,6 +39,8 @@ fn caught(
         match tool {
             Tool::Run => cluster().run(trainer).map(drop),
             Tool::CheckFinite => cluster().check_finite(true).run(trainer).map(drop),
+            Tool::CheckCallLines => cluster().check_call_lines(true).run(trainer).map(drop),
+            Tool::SynchronousSends => cluster().synchronous_sends(true).run(trainer).map(drop),
             Tool::TimeLimit => cluster().time_limit(ms(1000)).run(trainer).map(drop),
             Tool::CrashEverywhere => cluster().crash_everywhere(trainer).map(drop),
             Tool::CheckDeterminism => cluster().check_determinism(trainer),
@@ -324,4 +329,66 @@ rank 0: the worker has made 100,000 calls at the one instant 50 µs, which keeps
 moving; its last call was peek at HERE
 Put a `sleep` or a `spend` in a loop that polls."
     );
+}
+
+#[test]
+fn two_buckets_reduced_in_opposite_order() {
+    caught((Tool::CheckCallLines, Mismatch), &["different lines"], async |w, bug| {
+        let mut buckets = [1f32, 100.0];
+        let is_swapped = bug && w.rank() == 1;
+        if !is_swapped {
+            w.allreduce(&mut buckets[0], Op::Mean).await?;
+        }
+        w.allreduce(&mut buckets[1], Op::Mean).await?;
+        if is_swapped {
+            w.allreduce(&mut buckets[0], Op::Mean).await?;
+        }
+        Ok(buckets[0])
+    });
+}
+
+#[test]
+fn named_buckets_that_one_line_reduces_in_opposite_order() {
+    let words = ["allreduce \"bias\"", "allreduce \"weights\"", "different orders"];
+    caught((Tool::Run, Mismatch), &words, async |w, bug| {
+        let mut buckets = [("weights", 1f32), ("bias", 100.0)];
+        buckets.rotate_left(usize::from(bug && w.rank() == 1));
+        for (name, gradient) in &mut buckets {
+            w.named(name).allreduce(gradient, Op::Mean).await?;
+        }
+        Ok(buckets[0].1)
+    });
+}
+
+#[test]
+fn neighbours_that_both_send_before_they_receive() {
+    caught((Tool::SynchronousSends, Deadlock), &["waits in send (to rank 1"], async |w, bug| {
+        let early = (!bug).then(|| w.recv(w.rank() ^ 1, 0));
+        w.send(w.rank() ^ 1, 0, 1f32).await?;
+        early.unwrap_or_else(|| w.recv(w.rank() ^ 1, 0)).await
+    });
+}
+
+#[test]
+fn a_sum_in_half_precision_that_overflows() {
+    caught(
+        (Tool::CheckFinite, NotFinite),
+        &["allreduce (Sum, f16)", "overflowed"],
+        async |w, bug| {
+            let op = if bug { Op::Sum } else { Op::Mean };
+            let gradient = w.allreduce_owned(f16::from_f32(20_000.0), op).await?;
+            w.allreduce_owned(gradient.to_f32(), Op::Mean).await
+        },
+    );
+}
+
+#[test]
+fn replicas_that_each_clip_by_their_own_norm() {
+    let words = ["first at global[1][0]", "rank 3  has 0.625", "\nThe replicas have drifted"];
+    caught((Tool::Run, Diverged), &words, async |w, bug| {
+        let own = 1.0 + w.rank() as f32;
+        let mean = w.allreduce_owned(own, Op::Mean).await?;
+        let weight = mean / if bug { own } else { mean };
+        w.checkpoint(&(1, vec![weight]), &()).await.map(|()| weight)
+    });
 }

@@ -112,6 +112,36 @@ impl Worker {
         })
     }
 
+    /// Replaces the `root`'s buffer with what [`allreduce`](Self::allreduce) would give. The others
+    /// keep theirs.
+    ///
+    /// # Errors
+    /// As for `allreduce`, and `InvalidInput` if there is no rank `root`.
+    #[track_caller]
+    pub fn reduce<'a, B: Buffer + ?Sized>(
+        &self,
+        buffer: &'a mut B,
+        op: Op,
+        root: usize,
+    ) -> Call<'a, ()> {
+        let extent = buffer.extent();
+        let form = Form::Cells(B::Cell::DTYPE, extent.clone());
+        let signature = self.signature(Verb::Reduce, Detail::OpAndRoot(op, root), form);
+        if let Err(why) = check_rank(root, self.world_size()).and(op.check(B::Cell::DTYPE)) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        if self.rank() != root {
+            let copy = || Collective::Reduce { op, root, data: buffer.copy_out() };
+            return self.meet(signature, copy).done();
+        }
+        self.meet(signature, || Collective::Reduce { op, root, data: buffer.lend() }).then_fill(
+            move |data: Data| {
+                buffer.take_back(data, &extent);
+                Ok(())
+            },
+        )
+    }
+
     /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
     /// the same bits in `buffer`. All NaNs count as one value.
     #[track_caller]

@@ -1,15 +1,16 @@
-//! The collectives that return something new: parts, shares and worlds.
+//! The collectives that return something new: parts and shares.
 
 use std::sync::Arc;
 
 use super::call::Call;
 use super::handle::Worker;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::number::{Number, Op};
 use crate::payload::{Bundle, Data, Form, Gathered, Payload, Shape};
 use crate::protocol::{Collective, Detail, Verb};
+use crate::settings::check_rank;
 
-/// Collectives that return something new: parts, shares and worlds.
+/// Collectives that return something new: parts and shares.
 impl Worker {
     /// Every worker's `part`, in rank order. Parts may differ in length.
     ///
@@ -59,47 +60,73 @@ impl Worker {
     #[track_caller]
     pub fn alltoall<P: Payload>(&self, parts: Vec<P>) -> Call<'static, Vec<P>> {
         let signature = self.signature(Verb::Alltoall, Detail::None, P::packet_form());
-        let packets = match (parts.len(), self.world_size()) {
+        match self.pack(parts) {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(parts) => self.meet(signature, || Collective::Alltoall(parts)).then(unpack),
+        }
+    }
+
+    /// Every worker's `part` in rank order at the `root`, and nothing elsewhere. Parts may differ in
+    /// length.
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is no rank `root`, or a [`Value`](crate::Value) does not serialise.
+    #[track_caller]
+    pub fn gather<P: Payload>(&self, part: P, root: usize) -> Call<'static, Vec<P>> {
+        let signature = self.signature(Verb::Gather, Detail::Root(root), P::packet_form());
+        match check_rank(root, self.world_size()).and_then(|()| part.into_packet()) {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(part) => self.meet(signature, || Collective::Gather { root, part }).then(unpack),
+        }
+    }
+
+    /// This worker's part of the `root`'s. The root gives one for each worker, and the others none.
+    ///
+    /// ```
+    /// let run = trainyard::Cluster::simulated(3).run(async |w| {
+    ///     let parts = if w.rank() == 0 { vec![5, 6, 7] } else { Vec::new() };
+    ///     let own = w.scatter(parts, 0).await?;
+    ///     w.gather(10 * own, 2).await
+    /// })?;
+    /// assert_eq!(run.outputs(), [vec![], vec![], vec![50, 60, 70]]);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` for any other number of parts, and as for `gather`.
+    #[track_caller]
+    pub fn scatter<P: Payload>(&self, parts: Vec<P>, root: usize) -> Call<'static, P> {
+        let signature = self.signature(Verb::Scatter, Detail::Root(root), P::packet_form());
+        let bundle = check_rank(root, self.world_size()).and_then(|()| match parts.len() {
+            _ if self.rank() == root => self.pack(parts),
+            0 => Ok(Bundle::default()),
+            found => Err(format!("only the root, rank {root}, gives parts; found {found}")),
+        });
+        match bundle {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(parts) => self
+                .meet(signature, || Collective::Scatter { root, parts })
+                .then(|own| Ok(unpack(own)?.pop().expect("each member gets one part"))),
+        }
+    }
+
+    /// `parts` must have one for each worker.
+    fn pack<P: Payload>(&self, parts: Vec<P>) -> Result<Bundle, String> {
+        match (parts.len(), self.world_size()) {
             (found, workers) if found == workers => parts.into_iter().map(P::into_packet).collect(),
             (found, workers) => {
                 Err(format!("expected a part for each of {workers} workers, found {found}"))
             }
-        };
-        match packets {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(packets) => {
-                self.meet(signature, || Collective::Alltoall(packets)).then(|bundle: Bundle| {
-                    let mut parts = Vec::with_capacity(bundle.sizes().count());
-                    for packet in bundle.into_packets() {
-                        parts.push(packet.unpack().map_err(unreadable)?);
-                    }
-                    Ok(parts)
-                })
-            }
         }
     }
+}
 
-    /// The workers that gave the same `color`, in their present order, as a world of their own.
-    ///
-    /// Its collectives, messages and tables are separate from all others. It has no checkpoints.
-    ///
-    /// ```
-    /// use trainyard::{Cluster, Op};
-    ///
-    /// let run = Cluster::simulated(4).run(async |w| {
-    ///     let pair = w.split(w.rank() / 2).await?;
-    ///     pair.allreduce_owned(w.rank(), Op::Sum).await
-    /// })?;
-    /// assert_eq!(run.outputs(), [1, 1, 5, 5]);
-    /// # trainyard::Result::<()>::Ok(())
-    /// ```
-    #[track_caller]
-    pub fn split(&self, color: usize) -> Call<'static, Worker> {
-        let (signature, parent) =
-            (self.signature(Verb::Split, Detail::None, Form::Nothing), self.clone());
-        self.meet(signature, || Collective::Split { color, split: 0 })
-            .then(|member| Ok(parent.within(member)))
+fn unpack<P: Payload>(bundle: Bundle) -> Result<Vec<P>> {
+    let mut parts = Vec::with_capacity(bundle.sizes().count());
+    for packet in bundle.into_packets() {
+        parts.push(packet.unpack().map_err(unreadable)?);
     }
+    Ok(parts)
 }
 
 fn unreadable(why: String) -> Error {

@@ -13,8 +13,10 @@ use super::call::{Call, Delay, Ticket};
 use super::shared::SharedWorker;
 use crate::error::{Error, panic_message};
 use crate::payload::Form;
-use crate::protocol::{CallId, Collective, Detail, Membership, Operation, Signature, Site, Verb};
-use crate::settings::{nanos, share};
+use crate::protocol::{
+    CallId, Collective, Detail, Labels, Membership, NamedWorld, Operation, Signature, Site, Verb,
+};
+use crate::settings::{check_factor, nanos, share};
 
 /// One worker's handle on the cluster, given to its trainer. Cheap to clone.
 ///
@@ -27,6 +29,9 @@ pub struct Worker {
     pub(super) member: Arc<Membership>,
     /// The incarnation of the trainer that it was given to. After a crash it does nothing.
     incarnation: u32,
+    pub(super) labels: Option<Arc<Labels>>,
+    /// In place of the line of each call.
+    pub(super) site: Option<Site>,
 }
 
 impl Worker {
@@ -35,12 +40,15 @@ impl Worker {
         member: Arc<Membership>,
         incarnation: u32,
     ) -> Worker {
-        Worker { shared: Rc::clone(shared), member, incarnation }
+        Worker { shared: Rc::clone(shared), member, incarnation, labels: None, site: None }
     }
 
-    /// The same worker in another world.
+    /// The same worker in the world that a call through this handle has made.
     pub(super) fn within(self, member: Arc<Membership>) -> Worker {
-        Worker { member, ..self }
+        let name = self.labels.and_then(|labels| labels.name.clone());
+        let world = Some(NamedWorld { name, world: member.world.clone() });
+        let labels = Some(Arc::new(Labels { world, ..Labels::default() }));
+        Worker { member, labels, site: None, ..self }
     }
 
     /// This worker's number, from 0.
@@ -149,7 +157,18 @@ impl Worker {
     #[track_caller]
     #[inline]
     pub(super) fn signature(&self, verb: Verb, detail: Detail, form: Form) -> Signature {
-        Signature { verb, detail, form, site: Site::caller(), world: self.member.world.id }
+        let site = match &self.site {
+            Some(site) => site.clone(),
+            None => Site::caller(),
+        };
+        Signature {
+            verb,
+            detail,
+            form,
+            site,
+            world: self.member.world.id,
+            labels: self.labels.clone(),
+        }
     }
 
     /// Starts a collective. `part` runs only if the call is really sent.
@@ -166,6 +185,11 @@ impl Worker {
         signature: Signature,
         operation: impl FnOnce(CallId) -> Operation<'a>,
     ) -> Ticket {
+        if let Some(factor) = signature.factor().filter(|_| signature.verb.is_call())
+            && let Err(error) = check_factor("the factor given to scaled", factor)
+        {
+            return self.start_refused(signature, error);
+        }
         Ticket::new(
             &self.shared,
             self.incarnation,

@@ -15,7 +15,8 @@ use crate::settings::{check_rank, nanos};
 impl Worker {
     /// Sends `data`, also to this worker itself, and returns once it is on its way.
     ///
-    /// It waits only while over 1,024 messages to that worker, or 64 MiB, have yet to arrive.
+    /// It waits only while over 1,024 messages to that worker, or 64 MiB, have yet to arrive. With
+    /// [`synchronous_sends`](crate::Cluster::synchronous_sends), it waits for the receive.
     ///
     /// ```
     /// let run = trainyard::Cluster::simulated(3).run(async |w| {
@@ -35,7 +36,8 @@ impl Worker {
             Err(why) => self.refuse(signature, Error::invalid(why)),
             Ok(packet) => {
                 let (world, site) = (signature.world, signature.site.clone());
-                let message = Box::new(PeerMessage { world, from: self.rank(), tag, packet, site });
+                let (from, factor) = (self.rank(), signature.factor());
+                let message = Box::new(PeerMessage { world, from, tag, packet, site, factor });
                 self.start(signature, |_| Operation::Send {
                     to: self.member.world.member(to),
                     message,

@@ -7,8 +7,10 @@ mod collectives;
 mod exchanges;
 mod handle;
 mod messages;
+mod qualifiers;
 mod shared;
 mod table;
+mod worlds;
 
 pub use call::{Call, Delay};
 pub use handle::Worker;

@@ -124,6 +124,7 @@ impl Reader<'_> {
                 tag,
                 packet: self.packet(payload)?,
                 site: Site::earlier_run(),
+                factor: None,
             })
         };
         Ok(StoredWorker {

@@ -83,9 +83,24 @@ impl<E: Engine> Cluster<E> {
     }
 
     /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a
-    /// reduction.
+    /// reduction, or that a reduction or an update produces.
     pub fn check_finite(self, on: bool) -> Self {
         self.with(|settings| settings.checks_finite = on)
+    }
+
+    /// Has the members of an `allreduce`, a `reduce_scatter`, a `reduce` or a `split` call it from
+    /// the same line, or else the run ends with a `Mismatch` that shows the lines.
+    /// [Named](Worker::named) calls are matched by their name alone.
+    ///
+    /// Without this, two lines that ranks reach in opposite order are a warning.
+    pub fn check_call_lines(self, on: bool) -> Self {
+        self.with(|settings| settings.checks_call_lines = on)
+    }
+
+    /// Has a `send` end only when a receive has taken its message, as under NCCL, and as MPI may
+    /// insist. Workers that each send before they receive are then a `Deadlock`.
+    pub fn synchronous_sends(self, on: bool) -> Self {
+        self.with(|settings| settings.synchronous_sends = on)
     }
 
     /// The same cluster, as a type that does not name its engine. It keeps every setting.

@@ -44,9 +44,10 @@ impl Cluster<Sim> {
     }
 
     /// Payloads of over 64 bytes count as this many times their size, so that a small model stands
-    /// for a large one.
+    /// for a large one. A share of it can fall under that size, which is a warning;
+    /// [`Worker::scaled`](crate::Worker::scaled) has no such limit.
     pub fn payload_scale(self, factor: f64) -> Self {
-        self.with(|settings| settings.scale = Scale(factor))
+        self.with(|settings| settings.scale = Scale::IfLarge(factor))
     }
 
     /// Ends the run as `TimeLimit` if it is not over at this simulated time.

@@ -86,6 +86,9 @@ fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
     );
     let spans = || workers.iter().map(|worker| &worker.observed.spans[..]).collect::<Vec<_>>();
     let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &links, &series));
+    if let Some(warning) = workers.iter().find_map(|worker| worker.unscaled.as_ref()) {
+        tracing::warn!(target: "trainyard", "{warning}");
+    }
     match (&result, &traced) {
         (Ok(()), _) => {
             let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();

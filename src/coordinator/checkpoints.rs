@@ -79,8 +79,8 @@ impl Checkpoints {
             _ => None,
         });
         let (globals, workers): (Vec<_>, Vec<_>) = states.unzip();
-        let states: Vec<_> = globals.iter().map(|global| global.bytes()).collect();
-        if states.iter().any(|state| *state != states[0]) {
+        let states = Vec::from_iter(globals.iter().map(|global| global.bytes()).enumerate());
+        if states.iter().any(|state| state.1 != states[0].1) {
             return Err(diagnosis::globals_differ(call, &states));
         }
         self.warn_of_renaming(out);

@@ -17,6 +17,7 @@ pub(super) struct Meeting {
     signatures: SmallVec<[(usize, Signature); 1]>,
     /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
     shape: Option<Form>,
+    checks_lines: bool,
     pub is_mismatched: bool,
 }
 
@@ -30,7 +31,7 @@ pub(super) struct Agreed {
 }
 
 impl Meeting {
-    pub fn new(world: World) -> Meeting {
+    pub fn new(world: World, checks_lines: bool) -> Meeting {
         Meeting {
             calls: vec![CallId::NONE; world.size()],
             parts: (0..world.size()).map(|_| Collective::Barrier).collect(),
@@ -38,6 +39,7 @@ impl Meeting {
             arrivals: 0,
             signatures: SmallVec::new(),
             shape: None,
+            checks_lines,
             is_mismatched: false,
         }
     }
@@ -60,11 +62,25 @@ impl Meeting {
         }
         let first = self.signatures.first().map(|(_, first)| first);
         if first != Some(&signature) {
-            self.is_mismatched |= first.is_some_and(|first| !agree(first, &signature));
+            self.is_mismatched |= first.is_some_and(|first| {
+                !agree(first, &signature) || (self.checks_lines && lines_differ(first, &signature))
+            });
             self.signatures.push((rank, signature));
         }
         (self.calls[rank], self.parts[rank]) = (call, collective);
         self.arrivals += 1;
+    }
+
+    pub fn has_come(&self, rank: usize) -> bool {
+        self.calls[rank] != CallId::NONE
+    }
+
+    /// The first member, and the first that has come from another line, each with its call.
+    pub fn two_lines(&self) -> Option<[(usize, &Signature); 2]> {
+        let calls = (self.signatures.len() > 1).then(|| self.calls_by_worker())?;
+        let mut calls = calls.into_iter().filter_map(|(rank, call)| Some((rank, call?)));
+        let first = calls.next()?;
+        Some([first, calls.find(|other| lines_differ(first.1, other.1))?])
     }
 
     pub fn is_full(&self) -> bool {
@@ -78,11 +94,17 @@ impl Meeting {
     }
 
     pub fn mismatch(&self, number: u64) -> Error {
+        diagnosis::mismatch(number, &self.calls_by_worker())
+    }
+
+    /// Each member's rank in the whole run, in rising order, and its call if it has come.
+    fn calls_by_worker(&self) -> Vec<(usize, Option<&Signature>)> {
         let first = |call: &CallId| (*call != CallId::NONE).then_some(&self.signatures[0].1);
         let members = self.world.members().map(|member| member.index());
         let mut calls = Vec::from_iter(members.zip(self.calls.iter().map(first)));
         self.signatures.iter().for_each(|(rank, call)| calls[*rank].1 = Some(call));
-        diagnosis::mismatch(number, &calls)
+        calls.sort_unstable_by_key(|call| call.0);
+        calls
     }
 }
 
@@ -96,5 +118,10 @@ fn agree(a: &Signature, b: &Signature) -> bool {
         }
         (a, b) => a == b,
     };
-    a.verb == b.verb && a.detail == b.detail && same_form
+    (a.verb, &a.detail, a.name(), a.factor()) == (b.verb, &b.detail, b.name(), b.factor())
+        && same_form
+}
+
+fn lines_differ(a: &Signature, b: &Signature) -> bool {
+    a.is_known_by_line() && !a.site.is_on_line_of(&b.site)
 }

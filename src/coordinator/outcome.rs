@@ -61,6 +61,18 @@ impl Resolver<'_> {
         Ok(match parts[0] {
             Collective::Allreduce(op, _) => self.allreduce(buffers(parts), op),
             Collective::ReduceScatter(op, _) => self.reduce_scatter(buffers(parts), op),
+            Collective::Reduce { op, root, .. } => self.reduce_to(root, buffers(parts), op),
+            Collective::Gather { root, .. } => self
+                .gather(root, brought!(parts, Collective::Gather { part, .. } => part).collect()),
+            Collective::Scatter { root, .. } => {
+                let mut bundles = brought!(parts, Collective::Scatter { parts, .. } => parts);
+                self.scatter(bundles.nth(root).expect("the root is a member"))
+            }
+            Collective::Group { split } => {
+                let world = self.world.with_id(WorldId { leader: self.world.member(0).0, split });
+                let member = |rank| Reply::World(Membership::new(world.clone(), rank));
+                Outcome::meeting((0..world.size()).map(member))
+            }
             Collective::Broadcast { root, .. }
                 if !self.shares_results && parts.iter().all(|part| part.buffer().is_some()) =>
             {
@@ -115,6 +127,35 @@ impl Resolver<'_> {
             (Reply::Data(own), bytes)
         });
         Outcome::new(Pattern::ReduceScatter, self.scale.of(whole.size()), replies)
+    }
+
+    /// It costs what a broadcast does, which is the same traffic backwards.
+    fn reduce_to(&self, root: usize, mut buffers: Vec<Data>, op: Op) -> Outcome {
+        reduce(&mut buffers, op, 1);
+        let bytes = self.scale.of(buffers[0].size());
+        let mut replies = vec![(Reply::Done, 0); buffers.len()];
+        replies[root] = (Reply::Data(buffers.swap_remove(0)), bytes);
+        Outcome::new(Pattern::Broadcast, bytes, replies.into_iter())
+    }
+
+    /// The root takes in as much as every member of an allgather does.
+    fn gather(&self, root: usize, parts: Bundle) -> Outcome {
+        let bytes = self.scale.of_each(parts.sizes());
+        let mut replies = vec![(Reply::Bundle(Bundle::default()), 0); self.world.size()];
+        replies[root] = (Reply::Bundle(parts), bytes);
+        Outcome::new(Pattern::Allgather, bytes, replies.into_iter())
+    }
+
+    fn scatter(&self, parts: Bundle) -> Outcome {
+        let reply = |part: Packet| {
+            let bytes = self.scale.of(part.size());
+            (Reply::Bundle(Bundle::from_iter([part])), bytes)
+        };
+        Outcome::new(
+            Pattern::ReduceScatter,
+            self.scale.of_each(parts.sizes()),
+            parts.into_packets().map(reply),
+        )
     }
 
     /// Copies the root's buffer into the others.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::checkpoints::{Checkpoints, OpenTables};
+use super::groups::Groups;
+use super::line_order::LineOrder;
 use super::meeting::{Agreed, Meeting};
 use super::outcome::{Outcome, Resolver};
 use crate::error::Result;
@@ -13,22 +15,21 @@ use crate::protocol::{
     Address, CallId, Collective, Effect, Envelope, Join, MeetingId, NewShard, Outbox, Reply, Route,
     Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, When, World,
 };
-use crate::settings::{Nanos, Scale, Settings, TableSpec};
+use crate::settings::{Nanos, Settings, TableSpec};
 
 /// How long to wait for the rest of a mismatched meeting, so as to name them all.
 const LATECOMERS_TIME: Nanos = 500_000_000;
 
 pub(crate) struct Coordinator {
-    /// Whether replies are kept for a replay or serialised, so that workers need no copy of their own.
-    shares_results: bool,
-    scale: Scale,
-    keeps_timeline: bool,
+    settings: Arc<Settings>,
     /// The meetings that some members have joined.
     gathering: FxHashMap<MeetingId, Meeting>,
     /// The one of those whose mismatch will end the run.
     mismatched: Option<MeetingId>,
     /// The meetings that all have joined, and that wait for shards, workers or the storage.
     preparing: FxHashMap<MeetingId, Preparing>,
+    groups: Groups,
+    line_order: LineOrder,
     tables: OpenTables,
     checkpoints: Checkpoints,
 }
@@ -43,11 +44,11 @@ struct Preparing {
 }
 
 impl Coordinator {
-    pub fn new(settings: &Settings) -> Coordinator {
+    pub fn new(settings: &Arc<Settings>) -> Coordinator {
         Coordinator {
-            shares_results: settings.has_crashes() || settings.process.is_some(),
-            scale: settings.scale,
-            keeps_timeline: settings.keeps_timeline(),
+            settings: settings.clone(),
+            groups: Groups::default(),
+            line_order: LineOrder::default(),
             gathering: FxHashMap::default(),
             mismatched: None,
             preparing: FxHashMap::default(),
@@ -63,12 +64,17 @@ impl Coordinator {
 
     #[inline]
     fn join(&mut self, join: Join, out: &mut Outbox) -> Result<()> {
-        let id = MeetingId { world: join.world.id, number: join.number };
-        let meeting = self.gathering.entry(id).or_insert_with(|| Meeting::new(join.world.clone()));
+        let id = match join.collective {
+            Collective::Group { .. } => self.groups.meeting_of(&join, &self.gathering),
+            _ => MeetingId { world: join.world.id, number: join.number },
+        };
+        let begin = || Meeting::new(join.world.clone(), self.settings.checks_call_lines);
+        let meeting = self.gathering.entry(id).or_insert_with(begin);
         meeting.admit(join);
         let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {
             let meeting = self.gathering.remove(&id).expect("it was just there");
+            self.line_order.note(&meeting, out);
             return self.carry_out(id, meeting.into_agreed(), out);
         }
         if meeting.is_mismatched && self.mismatched.is_none() {
@@ -87,6 +93,7 @@ impl Coordinator {
 
     fn carry_out(&mut self, id: MeetingId, agreed: Agreed, out: &mut Outbox) -> Result<()> {
         let Agreed { world, calls, signature, parts } = agreed;
+        self.groups.on_end(id, &world);
         let (outcome, missing) = match &parts[0] {
             Collective::Checkpoint { .. } => {
                 self.checkpoints.save(id, &signature, parts, &self.tables, out)?
@@ -100,7 +107,9 @@ impl Coordinator {
                 )
             }
             _ => {
-                let (shares_results, scale) = (self.shares_results, self.scale);
+                // Replies that are kept for a replay, or serialised, need not be each worker's own.
+                let shares_results = self.settings.has_crashes() || self.settings.process.is_some();
+                let scale = signature.scale(self.settings.scale);
                 let outcome = Resolver { call: &signature, world: &world, shares_results, scale }
                     .resolve(parts)?;
                 self.checkpoints.note_new_worlds(&outcome);
@@ -128,8 +137,13 @@ impl Coordinator {
     ) -> Result<usize> {
         for index in 0..spec.shard_count() {
             let values = init.map(|values| values.slice(spec.cells_of(index)));
-            let (spec, workers, keeps_timeline) = (spec.clone(), world.size(), self.keeps_timeline);
-            let new = Box::new(NewShard { spec, workers, values, keeps_timeline });
+            let new = Box::new(NewShard {
+                spec: spec.clone(),
+                world: world.clone(),
+                values,
+                keeps_timeline: self.settings.keeps_timeline(),
+                checks_finite: self.settings.checks_finite,
+            });
             out.push(Effect::Send(
                 Envelope::NewShard(ShardId { table, index }, new),
                 Route::Control,

@@ -12,7 +12,7 @@ use crate::settings::{Consistency, Settings, TableSpec};
 const WORKERS: usize = 3;
 
 fn coordinator() -> Coordinator {
-    Coordinator::new(&Settings { workers: WORKERS, ..Settings::default() })
+    Coordinator::new(&Settings { workers: WORKERS, ..Settings::default() }.into())
 }
 
 fn tell(coordinator: &mut Coordinator, message: ToCoordinator) -> Outbox {

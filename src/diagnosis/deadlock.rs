@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::ranks::{Listing, ranks};
+use super::listing::Listing;
 use super::words::{count, time};
 use crate::error::{Error, ErrorKind};
-use crate::protocol::{Detail, Signature, Site, Verb, WorldId};
+use crate::protocol::{Detail, Signature, Site, Verb, WorldId, ranks};
 use crate::settings::Nanos;
 
 /// Where a worker stood when the run stopped.
@@ -69,10 +69,9 @@ fn whereabouts(statuses: &[&Status]) -> String {
         match activity {
             Activity::Waiting(calls) => {
                 for (call, waits_for) in calls {
-                    let number = if let WaitsFor::Meeting(number) = waits_for {
-                        Some(*number)
-                    } else {
-                        None
+                    let number = match waits_for {
+                        WaitsFor::Meeting(number) if call.verb != Verb::Group => Some(*number),
+                        _ => None,
                     };
                     listing.add(rank, ["waits in", "wait in"], call.brief(), call.numbered(number));
                 }
@@ -122,6 +121,16 @@ fn cure(statuses: &[&Status]) -> Option<String> {
     });
     if let Some((world, table, needed)) = on_clock.max_by_key(|wait| wait.2) {
         return behind(statuses, world, table, needed);
+    }
+    if waits().any(|(call, _)| call.verb == Verb::Send) {
+        let cure = "With synchronous_sends, a send ends only when a receive has taken its message. \
+                    Start the receive before you await the send, or have one side receive first.";
+        return Some(cure.to_owned());
+    }
+    if waits().any(|(call, _)| call.verb == Verb::Group) {
+        return Some(
+            "Each rank in a group's list must call it, with the list in the same order.".into(),
+        );
     }
     if waits().any(|(call, _)| call.verb.receives()) {
         let cure = "Every receive needs a send to its rank with the same tag, made before the \

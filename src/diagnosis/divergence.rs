@@ -1,6 +1,7 @@
 //! The wording of workers that should hold the same bits, and do not.
 
-use super::ranks::Listing;
+use super::listing::Listing;
+use super::serialised::Place;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
 use crate::protocol::Signature;
@@ -16,14 +17,16 @@ pub(crate) fn element(form: &Form, index: usize) -> String {
     }
 }
 
-/// `values` has each member's rank, in rising order, and its element at `index`.
+/// `values` has each member's rank, and its element at `index`.
 pub(crate) fn buffers_differ(
     call: &Signature,
     index: usize,
     values: impl Iterator<Item = (usize, String)>,
 ) -> Error {
     let mut listing = Listing::default();
-    values.for_each(|(rank, value)| {
+    let mut values = Vec::from_iter(values);
+    values.sort_unstable();
+    values.into_iter().for_each(|(rank, value)| {
         listing.add(rank, ["has", "have"], "other values".to_owned(), value)
     });
     let message = format!(
@@ -35,23 +38,28 @@ pub(crate) fn buffers_differ(
     Error::new(ErrorKind::Diverged, message)
 }
 
-/// `states` has each rank's bytes, in rank order.
-pub(crate) fn globals_differ(call: &Signature, states: &[&[u8]]) -> Error {
+/// `states` has each member's rank, in rising order, and its serialised state.
+pub(crate) fn globals_differ(call: &Signature, states: &[(usize, &[u8])]) -> Error {
+    const DRIFT: &str = "The replicas have drifted apart. Look for a starting value that was not \
+        broadcast, then for an update that uses something of the rank's own, such as the norm of its \
+        gradient. Only what is meant to differ belongs in `local`.";
+    const ORDER: &str = "A HashMap or a HashSet serialises in a random order: use a BTreeMap or a \
+        BTreeSet.";
+    let first = states[0].1;
+    let same = |state: &[u8]| state.iter().zip(first).take_while(|(a, b)| a == b).count();
+    let others = states.iter().filter(|(_, state)| *state != first);
+    let place = Place::of_byte(first, others.map(|(_, state)| same(state)).min().unwrap_or(0));
     let mut listing = Listing::default();
-    for (rank, &state) in states.iter().enumerate() {
-        let same = state.iter().zip(states[0]).take_while(|(a, b)| a == b).count();
-        let text = if state == states[0] {
-            format!("the state of rank 0, {} bytes", state.len())
-        } else {
-            format!("one that differs from it at byte {same} of {}", state.len())
-        };
-        listing.add(rank, ["has", "have"], "other states".to_owned(), text);
+    for (rank, state) in states {
+        listing.add(*rank, ["has", "have"], "other values".to_owned(), place.value_in(state));
     }
+    let (key, causes) =
+        if place.is_key { ("a key of ", [ORDER, DRIFT]) } else { ("", [DRIFT, ORDER]) };
     let message = format!(
-        "{call}: the global state differs between workers{}\n\
-         What is a worker's own belongs in `local`. A HashMap serialises in a random order: \
-         use a BTreeMap.",
-        listing.render()
+        "{call}: the global state differs between workers, first at {key}global{}{}\n{}",
+        place.path,
+        listing.render(),
+        causes.join("\n"),
     );
     Error::new(ErrorKind::Diverged, message)
 }

@@ -2,16 +2,19 @@
 
 mod deadlock;
 mod divergence;
+mod finite;
+mod listing;
 mod mismatch;
-mod ranks;
 mod recovery;
 mod runs;
+mod serialised;
 mod trainer;
 mod words;
 
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
 pub(crate) use divergence::{buffers_differ, globals_differ};
-pub(crate) use mismatch::{mismatch, rates_differ};
+pub(crate) use finite::*;
+pub(crate) use mismatch::*;
 pub(crate) use recovery::*;
 pub(crate) use runs::{after_crash, compare_journals, compare_tables, runs_differ};
 pub(crate) use trainer::*;

@@ -27,7 +27,7 @@ pub(super) struct Directory {
 }
 
 impl Directory {
-    pub fn new(settings: &Settings, workers: Vec<WorkerAddress>) -> Self {
+    pub fn new(settings: &Arc<Settings>, workers: Vec<WorkerAddress>) -> Self {
         let (first_rank, coordinator) =
             (settings.process.unwrap_or(0), Server::new(Coordinator::new(settings)));
         Directory { first_rank, workers, coordinator, shards: DashMap::default() }

@@ -16,6 +16,8 @@ pub(crate) enum Event<'a> {
     /// So many bytes of payload were handed to a call.
     Sent(u64),
     Received(u64),
+    /// The messages that have arrived and that the trainer has not taken now count as so many bytes.
+    Unreceived(u64),
     Recorded {
         series: &'a str,
         step: u64,

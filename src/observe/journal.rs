@@ -42,8 +42,8 @@ pub(super) fn digest(operation: &Operation<'_>) -> u64 {
 
 fn hash_collective(collective: &Collective, hasher: &mut DefaultHasher) {
     match collective {
-        Collective::Allgather(packet) => hash_packet(packet, hasher),
-        Collective::Alltoall(parts) => {
+        Collective::Allgather(part) | Collective::Gather { part, .. } => hash_packet(part, hasher),
+        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => {
             parts.clone().into_packets().for_each(|part| hash_packet(&part, hasher))
         }
         Collective::Checkpoint { global, local } => (global.bytes(), local.bytes()).hash(hasher),

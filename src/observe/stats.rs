@@ -23,6 +23,10 @@ pub struct WorkerStats {
     pub bytes_received: u64,
     /// How often the worker crashed and was started again.
     pub restarts: u32,
+    /// The most bytes of messages that had arrived and were not yet received, at any one time. They
+    /// count as in `bytes_received`.
+    #[serde(default)]
+    pub peak_unreceived_bytes: u64,
 }
 
 /// Counts a worker's bytes, and sorts its time into computing, waiting and neither.
@@ -33,6 +37,7 @@ pub(super) struct Meter {
     waiting: Nanos,
     bytes_sent: u64,
     bytes_received: u64,
+    peak_unreceived_bytes: u64,
     restarts: u32,
     unfinished_calls: u32,
     unfinished_costs: u32,
@@ -47,6 +52,9 @@ impl Meter {
             Event::Sent(bytes) => return self.bytes_sent = self.bytes_sent.saturating_add(bytes),
             Event::Received(bytes) => {
                 return self.bytes_received = self.bytes_received.saturating_add(bytes);
+            }
+            Event::Unreceived(bytes) => {
+                return self.peak_unreceived_bytes = self.peak_unreceived_bytes.max(bytes);
             }
             Event::Submitted(..) => return,
             _ => self.advance(now),
@@ -82,10 +90,17 @@ impl Meter {
     /// The totals, and the time up to which they count.
     pub fn finish(&mut self, now: Nanos) -> (WorkerStats, Nanos) {
         self.advance(now);
-        let Meter { bytes_sent, bytes_received, restarts, .. } = *self;
+        let Meter { bytes_sent, bytes_received, restarts, peak_unreceived_bytes, .. } = *self;
         let [computing, waiting] = [self.computing, self.waiting].map(Duration::from_nanos);
         (
-            WorkerStats { computing, waiting, bytes_sent, bytes_received, restarts },
+            WorkerStats {
+                computing,
+                waiting,
+                bytes_sent,
+                bytes_received,
+                restarts,
+                peak_unreceived_bytes,
+            },
             self.counted_until,
         )
     }

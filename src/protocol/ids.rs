@@ -44,12 +44,14 @@ pub(crate) struct Caller {
 pub(crate) struct WorldId {
     /// The rank, in the whole run, of its first member.
     pub leader: u32,
-    /// Which of that member's splits made it, from 1.
+    /// Which of that member's calls of `split` and `group` made it, from 1.
     pub split: u32,
 }
 
 impl WorldId {
     pub const WHOLE: WorldId = WorldId { leader: 0, split: 0 };
+    /// No world has it. The meetings that form groups are numbered under it.
+    pub const FORMING: WorldId = WorldId { leader: u32::MAX, split: 0 };
 }
 
 /// Names a meeting: the n-th collective, from 0, of every member of a world.

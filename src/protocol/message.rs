@@ -53,7 +53,7 @@ pub(crate) enum ToWorker {
     },
     /// How far one target has come with an add or a send.
     Receipt(CallId, Receipt),
-    Message(Caller, Box<PeerMessage>),
+    Message(Caller, Wait, Box<PeerMessage>),
     /// The coordinator asks for a snapshot.
     Snapshot,
     Restore {
@@ -80,7 +80,7 @@ pub(crate) enum ToWorker {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Receipt {
-    /// A `Bsp` add waits for the rest of its round.
+    /// A `Bsp` add waits for the rest of its round, or a synchronous send for its receive.
     Arrived,
     /// One that had arrived before has taken effect.
     Applied,
@@ -110,9 +110,10 @@ pub(crate) enum ToShard {
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct NewShard {
     pub spec: Arc<TableSpec>,
-    pub workers: usize,
+    pub world: World,
     pub values: Option<Data>,
     pub keeps_timeline: bool,
+    pub checks_finite: bool,
 }
 
 #[derive(Debug)]

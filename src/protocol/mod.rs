@@ -4,6 +4,7 @@
 mod aggregation;
 mod effect;
 mod ids;
+mod labels;
 mod message;
 mod operation;
 mod reply;
@@ -14,6 +15,7 @@ mod world;
 pub(crate) use aggregation::Aggregation;
 pub(crate) use effect::*;
 pub(crate) use ids::*;
+pub(crate) use labels::{Labels, NamedWorld, ranks};
 pub(crate) use message::*;
 pub(crate) use operation::*;
 pub(crate) use reply::*;

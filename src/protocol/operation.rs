@@ -10,7 +10,7 @@ use super::signature::Site;
 use super::world::Membership;
 use crate::number::Op;
 use crate::payload::{Bundle, Data, Packet};
-use crate::settings::{Nanos, TableSpec};
+use crate::settings::{Nanos, Scale, TableSpec};
 
 /// A `table` here is a place among the tables that the worker has opened.
 pub(crate) enum Operation<'a> {
@@ -56,6 +56,7 @@ pub(crate) enum Operation<'a> {
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Wait {
     UntilSent,
+    /// For a send, until a receive holds its message.
     UntilApplied,
 }
 
@@ -69,6 +70,11 @@ pub(crate) enum Collective {
     Barrier,
     Allreduce(Op, Data),
     ReduceScatter(Op, Data),
+    Reduce {
+        op: Op,
+        root: usize,
+        data: Data,
+    },
     /// The root's data, or another member's buffer for the coordinator to fill.
     Broadcast {
         root: usize,
@@ -77,10 +83,23 @@ pub(crate) enum Collective {
     Allgather(Packet),
     /// A part for each member.
     Alltoall(Bundle),
+    Gather {
+        root: usize,
+        part: Packet,
+    },
+    /// Only the root brings parts.
+    Scatter {
+        root: usize,
+        parts: Bundle,
+    },
     EnsureSame(Data),
     /// The worker's rules fill in `split`: which of the worker's splits this is, from 1.
     Split {
         color: usize,
+        split: u32,
+    },
+    /// Its members are those of the world that it is made in. `split` is as above.
+    Group {
         split: u32,
     },
     /// Only rank 0 brings the initial value.
@@ -108,8 +127,8 @@ impl Collective {
     #[inline]
     pub fn size(&self) -> usize {
         match self {
-            Self::Allgather(packet) => packet.size(),
-            Self::Alltoall(parts) => parts.sizes().sum(),
+            Self::Allgather(part) | Self::Gather { part, .. } => part.size(),
+            Self::Alltoall(parts) | Self::Scatter { parts, .. } => parts.sizes().sum(),
             other => other.buffer().map_or(0, Data::size),
         }
     }
@@ -117,9 +136,10 @@ impl Collective {
     /// The member's one array of numbers, if it brings one.
     pub fn buffer(&self) -> Option<&Data> {
         match self {
-            Self::Allreduce(_, data) | Self::ReduceScatter(_, data) | Self::EnsureSame(data) => {
-                Some(data)
-            }
+            Self::Allreduce(_, data)
+            | Self::ReduceScatter(_, data)
+            | Self::Reduce { data, .. }
+            | Self::EnsureSame(data) => Some(data),
             Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data.as_ref(),
             _ => None,
         }
@@ -127,9 +147,10 @@ impl Collective {
 
     pub fn into_buffer(self) -> Option<Data> {
         match self {
-            Self::Allreduce(_, data) | Self::ReduceScatter(_, data) | Self::EnsureSame(data) => {
-                Some(data)
-            }
+            Self::Allreduce(_, data)
+            | Self::ReduceScatter(_, data)
+            | Self::Reduce { data, .. }
+            | Self::EnsureSame(data) => Some(data),
             Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data,
             _ => None,
         }
@@ -146,6 +167,15 @@ pub(crate) struct PeerMessage {
     pub tag: u32,
     pub packet: Packet,
     pub site: Site,
+    /// That of the `scaled` handle that sent it.
+    pub factor: Option<f64>,
+}
+
+impl PeerMessage {
+    /// What it counts as, where the sender's handle does not say.
+    pub fn bytes(&self, scale: Scale) -> u64 {
+        self.factor.map_or(scale, Scale::Always).of(self.packet.size())
+    }
 }
 
 /// An add to a whole table, or a shard's part of one.

@@ -6,10 +6,14 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::ids::WorldId;
+use super::labels::Labels;
 use crate::error::Error;
 use crate::number::Op;
 use crate::payload::Form;
-use crate::settings::TableSpec;
+use crate::settings::{Scale, TableSpec};
+
+/// The ranks of a `group` that a message shows.
+const MOST_MEMBERS: usize = 16;
 
 /// A place in the trainer's source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +29,14 @@ impl Site {
     #[track_caller]
     pub fn caller() -> Site {
         Site::Rust(Location::caller())
+    }
+
+    /// Calls at two columns of one line count as the same.
+    pub fn is_on_line_of(&self, other: &Site) -> bool {
+        match (self, other) {
+            (Site::Rust(a), Site::Rust(b)) => a.line() == b.line() && a.file() == b.file(),
+            _ => self.to_string() == other.to_string(),
+        }
     }
 
     /// The place of a call that was restored from a checkpoint.
@@ -74,6 +86,7 @@ verbs! {
     Spend "spend" Compute "compute" Sleep "sleep"
     Barrier "barrier" Allreduce "allreduce" Broadcast "broadcast" BroadcastValue "broadcast_value"
     Allgather "allgather" ReduceScatter "reduce_scatter" Alltoall "alltoall" Split "split"
+    Reduce "reduce" Gather "gather" Scatter "scatter" Group "group"
     EnsureSame "ensure_same" Checkpoint "checkpoint" LoadCheckpoint "load_checkpoint"
     Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
@@ -90,21 +103,14 @@ impl Verb {
 
     pub fn is_collective(self) -> bool {
         use Verb::*;
-        matches!(
-            self,
-            Barrier
-                | Checkpoint
-                | LoadCheckpoint
-                | Split
-                | EnsureSame
-                | Open
-                | Allreduce
-                | Broadcast
-                | BroadcastValue
-                | Allgather
-                | ReduceScatter
-                | Alltoall
-        )
+        self.reduces()
+            || matches!(self, Barrier | Checkpoint | LoadCheckpoint | Split | Group | Open)
+            || matches!(self, Broadcast | BroadcastValue | EnsureSame)
+            || matches!(self, Allgather | Alltoall | Gather | Scatter)
+    }
+
+    pub fn reduces(self) -> bool {
+        matches!(self, Verb::Allreduce | Verb::ReduceScatter | Verb::Reduce)
     }
 
     pub fn receives(self) -> bool {
@@ -125,6 +131,8 @@ pub(crate) enum Detail {
     None,
     Op(Op),
     Root(usize),
+    OpAndRoot(Op, usize),
+    Members(Arc<Vec<usize>>),
     Name(Arc<str>),
     /// A rank and a tag.
     To(usize, u32),
@@ -141,9 +149,32 @@ pub(crate) struct Signature {
     pub form: Form,
     pub site: Site,
     pub world: WorldId,
+    /// Most calls have none.
+    pub labels: Option<Arc<Labels>>,
 }
 
 impl Signature {
+    pub fn name(&self) -> Option<&Arc<str>> {
+        self.labels.as_ref()?.name.as_ref()
+    }
+
+    /// The factor of a call through a `scaled` handle.
+    #[inline]
+    pub fn factor(&self) -> Option<f64> {
+        self.labels.as_ref()?.scale
+    }
+
+    /// What its payloads count as, in a run whose `payload_scale` is `usual`.
+    #[inline]
+    pub fn scale(&self, usual: Scale) -> Scale {
+        self.factor().map_or(usual, Scale::Always)
+    }
+
+    /// Whether only its line tells it from another collective of its kind and size.
+    pub fn is_known_by_line(&self) -> bool {
+        (self.verb.reduces() || self.verb == Verb::Split) && self.name().is_none()
+    }
+
     pub fn table(&self) -> Option<&Arc<str>> {
         match &self.detail {
             Detail::Table(name) => Some(name),
@@ -163,6 +194,11 @@ impl Signature {
             Detail::None | Detail::Table(_) => String::new(),
             Detail::Op(op) => format!("{op:?}"),
             Detail::Root(root) => format!("root {root}"),
+            Detail::OpAndRoot(op, root) => format!("{op:?}, root {root}"),
+            Detail::Members(list) if list.len() > MOST_MEMBERS => {
+                format!("{:?} and {} more", &list[..MOST_MEMBERS], list.len() - MOST_MEMBERS)
+            }
+            Detail::Members(list) => format!("{list:?}"),
             Detail::Settings(spec) => spec.to_string(),
             Detail::Name(name) => format!("{name:?}"),
             Detail::To(rank, tag) => format!("to rank {rank}, tag {tag}"),
@@ -170,6 +206,7 @@ impl Signature {
             Detail::From(None, tag) => format!("tag {tag}"),
         };
         let mut arguments = vec![detail, self.form.to_string()];
+        arguments.extend(self.factor().map(|factor| format!("scaled by {factor}")));
         arguments.retain(|argument| !argument.is_empty());
         let mut text = self.title();
         if let Some(number) = number {
@@ -178,16 +215,17 @@ impl Signature {
         if !arguments.is_empty() {
             text += &format!(" ({})", arguments.join(", "));
         }
-        if self.world != WorldId::WHOLE {
-            text += &format!(" in the split world of rank {}", self.world.leader);
+        if let Some(world) = self.labels.as_ref().and_then(|labels| labels.world.as_ref()) {
+            text += &format!(" in {world}");
         }
         format!("{text} at {}", self.site)
     }
 
-    /// The method, and its table if it has one.
+    /// The method, with its name and its table if it has them.
     pub fn title(&self) -> String {
-        let verb = self.verb.name();
-        self.table().map_or_else(|| verb.to_owned(), |name| format!("{verb} on table {name:?}"))
+        let name = self.name().map(|name| format!(" {name:?}")).unwrap_or_default();
+        let table = self.table().map(|table| format!(" on table {table:?}")).unwrap_or_default();
+        format!("{}{name}{table}", self.verb.name())
     }
 
     /// Says that `error` came from this call.
@@ -208,6 +246,6 @@ impl Signature {
     #[track_caller]
     pub fn plain(verb: Verb) -> Signature {
         let (detail, form) = (Detail::None, Form::Nothing);
-        Signature { verb, detail, form, site: Site::caller(), world: WorldId::WHOLE }
+        Signature { verb, detail, form, site: Site::caller(), world: WorldId::WHOLE, labels: None }
     }
 }

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::ids::{MeetingId, WorkerId, WorldId};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct World {
     pub id: WorldId,
     members: Members,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 enum Members {
     /// Evenly spaced, as in most worlds. This keeps a world small, since every join carries it.
@@ -42,6 +42,15 @@ impl World {
             _ => Members::Listed(members.into()),
         };
         World { id, members }
+    }
+
+    /// These ranks of it, in this order. Until they have met, they go by its id.
+    pub fn part(&self, ranks: &[usize]) -> World {
+        World::new(self.id, &Vec::from_iter(ranks.iter().map(|&rank| self.member(rank))))
+    }
+
+    pub fn with_id(&self, id: WorldId) -> World {
+        World { id, ..self.clone() }
     }
 
     pub fn size(&self) -> usize {

@@ -1,17 +1,17 @@
 //! The settings of a run and of its tables, as plain data.
 
 mod crash;
-mod network;
 mod numbers;
 mod run;
+mod scale;
 mod table;
 mod updater;
 
 pub use crash::Crash;
 pub(crate) use crash::Trigger;
-pub(crate) use network::Scale;
-pub(crate) use numbers::{Nanos, check_rank, nanos, share};
+pub(crate) use numbers::{Nanos, check_factor, check_rank, nanos, share};
 pub(crate) use run::Settings;
+pub(crate) use scale::Scale;
 pub use table::Consistency;
 pub(crate) use table::TableSpec;
 pub(crate) use updater::Rule;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::crash::Crash;
-use super::network::Scale;
 use super::numbers::{Nanos, check_count, check_factor, check_rank};
+use super::scale::Scale;
 use crate::error::{Error, Result};
 use crate::network::{AllreduceAlgorithm, Network};
 use crate::noise::Noise;
@@ -31,6 +31,8 @@ pub(crate) struct Settings {
     pub(crate) scale: Scale,
     pub(crate) time_limit: Option<Nanos>,
     pub(crate) checks_finite: bool,
+    pub(crate) checks_call_lines: bool,
+    pub(crate) synchronous_sends: bool,
     pub(crate) timeline: bool,
     pub(crate) trace: Option<PathBuf>,
     /// Whether the seed also draws a schedule for `explore`.
@@ -46,7 +48,7 @@ impl Settings {
             return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
         }
         self.network.check()?;
-        check_factor("payload_scale", self.scale.0)?;
+        check_factor("payload_scale", self.scale.factor())?;
         self.noise.iter().try_for_each(Noise::check)?;
         for &(rank, slowdown) in &self.stragglers {
             self.check_rank("straggler", rank)?;

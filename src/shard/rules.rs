@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
 use super::clocks::Clocks;
 use super::store::Store;
 use crate::diagnosis;
+use crate::error::Result;
 use crate::observe::{Event, ShardTrack, Timeline};
 use crate::payload::Data;
 use crate::protocol::{
@@ -25,6 +29,9 @@ pub(crate) struct Shard {
     rounds: BTreeMap<u64, Vec<Add>>,
     /// Reads by the clock that they need, each list in order of arrival.
     waiting: BTreeMap<u64, Vec<Read>>,
+    /// Each member's rank in the table's world, if that is not in the order of their ids.
+    ranks: FxHashMap<WorkerId, usize>,
+    checks_finite: bool,
     timeline: Option<Box<Timeline>>,
     /// The time of the message being handled.
     now: Nanos,
@@ -34,10 +41,14 @@ impl Shard {
     /// `None` if the allocator refuses.
     pub fn new(
         id: ShardId,
-        NewShard { spec, workers, values, keeps_timeline }: NewShard,
+        NewShard { spec, world, values, keeps_timeline, checks_finite }: NewShard,
     ) -> Option<Shard> {
         let store = Store::new(&spec, id.index, values)?;
-        let clocks = if spec.keeps_clocks() { Clocks::new(workers) } else { Clocks::default() };
+        let clocks =
+            if spec.keeps_clocks() { Clocks::new(world.size()) } else { Clocks::default() };
+        let is_shuffled = spec.consistency == Consistency::Bsp && !world.members().is_sorted();
+        let ranks =
+            if is_shuffled { world.members().zip(0..).collect() } else { FxHashMap::default() };
         let (rounds, waiting, now) = Default::default();
         Some(Shard {
             id,
@@ -46,6 +57,8 @@ impl Shard {
             clocks,
             rounds,
             waiting,
+            ranks,
+            checks_finite,
             timeline: keeps_timeline.then(Box::default),
             now,
         })
@@ -100,7 +113,39 @@ impl Shard {
         }
     }
 
-    fn add(&mut self, add: Add, out: &mut Outbox) {
+    fn try_handle(&mut self, message: ToShard, out: &mut Outbox) -> Result<()> {
+        match message {
+            ToShard::Add(add) => {
+                self.note(Event::Arrived(add.caller, Some(&add.site)));
+                self.add(add, out)?;
+            }
+            ToShard::Read(read) => {
+                self.note(Event::Arrived(read.caller, None));
+                if read.needs <= self.clocks.lowest() {
+                    self.answer(read, out);
+                } else {
+                    self.waiting.entry(read.needs).or_default().push(read);
+                }
+            }
+            ToShard::Snapshot => {
+                let snapshot = ToCoordinator::ShardSnapshot(self.id, Box::new(self.snapshot()));
+                out.push(Effect::to_coordinator(snapshot));
+            }
+            ToShard::Restore { snapshot, clocks, answer_to } => {
+                self.restore(*snapshot, &clocks, out);
+                out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
+            }
+            ToShard::Finish { clock, caller } => {
+                self.clocks.advance(clock, FINISHED);
+                if let Some(caller) = caller {
+                    send_receipt(caller, Receipt::ArrivedAndApplied, Route::Control, out);
+                }
+            }
+        }
+        if self.spec.keeps_clocks() { self.advance(out) } else { Ok(()) }
+    }
+
+    fn add(&mut self, add: Add, out: &mut Outbox) -> Result<()> {
         let round = add.clock + 1;
         if self.spec.keeps_clocks() {
             self.clocks.advance(add.clock, round);
@@ -109,13 +154,22 @@ impl Shard {
             send_receipt(add.caller, Receipt::Arrived, Route::Control, out);
             self.rounds.entry(round).or_default().push(add);
         } else {
-            self.store.apply(&[&add.delta], add.rate);
+            self.apply(std::slice::from_ref(&add))?;
             self.acknowledge(add, Receipt::ArrivedAndApplied, out);
         }
+        Ok(())
+    }
+
+    /// One step of the updater, on the sum of `adds`.
+    fn apply(&mut self, adds: &[Add]) -> Result<()> {
+        let deltas = SmallVec::<[_; 1]>::from_iter(adds.iter().map(|add| &add.delta));
+        self.store.apply(&deltas, adds[0].rate);
+        let fault = self.checks_finite.then(|| self.store.first_non_finite(&deltas)).flatten();
+        fault.map_or(Ok(()), |what| Err(diagnosis::update_not_finite(&self.spec.name, adds, &what)))
     }
 
     /// Applies each round that is complete and answers each read whose clock is reached.
-    fn advance(&mut self, out: &mut Outbox) {
+    fn advance(&mut self, out: &mut Outbox) -> Result<()> {
         let lowest = self.clocks.lowest();
         while let Some(round) = self.rounds.first_entry().filter(|round| *round.key() <= lowest) {
             let (number, mut adds) = round.remove_entry();
@@ -127,16 +181,16 @@ impl Shard {
                 "one add from each"
             );
             if adds.iter().any(|add| add.rate != adds[0].rate) {
-                return out.push(Effect::Fail(diagnosis::rates_differ(
-                    &self.spec.name,
-                    number,
-                    &adds,
-                )));
+                return Err(diagnosis::rates_differ(&self.spec.name, number, &adds));
             }
-            self.store.apply(&adds.iter().map(|add| &add.delta).collect::<Vec<_>>(), adds[0].rate);
+            if !self.ranks.is_empty() {
+                adds.sort_unstable_by_key(|add| self.ranks[&add.caller.worker]);
+            }
+            self.apply(&adds)?;
             adds.into_iter().for_each(|add| self.acknowledge(add, Receipt::Applied, out));
         }
         self.answer_up_to(lowest, out);
+        Ok(())
     }
 
     fn answer_up_to(&mut self, clock: u64, out: &mut Outbox) {
@@ -179,36 +233,8 @@ impl Rules for Shard {
 
     fn handle(&mut self, now: Nanos, message: ToShard, out: &mut Outbox) {
         self.now = now;
-        match message {
-            ToShard::Add(add) => {
-                self.note(Event::Arrived(add.caller, Some(&add.site)));
-                self.add(add, out);
-            }
-            ToShard::Read(read) => {
-                self.note(Event::Arrived(read.caller, None));
-                if read.needs <= self.clocks.lowest() {
-                    self.answer(read, out);
-                } else {
-                    self.waiting.entry(read.needs).or_default().push(read);
-                }
-            }
-            ToShard::Snapshot => {
-                let snapshot = ToCoordinator::ShardSnapshot(self.id, Box::new(self.snapshot()));
-                out.push(Effect::to_coordinator(snapshot));
-            }
-            ToShard::Restore { snapshot, clocks, answer_to } => {
-                self.restore(*snapshot, &clocks, out);
-                out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
-            }
-            ToShard::Finish { clock, caller } => {
-                self.clocks.advance(clock, FINISHED);
-                if let Some(caller) = caller {
-                    send_receipt(caller, Receipt::ArrivedAndApplied, Route::Control, out);
-                }
-            }
-        }
-        if self.spec.keeps_clocks() {
-            self.advance(out);
+        if let Err(error) = self.try_handle(message, out) {
+            out.push(Effect::Fail(error));
         }
     }
 

@@ -85,6 +85,33 @@ impl Store {
         }
     }
 
+    /// The first NaN or infinity, in words, among the rows that `deltas` name.
+    pub fn first_non_finite(&self, deltas: &[&Delta]) -> Option<String> {
+        let rows = |delta: &&Delta| match delta {
+            Delta::Nothing | Delta::Rows(..) => {
+                delta.rows().iter().map(|&row| row..row + 1).collect()
+            }
+            _ => vec![self.rows.clone()],
+        };
+        let [_, first, second, _] = &self.state;
+        let kept = [
+            ("", &self.values),
+            ("the updater's state of ", first),
+            ("the updater's state of ", second),
+        ];
+        let cell = |row: usize| (row - self.rows.start) * self.width;
+        let mut named = Vec::from_iter(deltas.iter().flat_map(rows));
+        named.dedup();
+        named.into_iter().find_map(|rows| {
+            kept.iter().filter(|(_, data)| data.len() > 0).find_map(|(what, data)| {
+                let cells = data.slice(cell(rows.start)..cell(rows.end));
+                let index = cells.first_non_finite()?;
+                let element = [rows.start + index / self.width, index % self.width];
+                Some(format!("{what}element {element:?} {}", cells.cell_text(index)))
+            })
+        })
+    }
+
     fn optimise<E: Float>(&mut self, deltas: &[&Delta], rate: f64) {
         let (rule, width) = (self.rule, self.width);
         self.update::<E>(deltas, &|cells, block, start, steps| {

@@ -6,7 +6,7 @@ use crate::payload::Data;
 use crate::protocol::Receipt::{self, *};
 use crate::protocol::{
     Add, CallId, Caller, Delta, Effect, Envelope, MeetingId, NewShard, Query, Read, Rules, ShardId,
-    Site, ToShard, ToWorker, Wait, WorkerId, WorldId,
+    Site, ToShard, ToWorker, Wait, WorkerId, World, WorldId,
 };
 use crate::settings::{Consistency, TableSpec};
 
@@ -22,7 +22,17 @@ enum Told {
 fn counter(consistency: Consistency) -> Shard {
     let id = ShardId { table: MeetingId { world: WorldId::WHOLE, number: 0 }, index: 0 };
     let spec = TableSpec::counter(consistency);
-    Shard::new(id, NewShard { spec, workers: 2, values: None, keeps_timeline: false }).unwrap()
+    Shard::new(
+        id,
+        NewShard {
+            spec,
+            world: World::whole(2),
+            values: None,
+            keeps_timeline: false,
+            checks_finite: false,
+        },
+    )
+    .unwrap()
 }
 
 fn caller(worker: u32) -> Caller {

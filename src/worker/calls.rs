@@ -81,10 +81,11 @@ impl Calls {
         &mut self,
         id: CallId,
         waker: &Waker,
-        resolve: impl FnOnce(Reply) -> Reply,
+        resolve: impl FnOnce(Reply, &Signature) -> Reply,
     ) -> Option<(Reply, Signature)> {
-        let reply = resolve(self.table.poll(id, waker)?);
+        let reply = self.table.poll(id, waker)?;
         let signature = self.table.unclaim(id)?.signature;
+        let reply = resolve(reply, &signature);
         if let Some(replay) = &mut self.replay {
             replay.end(End::Taken(id, signature.verb, &reply), &mut self.table);
         }

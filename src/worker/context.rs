@@ -4,11 +4,13 @@ use super::call_table::Progress;
 use super::calls::Calls;
 use crate::observe::{Event, Observer};
 use crate::protocol::{CallId, Caller, Outbox, Reply, WorkerId};
-use crate::settings::{Nanos, Scale};
+use crate::settings::{Nanos, Scale, Settings};
 
 pub(super) struct Context<'a> {
     pub worker: WorkerId,
     pub now: Nanos,
+    pub settings: &'a Settings,
+    /// That of the call that the trainer is making, or else the run's.
     pub scale: Scale,
     pub calls: &'a mut Calls,
     pub observer: &'a mut Observer,

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::protocol::{CallId, Filter, PeerMessage};
+use crate::protocol::{CallId, Caller, Filter, PeerMessage};
 
 /// A message's place in the order of arrival.
 type Arrival = u64;
@@ -14,11 +14,23 @@ type Arrival = u64;
 #[derive(Default)]
 pub(super) struct Inbox {
     arrived: Arrival,
-    messages: BTreeMap<Arrival, Box<PeerMessage>>,
+    messages: BTreeMap<Arrival, Arrived>,
+    /// What all of them count as.
+    bytes: u128,
+    /// The synchronous sends that may end, and have not been told yet.
+    pub released_sends: Vec<Caller>,
     /// Each message that no receive holds, under both filters that would take it.
     free: BTreeSet<(Filter, Arrival)>,
     /// None is empty.
     queues: BTreeMap<Filter, Queue>,
+}
+
+pub(super) struct Arrived {
+    pub message: Box<PeerMessage>,
+    /// What it counts as.
+    pub bytes: u64,
+    /// A synchronous send, until a receive holds the message for the first time.
+    pub sender: Option<Caller>,
 }
 
 /// The receives with one filter, oldest first. The n-th holds the n-th message, and those past the
@@ -29,14 +41,15 @@ struct Queue {
     held: VecDeque<Arrival>,
 }
 
-fn filters(message: &PeerMessage) -> [Filter; 2] {
+fn filters(Arrived { message, .. }: &Arrived) -> [Filter; 2] {
     [Some(message.from), None].map(|from| Filter { world: message.world, tag: message.tag, from })
 }
 
 impl Inbox {
     /// Returns the receive that now holds `message`, if one was waiting.
-    pub fn deliver(&mut self, message: Box<PeerMessage>) -> Option<(CallId, Filter)> {
+    pub fn deliver(&mut self, message: Arrived) -> Option<(CallId, Filter)> {
         self.arrived += 1;
+        self.bytes += u128::from(message.bytes);
         self.messages.insert(self.arrived, message);
         self.offer(self.arrived)
     }
@@ -53,10 +66,27 @@ impl Inbox {
     fn offer(&mut self, arrival: Arrival) -> Option<(CallId, Filter)> {
         let (taker, filters) = (self.first_waiting(arrival), filters(&self.messages[&arrival]));
         match taker {
-            Some((_, filter)) => self.queue(filter).held.push_back(arrival),
+            Some((_, filter)) => self.hold(filter, arrival),
             None => self.free.extend(filters.map(|filter| (filter, arrival))),
         }
         taker
+    }
+
+    fn hold(&mut self, filter: Filter, arrival: Arrival) {
+        self.queue(filter).held.push_back(arrival);
+        self.released_sends
+            .extend(self.messages.get_mut(&arrival).and_then(|held| held.sender.take()));
+    }
+
+    fn take_out(&mut self, arrival: Arrival) -> Option<Box<PeerMessage>> {
+        let Arrived { message, bytes, sender } = self.messages.remove(&arrival)?;
+        self.bytes -= u128::from(bytes);
+        self.released_sends.extend(sender);
+        Some(message)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.try_into().unwrap_or(u64::MAX)
     }
 
     fn queue(&mut self, filter: Filter) -> &mut Queue {
@@ -66,10 +96,9 @@ impl Inbox {
     /// Adds the newest receive. Says whether a message was there for it.
     pub fn receive(&mut self, call: CallId, filter: Filter) -> bool {
         let free = self.free.range((filter, 0)..=(filter, Arrival::MAX)).next().map(|free| free.1);
-        let queue = self.queue(filter);
-        queue.receives.push_back(call);
+        self.queue(filter).receives.push_back(call);
         let Some(arrival) = free else { return false };
-        queue.held.push_back(arrival);
+        self.hold(filter, arrival);
         for filter in filters(&self.messages[&arrival]) {
             self.free.remove(&(filter, arrival));
         }
@@ -98,7 +127,7 @@ impl Inbox {
     /// Ends a receive that holds a message.
     pub fn take(&mut self, call: CallId, filter: Filter) -> Box<PeerMessage> {
         let arrival = self.remove(call, filter, |own, _| own);
-        arrival.and_then(|arrival| self.messages.remove(&arrival)).expect("it holds a message")
+        arrival.and_then(|arrival| self.take_out(arrival)).expect("it holds a message")
     }
 
     /// Withdraws a receive, and gives the later ones what they would have got without it. Returns
@@ -147,13 +176,13 @@ impl Inbox {
 
     /// Those that the trainer has not taken, in order of arrival.
     pub fn messages(&self) -> impl ExactSizeIterator<Item = &PeerMessage> {
-        self.messages.values().map(|message| &**message)
+        self.messages.values().map(|arrived| &*arrived.message)
     }
 
     /// Throws away the messages that no receive holds.
     pub fn discard_free(&mut self) {
         for (_, arrival) in std::mem::take(&mut self.free) {
-            self.messages.remove(&arrival);
+            self.take_out(arrival);
         }
     }
 }
@@ -189,9 +218,10 @@ mod tests {
                 match kind {
                     0 | 1 => {
                         let packet = Packet::One(Form::Nothing, Data::from_slice(&[number]));
-                        let message = PeerMessage { world, from: pick % 2, tag: 0, packet, site: Site::caller() };
+                        let message = PeerMessage { world, from: pick % 2, tag: 0, packet, site: Site::caller(), factor: None };
+                        let message = Arrived { message: Box::new(message), bytes: 1, sender: None };
                         messages.push((pick % 2, number));
-                        matched.extend(inbox.deliver(Box::new(message)).map(|taker| taker.0));
+                        matched.extend(inbox.deliver(message).map(|taker| taker.0));
                     }
                     2 | 3 => {
                         let filter = Filter { world, tag: 0, from: [None, Some(0), Some(1)][pick % 3] };

@@ -12,6 +12,8 @@ use crate::settings::Crash;
 pub(crate) struct WorkerReport {
     pub status: Status,
     pub observed: Observations,
+    /// The warning of a payload that `payload_scale` has left as it was.
+    pub unscaled: Option<Box<str>>,
     /// The calls of its first incarnation.
     pub calls: u64,
     /// Its planned crashes that never fired.

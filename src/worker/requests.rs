@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::call_table::Progress;
 use super::context::Context;
-use super::inbox::Inbox;
+use super::inbox::{Arrived, Inbox};
 use super::lanes::{Lanes, NewWrite};
 use super::tables::Tables;
 use crate::observe::Event;
@@ -79,7 +79,7 @@ impl Requests {
                     self.tables.begin_open(call, meeting, spec.clone(), self.lanes.add_lane());
                 progress = Progress::Opening { number, table, others: Vec::new() };
             }
-            Collective::Split { split, .. } => {
+            Collective::Split { split, .. } | Collective::Group { split } => {
                 self.splits += 1;
                 *split = self.splits;
             }
@@ -117,11 +117,15 @@ impl Requests {
         cx: &mut Context<'_>,
     ) {
         let lane = *self.receivers.entry(to).or_insert_with(|| self.lanes.add_lane());
-        let size = message.packet.size();
-        let bytes = cx.scale.of(size);
+        let bytes = message.bytes(cx.scale);
         cx.note(Event::Sent(bytes));
-        let envelope = Envelope::Worker(to, ToWorker::Message(cx.caller(call), message));
-        let write = NewWrite { lane, size: Some(size), wait: Wait::UntilSent, needs: None };
+        // A window would let an unreceived message block a later one that a receive waits for.
+        let (wait, size) = match cx.settings.synchronous_sends {
+            true => (Wait::UntilApplied, None),
+            false => (Wait::UntilSent, Some(message.packet.size())),
+        };
+        let envelope = Envelope::Worker(to, ToWorker::Message(cx.caller(call), wait, message));
+        let write = NewWrite { lane, size, wait, needs: None };
         self.lanes
             .write(call, write, cx, |out| out.push(Effect::Send(envelope, Route::Data(bytes))));
     }
@@ -134,6 +138,7 @@ impl Requests {
         cx: &mut Context<'_>,
     ) {
         if self.inbox.receive(call, filter) {
+            self.release_sends(cx);
             return cx.reply(call, Reply::Matched(filter));
         }
         cx.expect(call, Progress::Receive { filter, has_deadline: deadline.is_some() });
@@ -141,10 +146,39 @@ impl Requests {
         cx.out.extend(deadline.map(|time| Effect::SetTimer(alarm, When::At(time))));
     }
 
-    pub fn on_message(&mut self, sender: Caller, message: Box<PeerMessage>, cx: &mut Context<'_>) {
-        on_match(self.inbox.deliver(message), cx);
-        let receipt = ToWorker::Receipt(sender.call, Receipt::ArrivedAndApplied);
-        cx.out.push(Effect::to_worker(sender.worker, receipt));
+    pub fn on_message(
+        &mut self,
+        sender: Caller,
+        wait: Wait,
+        message: Box<PeerMessage>,
+        cx: &mut Context<'_>,
+    ) {
+        let waits = wait == Wait::UntilApplied;
+        let receipt = if waits { Receipt::Arrived } else { Receipt::ArrivedAndApplied };
+        cx.out.push(Effect::to_worker(sender.worker, ToWorker::Receipt(sender.call, receipt)));
+        self.deliver(message, waits.then_some(sender), cx);
+    }
+
+    fn deliver(&mut self, message: Box<PeerMessage>, sender: Option<Caller>, cx: &mut Context<'_>) {
+        let bytes = message.bytes(cx.scale);
+        let matched = self.inbox.deliver(Arrived { message, bytes, sender });
+        cx.note(Event::Unreceived(self.inbox.bytes()));
+        self.on_match(matched, cx);
+    }
+
+    /// Answers the receive, if there is one, for which the inbox has just found a message.
+    fn on_match(&mut self, matched: Option<(CallId, Filter)>, cx: &mut Context<'_>) {
+        if let Some((call, filter)) = matched {
+            stop_waiting(call, cx);
+            cx.reply(call, Reply::Matched(filter));
+        }
+        self.release_sends(cx);
+    }
+
+    fn release_sends(&mut self, cx: &mut Context<'_>) {
+        for Caller { worker, call } in self.inbox.released_sends.drain(..) {
+            cx.out.push(Effect::to_worker(worker, ToWorker::Receipt(call, Receipt::Applied)));
+        }
     }
 
     /// A sleep has ended, or a receive's deadline has come. Either may have been dropped meanwhile.
@@ -169,7 +203,8 @@ impl Requests {
             _ => return,
         };
         stop_waiting(call, cx);
-        on_match(filter.and_then(|filter| self.inbox.cancel(call, filter)), cx);
+        let matched = filter.and_then(|filter| self.inbox.cancel(call, filter));
+        self.on_match(matched, cx);
     }
 
     /// Sends the coordinator what a stored checkpoint needs of this worker.
@@ -190,9 +225,8 @@ impl Requests {
         snapshot.clocks.into_iter().for_each(|(table, clock)| self.tables.restore(table, clock));
         if let Some(messages) = snapshot.messages {
             self.inbox.discard_free();
-            for message in messages {
-                on_match(self.inbox.deliver(Box::new(message)), cx);
-            }
+            self.release_sends(cx);
+            messages.into_iter().for_each(|message| self.deliver(Box::new(message), None, cx));
         }
         cx.out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
     }
@@ -209,16 +243,10 @@ fn bytes_sent(collective: &Collective, rank: usize, scale: Scale) -> u64 {
     match collective {
         Collective::Broadcast { root, .. } if *root != rank => 0,
         Collective::Open { .. } => 0,
-        Collective::Alltoall(parts) => scale.of_each(parts.sizes()),
+        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => {
+            scale.of_each(parts.sizes())
+        }
         _ => scale.of(collective.size()),
-    }
-}
-
-/// Answers the receive, if there is one, for which the inbox has just found a message.
-fn on_match(matched: Option<(CallId, Filter)>, cx: &mut Context<'_>) {
-    if let Some((call, filter)) = matched {
-        stop_waiting(call, cx);
-        cx.reply(call, Reply::Matched(filter));
     }
 }
 

@@ -41,6 +41,8 @@ pub(crate) struct WorkerRules {
     requests: Requests,
     checkpoints: Checkpoints,
     crash_plan: CrashPlan,
+    /// The warning for its first payload that should have been scaled, and was too small.
+    unscaled: Option<Box<str>>,
     settings: Arc<Settings>,
 }
 
@@ -187,10 +189,14 @@ impl WorkerRules {
         if self.settings.checks_finite
             && let Some(error) = diagnosis::not_finite(&claim.signature, &operation)
         {
-            self.fail(error, out);
+            out.push(Effect::Fail(error.on_rank(self.id.index())));
+        }
+        let scale = claim.signature.scale(self.settings.scale);
+        if self.unscaled.is_none() && scale.factor() != 1.0 {
+            self.unscaled = diagnosis::left_unscaled(&claim.signature, &operation, scale);
         }
         let (requests, mut cx) = self.context(out);
-        cx.at_once = at_once;
+        (cx.at_once, cx.scale) = (at_once, scale);
         requests.submit(call, operation, &mut cx);
     }
 
@@ -219,11 +225,11 @@ impl WorkerRules {
         waker: &Waker,
         out: &mut Outbox,
     ) -> Option<(Reply, Signature)> {
-        let (mut reply, signature) = self.calls.take(call, waker, |reply| {
+        let (mut reply, signature) = self.calls.take(call, waker, |reply, receive| {
             let Reply::Matched(filter) = reply else { return reply };
             let message = self.requests.inbox.take(call, filter);
-            self.observer
-                .note(self.now, Event::Received(self.settings.scale.of(message.packet.size())));
+            let bytes = message.bytes(receive.scale(self.settings.scale));
+            self.observer.note(self.now, Event::Received(bytes));
             Reply::Message(Some(message))
         })?;
         self.observer.note(self.now, Event::Closed(call, signature.verb));
@@ -316,6 +322,7 @@ impl WorkerRules {
             requests: Requests::default(),
             checkpoints: Checkpoints::default(),
             crash_plan: CrashPlan::new(planned),
+            unscaled: None,
             settings: settings.clone(),
         };
         rules.begin_incarnation(out);
@@ -341,6 +348,13 @@ impl WorkerRules {
             // A checkpoint that the trainer has dropped was under way until now.
             self.checkpoints.under_way = None;
         }
+        if self.settings.checks_finite
+            && let ToWorker::Reply { call, reply: Reply::Data(result), .. } = &message
+            && let Some(claim) = self.calls.table.claim(*call)
+            && let Some(error) = diagnosis::reduction_not_finite(&claim.signature, result)
+        {
+            self.fail(error, out);
+        }
         let (requests, mut cx) = self.context(out);
         let cx = &mut cx;
         match message {
@@ -350,7 +364,9 @@ impl WorkerRules {
             }
             ToWorker::Answer { call, part, data } => tables::on_answer(call, part, data, cx),
             ToWorker::Receipt(call, receipt) => requests.lanes.on_receipt(call, receipt, cx),
-            ToWorker::Message(sender, message) => requests.on_message(sender, message, cx),
+            ToWorker::Message(sender, wait, message) => {
+                requests.on_message(sender, wait, message, cx)
+            }
             ToWorker::Snapshot => requests.snapshot(cx),
             ToWorker::Restore { snapshot, answer_to } => requests.restore(*snapshot, answer_to, cx),
             ToWorker::Alarm(call) => requests.on_alarm(call, cx),
@@ -460,7 +476,7 @@ impl WorkerRules {
     fn context<'a>(&'a mut self, out: &'a mut Outbox) -> (&'a mut Requests, Context<'a>) {
         let WorkerRules { id, now, calls, observer, requests, settings, .. } = self;
         let (worker, now, scale, at_once) = (*id, *now, settings.scale, CallId::NONE);
-        (requests, Context { worker, now, scale, calls, observer, out, at_once })
+        (requests, Context { worker, now, settings, scale, calls, observer, out, at_once })
     }
 
     pub fn report(&mut self) -> WorkerReport {
@@ -472,6 +488,7 @@ impl WorkerRules {
         WorkerReport {
             status: report::status(activity, &self.requests),
             observed: self.observer.finish(self.now),
+            unscaled: self.unscaled.take(),
             calls: self.crash_plan.calls(),
             unfired: self.crash_plan.pending().to_vec(),
         }

@@ -45,8 +45,14 @@ impl Tested {
 
     fn send(&mut self) -> CallId {
         let packet = Packet::One(Form::Nothing, Data::from_slice(&[7u8]));
-        let message =
-            PeerMessage { world: WorldId::WHOLE, from: 0, tag: 0, packet, site: Site::caller() };
+        let message = PeerMessage {
+            world: WorldId::WHOLE,
+            from: 0,
+            tag: 0,
+            packet,
+            site: Site::caller(),
+            factor: None,
+        };
         self.call(Verb::Send, Operation::Send { to: WorkerId(1), message: Box::new(message) })
     }
 

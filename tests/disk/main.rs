@@ -6,6 +6,7 @@ mod common;
 mod damage;
 mod everything;
 mod format;
+#[path = "../common/log.rs"]
 mod log;
 mod mounts;
 mod nonsense;

@@ -103,7 +103,9 @@ impl<E: Number> TableBuilder<E> {
         let TableBuilder { worker, init, element, .. } = self;
         let init = init.unwrap_or_default();
         let ticket = worker.meet(signature, || Collective::Open { spec: spec.clone(), init });
-        ticket.then(move |index| Ok(Table { worker, index, spec, rate: None, element }))
+        ticket.then(move |index| {
+            Ok(Table { worker: worker.for_table(), index, spec, rate: None, element })
+        })
     }
 
     /// Settings that were not given are those of the `known` table, or else the defaults.

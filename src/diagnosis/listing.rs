@@ -2,25 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-const MOST_RANGES: usize = 4;
+use crate::protocol::ranks;
+
 /// Lines that differ only in their arguments, before the rest are summed up in one.
 const MOST_ALIKE: usize = 4;
 const MOST_LINES: usize = 14;
-
-/// `rank 3`, `ranks 0-2, 5` or `ranks 0, 2, 4, 6 and 46 more`, of ranks in rising order.
-pub(super) fn ranks(ranks: &[usize]) -> String {
-    let ranges: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).take(MOST_RANGES).collect();
-    let spelled = ranges.iter().map(|range| match range {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => range[0].to_string(),
-    });
-    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    let list = spelled.collect::<Vec<_>>().join(", ");
-    match ranks.len() - ranges.iter().map(|range| range.len()).sum::<usize>() {
-        0 => format!("{noun} {list}"),
-        more => format!("{noun} {list} and {more} more"),
-    }
-}
 
 /// A verb for one rank and for several.
 type Agreeing = [&'static str; 2];
@@ -79,18 +65,5 @@ impl Listing {
         }
         let width = rows.iter().map(|row| row.0.len()).max().unwrap_or(0);
         rows.iter().map(|(who, what)| format!("\n  {who:width$}  {what}")).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::ranks;
-
-    #[test]
-    fn ranks_are_grouped_and_cut() {
-        assert_eq!(ranks(&[3]), "rank 3");
-        assert_eq!(ranks(&[0, 1, 2, 5]), "ranks 0-2, 5");
-        let even: Vec<_> = (0..100).step_by(2).collect();
-        assert_eq!(ranks(&even), "ranks 0, 2, 4, 6 and 46 more");
     }
 }

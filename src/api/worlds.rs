@@ -1,0 +1,77 @@
+//! The collectives that make new worlds.
+
+use std::sync::Arc;
+
+use super::call::{Call, Ticket};
+use super::handle::Worker;
+use crate::error::Error;
+use crate::payload::Form;
+use crate::protocol::{Collective, Detail, Membership, Operation, Verb};
+use crate::settings::check_rank;
+
+/// Collectives that make new worlds.
+impl Worker {
+    /// The workers that gave the same `color`, in their present order, as a world of their own.
+    ///
+    /// Its collectives, messages and tables are separate from all others. It has no checkpoints.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Op};
+    ///
+    /// let run = Cluster::simulated(4).run(async |w| {
+    ///     let pair = w.split(w.rank() / 2).await?;
+    ///     pair.allreduce_owned(w.rank(), Op::Sum).await
+    /// })?;
+    /// assert_eq!(run.outputs(), [1, 1, 5, 5]);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn split(&self, color: usize) -> Call<'static, Worker> {
+        let signature = self.signature(Verb::Split, Detail::None, Form::Nothing);
+        self.enter(self.meet(signature, || Collective::Split { color, split: 0 }))
+    }
+
+    /// A world of these ranks of this one, in the order given. Only they call it, and it waits for
+    /// all of them. The same list may be used again, for another world.
+    ///
+    /// ```
+    /// let run = trainyard::Cluster::simulated(3).run(async |w| match w.rank() {
+    ///     1 => Ok(None),
+    ///     _ => Ok(Some(w.group(&[2, 0]).await?.rank())),
+    /// })?;
+    /// assert_eq!(run.outputs(), [Some(1), None, Some(0)]);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the list repeats a rank, has one that is not there, or leaves out the caller.
+    #[track_caller]
+    pub fn group(&self, members: &[usize]) -> Call<'static, Worker> {
+        let detail = Detail::Members(Arc::new(members.to_vec()));
+        let signature = self.signature(Verb::Group, detail, Form::Nothing);
+        match self.place_among(members) {
+            Err(why) => self.refuse(signature, Error::invalid(why)),
+            Ok(rank) => {
+                let member = Membership::new(self.member.world.part(members), rank);
+                let group = |_| Operation::Collective(&member, Collective::Group { split: 0 });
+                self.enter(self.start(signature, group))
+            }
+        }
+    }
+
+    fn place_among(&self, members: &[usize]) -> Result<usize, String> {
+        members.iter().try_for_each(|&rank| check_rank(rank, self.world_size()))?;
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(format!("the list has rank {} twice", pair[0]));
+        }
+        let place = members.iter().position(|&rank| rank == self.rank());
+        place.ok_or_else(|| format!("the list leaves out the caller, rank {}", self.rank()))
+    }
+
+    fn enter(&self, ticket: Ticket) -> Call<'static, Worker> {
+        let parent = self.clone();
+        ticket.then(|member| Ok(parent.within(member)))
+    }
+}
