@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::flat::Wire;
 use super::link::Link;
+use super::measured::MAX_MEASURED_WORKERS;
 use super::nodes::{Nodes, Tuning};
 use super::traffic::Pattern;
 use crate::error::{Error, Result};
@@ -187,8 +188,13 @@ fn check_nodes(nodes: &Nodes) -> Result<(), Mistake> {
     let mut seen = BTreeSet::new();
     for (index, table) in measured.iter().enumerate() {
         let field = |name: &str| format!("nodes.measured[{index}].{name}");
-        check_count(&field("nodes"), table.nodes)?;
         let each = table.workers_per_node;
+        let why = format!(
+            "is {}; with {each} in each, it must make from 2 to {MAX_MEASURED_WORKERS} workers",
+            table.nodes
+        );
+        let is_group = (2..=MAX_MEASURED_WORKERS).contains(&table.nodes.saturating_mul(each));
+        require(is_group || each == 0, &field("nodes"), why)?;
         let why = format!("is {each}; it must be from 1 to the {size} workers of a node");
         require((1..=*size).contains(&each), &field("workers_per_node"), why)?;
         let why = "is a message, which has two workers: 1 node of 2, or 2 nodes of 1";

@@ -142,7 +142,9 @@ impl Nodes {
         Nodes { workers_per_node: 8, inside, between, tuning, measured: Vec::new() }
     }
 
-    /// The time that was measured for this shape, if there is a table for it.
+    /// The time that the tables give, if there is one for this shape, or one for a smaller group
+    /// and one for a larger. Between two such, the formulas' time is corrected by how far off it
+    /// is on each, the nearer counting more.
     pub fn measured_time(&self, transfer: Transfer, shape: &Shape) -> Option<f64> {
         // A meeting is an allreduce of nothing.
         let is_meeting = transfer.pattern == Pattern::Meeting;
@@ -151,11 +153,27 @@ impl Nodes {
             return None;
         }
         let [each] = shape.counts[..] else { return None };
-        let found =
-            self.measured.binary_search_by_key(&(shape.nodes, each, pattern), Measured::key);
-        let table = &self.measured[found.ok()?];
-        let model = |bytes| self.plan(Transfer { bytes, ..transfer }, shape).total;
-        Some(table.time(transfer.bytes, model))
+        let model = |shape: &Shape, bytes| self.plan(Transfer { bytes, ..transfer }, shape).total;
+        let key = Measured::key_of(pattern, shape.nodes, each);
+        let (below, above) = match self.measured.binary_search_by_key(&key, Measured::key) {
+            Ok(index) => {
+                return Some(
+                    self.measured[index].time(transfer.bytes, |bytes| model(shape, bytes)),
+                );
+            }
+            Err(index) => (&self.measured[index.checked_sub(1)?], self.measured.get(index)?),
+        };
+        if below.key().0 != key.0 || above.key().0 != key.0 {
+            return None;
+        }
+        let [low, own, high] = [below.key().1, key.1, above.key().1].map(|n| libm::log(n as f64));
+        let weight = (own - low) / (high - low);
+        let [below, above] = [below, above].map(|table| {
+            let shape = Shape::even(table.nodes, table.workers_per_node);
+            table.ratio(transfer.bytes, |bytes| model(&shape, bytes))
+        });
+        let correction = libm::pow(below, 1.0 - weight) * libm::pow(above, weight);
+        Some(correction * model(shape, transfer.bytes)).filter(|time| time.is_finite())
     }
 
     /// What the formulas give.

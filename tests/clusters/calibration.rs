@@ -61,6 +61,28 @@ fn a_measured_shape_takes_its_median_times_whatever_the_formulas_say() -> Result
 }
 
 #[test]
+fn between_two_measured_counts_the_formulas_are_corrected_by_both() -> Result<()> {
+    // On 4 nodes, half way between on a logarithmic scale, the geometric mean of 4 and 1 applies.
+    let (mut network, file) = (serde_json::json!({"version": 1}), tempfile::NamedTempFile::new()?);
+    let table = |nodes: u32, times_slower: f64| {
+        let micros = times_slower * 1000.0 * f64::from(nodes - 1) / f64::from(nodes);
+        serde_json::json!({
+            "pattern": "allgather", "nodes": nodes, "workers_per_node": 1, "us_by_bytes": {"1000000": micros},
+        })
+    };
+    let link = serde_json::json!({"latency_us": 0, "bytes_per_second": 1e9});
+    network["nodes"] = serde_json::json!({
+        "workers_per_node": 2, "inside": link, "between": link, "measured": [table(8, 1.0), table(2, 4.0)],
+    });
+    std::fs::write(&file, network.to_string())?;
+    let network = Network::load(&file)?;
+    for (shape, expected) in [((4, 1), 2.0 * 0.75e-3), ((10, 1), 0.9e-3), ((4, 2), 0.875e-3)] {
+        assert_close(seconds(&network, Allgather, shape, 1e6)?, expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn measurements_that_cannot_be_fitted_are_refused_and_odd_ones_do_no_harm() -> Result<()> {
     let one = |nodes, each, bytes, time| {
         fit(&[Measurement::new(Allreduce, nodes, each, bytes, time)], Library::Nccl, 4)

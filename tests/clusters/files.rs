@@ -92,6 +92,7 @@ fn a_mistake_is_named_by_its_field_and_its_line() {
             11,
         ),
         ("\"nodes\": 2", "\"nodes\": 3", "nodes.measured[0].pattern", 16),
+        ("\"nodes\": 2", "\"nodes\": 1", "nodes.measured[0].nodes", 16),
         ("{ \"1000\": 40 }", "{}", "nodes.measured[0].us_by_bytes", 16),
         ("\"3000\": 30", "\"3000\": -30", "nodes.measured[1].us_by_bytes.3000", 17),
         ("\"workers_per_site\": 8", "\"workers_per_site\": 6", "sites.workers_per_site", 21),

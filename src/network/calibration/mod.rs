@@ -19,12 +19,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::description::{Network, Site};
-use super::measured::Measured;
+use super::measured::{MAX_MEASURED_WORKERS, Measured};
 pub use super::nodes::Library;
 pub use super::traffic::Pattern;
 use crate::error::{Error, ErrorKind, Result};
 
-const MAX_WORKERS: usize = 1_000_000;
 /// Keeps the saved network below the size that `Network::load` takes.
 const MAX_SIZES: usize = 100_000;
 const MAX_TABLES: usize = 1_000;
@@ -58,7 +57,7 @@ impl Measurement {
 #[non_exhaustive]
 pub struct Calibration {
     /// It takes the measured times on the shapes that were measured, and the fitted formulas on all
-    /// others.
+    /// others, corrected by the tables on both sides where there are such.
     pub network: Network,
     /// The fitted figures, a line of words for each level.
     pub figures: Vec<String>,
@@ -106,6 +105,7 @@ pub fn fit(
     let fits = tables.iter().map(fit_of).collect();
     let figures = search::describe(&nodes);
     nodes.measured = tables;
+    nodes.measured.sort_by_key(Measured::key);
     let network = Network::of(Site::Nodes(nodes));
     network.check()?;
     Ok(Calibration { network, figures, assumptions, tables: fits })
@@ -117,10 +117,14 @@ fn tabulate(measurements: &[Measurement], node_size: usize) -> Result<Vec<Measur
         let refuse = |why: String| {
             Err(Error::invalid(format!("the {pattern} on {nodes} × {each} workers {why}")))
         };
-        if !(2..=MAX_WORKERS).contains(&nodes.saturating_mul(each)) {
-            return refuse(format!("cannot be fitted: it needs from 2 to {MAX_WORKERS} workers"));
+        if !(2..=MAX_MEASURED_WORKERS).contains(&nodes.saturating_mul(each)) {
+            return refuse(format!(
+                "cannot be fitted: it needs from 2 to {MAX_MEASURED_WORKERS} workers"
+            ));
         } else if each > node_size {
             return refuse(format!("does not fit in nodes of {node_size}"));
+        } else if pattern == Pattern::Meeting {
+            return refuse("cannot be fitted: time a small allreduce instead".to_owned());
         } else if time.is_zero() {
             return refuse(format!("took no time for {bytes} bytes"));
         }

@@ -176,8 +176,9 @@ fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes
         ratios.reduce(f64::min)
     };
     let (near, far) = (shortfall(inside), shortfall(between));
+    // One worker count cannot tell the launch from the latency inside a node. The launch is what
+    // differs more between machines, so the latency starts from NVLink's.
     Figure::Launch.scale(&mut nodes, near.or(far).unwrap_or(1.0));
-    Figure::InsideLatency.scale(&mut nodes, near.unwrap_or(1.0));
     Figure::BetweenLatency.scale(&mut nodes, far.unwrap_or(1.0));
     nodes
 }
