@@ -1,6 +1,7 @@
 //! `trainyard compare` and `trainyard train`, run as a user runs them.
 #![cfg(feature = "cli")]
 
+mod networks;
 mod outputs;
 mod verdict;
 

@@ -51,7 +51,8 @@ impl CommonArgs {
     /// Refuses files that cannot be written, before any long work.
     pub fn check_outputs(&self, model: Option<&PathBuf>) -> Result<()> {
         let outputs = self.report.iter().chain(&self.trace).chain(model);
-        output::check(outputs, self.data.data.iter().chain(&self.data.test))
+        let inputs = self.data.data.iter().chain(&self.data.test);
+        output::check(outputs, inputs.chain(self.scenario.network.file()))
     }
 
     /// Whether an output shows what each worker did when.

@@ -15,7 +15,8 @@ const EXAMPLES: &str = "\
 Examples:
   trainyard compare
   trainyard compare churn.csv --label churned --workers 2,4,8,16 --report report.html
-  trainyard compare --model-size 1.3GB --step-time 8s --bandwidth 10Gbit --crash-every 10m";
+  trainyard compare --model-size 1.3GB --step-time 8s --bandwidth 10Gbit --crash-every 10m
+  trainyard compare --model-size 2GB --network dgx-h100 --workers 32 --sites 4";
 
 /// The arguments of `trainyard compare`.
 #[derive(clap::Args)]
@@ -42,11 +43,13 @@ pub fn run(args: &Args) -> Result<String> {
     let strategies: Vec<_> = Strategy::ALL.into_iter().filter(is_wanted).collect();
 
     common.check_outputs(None)?;
+    // A size that does not suit the network is refused before any long work.
+    sizes.iter().try_for_each(|&workers| common.scenario.network.network(workers).map(drop))?;
     let prepared = common.prepare(sizes[sizes.len() - 1], false)?;
     let job = &prepared.job;
     let mut outcomes = Vec::new();
     for &workers in &sizes {
-        let cluster = common.scenario.cluster(workers, job);
+        let cluster = common.scenario.cluster(workers, job)?;
         for &strategy in &strategies {
             let run = run::run(strategy, job, &cluster)?;
             outcomes.push(Outcome::measure(strategy, job, &run)?);
@@ -58,7 +61,7 @@ pub fn run(args: &Args) -> Result<String> {
     // The simulator repeats a run exactly, so only the runs that are shown need keep a timeline,
     // and one at a time.
     let best = summary.best();
-    let cluster = common.scenario.cluster(best.workers, job).keep_timeline(true);
+    let cluster = common.scenario.cluster(best.workers, job)?.keep_timeline(true);
     if let Some(file) = &common.trace {
         run::run_traced(best.strategy, job, cluster.clone(), file)?;
     }

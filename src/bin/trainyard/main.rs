@@ -1,5 +1,7 @@
 //! The `trainyard` command line: its arguments, its logs and its exit status.
 
+mod benchmarks;
+mod calibrate;
 mod common_args;
 mod compare;
 mod comparison;
@@ -29,6 +31,7 @@ Examples:
   trainyard compare churn.csv --workers 2,4,8,16 --report report.html
   trainyard train churn.csv --save churn.safetensors
   trainyard predict churn.safetensors new.csv
+  trainyard calibrate nccl-tests.txt --output cluster.json
 
 Logs go to standard error. Set RUST_LOG=info to see more of them.";
 
@@ -48,6 +51,8 @@ enum Command {
     Train(train::Args),
     /// Classify rows with a model that `train --save` wrote
     Predict(predict::Args),
+    /// Fit a simulated network to the output of nccl-tests or the OSU benchmarks
+    Calibrate(calibrate::Args),
 }
 
 impl Command {
@@ -56,6 +61,7 @@ impl Command {
             Self::Compare(args) => print(&compare::run(&args)?),
             Self::Train(args) => train::run(&args)?.map_or(Ok(()), |text| print(&text)),
             Self::Predict(args) => predict::run(&args),
+            Self::Calibrate(args) => print(&calibrate::run(&args)?),
         }
     }
 }

@@ -69,8 +69,8 @@ pub fn run(args: &Args) -> Result<Option<String>> {
         }
         Engine::Sim => {
             let prepared = prepare(args, workers, true)?;
+            let cluster = scenario.cluster(workers, &prepared.job)?.into_dynamic();
             let assumed = scenario.describe(&[workers], &prepared.job);
-            let cluster = scenario.cluster(workers, &prepared.job).into_dynamic();
             train(args, &prepared, cluster, true, assumed)
         }
         Engine::Mpi => train_under_mpi(args),

@@ -28,3 +28,4 @@ mod table;
 pub use self::args::{DataArgs, Dialect};
 pub use self::encoder::Encoder;
 pub use self::load::{Loaded, load, load_unlabelled};
+pub use self::source::Source;

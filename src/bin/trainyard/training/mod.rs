@@ -4,6 +4,7 @@
 pub mod agreement;
 pub mod job;
 pub mod monitor;
+pub mod network;
 mod part;
 mod replica;
 mod rounds;

@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use trainyard::{Cluster, Error, Network, Noise, Result, Sim};
+use trainyard::{Cluster, Error, Noise, Result, Sim};
 
 use super::job::{Job, Simulation};
+use super::network::NetworkArgs;
 use crate::units;
 
 pub const DEFAULT_WORKERS: usize = 8;
 pub const MAX_WORKERS: usize = 100_000;
 
-const LATENCY: Duration = Duration::from_micros(25);
-const BYTES_PER_SECOND: f64 = 1.25e9;
 const STRAGGLER: Straggler = Straggler::Slow { rank: 3, slowdown: 2.0 };
 const NOISE: Spread = Spread::LogNormal(0.3);
 const RESTART_DELAY: Duration = Duration::from_secs(1);
@@ -21,12 +20,8 @@ const RESTART_DELAY: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Simulated cluster")]
 pub struct Scenario {
-    /// The time that a message takes, whatever its size [default: 25us]
-    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
-    latency: Option<Duration>,
-    /// Each machine's link, in bits or bytes a second, such as 1.25GB [default: 10Gbit]
-    #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
-    bandwidth: Option<f64>,
+    #[command(flatten)]
+    pub network: NetworkArgs,
     /// A worker (from 0) and how many times slower it is, or `none`; may be repeated [default: 3:2]
     #[arg(long, value_name = "RANK:FACTOR", value_parser = straggler, value_delimiter = ',')]
     straggler: Vec<Straggler>,
@@ -66,15 +61,14 @@ impl Scenario {
     /// The first of these flags that the user gave.
     pub fn first_flag(&self) -> Option<&'static str> {
         let flags = [
-            ("--latency", self.latency.is_some()),
-            ("--bandwidth", self.bandwidth.is_some()),
             ("--straggler", !self.straggler.is_empty()),
             ("--noise", self.noise.is_some()),
             ("--crash-every", self.crash_every.is_some()),
             ("--step-time", self.step_time.is_some()),
             ("--model-size", self.model_size.is_some()),
         ];
-        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+        let own = flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag));
+        self.network.first_flag().or(own)
     }
 
     pub fn has_crashes(&self) -> bool {
@@ -107,11 +101,10 @@ impl Scenario {
         Ok(())
     }
 
-    pub fn cluster(&self, workers: usize, job: &Job) -> Cluster<Sim> {
-        let (latency, bytes_per_second) = self.network();
+    pub fn cluster(&self, workers: usize, job: &Job) -> Result<Cluster<Sim>> {
         let mut cluster = Cluster::simulated(workers)
             .seed(job.settings.seed)
-            .network(Network::new(latency, bytes_per_second))
+            .network(self.network.network(workers)?)
             .restart_delay(self.restart_delay.unwrap_or(RESTART_DELAY))
             .payload_scale(self.model_size.map_or(1.0, |size| size / job.model_bytes()));
         for (rank, slowdown) in self.stragglers(workers) {
@@ -120,11 +113,11 @@ impl Scenario {
         if let Some(gap) = self.crash_every {
             cluster = cluster.random_crashes(gap);
         }
-        match self.noise.unwrap_or(NOISE) {
+        Ok(match self.noise.unwrap_or(NOISE) {
             Spread::None => cluster,
             Spread::LogNormal(sigma) => cluster.noise(Noise::log_normal(sigma)),
             Spread::Exponential => cluster.noise(Noise::exponential()),
-        }
+        })
     }
 
     /// The assumptions for clusters of these sizes, which are in rising order, a line each.
@@ -146,8 +139,7 @@ impl Scenario {
             Spread::Exponential => ", varying at random (exponential)".into(),
         };
         lines.push(format!("a whole batch is {:?} of one worker's time{noise}", job.step_time));
-        let (latency, bytes_per_second) = self.network();
-        lines.push(format!("{} Gbit/s links, {latency:?} latency", bytes_per_second * 8.0 / 1e9));
+        lines.extend(self.network.describe());
         lines.extend(
             self.model_size.map(|size| {
                 format!("traffic counts as if the model had {}", units::show_bytes(size))
@@ -160,10 +152,6 @@ impl Scenario {
             )
         }));
         lines
-    }
-
-    fn network(&self) -> (Duration, f64) {
-        (self.latency.unwrap_or(LATENCY), self.bandwidth.unwrap_or(BYTES_PER_SECOND))
     }
 
     fn stragglers(&self, workers: usize) -> Vec<(usize, f64)> {

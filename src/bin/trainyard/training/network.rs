@@ -1,0 +1,133 @@
+//! The simulated network: its flags, its defaults and its description.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use trainyard::{Error, Link, Network, Result};
+
+use crate::units;
+
+const LATENCY: Duration = Duration::from_micros(25);
+const BYTES_PER_SECOND: f64 = 1.25e9;
+const SITE_LATENCY: Duration = Duration::from_millis(25);
+const SITE_BYTES_PER_SECOND: f64 = 1.25e8;
+const MAX_SITES: usize = 100_000;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Simulated cluster")]
+pub struct NetworkArgs {
+    /// The time that a message takes, whatever its size [default: 25us]
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    latency: Option<Duration>,
+    /// Each machine's link, in bits or bytes a second, such as 1.25GB [default: 10Gbit]
+    #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
+    bandwidth: Option<f64>,
+    /// Nodes of eight GPUs, or a file such as `trainyard calibrate` writes [default: a flat network]
+    #[arg(long, value_name = "dgx-a100|dgx-h100|FILE", conflicts_with_all = ["latency", "bandwidth"])]
+    network: Option<PathBuf>,
+    /// Divide the workers among this many sites, each with one uplink
+    #[arg(long, value_name = "N", value_parser = units::count::<MAX_SITES>)]
+    sites: Option<usize>,
+    /// Each site's uplink, which its workers share [default: 1Gbit]
+    #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
+    #[arg(requires = "sites")]
+    site_bandwidth: Option<f64>,
+    /// The latency between two sites [default: 25ms]
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    #[arg(requires = "sites")]
+    site_latency: Option<Duration>,
+    /// The network of one site, once it has been read. A pipe can be read only once.
+    #[arg(skip)]
+    site: std::sync::OnceLock<Network>,
+}
+
+impl NetworkArgs {
+    /// The first of these flags that the user gave.
+    pub fn first_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--latency", self.latency.is_some()),
+            ("--bandwidth", self.bandwidth.is_some()),
+            ("--network", self.network.is_some()),
+            ("--sites", self.sites.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
+    /// The file that the network is read from, if there is one.
+    pub fn file(&self) -> Option<&PathBuf> {
+        self.network.as_ref().filter(|name| preset(name).is_none())
+    }
+
+    /// The network for a cluster of this size.
+    pub fn network(&self, workers: usize) -> Result<Network> {
+        let site = self.site()?.clone();
+        let Some(sites) = self.sites.filter(|&sites| sites > 1) else { return Ok(site) };
+        let node = site.workers_per_node().unwrap_or(1);
+        let workers_per_site = workers.div_ceil(sites).next_multiple_of(node);
+        if workers.div_ceil(workers_per_site) != sites {
+            let nodes = if node > 1 { format!(" of whole nodes of {node}") } else { String::new() };
+            return Err(Error::other(format!(
+                "{} cannot fill {sites} sites{nodes}; make --workers a multiple of {}",
+                units::show_workers(workers),
+                sites.saturating_mul(node)
+            )));
+        }
+        let (latency, bytes_per_second) = self.uplink();
+        Ok(site.sites(workers_per_site, Link::new(latency, bytes_per_second)))
+    }
+
+    /// The assumptions, a line each.
+    pub fn describe(&self) -> Vec<String> {
+        let gbit = |bytes_per_second: f64| bytes_per_second * 8.0 / 1e9;
+        let (latency, rate) = self.flat();
+        let mut lines = vec![match &self.network {
+            None => format!("{} Gbit/s links, {latency:?} latency", gbit(rate)),
+            Some(name) => match self.site.get().and_then(Network::workers_per_node) {
+                Some(size) => format!("the network {}, in nodes of {size}", name.display()),
+                None => format!("the network {}", name.display()),
+            },
+        }];
+        let (latency, rate) = self.uplink();
+        lines.extend(self.sites.filter(|&sites| sites > 1).map(|sites| {
+            format!("{sites} sites with {} Gbit/s uplinks, {latency:?} apart", gbit(rate))
+        }));
+        lines
+    }
+
+    fn site(&self) -> Result<&Network> {
+        if let Some(site) = self.site.get() {
+            return Ok(site);
+        }
+        let site = match &self.network {
+            None => Network::new(self.flat().0, self.flat().1),
+            Some(name) => match preset(name) {
+                Some(network) => network,
+                None if name.exists() => Network::load(name)?,
+                None => {
+                    return Err(Error::other(format!(
+                        "--network is {}, which is neither dgx-a100, dgx-h100 nor a file",
+                        name.display()
+                    )));
+                }
+            },
+        };
+        Ok(self.site.get_or_init(|| site))
+    }
+
+    fn flat(&self) -> (Duration, f64) {
+        (self.latency.unwrap_or(LATENCY), self.bandwidth.unwrap_or(BYTES_PER_SECOND))
+    }
+
+    fn uplink(&self) -> (Duration, f64) {
+        let rate = self.site_bandwidth.unwrap_or(SITE_BYTES_PER_SECOND);
+        (self.site_latency.unwrap_or(SITE_LATENCY), rate)
+    }
+}
+
+fn preset(name: &Path) -> Option<Network> {
+    match name.to_str()?.to_lowercase().replace('_', "-").as_str() {
+        "dgx-a100" => Some(Network::dgx_a100()),
+        "dgx-h100" => Some(Network::dgx_h100()),
+        _ => None,
+    }
+}
