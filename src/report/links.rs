@@ -32,14 +32,13 @@ impl Links {
         self.levels.iter().enumerate().map(|(index, level)| (colour(index), &*level.0))
     }
 
-    /// Its axis is `longest` seconds long, as those of the timelines are.
-    pub fn chart(&self, longest: f64) -> String {
+    pub fn chart(&self) -> String {
         svg(220, |area| {
             let mut chart = ChartBuilder::on(area)
                 .margin(12)
                 .x_label_area_size(44)
                 .y_label_area_size(58)
-                .build_cartesian_2d(range(0.0, longest), range(0.0, 100.0))?;
+                .build_cartesian_2d(range(0.0, self.seconds), range(0.0, 100.0))?;
             let percent = |value: &f64| label(value) + "%";
             let mut mesh = chart.configure_mesh();
             mesh.x_labels(8).y_labels(3).max_light_lines(0).bold_line_style(BLACK.mix(0.08));

@@ -141,13 +141,15 @@ impl Report {
             .timelines
             .iter()
             .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::LEGEND));
-        let links = self
-            .links
-            .iter()
-            .map(|(name, links)| figure(name, &links.chart(longest), links.legend()));
+        let links =
+            self.links.iter().map(|(name, links)| figure(name, &links.chart(), links.legend()));
         let body = section("Curves", speed_up.into_iter().chain(series), charts)
             + &section("Where each worker's time went", timelines, self.timelines.len())
-            + &section("How busy the network's links were", links, self.links.len());
+            + &section(
+                "How busy the links were, as a share of each level's total capacity",
+                links,
+                self.links.len(),
+            );
         html::page(&self.title, &(self.prose.clone() + &body))
     }
 }
