@@ -87,6 +87,7 @@ async fn train(
     let mut model = first_model(data);
     let mut agreed: Vec<f32> = weights(&mut model).map(|weight| *weight).collect();
     let (mut adam, mut velocity) = (Adam::new(INNER_RATE, agreed.len()), vec![0.0; agreed.len()]);
+    let scale = MODEL_BYTES / size_of_val(&agreed[..]) as f64;
     let mine = w.share(BATCH);
     let island_rows = island.allreduce_owned(mine.len(), Op::Sum).await?.max(1);
 
@@ -97,13 +98,13 @@ async fn train(
             let (_, gradients) = backpropagate(&model, rows, island_rows)?;
             let mut gradient: Vec<f32> = gradients.into_iter().flatten().collect();
             w.spend(STEP_TIME).await;
-            island.allreduce(&mut gradient, Op::Sum).await?;
+            island.scaled(scale).allreduce(&mut gradient, Op::Sum).await?;
             adam.step(weights(&mut model), &gradient);
         }
         if method == Method::Diloco {
             let moves = agreed.iter().zip(weights(&mut model)).map(|(old, new)| old - *new);
             // A site's workers all bring the same move, yet it crosses their uplink only once.
-            let outer = w.allreduce_owned(Vec::from_iter(moves), Op::Mean).await?;
+            let outer = w.scaled(scale).allreduce_owned(Vec::from_iter(moves), Op::Mean).await?;
             for ((weight, velocity), gradient) in agreed.iter_mut().zip(&mut velocity).zip(outer) {
                 *velocity = settings.momentum * *velocity + gradient;
                 *weight -= settings.outer_rate * (gradient + settings.momentum * *velocity);
@@ -118,12 +119,11 @@ async fn train(
     Ok(model)
 }
 
-/// Sites with 50 GB/s inside, in which the small network stands for a large one.
-fn simulated(workers: usize, data: &Dataset, settings: Settings) -> Cluster<Sim> {
+/// Sites with 50 GB/s inside.
+fn simulated(workers: usize, settings: Settings) -> Cluster<Sim> {
     let site = Network::new(Duration::from_micros(5), 50e9);
     let network = site.sites(workers / settings.sites, Link::new(UPLINK_LATENCY, UPLINK_RATE));
-    let real_bytes = size_of::<f32>() * weights(&mut first_model(data)).count();
-    Cluster::simulated(workers).network(network).payload_scale(MODEL_BYTES / real_bytes as f64)
+    Cluster::simulated(workers).network(network)
 }
 
 fn main() -> Result<()> {
@@ -134,7 +134,7 @@ fn main() -> Result<()> {
     if workers % sites != 0 {
         return Err(Error::other(format!("{workers} workers cannot fill {sites} sites evenly")));
     } else if launch.engine == Engine::Sim {
-        cluster = simulated(workers, &data, settings).into_dynamic();
+        cluster = simulated(workers, settings).into_dynamic();
     }
     let plain = cluster.run(async |w| train(w, &data, settings, Method::DataParallel).await)?;
     let diloco = cluster.run(async |w| train(w, &data, settings, Method::Diloco).await)?;
@@ -178,7 +178,7 @@ mod tests {
         settings: Settings,
         method: Method,
     ) -> Result<Run<Vec<Layer>>> {
-        simulated(workers, data, settings).run(async |w| train(w, data, settings, method).await)
+        simulated(workers, settings).run(async |w| train(w, data, settings, method).await)
     }
 
     #[test]

@@ -3,9 +3,6 @@
 use trainyard::calibration::Pattern;
 use trainyard::{Cluster, Error, Network, Op, Result, Worker};
 
-/// The real bytes in a worker's part, which is enough for `payload_scale` to apply.
-const PART: usize = 100;
-
 /// The seconds for `bytes` among the first `each` workers of each of `nodes` nodes.
 pub fn seconds(
     network: &Network,
@@ -20,8 +17,8 @@ pub fn seconds(
     };
     let trainer = async |all: Worker| {
         let takes_part = all.rank() % node_size < each;
-        let w = all.split(usize::from(takes_part)).await?;
-        let (start, mut part) = (w.now(), vec![0u8; PART]);
+        let w = all.split(usize::from(takes_part)).await?.scaled(bytes / parts as f64);
+        let (start, mut part) = (w.now(), vec![0u8]);
         match pattern {
             _ if !takes_part => {}
             Pattern::Meeting => w.barrier().await?,
@@ -37,6 +34,6 @@ pub fn seconds(
         Ok((w.now() - start).as_secs_f64())
     };
     let cluster = Cluster::simulated(nodes * node_size).network(network.clone());
-    let run = cluster.payload_scale(bytes / (parts * PART) as f64).run(trainer)?;
+    let run = cluster.run(trainer)?;
     Ok(run.into_outputs().into_iter().fold(0.0, f64::max))
 }
