@@ -21,6 +21,8 @@ struct Details {
     kind: ErrorKind,
     rank: Option<usize>,
     message: String,
+    /// What `explore` says after the message.
+    schedule: Option<String>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -60,6 +62,13 @@ impl Error {
         self.0.kind
     }
 
+    /// For a failure that [`explore`](crate::Cluster::explore) has found, the last lines of the
+    /// message: what the schedule did, and how to repeat it. A binding to another language can put
+    /// them under a diagnosis in that language's terms.
+    pub fn schedule(&self) -> Option<&str> {
+        self.0.schedule.as_deref()
+    }
+
     /// Wraps a trainer's own error, which stays reachable through `source`.
     ///
     /// ```
@@ -72,7 +81,8 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, rank: None, message: message.into(), source: None }))
+        let message = message.into();
+        Self(Box::new(Details { kind, rank: None, message, schedule: None, source: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -99,6 +109,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn under_schedule(mut self, schedule: String) -> Self {
+        self.0.schedule = Some(schedule);
+        self
+    }
+
     /// Rewrites the message, and keeps the kind, the rank and the source.
     pub(crate) fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
         self.0.message = reword(&self.0.message);
@@ -122,7 +137,8 @@ impl fmt::Display for Error {
         if let Some(rank) = self.0.rank {
             write!(f, "rank {rank}: ")?;
         }
-        f.write_str(&self.0.message)
+        f.write_str(&self.0.message)?;
+        self.0.schedule.iter().try_for_each(|schedule| write!(f, "\n{schedule}"))
     }
 }
 
@@ -164,6 +180,6 @@ pub(crate) mod sent {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
         let (kind, rank, message) = Deserialize::deserialize(deserializer)?;
-        Ok(Error(Box::new(Details { kind, rank, message, source: None })))
+        Ok(Error(Box::new(Details { kind, rank, message, schedule: None, source: None })))
     }
 }

@@ -84,6 +84,36 @@ fn explore_has_a_run_under_way_on_each_core() -> Result<()> {
 }
 
 #[test]
+fn with_one_parallel_run_each_is_checked_before_the_next_begins() -> Result<()> {
+    let log = std::sync::Mutex::new(String::new());
+    let note = |event| log.lock().unwrap().push(event);
+    let trainer = async |_| {
+        note('r');
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        Ok(())
+    };
+    let check = |_: &Run<()>| {
+        note('c');
+        Ok(())
+    };
+    Cluster::simulated(1).parallel_runs(1).explore(20, trainer, check)?;
+    assert_eq!(*log.lock().unwrap(), "rc".repeat(20));
+    let none = Cluster::simulated(1).parallel_runs(0).explore(20, trainer, check);
+    assert_eq!(none.unwrap_err().kind(), ErrorKind::InvalidInput);
+    Ok(())
+}
+
+#[test]
+fn the_schedule_of_a_failure_can_be_had_apart_from_its_cause() {
+    let failing = async |_| Err::<(), _>(trainyard::Error::other("bad batch"));
+    let error = Cluster::simulated(1).seed(7).explore(3, failing, |_| Ok(())).unwrap_err();
+    let schedule = error.schedule().unwrap();
+    assert!(schedule.ends_with("TRAINYARD_SEED=7") && !schedule.contains("bad batch"));
+    assert!(error.to_string().ends_with(&format!("bad batch\n{schedule}")), "{error}");
+    assert_eq!(Cluster::simulated(1).run(failing).unwrap_err().schedule(), None);
+}
+
+#[test]
 fn explore_reports_the_lowest_failing_seed_from_the_clusters_own() {
     for first in [0, 100, 5000] {
         let explore = |seed, count| cluster().seed(seed).explore(count, arrivals, not_reversed);

@@ -16,6 +16,7 @@ use crate::noise::Noise;
 pub(crate) struct Settings {
     pub(crate) workers: usize,
     pub(crate) threads: Option<usize>,
+    pub(crate) parallel_runs: Option<usize>,
     /// Under MPI, the rank of the one worker in this process.
     pub(crate) process: Option<usize>,
     pub(crate) seed: u64,
@@ -46,6 +47,9 @@ impl Settings {
         check_count("workers", self.workers)?;
         if self.threads == Some(0) {
             return Err(Error::invalid("thread_count is 0; a run needs at least one thread"));
+        }
+        if self.parallel_runs == Some(0) {
+            return Err(Error::invalid("parallel_runs is 0; a search needs at least one"));
         }
         self.network.check()?;
         check_factor("payload_scale", self.scale.factor())?;

@@ -24,6 +24,18 @@ pub struct Explored {
 }
 
 impl Cluster<Sim> {
+    /// The most runs that a search makes at once. Default: the cores available.
+    ///
+    /// With 1 they come one after another, and each is checked before the next begins. That suits
+    /// trainers that share a file or a process. What the search finds stays the same.
+    pub fn parallel_runs(self, runs: usize) -> Self {
+        self.with(|settings| settings.parallel_runs = Some(runs))
+    }
+
+    pub(super) fn search_threads(&self) -> usize {
+        self.settings.parallel_runs.unwrap_or_else(engine::cores)
+    }
+
     /// The settings that the runs of a search start from. Only one of those runs is traced.
     pub(super) fn searched(&self, search: &str) -> Result<Settings> {
         self.settings.check()?;
@@ -55,7 +67,7 @@ impl Cluster<Sim> {
                 .map(|crash| (crash.clone(), 0))
                 .collect::<Vec<_>>(),
         );
-        let failure = first_failure(count, &|index| {
+        let failure = first_failure(count, self.search_threads(), &|index| {
             let settings = Arc::new(variant(index));
             let trial = Trial::run(&settings, trainer, sim::run_here)?;
             unfired.lock().retain_mut(|(crash, most_calls)| {
@@ -108,6 +120,7 @@ pub(super) fn run_once<T: Send>(
 /// one of those that waited for a kernel would start another run in the middle of its own.
 fn first_failure(
     count: u64,
+    threads: usize,
     attempt: &(dyn Fn(u64) -> Result<()> + Sync),
 ) -> Result<Option<(u64, Error)>> {
     let (next, end) = (AtomicU64::new(0), AtomicU64::new(count));
@@ -119,8 +132,7 @@ fn first_failure(
     };
     thread::scope(|scope| {
         let start = |index| engine::spawn(scope, format!("trainyard-search-{index}"), work);
-        let threads: Vec<_> =
-            (0..count.min(engine::cores() as u64)).map(start).collect::<Result<_>>()?;
+        let threads: Vec<_> = (0..count.min(threads as u64)).map(start).collect::<Result<_>>()?;
         Ok(threads.into_iter().filter_map(engine::join).min_by_key(|failure| failure.0))
     })
 }

@@ -94,10 +94,8 @@ fn explain(settings: &Settings, error: Error) -> Error {
     } else {
         ""
     };
-    error.reworded(|cause| {
-        format!(
-            "{cause}\nThis happened under the schedule of seed {seed}, in which\n  {schedule}\n\
-             {caveat}To run that schedule alone, set\n{SEED_VARIABLE}={seed}"
-        )
-    })
+    error.under_schedule(format!(
+        "This happened under the schedule of seed {seed}, in which\n  {schedule}\n\
+         {caveat}To run that schedule alone, set\n{SEED_VARIABLE}={seed}"
+    ))
 }
