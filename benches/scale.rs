@@ -48,6 +48,7 @@ fn main() -> Result<ExitCode> {
         ("dropped-receives", growth::dropped_receives),
         ("network-step", network::step_in_nodes),
         ("network-flows", network::flows),
+        ("network-all-pairs", network::all_pairs),
         ("leaks-threads", |bounds| leaks::runs(bounds, "threads", &Cluster::threads(4))),
         ("leaks-simulator", |bounds| leaks::runs(bounds, "simulator", &Cluster::simulated(4))),
         ("splits-threads", |bounds| leaks::split_worlds(bounds, "threads", &Cluster::threads(2))),

@@ -9,6 +9,8 @@ use crate::growth::tenfold;
 
 /// Payloads of 100 bytes count as 100 MB.
 const SCALE: f64 = 1e6;
+/// The workers that the flows go between.
+const WORKERS: usize = 256;
 
 /// The time is that of the whole run, with its start and its two splits.
 pub fn step_in_nodes(bounds: &mut Bounds) -> Result<()> {
@@ -31,39 +33,52 @@ pub fn step_in_nodes(bounds: &mut Bounds) -> Result<()> {
 }
 
 /// The flows are all under way at once, but start at different times, so that each start and each
-/// end changes the speed of all that share a link with it.
+/// end changes the speed of all that share a link with it. The number of workers stays the same.
 pub fn flows(bounds: &mut Bounds) -> Result<()> {
+    const HALF: usize = WORKERS / 2;
     let uplink = Link::new(Duration::from_millis(25), 1.25e8);
-    tenfold(bounds, "flows on one uplink", 1000, |flows| {
-        let network = Network::dgx_h100().sites(flows, uplink.clone());
-        time_messages(network, 2 * flows, |rank| (rank < flows).then_some(flows + rank))
+    tenfold(bounds, "flows on one uplink", 2560, |flows| {
+        let network = Network::dgx_h100().sites(HALF, uplink.clone());
+        time_messages(network, flows, |flow| (flow % HALF, HALF + flow / HALF % HALF))
     })?;
-    tenfold(bounds, "flows to one worker", 1000, |flows| {
-        time_messages(Network::dgx_h100(), flows + 1, |rank| (rank > 0).then_some(0))
+    tenfold(bounds, "flows to one worker", 2560, |flows| {
+        time_messages(Network::dgx_h100(), flows, |flow| (1 + flow % (WORKERS - 1), 0))
     })?;
-    tenfold(bounds, "flows to the next node", 1000, |flows| {
-        time_messages(Network::dgx_h100(), flows, |rank| Some((rank + 8) % flows))
+    tenfold(bounds, "flows to the next node", 2560, |flows| {
+        time_messages(Network::dgx_h100(), flows, |flow| (flow % WORKERS, (flow + 8) % WORKERS))
     })
 }
 
-/// Times a run in which each worker that has a `receiver` sends it one message.
+/// The worst case, in which every flow has a speed of its own.
+pub fn all_pairs(bounds: &mut Bounds) -> Result<()> {
+    tenfold(bounds, "flows between all pairs", 2560, |flows| {
+        let ends = |flow| (flow % WORKERS, (flow + 1 + flow / WORKERS) % WORKERS);
+        time_messages(Network::dgx_h100(), flows, ends)
+    })
+}
+
+/// Times a run of so many messages, whose senders and receivers `ends` gives.
 fn time_messages(
     network: Network,
-    workers: usize,
-    receiver: impl Fn(usize) -> Option<usize> + Sync,
+    flows: usize,
+    ends: impl Fn(usize) -> (usize, usize),
 ) -> Result<f64> {
-    let mut expected = vec![0; workers];
-    (0..workers).filter_map(&receiver).for_each(|rank| expected[rank] += 1);
+    let (mut sends, mut receives) = (vec![Vec::new(); WORKERS], [0; WORKERS]);
+    for flow in 0..flows {
+        let (from, to) = ends(flow);
+        sends[from].push((Duration::from_nanos(flow as u64), to));
+        receives[to] += 1;
+    }
     let trainer = async |worker: Worker| {
-        worker.sleep(Duration::from_nanos(10 * worker.rank() as u64)).await;
-        if let Some(to) = receiver(worker.rank()) {
+        for &(time, to) in &sends[worker.rank()] {
+            worker.sleep(time - worker.now()).await;
             worker.send(to, 0, vec![0u8; 100]).await?;
         }
-        for _ in 0..expected[worker.rank()] {
+        for _ in 0..receives[worker.rank()] {
             worker.recv_any::<Vec<u8>>(0).await?;
         }
         Ok(())
     };
-    let cluster = Cluster::simulated(workers).network(network).payload_scale(SCALE);
+    let cluster = Cluster::simulated(WORKERS).network(network).payload_scale(SCALE);
     common::seconds(|| cluster.run(trainer).map(drop))
 }

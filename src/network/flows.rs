@@ -9,17 +9,27 @@
 //! one speed, so the cohort has one clock of work done, and a new speed changes only that clock.
 //! Flows are sorted into cohorts again when a load leaves its band, for which it has to double or
 //! to halve.
+//!
+//! When everybody sends to everybody, each flow is a cohort of its own. So a link with many cohorts
+//! tells them of a new load only once that has drifted far enough, which bounds the mean number of
+//! cohorts that a start or an end touches.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
+use smallvec::SmallVec;
 
 /// The number of levels for which the traffic is added up.
 pub(super) const LEVELS: usize = 3;
 
 /// The load of a full link. Loads are whole numbers, so that a sum does not depend on its order.
 const FULL: u64 = 1 << 36;
+
+/// A link with up to this many cohorts is shared exactly. On one with more, the load that they go
+/// by may be off by one part in this many.
+const PRECISION: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LinkId(pub(super) u32);
@@ -28,7 +38,7 @@ pub(crate) struct LinkId(pub(super) u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FlowId(u64);
 
-type CohortId = u64;
+type CohortId = usize;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Load {
@@ -46,9 +56,8 @@ pub(crate) struct Flows {
     flows: FxHashMap<FlowId, Flow>,
     /// The links that carry a flow.
     links: FxHashMap<LinkId, SharedLink>,
-    cohorts: FxHashMap<CohortId, Cohort>,
+    cohorts: Slab<Cohort>,
     cohort_of: FxHashMap<Arc<[LinkId]>, CohortId>,
-    cohorts_made: CohortId,
     /// When the first flow of each cohort ends.
     ends: BTreeSet<(u64, CohortId)>,
     /// What has changed since the ends were planned.
@@ -72,10 +81,15 @@ struct Flow {
 #[derive(Default)]
 struct SharedLink {
     load: u64,
+    /// The load that its cohorts go by, which the band holds.
+    told: u64,
     /// The band is `low..=high`.
     low: u64,
     high: u64,
-    flows: BTreeSet<FlowId>,
+    running: usize,
+    /// Its running flows. Those that have ended or stand still are cleared out only now and then,
+    /// and one that has gone on again meanwhile is here twice.
+    flows: SmallVec<[FlowId; 2]>,
     cohorts: BTreeSet<CohortId>,
     has_changed: bool,
 }
@@ -87,7 +101,8 @@ struct Cohort {
     /// The work that a flow would have done from the cohort's making until the time `since`.
     clock: f64,
     since: u64,
-    slowdown: f64,
+    /// The greatest load that its links have told it, or a full one if that is more.
+    load: u64,
     /// By the bits of the clock's reading at their ends, which sort as the readings do.
     flows: BTreeSet<(u64, FlowId)>,
     end: Option<u64>,
@@ -108,16 +123,20 @@ impl Flow {
 }
 
 impl Cohort {
+    fn slowdown(&self) -> f64 {
+        self.load as f64 / FULL as f64
+    }
+
     fn wind(&mut self, now: u64) {
         if now > self.since {
-            self.clock += (now - self.since) as f64 / self.slowdown;
+            self.clock += (now - self.since) as f64 / self.slowdown();
             self.since = now;
         }
     }
 
     /// When the clock reads `reading`.
     fn time_of(&self, reading: u64) -> u64 {
-        let left = (f64::from_bits(reading) - self.clock) * self.slowdown;
+        let left = (f64::from_bits(reading) - self.clock) * self.slowdown();
         self.since.saturating_add(left.round() as u64)
     }
 }
@@ -141,10 +160,9 @@ impl Flows {
             let link = self.links.entry(load.link).or_default();
             link.load -= (load.share * old * FULL as f64) as u64;
             link.load += flow.weight(load);
-            if pace > 0.0 {
-                link.flows.insert(id);
-            } else {
-                link.flows.remove(&id);
+            link.running = link.running + usize::from(pace > 0.0) - usize::from(old > 0.0);
+            if old == 0.0 && pace > 0.0 {
+                link.flows.push(id);
             }
             if !std::mem::replace(&mut link.has_changed, true) {
                 self.changed_links.push(load.link);
@@ -165,7 +183,7 @@ impl Flows {
     pub fn take_ended(&mut self, now: u64) -> Vec<FlowId> {
         let mut ended = Vec::new();
         for (_, cohort) in self.ends.iter().take_while(|end| end.0 <= now) {
-            let cohort = &self.cohorts[cohort];
+            let cohort = &self.cohorts[*cohort];
             let due = cohort.flows.iter().take_while(|flow| cohort.time_of(flow.0) <= now);
             ended.extend(due.map(|flow| flow.1));
         }
@@ -187,6 +205,16 @@ impl Flows {
         for id in &changed_links {
             let link = self.links.get_mut(id).expect("links are dropped only below");
             link.has_changed = false;
+            if link.flows.len() > 2 * link.running + 1 {
+                link.flows.retain(|id| self.flows.get(id).is_some_and(|flow| flow.pace > 0.0));
+                link.flows.sort_unstable();
+                link.flows.dedup();
+            }
+            let is_near = link.load.abs_diff(link.told) <= link.told / PRECISION;
+            if is_near && link.cohorts.len() as u64 > PRECISION {
+                continue;
+            }
+            let old = std::mem::replace(&mut link.told, link.load);
             if link.high == 0 || !(link.low..=link.high).contains(&link.load) {
                 // A link that is not overloaded slows nobody, so its band ends at a full load.
                 link.low = if link.load > 2 * FULL { link.load / 2 } else { 0 };
@@ -194,8 +222,9 @@ impl Flows {
                 self.unsorted_flows.extend(&link.flows);
             }
             for id in &link.cohorts {
-                let cohort = self.cohorts.get_mut(id).expect("a link lists living cohorts");
-                if !std::mem::replace(&mut cohort.has_changed, true) {
+                let cohort = &mut self.cohorts[*id];
+                let is_busiest = link.told > cohort.load || old == cohort.load;
+                if is_busiest && !std::mem::replace(&mut cohort.has_changed, true) {
                     self.changed_cohorts.push(*id);
                 }
             }
@@ -208,7 +237,7 @@ impl Flows {
             self.plan_end(now, cohort);
         }
         for id in changed_links.drain(..) {
-            if self.links[&id].flows.is_empty() {
+            if self.links[&id].running == 0 {
                 self.links.remove(&id);
             }
         }
@@ -220,16 +249,16 @@ impl Flows {
         let Some(flow) = self.flows.get(&id).filter(|flow| flow.pace > 0.0) else { return };
         let links = || flow.loads.iter().map(|load| (load.link, &self.links[&load.link]));
         let floor = links().map(|link| link.1.low).fold(FULL, u64::max);
-        let busiest: Vec<_> =
+        let busiest: SmallVec<[_; 8]> =
             links().filter(|link| link.1.high > floor).map(|link| link.0).collect();
         let known = self.cohort_of.get(&busiest[..]).copied();
         if known.is_some() && known == flow.seat.map(|seat| seat.0) {
             return;
         }
         self.unseat(now, id);
-        let cohort_id = known.unwrap_or_else(|| self.make_cohort(now, busiest.into()));
+        let cohort_id = known.unwrap_or_else(|| self.make_cohort(now, busiest[..].into()));
         let flow = self.flows.get_mut(&id).expect("it was found above");
-        let cohort = self.cohorts.get_mut(&cohort_id).expect("it was found or made above");
+        let cohort = &mut self.cohorts[cohort_id];
         cohort.wind(now);
         let reading = cohort.clock + flow.work / flow.pace;
         flow.seat = Some((cohort_id, reading));
@@ -241,21 +270,19 @@ impl Flows {
     }
 
     fn make_cohort(&mut self, now: u64, links: Arc<[LinkId]>) -> CohortId {
-        self.cohorts_made += 1;
-        let id = self.cohorts_made;
+        let id = self.cohorts.vacant_key();
         for link in links.iter() {
             self.links.get_mut(link).expect("a flow is on it").cohorts.insert(id);
         }
         self.cohort_of.insert(links.clone(), id);
-        self.cohorts.insert(id, Cohort { links, since: now, slowdown: 1.0, ..Cohort::default() });
-        id
+        self.cohorts.insert(Cohort { links, since: now, load: FULL, ..Cohort::default() })
     }
 
     /// Takes a flow out of its cohort, if it is in one, and notes the work that it has left.
     fn unseat(&mut self, now: u64, id: FlowId) {
         let flow = self.flows.get_mut(&id).expect("the flow has not ended");
         let Some((cohort_id, reading)) = flow.seat.take() else { return };
-        let cohort = self.cohorts.get_mut(&cohort_id).expect("a cohort outlives its flows");
+        let cohort = &mut self.cohorts[cohort_id];
         cohort.wind(now);
         flow.work = (reading - cohort.clock).max(0.0) * flow.pace;
         cohort.flows.remove(&(reading.to_bits(), id));
@@ -267,14 +294,13 @@ impl Flows {
 
     /// Gives a cohort its new speed and end, or drops it if it has no flows.
     fn plan_end(&mut self, now: u64, id: CohortId) {
-        let cohort = self.cohorts.get_mut(&id).expect("cohorts are dropped only below");
+        let cohort = &mut self.cohorts[id];
         cohort.has_changed = false;
         cohort.wind(now);
-        let load = cohort.links.iter().map(|link| self.links[link].load).fold(FULL, u64::max);
-        cohort.slowdown = load as f64 / FULL as f64;
+        cohort.load = cohort.links.iter().map(|link| self.links[link].told).fold(FULL, u64::max);
         for level in 0..LEVELS {
             self.carried[level] -= cohort.carried[level];
-            cohort.carried[level] = (cohort.loads[level] as f64 / cohort.slowdown) as u64;
+            cohort.carried[level] = (cohort.loads[level] as f64 / cohort.slowdown()) as u64;
             self.carried[level] += cohort.carried[level];
         }
         let end = cohort.flows.first().map(|first| cohort.time_of(first.0));
@@ -288,13 +314,15 @@ impl Flows {
                 self.links.get_mut(link).expect("links outlive cohorts").cohorts.remove(&id);
             }
             self.cohort_of.remove(&cohort.links);
-            self.cohorts.remove(&id);
+            self.cohorts.remove(id);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use rand::{RngExt, SeedableRng};
 
     use super::*;
@@ -389,9 +417,18 @@ mod tests {
 
     #[test]
     fn random_flows_end_when_a_naive_solver_says() {
-        for seed in 0..200 {
+        compare_with_naive(0..300, 1..PRECISION + 1, 1e-6);
+    }
+
+    #[test]
+    fn so_do_crowds_of_flows_to_within_the_precision() {
+        compare_with_naive(0..6, 300..600, 1.0 / PRECISION as f64);
+    }
+
+    fn compare_with_naive(seeds: Range<u64>, counts: Range<u64>, tolerance: f64) {
+        for seed in seeds {
             let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
-            let (count, links) = (random.random_range(1..80), random.random_range(1..32));
+            let (count, links) = (random.random_range(counts.clone()), random.random_range(1..32));
             let job = |_| {
                 // Low links are drawn more often, so that the loads differ widely.
                 let link =
@@ -409,7 +446,7 @@ mod tests {
             let jobs: Vec<_> = (0..count).map(job).collect();
             for (end, expected) in solve(&jobs).into_iter().zip(solve_naively(&jobs)) {
                 assert!(
-                    (end as f64 / expected - 1.0).abs() < 1e-6,
+                    (end as f64 / expected - 1.0).abs() < tolerance,
                     "seed {seed}: {end}, {expected}"
                 );
             }

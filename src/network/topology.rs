@@ -135,7 +135,7 @@ impl Topology {
         let by_site = || places.chunk_by(|a, b| a.site == b.site);
         let sites = by_site().count();
         // Until the end, a load is the time for which its link is in use.
-        let mut cost = Cost::default();
+        let mut cost = Cost { loads: Vec::with_capacity(2 * places.len()), ..Cost::default() };
         let mut local_work: f64 = 0.0;
         for members in by_site() {
             let share = members.len() as f64 / places.len() as f64;

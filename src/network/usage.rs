@@ -43,7 +43,9 @@ impl UsageLog {
     pub fn usage(&self, levels: [Option<Level>; LEVELS]) -> Vec<LinkUsage> {
         let usage = self.0.iter().zip(levels).filter_map(|(steps, level)| {
             let Level { name, links } = level?;
-            let step = |&(time, carried)| (Duration::from_nanos(time), carried / links as f64);
+            let step = |&(time, carried)| {
+                (Duration::from_nanos(time), f64::min(carried / links as f64, 1.0))
+            };
             Some(LinkUsage { level: name, steps: steps.iter().map(step).collect() })
         });
         usage.collect()
