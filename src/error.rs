@@ -42,7 +42,7 @@ pub enum ErrorKind {
     Deadlock,
     /// Workers, or runs, that should hold the same bits do not.
     Diverged,
-    /// A worker handed a NaN or an infinity to a table or a reduction.
+    /// A NaN or an infinity went into a table or a reduction, or came out of one.
     NotFinite,
     /// The trainer, its computation or a check panicked.
     Panic,
@@ -54,6 +54,9 @@ pub enum ErrorKind {
     Io,
     /// The trainer's own error, from [`Error::other`].
     Other,
+    /// Under [`Recovery::Regroup`](crate::Recovery::Regroup), a worker that the call needs has
+    /// crashed. The call has changed nothing, and the trainer may go on.
+    WorkerLost,
 }
 
 impl Error {
@@ -122,7 +125,13 @@ impl Error {
 
     /// Whether this error only refuses one call, so that the trainer may handle it and go on.
     pub(crate) fn is_refusal(&self) -> bool {
-        matches!(self.kind(), ErrorKind::InvalidInput | ErrorKind::Limit | ErrorKind::Overflow)
+        matches!(
+            self.kind(),
+            ErrorKind::InvalidInput
+                | ErrorKind::Limit
+                | ErrorKind::Overflow
+                | ErrorKind::WorkerLost
+        )
     }
 }
 

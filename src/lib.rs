@@ -51,6 +51,7 @@ mod payload;
 mod protocol;
 #[cfg(feature = "report")]
 pub mod report;
+mod sampler;
 mod settings;
 mod shard;
 mod worker;
@@ -64,7 +65,10 @@ pub use network::{Link, LinkUsage, calibration};
 pub use number::{Number, Op};
 pub use observe::{Point, Span, SpanKind, WorkerStats};
 pub use payload::{Buffer, IntoMatrix, Payload, Value};
-pub use settings::{AllreduceAlgorithm, Consistency, Crash, Network, Noise, Updater};
+pub use sampler::Sampler;
+pub use settings::{
+    AllreduceAlgorithm, Consistency, Crash, Network, Noise, Outage, Recovery, Updater,
+};
 
 /// The code in the manual is compiled and run with the tests.
 #[cfg(doctest)]

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use smallbox::{SmallBox, smallbox};
 
 use super::shared::SharedWorker;
+use crate::diagnosis;
 use crate::error::{Error, Result};
 use crate::protocol::{CallId, FromReply, Reply, Signature};
 
@@ -155,6 +156,11 @@ impl<T> Future for Call<'_, T> {
         let (reply, signature) = ready!(ticket.poll(context));
         let result = match reply {
             Reply::Refused(error) => Err(error),
+            Reply::Lost(worker, lent) => {
+                let given_back =
+                    lent.filter(|_| ticket.borrows_buffer).map(|data| finish(Reply::Data(data)));
+                given_back.transpose().and(Err(diagnosis::lost(worker, ticket.worker.id)))
+            }
             reply => finish(reply),
         };
         Poll::Ready(result.map_err(|error| ticket.worker.report(&signature, error)))

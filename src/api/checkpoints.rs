@@ -7,9 +7,10 @@ use serde::de::DeserializeOwned;
 
 use super::call::Call;
 use super::handle::Worker;
+use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Form, value};
-use crate::protocol::{Collective, Detail, Saved, Verb, WorldId};
+use crate::protocol::{Collective, Detail, Saved, Verb};
 
 /// Checkpoints. A trainer that uses them has this shape, so that it can be replayed after a crash:
 ///
@@ -70,22 +71,44 @@ impl Worker {
     pub fn load_checkpoint<G: DeserializeOwned, L: DeserializeOwned>(
         &self,
     ) -> Call<'static, Option<(G, L)>> {
-        let signature = self.signature(Verb::LoadCheckpoint, Detail::None, Form::Nothing);
+        self.load(Verb::LoadCheckpoint, |saved| match &saved.local {
+            Some(local) => read(local, "local", saved.version),
+            None => Err(diagnosis::locals_differ(saved.version)),
+        })
+    }
+
+    /// [`load_checkpoint`](Self::load_checkpoint), with the local state of every worker that wrote
+    /// it, in rank order. Another number of workers can then divide it anew.
+    ///
+    /// # Errors
+    /// As for `load_checkpoint`.
+    #[track_caller]
+    pub fn load_checkpoint_all<G: DeserializeOwned, L: DeserializeOwned>(
+        &self,
+    ) -> Call<'static, Option<(G, Vec<L>)>> {
+        self.load(Verb::LoadCheckpointAll, |saved| {
+            let locals = saved.locals.as_ref().expect("this call is answered with all");
+            locals.iter().map(|local| read(local, "local", saved.version)).collect()
+        })
+    }
+
+    #[track_caller]
+    fn load<G: DeserializeOwned, L>(
+        &self,
+        verb: Verb,
+        local: impl FnOnce(&Saved) -> Result<L> + 'static,
+    ) -> Call<'static, Option<(G, L)>> {
+        let signature = self.signature(verb, Detail::None, Form::Nothing);
         if let Err(why) = self.check_whole_world() {
             return self.refuse(signature, Error::invalid(why));
         }
         if self.shared.rules().is_first_load_unfinished() {
-            return self.refuse(
-                signature,
-                Error::invalid("the first load_checkpoint has not been awaited"),
-            );
+            let why = "the first load_checkpoint has not been awaited";
+            return self.refuse(signature, Error::invalid(why));
         }
         self.meet(signature, || Collective::LoadCheckpoint).then(|saved: Option<Arc<Saved>>| {
             let Some(saved) = saved else { return Ok(None) };
-            Ok(Some((
-                read(&saved.global, "global", saved.version)?,
-                read(&saved.local, "local", saved.version)?,
-            )))
+            Ok(Some((read(&saved.global, "global", saved.version)?, local(&saved)?)))
         })
     }
 
@@ -96,10 +119,10 @@ impl Worker {
     }
 
     fn check_whole_world(&self) -> Result<(), String> {
-        match self.member.world.id {
-            WorldId::WHOLE => Ok(()),
-            _ => Err("a split world has no checkpoints; use the trainer's own Worker".into()),
+        if self.member.world.id.is_split() {
+            return Err("a split world has no checkpoints; use the trainer's own Worker".into());
         }
+        Ok(())
     }
 }
 

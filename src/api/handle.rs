@@ -56,6 +56,11 @@ impl Worker {
         self.member.rank
     }
 
+    /// This worker's rank in the whole run, in any world.
+    pub fn id(&self) -> usize {
+        self.shared.id.index()
+    }
+
     /// The number of workers.
     pub fn world_size(&self) -> usize {
         self.member.world.size()
@@ -91,7 +96,8 @@ impl Worker {
     }
 
     /// Adds a point to a series, for [`Run::series`](crate::Run::series). After a crash, a step
-    /// that an earlier life recorded in this series is not recorded again.
+    /// that an earlier life recorded in this series is not recorded again; a job that restarts
+    /// forgets what came after its checkpoint.
     pub fn record(&self, series: &str, step: u64, value: impl Into<f64>) {
         let value = value.into();
         self.shared.record(self.incarnation, series, step, value);

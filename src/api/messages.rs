@@ -6,7 +6,7 @@ use super::call::{Call, Ticket};
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::Payload;
-use crate::protocol::{Detail, Filter, Operation, PeerMessage, Signature, Verb};
+use crate::protocol::{Detail, Filter, Operation, PeerMessage, Receive, Signature, Verb};
 use crate::settings::{check_rank, nanos};
 
 /// Messages. Those with one sender, receiver and tag keep their order. Receiving one as another
@@ -40,6 +40,7 @@ impl Worker {
                 let message = Box::new(PeerMessage { world, from, tag, packet, site, factor });
                 self.start(signature, |_| Operation::Send {
                     to: self.member.world.member(to),
+                    generation: self.member.world.generation,
                     message,
                 })
                 .done()
@@ -90,7 +91,11 @@ impl Worker {
         deadline: Option<Duration>,
     ) -> Ticket {
         let filter = Filter { world: signature.world, tag, from };
-        self.start(signature, |_| Operation::Receive { filter, deadline: deadline.map(nanos) })
+        let (world, deadline) = (&self.member.world, deadline.map(nanos));
+        let (from, generation) = (from.map(|rank| world.member(rank)), world.generation);
+        self.start(signature, |_| {
+            Operation::Receive(Receive { filter, from, generation, deadline })
+        })
     }
 }
 

@@ -2,14 +2,12 @@
 
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::Waker;
 
 use crate::error::Error;
-use crate::observe::{Event, Observer};
 use crate::payload::Form;
 use crate::protocol::{Address, CallId, Host, Operation, Outbox, Reply, Signature, WorkerId};
-use crate::settings::{Nanos, Settings};
+use crate::settings::Nanos;
 use crate::worker::{Start, WorkerRules};
 
 /// What the workers on one thread have in common.
@@ -30,14 +28,14 @@ pub(crate) struct SharedWorker {
 }
 
 impl SharedWorker {
+    /// `start` makes the rules.
     pub fn new(
         id: WorkerId,
-        settings: &Arc<Settings>,
-        observer: Observer,
         thread: &Rc<WorkerThread>,
+        start: impl FnOnce(&mut Outbox) -> WorkerRules,
     ) -> Rc<Self> {
-        let rules = WorkerRules::new(id, settings, observer, &mut thread.outbox.borrow_mut());
-        let worker = SharedWorker { id, thread: thread.clone(), rules: RefCell::new(rules) };
+        let rules = RefCell::new(start(&mut thread.outbox.borrow_mut()));
+        let worker = SharedWorker { id, thread: thread.clone(), rules };
         worker.apply_effects();
         Rc::new(worker)
     }
@@ -171,7 +169,7 @@ impl SharedWorker {
     pub fn record(&self, incarnation: u32, series: &str, step: u64, value: f64) {
         if incarnation == self.rules().incarnation() {
             self.read_clock();
-            self.rules.borrow_mut().note(Event::Recorded { series, step, value });
+            self.rules.borrow_mut().record(series, step, value);
         }
     }
 

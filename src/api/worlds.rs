@@ -59,6 +59,37 @@ impl Worker {
         }
     }
 
+    /// A meeting of the whole run, whichever world this handle is in, that gives a world of those
+    /// who are there, ranked by [`id`](Self::id).
+    ///
+    /// It waits for the living members of the last regrouped world, at first everybody, that have not
+    /// finished, and admits any restarted worker that is waiting here. Restarted workers never form a
+    /// world alone. It levels [`version`](Self::version), and never returns `WorkerLost`. The new
+    /// world shares the first world's tables, and may checkpoint. Without crashes it gives everybody,
+    /// on any engine.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Crash, ErrorKind, Op, Recovery};
+    ///
+    /// let cluster = Cluster::simulated(4).recovery(Recovery::Regroup);
+    /// let run = cluster.crash(Crash::at_call(2, 1).for_good()).run(async |w| {
+    ///     loop {
+    ///         let world = w.regroup().await?;
+    ///         match world.allreduce_owned(w.id(), Op::Sum).await {
+    ///             Err(error) if error.kind() == ErrorKind::WorkerLost => continue,
+    ///             sum => return sum,
+    ///         }
+    ///     }
+    /// })?;
+    /// assert_eq!((run.outputs(), run.output(2)), (&[4, 4, 4][..], None));
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn regroup(&self) -> Call<'static, Worker> {
+        let signature = self.signature(Verb::Regroup, Detail::None, Form::Nothing);
+        self.enter(self.meet(signature, || Collective::Regroup(Vec::new())))
+    }
+
     fn place_among(&self, members: &[usize]) -> Result<usize, String> {
         members.iter().try_for_each(|&rank| check_rank(rank, self.world_size()))?;
         let mut sorted = members.to_vec();

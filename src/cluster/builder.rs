@@ -9,7 +9,7 @@ use super::run::Run;
 use super::trial::Trial;
 use crate::api::Worker;
 use crate::error::Result;
-use crate::settings::{Crash, Settings};
+use crate::settings::{Crash, Recovery, Settings};
 
 /// The settings of a run on the engine `E`. Cheap to clone.
 ///
@@ -56,13 +56,33 @@ impl<E: Engine> Cluster<E> {
         self
     }
 
-    /// Plans a crash. The worker's trainer is dropped, started again from the top and replayed,
-    /// while the others keep their state. Call this once for each crash.
+    /// Plans a crash, which drops the worker's trainer; [`recovery`](Self::recovery) says what
+    /// follows. Call this once for each crash.
     ///
     /// A planned crash that never fires fails the run, so that a test cannot pass by missing its
     /// fault. Under MPI, any planned crash is `InvalidInput`.
     pub fn crash(self, crash: Crash) -> Self {
         self.with(|settings| settings.plan(crash))
+    }
+
+    /// What follows a crash, also in `explore` and `crash_everywhere`. Default: [`Recovery::Replay`].
+    /// Under MPI it has no effect, since the launcher ends the job.
+    pub fn recovery(self, recovery: Recovery) -> Self {
+        if self.settings.process.is_some() {
+            self
+        } else {
+            self.with(|settings| settings.recovery = recovery)
+        }
+    }
+
+    /// Lets a checkpoint be resumed by another number of workers. The global state and the tables
+    /// carry over, and all clocks start level.
+    ///
+    /// `load_checkpoint` then works if every stored `local` has the same bytes, as `()` does;
+    /// otherwise use [`load_checkpoint_all`](Worker::load_checkpoint_all). A checkpoint that holds
+    /// unreceived messages, an unfinished `Bsp` round or a table of a split world is a `Checkpoint` error.
+    pub fn allow_resize(self, on: bool) -> Self {
+        self.with(|settings| settings.allows_resize = on)
     }
 
     /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and

@@ -7,9 +7,10 @@ use ndarray::ArcArray2;
 use crate::error::{Error, Result};
 use crate::network::LinkUsage;
 use crate::number::Number;
-use crate::observe::{Observations, Point, Series, Span, WorkerStats};
+use crate::observe::{Point, Series, Span, WorkerStats};
 use crate::payload::Data;
 use crate::settings::TableSpec;
+use crate::worker::WorkerReport;
 
 /// The results of a run in which every worker returned a `T`.
 ///
@@ -25,8 +26,9 @@ use crate::settings::TableSpec;
 #[derive(Debug)]
 pub struct Run<T> {
     outputs: Vec<T>,
-    /// Under MPI, the rank that the one output is from.
-    process: Option<usize>,
+    /// The rank that each output is from, in rising order.
+    ranks: Vec<usize>,
+    is_under_mpi: bool,
     elapsed: Duration,
     pub(super) tables: Vec<(TableSpec, Vec<Data>)>,
     timeline: Vec<Span>,
@@ -36,21 +38,26 @@ pub struct Run<T> {
 }
 
 impl Run<()> {
+    /// The first so many `workers` have a rank. The others left the job in an earlier attempt.
     pub(super) fn new(
-        workers: Vec<Observations>,
-        tables: Vec<(TableSpec, Vec<Data>)>,
-        links: Vec<LinkUsage>,
-        series: Series,
+        workers: Vec<WorkerReport>,
+        ranks: usize,
+        (tables, links, series): (Vec<(TableSpec, Vec<Data>)>, Vec<LinkUsage>, Series),
+        is_under_mpi: bool,
     ) -> Self {
-        let elapsed =
-            Duration::from_nanos(workers.iter().map(|worker| worker.end).max().unwrap_or(0));
-        let (workers, spans): (_, Vec<_>) =
-            workers.into_iter().map(|worker| (worker.stats, worker.spans)).unzip();
+        let returned = Vec::from_iter((0..ranks).filter(|&rank| workers[rank].has_returned));
+        let end = returned.iter().map(|&rank| workers[rank].observed.end).max();
+        let observed =
+            workers.into_iter().map(|worker| (worker.observed.stats, worker.observed.spans));
+        let (mut workers, spans): (Vec<_>, Vec<_>) = observed.unzip();
+        workers.truncate(ranks);
         let mut timeline: Vec<_> = spans.into_iter().flatten().collect();
         timeline.sort_by_key(|span| span.start);
+        let (outputs, elapsed) = (Vec::new(), Duration::from_nanos(end.unwrap_or(0)));
         Run {
-            outputs: Vec::new(),
-            process: None,
+            outputs,
+            ranks: returned,
+            is_under_mpi,
             elapsed,
             tables,
             timeline,
@@ -60,14 +67,19 @@ impl Run<()> {
         }
     }
 
-    pub(super) fn with_outputs<T>(self, outputs: Vec<T>, process: Option<usize>) -> Run<T> {
-        let Run { elapsed, tables, timeline, links, series, workers, .. } = self;
-        Run { outputs, process, elapsed, tables, timeline, links, series, workers }
+    /// `output` has none for a rank in another process.
+    pub(super) fn with_outputs<T>(self, output: impl Fn(usize) -> Option<T>) -> Run<T> {
+        let Run { ranks, is_under_mpi, elapsed, tables, timeline, links, series, workers, .. } =
+            self;
+        let (ranks, outputs) =
+            ranks.into_iter().filter_map(|rank| Some((rank, output(rank)?))).unzip();
+        Run { outputs, ranks, is_under_mpi, elapsed, tables, timeline, links, series, workers }
     }
 }
 
 impl<T> Run<T> {
-    /// What the workers returned, in rank order. Under MPI, this process's alone.
+    /// What the workers returned, in rank order. Under MPI, this process's alone. A worker
+    /// that was lost and never rejoined has none.
     pub fn outputs(&self) -> &[T] {
         &self.outputs
     }
@@ -77,10 +89,10 @@ impl<T> Run<T> {
         self.outputs
     }
 
-    /// What `rank` returned, or `None` if that rank is not in this process. So
+    /// What `rank` returned, or `None` if that rank is lost or not in this process. So
     /// `if let Some(model) = run.output(0)` suits every engine.
     pub fn output(&self, rank: usize) -> Option<&T> {
-        self.outputs.get(rank.checked_sub(self.process.unwrap_or(0))?)
+        self.outputs.get(self.ranks.binary_search(&rank).ok()?)
     }
 
     /// When the last worker had returned and all that it sent had arrived: simulated time in the
@@ -95,7 +107,7 @@ impl<T> Run<T> {
     /// `InvalidInput` under MPI, where the shards are spread out: `get` the table in the trainer.
     /// Also unless exactly one table has this name, or if it holds another type than `E`.
     pub fn table<E: Number>(&self, name: &str) -> Result<ArcArray2<E>> {
-        if self.process.is_some() {
+        if self.is_under_mpi {
             return Err(Error::invalid(format!(
                 "under MPI, table {name:?} is spread over the processes; get it in the trainer"
             )));

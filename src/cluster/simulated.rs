@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::builder::Cluster;
 use super::engines::{EngineKind, Sim};
-use crate::settings::{AllreduceAlgorithm, Network, Noise, Scale, nanos};
+use crate::settings::{AllreduceAlgorithm, Network, Noise, Outage, Scale, nanos};
 
 impl Cluster<Sim> {
     /// `workers` workers in the deterministic simulator.
@@ -59,6 +59,20 @@ impl Cluster<Sim> {
     /// may have none.
     pub fn random_crashes(self, mean_time_between: Duration) -> Self {
         self.with(|settings| settings.time_between_crashes = Some(mean_time_between))
+    }
+
+    /// Plans a fault of the network. Call this once for each.
+    pub fn outage(self, outage: Outage) -> Self {
+        self.with(|settings| settings.outages.push(outage))
+    }
+
+    /// A watchdog. A crash is noticed only after this long, and the restart delay counts from then.
+    /// Workers that have been cut off for this long crash, and are noticed at once; they restart
+    /// after the delay or at the outage's end, whichever is later.
+    ///
+    /// Without it, crashes are noticed at once, and outages only delay.
+    pub fn failure_timeout(self, timeout: Duration) -> Self {
+        self.with(|settings| settings.failure_timeout = Some(nanos(timeout)))
     }
 
     /// How long a crashed worker is down. Default: 1 s.

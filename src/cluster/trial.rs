@@ -10,17 +10,35 @@ use super::run::Run;
 use crate::api::Worker;
 use crate::diagnosis;
 use crate::engine::{RunOutput, Trainer};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{JournalEntry, Recorder, TraceFile};
-use crate::settings::{Crash, Settings};
+use crate::settings::{Crash, Fault, Outage, Settings};
+use crate::worker::WorkerReport;
 
 pub(super) struct Trial<T> {
     pub run: Result<Run<T>>,
     /// The calls that each worker made in its first incarnation.
     pub calls: Vec<u64>,
-    /// The planned crashes that did not fire.
-    pub unfired: Vec<Crash>,
+    /// The planned faults that it did not test.
+    pub missed: Vec<Missed>,
     pub journal: Vec<JournalEntry>,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Missed {
+    Crash(Crash),
+    Outage(Outage),
+}
+
+impl Missed {
+    /// `calls` are as in a `Trial`.
+    pub fn into_error(self, calls: &[u64]) -> Error {
+        match self {
+            Missed::Crash(crash) => diagnosis::never_fired(&crash, calls[crash.rank]),
+            Missed::Outage(outage) => diagnosis::never_met(&outage),
+        }
+    }
 }
 
 impl<T: Send> Trial<T> {
@@ -40,7 +58,7 @@ impl<T: Send> Trial<T> {
                 Ok(())
             })
         })?;
-        Ok(Self::with_outputs(trial, outputs, settings))
+        Ok(Self::with_outputs(trial, outputs))
     }
 
     /// A place for each worker's output, once the number of workers is known to make sense.
@@ -49,19 +67,16 @@ impl<T: Send> Trial<T> {
         Ok((0..settings.workers).map(|_| Mutex::new(None)).collect())
     }
 
-    fn with_outputs(trial: Trial<()>, outputs: Vec<Mutex<Option<T>>>, settings: &Settings) -> Self {
-        let Trial { run, calls, unfired, journal } = trial;
-        let outputs = outputs.into_iter().filter_map(Mutex::into_inner).collect();
-        let run = run.map(|run| run.with_outputs(outputs, settings.process));
-        Trial { run, calls, unfired, journal }
+    fn with_outputs(trial: Trial<()>, outputs: Vec<Mutex<Option<T>>>) -> Self {
+        let Trial { run, calls, missed, journal, faults } = trial;
+        let run = run.map(|run| run.with_outputs(|rank| outputs[rank].lock().take()));
+        Trial { run, calls, missed, journal, faults }
     }
 
-    /// The run, unless it missed a planned crash.
+    /// The run, unless it missed a planned fault.
     pub fn into_run(self) -> Result<Run<T>> {
         let run = self.run?;
-        self.unfired
-            .first()
-            .map_or(Ok(run), |crash| Err(diagnosis::never_fired(crash, self.calls[crash.rank])))
+        self.missed.into_iter().next().map_or(Ok(run), |missed| Err(missed.into_error(&self.calls)))
     }
 }
 
@@ -69,18 +84,21 @@ impl<T: Send> Trial<T> {
 fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> Result<Trial<()>> {
     let trace = settings.trace.as_deref().filter(|_| settings.process.unwrap_or(0) == 0);
     match trace.map(TraceFile::open).transpose() {
-        Ok(trace) => Ok(conclude(launch(settings, trainer)?, trace)),
+        Ok(trace) => Ok(conclude(settings, launch(settings, trainer)?, trace)),
         Err(refusal) if settings.process.is_none() => Err(refusal),
         // The other processes hear of a path that rank 0 cannot write through its worker's failure.
         Err(refusal) => {
             let output = launch(settings, &|_| Box::pin(future::ready(Err(refusal.clone()))))?;
-            Ok(conclude(output, None))
+            Ok(conclude(settings, output, None))
         }
     }
 }
 
-fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
-    let RunOutput { result, mut workers, tables, shards, links, journal } = output;
+fn conclude(settings: &Settings, output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
+    let RunOutput { result, mut workers, departed, tables, shards, links, journal, .. } = output;
+    let result = result.map_err(|error| with_hint(error, &workers));
+    let ranks = workers.len();
+    workers.extend(departed);
     let series = Recorder::merge(
         workers.iter_mut().map(|worker| std::mem::take(&mut worker.observed.series)),
     );
@@ -91,20 +109,37 @@ fn conclude(output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
     }
     match (&result, &traced) {
         (Ok(()), _) => {
-            let statuses: Vec<_> = workers.iter().map(|worker| &worker.status).collect();
+            let statuses: Vec<_> = workers[..ranks].iter().map(|worker| &worker.status).collect();
             diagnosis::unreceived(&statuses)
                 .inspect(|warning| tracing::warn!(target: "trainyard", "{warning}"));
         }
         (Err(_), Err(also)) => tracing::warn!(target: "trainyard", "{also}"),
         (Err(_), Ok(())) => {}
     }
+    let mut calls = vec![0; settings.workers];
+    workers.iter().for_each(|worker| calls[worker.place] = worker.calls);
+    let unfired = workers.iter().flat_map(|worker| &worker.unfired).cloned().map(Missed::Crash);
+    let unmet =
+        output.unmet_outages.iter().map(|&index| Missed::Outage(settings.outages[index].clone()));
     Trial {
-        calls: workers.iter().map(|worker| worker.calls).collect(),
-        unfired: workers.iter().flat_map(|worker| worker.unfired.clone()).collect(),
+        calls,
+        missed: unfired.chain(unmet).collect(),
         run: result.and(traced).map(|()| {
-            let observed = workers.into_iter().map(|worker| worker.observed).collect();
-            Run::new(observed, tables, links, series)
+            Run::new(workers, ranks, (tables, links, series), settings.process.is_some())
         }),
         journal,
+        faults: output.faults,
+    }
+}
+
+/// A replayed trainer that talks to others only after a load fails in one of many ways.
+fn with_hint(error: Error, workers: &[WorkerReport]) -> Error {
+    let resumed =
+        workers.iter().find_map(|worker| Some((worker.place, worker.call_after_resume.as_ref()?)));
+    match (error.kind(), resumed) {
+        (ErrorKind::Mismatch | ErrorKind::Deadlock, Some((rank, call))) => {
+            diagnosis::after_resume(error, rank, call)
+        }
+        _ => error,
     }
 }

@@ -3,33 +3,39 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::meeting::Agreed;
+use super::newest::Newest;
 use super::outcome::Outcome;
+use super::resizing;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{
-    Checkpoint, Clock, Collective, Effect, Envelope, Loaded, MeetingId, Outbox, Reply, Route,
-    RowsSnapshot, Saved, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker,
-    WorkerId, WorkerSnapshot, World, WorldId,
+    Checkpoint, Clock, Collective, Effect, Envelope, Loaded, MeetingId, Outbox, PeerMessage, Reply,
+    Route, RowsSnapshot, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker,
+    Verb, WorkerId, WorkerSnapshot, World, WorldId,
 };
 use crate::settings::{Settings, TableSpec};
 
-/// The run's tables, each with its world.
+/// The run's tables, each with its world, which for a shared table is that of all workers.
 pub(super) type OpenTables = BTreeMap<TableId, (Arc<TableSpec>, World)>;
 
 #[derive(Default)]
 pub(super) struct Checkpoints {
-    /// Without a storage, a checkpoint only hands each worker its state back, for a replay.
+    /// Without a storage, a checkpoint keeps the trainers' states alone.
     has_storage: bool,
-    version: u64,
+    allows_resize: bool,
+    workers: usize,
+    pub newest: Newest,
     /// The worlds that were made before the first load, which a later run will make again.
     set_up_worlds: BTreeMap<WorldId, World>,
-    is_set_up_over: bool,
+    pub is_set_up_over: bool,
     /// The file that the run has resumed from.
     source: String,
     /// The tables of that file that this run has not opened.
     unopened: BTreeMap<(WorldId, Arc<str>), StoredTable>,
     /// Tables that this run has opened and that file does not have, until they are warned of.
     not_stored: Vec<Arc<str>>,
+    has_warned_of_messages: bool,
     collecting: Option<Collecting>,
 }
 
@@ -37,6 +43,9 @@ pub(super) struct Checkpoints {
 struct Collecting {
     meeting: MeetingId,
     call: Signature,
+    writers: World,
+    /// Whether a worker has been lost, so that the run may hold messages that nobody will receive.
+    is_after_loss: bool,
     checkpoint: Checkpoint,
     shards: BTreeMap<ShardId, RowsSnapshot>,
     clocks: BTreeMap<(TableId, WorkerId), Clock>,
@@ -47,7 +56,10 @@ impl Checkpoints {
     pub fn new(settings: &Settings) -> Checkpoints {
         let set_up_worlds = BTreeMap::from([(WorldId::WHOLE, World::whole(settings.workers))]);
         Checkpoints {
-            has_storage: settings.checkpoint_dir.is_some(),
+            has_storage: settings.stores_checkpoints(),
+            allows_resize: settings.allows_resize,
+            workers: settings.workers,
+            newest: Newest::new(settings),
             set_up_worlds,
             ..Checkpoints::default()
         }
@@ -56,7 +68,9 @@ impl Checkpoints {
     pub fn note_new_worlds(&mut self, outcome: &Outcome) {
         if self.has_storage && !self.is_set_up_over {
             for (reply, _) in &outcome.replies {
-                if let Reply::World(member) = reply {
+                if let Reply::World(member) = reply
+                    && member.world.id.is_split()
+                {
                     self.set_up_worlds.insert(member.world.id, member.world.clone());
                 }
             }
@@ -67,33 +81,34 @@ impl Checkpoints {
     pub fn save(
         &mut self,
         meeting: MeetingId,
-        call: &Signature,
-        parts: Vec<Collective>,
+        Agreed { world, signature: call, parts, .. }: &mut Agreed,
+        is_after_loss: bool,
         tables: &OpenTables,
         out: &mut Outbox,
     ) -> Result<(Outcome, usize)> {
-        let states = parts.into_iter().filter_map(|part| match part {
+        let states = parts.drain(..).filter_map(|part| match part {
             Collective::Checkpoint { global, local } => {
                 Some((global, StoredWorker { local, messages: Vec::new() }))
             }
             _ => None,
         });
         let (globals, workers): (Vec<_>, Vec<_>) = states.unzip();
-        let states = Vec::from_iter(globals.iter().map(|global| global.bytes()).enumerate());
+        let states = Vec::from_iter(
+            world.members().zip(&globals).map(|(id, global)| (id.index(), global.bytes())),
+        );
         if states.iter().any(|state| state.1 != states[0].1) {
             return Err(diagnosis::globals_differ(call, &states));
         }
         self.warn_of_renaming(out);
-        self.version += 1;
-        let (version, global) = (self.version, globals[0].clone());
+        let (version, global) = (self.newest.version + 1, globals[0].clone());
         let checkpoint =
             Checkpoint { version, global, workers, worlds: Vec::new(), tables: Vec::new() };
-        let outcome = hand_out(&checkpoint);
+        self.newest.replace(&checkpoint, Some(world), self.workers);
+        let outcome = self.hand_out(world, Verb::Checkpoint);
         if !self.has_storage {
             return Ok((outcome, 0));
         }
-        let workers = (0..globals.len())
-            .map(|rank| Envelope::Worker(WorkerId::new(rank), ToWorker::Snapshot));
+        let workers = world.members().map(|member| Envelope::Worker(member, ToWorker::Snapshot));
         let shards = tables.iter().flat_map(|(&table, (spec, _))| {
             (0..spec.shard_count())
                 .map(move |index| Envelope::Shard(ShardId { table, index }, ToShard::Snapshot))
@@ -103,6 +118,8 @@ impl Checkpoints {
         let earlier = self.collecting.replace(Collecting {
             meeting,
             call,
+            writers: world.clone(),
+            is_after_loss,
             checkpoint,
             shards,
             clocks,
@@ -135,7 +152,11 @@ impl Checkpoints {
         out: &mut Outbox,
     ) -> Result<()> {
         let collecting = self.collecting();
-        collecting.checkpoint.workers[worker.index()].messages = own.messages.unwrap_or_default();
+        if let Some(messages) = own.messages.filter(|messages| !messages.is_empty()) {
+            let rank = collecting.writers.members().position(|member| member == worker);
+            collecting.checkpoint.workers[rank.expect("only writers are asked")].messages =
+                messages;
+        }
         collecting
             .clocks
             .extend(own.clocks.into_iter().map(|(table, clock)| ((table, worker), clock)));
@@ -148,7 +169,16 @@ impl Checkpoints {
         let Some(collected) = self.collecting.take_if(|collecting| collecting.missing == 0) else {
             return Ok(());
         };
-        let Collecting { meeting, call, mut checkpoint, shards, clocks, .. } = collected;
+        let Collecting {
+            meeting,
+            call,
+            writers,
+            is_after_loss,
+            mut checkpoint,
+            shards,
+            clocks,
+            ..
+        } = collected;
         let shards = Vec::from_iter(shards);
         for shards in shards.chunk_by(|a, b| a.0.table == b.0.table) {
             let id = shards[0].0.table;
@@ -166,6 +196,22 @@ impl Checkpoints {
                 parts: shards.iter().map(|(_, rows)| rows.clone()).collect(),
             });
         }
+        let is_everybody = writers.size() == self.workers;
+        if is_after_loss || !is_everybody {
+            // No later run has the worlds that these were sent in.
+            let is_kept = |message: &PeerMessage| {
+                is_everybody && self.set_up_worlds.contains_key(&message.world)
+            };
+            let messages = checkpoint.workers.iter_mut().map(|worker| &mut worker.messages);
+            let left_out: usize =
+                messages.map(|own| own.extract_if(.., |message| !is_kept(message)).count()).sum();
+            if left_out > 0 && !std::mem::replace(&mut self.has_warned_of_messages, true) {
+                let messages = diagnosis::count(left_out, "unreceived message");
+                out.push(Effect::Warn(format!(
+                    "{call} leaves out {messages}, since the world has changed"
+                )));
+            }
+        }
         let mut messages = checkpoint.workers.iter().flat_map(|worker| &worker.messages);
         if let Some(late) =
             messages.find(|message| !self.set_up_worlds.contains_key(&message.world))
@@ -175,6 +221,13 @@ impl Checkpoints {
         }
         checkpoint.tables.extend(self.unopened.values().cloned());
         checkpoint.worlds = self.set_up_worlds.values().cloned().collect();
+        if !is_everybody {
+            resizing::renumber(&mut checkpoint, &writers).map_err(|what| {
+                let why =
+                    format!("{call} is made by fewer than all workers, and cannot store {what}");
+                Error::new(ErrorKind::Checkpoint, why)
+            })?;
+        }
         out.push(Effect::WriteCheckpoint(meeting, Box::new(checkpoint)));
         Ok(())
     }
@@ -196,29 +249,36 @@ impl Checkpoints {
     /// that waits for.
     pub fn restore(
         &mut self,
-        Loaded { checkpoint, source }: Loaded,
-        meeting: MeetingId,
+        Loaded { mut checkpoint, source }: Loaded,
+        (meeting, world, verb): (MeetingId, &World, Verb),
         tables: &OpenTables,
         out: &mut Outbox,
     ) -> Result<(Outcome, usize)> {
         self.source = source;
-        let workers = self.set_up_worlds[&WorldId::WHOLE].size();
-        if checkpoint.workers.len() != workers {
-            let stored = diagnosis::count(checkpoint.workers.len(), "worker");
-            return Err(self.unfit(&format!("was written by {stored}, and this run has {workers}")));
-        }
-        if !checkpoint.worlds.iter().eq(self.set_up_worlds.values()) {
+        let (workers, everybody) = (self.workers, World::whole(self.workers));
+        let is_resized = checkpoint.workers.len() != workers;
+        let is_other_split =
+            !checkpoint.worlds.iter().map(members).eq(self.set_up_worlds.values().map(members));
+        let stored = diagnosis::count(checkpoint.workers.len(), "worker");
+        let sizes = format!("was written by {stored}, and this run has {workers}");
+        if is_resized && !self.allows_resize {
+            return Err(self.unfit(&format!("{sizes}; allow_resize lets it resume")));
+        } else if is_resized {
+            let resized = resizing::resize(&mut checkpoint, workers);
+            resized.map_err(|what| self.unfit(&format!("{sizes}, but it holds {what}")))?;
+        } else if is_other_split && !(self.allows_resize && checkpoint.worlds.len() == 1) {
             return Err(
                 self.unfit("was written after another split of the workers than this run has made")
             );
         }
-        self.version = checkpoint.version;
-        let outcome = hand_out(&checkpoint);
+        self.newest.replace(&checkpoint, (!is_resized).then_some(&everybody), workers);
+        let outcome = self.hand_out(world, verb);
         let by_name = |table: StoredTable| ((table.world, table.spec.name.clone()), table);
         self.unopened = checkpoint.tables.into_iter().map(by_name).collect();
-        let inboxes = checkpoint.workers.into_iter().enumerate().map(|(rank, stored)| {
-            let snapshot = WorkerSnapshot { clocks: Vec::new(), messages: Some(stored.messages) };
-            restore_worker(WorkerId::new(rank), snapshot, meeting)
+        let mut stored = checkpoint.workers.into_iter().map(|worker| worker.messages);
+        let inboxes = everybody.members().map(|worker| {
+            let messages = Some(stored.next().unwrap_or_default());
+            restore_worker(worker, WorkerSnapshot { clocks: Vec::new(), messages }, meeting)
         });
         let mut missing = send_all(inboxes, out);
         for (&table, (spec, world)) in tables {
@@ -236,7 +296,7 @@ impl Checkpoints {
         answer_to: MeetingId,
         out: &mut Outbox,
     ) -> Result<usize> {
-        let Some(stored) = self.unopened.remove(&(table.world, spec.name.clone())) else {
+        let Some(stored) = self.unopened.remove(&(world.id, spec.name.clone())) else {
             if !self.unopened.is_empty() {
                 self.not_stored.push(spec.name.clone());
             }
@@ -277,19 +337,19 @@ impl Checkpoints {
         }
     }
 
+    /// Gives each member its state.
+    fn hand_out(&self, world: &World, verb: Verb) -> Outcome {
+        let saved = |member| Reply::Saved(self.newest.for_worker(member, verb).map(Arc::new));
+        Outcome::meeting(world.members().map(saved))
+    }
+
     fn unfit(&self, why: &str) -> Error {
         Error::new(ErrorKind::Checkpoint, format!("{} {why}", self.source))
     }
 }
 
-/// Gives each worker its state.
-fn hand_out(Checkpoint { version, global, workers, .. }: &Checkpoint) -> Outcome {
-    let saved = |worker: &StoredWorker| Saved {
-        version: *version,
-        global: global.clone(),
-        local: worker.local.clone(),
-    };
-    Outcome::meeting(workers.iter().map(|worker| Reply::Saved(Some(Arc::new(saved(worker))))))
+fn members(world: &World) -> (WorldId, Vec<WorkerId>) {
+    (world.id, world.members().collect())
 }
 
 fn restore_worker(worker: WorkerId, snapshot: WorkerSnapshot, answer_to: MeetingId) -> Envelope {

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::diagnosis;
 use crate::error::Error;
 use crate::payload::{Form, Shape};
-use crate::protocol::{CallId, Collective, Join, Signature, Verb, World};
+use crate::protocol::{CallId, Caller, Collective, Join, Signature, Verb, World};
 
 pub(super) struct Meeting {
     world: World,
@@ -69,6 +69,17 @@ impl Meeting {
         }
         (self.calls[rank], self.parts[rank]) = (call, collective);
         self.arrivals += 1;
+    }
+
+    pub fn world(&self) -> &World {
+        &self.world
+    }
+
+    /// Those who have come, each with a signature that agrees with its own.
+    pub fn callers(&self) -> impl Iterator<Item = (Caller, &Signature)> {
+        let calls =
+            self.world.members().zip(&self.calls).filter(|(_, call)| **call != CallId::NONE);
+        calls.map(|(worker, &call)| (Caller { worker, call }, &self.signatures[0].1))
     }
 
     pub fn has_come(&self, rank: usize) -> bool {

@@ -4,7 +4,11 @@ mod checkpoints;
 mod groups;
 mod line_order;
 mod meeting;
+mod members;
+mod newest;
 mod outcome;
+mod regrouping;
+mod resizing;
 mod rules;
 #[cfg(test)]
 mod tests;

@@ -29,6 +29,12 @@ impl Outcome {
         Outcome::meeting(std::iter::repeat_n(reply, world.size()))
     }
 
+    fn members_of(world: &World) -> Outcome {
+        Outcome::meeting(
+            (0..world.size()).map(|rank| Reply::World(Membership::new(world.clone(), rank))),
+        )
+    }
+
     fn new(pattern: Pattern, bytes: u64, replies: impl Iterator<Item = (Reply, u64)>) -> Outcome {
         Outcome { traffic: Traffic { pattern, bytes }, replies: replies.collect() }
     }
@@ -68,11 +74,10 @@ impl Resolver<'_> {
                 let mut bundles = brought!(parts, Collective::Scatter { parts, .. } => parts);
                 self.scatter(bundles.nth(root).expect("the root is a member"))
             }
-            Collective::Group { split } => {
-                let world = self.world.with_id(WorldId { leader: self.world.member(0).0, split });
-                let member = |rank| Reply::World(Membership::new(world.clone(), rank));
-                Outcome::meeting((0..world.size()).map(member))
-            }
+            Collective::Group { split } => Outcome::members_of(
+                &self.world.with_id(WorldId { leader: self.world.member(0).0, split }),
+            ),
+            Collective::Regroup(_) => Outcome::members_of(self.world),
             Collective::Broadcast { root, .. }
                 if !self.shares_results && parts.iter().all(|part| part.buffer().is_some()) =>
             {
@@ -100,7 +105,8 @@ impl Resolver<'_> {
             Collective::Barrier
             | Collective::Open { .. }
             | Collective::Checkpoint { .. }
-            | Collective::LoadCheckpoint => Outcome::same_for_all(self.world, Reply::Done),
+            | Collective::LoadCheckpoint
+            | Collective::LoadAlone => Outcome::same_for_all(self.world, Reply::Done),
         })
     }
 
@@ -230,22 +236,18 @@ impl Resolver<'_> {
     /// `choices` has each member's colour, and which of its splits this is.
     fn split(&self, choices: impl Iterator<Item = (usize, u32)>) -> Outcome {
         let mut groups = FxHashMap::default();
-        let places =
-            Vec::from_iter(self.world.members().zip(choices).map(|(member, (color, split))| {
-                let (_, members) = groups
-                    .entry(color)
-                    .or_insert((WorldId { leader: member.0, split }, Vec::new()));
-                members.push(member);
-                (color, members.len() - 1)
-            }));
-        let worlds =
-            groups.into_iter().map(|(color, (id, members))| (color, World::new(id, &members)));
+        let places = Vec::from_iter(choices.enumerate().map(|(rank, (color, split))| {
+            let id = WorldId { leader: self.world.member(rank).0, split };
+            let (_, ranks) = groups.entry(color).or_insert((id, Vec::new()));
+            ranks.push(rank);
+            (color, ranks.len() - 1)
+        }));
+        let worlds = groups
+            .into_iter()
+            .map(|(color, (id, ranks))| (color, self.world.part(&ranks).with_id(id)));
         let worlds = FxHashMap::from_iter(worlds);
-        Outcome::meeting(
-            places
-                .into_iter()
-                .map(|(color, rank)| Reply::World(Membership::new(worlds[&color].clone(), rank))),
-        )
+        let member = |(color, rank)| Reply::World(Membership::new(worlds[&color].clone(), rank));
+        Outcome::meeting(places.into_iter().map(member))
     }
 }
 

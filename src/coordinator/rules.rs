@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::checkpoints::{Checkpoints, OpenTables};
 use super::groups::Groups;
 use super::line_order::LineOrder;
 use super::meeting::{Agreed, Meeting};
+use super::members::Members;
 use super::outcome::{Outcome, Resolver};
 use crate::error::Result;
 use crate::payload::Data;
 use crate::protocol::{
-    Address, CallId, Collective, Effect, Envelope, Join, MeetingId, NewShard, Outbox, Reply, Route,
-    Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, When, World,
+    Address, CallId, Caller, Collective, Effect, Envelope, Join, MeetingId, NewShard, Outbox,
+    Reply, Route, Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, Verb, When,
+    World, WorldId,
 };
 use crate::settings::{Nanos, Settings, TableSpec};
 
@@ -21,17 +23,20 @@ use crate::settings::{Nanos, Settings, TableSpec};
 const LATECOMERS_TIME: Nanos = 500_000_000;
 
 pub(crate) struct Coordinator {
-    settings: Arc<Settings>,
+    pub(super) settings: Arc<Settings>,
     /// The meetings that some members have joined.
-    gathering: FxHashMap<MeetingId, Meeting>,
+    pub(super) gathering: FxHashMap<MeetingId, Meeting>,
     /// The one of those whose mismatch will end the run.
-    mismatched: Option<MeetingId>,
+    pub(super) mismatched: Option<MeetingId>,
     /// The meetings that all have joined, and that wait for shards, workers or the storage.
     preparing: FxHashMap<MeetingId, Preparing>,
-    groups: Groups,
+    pub(super) groups: Groups,
+    pub(super) members: Members,
+    /// Loads without a meeting, while the first load of the run is under way.
+    waiting_loads: Vec<(Caller, Verb)>,
     line_order: LineOrder,
-    tables: OpenTables,
-    checkpoints: Checkpoints,
+    pub(super) tables: OpenTables,
+    pub(super) checkpoints: Checkpoints,
 }
 
 struct Preparing {
@@ -48,6 +53,8 @@ impl Coordinator {
         Coordinator {
             settings: settings.clone(),
             groups: Groups::default(),
+            members: Members::new(settings.workers),
+            waiting_loads: Vec::new(),
             line_order: LineOrder::default(),
             gathering: FxHashMap::default(),
             mismatched: None,
@@ -63,11 +70,58 @@ impl Coordinator {
     }
 
     #[inline]
-    fn join(&mut self, join: Join, out: &mut Outbox) -> Result<()> {
-        let id = match join.collective {
-            Collective::Group { .. } => self.groups.meeting_of(&join, &self.gathering),
-            _ => MeetingId { world: join.world.id, number: join.number },
+    fn join(&mut self, now: Nanos, join: Join, out: &mut Outbox) -> Result<()> {
+        let id = MeetingId { world: join.world.id, number: join.number };
+        let is_group = match join.collective {
+            Collective::Regroup(_) => {
+                self.members.wait(join);
+                return self.on_change_of_members(now, out);
+            }
+            Collective::LoadAlone => {
+                self.load_alone(join.caller(), &join.signature, out);
+                return Ok(());
+            }
+            ref other => matches!(other, Collective::Group { .. }),
         };
+        // A loss ends the meetings that it breaks, so one that is gathering is whole.
+        if self.members.has_lost_any()
+            && (is_group || !self.gathering.contains_key(&id))
+            && let Some(lost) = self.members.lost_to(&join.world)
+        {
+            self.refuse(join.caller(), &join.signature, lost, out);
+            return Ok(());
+        }
+        let id = if is_group { self.groups.meeting_of(&join, &self.gathering) } else { id };
+        self.gather(id, join, out)
+    }
+
+    /// If the run has not loaded yet, the first to ask has the tables and messages restored for all.
+    pub(super) fn load_alone(&mut self, caller: Caller, call: &Signature, out: &mut Outbox) {
+        self.waiting_loads.push((caller, call.verb));
+        if !self.checkpoints.is_set_up_over {
+            let id = MeetingId { world: WorldId::LOADING, number: 0 };
+            let (world, calls, signature) = (World::new(id.world, &[]), Vec::new(), call.clone());
+            let (outcome, missing) = self.checkpoints.begin_load(id, &world, out);
+            self.prepare(id, Preparing { world, calls, signature, outcome, missing }, out);
+        }
+        self.answer_loads(out);
+    }
+
+    fn answer_loads(&mut self, out: &mut Outbox) {
+        if !self.waiting_loads.is_empty()
+            && !self.preparing.values().any(|meeting| meeting.signature.verb.loads())
+        {
+            for (caller, verb) in self.waiting_loads.drain(..) {
+                out.push(Effect::reply(
+                    caller,
+                    Reply::Saved(self.checkpoints.newest.after_loss(caller.worker, verb)),
+                ));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn gather(&mut self, id: MeetingId, join: Join, out: &mut Outbox) -> Result<()> {
         let begin = || Meeting::new(join.world.clone(), self.settings.checks_call_lines);
         let meeting = self.gathering.entry(id).or_insert_with(begin);
         meeting.admit(join);
@@ -91,38 +145,57 @@ impl Coordinator {
         Err(error)
     }
 
-    fn carry_out(&mut self, id: MeetingId, agreed: Agreed, out: &mut Outbox) -> Result<()> {
-        let Agreed { world, calls, signature, parts } = agreed;
-        self.groups.on_end(id, &world);
+    fn carry_out(&mut self, id: MeetingId, mut agreed: Agreed, out: &mut Outbox) -> Result<()> {
+        self.groups.on_end(id, &agreed.world);
+        let Agreed { world, signature, parts, .. } = &mut agreed;
         let (outcome, missing) = match &parts[0] {
-            Collective::Checkpoint { .. } => {
-                self.checkpoints.save(id, &signature, parts, &self.tables, out)?
-            }
-            Collective::LoadCheckpoint => self.checkpoints.begin_load(id, &world, out),
+            Collective::Checkpoint { .. } => self.checkpoints.save(
+                id,
+                &mut agreed,
+                self.members.has_lost_any(),
+                &self.tables,
+                out,
+            )?,
+            Collective::LoadCheckpoint => self.checkpoints.begin_load(id, world, out),
             Collective::Open { spec, init } => {
-                let missing = self.open(id, &world, spec, init.as_ref(), out);
+                let missing = self.open(id, world, spec, init.as_ref(), out);
                 (
-                    Outcome::same_for_all(&world, Reply::Done),
+                    Outcome::same_for_all(world, Reply::Done),
                     missing.map_err(|error| signature.blame(error))?,
                 )
             }
             _ => {
                 // Replies that are kept for a replay, or serialised, need not be each worker's own.
-                let shares_results = self.settings.has_crashes() || self.settings.process.is_some();
+                let shares_results = self.settings.replays() || self.settings.process.is_some();
                 let scale = signature.scale(self.settings.scale);
-                let outcome = Resolver { call: &signature, world: &world, shares_results, scale }
-                    .resolve(parts)?;
+                let outcome = Resolver { call: signature, world, shares_results, scale }
+                    .resolve(std::mem::take(parts))?;
                 self.checkpoints.note_new_worlds(&outcome);
                 (outcome, 0)
             }
         };
-        let meeting = Preparing { world, calls, signature, outcome, missing };
-        if missing == 0 {
-            meeting.conclude(out);
-        } else {
-            self.preparing.insert(id, meeting);
-        }
+        let Agreed { world, calls, signature, .. } = agreed;
+        self.prepare(id, Preparing { world, calls, signature, outcome, missing }, out);
         Ok(())
+    }
+
+    /// Concludes the meeting, unless it waits for answers.
+    #[inline]
+    fn prepare(&mut self, id: MeetingId, meeting: Preparing, out: &mut Outbox) {
+        if meeting.missing > 0 {
+            self.preparing.insert(id, meeting);
+            return;
+        }
+        if self.settings.regroups()
+            && let Some((spec, world)) = self.tables.get(&id).filter(|_| !id.world.is_split())
+        {
+            let opened =
+                |worker| Effect::to_worker(worker, ToWorker::TableOpened(id, spec.clone()));
+            out.extend(world.members().map(opened));
+        }
+        if !meeting.calls.is_empty() {
+            meeting.conclude(out);
+        }
     }
 
     /// Creates a table's shards, and restores them if the table is stored. Returns the number of
@@ -135,11 +208,19 @@ impl Coordinator {
         init: Option<&Data>,
         out: &mut Outbox,
     ) -> Result<usize> {
+        let present = world;
+        let world =
+            &if world.id.is_split() { world.clone() } else { World::whole(self.settings.workers) };
+        let absent = (self.settings.regroups() || present.size() < world.size()).then(|| {
+            let present = FxHashSet::from_iter(present.members());
+            Vec::from_iter(world.members().filter(|member| !present.contains(member)))
+        });
         for index in 0..spec.shard_count() {
             let values = init.map(|values| values.slice(spec.cells_of(index)));
             let new = Box::new(NewShard {
                 spec: spec.clone(),
                 world: world.clone(),
+                absent: absent.clone(),
                 values,
                 keeps_timeline: self.settings.keeps_timeline(),
                 checks_finite: self.settings.checks_finite,
@@ -159,9 +240,17 @@ impl Coordinator {
 
     /// Takes in an answer that a meeting in preparation waits for, or any other message.
     #[inline]
-    fn try_handle(&mut self, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
+    fn try_handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
         let id = match message {
-            ToCoordinator::Join(join) => return self.join(join, out),
+            ToCoordinator::Join(join) => return self.join(now, join, out),
+            ToCoordinator::Finished(worker) => {
+                self.members.finish(worker);
+                return self.on_change_of_members(now, out);
+            }
+            ToCoordinator::Lost(loss) => {
+                self.on_loss(*loss, out);
+                return self.on_change_of_members(now, out);
+            }
             ToCoordinator::GiveUp(id) => return self.give_up(id, out),
             ToCoordinator::Ready(id) => id,
             ToCoordinator::NotAllocated(table) => {
@@ -184,15 +273,12 @@ impl Coordinator {
             }
             ToCoordinator::Loaded(id, Ok(None)) => id,
             ToCoordinator::Loaded(id, loaded) => {
+                let meeting = self.preparing.get_mut(&id).expect("a load is in preparation");
+                let load = (id, &meeting.world, meeting.signature.verb);
                 let restored = loaded.and_then(|loaded| {
-                    self.checkpoints.restore(
-                        *loaded.expect("`None` is handled above"),
-                        id,
-                        &self.tables,
-                        out,
-                    )
+                    let loaded = loaded.expect("`None` is handled above");
+                    self.checkpoints.restore(*loaded, load, &self.tables, out)
                 });
-                let meeting = self.preparing(id);
                 let (outcome, missing) =
                     restored.map_err(|error| meeting.signature.blame(error))?;
                 meeting.outcome = outcome;
@@ -202,7 +288,11 @@ impl Coordinator {
         };
         self.preparing(id).missing -= 1;
         if self.preparing(id).missing == 0 {
-            self.preparing.remove(&id).into_iter().for_each(|meeting| meeting.conclude(out));
+            self.preparing
+                .remove(&id)
+                .into_iter()
+                .for_each(|meeting| self.prepare(id, meeting, out));
+            self.answer_loads(out);
         }
         Ok(())
     }
@@ -229,8 +319,8 @@ impl Rules for Coordinator {
     }
 
     #[inline]
-    fn handle(&mut self, _: Nanos, message: ToCoordinator, out: &mut Outbox) {
-        if let Err(error) = self.try_handle(message, out) {
+    fn handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) {
+        if let Err(error) = self.try_handle(now, message, out) {
             out.push(Effect::Fail(error));
         }
     }

@@ -70,7 +70,11 @@ fn whereabouts(statuses: &[&Status]) -> String {
             Activity::Waiting(calls) => {
                 for (call, waits_for) in calls {
                     let number = match waits_for {
-                        WaitsFor::Meeting(number) if call.verb != Verb::Group => Some(*number),
+                        WaitsFor::Meeting(number)
+                            if !matches!(call.verb, Verb::Group | Verb::Regroup) =>
+                        {
+                            Some(*number)
+                        }
                         _ => None,
                     };
                     listing.add(rank, ["waits in", "wait in"], call.brief(), call.numbered(number));
@@ -116,7 +120,9 @@ fn cure(statuses: &[&Status]) -> Option<String> {
         })
     };
     let on_clock = waits().filter_map(|(call, waits_for)| match (&call.detail, waits_for) {
-        (Detail::Table(table), WaitsFor::Clock(needed)) => Some((call.world, table, *needed)),
+        (Detail::Table(table), WaitsFor::Clock(needed)) => {
+            Some((call.world.of_tables(), table, *needed))
+        }
         _ => None,
     });
     if let Some((world, table, needed)) = on_clock.max_by_key(|wait| wait.2) {

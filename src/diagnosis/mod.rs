@@ -2,6 +2,7 @@
 
 mod deadlock;
 mod divergence;
+mod faults;
 mod finite;
 mod listing;
 mod mismatch;
@@ -13,9 +14,10 @@ mod words;
 
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
 pub(crate) use divergence::{buffers_differ, globals_differ};
+pub(crate) use faults::faults;
 pub(crate) use finite::*;
 pub(crate) use mismatch::*;
 pub(crate) use recovery::*;
-pub(crate) use runs::{after_crash, compare_journals, compare_tables, runs_differ};
+pub(crate) use runs::{Comparison, after_crash, compare_journals, compare_tables, runs_differ};
 pub(crate) use trainer::*;
 pub(crate) use words::{count, names};

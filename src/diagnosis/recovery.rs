@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::words::{count, names, time};
 use crate::error::{Error, ErrorKind};
-use crate::protocol::Signature;
-use crate::settings::{Crash, Nanos};
+use crate::protocol::{Signature, WorkerId};
+use crate::settings::{Crash, Nanos, Outage};
 
 const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a \
                      loop whose rounds end in checkpoint.";
@@ -93,9 +93,49 @@ pub(crate) fn never_fired(crash: &Crash, calls: u64) -> Error {
     ))
 }
 
-pub(crate) fn too_many_restarts(restarts: u32, now: Nanos) -> Error {
+pub(crate) fn never_met(outage: &Outage) -> Error {
+    Error::invalid(format!("no traffic met {outage:?}, so the run did not test it"))
+}
+
+/// The error of a call of `caller`'s that needs `worker`.
+pub(crate) fn lost(worker: WorkerId, caller: WorkerId) -> Error {
+    let message = if worker == caller {
+        "this worker has crashed since that world was formed; it takes part again through `regroup`"
+            .to_owned()
+    } else {
+        format!("rank {} is lost; `regroup` gives a world of those that are left", worker.0)
+    };
+    Error::new(ErrorKind::WorkerLost, message)
+}
+
+pub(crate) fn all_lost(now: Nanos) -> Error {
+    let message = format!("by {}, every worker that the job still had is lost", time(now));
+    Error::new(ErrorKind::WorkerLost, message)
+}
+
+pub(crate) fn locals_differ(version: u64) -> Error {
     let message = format!(
-        "the worker has crashed {restarts} times without a new checkpoint, by {}; checkpoint more \
+        "checkpoint {version} was written by another number of workers, whose local states differ. \
+         Use load_checkpoint_all, and divide them anew."
+    );
+    Error::new(ErrorKind::Checkpoint, message)
+}
+
+/// Adds to the failure of a run in which a replayed worker got no further than this `call`.
+pub(crate) fn after_resume(error: Error, rank: usize, call: &Signature) -> Error {
+    error.reworded(|cause| {
+        format!(
+            "{cause}\nRank {rank} made {} right after it resumed from a checkpoint. A trainer that \
+             talks to others only after a load cannot be replayed, since they have not restarted. \
+             If this one does, test it with Recovery::Restart, which restarts all, as a cluster does.",
+            call.brief()
+        )
+    })
+}
+
+pub(crate) fn too_many_restarts(who: &str, restarts: u32, now: Nanos) -> Error {
+    let message = format!(
+        "the {who} has crashed {restarts} times without a new checkpoint, by {}; checkpoint more \
          often, or leave more time between crashes",
         time(now)
     );

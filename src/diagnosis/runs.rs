@@ -5,28 +5,49 @@ use super::words::time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::JournalEntry;
 use crate::payload::{Data, Form};
-use crate::settings::{Crash, TableSpec};
+use crate::settings::{Crash, Recovery, TableSpec};
 
 /// Characters shown before and after the place where two texts part.
 const CONTEXT: usize = 40;
+const UNSEEDED: &str = "The usual causes are an unseeded random generator, the order of a HashMap or a \
+                        HashSet, and the wall clock.";
 
 /// The cause is often a later symptom, whose own advice misleads, so the crash is named first.
-pub(crate) fn after_crash(crash: &Crash, error: Error) -> Error {
+pub(crate) fn after_crash(crash: &Crash, recovery: Recovery, error: Error) -> Error {
+    const STATE: &str = "state that outlasts a round and is not in the checkpoint (an optimiser's, a \
+                         counter, a random generator)";
+    let (follows, causes) = match recovery {
+        Recovery::Replay => {
+            ("and restarts", format!("{STATE}, and for calls between a checkpoint and the end of its round"))
+        }
+        Recovery::Restart => ("and the job restarts", format!("{STATE}, and for a seed that is drawn at launch")),
+        Recovery::Regroup => (
+            "and the others go on",
+            "a call whose WorkerLost is not handled, and for a step that is not made again after one".to_owned(),
+        ),
+    };
     let rank = crash.rank;
     error.reworded(|cause| {
         format!(
-            "the trainer passes without a crash, but not when rank {rank} crashes and restarts:\n\
+            "the trainer passes without a crash, but not when rank {rank} crashes {follows}:\n\
              {cause}\n\
-             Since it takes a crash, look first for state that outlasts a round and is not in the \
-             checkpoint (an optimiser's, a counter, a random generator), and for calls between a \
-             checkpoint and the end of its round.\n\
+             Since it takes a crash, look first for {causes}.\n\
              To run it again with this crash, add .crash({crash:?}) to the cluster."
         )
     })
 }
 
-/// `texts` show `what` without the crash and with it.
-pub(crate) fn runs_differ(what: &str, texts: [String; 2]) -> Error {
+/// Why two runs are compared.
+#[derive(Clone, Copy)]
+pub(crate) enum Comparison {
+    /// The second has a crash.
+    WithCrash,
+    /// Neither has.
+    Repeated,
+}
+
+/// `texts` show `what` in the two runs.
+pub(crate) fn runs_differ(how: Comparison, what: &str, texts: [String; 2]) -> Error {
     let same = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
     let [before, after] = texts.map(|text| {
         let skipped = same.saturating_sub(CONTEXT);
@@ -35,13 +56,22 @@ pub(crate) fn runs_differ(what: &str, texts: [String; 2]) -> Error {
         let dots = |is_cut| if is_cut { "..." } else { "" };
         format!("{}{shown}{}", dots(skipped > 0), dots(rest.next().is_some()))
     });
-    let message =
-        format!("the crash changes {what}\n  without it  {before}\n  with it     {after}");
+    let message = match how {
+        Comparison::WithCrash => {
+            format!("the crash changes {what}\n  without it  {before}\n  with it     {after}")
+        }
+        Comparison::Repeated => format!(
+            "the trainer is not deterministic: two runs without a crash differ in {what}\n  \
+             one        {before}\n  the other  {after}\n\
+             So no crash can be tested yet. {UNSEEDED} check_determinism finds the first call that differs."
+        ),
+    };
     Error::new(ErrorKind::Diverged, message)
 }
 
 /// Each table comes with the values of its shards.
 pub(crate) fn compare_tables(
+    how: Comparison,
     expected: &[(TableSpec, Vec<Data>)],
     found: &[(TableSpec, Vec<Data>)],
 ) -> Result<()> {
@@ -49,7 +79,7 @@ pub(crate) fn compare_tables(
         let list = |tables: &[(TableSpec, _)]| {
             tables.iter().map(|(spec, _)| format!("{:?} ({spec}) ", spec.name)).collect()
         };
-        return Err(runs_differ("which tables there are", [list(expected), list(found)]));
+        return Err(runs_differ(how, "which tables there are", [list(expected), list(found)]));
     }
     for ((spec, expected), (_, found)) in expected.iter().zip(found) {
         let values = [Data::join(expected), Data::join(found)];
@@ -59,7 +89,7 @@ pub(crate) fn compare_tables(
                 element(&Form::matrix(spec.dtype, spec.shape()), index),
                 spec.name
             );
-            return Err(runs_differ(&what, values.map(|values| values.cell_text(index))));
+            return Err(runs_differ(how, &what, values.map(|values| values.cell_text(index))));
         }
     }
     Ok(())
@@ -80,10 +110,6 @@ pub(crate) fn compare_journals(first: &[JournalEntry], second: &[JournalEntry]) 
         }
         [a, b] => format!("in order\n  in one run   {}\n  in the other {}", tell(a), tell(b)),
     };
-    let message = format!(
-        "two runs with the same seed differ, first {difference}\n\
-         The usual causes are an unseeded random generator, the order of a HashMap or a HashSet, \
-         and the wall clock."
-    );
+    let message = format!("two runs with the same seed differ, first {difference}\n{UNSEEDED}");
     Err(Error::new(ErrorKind::Diverged, message))
 }

@@ -7,10 +7,10 @@ use super::task::{Trainer, Unstarted, WorkerTask};
 use super::wake::ReadyQueue;
 use crate::api::{SharedWorker, WorkerThread};
 use crate::kernels::vector::prefetch_whole;
-use crate::observe::{Journal, Observer};
+use crate::observe::Journal;
 use crate::protocol::{Host, Membership, WorkerId, World};
 use crate::settings::Settings;
-use crate::worker::WorkerReport;
+use crate::worker::{Relaunch, Survivor, WorkerReport, WorkerRules};
 
 /// With fewer workers, all their memory stays in the cache.
 const PREFETCH_FROM: usize = 256;
@@ -28,11 +28,13 @@ pub(super) struct Assignment {
     pub first_rank: usize,
     pub workers: Vec<Unstarted>,
     pub queue: Arc<ReadyQueue>,
+    /// One for each worker, or none in the job's first attempt.
+    pub survivors: Vec<(Survivor, Relaunch)>,
 }
 
 impl<'a> Executor<'a> {
     pub fn new(
-        Assignment { first_rank, workers, queue }: Assignment,
+        Assignment { first_rank, workers, queue, survivors }: Assignment,
         settings: &Arc<Settings>,
         host: Rc<dyn Host>,
         journal: Option<&Journal>,
@@ -40,14 +42,17 @@ impl<'a> Executor<'a> {
     ) -> Self {
         let times_each_call = settings.keeps_timeline() || settings.has_crashes();
         let thread = Rc::new(WorkerThread { host, outbox: Default::default(), times_each_call });
+        let mut survivors = survivors.into_iter();
         let start = |(rank, unstarted)| {
             let id = WorkerId::new(rank);
-            let observer = Observer::new(id, settings.keeps_timeline(), journal.cloned());
-            let member = Membership::new(World::whole(settings.workers), rank);
+            let worker = SharedWorker::new(id, &thread, |out| match survivors.next() {
+                Some(survivor) => WorkerRules::relaunched(id, settings, survivor, out),
+                None => WorkerRules::new(id, settings, journal.cloned(), out),
+            });
             WorkerTask::new(
                 unstarted,
-                SharedWorker::new(id, settings, observer, &thread),
-                member,
+                worker,
+                Membership::new(World::whole(settings.workers), rank),
                 trainer,
             )
         };
@@ -87,7 +92,7 @@ impl<'a> Executor<'a> {
         self.tasks.iter().any(WorkerTask::may_be_woken_from_outside)
     }
 
-    pub fn finish(self) -> Vec<WorkerReport> {
-        self.tasks.into_iter().map(WorkerTask::finish).collect()
+    pub fn finish(self, restarts: bool) -> Vec<WorkerReport> {
+        self.tasks.into_iter().map(|task| task.finish(restarts)).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! The engines: they hold the actors, give them threads and time, and carry out their effects.
 
 mod actor;
+mod attempts;
 mod compute;
 mod directory;
 mod executor;

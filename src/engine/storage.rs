@@ -1,40 +1,74 @@
-//! Where the coordinator's checkpoints go.
+//! Where the coordinator's checkpoints go. It outlasts a restart of the job.
 
 use parking_lot::Mutex;
 
 use crate::checkpoint::Folder;
 use crate::error::Result;
-use crate::protocol::{Checkpoint, Envelope, Loaded, MeetingId, ToCoordinator};
+use crate::protocol::{Checkpoint, Envelope, Loaded, MeetingId, RowsSnapshot, ToCoordinator};
 use crate::settings::Settings;
 
 #[derive(Default)]
-pub(super) struct Storage(Mutex<Option<Folder>>);
+pub(super) struct Storage(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    folder: Option<Folder>,
+    /// The newest checkpoint, if there is no folder.
+    kept: Option<Box<Checkpoint>>,
+    written: u64,
+}
 
 impl Storage {
     /// Fails if the checkpoint directory cannot be used.
     pub fn open(settings: &Settings) -> Result<Storage> {
-        Ok(Storage(Mutex::new(settings.checkpoint_dir.as_deref().map(Folder::open).transpose()?)))
+        let folder = settings.checkpoint_dir.as_deref().map(Folder::open).transpose()?;
+        Ok(Storage(Mutex::new(State { folder, ..State::default() })))
     }
 
-    /// Unlocks the directory.
+    /// Unlocks the directory at once, though a thread of a pool may hold the storage a moment longer.
     pub fn close(&self) {
-        *self.0.lock() = None;
+        *self.0.lock() = State::default();
+    }
+
+    /// The version of the last checkpoint that this run has stored, or 0.
+    pub fn written(&self) -> u64 {
+        self.0.lock().written
     }
 
     /// Like `load`, it returns the answer to the coordinator.
     pub fn write(&self, meeting: MeetingId, checkpoint: Box<Checkpoint>) -> Envelope {
-        let result = self.0.lock().as_mut().map_or(Ok(()), |folder| folder.write(&checkpoint));
+        let State { folder, kept, written } = &mut *self.0.lock();
+        *written = checkpoint.version;
+        let result = folder.as_mut().map_or(Ok(()), |folder| folder.write(&checkpoint));
+        *kept = folder.is_none().then_some(checkpoint);
         Envelope::Coordinator(ToCoordinator::Written(meeting, result))
     }
 
     pub fn load(&self, meeting: MeetingId) -> Envelope {
-        let result = self.0.lock().as_mut().map_or(Ok(None), |folder| {
-            let checkpoint = folder.read_newest()?;
-            let source = folder.resumed_from().map(|file| file.display().to_string());
-            Ok(checkpoint
-                .zip(source)
-                .map(|(checkpoint, source)| Box::new(Loaded { checkpoint, source })))
-        });
-        Envelope::Coordinator(ToCoordinator::Loaded(meeting, result))
+        let State { folder, kept, .. } = &mut *self.0.lock();
+        let result = match folder {
+            Some(folder) => read(folder),
+            None => Ok(kept.as_deref().map(recall)),
+        };
+        Envelope::Coordinator(ToCoordinator::Loaded(
+            meeting,
+            result.map(|loaded| loaded.map(Box::new)),
+        ))
     }
+}
+
+fn read(folder: &mut Folder) -> Result<Option<Loaded>> {
+    let checkpoint = folder.read_newest()?;
+    let source = folder.resumed_from().map(|file| file.display().to_string());
+    Ok(checkpoint.zip(source).map(|(checkpoint, source)| Loaded { checkpoint, source }))
+}
+
+/// What reading it from a file would give.
+fn recall(kept: &Checkpoint) -> Loaded {
+    let mut checkpoint = kept.clone();
+    checkpoint
+        .tables
+        .iter_mut()
+        .for_each(|table| table.parts = vec![RowsSnapshot::join(&table.parts)]);
+    Loaded { source: format!("checkpoint {}", checkpoint.version), checkpoint }
 }

@@ -248,9 +248,9 @@ impl<'a> WorkerTask<'a> {
     }
 
     /// Cancels the trainer if it is still there.
-    pub fn finish(mut self) -> WorkerReport {
+    pub fn finish(mut self, restarts: bool) -> WorkerReport {
         self.worker.read_clock();
-        let report = self.worker.with(|rules, _| rules.report());
+        let report = self.worker.with(|rules, _| rules.report(restarts));
         self.catching_panics(|task| drop(task.future.take()));
         report
     }

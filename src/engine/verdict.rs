@@ -11,7 +11,9 @@ use crate::settings::Nanos;
 use crate::worker::WorkerReport;
 
 pub(super) struct Verdict {
+    /// A restart of the job stops its attempt as a failure does.
     has_failed: AtomicBool,
+    restarts: AtomicBool,
     unretired: AtomicUsize,
     cause: Mutex<Option<Cause>>,
 }
@@ -27,7 +29,12 @@ pub(super) enum Cause {
 
 impl Verdict {
     pub fn new(workers: usize) -> Verdict {
-        Verdict { has_failed: false.into(), unretired: workers.into(), cause: Mutex::new(None) }
+        Verdict {
+            has_failed: false.into(),
+            restarts: false.into(),
+            unretired: workers.into(),
+            cause: Mutex::new(None),
+        }
     }
 
     #[inline]
@@ -63,6 +70,19 @@ impl Verdict {
         {
             log(error, now);
         }
+    }
+
+    /// A mismatch that is already suspected still fails the run.
+    pub fn restart(&self) {
+        let cause = self.cause.lock();
+        if !self.has_failed() {
+            self.restarts.store(cause.is_none(), Ordering::SeqCst);
+            self.has_failed.store(true, Ordering::SeqCst);
+        }
+    }
+
+    pub fn restarts(&self) -> bool {
+        self.restarts.load(Ordering::SeqCst)
     }
 
     /// Stops the run for a cause that another process knows.

@@ -63,7 +63,6 @@ impl<T> Fabric<T> {
     }
 
     /// Gives every transfer the pace, from 0 to 1, that `pace_of` has for its delivery.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no setting slows a link yet"))]
     pub fn set_paces(&mut self, now: u64, mut pace_of: impl FnMut(&T) -> f64) {
         let mut transfers = Vec::from_iter(&mut self.transfers);
         transfers.sort_unstable_by_key(|transfer| transfer.0);
@@ -74,6 +73,23 @@ impl<T> Fabric<T> {
                 Stage::Ended => {}
             }
         }
+    }
+
+    /// Drops the collectives whose delivery is one of these.
+    pub fn cancel(&mut self, now: u64, is_one: impl Fn(&T) -> bool) {
+        let mut cancelled =
+            Vec::from_iter(self.transfers.extract_if(|_, transfer| is_one(&transfer.delivery)));
+        cancelled.sort_unstable_by_key(|transfer| transfer.0);
+        for (id, _) in cancelled {
+            self.starts.retain(|start| start.1 != id);
+            self.flows.remove(now, id);
+        }
+    }
+
+    /// Drops all transfers.
+    pub fn clear(&mut self, now: u64) {
+        *self = Fabric { log: self.log.take(), ..Fabric::new(false) };
+        self.next_time(now);
     }
 
     pub fn is_idle(&self) -> bool {

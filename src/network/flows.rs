@@ -188,11 +188,13 @@ impl Flows {
             ended.extend(due.map(|flow| flow.1));
         }
         ended.sort_unstable();
-        for &id in &ended {
-            self.set_pace(now, id, 0.0);
-            self.flows.remove(&id);
-        }
+        ended.iter().for_each(|&id| self.remove(now, id));
         ended
+    }
+
+    pub fn remove(&mut self, now: u64, id: FlowId) {
+        self.set_pace(now, id, 0.0);
+        self.flows.remove(&id);
     }
 
     /// How many links' worth of traffic each level carries, as of the last `next_end`.

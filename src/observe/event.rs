@@ -8,7 +8,7 @@ pub(crate) enum Event<'a> {
     /// The trainer has started a call or a delay, or repeats one in a replay.
     Started(CallId, &'a Signature),
     /// It is really carried out, with this data.
-    Submitted(&'a Signature, &'a Operation<'a>),
+    Submitted(CallId, &'a Signature, &'a Operation<'a>),
     /// The trainer has taken its reply, or dropped it.
     Closed(CallId, Verb),
     /// A `spend` or a `compute` has ended, whether or not the trainer still waits for it.
@@ -26,6 +26,12 @@ pub(crate) enum Event<'a> {
     /// The trainer's own code starts or stops running.
     Polling(bool),
     Crashed,
+    /// Its trainer is dropped, because another's crash restarts the job.
+    Stopped,
+    /// The trainer calls for the checkpoint of this version, from which the job may restart.
+    Checkpointing(u64),
+    /// The job restarts from the checkpoint of this version, or with 0 from the start.
+    RolledBack(u64),
     Restarted,
     /// The worker has no more to do, and its time no longer counts.
     Retired,

@@ -1,19 +1,22 @@
 //! All that the workers of a simulated run submit, in order, for comparing it with another run.
 
-use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::rc::Rc;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::payload::{Data, Packet};
 use crate::protocol::{Collective, Operation, Query, Signature};
 use crate::settings::Nanos;
 
 /// The workers of a run share one.
-pub(crate) type Journal = Rc<RefCell<Vec<JournalEntry>>>;
+pub(crate) type Journal = Arc<Mutex<Vec<JournalEntry>>>;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct JournalEntry {
     pub rank: usize,
+    /// That of the call's id.
+    pub number: u64,
     pub at: Nanos,
     pub call: Signature,
     /// A hash of all that the signature does not show.
@@ -30,7 +33,7 @@ pub(super) fn digest(operation: &Operation<'_>) -> u64 {
         Operation::Read { query: Query::Rows(rows), .. } => rows.hash(hasher),
         Operation::Read { query: Query::Select(columns), .. } => columns.hash(hasher),
         Operation::Send { message, .. } => hash_packet(&message.packet, hasher),
-        Operation::Receive { deadline, .. } => deadline.hash(hasher),
+        Operation::Receive(receive) => receive.deadline.hash(hasher),
         Operation::Work { cost: time, .. } | Operation::Sleep(time) => time.hash(hasher),
         Operation::Read { .. }
         | Operation::Peek { .. }

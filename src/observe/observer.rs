@@ -11,7 +11,7 @@ use crate::protocol::WorkerId;
 use crate::settings::Nanos;
 
 pub(crate) struct Observer {
-    worker: WorkerId,
+    pub worker: WorkerId,
     meter: Meter,
     timeline: Option<Box<Timeline>>,
     journal: Option<Journal>,
@@ -19,7 +19,7 @@ pub(crate) struct Observer {
 }
 
 /// What was observed of one worker.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Observations {
     pub stats: WorkerStats,
@@ -44,10 +44,15 @@ impl Observer {
         }
         let (rank, time) = (self.worker.index(), || Duration::from_nanos(now));
         match (event, &self.journal) {
-            (Event::Submitted(call, operation), Some(journal)) => {
-                let entry =
-                    JournalEntry { rank, at: now, call: call.clone(), digest: digest(operation) };
-                journal.borrow_mut().push(entry);
+            (Event::Submitted(id, call, operation), Some(journal)) => {
+                let entry = JournalEntry {
+                    rank,
+                    number: id.number,
+                    at: now,
+                    call: call.clone(),
+                    digest: digest(operation),
+                };
+                journal.lock().push(entry);
             }
             (Event::Recorded { series, step, value }, _) => {
                 self.recorder
@@ -56,7 +61,15 @@ impl Observer {
             }
             (Event::Crashed, _) => {
                 tracing::info!(target: "trainyard", parent: None, rank, time = ?time(), "the worker crashes");
-                self.recorder.iter_mut().for_each(|recorder| recorder.on_crash());
+            }
+            (Event::Restarted, _) => {
+                self.recorder.iter_mut().for_each(|recorder| recorder.on_restart())
+            }
+            (Event::Checkpointing(version), _) => {
+                self.recorder.get_or_insert_default().mark(version)
+            }
+            (Event::RolledBack(version), _) => {
+                self.recorder.get_or_insert_default().roll_back(version)
             }
             _ => {}
         }

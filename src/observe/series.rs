@@ -29,6 +29,9 @@ pub(crate) struct Recorder {
     series: Series,
     /// For each series, the steps that earlier incarnations recorded, and how many points those are.
     earlier: FxHashMap<String, (FxHashSet<u64>, usize)>,
+    /// The lengths of the series at the last two checkpoints, by version. The later may not be stored.
+    marks: BTreeMap<u64, BTreeMap<String, usize>>,
+    is_rolled_back: bool,
 }
 
 impl Recorder {
@@ -42,8 +45,25 @@ impl Recorder {
         }
     }
 
-    pub fn on_crash(&mut self) {
-        for (name, points) in &self.series {
+    pub fn mark(&mut self, version: u64) {
+        let lengths = self.series.iter().map(|(name, points)| (name.clone(), points.len()));
+        self.marks.insert(version, lengths.collect());
+        self.marks.retain(|&marked, _| marked + 1 >= version);
+    }
+
+    /// Forgets all that was recorded after that checkpoint.
+    pub fn roll_back(&mut self, version: u64) {
+        let lengths = self.marks.get(&version);
+        self.series.retain(|name, points| {
+            points.truncate(lengths.and_then(|lengths| lengths.get(name)).map_or(0, |len| *len));
+            !points.is_empty()
+        });
+        self.is_rolled_back = true;
+    }
+
+    /// A worker that restarts alone does not record again the steps that it has.
+    pub fn on_restart(&mut self) {
+        for (name, points) in self.series.iter().filter(|_| !self.is_rolled_back) {
             let (steps, counted) = self.earlier.entry(name.clone()).or_default();
             steps.extend(points[*counted..].iter().map(|point| point.step));
             *counted = points.len();

@@ -65,8 +65,8 @@ impl Meter {
             Event::Closed(_, verb) if verb.is_call() => self.unfinished_calls -= 1,
             Event::Worked(_) => self.unfinished_costs -= 1,
             Event::Polling(is_polling) => self.is_polling = is_polling,
-            Event::Crashed => {
-                (self.unfinished_calls, self.unfinished_costs) = (0, 0);
+            Event::Crashed | Event::Stopped => {
+                (self.unfinished_calls, self.unfinished_costs, self.is_retired) = (0, 0, false);
                 self.restarts += 1;
             }
             Event::Retired => self.is_retired = true,

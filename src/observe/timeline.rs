@@ -69,7 +69,7 @@ impl Timeline {
             }
             Event::Closed(id, verb) if verb.is_call() => self.close(caller(id), now),
             Event::Worked(id) => self.close(caller(id), now),
-            Event::Crashed => {
+            Event::Crashed | Event::Stopped => {
                 self.close_all(now);
                 self.open(
                     caller(CallId::NONE),
@@ -79,7 +79,7 @@ impl Timeline {
                     String::new(),
                 );
             }
-            Event::Restarted => self.close(caller(CallId::NONE), now),
+            Event::Restarted => self.close_all(now),
             _ => {}
         }
     }

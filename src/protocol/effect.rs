@@ -1,8 +1,9 @@
 //! What an actor's rules ask of the engine. Rules only list effects; an engine carries them out.
 
-use super::ids::{Address, CallId, Caller, MeetingId, WorkerId};
-use super::message::{Envelope, ToCoordinator, ToWorker};
+use super::ids::{Address, CallId, Caller, MeetingId, ShardId, WorkerId};
+use super::message::{Envelope, ToCoordinator, ToShard, ToWorker};
 use super::operation::ComputeJob;
+use super::reply::Reply;
 use super::signature::{Site, Verb};
 use super::snapshot::Checkpoint;
 use crate::error::Error;
@@ -50,6 +51,10 @@ pub(crate) enum Effect {
     },
     /// The worker has crashed, so its processor is free and its wait for `Crash` is over.
     Crashed(WorkerId),
+    /// A crash has been noticed, and the whole job is to start again.
+    RestartJob,
+    /// The collectives that the lost worker is in, and whose data is still moving, come to nothing.
+    Abort(WorkerId),
     /// The worker's trainer has returned, and all that it sent has arrived.
     Retired,
     /// The worker has repeated itself this often with no time passing. That ends a simulation in
@@ -72,6 +77,16 @@ impl Effect {
         Effect::Send(Envelope::Worker(worker, message), Route::Control)
     }
 
+    /// The reply to a collective that moves no data.
+    pub fn reply(Caller { worker, call }: Caller, reply: Reply) -> Effect {
+        Effect::to_worker(worker, ToWorker::Reply { call, reply, bytes: 0 })
+    }
+
+    /// A control message to a shard.
+    pub fn to_shard(shard: ShardId, message: ToShard) -> Effect {
+        Effect::Send(Envelope::Shard(shard, message), Route::Control)
+    }
+
     pub fn to_coordinator(message: ToCoordinator) -> Effect {
         Effect::Send(Envelope::Coordinator(message), Route::Control)
     }
@@ -89,6 +104,7 @@ pub(crate) enum Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Timer {
     Alarm(WorkerId, CallId),
+    Notice(WorkerId),
     Restart(WorkerId),
     GiveUp(MeetingId),
 }
@@ -97,6 +113,7 @@ impl Timer {
     pub fn envelope(self) -> Envelope {
         match self {
             Timer::Alarm(worker, call) => Envelope::Worker(worker, ToWorker::Alarm(call)),
+            Timer::Notice(worker) => Envelope::Worker(worker, ToWorker::Noticed),
             Timer::Restart(worker) => Envelope::Worker(worker, ToWorker::Restart),
             Timer::GiveUp(meeting) => Envelope::Coordinator(ToCoordinator::GiveUp(meeting)),
         }

@@ -50,8 +50,26 @@ pub(crate) struct WorldId {
 
 impl WorldId {
     pub const WHOLE: WorldId = WorldId { leader: 0, split: 0 };
-    /// No world has it. The meetings that form groups are numbered under it.
-    pub const FORMING: WorldId = WorldId { leader: u32::MAX, split: 0 };
+    /// No world has this id or the next two. The coordinator numbers the meetings under them that
+    /// form groups, that regroup, and that load a checkpoint for workers who cannot meet.
+    pub const FORMING: WorldId = WorldId { leader: u32::MAX - 1, split: 0 };
+    pub const REGROUPING: WorldId = WorldId { leader: u32::MAX - 1, split: 1 };
+    pub const LOADING: WorldId = WorldId { leader: u32::MAX - 1, split: 2 };
+
+    pub fn regrouped(generation: u32) -> WorldId {
+        WorldId { leader: u32::MAX, split: generation }
+    }
+
+    /// The world under which its tables are kept. Regrouped worlds share the first world's.
+    #[inline]
+    pub fn of_tables(self) -> WorldId {
+        if self.leader == u32::MAX { WorldId::WHOLE } else { self }
+    }
+
+    /// Whether it was made by `split` or `group`.
+    pub fn is_split(self) -> bool {
+        self.of_tables() != WorldId::WHOLE
+    }
 }
 
 /// Names a meeting: the n-th collective, from 0, of every member of a world.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::ids::{Address, CallId, Caller, MeetingId, ShardId, TableId, WorkerId};
+use super::loss::{Admission, Loss, SentMessage};
 use super::operation::{Collective, Delta, PeerMessage, Query, Wait};
 use super::reply::Reply;
 use super::signature::{Signature, Site};
@@ -53,7 +54,13 @@ pub(crate) enum ToWorker {
     },
     /// How far one target has come with an add or a send.
     Receipt(CallId, Receipt),
-    Message(Caller, Wait, Box<PeerMessage>),
+    Message {
+        sender: Caller,
+        wait: Wait,
+        /// That of its world.
+        generation: u32,
+        message: Box<PeerMessage>,
+    },
     /// The coordinator asks for a snapshot.
     Snapshot,
     Restore {
@@ -74,7 +81,20 @@ pub(crate) enum ToWorker {
         incarnation: u32,
         is_planned: bool,
     },
+    /// Its crash has been noticed.
+    Noticed,
     Restart,
+    /// `worker` is lost to all worlds up to this generation. These of its messages may still come.
+    Lost {
+        worker: WorkerId,
+        generation: u32,
+        sent: Vec<SentMessage>,
+    },
+    /// A shared table exists now, whether or not this worker was there to open it.
+    TableOpened(TableId, Arc<TableSpec>),
+    Admitted(Box<Admission>),
+    /// The run ends without this worker, which has not rejoined.
+    Dismissed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,10 +112,23 @@ pub(crate) enum Receipt {
 pub(crate) enum ToShard {
     Add(Add),
     Read(Read),
-    /// A worker whose clock stood at `clock` adds no more. A `caller` gets a receipt.
+    /// A worker whose clock stood at `clock` adds no more.
     Finish {
         clock: u64,
-        caller: Option<Caller>,
+        caller: Caller,
+        /// If the trainer has returned, the call is its last and gets none.
+        wants_receipt: bool,
+    },
+    /// The worker counts as finished once its clock has reached `clock`.
+    Lost {
+        worker: WorkerId,
+        clock: u64,
+    },
+    /// It takes part again from `clock`. Its calls up to `last_call` were made before its crash.
+    Rejoined {
+        worker: WorkerId,
+        clock: u64,
+        last_call: u64,
     },
     Snapshot,
     /// Replaces the shard's contents. `clocks` has every worker's.
@@ -111,6 +144,8 @@ pub(crate) enum ToShard {
 pub(crate) struct NewShard {
     pub spec: Arc<TableSpec>,
     pub world: World,
+    /// The members that count as finished from the start. `None` if no worker can leave or rejoin.
+    pub absent: Option<Vec<WorkerId>>,
     pub values: Option<Data>,
     pub keeps_timeline: bool,
     pub checks_finite: bool,
@@ -150,6 +185,9 @@ pub(crate) struct Read {
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToCoordinator {
     Join(Join),
+    /// The worker's trainer has returned, so no `regroup` waits for it.
+    Finished(WorkerId),
+    Lost(Box<Loss>),
     /// A shard has been created for this meeting, or a shard or a worker restored.
     Ready(MeetingId),
     NotAllocated(TableId),
@@ -179,6 +217,10 @@ pub(crate) struct Join {
 }
 
 impl Join {
+    pub fn caller(&self) -> Caller {
+        Caller { worker: self.world.member(self.rank), call: self.call }
+    }
+
     /// Roughly the bytes that the whole collective touches.
     pub fn work(&self) -> usize {
         self.collective.size().saturating_mul(self.world.size())

@@ -2,9 +2,11 @@
 //! an engine. All of it is plain data.
 
 mod aggregation;
+mod clock;
 mod effect;
 mod ids;
 mod labels;
+mod loss;
 mod message;
 mod operation;
 mod reply;
@@ -13,9 +15,11 @@ mod snapshot;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
+pub(crate) use clock::{Clock, FINISHED};
 pub(crate) use effect::*;
 pub(crate) use ids::*;
 pub(crate) use labels::{Labels, NamedWorld, ranks};
+pub(crate) use loss::*;
 pub(crate) use message::*;
 pub(crate) use operation::*;
 pub(crate) use reply::*;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::aggregation::Aggregation;
-use super::ids::{Filter, WorkerId, WorldId};
+use super::clock::Clock;
+use super::ids::{Filter, TableId, WorkerId, WorldId};
 use super::signature::Site;
 use super::world::Membership;
 use crate::number::Op;
@@ -37,18 +38,26 @@ pub(crate) enum Operation<'a> {
     },
     Send {
         to: WorkerId,
+        /// That of the message's world.
+        generation: u32,
         message: Box<PeerMessage>,
     },
-    Receive {
-        filter: Filter,
-        deadline: Option<Nanos>,
-    },
+    Receive(Receive),
     /// A `spend`, or with a job a `compute`.
     Work {
         cost: Nanos,
         job: Option<ComputeJob>,
     },
     Sleep(Nanos),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Receive {
+    pub filter: Filter,
+    /// The sender that the filter names, and the generation of the filter's world.
+    pub from: Option<WorkerId>,
+    pub generation: u32,
+    pub deadline: Option<Nanos>,
 }
 
 /// When an add or a send ends for the trainer.
@@ -112,6 +121,10 @@ pub(crate) enum Collective {
         local: Data,
     },
     LoadCheckpoint,
+    /// A load that is answered without a meeting.
+    LoadAlone,
+    /// The worker's rules fill in its clocks, for those who rejoin.
+    Regroup(Vec<(TableId, Clock)>),
     /// A reduction whose data the engine has kept back, and will move itself.
     #[cfg(feature = "mpi")]
     Exchange,

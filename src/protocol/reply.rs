@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::ids::Filter;
+use super::ids::{Filter, WorkerId};
 use super::operation::PeerMessage;
 use super::snapshot::Saved;
 use super::world::Membership;
@@ -29,6 +29,8 @@ pub(crate) enum Reply {
     /// `None` if the receive's deadline came first.
     Message(Option<Box<PeerMessage>>),
     Refused(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
+    /// The call needs a worker that is lost. The trainer gets back the buffer that it lent, if any.
+    Lost(WorkerId, Option<Data>),
     /// The members agree, and are to exchange the data that their engines kept back.
     #[cfg(feature = "mpi")]
     Exchange(super::world::World),

@@ -86,8 +86,9 @@ verbs! {
     Spend "spend" Compute "compute" Sleep "sleep"
     Barrier "barrier" Allreduce "allreduce" Broadcast "broadcast" BroadcastValue "broadcast_value"
     Allgather "allgather" ReduceScatter "reduce_scatter" Alltoall "alltoall" Split "split"
-    Reduce "reduce" Gather "gather" Scatter "scatter" Group "group"
+    Reduce "reduce" Gather "gather" Scatter "scatter" Group "group" Regroup "regroup"
     EnsureSame "ensure_same" Checkpoint "checkpoint" LoadCheckpoint "load_checkpoint"
+    LoadCheckpointAll "load_checkpoint_all"
     Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
     Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
@@ -104,9 +105,14 @@ impl Verb {
     pub fn is_collective(self) -> bool {
         use Verb::*;
         self.reduces()
-            || matches!(self, Barrier | Checkpoint | LoadCheckpoint | Split | Group | Open)
+            || self.loads()
+            || matches!(self, Barrier | Checkpoint | Split | Group | Regroup | Open)
             || matches!(self, Broadcast | BroadcastValue | EnsureSame)
             || matches!(self, Allgather | Alltoall | Gather | Scatter)
+    }
+
+    pub fn loads(self) -> bool {
+        matches!(self, Verb::LoadCheckpoint | Verb::LoadCheckpointAll)
     }
 
     pub fn reduces(self) -> bool {

@@ -1,18 +1,17 @@
 //! The state of a run at a checkpoint, as the actors hand it in and take it back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::clock::Clock;
 use super::ids::{TableId, WorldId};
 use super::operation::{Delta, PeerMessage};
 use super::world::World;
 use crate::payload::Data;
 use crate::settings::TableSpec;
 
-/// The clock of a worker that has finished with a table.
-pub(crate) const FINISHED: u64 = u64::MAX;
-
 /// All that a run needs to go on from a checkpoint.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Checkpoint {
     pub version: u64,
     pub global: Data,
@@ -23,7 +22,7 @@ pub(crate) struct Checkpoint {
     pub tables: Vec<StoredTable>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct StoredWorker {
     pub local: Data,
     pub messages: Vec<PeerMessage>,
@@ -53,21 +52,10 @@ pub(crate) struct Loaded {
 pub(crate) struct Saved {
     pub version: u64,
     pub global: Data,
-    pub local: Data,
-}
-
-/// Where one worker stands with one table.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) struct Clock {
-    pub adds: u64,
-    pub is_finished: bool,
-}
-
-impl Clock {
-    pub fn reading(self) -> u64 {
-        if self.is_finished { FINISHED } else { self.adds }
-    }
+    /// `None` if other workers wrote it, and their local states differ.
+    pub local: Option<Data>,
+    /// Those of all who wrote it. They go to another process only for `load_checkpoint_all`.
+    pub locals: Option<Arc<[Data]>>,
 }
 
 /// What a worker actor holds that must outlive the process.
@@ -101,6 +89,22 @@ pub(crate) struct PendingAdd {
 }
 
 impl RowsSnapshot {
+    /// The whole table's snapshot, from those of its shards in order.
+    pub fn join(parts: &[RowsSnapshot]) -> RowsSnapshot {
+        let joined = |data: &dyn Fn(&RowsSnapshot) -> &Data| {
+            Data::join(&Vec::from_iter(parts.iter().map(|part| data(part).clone())))
+        };
+        let whole = |(index, add): (usize, &PendingAdd)| PendingAdd {
+            delta: Delta::join(parts.iter().map(|part| &part.pending[index].delta)),
+            ..*add
+        };
+        RowsSnapshot {
+            values: joined(&|part| &part.values),
+            state: std::array::from_fn(|index| joined(&|part| &part.state[index])),
+            pending: parts[0].pending.iter().enumerate().map(whole).collect(),
+        }
+    }
+
     /// The part of a whole table's snapshot that concerns `rows`.
     pub fn part(&self, rows: Range<usize>, width: usize) -> RowsSnapshot {
         let cells = rows.start * width..rows.end * width;

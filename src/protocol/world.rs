@@ -9,6 +9,9 @@ use super::ids::{MeetingId, WorkerId, WorldId};
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct World {
     pub id: WorldId,
+    /// How often the run had regrouped when this world, or the one that it is a part of, was formed.
+    /// A worker that is lost in some generation is lost to all worlds up to that one.
+    pub generation: u32,
     members: Members,
 }
 
@@ -28,7 +31,7 @@ impl World {
     /// All workers of the run.
     pub fn whole(workers: usize) -> World {
         let members = Members::Strided { first: 0, step: 1, len: WorkerId::new(workers).0 };
-        World { id: WorldId::WHOLE, members }
+        World { id: WorldId::WHOLE, generation: 0, members }
     }
 
     /// `members` is in rank order.
@@ -41,12 +44,17 @@ impl World {
             }
             _ => Members::Listed(members.into()),
         };
-        World { id, members }
+        World { id, generation: 0, members }
     }
 
     /// These ranks of it, in this order. Until they have met, they go by its id.
     pub fn part(&self, ranks: &[usize]) -> World {
-        World::new(self.id, &Vec::from_iter(ranks.iter().map(|&rank| self.member(rank))))
+        let members = Vec::from_iter(ranks.iter().map(|&rank| self.member(rank)));
+        World { generation: self.generation, ..World::new(self.id, &members) }
+    }
+
+    pub fn regrouped(generation: u32, members: &[WorkerId]) -> World {
+        World { generation, ..World::new(WorldId::regrouped(generation), members) }
     }
 
     pub fn with_id(&self, id: WorldId) -> World {
@@ -66,6 +74,10 @@ impl World {
             Members::Strided { first, step, .. } => WorkerId(first + step * rank as u32),
             Members::Listed(members) => members[rank],
         }
+    }
+
+    pub fn holds(&self, worker: WorkerId) -> bool {
+        self.members().any(|member| member == worker)
     }
 
     /// In rank order.

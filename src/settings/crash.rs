@@ -19,6 +19,7 @@ use std::time::Duration;
 pub struct Crash {
     pub(crate) rank: usize,
     pub(crate) trigger: Trigger,
+    pub(crate) is_for_good: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,24 +32,28 @@ pub(crate) enum Trigger {
 }
 
 impl Crash {
+    fn new(rank: usize, trigger: Trigger) -> Self {
+        Crash { rank, trigger, is_for_good: false }
+    }
+
     /// Just before the worker's call number `call`, from 0, in its first life.
     pub fn at_call(rank: usize, call: u64) -> Self {
-        Crash { rank, trigger: Trigger::AtCall(call) }
+        Crash::new(rank, Trigger::AtCall(call))
     }
 
     /// Just after the worker's call number `call`, from 0, has left, in its first life.
     pub fn after_call(rank: usize, call: u64) -> Self {
-        Crash { rank, trigger: Trigger::AfterCall(call) }
+        Crash::new(rank, Trigger::AfterCall(call))
     }
 
     /// When its trainer returns `Ok`.
     pub fn at_return(rank: usize) -> Self {
-        Crash { rank, trigger: Trigger::AtReturn }
+        Crash::new(rank, Trigger::AtReturn)
     }
 
     /// At this time since the run began. On threads, at the trainer's first `await` from then on.
     pub fn at_time(rank: usize, time: Duration) -> Self {
-        Crash { rank, trigger: Trigger::AtTime(time) }
+        Crash::new(rank, Trigger::AtTime(time))
     }
 
     /// Rabit's `mock=rank,version,seqno,ndeath`: on entering collective number `collective`, from
@@ -57,7 +62,16 @@ impl Crash {
     ///
     /// `checkpoint` and replayed collectives count; those of the set-up do not.
     pub fn at_version(rank: usize, version: u64, collective: u64, life: u32) -> Self {
-        Crash { rank, trigger: Trigger::AtVersion { version, collective, incarnation: life } }
+        Crash::new(rank, Trigger::AtVersion { version, collective, incarnation: life })
+    }
+
+    /// The worker never returns. Under [`Restart`](crate::Recovery::Restart) the job goes on with one
+    /// worker fewer, renumbered from 0, which needs [`allow_resize`](crate::Cluster::allow_resize).
+    /// A survivor keeps its place in the network, its slowdown and its planned crashes. Under
+    /// [`Replay`](crate::Recovery::Replay) this is `InvalidInput`.
+    #[must_use]
+    pub fn for_good(self) -> Self {
+        Crash { is_for_good: true, ..self }
     }
 }
 
@@ -72,6 +86,7 @@ impl fmt::Debug for Crash {
             Trigger::AtVersion { version, collective, incarnation: life } => {
                 write!(f, "Crash::at_version({rank}, {version}, {collective}, {life})")
             }
-        }
+        }?;
+        f.write_str(if self.is_for_good { ".for_good()" } else { "" })
     }
 }

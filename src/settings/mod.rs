@@ -1,7 +1,10 @@
 //! The settings of a run and of its tables, as plain data.
 
 mod crash;
+mod faults;
 mod numbers;
+mod outage;
+mod recovery;
 mod run;
 mod scale;
 mod table;
@@ -9,7 +12,10 @@ mod updater;
 
 pub use crash::Crash;
 pub(crate) use crash::Trigger;
+pub(crate) use faults::{Fault, Faults, Stage, Target};
 pub(crate) use numbers::{Nanos, check_factor, check_rank, nanos, share};
+pub use outage::Outage;
+pub use recovery::Recovery;
 pub(crate) use run::Settings;
 pub(crate) use scale::Scale;
 pub use table::Consistency;

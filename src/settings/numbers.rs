@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most workers in a run, and the most shards in a table.
-const MAX_ACTORS: usize = 1_000_000;
+pub(super) const MAX_ACTORS: usize = 1_000_000;
 
 /// A time since the run began, or a length of time.
 pub(crate) type Nanos = u64;

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::crash::Crash;
+use super::faults::Faults;
 use super::numbers::{Nanos, check_count, check_factor, check_rank};
+use super::outage::Outage;
+use super::recovery::Recovery;
 use super::scale::Scale;
 use crate::error::{Error, Result};
 use crate::network::{AllreduceAlgorithm, Network};
@@ -28,6 +31,10 @@ pub(crate) struct Settings {
     pub(crate) crashes: BTreeMap<usize, Vec<Crash>>,
     pub(crate) time_between_crashes: Option<Duration>,
     pub(crate) restart_delay: Nanos,
+    pub(crate) recovery: Recovery,
+    pub(crate) allows_resize: bool,
+    pub(crate) outages: Vec<Outage>,
+    pub(crate) failure_timeout: Option<Nanos>,
     pub(crate) checkpoint_dir: Option<PathBuf>,
     pub(crate) scale: Scale,
     pub(crate) time_limit: Option<Nanos>,
@@ -36,8 +43,7 @@ pub(crate) struct Settings {
     pub(crate) synchronous_sends: bool,
     pub(crate) timeline: bool,
     pub(crate) trace: Option<PathBuf>,
-    /// Whether the seed also draws a schedule for `explore`.
-    pub(crate) is_hostile: bool,
+    pub(crate) faults: Faults,
     /// Whether all calls are noted for `check_determinism`.
     pub(crate) keeps_journal: bool,
 }
@@ -60,7 +66,18 @@ impl Settings {
         }
         for crash in self.crashes.values().flatten() {
             self.check_rank(&format!("{crash:?}"), crash.rank)?;
+            let lack = match self.recovery {
+                Recovery::Replay => "Recovery::Restart or Recovery::Regroup; a replay waits for it",
+                Recovery::Restart if !self.allows_resize => {
+                    "allow_resize, to go on with one worker fewer"
+                }
+                _ => continue,
+            };
+            if crash.is_for_good {
+                return Err(Error::invalid(format!("{crash:?} needs {lack}")));
+            }
         }
+        self.outages.iter().try_for_each(|outage| outage.check(self.workers))?;
         if self.time_between_crashes == Some(Duration::ZERO) {
             return Err(Error::invalid(
                 "random_crashes has no time between crashes; it must be above 0",
@@ -78,12 +95,28 @@ impl Settings {
     }
 
     pub(crate) fn has_crashes(&self) -> bool {
-        !self.crashes.is_empty() || self.time_between_crashes.is_some()
+        !self.crashes.is_empty()
+            || self.time_between_crashes.is_some()
+            || (self.failure_timeout.is_some() && self.outages.iter().any(Outage::is_cut))
+    }
+
+    pub(crate) fn replays(&self) -> bool {
+        self.recovery == Recovery::Replay && self.has_crashes()
+    }
+
+    #[inline]
+    pub(crate) fn regroups(&self) -> bool {
+        self.recovery == Recovery::Regroup
+    }
+
+    /// Whether a checkpoint also holds the tables and the messages, on disk or in memory.
+    pub(crate) fn stores_checkpoints(&self) -> bool {
+        self.checkpoint_dir.is_some() || self.recovery == Recovery::Restart
     }
 
     /// Whether a trainer may come to start from a checkpoint.
     pub(crate) fn recovers(&self) -> bool {
-        self.has_crashes() || self.checkpoint_dir.is_some()
+        self.has_crashes() || self.stores_checkpoints()
     }
 
     fn check_rank(&self, setting: &str, rank: usize) -> Result<()> {

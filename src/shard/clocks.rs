@@ -24,7 +24,7 @@ impl Clocks {
         Clocks(counts)
     }
 
-    /// Moves one worker from the clock `from` to `to`, which may be `FINISHED`.
+    /// Moves one worker from the clock `from` to `to`. Either may be `FINISHED`.
     pub fn advance(&mut self, from: u64, to: u64) {
         if to != FINISHED {
             *self.0.entry(to).or_default() += 1;
@@ -32,7 +32,7 @@ impl Clocks {
         match self.0.get_mut(&from) {
             Some(count) if *count > 1 => *count -= 1,
             Some(_) => drop(self.0.remove(&from)),
-            None => panic!("no worker stands at the clock {from}"),
+            None => assert!(from == FINISHED, "no worker stands at the clock {from}"),
         }
     }
 

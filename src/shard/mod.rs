@@ -1,6 +1,7 @@
 //! A table's shard: when adds take effect, when reads are answered, and the values.
 
 mod clocks;
+mod members;
 mod mentions;
 mod rules;
 mod store;

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::clocks::Clocks;
+use super::members::Members;
 use super::store::Store;
 use crate::diagnosis;
 use crate::error::Result;
@@ -15,7 +16,7 @@ use crate::payload::Data;
 use crate::protocol::{
     Add, Address, CallId, Caller, Effect, Envelope, FINISHED, NewShard, Outbox, PendingAdd, Read,
     Receipt, Route, RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard, ToWorker, Wait,
-    WorkerId,
+    WorkerId, World,
 };
 use crate::settings::{Consistency, Nanos, TableSpec};
 
@@ -24,7 +25,12 @@ pub(crate) struct Shard {
     id: ShardId,
     spec: Arc<TableSpec>,
     store: Store,
+    world: World,
     clocks: Clocks,
+    members: Option<Members>,
+    /// The `Bsp` adds of lost workers that missed their round. Each takes effect alone, with the next
+    /// round, so that all who read at one clock still see the same.
+    late: Vec<Add>,
     /// The `Bsp` adds that have not taken effect, by their round, from 1.
     rounds: BTreeMap<u64, Vec<Add>>,
     /// Reads by the clock that they need, each list in order of arrival.
@@ -41,11 +47,16 @@ impl Shard {
     /// `None` if the allocator refuses.
     pub fn new(
         id: ShardId,
-        NewShard { spec, world, values, keeps_timeline, checks_finite }: NewShard,
+        NewShard { spec, world, absent, values, keeps_timeline, checks_finite }: NewShard,
     ) -> Option<Shard> {
         let store = Store::new(&spec, id.index, values)?;
-        let clocks =
+        let mut clocks =
             if spec.keeps_clocks() { Clocks::new(world.size()) } else { Clocks::default() };
+        let members = absent.filter(|_| spec.keeps_clocks()).map(|absent| {
+            let mut members = Members::new(world.members());
+            absent.into_iter().for_each(|worker| members.lose(worker, 0, &mut clocks));
+            members
+        });
         let is_shuffled = spec.consistency == Consistency::Bsp && !world.members().is_sorted();
         let ranks =
             if is_shuffled { world.members().zip(0..).collect() } else { FxHashMap::default() };
@@ -54,7 +65,10 @@ impl Shard {
             id,
             spec,
             store,
+            world,
             clocks,
+            members,
+            late: Vec::new(),
             rounds,
             waiting,
             ranks,
@@ -97,11 +111,17 @@ impl Shard {
 
     fn restore(&mut self, snapshot: RowsSnapshot, clocks: &[u64], out: &mut Outbox) {
         // The set-up's own adds are thrown away, and nobody must wait for them.
-        for add in std::mem::take(&mut self.rounds).into_values().flatten() {
+        for add in std::mem::take(&mut self.rounds)
+            .into_values()
+            .flatten()
+            .chain(std::mem::take(&mut self.late))
+        {
             self.acknowledge(add, Receipt::Applied, out);
         }
         self.store.restore(snapshot.values, snapshot.state, self.spec.shard_count() == 1);
-        if self.spec.keeps_clocks() {
+        if let Some(members) = &mut self.members {
+            members.restore(self.world.members().zip(clocks.iter().copied()), &mut self.clocks);
+        } else if self.spec.keeps_clocks() {
             self.clocks = Clocks::at(clocks);
         }
         for PendingAdd { round, rank, rate, delta } in snapshot.pending {
@@ -128,6 +148,9 @@ impl Shard {
                 }
             }
             ToShard::Snapshot => {
+                // A checkpoint has no place for the adds of workers that are not in it.
+                self.take_lost_out_of_rounds();
+                self.apply_late(out)?;
                 let snapshot = ToCoordinator::ShardSnapshot(self.id, Box::new(self.snapshot()));
                 out.push(Effect::to_coordinator(snapshot));
             }
@@ -135,24 +158,59 @@ impl Shard {
                 self.restore(*snapshot, &clocks, out);
                 out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
             }
-            ToShard::Finish { clock, caller } => {
-                self.clocks.advance(clock, FINISHED);
-                if let Some(caller) = caller {
+            ToShard::Finish { clock, caller, wants_receipt } => {
+                self.move_clock(caller, clock, FINISHED);
+                if wants_receipt {
                     send_receipt(caller, Receipt::ArrivedAndApplied, Route::Control, out);
+                }
+            }
+            ToShard::Lost { worker, clock } => {
+                self.members
+                    .iter_mut()
+                    .for_each(|members| members.lose(worker, clock, &mut self.clocks));
+            }
+            ToShard::Rejoined { worker, clock, last_call } => {
+                self.take_lost_out_of_rounds();
+                if let Some(members) = &mut self.members {
+                    members.rejoin(worker, clock, last_call, &mut self.clocks);
                 }
             }
         }
         if self.spec.keeps_clocks() { self.advance(out) } else { Ok(()) }
     }
 
+    /// Says whether the request is in its turn, as all are but some of a lost worker's.
+    fn move_clock(&mut self, caller: Caller, from: u64, to: u64) -> bool {
+        if let Some(members) = &mut self.members {
+            return members.advance(caller, to, &mut self.clocks);
+        }
+        self.clocks.advance(from, to);
+        true
+    }
+
+    fn take_lost_out_of_rounds(&mut self) {
+        let Some(members) = &self.members else { return };
+        self.rounds.retain(|_, adds| {
+            self.late.extend(adds.extract_if(.., |add| members.is_lost(add.caller.worker)));
+            !adds.is_empty()
+        });
+    }
+
+    fn apply_late(&mut self, out: &mut Outbox) -> Result<()> {
+        for add in std::mem::take(&mut self.late) {
+            self.apply(std::slice::from_ref(&add))?;
+            self.acknowledge(add, Receipt::Applied, out);
+        }
+        Ok(())
+    }
+
     fn add(&mut self, add: Add, out: &mut Outbox) -> Result<()> {
         let round = add.clock + 1;
-        if self.spec.keeps_clocks() {
-            self.clocks.advance(add.clock, round);
-        }
+        let is_in_turn = self.spec.keeps_clocks() && self.move_clock(add.caller, add.clock, round);
         if self.spec.consistency == Consistency::Bsp {
             send_receipt(add.caller, Receipt::Arrived, Route::Control, out);
-            self.rounds.entry(round).or_default().push(add);
+            if is_in_turn { self.rounds.entry(round).or_default() } else { &mut self.late }
+                .push(add);
         } else {
             self.apply(std::slice::from_ref(&add))?;
             self.acknowledge(add, Receipt::ArrivedAndApplied, out);
@@ -175,6 +233,7 @@ impl Shard {
             let (number, mut adds) = round.remove_entry();
             // One `finish` can complete many rounds, and a read must not see those past its own.
             self.answer_up_to(number - 1, out);
+            self.apply_late(out)?;
             adds.sort_unstable_by_key(|add| add.caller.worker);
             debug_assert!(
                 adds.is_sorted_by(|a, b| a.caller.worker < b.caller.worker),
@@ -188,6 +247,10 @@ impl Shard {
             }
             self.apply(&adds)?;
             adds.into_iter().for_each(|add| self.acknowledge(add, Receipt::Applied, out));
+        }
+        if lowest == FINISHED && !self.late.is_empty() {
+            self.answer_up_to(FINISHED - 1, out);
+            self.apply_late(out)?;
         }
         self.answer_up_to(lowest, out);
         Ok(())

@@ -27,6 +27,7 @@ fn counter(consistency: Consistency) -> Shard {
         NewShard {
             spec,
             world: World::whole(2),
+            absent: Some(Vec::new()),
             values: None,
             keeps_timeline: false,
             checks_finite: false,
@@ -95,7 +96,8 @@ fn a_read_sees_no_later_round_though_one_finish_completes_several() {
     for message in [add(1, 0, 5), read(1, 1), add(1, 1, 30), read(1, 2)] {
         tell(shard, message);
     }
-    let mut told = tell(shard, ToShard::Finish { clock: 0, caller: None });
+    let mut told =
+        tell(shard, ToShard::Finish { clock: 0, caller: caller(0), wants_receipt: false });
     told.retain(|told| matches!(told, Told::Value(..)));
     assert_eq!(told, [Told::Value(1, 5), Told::Value(1, 35)]);
 }
@@ -116,4 +118,25 @@ fn a_round_with_two_rates_fails_the_run() {
     tell(shard, add_at_rate(0, 0, 1, 0.5));
     let told = tell(shard, add_at_rate(1, 0, 1, 0.25));
     assert_eq!(told.last(), Some(&Told::Failure(ErrorKind::Mismatch)));
+}
+
+#[test]
+fn a_round_waits_for_the_adds_that_a_lost_worker_had_sent_and_no_others() {
+    let shard = &mut counter(Consistency::Bsp);
+    tell(shard, ToShard::Lost { worker: WorkerId(1), clock: 1 });
+    for message in [add(0, 0, 1), add(0, 1, 10), read(0, 2)] {
+        assert!(tell(shard, message).iter().all(|told| *told == Told::Receipt(0, Arrived)));
+    }
+    assert_eq!(tell(shard, add(1, 0, 100)).last(), Some(&Told::Value(0, 111)));
+}
+
+#[test]
+fn a_late_add_takes_effect_with_the_next_round() {
+    let shard = &mut counter(Consistency::Bsp);
+    for message in [ToShard::Lost { worker: WorkerId(1), clock: 0 }, add(0, 0, 1), add(1, 0, 100)] {
+        tell(shard, message);
+    }
+    assert_eq!(tell(shard, read(0, 1)), [Told::Value(0, 1)]);
+    tell(shard, add(0, 1, 10));
+    assert_eq!(tell(shard, read(0, 2)), [Told::Value(0, 111)]);
 }

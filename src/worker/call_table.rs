@@ -11,11 +11,14 @@ use slab::Slab;
 
 use super::split::RowGroups;
 use crate::diagnosis::WaitsFor;
-use crate::protocol::{Answers, CallId, Filter, Reply, Signature, Site, Wait};
+use crate::payload::Data;
+use crate::protocol::{
+    Answers, CallId, Receive, Reply, Signature, Site, Verb, Wait, WorkerId, WorldId,
+};
 
 pub(super) struct CallTable {
     entries: Slab<Entry>,
-    last_number: u64,
+    pub last_number: u64,
     /// The claims that are on calls, and not on delays.
     claimed_calls: usize,
     /// Replies that have come and are not released yet, oldest first.
@@ -55,6 +58,9 @@ pub(super) enum Progress {
     Nothing,
     Meeting {
         number: u64,
+        verb: Verb,
+        /// The trainer's buffer as it was, if the collective may come to nothing.
+        lent: Option<Box<Data>>,
     },
     /// `others` are later calls that open the same table.
     Opening {
@@ -64,10 +70,7 @@ pub(super) enum Progress {
     },
     Write(Write),
     Read(Read),
-    Receive {
-        filter: Filter,
-        has_deadline: bool,
-    },
+    Receive(Receive),
     Work(Site),
     Sleep,
 }
@@ -84,6 +87,8 @@ pub(super) struct Write {
     pub unapplied: u32,
     /// The clock that all workers must reach before it takes effect, if it is an add.
     pub needs: Option<u64>,
+    /// The receiver, the world and the tag, if it is a send.
+    pub message: Option<(WorkerId, WorldId, u32)>,
 }
 
 /// A read that waits for its shards' answers.
@@ -233,7 +238,7 @@ impl CallTable {
         let mut timed = Vec::new();
         self.entries.retain(|slot, entry| {
             entry.claim = None;
-            if let Progress::Sleep | Progress::Receive { .. } = entry.progress {
+            if let Progress::Sleep | Progress::Receive(_) = entry.progress {
                 timed.push(CallId { number: entry.number, slot: slot as u32 });
                 return false;
             }
@@ -242,6 +247,20 @@ impl CallTable {
         self.unreleased.clear();
         self.claimed_calls = 0;
         timed
+    }
+
+    /// Forgets all that is expected of others. Their answers will find no call.
+    pub fn clear(&mut self) {
+        *self = CallTable { last_number: self.last_number, ..CallTable::default() };
+    }
+
+    /// What `pick` makes of each call's progress, oldest first.
+    pub fn select<T>(&self, pick: impl Fn(&Progress) -> Option<T>) -> Vec<(CallId, T)> {
+        let mut picked = Vec::from_iter(self.entries.iter().filter_map(|(slot, entry)| {
+            Some((CallId { number: entry.number, slot: slot as u32 }, pick(&entry.progress)?))
+        }));
+        picked.sort_unstable_by_key(|call| call.0);
+        picked
     }
 
     /// In no particular order.
@@ -274,7 +293,7 @@ impl CallTable {
 impl Progress {
     fn waits_for(&self) -> WaitsFor {
         match *self {
-            Progress::Meeting { number } | Progress::Opening { number, .. } => {
+            Progress::Meeting { number, .. } | Progress::Opening { number, .. } => {
                 WaitsFor::Meeting(number)
             }
             Progress::Write(Write { needs: Some(needs), .. })

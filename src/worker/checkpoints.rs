@@ -18,6 +18,8 @@ pub(super) struct Checkpoints {
     pub first_load: Load,
     /// The `checkpoint` call that is unfinished.
     pub under_way: Option<Box<Signature>>,
+    /// From a replay's load of a checkpoint until another call has ended: the first call since.
+    pub since_resume: Option<Option<Box<Signature>>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -37,8 +39,13 @@ impl Checkpoints {
         table: &CallTable,
         settings: &Settings,
     ) -> Result<()> {
+        if let Some(first @ None) = &mut self.since_resume
+            && call.verb != Verb::Open
+        {
+            *first = Some(Box::new(call.clone()));
+        }
         match call.verb {
-            Verb::LoadCheckpoint if self.first_load == Load::NotStarted => {
+            verb if verb.loads() && self.first_load == Load::NotStarted => {
                 self.first_load = Load::Unfinished
             }
             Verb::Checkpoint if settings.recovers() && self.first_load != Load::Done => {
@@ -53,7 +60,7 @@ impl Checkpoints {
             }
             Verb::Open => {}
             verb if self.first_load == Load::Unfinished
-                && settings.checkpoint_dir.is_some()
+                && settings.stores_checkpoints()
                 && (verb == Verb::Send || call.table().is_some()) =>
             {
                 return Err(diagnosis::load_overlaps(call));
@@ -66,19 +73,22 @@ impl Checkpoints {
         }
     }
 
-    /// The trainer takes the reply to a `checkpoint` or a `load_checkpoint`; what it gets is
-    /// `latest`. Says whether a round begins here.
-    pub fn on_take(&mut self, verb: Verb, saved: Option<Arc<Saved>>) -> bool {
+    /// The trainer takes the reply to a `checkpoint` or a load. Says whether a round begins here.
+    pub fn on_take(&mut self, verb: Verb, saved: &mut Option<Arc<Saved>>, replays: bool) -> bool {
         let is_checkpoint = verb == Verb::Checkpoint;
-        // A replayed load has the reply of the first, and the trainer has seen newer ones since.
-        if is_checkpoint || self.latest.is_none() {
-            self.latest = saved;
+        let is_first =
+            !is_checkpoint && std::mem::replace(&mut self.first_load, Load::Done) != Load::Done;
+        if is_first && replays && self.latest.is_some() {
+            // A replayed load has the reply of the first, and the trainer has seen newer ones since.
+            (*saved, self.since_resume) = (self.latest.clone(), Some(None));
+        } else if is_first || is_checkpoint {
+            self.latest = saved.clone();
         }
-        self.version = self.latest.as_ref().map_or(0, |saved| saved.version);
+        self.version = saved.as_ref().map_or(0, |saved| saved.version).max(self.version);
         if is_checkpoint {
             (self.under_way, self.restarts_since) = (None, 0);
         }
-        is_checkpoint || std::mem::replace(&mut self.first_load, Load::Done) != Load::Done
+        is_checkpoint || is_first
     }
 
     pub fn on_crash(&mut self) {

@@ -35,6 +35,11 @@ impl Context<'_> {
         *self.calls.table.progress(call).expect("the call has just started") = progress;
     }
 
+    /// An answer has come for a call that is not waiting for one.
+    pub fn assert_forgotten(&self, call: CallId) {
+        assert!(self.settings.regroups(), "only a loss makes a worker forget {call:?}");
+    }
+
     #[inline]
     pub fn reply(&mut self, call: CallId, reply: Reply) {
         self.calls.reply(call, reply, call == self.at_once);

@@ -3,12 +3,13 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::call_table::{Progress, Write};
 use super::context::Context;
 use super::fences::Fences;
-use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait};
+use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait, WorkerId, WorldId};
 
 const WINDOW_ITEMS: usize = 1024;
 const WINDOW_BYTES: usize = 64 << 20;
@@ -41,6 +42,7 @@ pub(super) struct NewWrite {
     pub size: Option<usize>,
     pub wait: Wait,
     pub needs: Option<u64>,
+    pub message: Option<(WorkerId, WorldId, u32)>,
 }
 
 impl Lane {
@@ -94,7 +96,7 @@ impl Lanes {
     pub fn write(
         &mut self,
         call: CallId,
-        NewWrite { lane, size, wait, needs }: NewWrite,
+        NewWrite { lane, size, wait, needs, message }: NewWrite,
         cx: &mut Context<'_>,
         fill: impl FnOnce(&mut Outbox),
     ) {
@@ -107,7 +109,16 @@ impl Lanes {
         let (epoch, unarrived, unapplied) = (self.fences.on_write(), targets, targets);
         cx.expect(
             call,
-            Progress::Write(Write { lane, size, epoch, wait, unarrived, unapplied, needs }),
+            Progress::Write(Write {
+                lane,
+                size,
+                epoch,
+                wait,
+                unarrived,
+                unapplied,
+                needs,
+                message,
+            }),
         );
         let ends = (wait == Wait::UntilSent).then_some(call);
         self.lanes[lane].pass(Request { size, ends }, first, cx);
@@ -123,7 +134,7 @@ impl Lanes {
 
     pub fn on_receipt(&mut self, call: CallId, receipt: Receipt, cx: &mut Context<'_>) {
         let Some(Progress::Write(write)) = cx.calls.table.progress(call) else {
-            panic!("a receipt came for {call:?}, which is no unfinished write")
+            return cx.assert_forgotten(call);
         };
         write.unarrived -= u32::from(receipt != Receipt::Applied);
         write.unapplied -= u32::from(receipt != Receipt::Arrived);
@@ -141,6 +152,39 @@ impl Lanes {
         if unarrived == 0 && receipt != Receipt::Applied {
             self.fences.on_arrival(epoch, cx.out);
         }
+    }
+
+    /// The writes that wait for room in the lane, each with its call if that ends on leaving.
+    pub fn waiting(&self, lane: usize) -> impl Iterator<Item = Option<CallId>> {
+        let requests = self.lanes[lane].waiting.iter().map(|(request, _)| request);
+        requests.filter(|request| request.size.is_some()).map(|request| request.ends)
+    }
+
+    /// Gives up all writes in the lane to a `lost` worker. The calls that have no reply yet fail.
+    pub fn abandon(&mut self, lane: usize, lost: WorkerId, cx: &mut Context<'_>) {
+        let unsent = FxHashSet::from_iter(self.waiting(lane).flatten());
+        self.lanes[lane] = Lane::default();
+        let writes = cx.calls.table.select(|progress| match progress {
+            Progress::Write(write) if write.lane == lane => {
+                Some((write.wait, write.unarrived, write.epoch))
+            }
+            _ => None,
+        });
+        for (call, (wait, unarrived, epoch)) in writes {
+            cx.calls.table.complete(call);
+            if wait == Wait::UntilApplied || unsent.contains(&call) {
+                cx.reply(call, Reply::Lost(lost, None));
+            }
+            if unarrived > 0 {
+                self.fences.on_arrival(epoch, cx.out);
+            }
+        }
+    }
+
+    /// Nothing that has not left ever will, and no receipt is expected.
+    pub fn clear(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| *lane = Lane::default());
+        self.fences = Fences::default();
     }
 
     /// Whether every write in the lane has taken effect.

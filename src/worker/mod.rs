@@ -2,6 +2,7 @@
 //!
 //! [`rules`] takes the trainer's calls and the other actors' messages. [`calls`] follows each call
 //! from its start until the trainer has its reply, and [`requests`] deals with the other actors.
+//! [`lifecycle`] has what happens at a crash.
 
 mod call_table;
 mod calls;
@@ -11,6 +12,9 @@ mod crash_plan;
 mod fences;
 mod inbox;
 mod lanes;
+mod lifecycle;
+mod losses;
+mod messages;
 mod replay;
 mod replay_log;
 mod report;
@@ -24,5 +28,6 @@ mod tests;
 
 pub(crate) use call_table::Release;
 pub(crate) use calls::Start;
-pub(crate) use report::WorkerReport;
+pub(crate) use lifecycle::{MOST_RESTARTS, Relaunch};
+pub(crate) use report::{Survivor, WorkerReport};
 pub(crate) use rules::WorkerRules;

@@ -191,7 +191,7 @@ impl Replay {
         }
         self.give_turn(table);
         match (verb, reply) {
-            (Verb::LoadCheckpoint, Reply::Saved(_)) => {
+            (Verb::LoadCheckpoint | Verb::LoadCheckpointAll, Reply::Saved(_)) => {
                 self.log.end_set_up();
                 self.position.is_in_round = true;
             }

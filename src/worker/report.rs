@@ -1,15 +1,17 @@
 //! What a worker leaves when the run is over.
 
 use super::call_table::CallTable;
+use super::crash_plan::CrashPlan;
 use super::requests::Requests;
 use crate::diagnosis::{Activity, Status};
-use crate::observe::Observations;
-use crate::protocol::{Site, Verb};
-use crate::settings::Crash;
+use crate::observe::{Observations, Observer};
+use crate::protocol::{Signature, Site, Verb};
+use crate::settings::{Crash, Nanos};
 
-#[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct WorkerReport {
+    /// Its rank in the job's first attempt.
+    pub place: usize,
     pub status: Status,
     pub observed: Observations,
     /// The warning of a payload that `payload_scale` has left as it was.
@@ -19,6 +21,32 @@ pub(crate) struct WorkerReport {
     /// Its planned crashes that never fired.
     #[cfg_attr(feature = "mpi", serde(skip))]
     pub unfired: Vec<Crash>,
+    /// Whether its trainer has returned.
+    pub has_returned: bool,
+    /// The call that it made after a replay's load, if no call has ended since.
+    pub call_after_resume: Option<Box<Signature>>,
+    /// In place of `observed`, if the job restarts.
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    pub survivor: Option<Box<Survivor>>,
+}
+
+/// What outlasts a restart of the whole job.
+pub(crate) struct Survivor {
+    pub(super) observer: Observer,
+    pub(super) crash_plan: CrashPlan,
+    pub(super) last_call: u64,
+    pub(super) unscaled: Option<Box<str>>,
+    /// `None` if it has crashed for good. Otherwise it cannot start before then.
+    pub ready_at: Option<Nanos>,
+}
+
+impl WorkerReport {
+    /// The worker takes part in no further attempt.
+    pub fn close(&mut self, now: Nanos) {
+        if let Some(mut survivor) = self.survivor.take() {
+            self.observed = survivor.observer.finish(now);
+        }
+    }
 }
 
 /// What a trainer that is still running waits for.
@@ -38,9 +66,9 @@ pub(super) fn returned(requests: &Requests) -> Activity {
 }
 
 pub(super) fn status(activity: Activity, requests: &Requests) -> Status {
-    let clocked = requests.tables.opened.iter().filter(|table| table.spec.keeps_clocks());
-    let clocks =
-        clocked.map(|table| (table.id.world, table.spec.name.clone(), table.clock.reading()));
+    let clocked = requests.tables.clocks();
+    let clocks = clocked
+        .map(|table| (table.id.world.of_tables(), table.spec.name.clone(), table.clock.reading()));
     let unreceived = requests.inbox.messages().next().map(|oldest| {
         let what =
             format!("from rank {} with tag {}, sent at {}", oldest.from, oldest.tag, oldest.site);

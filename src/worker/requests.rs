@@ -1,20 +1,20 @@
 //! A worker's dealings with the other actors: operations become envelopes, and the envelopes that
-//! come back become replies. All of this outlives a crash, so the other actors never notice one.
+//! come back become replies. Under a replay all of this outlives a crash, so that no other actor notices.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::call_table::Progress;
+use super::call_table::{CallTable, Progress};
 use super::context::Context;
-use super::inbox::{Arrived, Inbox};
-use super::lanes::{Lanes, NewWrite};
+use super::inbox::Inbox;
+use super::lanes::Lanes;
+use super::losses::Losses;
 use super::tables::Tables;
 use crate::observe::Event;
 use crate::protocol::{
-    CallId, Caller, Collective, Effect, Envelope, Filter, Join, MeetingId, Membership, Operation,
-    PeerMessage, Receipt, Reply, Route, Signature, Timer, ToCoordinator, ToWorker, Wait, When,
-    WorkerId, WorkerSnapshot,
+    CallId, Collective, Effect, Join, Loss, MeetingId, Membership, Operation, Reply, SentMessage,
+    Signature, Timer, ToCoordinator, Verb, When, WorkerId, WorkerSnapshot,
 };
-use crate::settings::{Nanos, Scale};
+use crate::settings::Scale;
 
 #[derive(Default)]
 pub(super) struct Requests {
@@ -22,10 +22,12 @@ pub(super) struct Requests {
     pub lanes: Lanes,
     pub inbox: Box<Inbox>,
     /// The lane to each worker that this one has sent to.
-    receivers: FxHashMap<WorkerId, usize>,
+    pub receivers: FxHashMap<WorkerId, usize>,
     /// The collectives that the worker has joined, in all worlds.
     pub collectives: u64,
     splits: u32,
+    /// Under `Recovery::Regroup`.
+    pub losses: Option<Box<Losses>>,
 }
 
 impl Requests {
@@ -42,8 +44,10 @@ impl Requests {
             Operation::Peek { table } => tables[table].peek(call, cx),
             Operation::Flush { table } => tables[table].flush(call, lanes, cx),
             Operation::Finish { table } => tables[table].finish(call, lanes, cx),
-            Operation::Send { to, message } => self.send(call, to, message, cx),
-            Operation::Receive { filter, deadline } => self.receive(call, filter, deadline, cx),
+            Operation::Send { to, generation, message } => {
+                self.send(call, (to, generation), message, cx)
+            }
+            Operation::Receive(receive) => self.receive(call, receive, cx),
             Operation::Work { cost, job } => {
                 let site = signature(call, cx).site.clone();
                 cx.expect(call, Progress::Work(site));
@@ -69,15 +73,28 @@ impl Requests {
         {
             return self.reopen(call, place, cx);
         }
-        let meeting = member.next_meeting();
-        let (number, rank) = (meeting.number, member.rank);
+        // These two are not matched with the world's other collectives.
+        let meeting = match collective {
+            Collective::Regroup(_) | Collective::LoadAlone => {
+                MeetingId { world: member.world.id, number: 0 }
+            }
+            _ => member.next_meeting(),
+        };
+        let (number, rank, signature) = (meeting.number, member.rank, signature(call, cx).clone());
         self.collectives += 1;
-        let mut progress = Progress::Meeting { number };
+        let may_fail = self.losses.is_some() && cx.settings.has_crashes();
+        let lends = matches!(signature.verb, Verb::Allreduce | Verb::Reduce | Verb::Broadcast);
+        let lent =
+            (may_fail && lends).then(|| collective.buffer().cloned().map(Box::new)).flatten();
+        let mut progress = Progress::Meeting { number, verb: signature.verb, lent };
         match &mut collective {
             Collective::Open { spec, .. } => {
                 let table =
-                    self.tables.begin_open(call, meeting, spec.clone(), self.lanes.add_lane());
+                    self.tables.enter(Some(call), meeting, spec.clone(), self.lanes.add_lane());
                 progress = Progress::Opening { number, table, others: Vec::new() };
+            }
+            Collective::Regroup(clocks) if may_fail => {
+                clocks.extend(self.tables.clocks().map(|table| (table.id, table.clock)));
             }
             Collective::Split { split, .. } | Collective::Group { split } => {
                 self.splits += 1;
@@ -87,7 +104,7 @@ impl Requests {
         }
         cx.expect(call, progress);
         cx.note(Event::Sent(bytes_sent(&collective, rank, cx.scale)));
-        let (world, signature) = (member.world.clone(), signature(call, cx).clone());
+        let world = member.world.clone();
         self.lanes.fences.send(Join { world, number, rank, call, signature, collective }, cx.out);
     }
 
@@ -102,109 +119,35 @@ impl Requests {
     /// A collective has ended.
     #[inline]
     pub fn on_reply(&mut self, call: CallId, reply: Reply, cx: &mut Context<'_>) {
-        let Progress::Opening { table, others, .. } = cx.calls.table.complete(call) else {
-            return cx.reply(call, reply);
-        };
-        let reply = self.tables.end_open(table, reply, &mut self.lanes, cx);
-        [call].into_iter().chain(others).for_each(|call| cx.reply(call, reply.clone()));
-    }
-
-    fn send(
-        &mut self,
-        call: CallId,
-        to: WorkerId,
-        message: Box<PeerMessage>,
-        cx: &mut Context<'_>,
-    ) {
-        let lane = *self.receivers.entry(to).or_insert_with(|| self.lanes.add_lane());
-        let bytes = message.bytes(cx.scale);
-        cx.note(Event::Sent(bytes));
-        // A window would let an unreceived message block a later one that a receive waits for.
-        let (wait, size) = match cx.settings.synchronous_sends {
-            true => (Wait::UntilApplied, None),
-            false => (Wait::UntilSent, Some(message.packet.size())),
-        };
-        let envelope = Envelope::Worker(to, ToWorker::Message(cx.caller(call), wait, message));
-        let write = NewWrite { lane, size, wait, needs: None };
-        self.lanes
-            .write(call, write, cx, |out| out.push(Effect::Send(envelope, Route::Data(bytes))));
-    }
-
-    fn receive(
-        &mut self,
-        call: CallId,
-        filter: Filter,
-        deadline: Option<Nanos>,
-        cx: &mut Context<'_>,
-    ) {
-        if self.inbox.receive(call, filter) {
-            self.release_sends(cx);
-            return cx.reply(call, Reply::Matched(filter));
-        }
-        cx.expect(call, Progress::Receive { filter, has_deadline: deadline.is_some() });
-        let alarm = Timer::Alarm(cx.worker, call);
-        cx.out.extend(deadline.map(|time| Effect::SetTimer(alarm, When::At(time))));
-    }
-
-    pub fn on_message(
-        &mut self,
-        sender: Caller,
-        wait: Wait,
-        message: Box<PeerMessage>,
-        cx: &mut Context<'_>,
-    ) {
-        let waits = wait == Wait::UntilApplied;
-        let receipt = if waits { Receipt::Arrived } else { Receipt::ArrivedAndApplied };
-        cx.out.push(Effect::to_worker(sender.worker, ToWorker::Receipt(sender.call, receipt)));
-        self.deliver(message, waits.then_some(sender), cx);
-    }
-
-    fn deliver(&mut self, message: Box<PeerMessage>, sender: Option<Caller>, cx: &mut Context<'_>) {
-        let bytes = message.bytes(cx.scale);
-        let matched = self.inbox.deliver(Arrived { message, bytes, sender });
-        cx.note(Event::Unreceived(self.inbox.bytes()));
-        self.on_match(matched, cx);
-    }
-
-    /// Answers the receive, if there is one, for which the inbox has just found a message.
-    fn on_match(&mut self, matched: Option<(CallId, Filter)>, cx: &mut Context<'_>) {
-        if let Some((call, filter)) = matched {
-            stop_waiting(call, cx);
-            cx.reply(call, Reply::Matched(filter));
-        }
-        self.release_sends(cx);
-    }
-
-    fn release_sends(&mut self, cx: &mut Context<'_>) {
-        for Caller { worker, call } in self.inbox.released_sends.drain(..) {
-            cx.out.push(Effect::to_worker(worker, ToWorker::Receipt(call, Receipt::Applied)));
-        }
-    }
-
-    /// A sleep has ended, or a receive's deadline has come. Either may have been dropped meanwhile.
-    pub fn on_alarm(&mut self, call: CallId, cx: &mut Context<'_>) {
-        match cx.calls.table.complete(call) {
-            Progress::Sleep => cx.reply(call, Reply::Done),
-            Progress::Receive { filter, .. } => {
-                self.inbox.cancel(call, filter);
-                cx.reply(call, Reply::Message(None));
+        match (cx.calls.table.complete(call), reply) {
+            (Progress::Opening { table, others, .. }, reply) => {
+                let reply = self.tables.end_open(table, reply, &mut self.lanes, cx);
+                [call].into_iter().chain(others).for_each(|call| cx.reply(call, reply.clone()));
             }
-            other => debug_assert!(matches!(other, Progress::Nothing), "it had set no alarm"),
+            (Progress::Meeting { lent, .. }, Reply::Lost(worker, _)) => {
+                cx.reply(call, Reply::Lost(worker, lent.map(|lent| *lent)));
+            }
+            (_, reply) => cx.reply(call, reply),
         }
     }
 
-    /// The trainer has dropped a call, whose `reply` may have come. That withdraws a sleep or a
-    /// receive; anything else still takes effect.
-    pub fn on_drop(&mut self, call: CallId, reply: Option<&Reply>, cx: &mut Context<'_>) {
-        let filter = match (reply, cx.calls.table.progress(call)) {
-            (Some(Reply::Matched(filter)), _) => Some(*filter),
-            (_, Some(Progress::Receive { filter, .. })) => Some(*filter),
-            (_, Some(Progress::Sleep)) => None,
-            _ => return,
-        };
-        stop_waiting(call, cx);
-        let matched = filter.and_then(|filter| self.inbox.cancel(call, filter));
-        self.on_match(matched, cx);
+    /// This worker has crashed, and the others will go on. Only what has left it still counts.
+    pub fn on_own_loss(&mut self, worker: WorkerId, calls: &mut CallTable) {
+        let waiting = self.receivers.values().flat_map(|&lane| self.lanes.waiting(lane));
+        let unsent = FxHashSet::from_iter(waiting.flatten());
+        let mut sends = calls.select(|progress| match progress {
+            Progress::Write(write) if write.unarrived > 0 => write.message,
+            _ => None,
+        });
+        sends.retain(|(call, _)| !unsent.contains(call));
+        let sent =
+            sends.into_iter().map(|(call, (to, world, tag))| SentMessage { call, to, world, tag });
+        let clocks = self.tables.on_loss(&self.lanes);
+        let loss = Loss { worker, last_call: calls.last_number, clocks, sent: sent.collect() };
+        self.losses.get_or_insert_default().on_own_crash(loss);
+        self.lanes.clear();
+        *self.inbox = Inbox::default();
+        calls.clear();
     }
 
     /// Sends the coordinator what a stored checkpoint needs of this worker.
@@ -247,13 +190,5 @@ fn bytes_sent(collective: &Collective, rank: usize, scale: Scale) -> u64 {
             scale.of_each(parts.sizes())
         }
         _ => scale.of(collective.size()),
-    }
-}
-
-fn stop_waiting(call: CallId, cx: &mut Context<'_>) {
-    if let Progress::Sleep | Progress::Receive { has_deadline: true, .. } =
-        cx.calls.table.complete(call)
-    {
-        cx.out.push(Effect::CancelTimer(Timer::Alarm(cx.worker, call)));
     }
 }

@@ -1,74 +1,77 @@
 //! The worker's rules, as the trainer's handles and the engine call them: what may start, whose
-//! turn it is, and when the worker crashes, restarts and retires.
+//! turn it is, and where each message goes.
 
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::call_table::{CallTable, Progress, Release, Turn};
+use super::call_table::{Progress, Release, Turn};
 use super::calls::{Calls, Start};
 use super::checkpoints::{Checkpoints, Load};
 use super::context::Context;
 use super::crash_plan::CrashPlan;
-use super::report::{self, WorkerReport};
 use super::requests::Requests;
 use super::spin::{Repetition, SpinCounter};
 use super::tables;
-use crate::diagnosis::{self, Activity};
-use crate::error::{Error, ErrorKind, Result};
+use crate::diagnosis;
+use crate::error::{Error, ErrorKind};
 use crate::observe::{Event, Observer};
 use crate::payload::Form;
 use crate::protocol::{
-    CallId, Collective, Effect, Filter, Operation, Outbox, Reply, Signature, Site, Spinning, Timer,
-    ToWorker, Verb, When, WorkerId, WorldId,
+    CallId, Collective, Effect, Membership, Operation, Outbox, Receive, Reply, Signature, Site,
+    Spinning, ToWorker, Verb, WorkerId, WorldId,
 };
-use crate::settings::{Nanos, Settings, TableSpec};
+use crate::settings::{Nanos, Recovery, Settings, TableSpec};
 
 /// Calls after which a worker lets the others run, though none had to wait.
 const CALLS_PER_TURN: u32 = 512;
-/// Restarts without a new checkpoint, after which the run would probably never end.
-const MOST_RESTARTS: u32 = 1000;
 
 pub(crate) struct WorkerRules {
-    id: WorkerId,
+    pub(super) id: WorkerId,
     /// The time that the engine gave last.
-    now: Nanos,
-    phase: Phase,
+    pub(super) now: Nanos,
+    pub(super) phase: Phase,
     /// How often the worker has crashed.
-    incarnation: u32,
-    trainer: TrainerState,
-    calls: Calls,
-    observer: Observer,
-    requests: Requests,
-    checkpoints: Checkpoints,
-    crash_plan: CrashPlan,
+    pub(super) incarnation: u32,
+    pub(super) trainer: TrainerState,
+    pub(super) calls: Calls,
+    pub(super) observer: Observer,
+    pub(super) requests: Requests,
+    pub(super) checkpoints: Checkpoints,
+    pub(super) crash_plan: CrashPlan,
     /// The warning for its first payload that should have been scaled, and was too small.
-    unscaled: Option<Box<str>>,
-    settings: Arc<Settings>,
+    pub(super) unscaled: Option<Box<str>>,
+    /// Whether the series already have what the set-up records, from an earlier attempt of the job.
+    pub(super) has_recorded_set_up: bool,
+    pub(super) settings: Arc<Settings>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+pub(super) enum Phase {
     Running,
-    /// It has crashed, and waits to be started again.
-    Down,
+    /// It has crashed, and is ready to start again at this time, if ever.
+    Down {
+        ready_at: Option<Nanos>,
+    },
     /// The trainer has returned, and some of what it sent has not arrived.
     Returned,
     Retired,
+    /// The run has ended without it.
+    Dismissed,
 }
 
 /// What the rules keep about the running trainer, apart from its calls.
 #[derive(Default)]
-struct TrainerState {
-    last_call: Option<(Verb, Site)>,
+pub(super) struct TrainerState {
+    pub(super) last_call: Option<(Verb, Site)>,
     /// What a dropped call has lost. It fails the run at the next call or at the return.
-    loss: Option<Error>,
-    calls_this_turn: u32,
+    pub(super) loss: Option<Error>,
+    pub(super) calls_this_turn: u32,
     /// Whether it waits for the other actors to have a turn.
-    is_yielding: bool,
-    spin: SpinCounter,
+    pub(super) is_yielding: bool,
+    pub(super) spin: SpinCounter,
     /// Receives made during a replay. One may have been dropped later in the log, and must not hold
     /// a message meanwhile, so they are submitted when the log has run out.
-    deferred_receives: Vec<(CallId, Filter, Option<Nanos>)>,
+    pub(super) deferred_receives: Vec<(CallId, Receive)>,
 }
 
 /// What the trainer does.
@@ -127,8 +130,8 @@ impl WorkerRules {
             self.fail(loss, out);
             return false;
         }
-        if self.crash_plan.before_call(self.incarnation, is_collective) {
-            self.crash(out);
+        if let Some(reason) = self.crash_plan.before_call(self.incarnation, is_collective) {
+            self.crash(reason, out);
             return false;
         }
         self.trainer.calls_this_turn += 1;
@@ -146,7 +149,9 @@ impl WorkerRules {
             Verb::Open => {
                 call.table().is_some_and(|name| self.open_table(call.world, name).is_some())
             }
-            Verb::LoadCheckpoint => self.checkpoints.first_load == Load::Done,
+            Verb::LoadCheckpoint | Verb::LoadCheckpointAll => {
+                self.checkpoints.first_load == Load::Done
+            }
             _ => false,
         }
     }
@@ -169,23 +174,47 @@ impl WorkerRules {
     pub fn submit(&mut self, call: CallId, operation: Operation<'_>, out: &mut Outbox) {
         let at_once = if self.trainer.is_yielding { CallId::NONE } else { call };
         match operation {
-            Operation::Receive { filter, deadline } if self.calls.is_replaying() => {
-                self.trainer.deferred_receives.push((call, filter, deadline));
+            Operation::Receive(receive) if self.calls.is_replaying() => {
+                self.trainer.deferred_receives.push((call, receive));
             }
-            Operation::Collective(_, Collective::LoadCheckpoint)
-                if self.checkpoints.first_load == Load::Done =>
-            {
-                self.calls.reply(call, Reply::Saved(None), call == at_once);
+            Operation::Collective(member, Collective::LoadCheckpoint) => {
+                self.load(call, member, at_once, out)
             }
             operation => self.send(call, operation, at_once, out),
         }
+    }
+
+    /// Only a first load is a meeting, and only while no worker is lost.
+    fn load(&mut self, call: CallId, member: &Membership, at_once: CallId, out: &mut Outbox) {
+        let is_again = self.checkpoints.first_load == Load::Done;
+        let wants_all = self
+            .calls
+            .table
+            .claim(call)
+            .is_some_and(|claim| claim.signature.verb == Verb::LoadCheckpointAll);
+        // Under MPI the worker holds no other's state, and after a loss it may have missed a checkpoint.
+        let must_ask = wants_all && (self.settings.process.is_some() || self.settings.regroups());
+        if is_again && !must_ask {
+            return self.calls.reply(
+                call,
+                Reply::Saved(self.checkpoints.latest.clone()),
+                call == at_once,
+            );
+        }
+        let is_alone =
+            is_again || self.requests.losses.as_ref().is_some_and(|losses| losses.knows_of_any());
+        let load = if is_alone { Collective::LoadAlone } else { Collective::LoadCheckpoint };
+        self.send(call, Operation::Collective(member, load), at_once, out);
     }
 
     #[inline]
     fn send(&mut self, call: CallId, operation: Operation<'_>, at_once: CallId, out: &mut Outbox) {
         // The trainer may have crashed while it prepared the data, or dropped a deferred receive.
         let Some(claim) = self.calls.table.claim(call) else { return };
-        self.observer.note(self.now, Event::Submitted(&claim.signature, &operation));
+        self.observer.note(self.now, Event::Submitted(call, &claim.signature, &operation));
+        if claim.signature.verb == Verb::Checkpoint && self.settings.recovery == Recovery::Restart {
+            self.observer.note(self.now, Event::Checkpointing(self.checkpoints.version + 1));
+        }
         if self.settings.checks_finite
             && let Some(error) = diagnosis::not_finite(&claim.signature, &operation)
         {
@@ -203,8 +232,8 @@ impl WorkerRules {
     #[inline]
     fn submit_deferred(&mut self, out: &mut Outbox) {
         if !self.trainer.deferred_receives.is_empty() && !self.calls.is_replaying() {
-            for (call, filter, deadline) in std::mem::take(&mut self.trainer.deferred_receives) {
-                self.send(call, Operation::Receive { filter, deadline }, CallId::NONE, out);
+            for (call, receive) in std::mem::take(&mut self.trainer.deferred_receives) {
+                self.send(call, Operation::Receive(receive), CallId::NONE, out);
             }
         }
     }
@@ -212,8 +241,8 @@ impl WorkerRules {
     /// The call that was started last has left, or has been refused.
     #[inline]
     pub fn end_start(&mut self, out: &mut Outbox) {
-        if self.crash_plan.after_call(self.incarnation) {
-            self.crash(out);
+        if let Some(reason) = self.crash_plan.after_call(self.incarnation) {
+            self.crash(reason, out);
         }
     }
 
@@ -234,13 +263,27 @@ impl WorkerRules {
         })?;
         self.observer.note(self.now, Event::Closed(call, signature.verb));
         self.submit_deferred(out);
+        if self.checkpoints.since_resume.is_some()
+            && signature.verb.is_call()
+            && signature.verb != Verb::Open
+        {
+            self.checkpoints.since_resume = None;
+        }
         match &mut reply {
             Reply::Message(None) => self.count_spin(Repetition::Poll, out),
             Reply::Saved(saved) => {
-                if self.checkpoints.on_take(signature.verb, saved.take()) {
-                    self.crash_plan.set_version(Some(self.checkpoints.version));
+                if self.checkpoints.on_take(signature.verb, saved, self.calls.replay.is_some()) {
+                    self.crash_plan.set_version(self.checkpoints.version);
                 }
-                *saved = self.checkpoints.latest.clone();
+            }
+            Reply::Lost(..) if signature.verb == Verb::Checkpoint => {
+                self.checkpoints.under_way = None
+            }
+            Reply::World(member) if signature.verb == Verb::Regroup => {
+                self.requests
+                    .losses
+                    .iter_mut()
+                    .for_each(|losses| losses.newest = Some(member.clone()));
             }
             _ => {}
         }
@@ -259,7 +302,7 @@ impl WorkerRules {
         }
         let loss = match claim.reply {
             Some(Reply::Refused(error)) => diagnosis::dropped_refusal(&error),
-            Some(Reply::Saved(_)) if verb == Verb::Checkpoint => {
+            Some(Reply::Saved(_) | Reply::Lost(..)) if verb == Verb::Checkpoint => {
                 return self.checkpoints.under_way = None;
             }
             _ if borrows_buffer => diagnosis::dropped_buffer(),
@@ -268,18 +311,10 @@ impl WorkerRules {
         self.trainer.loss.get_or_insert(claim.signature.blame(loss));
     }
 
-    pub fn on_return(&mut self, result: Result<()>, out: &mut Outbox) {
-        let loss = self.trainer.loss.take().map_or(Ok(()), Err);
-        if let Err(error) = result.and(loss).and_then(|()| self.calls.check_return()) {
-            return self.fail(error, out);
+    pub fn record(&mut self, series: &str, step: u64, value: f64) {
+        if !self.has_recorded_set_up || self.checkpoints.first_load == Load::Done {
+            self.note(Event::Recorded { series, step, value });
         }
-        if self.crash_plan.at_return(self.now) {
-            return self.crash(out);
-        }
-        (self.calls.replay, self.phase) = (None, Phase::Returned);
-        let (requests, mut cx) = self.context(out);
-        requests.tables.close(&mut requests.lanes, &mut cx);
-        self.retire_if_settled(out);
     }
 
     pub fn on_panic(&self, message: &str, out: &mut Outbox) {
@@ -301,34 +336,6 @@ impl WorkerRules {
 
 /// What the engine does.
 impl WorkerRules {
-    pub fn new(
-        id: WorkerId,
-        settings: &Arc<Settings>,
-        observer: Observer,
-        out: &mut Outbox,
-    ) -> Self {
-        let planned = settings.crashes.get(&id.index()).cloned().unwrap_or_default();
-        let mut rules = WorkerRules {
-            id,
-            now: 0,
-            phase: Phase::Down,
-            incarnation: 0,
-            trainer: TrainerState::default(),
-            calls: Calls {
-                table: CallTable::default(),
-                replay: settings.has_crashes().then(Box::default),
-            },
-            observer,
-            requests: Requests::default(),
-            checkpoints: Checkpoints::default(),
-            crash_plan: CrashPlan::new(planned),
-            unscaled: None,
-            settings: settings.clone(),
-        };
-        rules.begin_incarnation(out);
-        rules
-    }
-
     #[inline]
     pub fn set_time(&mut self, now: Nanos) {
         self.now = now;
@@ -341,7 +348,10 @@ impl WorkerRules {
 
     /// Handles a message from another actor or from the engine.
     pub fn handle(&mut self, message: ToWorker, out: &mut Outbox) {
-        if let ToWorker::Reply { call, reply: Reply::Saved(Some(_)), .. } = message
+        if let ToWorker::Reply { call, .. } = message
+            && self.checkpoints.under_way.is_some()
+            && let Some(Progress::Meeting { verb: Verb::Checkpoint, .. }) =
+                self.calls.table.progress(call)
             && self.calls.table.claim(call).is_none()
             && !self.calls.is_replaying()
         {
@@ -364,8 +374,14 @@ impl WorkerRules {
             }
             ToWorker::Answer { call, part, data } => tables::on_answer(call, part, data, cx),
             ToWorker::Receipt(call, receipt) => requests.lanes.on_receipt(call, receipt, cx),
-            ToWorker::Message(sender, wait, message) => {
-                requests.on_message(sender, wait, message, cx)
+            ToWorker::Message { sender, wait, generation, message } => {
+                requests.on_message((sender, wait, generation), message, cx)
+            }
+            ToWorker::Lost { worker, generation, sent } => {
+                requests.on_loss(worker, generation, sent, cx)
+            }
+            ToWorker::TableOpened(id, spec) => {
+                _ = requests.tables.learn_of(id, spec, &mut requests.lanes)
             }
             ToWorker::Snapshot => requests.snapshot(cx),
             ToWorker::Restore { snapshot, answer_to } => requests.restore(*snapshot, answer_to, cx),
@@ -373,12 +389,12 @@ impl WorkerRules {
             ToWorker::Worked { call, panic } => self.on_worked(call, panic, out),
             ToWorker::Resume => self.trainer.is_yielding = false,
             ToWorker::Crash { incarnation, is_planned } => {
-                if self.is_alive(incarnation) && (!is_planned || self.crash_plan.at_time(self.now))
-                {
-                    self.crash(out);
-                }
+                self.on_crash_time(incarnation, is_planned, out)
             }
+            ToWorker::Noticed => self.on_noticed(out),
             ToWorker::Restart => self.begin_incarnation(out),
+            ToWorker::Admitted(admission) => self.on_admitted(*admission),
+            ToWorker::Dismissed => self.on_dismissed(out),
         }
         self.retire_if_settled(out);
     }
@@ -422,76 +438,14 @@ impl WorkerRules {
         }
     }
 
-    fn begin_incarnation(&mut self, out: &mut Outbox) {
-        assert!(self.phase == Phase::Down, "only a worker that is down starts");
-        self.phase = Phase::Running;
-        if self.calls.replay.is_some() {
-            self.note(Event::Restarted);
-            let (at, planned) = (self.now, self.crash_plan.on_start(self.now));
-            out.push(Effect::Started {
-                worker: self.id,
-                incarnation: self.incarnation,
-                at,
-                planned,
-            });
-        }
-    }
-
-    /// Ends this incarnation at once. Its trainer may be in the middle of a poll, and may still use
-    /// its handles; they carry the number of their incarnation, and do nothing from now on.
-    fn crash(&mut self, out: &mut Outbox) {
-        self.note(Event::Crashed);
-        (self.phase, self.incarnation) = (Phase::Down, self.incarnation + 1);
-        let timed = self.calls.table.crash().into_iter();
-        out.extend(timed.map(|call| Effect::CancelTimer(Timer::Alarm(self.id, call))));
-        out.push(Effect::Crashed(self.id));
-        out.push(Effect::SetTimer(
-            Timer::Restart(self.id),
-            When::After(self.settings.restart_delay),
-        ));
-        let trainer = &mut self.trainer;
-        (trainer.last_call, trainer.loss, trainer.deferred_receives) = (None, None, Vec::new());
-        self.requests.inbox.cancel_all();
-        self.calls.replay.as_mut().expect("a run with crashes keeps a log").rewind();
-        self.crash_plan.set_version(None);
-        self.checkpoints.on_crash();
-        if self.checkpoints.restarts_since == MOST_RESTARTS {
-            self.fail(diagnosis::too_many_restarts(MOST_RESTARTS, self.now), out);
-        }
-    }
-
     #[inline]
-    fn retire_if_settled(&mut self, out: &mut Outbox) {
-        if self.phase == Phase::Returned
-            && self.requests.lanes.fences.have_all_arrived()
-            && self.checkpoints.under_way.is_none()
-        {
-            self.note(Event::Retired);
-            self.phase = Phase::Retired;
-            out.push(Effect::Retired);
-        }
-    }
-
-    #[inline]
-    fn context<'a>(&'a mut self, out: &'a mut Outbox) -> (&'a mut Requests, Context<'a>) {
+    pub(super) fn context<'a>(
+        &'a mut self,
+        out: &'a mut Outbox,
+    ) -> (&'a mut Requests, Context<'a>) {
         let WorkerRules { id, now, calls, observer, requests, settings, .. } = self;
         let (worker, now, scale, at_once) = (*id, *now, settings.scale, CallId::NONE);
         (requests, Context { worker, now, settings, scale, calls, observer, out, at_once })
-    }
-
-    pub fn report(&mut self) -> WorkerReport {
-        let activity = match self.phase {
-            Phase::Down => Activity::Down,
-            Phase::Running => report::running(&self.calls.table, self.trainer.last_call.clone()),
-            Phase::Returned | Phase::Retired => report::returned(&self.requests),
-        };
-        WorkerReport {
-            status: report::status(activity, &self.requests),
-            observed: self.observer.finish(self.now),
-            unscaled: self.unscaled.take(),
-            calls: self.crash_plan.calls(),
-            unfired: self.crash_plan.pending().to_vec(),
-        }
     }
 }
 
@@ -522,6 +476,11 @@ impl WorkerRules {
 
     pub fn version(&self) -> u64 {
         self.checkpoints.version
+    }
+
+    /// The world in which a new shared table is opened, if not that of the handle.
+    pub fn newest_world(&self) -> Option<&Arc<Membership>> {
+        self.requests.losses.as_ref()?.newest.as_ref()
     }
 
     pub fn is_first_load_unfinished(&self) -> bool {

@@ -36,32 +36,36 @@ pub(super) struct OpenTable {
     pub opening: Option<CallId>,
     /// Whether adds of an earlier run may still wait for their round.
     is_restored: bool,
+    /// Whether the shards count the worker as lost. It is on a table with clocks from a crash until it rejoins.
+    is_outside: bool,
 }
 
 impl Tables {
     /// The place in `opened` of the table with this name.
     pub fn find(&self, world: WorldId, name: &Arc<str>) -> Option<usize> {
-        self.by_name.get(&(world, name.clone())).copied()
+        self.by_name.get(&(world.of_tables(), name.clone())).copied()
     }
 
-    /// Returns the new table's place.
-    pub fn begin_open(
+    /// `opening` is this worker's call, if it is there to open it. Returns the new table's place.
+    pub fn enter(
         &mut self,
-        call: CallId,
+        opening: Option<CallId>,
         id: TableId,
         spec: Arc<TableSpec>,
         lane: usize,
     ) -> usize {
         let (place, clock) = (self.opened.len(), Clock::default());
-        self.by_name.insert((id.world, spec.name.clone()), place);
+        let is_outside = opening.is_none() && spec.keeps_clocks();
+        self.by_name.insert((id.world.of_tables(), spec.name.clone()), place);
         self.by_id.insert(id, place);
         self.opened.push(OpenTable {
             id,
             spec,
             lane,
             clock,
-            opening: Some(call),
+            opening,
             is_restored: false,
+            is_outside,
         });
         place
     }
@@ -74,11 +78,11 @@ impl Tables {
         lanes: &mut Lanes,
         cx: &mut Context<'_>,
     ) -> Reply {
-        let table = &mut self.opened[place];
-        if let Reply::Refused(_) = reply {
-            self.by_name.remove(&(table.id.world, table.spec.name.clone()));
+        if let Reply::Refused(_) | Reply::Lost(..) = reply {
+            self.forget(place);
             return reply;
         }
+        let table = &mut self.opened[place];
         table.opening = None;
         if self.is_closed {
             table.leave(lanes, cx);
@@ -86,9 +90,56 @@ impl Tables {
         Reply::Table(place)
     }
 
+    /// Frees the name of a table that was never opened. Its place stays taken.
+    fn forget(&mut self, place: usize) {
+        let OpenTable { id, spec, .. } = &self.opened[place];
+        let name = (id.world.of_tables(), spec.name.clone());
+        // The coordinator may have told of a real table with that name or id since.
+        if self.by_name.get(&name) == Some(&place) {
+            self.by_name.remove(&name);
+        }
+        if self.by_id.get(id) == Some(&place) {
+            self.by_id.remove(id);
+        }
+    }
+
+    /// A worker that was not there when a table was opened has no clock to restore.
     pub fn restore(&mut self, id: TableId, clock: Clock) {
-        let table = &mut self.opened[self.by_id[&id]];
-        (table.clock, table.is_restored) = (clock, true);
+        if let Some(&place) = self.by_id.get(&id) {
+            (self.opened[place].clock, self.opened[place].is_restored) = (clock, true);
+        }
+    }
+
+    /// The coordinator says that this shared table exists.
+    pub fn learn_of(
+        &mut self,
+        id: TableId,
+        spec: Arc<TableSpec>,
+        lanes: &mut Lanes,
+    ) -> &mut OpenTable {
+        let known = self.by_id.get(&id).copied();
+        let place = known.unwrap_or_else(|| self.enter(None, id, spec, lanes.add_lane()));
+        self.opened[place].opening = None;
+        &mut self.opened[place]
+    }
+
+    /// The clocks that the shards count.
+    pub fn clocks(&self) -> impl Iterator<Item = &OpenTable> {
+        self.opened.iter().filter(|table| table.spec.keeps_clocks() && !table.is_outside)
+    }
+
+    /// The worker has crashed, and the others go on. Returns its clocks, counting the adds that have left.
+    pub fn on_loss(&mut self, lanes: &Lanes) -> Vec<(TableId, u64)> {
+        let left = |table: &OpenTable| table.clock.adds - lanes.waiting(table.lane).count() as u64;
+        let clocks = self.clocks().map(|table| (table.id, left(table))).collect();
+        for place in 0..self.opened.len() {
+            let table = &mut self.opened[place];
+            (table.clock.is_finished, table.is_outside) = (false, table.spec.keeps_clocks());
+            if table.opening.is_some() {
+                self.forget(place);
+            }
+        }
+        clocks
     }
 
     /// The trainer has returned, so it finishes with every table.
@@ -101,9 +152,14 @@ impl Tables {
 }
 
 impl OpenTable {
+    pub fn rejoin(&mut self, adds: u64) {
+        (self.clock, self.is_outside) = (Clock { adds, is_finished: false }, false);
+    }
+
     /// The clock that all workers must reach before a read is answered.
     fn read_needs(&self) -> u64 {
         match self.spec.consistency {
+            _ if self.is_outside => 0,
             Consistency::Async => 0,
             Consistency::Ssp(slack) if !self.clock.is_finished => {
                 self.clock.adds.saturating_sub(slack)
@@ -114,7 +170,11 @@ impl OpenTable {
 
     /// The clock that all workers must reach before this one's adds have taken effect.
     fn effect_needs(&self) -> u64 {
-        if self.spec.consistency == Consistency::Bsp { self.clock.adds } else { 0 }
+        if self.spec.consistency == Consistency::Bsp && !self.is_outside {
+            self.clock.adds
+        } else {
+            0
+        }
     }
 
     pub fn add(
@@ -125,6 +185,9 @@ impl OpenTable {
         lanes: &mut Lanes,
         cx: &mut Context<'_>,
     ) {
+        if self.is_outside {
+            return cx.reply(call, Reply::Lost(cx.worker, None));
+        }
         if self.clock.is_finished {
             let why = "this worker has called finish on the table, and can add no more";
             return cx.reply(call, Reply::Refused(Error::invalid(why)));
@@ -134,8 +197,13 @@ impl OpenTable {
         let parts = split::delta(&self.spec, delta);
         let size = parts.iter().map(|(_, delta)| delta.size()).sum();
         cx.note(Event::Sent(scale.of(size)));
-        let write =
-            NewWrite { lane: self.lane, size: Some(size), wait, needs: Some(self.effect_needs()) };
+        let write = NewWrite {
+            lane: self.lane,
+            size: Some(size),
+            wait,
+            needs: Some(self.effect_needs()),
+            message: None,
+        };
         lanes.write(call, write, cx, |out| {
             self.address(parts, caller.worker, out, |_, shard, delta| {
                 let own = delta.size();
@@ -201,23 +269,33 @@ impl OpenTable {
     }
 
     pub fn finish(&mut self, call: CallId, lanes: &mut Lanes, cx: &mut Context<'_>) {
-        let write = NewWrite { lane: self.lane, size: None, wait: Wait::UntilSent, needs: None };
+        let write = NewWrite {
+            lane: self.lane,
+            size: None,
+            wait: Wait::UntilSent,
+            needs: None,
+            message: None,
+        };
         let caller = cx.caller(call);
-        lanes.write(call, write, cx, |out| self.stop_clock(caller.worker, Some(caller), out));
+        lanes.write(call, write, cx, |out| self.stop_clock(caller, true, out));
     }
 
     /// Finishes on behalf of a trainer that has returned.
     fn leave(&mut self, lanes: &mut Lanes, cx: &mut Context<'_>) {
-        let worker = cx.worker;
-        lanes.send(self.lane, cx, |out| self.stop_clock(worker, None, out));
+        let caller = cx.caller(CallId { number: cx.calls.table.last_number, slot: 0 });
+        lanes.send(self.lane, cx, |out| self.stop_clock(caller, false, out));
     }
 
     /// Sets the clock to infinity, and tells the shards if they keep clocks and do not know yet.
-    fn stop_clock(&mut self, worker: WorkerId, caller: Option<Caller>, out: &mut Outbox) {
-        if !std::mem::replace(&mut self.clock.is_finished, true) && self.spec.keeps_clocks() {
-            let finish =
-                |_, _, ()| (ToShard::Finish { clock: self.clock.adds, caller }, Route::Data(0));
-            self.address(split::every_shard(&self.spec, |_| ()), worker, out, finish);
+    fn stop_clock(&mut self, caller: Caller, wants_receipt: bool, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.clock.is_finished, true)
+            && self.spec.keeps_clocks()
+            && !self.is_outside
+        {
+            let finish = |_, _, ()| {
+                (ToShard::Finish { clock: self.clock.adds, caller, wants_receipt }, Route::Data(0))
+            };
+            self.address(split::every_shard(&self.spec, |_| ()), caller.worker, out, finish);
         }
     }
 
@@ -261,7 +339,7 @@ fn unanswered(shards: usize) -> PendingRead {
 /// One shard has answered a read.
 pub(super) fn on_answer(call: CallId, part: usize, data: Option<Data>, cx: &mut Context<'_>) {
     let Some(Progress::Read(read)) = cx.calls.table.progress(call) else {
-        panic!("an answer came for {call:?}, which is no unfinished read")
+        return cx.assert_forgotten(call);
     };
     if let Some(data) = data {
         read.answers[part] = data;

@@ -5,7 +5,6 @@ use std::task::Waker;
 
 use super::{Release, Start, WorkerRules};
 use crate::error::ErrorKind;
-use crate::observe::Observer;
 use crate::payload::{Data, Form, Packet};
 use crate::protocol::{
     CallId, Collective, Effect, Envelope, Membership, Operation, Outbox, PeerMessage, Receipt,
@@ -25,8 +24,7 @@ impl Tested {
         let mut settings = Settings { workers: 2, ..Settings::default() };
         crash.into_iter().for_each(|crash| settings.plan(crash));
         let (id, mut out) = (WorkerId(0), Vec::new());
-        let observer = Observer::new(id, false, None);
-        let rules = WorkerRules::new(id, &Arc::new(settings), observer, &mut out);
+        let rules = WorkerRules::new(id, &Arc::new(settings), None, &mut out);
         Tested { rules, member: Membership::new(World::whole(2), 0), out }
     }
 
@@ -53,7 +51,10 @@ impl Tested {
             site: Site::caller(),
             factor: None,
         };
-        self.call(Verb::Send, Operation::Send { to: WorkerId(1), message: Box::new(message) })
+        self.call(
+            Verb::Send,
+            Operation::Send { to: WorkerId(1), generation: 0, message: Box::new(message) },
+        )
     }
 
     fn handle(&mut self, message: ToWorker) {
@@ -85,7 +86,7 @@ impl Tested {
         };
         (
             count(|envelope| matches!(envelope, Envelope::Coordinator(ToCoordinator::Join(_)))),
-            count(|envelope| matches!(envelope, Envelope::Worker(_, ToWorker::Message(..)))),
+            count(|envelope| matches!(envelope, Envelope::Worker(_, ToWorker::Message { .. }))),
         )
     }
 }

@@ -42,8 +42,14 @@ pub struct TableBuilder<E> {
 impl Worker {
     /// Begins to describe the [`Table`] with this name and shape (rows, columns).
     pub fn table<E: Number>(&self, name: &str, shape: (usize, usize)) -> TableBuilder<E> {
+        let mut worker = self.clone();
+        if let Some(newest) =
+            self.shared.rules().newest_world().filter(|_| !self.member.world.id.is_split())
+        {
+            worker.member = newest.clone();
+        }
         TableBuilder {
-            worker: self.clone(),
+            worker,
             name: name.into(),
             shape,
             consistency: None,

@@ -7,13 +7,12 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::api::Worker;
-use crate::cluster::trial::Trial;
+use crate::cluster::trial::{Missed, Trial};
 use crate::cluster::{Cluster, Run, Sim};
-use crate::diagnosis;
 use crate::engine::{self, sim};
 use crate::error::{Error, Result};
 use crate::observe::TraceFile;
-use crate::settings::{Crash, Settings};
+use crate::settings::Settings;
 
 /// What a search that found no fault has covered.
 #[derive(Debug)]
@@ -51,61 +50,53 @@ impl Cluster<Sim> {
     }
 
     /// Runs `trainer` with each of so many `variants` of the settings, on all cores, and has
-    /// `judge` look at each run. `explain` words the first failure.
+    /// `judge` look at each run.
     pub(super) fn search<T: Send>(
         &self,
         (count, variant): (u64, impl Fn(u64) -> Settings + Sync),
         trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
         judge: impl Fn(&Run<T>) -> Result<()> + Sync,
-        explain: impl FnOnce(u64, Error) -> Error,
     ) -> Result<Searched> {
-        let unfired = Mutex::new(
-            self.settings
-                .crashes
-                .values()
-                .flatten()
-                .map(|crash| (crash.clone(), 0))
-                .collect::<Vec<_>>(),
-        );
+        let crashes = self.settings.crashes.values().flatten().cloned().map(Missed::Crash);
+        let planned = crashes.chain(self.settings.outages.iter().cloned().map(Missed::Outage));
+        // What every run has missed, and the most calls that each worker has made.
+        let missed = Mutex::new((Vec::from_iter(planned), vec![0; self.settings.workers]));
         let failure = first_failure(count, self.search_threads(), &|index| {
-            let settings = Arc::new(variant(index));
-            let trial = Trial::run(&settings, trainer, sim::run_here)?;
-            unfired.lock().retain_mut(|(crash, most_calls)| {
-                *most_calls = trial.calls[crash.rank].max(*most_calls);
-                trial.unfired.contains(crash)
-            });
+            let trial = Trial::run(&Arc::new(variant(index)), trainer, sim::run_here)?;
+            let mut missed = missed.lock();
+            missed.0.retain(|fault| trial.missed.contains(fault));
+            missed.1.iter_mut().zip(trial.calls).for_each(|(most, calls)| *most = calls.max(*most));
+            drop(missed);
             judge(&trial.run?)
         })?;
-        if self.settings.trace.is_some() {
-            let index = failure.as_ref().map_or(0, |failure| failure.0);
-            let traced = run_once(
-                Settings { trace: self.settings.trace.clone(), ..variant(index) },
-                trainer,
-            );
-            if failure.is_none() {
-                traced?.run?;
-            }
+        if let Some((index, error)) = failure {
+            return Ok(Searched::Failed(index, error));
         }
-        match failure {
-            Some((index, error)) => Err(explain(index, error)),
-            None => Ok(Searched { runs: count, unfired: unfired.into_inner().into_iter().next() }),
-        }
+        self.trace(variant(0), trainer)?;
+        let (missed, calls) = missed.into_inner();
+        Ok(match missed.into_iter().next() {
+            Some(missed) => Searched::Missed(missed.into_error(&calls)),
+            None => Searched::Passed(Explored { runs: count }),
+        })
+    }
+
+    /// If a trace is wanted, makes it of one more run with these settings.
+    pub(super) fn trace<T: Send>(
+        &self,
+        settings: Settings,
+        trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
+    ) -> Result<()> {
+        let Some(file) = self.settings.trace.clone() else { return Ok(()) };
+        run_once(Settings { trace: Some(file), ..settings }, trainer)?.run.map(drop)
     }
 }
 
-pub(super) struct Searched {
-    runs: u64,
-    /// A planned crash that fired in no run, and the most calls that its worker made.
-    unfired: Option<(Crash, u64)>,
-}
-
-impl Searched {
-    pub(super) fn finish(self) -> Result<Explored> {
-        match self.unfired {
-            Some((crash, calls)) => Err(diagnosis::never_fired(&crash, calls)),
-            None => Ok(Explored { runs: self.runs }),
-        }
-    }
+pub(super) enum Searched {
+    Passed(Explored),
+    /// The lowest variant that fails.
+    Failed(u64, Error),
+    /// All pass, but none has met one of the planned faults.
+    Missed(Error),
 }
 
 pub(super) fn run_once<T: Send>(

@@ -2,13 +2,16 @@
 
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
-use super::driver::Explored;
+use super::driver::{Explored, Searched};
+use super::shrink::{Failure, Shrunk, shrink};
 use crate::api::Worker;
+use crate::cluster::trial::Trial;
 use crate::cluster::{Cluster, Run, Sim};
-use crate::engine::sim::Hostility;
+use crate::engine::sim::{self, Draws};
 use crate::error::{Error, ErrorKind, Result, panic_message};
-use crate::settings::Settings;
+use crate::settings::{Faults, Settings};
 
 const SEED_VARIABLE: &str = "TRAINYARD_SEED";
 
@@ -38,7 +41,8 @@ impl Cluster<Sim> {
     /// ```
     ///
     /// # Errors
-    /// The failure of the lowest seed, with what that schedule did and the line that repeats it.
+    /// The failure of the lowest seed, with the few faults of that schedule that it needs, and the
+    /// line that repeats it. Finding those runs `trainer` and `check` up to 1,000 more times.
     /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if a planned crash fires in no
     /// run.
     pub fn explore<T, F>(
@@ -59,8 +63,11 @@ impl Cluster<Sim> {
         }
         let chosen = chosen_seed()?;
         let (first, count) = chosen.map_or((base.seed, schedules), |seed| (seed, 1));
-        let variant =
-            |index| Settings { seed: first.wrapping_add(index), is_hostile: true, ..base.clone() };
+        let variant = |index| Settings {
+            seed: first.wrapping_add(index),
+            faults: Faults::Drawn,
+            ..base.clone()
+        };
         let judge = |run: &Run<T>| {
             catch_unwind(AssertUnwindSafe(|| check(run))).unwrap_or_else(|panic| {
                 Err(Error::new(
@@ -69,11 +76,34 @@ impl Cluster<Sim> {
                 ))
             })
         };
-        let searched = self.search((count, &variant), &trainer, judge, |index, error| {
-            explain(&variant(index), error)
-        })?;
-        // A planned crash need not fire under the one seed that is being looked into.
-        if chosen.is_some() { Ok(Explored { runs: 1 }) } else { searched.finish() }
+        let (index, error) = match self.search((count, &variant), &trainer, judge)? {
+            Searched::Passed(explored) => return Ok(explored),
+            // A planned fault need not be met under the one seed that is being looked into.
+            Searched::Missed(_) if chosen.is_some() => return Ok(Explored { runs: 1 }),
+            Searched::Missed(error) => return Err(error),
+            Searched::Failed(index, error) => (index, error),
+        };
+        let mut settings = variant(index);
+        let attempt = |settings: Settings| {
+            let Trial { run, calls, journal, faults, .. } =
+                Trial::run(&Arc::new(settings), &trainer, sim::run_here).ok()?;
+            Some(Failure {
+                error: run.and_then(|run| judge(&run)).err()?,
+                calls: calls.iter().sum(),
+                journal,
+                faults,
+            })
+        };
+        let (error, schedule) = match shrink(&settings, error.kind(), &attempt) {
+            Some(Shrunk { error, faults, lines }) => {
+                settings.faults = Faults::Listed(faults.into());
+                (error, lines)
+            }
+            None => (error, Draws::new(&settings).describe()),
+        };
+        // That run fails again, and its error is known.
+        let _ = self.trace(settings.clone(), &trainer);
+        Err(explain(&settings, &schedule.join("\n  "), error))
     }
 }
 
@@ -87,15 +117,20 @@ fn chosen_seed() -> Result<Option<u64>> {
     }
 }
 
-fn explain(settings: &Settings, error: Error) -> Error {
-    let (seed, schedule) = (settings.seed, Hostility::draw(settings).describe().join("\n  "));
+fn explain(settings: &Settings, schedule: &str, error: Error) -> Error {
+    let seed = settings.seed;
+    let which = if let Faults::Listed(_) = settings.faults {
+        "of which it needs only this:"
+    } else {
+        "in which"
+    };
     let caveat = if error.kind() == ErrorKind::TimeLimit && settings.time_limit.is_some() {
         "The time limit is the same for every schedule, so it must allow for the slowest.\n"
     } else {
         ""
     };
     error.under_schedule(format!(
-        "This happened under the schedule of seed {seed}, in which\n  {schedule}\n\
+        "This happened under the schedule of seed {seed}, {which}\n  {schedule}\n\
          {caveat}To run that schedule alone, set\n{SEED_VARIABLE}={seed}"
     ))
 }

@@ -4,5 +4,7 @@ mod crashes;
 mod determinism;
 mod driver;
 mod explore;
+mod quiet;
+mod shrink;
 
 pub use driver::Explored;

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use super::frame::{Command, Report};
 use super::process::Process;
@@ -42,7 +43,9 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
         Err(error) => (Storage::default(), Some(error)),
     };
     let ranks = std::iter::once(process.rank..process.rank + 1);
-    let (host, mut assignments) = ThreadHost::new(settings, ranks, storage, Some(router.clone()));
+    let storage = Arc::new(storage);
+    let (host, mut assignments) =
+        ThreadHost::new(settings, ranks, storage.clone(), Instant::now(), Some(router.clone()));
     // A failure goes through the host, so that the other processes hear of it.
     let fail = |error| host.apply(Address::Coordinator, &mut vec![Effect::Fail(error)]);
     unusable.into_iter().for_each(fail);
@@ -58,7 +61,8 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
         host.keep_time(|| {});
         thread.map(join).unwrap_or_default()
     });
-    let (_, shards) = host.close();
+    let (_, shards) = host.directory.close(&host);
+    storage.close();
     let cause = host.verdict.take_cause();
     router.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
     let reports = reports.recv().map_err(|_| Error::other("the MPI thread has stopped"))?;
@@ -80,12 +84,5 @@ fn combine(mut reports: Vec<Report>, own: Option<Cause>) -> RunOutput {
         reports.into_iter().map(|report| (report.worker, report.shards)).unzip();
     let workers: Vec<_> = workers.into_iter().flatten().collect();
     let result = cause.map_or(Ok(()), |cause| Err(cause.into_error(&workers)));
-    RunOutput {
-        result,
-        workers,
-        tables: Vec::new(),
-        shards: shards.into_iter().flatten().collect(),
-        links: Vec::new(),
-        journal: Vec::new(),
-    }
+    RunOutput { shards: shards.into_iter().flatten().collect(), ..RunOutput::new(result, workers) }
 }

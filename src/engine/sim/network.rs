@@ -1,11 +1,10 @@
 //! A network of nodes or sites in a run: it turns messages and collectives into transfers.
 
-use super::hostility::Hostility;
-use super::ports::{endpoint, message_latency};
+use super::ports::endpoint;
 use super::random::{Purpose, Random};
 use crate::network::{Cost, Fabric, LinkUsage, Topology};
 use crate::protocol::{Address, Traffic};
-use crate::settings::{Nanos, Noise, Settings};
+use crate::settings::{Noise, Settings};
 
 /// `T` is what a transfer delivers.
 pub(super) struct SharedLinks<T> {
@@ -31,12 +30,12 @@ impl<T> SharedLinks<T> {
         &mut self,
         (from, to): (Address, Address),
         bytes: u64,
-        hostility: Option<&mut Hostility>,
+        delay: Option<impl FnOnce(f64) -> f64>,
     ) -> Cost {
         let [sender, receiver] = [from, to].map(|address| endpoint(address, self.workers));
         let cost = self.topology.message(sender, receiver, bytes);
         let usual = cost.latency * self.random.factor(self.jitter.as_ref());
-        cost.with_latency(message_latency(usual, (from, to), hostility))
+        cost.with_latency(delay.map_or(usual, |delay| delay(usual)))
     }
 
     /// A world of one worker pays nothing.
@@ -51,11 +50,6 @@ impl<T> SharedLinks<T> {
         let cost = self.topology.collective(members, traffic);
         let latency = cost.latency * self.random.factor(self.jitter.as_ref());
         cost.with_latency(latency)
-    }
-
-    /// Gives `delivery` back if it arrives in this very instant.
-    pub fn begin(&mut self, now: Nanos, cost: Cost, delivery: T) -> Option<T> {
-        self.fabric.begin(now, cost, 1.0, delivery)
     }
 
     /// That of the outermost level that the run crosses, in nanoseconds.

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::hostility::Hostility;
+use super::outages::Outages;
 use super::random::{Purpose, Random};
 use crate::network::Wire;
 use crate::protocol::{Address, Traffic};
@@ -19,18 +19,23 @@ pub(super) struct Ports {
     /// Where latencies vary, the last arrival between each two ports, which no later one may
     /// precede.
     arrivals: FxHashMap<(Address, Address), Nanos>,
+    /// When the last transfer that crosses an outage will have moved, by its ends or, for a collective,
+    /// its first and last members. A port is busy only for the usual time, so that no other pair is held up.
+    crossings: FxHashMap<(usize, usize), Nanos>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct FreeAt {
     sending: Nanos,
     receiving: Nanos,
+    /// A collective takes both directions.
+    meeting: Nanos,
 }
 
 /// A message that has queued for its sender's port.
 pub(super) struct Flight {
-    from: Address,
-    to: Address,
+    pub from: Address,
+    pub to: Address,
     transfer: Nanos,
 }
 
@@ -38,12 +43,14 @@ impl Ports {
     pub fn new(settings: &Settings, wire: Wire) -> Ports {
         Ports {
             wire,
+
             jitter: settings.network.jitter.clone(),
             random: Random::new(settings.seed, Purpose::Jitter),
             algorithm: settings.algorithm,
             workers: settings.workers,
             ports: vec![FreeAt::default(); settings.workers],
             arrivals: FxHashMap::default(),
+            crossings: FxHashMap::default(),
         }
     }
 
@@ -63,23 +70,34 @@ impl Ports {
     pub fn queue(&mut self, from: Address, to: Address, bytes: u64, now: Nanos) -> (Nanos, Flight) {
         let transfer = whole(self.wire.transfer(bytes as f64));
         let port = self.port(from);
-        let start = port.sending.max(now);
+        let start = port.sending.max(port.meeting).max(now);
         port.sending = start.saturating_add(transfer);
         (start, Flight { from, to, transfer })
     }
 
     /// Queues a message that starts now for its receiver's port, and says when it arrives.
+    /// `delay` gives its latency in place of the usual, in a hostile schedule.
+    #[inline]
     pub fn depart(
         &mut self,
         Flight { from, to, transfer }: Flight,
         now: Nanos,
-        hostility: Option<&mut Hostility>,
+        delay: Option<impl FnOnce(f64) -> f64>,
+        (outages, crossed): (&mut Outages, &[usize]),
     ) -> Nanos {
-        let varies = self.jitter.is_some() || hostility.is_some();
-        let latency = message_latency(self.draw_latency(), (from, to), hostility);
+        let varies = self.jitter.is_some() || delay.is_some() || !outages.is_empty();
+        let usual = self.draw_latency();
+        let latency = whole(delay.map_or(usual, |delay| delay(usual)));
         let port = self.port(to);
-        port.receiving = port.receiving.max(now).saturating_add(transfer);
-        let arrival = port.receiving.saturating_add(whole(latency));
+        let start = port.receiving.max(port.meeting).max(now);
+        port.receiving = start.saturating_add(transfer);
+        let arrival = match crossed {
+            [] => port.receiving.saturating_add(latency),
+            _ => {
+                let ends = (endpoint(from, self.workers), endpoint(to, self.workers));
+                self.cross(ends, (start, transfer, latency), (outages, crossed))
+            }
+        };
         if !varies {
             return arrival;
         }
@@ -90,23 +108,57 @@ impl Ports {
             .or_insert(arrival)
     }
 
+    fn cross(
+        &mut self,
+        ends: (usize, usize),
+        (start, transfer, latency): (Nanos, Nanos, Nanos),
+        (outages, crossed): (&mut Outages, &[usize]),
+    ) -> Nanos {
+        let moved = self.crossings.entry(ends).or_default();
+        *moved = outages.moved(crossed, start.max(*moved), transfer);
+        outages.waited(crossed, *moved, latency)
+    }
+
     /// Occupies the members' ports for a collective from when all are free, and says when it ends.
     pub fn occupy(
         &mut self,
         members: impl ExactSizeIterator<Item = usize> + Clone,
         traffic: Traffic,
         now: Nanos,
+        (outages, crossed): (&mut Outages, &[usize]),
     ) -> Nanos {
         if members.len() == 1 {
             return now;
         }
         let wire = Wire { latency: self.draw_latency(), ..self.wire };
-        let free =
-            members.clone().map(|rank| self.ports[rank].sending.max(self.ports[rank].receiving));
-        let time = wire.collective(traffic, members.len(), self.algorithm);
-        let end = free.fold(now, Nanos::max).saturating_add(whole(time));
-        members.for_each(|rank| self.ports[rank] = FreeAt { sending: end, receiving: end });
-        end
+        let free = members
+            .clone()
+            .map(|rank| self.ports[rank])
+            .map(|port| port.sending.max(port.receiving).max(port.meeting));
+        let time = whole(wire.collective(traffic, members.len(), self.algorithm));
+        let start = free.fold(now, Nanos::max);
+        let end = start.saturating_add(time);
+        members.clone().for_each(|rank| self.ports[rank].meeting = end);
+        if crossed.is_empty() {
+            return end;
+        }
+        let latency =
+            whole(wire.collective(Traffic { bytes: 0, ..traffic }, members.len(), self.algorithm))
+                .min(time);
+        self.cross(first_and_last(members), (start, time - latency, latency), (outages, crossed))
+    }
+
+    /// Frees the members' ports of a collective that has come to nothing.
+    pub fn vacate(&mut self, members: impl Iterator<Item = usize> + Clone) {
+        members.clone().for_each(|rank| self.ports[rank].meeting = 0);
+        self.crossings.remove(&first_and_last(members));
+    }
+
+    /// Ends all transfers.
+    pub fn clear(&mut self) {
+        self.ports.fill(FreeAt::default());
+        self.arrivals.clear();
+        self.crossings.clear();
     }
 
     /// In nanoseconds.
@@ -125,19 +177,9 @@ pub(super) fn endpoint(address: Address, workers: usize) -> usize {
     }
 }
 
-/// A hostile schedule delays the messages that a worker sends, and those that servers send it.
-#[inline]
-pub(super) fn message_latency(
-    usual: f64,
-    ends: (Address, Address),
-    hostility: Option<&mut Hostility>,
-) -> f64 {
-    match (hostility, ends) {
-        (Some(hostility), (Address::Worker(worker), _) | (_, Address::Worker(worker))) => {
-            hostility.latency(worker.index(), usual)
-        }
-        _ => usual,
-    }
+fn first_and_last(mut members: impl Iterator<Item = usize>) -> (usize, usize) {
+    let first = members.next().unwrap_or(0);
+    (first, members.last().unwrap_or(first))
 }
 
 fn whole(nanos: f64) -> Nanos {

@@ -6,8 +6,10 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::schedule::{Event, Schedule};
+use super::queue::Event;
+use super::schedule::Schedule;
 use crate::diagnosis;
+use crate::engine::attempts::{self, Attempt};
 use crate::engine::compute;
 use crate::engine::directory::Directory;
 use crate::engine::executor::{Assignment, Executor};
@@ -34,44 +36,63 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
 }
 
 pub(crate) fn run_here(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunOutput> {
-    let storage = Storage::open(settings)?;
+    let schedule = Rc::new(RefCell::new(Schedule::new(settings)));
+    let journal = settings.keeps_journal.then(Journal::default);
+    let output =
+        attempts::run(settings, |next| attempt(next, &schedule, journal.as_ref(), trainer))?;
+    let journal = journal.map_or_else(Vec::new, |journal| std::mem::take(&mut *journal.lock()));
+    let schedule = &mut *schedule.borrow_mut();
+    let (links, unmet_outages) =
+        (schedule.transport.link_usage(), schedule.transport.outages.unmet());
+    Ok(RunOutput { journal, links, unmet_outages, faults: schedule.take_faults(), ..output })
+}
+
+fn attempt(
+    Attempt { settings, storage, places, survivors }: Attempt,
+    schedule: &Rc<RefCell<Schedule>>,
+    journal: Option<&Journal>,
+    trainer: Trainer<'_>,
+) -> RunOutput {
+    let now = schedule.borrow_mut().begin_attempt(places);
     let queue = Arc::new(ReadyQueue::new(&Arc::default()));
     let (addresses, workers) = new_workers(settings.workers, &queue);
     let sim = Rc::new(Simulator {
-        directory: Directory::new(settings, addresses),
+        directory: Directory::new(&settings, addresses),
         verdict: Verdict::new(settings.workers),
         storage,
         time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
-        now: Cell::new(0),
-        schedule: RefCell::new(Schedule::new(settings)),
+        now: Cell::new(now),
+        schedule: schedule.clone(),
     });
-    let journal = settings.keeps_journal.then(Journal::default);
-    let assignment = Assignment { first_rank: 0, workers, queue };
-    let mut executor = Executor::new(assignment, settings, sim.clone(), journal.as_ref(), trainer);
+    let assignment = Assignment { first_rank: 0, workers, queue, survivors };
+    let mut executor = Executor::new(assignment, &settings, sim.clone(), journal, trainer);
     sim.drive(&mut executor);
-    let workers = executor.finish();
+    let workers = executor.finish(sim.verdict.restarts());
     let (tables, shards) = sim.directory.close(&*sim);
-    sim.storage.close();
-    let journal = journal.map_or_else(Vec::new, |journal| journal.take());
-    let (result, links) = (sim.verdict.result(&workers), sim.schedule.borrow().link_usage());
-    Ok(RunOutput { result, workers, tables, shards, links, journal })
+    let restarts_at = sim.verdict.restarts().then(|| sim.now());
+    RunOutput {
+        tables,
+        shards,
+        restarts_at,
+        ..RunOutput::new(sim.verdict.result(&workers), workers)
+    }
 }
 
 struct Simulator {
     directory: Directory,
     verdict: Verdict,
-    storage: Storage,
+    storage: Arc<Storage>,
     time_limit: Nanos,
     /// The schedule's time, but no later than the limit.
     now: Cell<Nanos>,
-    schedule: RefCell<Schedule>,
+    schedule: Rc<RefCell<Schedule>>,
 }
 
 impl Simulator {
     /// Time moves only when no event is due and no worker is awake.
     fn drive(&self, executor: &mut Executor<'_>) {
         while !self.verdict.has_failed() {
-            let event = self.schedule.borrow_mut().next_due();
+            let event = self.schedule.borrow_mut().queue.next_due();
             if let Some(event) = event {
                 self.happen(event);
             } else if executor.queue.has_news() {
@@ -100,7 +121,7 @@ impl Simulator {
     fn happen(&self, event: Event) {
         match event {
             Event::Arrival(Envelope::Coordinator(first)) => {
-                let batch = self.schedule.borrow_mut().batch_for_coordinator(first);
+                let batch = self.schedule.borrow_mut().queue.batch_for_coordinator(first);
                 self.serve(self.directory.coordinator.deliver(Delivery::Batch(batch)));
             }
             Event::Arrival(envelope) => self.serve(self.directory.deliver(envelope, self)),
@@ -111,6 +132,7 @@ impl Simulator {
                 self.schedule.borrow_mut().cancel_timer(timer);
                 self.serve(self.directory.deliver(timer.envelope(), self));
             }
+            Event::Moved(collective) => self.schedule.borrow_mut().on_moved(collective),
             Event::Conclusion(replies) => {
                 replies
                     .into_iter()
@@ -157,7 +179,7 @@ impl Host for Simulator {
     }
 
     fn processor_name(&self, worker: WorkerId) -> String {
-        format!("sim-{}", worker.0)
+        format!("sim-{}", self.schedule.borrow().transport.place(worker))
     }
 
     fn apply(&self, from: Address, effects: &mut Outbox) {
@@ -181,15 +203,17 @@ impl Host for Simulator {
                     schedule.plan_crash(worker, incarnation, at, planned)
                 }
                 Effect::Crashed(worker) => schedule.halt(worker),
+                Effect::RestartJob => self.verdict.restart(),
+                Effect::Abort(worker) => schedule.abort(worker),
                 Effect::Retired => self.verdict.retire(),
                 Effect::Spinning(what) if schedule.has_later_event() => {
                     self.verdict.fail(Cause::Error(diagnosis::busy_wait(*what, now)), now);
                 }
                 Effect::Spinning(_) => {}
                 Effect::WriteCheckpoint(id, checkpoint) => {
-                    schedule.deliver_first(self.storage.write(id, checkpoint))
+                    schedule.queue.deliver_first(self.storage.write(id, checkpoint))
                 }
-                Effect::LoadCheckpoint(id) => schedule.deliver_first(self.storage.load(id)),
+                Effect::LoadCheckpoint(id) => schedule.queue.deliver_first(self.storage.load(id)),
                 Effect::Warn(warning) => {
                     tracing::warn!(target: "trainyard", parent: None, "{warning}")
                 }

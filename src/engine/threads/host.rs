@@ -13,7 +13,6 @@ use crate::coordinator::Coordinator;
 use crate::engine::compute;
 use crate::engine::directory::Directory;
 use crate::engine::executor::{Assignment, Executor};
-use crate::engine::output::TableValues;
 use crate::engine::server::Serve;
 use crate::engine::storage::Storage;
 use crate::engine::task::{Trainer, new_workers};
@@ -21,7 +20,6 @@ use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::engine::verdict::{Cause, Verdict};
 use crate::engine::wake::{Active, ActivityCount, ReadyQueue};
 use crate::kernels::parallel::POOL;
-use crate::observe::ShardTrack;
 use crate::protocol::{
     Address, Caller, ComputeJob, Effect, Envelope, Host, Outbox, Rules, Timer, ToWorker, WorkerId,
 };
@@ -54,7 +52,7 @@ pub(in crate::engine) struct HostState {
     pub directory: Directory,
     pub verdict: Verdict,
     settings: Arc<Settings>,
-    storage: Storage,
+    storage: Arc<Storage>,
     remote: Option<Arc<dyn Remote>>,
     start: Instant,
     activity: Arc<ActivityCount>,
@@ -87,7 +85,8 @@ impl ThreadHost {
     pub fn new(
         settings: &Arc<Settings>,
         ranks: impl Iterator<Item = Range<usize>>,
-        storage: Storage,
+        storage: Arc<Storage>,
+        start: Instant,
         remote: Option<Arc<dyn Remote>>,
     ) -> (ThreadHost, Vec<Assignment>) {
         let (activity, mut addresses) = (Arc::default(), Vec::new());
@@ -95,7 +94,7 @@ impl ThreadHost {
             let queue = Arc::new(ReadyQueue::new(&activity));
             let (own, workers) = new_workers(ranks.len(), &queue);
             addresses.extend(own);
-            Assignment { first_rank: ranks.start, workers, queue }
+            Assignment { first_rank: ranks.start, workers, queue, survivors: Vec::new() }
         }));
         let state = HostState {
             verdict: Verdict::new(addresses.len()),
@@ -103,7 +102,7 @@ impl ThreadHost {
             settings: settings.clone(),
             storage,
             remote,
-            start: Instant::now(),
+            start,
             activity,
             queues: assignments.iter().map(|assignment| assignment.queue.clone()).collect(),
             timers: Mutex::default(),
@@ -119,7 +118,7 @@ impl ThreadHost {
             executor.poll();
             // The poll has cleared the news, so an end that this misses wakes the thread.
             if self.verdict.is_over() {
-                return executor.finish();
+                return executor.finish(self.verdict.restarts());
             }
             if !spin_for_news(&executor.queue) {
                 executor.queue.sleep_for(OUTSIDE_TIME);
@@ -259,6 +258,12 @@ impl ThreadHost {
             }
             // A worker ignores a `Crash` that was meant for an earlier incarnation.
             Effect::Started { .. } | Effect::Crashed(_) | Effect::Spinning(_) => {}
+            // A collective that has concluded has no data still moving.
+            Effect::Abort(_) => {}
+            Effect::RestartJob => {
+                self.verdict.restart();
+                self.wake_all();
+            }
             Effect::Retired => self.retire(),
             Effect::WriteCheckpoint(id, checkpoint) => {
                 self.deliver(self.storage.write(id, checkpoint))
@@ -268,14 +273,6 @@ impl ThreadHost {
             Effect::Suspect(error) => self.verdict.suspect(error),
             Effect::Fail(error) => self.end(Cause::Error(error)),
         }
-    }
-
-    /// Ends the run in this process, and lets go of the checkpoint directory at once, though a thread
-    /// of a pool may hold the host a moment longer.
-    pub fn close(&self) -> (Vec<TableValues>, Vec<ShardTrack>) {
-        let closed = self.directory.close(self);
-        self.storage.close();
-        closed
     }
 }
 

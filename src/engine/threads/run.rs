@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 
 use super::host::ThreadHost;
+use crate::engine::attempts::{self, Attempt};
 use crate::engine::compute::cores;
 use crate::engine::output::RunOutput;
 use crate::engine::spawn::{join, spawn};
-use crate::engine::storage::Storage;
 use crate::engine::task::Trainer;
 use crate::engine::verdict::Cause;
 use crate::error::Result;
@@ -18,9 +19,22 @@ use crate::settings::{Settings, share};
 const MOST_THREADS: usize = 4096;
 
 pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunOutput> {
+    let mut start = None;
+    attempts::run(settings, |next| attempt(next, *start.get_or_insert_with(Instant::now), trainer))
+}
+
+fn attempt(
+    Attempt { settings, storage, survivors, .. }: Attempt,
+    start: Instant,
+    trainer: Trainer<'_>,
+) -> RunOutput {
     let threads = settings.threads.unwrap_or_else(cores).min(settings.workers).min(MOST_THREADS);
     let ranks = (0..threads).map(|thread| share(settings.workers, threads, thread));
-    let (host, assignments) = ThreadHost::new(settings, ranks, Storage::open(settings)?, None);
+    let (host, mut assignments) = ThreadHost::new(&settings, ranks, storage, start, None);
+    let mut survivors = survivors.into_iter();
+    assignments
+        .iter_mut()
+        .for_each(|own| own.survivors.extend(survivors.by_ref().take(own.workers.len())));
     let workers: Vec<_> = thread::scope(|scope| {
         let start = |(index, assignment)| {
             let thread = spawn(scope, format!("trainyard-{index}"), || {
@@ -32,13 +46,12 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
         host.keep_time(|| host.end(Cause::Deadlock(host.now())));
         threads.into_iter().flat_map(join).collect()
     });
-    let (tables, shards) = host.close();
-    Ok(RunOutput {
-        result: host.verdict.result(&workers),
-        workers,
+    let (tables, shards) = host.directory.close(&host);
+    let restarts_at = host.verdict.restarts().then(|| host.now());
+    RunOutput {
         tables,
         shards,
-        links: Vec::new(),
-        journal: Vec::new(),
-    })
+        restarts_at,
+        ..RunOutput::new(host.verdict.result(&workers), workers)
+    }
 }

@@ -1,0 +1,72 @@
+//! The simulated clock, and the events that are due now and later.
+
+use std::collections::VecDeque;
+use std::sync::mpsc;
+
+use super::ports::Flight;
+use crate::engine::timer_queue::{TimerKey, TimerQueue};
+use crate::protocol::{Caller, Envelope, Timer, ToCoordinator, ToWorker, WorkerId};
+use crate::settings::Nanos;
+
+/// The most messages that go to the coordinator in one batch.
+const BATCH: usize = 128;
+
+/// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
+pub(super) type JobEnd = mpsc::Receiver<Option<String>>;
+
+/// Each member of a collective with its reply, in rank order.
+pub(super) type Replies = Vec<(WorkerId, ToWorker)>;
+
+pub(super) enum Event {
+    /// A message starts to leave its sender's port.
+    Departure(Envelope, Flight),
+    Arrival(Envelope),
+    /// The members of a collective get their replies.
+    Conclusion(Replies),
+    /// The data has moved of the collective with this number, which a loss could have aborted.
+    Moved(u64),
+    Timer(Timer),
+    Worked(Caller, Option<JobEnd>),
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub now: Nanos,
+    /// The events of this instant, in order.
+    pub due: VecDeque<Event>,
+    pub later: TimerQueue<Event>,
+}
+
+impl Queue {
+    #[inline]
+    pub fn plan(&mut self, at: Nanos, event: Event) -> Option<TimerKey> {
+        if at > self.now {
+            return Some(self.later.add(at, event));
+        }
+        self.due.push_back(event);
+        None
+    }
+
+    pub fn deliver_first(&mut self, envelope: Envelope) {
+        self.due.push_front(Event::Arrival(envelope));
+    }
+
+    #[inline]
+    pub fn next_due(&mut self) -> Option<Event> {
+        self.due.pop_front()
+    }
+
+    /// `first`, and the messages to the coordinator that are due right after it.
+    pub fn batch_for_coordinator(&mut self, first: ToCoordinator) -> Vec<ToCoordinator> {
+        let is_one = |event: &&Event| matches!(event, Event::Arrival(Envelope::Coordinator(_)));
+        let more = self.due.iter().take(BATCH - 1).take_while(is_one).count();
+        let mut batch = Vec::with_capacity(1 + more);
+        batch.push(first);
+        for _ in 0..more {
+            if let Some(Event::Arrival(Envelope::Coordinator(message))) = self.due.pop_front() {
+                batch.push(message);
+            }
+        }
+        batch
+    }
+}

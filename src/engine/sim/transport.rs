@@ -1,0 +1,277 @@
+//! Takes messages and collectives over the run's network, and through its outages.
+//!
+//! What would start while a cut is in its way is *held* until that ends, and uses no link meanwhile.
+//! What is under way when an outage begins is stretched by the network itself.
+
+use super::hostility::Hostility;
+use super::network::SharedLinks;
+use super::outages::{Crossed, Outages};
+use super::ports::{Flight, Ports};
+use super::queue::{Event, Queue};
+use crate::network::LinkUsage;
+use crate::protocol::{
+    Address, Collective, Envelope, Join, Route, ToCoordinator, ToWorker, Traffic, WorkerId,
+};
+use crate::settings::{Nanos, Settings};
+
+pub(super) struct Transport {
+    links: Links,
+    pub outages: Outages,
+    pub hostility: Option<Hostility>,
+    /// Each worker's rank in the job's first attempt, which is where it sits in the network.
+    places: Vec<usize>,
+    /// Oldest first.
+    held: Vec<Held>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a run has one, and every message uses it")]
+enum Links {
+    /// On a flat network a transfer queues, so its arrival is known when it departs.
+    Queued(Ports),
+    /// With nodes or sites, its arrival moves whenever another transfer starts or ends. So the links
+    /// keep the event until it is due.
+    Shared(Box<SharedLinks<(Crossed, Event)>>),
+}
+
+enum Held {
+    Message(Address, Envelope, Route),
+    Collective(Traffic, Vec<WorkerId>, Event),
+}
+
+impl Transport {
+    pub fn new(settings: &Settings) -> Transport {
+        Transport {
+            links: match settings.network.flat_wire() {
+                Some(wire) => Links::Queued(Ports::new(settings, wire)),
+                None => Links::Shared(Box::new(SharedLinks::new(settings))),
+            },
+            outages: Outages::new(&settings.outages),
+            hostility: Hostility::new(settings),
+            places: Vec::new(),
+            held: Vec::new(),
+        }
+    }
+
+    /// Nothing is under way any more.
+    pub fn begin_attempt(&mut self, places: Vec<usize>, now: Nanos) {
+        (self.places, self.held) = (places, Vec::new());
+        match &mut self.links {
+            Links::Queued(ports) => ports.clear(),
+            Links::Shared(links) => links.fabric.clear(now),
+        }
+    }
+
+    #[inline]
+    pub fn place(&self, worker: WorkerId) -> usize {
+        self.places[worker.index()]
+    }
+
+    /// The address with the worker's place for its rank.
+    #[inline]
+    fn placed(&self, address: Address) -> Address {
+        if let Address::Worker(worker) = address {
+            Address::Worker(WorkerId::new(self.place(worker)))
+        } else {
+            address
+        }
+    }
+
+    #[inline]
+    pub fn send(&mut self, from: Address, envelope: Envelope, route: Route, queue: &mut Queue) {
+        let mut crossed = Vec::new();
+        if !self.outages.is_empty() {
+            crossed = self.crossed_by(from, &envelope, queue.now);
+            // That a trainer has returned is no traffic of the trainer's own, and meets no outage.
+            let is_traffic = !matches!(envelope, Envelope::Coordinator(ToCoordinator::Finished(_)));
+            if self.outages.is_cut(&crossed, queue.now) {
+                self.outages.meet(if is_traffic { &crossed } else { &[] }, queue.now);
+                return self.held.push(Held::Message(from, envelope, route));
+            }
+        }
+        let Route::Data(bytes) = route else {
+            return queue.due.push_back(Event::Arrival(envelope));
+        };
+        let ends = (self.placed(from), self.placed(envelope.address()));
+        match &mut self.links {
+            Links::Queued(ports) => {
+                let (start, flight) = ports.queue(ends.0, ends.1, bytes, queue.now);
+                queue.plan(start, Event::Departure(envelope, flight));
+            }
+            Links::Shared(links) => {
+                let delay = self
+                    .hostility
+                    .as_mut()
+                    .map(|hostility| |usual| hostility.message(ends, &envelope, usual));
+                let (cost, pace) =
+                    (links.message(ends, bytes, delay), self.outages.meet(&crossed, queue.now));
+                let at_once =
+                    links.fabric.begin(queue.now, cost, pace, (crossed, Event::Arrival(envelope)));
+                queue.due.extend(at_once.map(|(_, event)| event));
+            }
+        }
+    }
+
+    fn crossed_by(&self, from: Address, envelope: &Envelope, now: Nanos) -> Crossed {
+        let place = |worker| Some(self.place(worker));
+        match envelope {
+            // The watchdog's word needs no network.
+            Envelope::Coordinator(ToCoordinator::Lost(_))
+            | Envelope::Worker(_, ToWorker::Dismissed) => Vec::new(),
+            // The coordinator stands for the members themselves, so a world that is cut off whole still meets.
+            Envelope::Coordinator(ToCoordinator::Join(join)) if !needs_servers(join) => {
+                let mut cuts =
+                    Vec::from_iter(self.outages.cuts_of(self.place(join.caller().worker), now));
+                if !cuts.is_empty() {
+                    let parting = match join.collective {
+                        Collective::Regroup(_) => {
+                            self.outages.crossed(self.places.iter().copied().map(Some), now)
+                        }
+                        _ => self.outages.crossed(join.world.members().map(place), now),
+                    };
+                    cuts.retain(|cut| parting.contains(cut));
+                }
+                cuts
+            }
+            _ => self.crossed_between(self.placed(from), self.placed(envelope.address()), now),
+        }
+    }
+
+    /// The addresses have places for ranks.
+    fn crossed_between(&self, from: Address, to: Address, now: Nanos) -> Crossed {
+        let end =
+            |address| if let Address::Worker(place) = address { Some(place.index()) } else { None };
+        self.outages.crossed([from, to].into_iter().map(end), now)
+    }
+
+    /// Only a flat network has departures.
+    #[inline]
+    pub fn depart(&mut self, envelope: Envelope, flight: Flight, queue: &mut Queue) {
+        let ends = (flight.from, flight.to);
+        let crossed = if self.outages.is_empty() {
+            Vec::new()
+        } else {
+            self.crossed_between(ends.0, ends.1, queue.now)
+        };
+        if let Links::Queued(ports) = &mut self.links {
+            let delay = self
+                .hostility
+                .as_mut()
+                .map(|hostility| |usual| hostility.message(ends, &envelope, usual));
+            let arrival = ports.depart(flight, queue.now, delay, (&mut self.outages, &crossed));
+            queue.plan(arrival, Event::Arrival(envelope));
+        }
+    }
+
+    /// Moves a collective's data, and then lets `end` happen.
+    pub fn conclude(
+        &mut self,
+        traffic: Traffic,
+        members: Vec<WorkerId>,
+        end: Event,
+        queue: &mut Queue,
+    ) {
+        let places = members.iter().map(|member| self.places[member.index()]);
+        let crossed = self.outages.crossed(places.clone().map(Some), queue.now);
+        let pace = self.outages.meet(&crossed, queue.now);
+        let (time, end) = match &mut self.links {
+            _ if pace == 0.0 => return self.held.push(Held::Collective(traffic, members, end)),
+            Links::Queued(ports) => {
+                (ports.occupy(places, traffic, queue.now, (&mut self.outages, &crossed)), end)
+            }
+            Links::Shared(links) => {
+                let cost = links.collective(places, traffic);
+                let Some((_, end)) = links.fabric.begin(queue.now, cost, pace, (crossed, end))
+                else {
+                    return;
+                };
+                (queue.now, end)
+            }
+        };
+        self.plan(time, end, queue);
+    }
+
+    /// In a hostile schedule, each member of a collective hears late by as much as one of its
+    /// messages would be.
+    pub fn plan(&mut self, time: Nanos, event: Event, queue: &mut Queue) {
+        match (event, &mut self.hostility) {
+            (Event::Conclusion(replies), Some(hostility)) => {
+                let usual = match &self.links {
+                    Links::Queued(ports) => ports.latency(),
+                    Links::Shared(links) => links.latency(),
+                };
+                for (worker, reply) in replies {
+                    let late =
+                        hostility.lateness((worker, self.places[worker.index()]), &reply, usual);
+                    queue.plan(
+                        time.saturating_add(late),
+                        Event::Arrival(Envelope::Worker(worker, reply)),
+                    );
+                }
+            }
+            (event, _) => _ = queue.plan(time, event),
+        }
+    }
+
+    /// The collective of these members that ends in `Moved(number)` has come to nothing.
+    pub fn abort(
+        &mut self,
+        number: u64,
+        members: impl Iterator<Item = WorkerId> + Clone,
+        now: Nanos,
+    ) {
+        let is_it = |event: &Event| matches!(event, Event::Moved(own) if *own == number);
+        self.held.retain(|held| !matches!(held, Held::Collective(_, _, end) if is_it(end)));
+        match &mut self.links {
+            Links::Queued(ports) => ports.vacate(members.map(|member| self.places[member.index()])),
+            Links::Shared(links) => links.fabric.cancel(now, |(_, end)| is_it(end)),
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.held.is_empty()
+            && !matches!(&self.links, Links::Shared(links) if !links.fabric.is_idle())
+    }
+
+    /// When something next happens to what it keeps.
+    pub fn next_time(&mut self, now: Nanos) -> Option<Nanos> {
+        let change = self.outages.next_change(now).filter(|_| !self.is_idle());
+        let Links::Shared(links) = &mut self.links else { return change };
+        change.into_iter().chain(links.fabric.next_time(now)).min()
+    }
+
+    /// Time has moved on from `before`.
+    pub fn advance(&mut self, before: Nanos, queue: &mut Queue) {
+        let now = queue.now;
+        let has_changed = self.outages.next_change(before).is_some_and(|change| change <= now);
+        if let Links::Shared(links) = &mut self.links {
+            let mut arrived = Vec::new();
+            links.fabric.advance(now, |(_, event)| arrived.push(event));
+            if has_changed {
+                links.fabric.set_paces(now, |(crossed, _)| self.outages.meet(crossed, now));
+            }
+            arrived.into_iter().for_each(|event| self.plan(now, event, queue));
+        }
+        if has_changed {
+            for held in std::mem::take(&mut self.held) {
+                match held {
+                    Held::Message(from, envelope, route) => self.send(from, envelope, route, queue),
+                    Held::Collective(traffic, members, end) => {
+                        self.conclude(traffic, members, end, queue)
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn link_usage(&self) -> Vec<LinkUsage> {
+        match &self.links {
+            Links::Queued(_) => Vec::new(),
+            Links::Shared(links) => links.usage(),
+        }
+    }
+}
+
+fn needs_servers(join: &Join) -> bool {
+    use Collective::{Checkpoint, LoadAlone, LoadCheckpoint, Open};
+    matches!(join.collective, Open { .. } | Checkpoint { .. } | LoadCheckpoint | LoadAlone)
+}
