@@ -58,7 +58,12 @@ fn caught(
     if !matches!(tool, Tool::Run) {
         test(Tool::Run, true).expect("a plain run should miss this bug");
     }
-    without_lines(&assert_error(test(tool, true), kind, words), file!())
+    let message = without_lines(&assert_error(test(tool, true), kind, words), file!());
+    if matches!(tool, Tool::Explore) {
+        let (_, faults) = message.split_once("needs only this:\n").expect("the schedule is shrunk");
+        assert!(faults.lines().take_while(|line| line.starts_with("  ")).count() <= 2);
+    }
+    message
 }
 
 async fn sum(w: &Worker, mut value: f32) -> Result<f32> {
@@ -80,15 +85,10 @@ fn a_missing_barrier() {
         message,
         "\
 the check failed: assertion `left == right` failed
-  left: [4.0, 4.0, 2.0, 2.0]
+  left: [4.0, 3.0, 3.0, 3.0]
  right: [4.0, 4.0, 4.0, 4.0]
-This happened under the schedule of seed 0, in which
-  rank 1 was late: its messages took 804 times as long
-  rank 0 was late: its messages took 417 times as long
-  rank 2 was slow: it computed 5.4 times as long
-  rank 1 was slow: it computed 2.9 times as long
-  rank 3 was slow: it computed 2.3 times as long
-  rank 0 was slow: it computed 1.7 times as long
+This happened under the schedule of seed 0, of which it needs only this:
+  rank 0's add at HERE arrives 100 µs late
 To run that schedule alone, set
 TRAINYARD_SEED=0"
     );
@@ -108,13 +108,17 @@ fn a_race_that_needs_one_worker_to_be_a_thousand_times_late() -> Result<()> {
         let run = jittery.clone().seed(seed).run(async |w| trainer(w, true).await)?;
         assert_eq!(run.outputs()[0], 0.5);
     }
-    caught((Tool::Explore, Panic), &["rank 3 was late", "TRAINYARD_SEED="], trainer);
+    caught(
+        (Tool::Explore, Panic),
+        &["rank 3's send at", "arrives 30 ms late", "TRAINYARD_SEED="],
+        trainer,
+    );
     Ok(())
 }
 
 #[test]
 fn floats_summed_in_their_order_of_arrival() {
-    caught((Tool::Explore, Panic), &["was late", "TRAINYARD_SEED="], async |w, bug| {
+    caught((Tool::Explore, Panic), &["send at", "late", "TRAINYARD_SEED="], async |w, bug| {
         w.send(0, 0, [1e8f32, 1.0, -1e8, 1.0][w.rank()]).await?;
         let mut total = 0.0;
         for from in (0..4).filter(|_| w.rank() == 0) {
@@ -391,4 +395,16 @@ fn replicas_that_each_clip_by_their_own_norm() {
         let weight = mean / if bug { own } else { mean };
         w.checkpoint(&(1, vec![weight]), &()).await.map(|()| weight)
     });
+}
+
+#[test]
+fn unseeded_first_weights_are_not_blamed_on_a_crash() {
+    let words = ["not deterministic: two runs without a crash differ", "unseeded"];
+    let message = caught((Tool::CrashEverywhere, Diverged), &words, async |w, bug| {
+        let mut first = if bug { RandomState::new().hash_one(0) as f32 } else { 3.0 };
+        w.broadcast(&mut first, 0).await?;
+        let (weight, ()) = w.load_checkpoint().await?.unwrap_or((first, ()));
+        Ok(weight)
+    });
+    assert!(!message.contains("Crash::"));
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use ndarray::ArcArray2;
 
+use crate::engine::TableValues;
 use crate::error::{Error, Result};
 use crate::network::LinkUsage;
 use crate::number::Number;
 use crate::observe::{Point, Series, Span, WorkerStats};
 use crate::payload::Data;
-use crate::settings::TableSpec;
 use crate::worker::WorkerReport;
 
 /// The results of a run in which every worker returned a `T`.
@@ -30,7 +30,7 @@ pub struct Run<T> {
     ranks: Vec<usize>,
     is_under_mpi: bool,
     elapsed: Duration,
-    pub(super) tables: Vec<(TableSpec, Vec<Data>)>,
+    pub(super) tables: Vec<TableValues>,
     timeline: Vec<Span>,
     links: Vec<LinkUsage>,
     series: Series,
@@ -42,7 +42,7 @@ impl Run<()> {
     pub(super) fn new(
         workers: Vec<WorkerReport>,
         ranks: usize,
-        (tables, links, series): (Vec<(TableSpec, Vec<Data>)>, Vec<LinkUsage>, Series),
+        (tables, links, series): (Vec<TableValues>, Vec<LinkUsage>, Series),
         is_under_mpi: bool,
     ) -> Self {
         let returned = Vec::from_iter((0..ranks).filter(|&rank| workers[rank].has_returned));

@@ -26,6 +26,10 @@ pub(crate) trait Rules: Send + 'static {
 /// Effects, in the order in which they are to be carried out.
 pub(crate) type Outbox = Vec<Effect>;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "most are envelopes, and a box would cost each an allocation"
+)]
 pub(crate) enum Effect {
     /// Envelopes from one actor to another by the same kind of route keep their order.
     Send(Envelope, Route),

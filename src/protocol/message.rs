@@ -183,6 +183,10 @@ pub(crate) struct Read {
 
 #[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "most are joins, and a box would cost each an allocation"
+)]
 pub(crate) enum ToCoordinator {
     Join(Join),
     /// The worker's trainer has returned, so no `regroup` waits for it.

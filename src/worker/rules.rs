@@ -272,7 +272,9 @@ impl WorkerRules {
         match &mut reply {
             Reply::Message(None) => self.count_spin(Repetition::Poll, out),
             Reply::Saved(saved) => {
-                if self.checkpoints.on_take(signature.verb, saved, self.calls.replay.is_some()) {
+                let begins_round =
+                    self.checkpoints.on_take(signature.verb, saved, self.calls.replay.is_some());
+                if begins_round {
                     self.crash_plan.set_version(self.checkpoints.version);
                 }
             }

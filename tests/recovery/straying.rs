@@ -67,7 +67,10 @@ rank 1: the restarted trainer does not repeat its calls
   before the crash  it called allreduce (Sum, f32) at HERE
   after the restart it calls barrier at HERE
 {SHAPE}
-Everything that decides which calls come next must be in the checkpoint or follow from `version`."
+Everything that decides which calls come next must be in the checkpoint or follow from `version`.
+Rank 1 made barrier at HERE right after it resumed from a checkpoint. A trainer that talks to others \
+only after a load cannot be replayed, since they have not restarted. If this one does, test it with \
+Recovery::Restart, which restarts all, as a cluster does."
     );
     assert_eq!(message, expected);
 }
