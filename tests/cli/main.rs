@@ -262,7 +262,54 @@ fn the_checkpoints_of_another_job_are_refused() {
     {
         folder.refuse(&format!("train {other} --checkpoint-dir saved"), "another job");
     }
-    folder.refuse("train dense.csv --steps 8 --workers 2 --checkpoint-dir saved", "workers");
+}
+
+#[test]
+fn a_job_resumes_on_another_number_of_workers_with_a_note() {
+    let folder = Folder::new();
+    for strategy in STRATEGIES {
+        let line = format!(
+            "train dense.csv --steps 32 --batch 16 --checkpoint-every 16 --strategy {strategy} \
+             --checkpoint-dir {strategy} --json"
+        );
+        let whole: Row =
+            serde_json::from_slice(&folder.succeed(&format!("{line} --workers 3")).stdout).unwrap();
+        fs::remove_file(folder.0.path().join(strategy).join("checkpoint-00000002.safetensors"))
+            .unwrap();
+        let output = folder.succeed(&format!("{line} --workers 5"));
+        assert!(text(&output.stderr).contains("16 of 32 steps are done by 3 workers, on 5 now"));
+        let resumed: Row = serde_json::from_slice(&output.stdout).unwrap();
+        let is_exact = ["allreduce", "bsp"].contains(&strategy);
+        assert!(
+            (resumed.test_log_loss - whole.test_log_loss).abs() < if is_exact { 1e-5 } else { 0.1 },
+            "{strategy}"
+        );
+    }
+}
+
+#[test]
+fn a_restart_of_the_whole_job_leaves_the_model_as_it_was_and_is_named() {
+    let folder = Folder::new();
+    for strategy in ["allreduce", "bsp", "local"] {
+        let line = format!(
+            "train dense.csv --engine sim --workers 3 --steps 32 --step-time 1s --strategy {strategy}"
+        );
+        let crashing = format!("{line} --crash-every 4s --checkpoint-every 8");
+        let calm: Row = folder.json(&line);
+        let restarted: serde_json::Value = folder.json(&format!("{crashing} --recovery restart"));
+        let restarts = restarted["restarts"].as_u64().unwrap();
+        assert!(
+            restarts > 0 && restarts.is_multiple_of(3) && restarted["resumed_steps"] == 0,
+            "{restarted}"
+        );
+        assert_eq!(restarted["test_log_loss"], calm.test_log_loss);
+        for (flag, words) in
+            [("", "replays alone"), (" --recovery restart", "the whole job is down")]
+        {
+            assert!(text(&folder.succeed(&format!("{crashing}{flag}")).stdout).contains(words));
+        }
+    }
+    folder.refuse("train dense.csv --recovery restart", "--engine sim");
 }
 
 #[test]

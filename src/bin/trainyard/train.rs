@@ -119,7 +119,7 @@ fn train(
     let (common, job) = (&args.common, &prepared.job);
     let mut cluster = cluster.keep_timeline(common.has_timeline());
     if let Some(dir) = &args.checkpoint_dir {
-        cluster = cluster.checkpoint_dir(dir);
+        cluster = cluster.checkpoint_dir(dir).allow_resize(true);
     }
     let run = match common.trace.as_ref().filter(|_| has_rank_0) {
         Some(file) => run::run_traced(args.strategy, job, cluster, file)?,

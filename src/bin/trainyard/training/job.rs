@@ -20,10 +20,10 @@ use super::softmax::{self, At};
 use crate::data::{Dataset, Examples};
 use crate::units::show_bytes;
 
-/// The training loss is taken on at most this many rows, so that watching simulation less than training.
+/// The training loss is taken on at most this many rows, so that watching costs less than training.
 const LOSS_ROWS: usize = 512;
 
-/// What one row's gradient simulation a simulated worker, unless the user says.
+/// What one row's gradient costs a simulated worker, unless the user says.
 const ROW_TIME: Duration = Duration::from_micros(50);
 
 /// The simulator scales no payload of up to 64 bytes, so a smaller model gets rows of zeros.
@@ -45,7 +45,7 @@ pub struct Job {
     /// The training rows are shuffled once. Batches go round and round them.
     pub data: Dataset,
     pub settings: Settings,
-    /// What a whole batch simulation one simulated worker.
+    /// What a whole batch costs one simulated worker.
     pub step_time: Duration,
     /// Whether simulated workers may crash and redo steps.
     pub has_crashes: bool,

@@ -6,8 +6,9 @@ use trainyard::ndarray::ArrayRef2;
 use trainyard::{Result, Table, Worker};
 
 use super::job::Job;
-use crate::output;
+use super::rounds::Rounds;
 use crate::progress::Progress;
+use crate::{output, units};
 
 /// The series that holds the training loss: a point at the start of each round, and one at the end
 /// of the run. A point's step is the number of steps that the model has taken.
@@ -30,14 +31,19 @@ impl<'a> Monitor<'a> {
         Self { job, rank, progress, first_step: OnceLock::new() }
     }
 
-    /// Notes that `worker` starts with `steps_done` steps behind it. Only its first start can be
-    /// from the checkpoint directory; later ones follow simulated crashes.
-    pub fn start(&self, worker: &Worker, steps_done: usize) {
+    /// Notes where `worker` starts. Only its first start can be from the checkpoint directory; later
+    /// ones follow simulated crashes.
+    pub fn start(&self, worker: &Worker, rounds: &Rounds<'_>) {
+        let steps_done = rounds.steps_done();
         if worker.rank() == self.rank && self.first_step.set(steps_done).is_ok() && steps_done > 0 {
+            let resized = rounds.resized_from.map(|stored| {
+                format!(" by {}, on {} now", units::show_workers(stored), worker.world_size())
+            });
             output::remark(format_args!(
-                "note: resuming from --checkpoint-dir, where {steps_done} of {} steps are done; \
+                "note: resuming from --checkpoint-dir, where {steps_done} of {} steps are done{}; \
                  give another directory to start afresh",
-                self.job.settings.steps
+                self.job.settings.steps,
+                resized.unwrap_or_default()
             ));
         }
     }

@@ -29,6 +29,8 @@ pub struct Rounds<'a> {
     job: &'a Job,
     identity: JobIdentity,
     steps_done: usize,
+    /// The number of workers that wrote the checkpoint, if that is another than now.
+    pub resized_from: Option<usize>,
 }
 
 impl<'a> Rounds<'a> {
@@ -39,12 +41,12 @@ impl<'a> Rounds<'a> {
         strategy: Strategy,
     ) -> Result<(Self, State)> {
         let identity = JobIdentity(format!("{strategy} on {}", job.identity()));
-        let mut rounds = Self { worker, job, identity, steps_done: 0 };
+        let mut rounds = Self { worker, job, identity, steps_done: 0, resized_from: None };
         if job.settings.checkpoint_every.is_none() {
             return Ok((rounds, State::default()));
         }
-        let Some(((identity, steps_done, weights), own_steps)) =
-            worker.load_checkpoint::<(JobIdentity, _, _), _>().await?
+        let Some(((identity, steps_done, weights), all_steps)) =
+            worker.load_checkpoint_all::<(JobIdentity, _, _), _>().await?
         else {
             return Ok((rounds, State::default()));
         };
@@ -56,6 +58,10 @@ impl<'a> Rounds<'a> {
             )));
         }
         rounds.steps_done = steps_done;
+        rounds.resized_from = Some(all_steps.len()).filter(|&stored| stored != worker.world_size());
+        // Other workers have other shares of each batch, so all go on from the same step.
+        let own_steps =
+            rounds.resized_from.map_or_else(|| all_steps[worker.rank()], |_| steps_done);
         Ok((rounds, State { weights, own_steps }))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use trainyard::{Cluster, Error, Noise, Result, Sim};
+use trainyard::{Cluster, Error, Noise, Recovery, Result, Sim};
 
 use super::job::{Job, Simulation};
 use super::network::NetworkArgs;
@@ -35,6 +35,9 @@ pub struct Scenario {
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
     #[arg(requires = "crash_every")]
     restart_delay: Option<Duration>,
+    /// What follows a crash [default: replay]
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    recovery: Option<AfterCrash>,
     /// The time that one worker alone needs for a whole batch; N workers need 1/N of it each
     /// [default: 50us a row]
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
@@ -42,6 +45,15 @@ pub struct Scenario {
     /// Count traffic as if the model had this size, such as 1.3GB [default: its real size]
     #[arg(long, value_name = "SIZE", value_parser = units::size, allow_hyphen_values = true)]
     model_size: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum AfterCrash {
+    /// That worker alone redoes its steps since the last checkpoint
+    #[default]
+    Replay,
+    /// The whole job starts again from the last checkpoint, as under mpirun or torchrun
+    Restart,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +76,7 @@ impl Scenario {
             ("--straggler", !self.straggler.is_empty()),
             ("--noise", self.noise.is_some()),
             ("--crash-every", self.crash_every.is_some()),
+            ("--recovery", self.recovery.is_some()),
             ("--step-time", self.step_time.is_some()),
             ("--model-size", self.model_size.is_some()),
         ];
@@ -111,7 +124,11 @@ impl Scenario {
             cluster = cluster.straggler(rank, slowdown);
         }
         if let Some(gap) = self.crash_every {
-            cluster = cluster.random_crashes(gap);
+            cluster =
+                cluster.random_crashes(gap).recovery(match self.recovery.unwrap_or_default() {
+                    AfterCrash::Replay => Recovery::Replay,
+                    AfterCrash::Restart => Recovery::Restart,
+                });
         }
         Ok(match self.noise.unwrap_or(NOISE) {
             Spread::None => cluster,
@@ -147,10 +164,19 @@ impl Scenario {
         );
         lines.extend(self.crash_every.map(|gap| {
             let delay = self.restart_delay.unwrap_or(RESTART_DELAY);
-            format!(
-                "a crash every {gap:?} on average, after which the worker is down for {delay:?}"
-            )
+            let follows = match self.recovery.unwrap_or_default() {
+                AfterCrash::Replay => format!(
+                    "the worker is down for {delay:?} and replays alone (--recovery replay)"
+                ),
+                AfterCrash::Restart => {
+                    format!("the whole job is down for {delay:?} and restarts (--recovery restart)")
+                }
+            };
+            format!("a crash every {gap:?} on average, after which {follows}")
         }));
+        if self.recovery.is_some() && !self.has_crashes() {
+            lines.push("no crashes, so --recovery makes no difference; see --crash-every".into());
+        }
         lines
     }
 

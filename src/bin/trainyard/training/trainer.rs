@@ -34,7 +34,7 @@ impl<'a> Trainer<'a> {
         let job = self.job;
         let (rounds, State { weights, own_steps }) =
             Rounds::start(worker, job, self.strategy).await?;
-        self.monitor.start(worker, rounds.steps_done());
+        self.monitor.start(worker, &rounds);
         let first_weights = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
         let stale = Consistency::Ssp(job.settings.staleness);
         let weights = match self.strategy {
