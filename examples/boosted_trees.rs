@@ -291,7 +291,7 @@ mod tests {
     #[test]
     fn the_trees_learn_the_rule_behind_the_loans() -> Result<()> {
         let data = loans(1500)?;
-        let (accuracy, _) = evaluate(&train(Cluster::simulated(2), &data, 10)?, &data.test);
+        let (accuracy, _) = evaluate(&train(common::simulated(2), &data, 10)?, &data.test);
         assert!(accuracy > 0.94, "{accuracy}");
         Ok(())
     }
@@ -305,35 +305,35 @@ mod tests {
         let step = LEARNING_RATE * 4.0 / (2.0 + L2_PENALTY);
         let root = Node::Split { column: 0, question, yes: 1 };
         let expected = [[root, Node::Leaf(step), Node::Leaf(-step)]];
-        assert_eq!(train(Cluster::simulated(3), &data, 1)?, expected);
+        assert_eq!(train(common::simulated(3), &data, 1)?, expected);
         Ok(())
     }
 
     #[test]
     fn one_worker_and_seven_grow_the_same_trees() -> Result<()> {
         let data = loans(500)?;
-        assert_eq!(train(Cluster::simulated(1), &data, 4)?, train(Cluster::threads(7), &data, 4)?);
+        assert_eq!(train(common::simulated(1), &data, 4)?, train(Cluster::threads(7), &data, 4)?);
         Ok(())
     }
 
     #[test]
     fn a_worker_without_rows_changes_nothing() -> Result<()> {
         let data = loans(40)?;
-        let alone = train(Cluster::simulated(1), &data, 2)?;
+        let alone = train(common::simulated(1), &data, 2)?;
         assert!(alone[1].len() > 1, "{alone:?}");
-        assert_eq!(train(Cluster::simulated(data.train.len() + 1), &data, 2)?, alone);
+        assert_eq!(train(common::simulated(data.train.len() + 1), &data, 2)?, alone);
         Ok(())
     }
 
     #[test]
     fn crashes_in_set_up_and_in_the_middle_of_a_tree_change_nothing() -> Result<()> {
         let data = loans(500)?;
-        let crashing = Cluster::simulated(3)
+        let crashing = common::simulated(3)
             .crash(Crash::after_call(0, 0))
             .crash(Crash::at_version(1, 2, 3, 0))
             .crash(Crash::at_version(1, 2, 5, 1))
             .crash(Crash::at_return(2));
-        assert_eq!(train(crashing, &data, 4)?, train(Cluster::simulated(3), &data, 4)?);
+        assert_eq!(train(crashing, &data, 4)?, train(common::simulated(3), &data, 4)?);
         Ok(())
     }
 }

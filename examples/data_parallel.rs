@@ -71,14 +71,16 @@ async fn train(w: Worker, data: &Dataset, settings: Settings) -> Result<[Layer; 
     let widths = [data.feature_count(), HIDDEN, data.classes];
     let [mut hidden, mut output] = [0, 1].map(|index| Layer::new(&widths, index, settings.seed));
     let mut adam = Adam::new(LEARNING_RATE, hidden.weights.len() + output.weights.len());
+    // One line sends both buckets, so only their names could show that a rank has swapped them.
+    let (upper_bucket, lower_bucket) = (w.named("output layer"), w.named("hidden layer"));
 
     for epoch in 0..settings.epochs {
         let mut epoch_loss = 0.0;
-        for batch in batches(data.train.len(), BATCH, settings.seed, epoch) {
-            let mine = data.train.select(&batch[w.share(batch.len())]);
+        for (mine, batch) in batches(&w, (data.train.len(), BATCH), settings.seed, epoch)? {
+            let mine = data.train.select(&mine);
             let active = hidden.forward(&mine.features);
-            let (loss, delta) = cross_entropy(output.forward(&active), &mine.labels, batch.len())?;
-            epoch_loss += loss * batch.len() as f32 / data.train.len() as f32;
+            let (loss, delta) = cross_entropy(output.forward(&active), &mine.labels, batch)?;
+            epoch_loss += loss * batch as f32 / data.train.len() as f32;
             w.spend(product(&hidden, mine.len()) + product(&output, mine.len())).await;
 
             let upper = output.gradient(&active, &delta);
@@ -90,15 +92,15 @@ async fn train(w: Worker, data: &Dataset, settings: Settings) -> Result<[Layer; 
             };
             let (upper, lower) = if settings.no_overlap {
                 let lower = rest_of_backward.await;
-                (send_bucket(&w, upper, settings), lower)
+                (send_bucket(&upper_bucket, upper, settings), lower)
             } else {
-                (send_bucket(&w, upper, settings), rest_of_backward.await)
+                (send_bucket(&upper_bucket, upper, settings), rest_of_backward.await)
             };
-            let lower = send_bucket(&w, lower, settings);
+            let lower = send_bucket(&lower_bucket, lower, settings);
             let (mut upper, mut lower) = (upper.await?, lower.await?);
 
-            hidden.penalise(&mut lower, PENALTY / batch.len() as f32);
-            output.penalise(&mut upper, PENALTY / batch.len() as f32);
+            hidden.penalise(&mut lower, PENALTY / batch as f32);
+            output.penalise(&mut upper, PENALTY / batch as f32);
             let weights = hidden.weights.iter_mut().chain(&mut output.weights);
             adam.step(weights, lower.iter().chain(&upper));
         }
@@ -116,7 +118,8 @@ fn main() -> Result<()> {
     let Args { launch, settings, pixels } = Args::parse();
     let data = Dataset::load(&launch.files)?;
     let data = if pixels { data.scaled() } else { data.standardised() };
-    let run = launch.cluster(4)?.run(async |w| train(w, &data, settings).await)?;
+    let run =
+        launch.cluster(4)?.check_finite(true).run(async |w| train(w, &data, settings).await)?;
 
     if let Some(network) = run.output(0) {
         common::print_curve(&run, "loss", "epoch");
@@ -150,8 +153,8 @@ mod tests {
     fn seven_workers_match_one_with_the_whole_batch() -> Result<()> {
         // The second batch has three rows, so four of the workers have none of it.
         let data = Dataset::few_digits(BATCH + 3)?;
-        let one = run(&Cluster::simulated(1), &data, epochs(3))?;
-        let seven = run(&Cluster::simulated(7), &data, epochs(3))?;
+        let one = run(&common::simulated(1), &data, epochs(3))?;
+        let seven = run(&common::simulated(7), &data, epochs(3))?;
         for (alone, shared) in one.outputs()[0].iter().zip(&seven.outputs()[6]) {
             assert!(distance(&alone.weights, &shared.weights) < 1e-5);
         }
@@ -165,7 +168,7 @@ mod tests {
     fn overlap_hides_one_allreduce_a_step_and_changes_no_bit() -> Result<()> {
         let data = Dataset::few_digits(BATCH)?;
         let (latency, bandwidth) = (Duration::from_micros(20), 1e9);
-        let cluster = Cluster::simulated(2)
+        let cluster = common::simulated(2)
             .network(Network::new(latency, bandwidth))
             .allreduce_algorithm(AllreduceAlgorithm::RecursiveDoubling);
         let overlapped = run(&cluster, &data, epochs(3))?;
@@ -180,7 +183,7 @@ mod tests {
 
     #[test]
     fn bf16_saves_two_bytes_a_weight_and_learns_as_well() -> Result<()> {
-        let (data, cluster) = (Dataset::few_digits(BATCH)?, Cluster::simulated(2));
+        let (data, cluster) = (Dataset::few_digits(BATCH)?, common::simulated(2));
         let full = run(&cluster, &data, epochs(8))?;
         let half = run(&cluster, &data, Settings { bf16: true, ..epochs(8) })?;
         let weights: usize = full.outputs()[0].iter().map(|layer| layer.weights.len()).sum();

@@ -123,7 +123,7 @@ async fn train(
 fn simulated(workers: usize, settings: Settings) -> Cluster<Sim> {
     let site = Network::new(Duration::from_micros(5), 50e9);
     let network = site.sites(workers / settings.sites, Link::new(UPLINK_LATENCY, UPLINK_RATE));
-    Cluster::simulated(workers).network(network)
+    common::simulated(workers).network(network)
 }
 
 fn main() -> Result<()> {

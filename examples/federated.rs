@@ -121,6 +121,7 @@ fn network(weights: &ArcArray2<f32>) -> [Layer; 1] {
 /// Devices whose speed varies widely. Each crashes about once in 1,000 s, and is down for 10.
 fn unreliable(workers: usize) -> Cluster<Sim> {
     Cluster::simulated(workers)
+        .check_finite(true)
         .noise(Noise::log_normal(0.8))
         .random_crashes(Duration::from_secs(1000) / workers.max(1) as u32)
         .restart_delay(Duration::from_secs(10))
@@ -132,7 +133,8 @@ fn main() -> Result<()> {
     let train = async |w| trainer(w, &data).await;
     let run = match launch.engine {
         Engine::Sim => unreliable(launch.workers.unwrap_or(1 + CLIENTS)).run(train)?,
-        _ => launch.cluster(1 + CLIENTS)?.run(train)?,
+        // The server must not wait for a late client to take its message.
+        _ => launch.cluster(1 + CLIENTS)?.synchronous_sends(false).run(train)?,
     };
     if run.output(SERVER).is_none() {
         return Ok(());

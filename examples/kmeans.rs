@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn inertia_never_rises() -> Result<()> {
         let points = scattered(400);
-        let run = Cluster::simulated(4).run(async |w| trainer(w, &points, 8, 0).await)?;
+        let run = common::simulated(4).run(async |w| trainer(w, &points, 8, 0).await)?;
         let inertia: Vec<_> = run.series("inertia")?.iter().map(|point| point.value).collect();
         assert!(inertia.len() > 5 && inertia.is_sorted_by(|a, b| a >= b), "{inertia:?}");
         assert!(inertia.last() < inertia.first());
@@ -187,7 +187,7 @@ mod tests {
     fn a_crash_at_any_call_leaves_the_centres_unchanged() -> Result<()> {
         let points = scattered(40);
         let explored =
-            Cluster::simulated(3).crash_everywhere(async |w| trainer(w, &points, 3, 0).await)?;
+            common::simulated(3).crash_everywhere(async |w| trainer(w, &points, 3, 0).await)?;
         assert!(explored.runs > 40, "{explored:?}");
         Ok(())
     }

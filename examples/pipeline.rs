@@ -120,12 +120,11 @@ async fn train(w: Worker, data: &Dataset, settings: Settings) -> Result<Vec<Laye
 
     for epoch in 0..settings.epochs {
         let mut epoch_loss = 0.0;
-        for batch in batches(data.train.len(), BATCH, SEED, epoch) {
-            let ours = &batch[peers.share(batch.len())];
+        for (ours, batch) in batches(&peers, (data.train.len(), BATCH), SEED, epoch)? {
             let pieces =
                 (0..count).map(|i| &ours[ours.len() * i / count..ours.len() * (i + 1) / count]);
-            let (loss, mut gradient) = pass(&pipe, &layer, data, pieces, batch.len()).await?;
-            epoch_loss += loss * batch.len() as f32 / data.train.len() as f32;
+            let (loss, mut gradient) = pass(&pipe, &layer, data, pieces, batch).await?;
+            epoch_loss += loss * batch as f32 / data.train.len() as f32;
             peers.allreduce(&mut gradient, Op::Sum).await?;
             layer.weights.scaled_add(-LEARNING_RATE, &gradient);
         }
@@ -176,7 +175,7 @@ mod tests {
         let data = Dataset::few_digits(BATCH + 16)?;
         for (stages, micro_batches) in [(1, 3), (2, 1), (3, 4), (4, 8)] {
             let settings = Settings { stages, micro_batches, epochs: 1 };
-            let cluster = Cluster::simulated(2 * usize::from(stages)).network(Network::ideal());
+            let cluster = common::simulated(2 * usize::from(stages)).network(Network::ideal());
             let idle = idle_share(&cluster.run(async |w| train(w, &data, settings).await)?);
             let expected = f64::from(stages - 1) / f64::from(micro_batches + stages - 1);
             assert!((idle - expected).abs() < 1e-9, "{stages} stages: {idle}, not {expected}");
@@ -189,8 +188,11 @@ mod tests {
         // The second batch has five rows, so some of its micro-batches are empty.
         let data = Dataset::few_digits(BATCH + 5)?;
         let mut unsplit = layers(&widths(&data, 3), SEED);
-        for batch in (0..2).flat_map(|epoch| batches(data.train.len(), BATCH, SEED, epoch)) {
-            let (_, gradients) = backpropagate(&unsplit, data.train.select(&batch), batch.len())?;
+        let of_epoch = |w: &Worker, epoch| batches(w, (data.train.len(), BATCH), SEED, epoch);
+        let alone = common::simulated(1)
+            .run(async |w| Ok([of_epoch(&w, 0)?, of_epoch(&w, 1)?].concat()))?;
+        for (rows, batch) in &alone.outputs()[0] {
+            let (_, gradients) = backpropagate(&unsplit, data.train.select(rows), *batch)?;
             for (layer, gradient) in unsplit.iter_mut().zip(&gradients) {
                 layer.weights.scaled_add(-LEARNING_RATE, gradient);
             }
@@ -198,7 +200,7 @@ mod tests {
 
         let settings = Settings { stages: 3, micro_batches: 4, epochs: 2 };
         let trainer = async |w| train(w, &data, settings).await;
-        let run = Cluster::simulated(6).run(trainer)?;
+        let run = common::simulated(6).run(trainer)?;
         for network in run.outputs() {
             assert_eq!(network.len(), 3);
             for (piped, whole) in network.iter().zip(&unsplit) {
@@ -214,7 +216,7 @@ mod tests {
     fn workers_that_do_not_fill_their_pipelines_are_refused() -> Result<()> {
         let data = Dataset::few_digits(8)?;
         let settings = Settings { stages: 3, micro_batches: 2, epochs: 1 };
-        let run = Cluster::simulated(4).run(async |w| train(w, &data, settings).await);
+        let run = common::simulated(4).run(async |w| train(w, &data, settings).await);
         assert!(run.unwrap_err().to_string().contains("4 workers do not make pipelines of 3"));
         Ok(())
     }

@@ -27,13 +27,12 @@ fn weights(network: &mut [Layer]) -> impl Iterator<Item = &mut f32> {
 
 /// This worker's part of a batch's loss and gradient, the latter in the order of [`weights`].
 fn my_part(
-    w: &Worker,
     network: &[Layer],
     data: &Dataset,
-    batch: &[usize],
+    mine: &[usize],
+    batch: usize,
 ) -> Result<(f32, Vec<f32>)> {
-    let mine = data.train.select(&batch[w.share(batch.len())]);
-    let (loss, gradients) = backpropagate(network, mine, batch.len())?;
+    let (loss, gradients) = backpropagate(network, data.train.select(mine), batch)?;
     Ok((loss, gradients.into_iter().flatten().collect()))
 }
 
@@ -46,9 +45,9 @@ async fn train(w: Worker, data: &Dataset, epochs: u64) -> Result<(Vec<Layer>, us
 
     for epoch in 0..epochs {
         let mut epoch_loss = 0.0;
-        for batch in batches(data.train.len(), BATCH, SEED, epoch) {
-            let (loss, gradient) = my_part(&w, &network, data, &batch)?;
-            epoch_loss += loss * batch.len() as f32 / data.train.len() as f32;
+        for (rows, batch) in batches(&w, (data.train.len(), BATCH), SEED, epoch)? {
+            let (loss, gradient) = my_part(&network, data, &rows, batch)?;
+            epoch_loss += loss * batch as f32 / data.train.len() as f32;
 
             // Each worker gets the summed gradient of its own share alone, and updates that.
             let summed = w.reduce_scatter(gradient, Op::Sum).await?;
@@ -92,8 +91,9 @@ mod tests {
     async fn plain_adam(w: Worker, data: &Dataset, epochs: u64) -> Result<Vec<Layer>> {
         let mut network = new_network(data);
         let mut adam = Adam::new(LEARNING_RATE, weights(&mut network).count());
-        for batch in (0..epochs).flat_map(|epoch| batches(data.train.len(), BATCH, SEED, epoch)) {
-            let (_, mut gradient) = my_part(&w, &network, data, &batch)?;
+        let of_epoch = |epoch| batches(&w, (data.train.len(), BATCH), SEED, epoch);
+        for (rows, batch) in (0..epochs).map(of_epoch).collect::<Result<Vec<_>>>()?.concat() {
+            let (_, mut gradient) = my_part(&network, data, &rows, batch)?;
             w.allreduce(&mut gradient, Op::Sum).await?;
             adam.step(weights(&mut network), &gradient);
         }
@@ -108,10 +108,10 @@ mod tests {
     fn it_gives_the_same_bits_as_plain_adam_over_an_allreduce() -> Result<()> {
         let data = Dataset::few_digits(150)?;
         for workers in [1, 3, 7] {
-            let plain = Cluster::simulated(workers).run(async |w| plain_adam(w, &data, 2).await)?;
+            let plain = common::simulated(workers).run(async |w| plain_adam(w, &data, 2).await)?;
             let expected = bits(plain.into_outputs().remove(0));
             let trainer = async |w| Ok(bits(train(w, &data, 2).await?.0));
-            let simulated = Cluster::simulated(workers).run(trainer)?;
+            let simulated = common::simulated(workers).run(trainer)?;
             let threaded = Cluster::threads(workers).run(trainer)?;
             assert!(simulated.outputs().iter().chain(threaded.outputs()).all(|b| *b == expected));
         }
@@ -121,7 +121,7 @@ mod tests {
     #[test]
     fn five_workers_learn_with_a_fifth_of_the_state_each() -> Result<()> {
         let data = Dataset::few_digits(300)?;
-        let run = Cluster::simulated(5).run(async |w| train(w, &data, 4).await)?;
+        let run = common::simulated(5).run(async |w| train(w, &data, 4).await)?;
         for (_, bytes) in run.outputs() {
             // Two f32 for each weight.
             assert_eq!(5 * bytes, 8 * (65 * 64 + 65 * 10));
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn this_adam_takes_the_steps_of_a_tables_adam() -> Result<()> {
         let gradients = [array![[0.5, -2.0]], array![[-1.0, 1e-3]], array![[0.0, 4.0]]];
-        let run = Cluster::simulated(1).run(async |w| {
+        let run = common::simulated(1).run(async |w| {
             let table = w.table("w", (1, 2)).updater(Updater::adam(0.1)).open().await?;
             for gradient in &gradients {
                 table.add(gradient).await?;

@@ -122,7 +122,7 @@ mod tests {
 
         // Seven workers leave two tiles empty.
         for workers in [1, 2, 5, 7] {
-            Cluster::simulated(workers).run(async |w| {
+            common::simulated(workers).run(async |w| {
                 let tile = logits.slice(s![.., w.share(5)]).to_owned();
                 let (loss, gradient) = cross_entropy(&w, tile, 5, &labels).await?;
                 assert!((f64::from(loss) - expected_loss).abs() < 1e-6);
@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn a_tie_between_tiles_goes_to_the_first_class() -> Result<()> {
         let logits = array![[1.0, 0.0, 1.0], [1.0, 0.0, 1.0], [0.0, 1.0, 2.0], [0.0, 2.0, 1.0]];
-        let run = Cluster::simulated(2).run(async |w| {
+        let run = common::simulated(2).run(async |w| {
             accuracy(&w, &logits.slice(s![.., w.share(3)]).to_owned(), 3, &[0, 0, 2, 2]).await
         })?;
         assert_eq!(run.outputs(), [0.75; 2]);
@@ -147,10 +147,10 @@ mod tests {
     fn it_learns_the_digits_alike_on_both_engines_and_with_spare_workers() -> Result<()> {
         let data = Dataset::few_digits(300)?;
         let trainer = async |w| train(w, &data, 10).await;
-        let three = Cluster::simulated(3).run(trainer)?.into_outputs();
+        let three = common::simulated(3).run(trainer)?.into_outputs();
         assert!(three[0].accuracy > 0.75, "{three:?}");
         assert_eq!(Cluster::threads(3).run(trainer)?.outputs(), three);
-        let eleven = Cluster::simulated(11).run(trainer)?.into_outputs();
+        let eleven = common::simulated(11).run(trainer)?.into_outputs();
         assert!((eleven[10].loss - three[0].loss).abs() < 1e-3, "{eleven:?} and {three:?}");
         Ok(())
     }

@@ -196,8 +196,8 @@ fn main() -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use trainyard::Network;
     use trainyard::ndarray::array;
-    use trainyard::{Cluster, Network};
 
     use super::*;
 
@@ -205,7 +205,7 @@ mod tests {
     fn planted_neighbours_are_found_under_hostile_schedules() -> Result<()> {
         let corpus = Corpus::new(&planted_text(24))?;
         let train = async |w| trainer::<8>(w, &corpus).await;
-        Cluster::simulated(3).explore(8, train, |run| {
+        common::simulated(3).explore(8, train, |run| {
             let embedding = Embedding::new(&corpus, run.output(0).unwrap().view());
             for (id, word) in corpus.words.iter().enumerate() {
                 let found = embedding.neighbours(id, 4);
@@ -223,7 +223,7 @@ mod tests {
         let corpus = Corpus::new(&planted_text(40))?;
         // A round trip takes half as long as training on a block.
         let network = Network::new(COST_PER_WORD * BLOCK as u32 / 4, 1e12);
-        let cluster = Cluster::simulated(1).network(network);
+        let cluster = common::simulated(1).network(network);
         let run = cluster.run(async |w| trainer::<8>(w, &corpus).await)?;
         let worker = &run.workers()[0];
         assert!(worker.waiting < worker.computing / 5, "{worker:?}");

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-use trainyard::{Cluster, Dynamic, Result, Run};
+use trainyard::{Cluster, Dynamic, Result, Run, Sim};
 
 /// A generator that gives the same numbers on every machine. Streams of one seed are independent,
 /// so a rank or a round makes a good `stream`.
@@ -20,6 +20,17 @@ pub fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
     let mut generator = ChaCha8Rng::seed_from_u64(seed);
     generator.set_stream(stream);
     generator
+}
+
+/// Turns on the checks for two bugs that otherwise pass in silence: collectives in another order,
+/// and sends that only a buffer lets through.
+pub fn checked<E: trainyard::Engine>(cluster: Cluster<E>) -> Cluster<E> {
+    cluster.check_call_lines(true).synchronous_sends(true)
+}
+
+/// A simulated cluster with those checks, for tests.
+pub fn simulated(workers: usize) -> Cluster<Sim> {
+    checked(Cluster::simulated(workers))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -48,12 +59,12 @@ impl Launch {
     /// The chosen engine, with `workers` workers unless `--workers` is given.
     pub fn cluster(&self, workers: usize) -> Result<Cluster<Dynamic>> {
         let workers = self.workers.unwrap_or(workers);
-        Ok(match self.engine {
+        Ok(checked(match self.engine {
             Engine::Threads => Cluster::threads(workers).into_dynamic(),
             Engine::Sim => Cluster::simulated(workers).into_dynamic(),
             #[cfg(feature = "mpi")]
             Engine::Mpi => Cluster::mpi()?.into_dynamic(),
-        })
+        }))
     }
 
     /// Such as "4 workers, 1.20s of simulated time".

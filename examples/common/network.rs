@@ -1,10 +1,9 @@
-//! The arithmetic of a small neural network and of Adam. Nothing here is distributed.
+//! The arithmetic of a small neural network and of Adam. Nothing here makes a call.
 
 use rand::RngExt;
-use rand::seq::SliceRandom;
-use trainyard::Result;
 use trainyard::kernels::{ArgMax, aggregate_axis, select_per_row, subtract_one_per_row};
 use trainyard::ndarray::{Array2, ArrayRef2, Axis, s};
+use trainyard::{Result, Sampler, Worker};
 
 use super::data::Examples;
 use super::generator;
@@ -23,7 +22,7 @@ impl Layer {
     pub fn new(widths: &[usize], index: usize, seed: u64) -> Self {
         let (inputs, outputs) = (widths[index], widths[index + 1]);
         let bound = (6.0 / (inputs + outputs) as f32).sqrt();
-        // From the top, since `batches` takes the streams from 0 up.
+        // From the top, since the examples take their own streams from 0 up.
         let mut random = generator(seed, u64::MAX - index as u64);
         let draw = || random.random_range(-bound..bound);
         let weights = Array2::from_shape_simple_fn((inputs + 1, outputs), draw);
@@ -107,11 +106,17 @@ pub fn accuracy(layers: &[Layer], rows: &Examples) -> Result<f64> {
     Ok(right.count() as f64 / rows.len() as f64)
 }
 
-/// The row numbers of an epoch's batches, shuffled alike on every worker.
-pub fn batches(rows: usize, batch: usize, seed: u64, epoch: u64) -> Vec<Vec<usize>> {
-    let mut order: Vec<_> = (0..rows).collect();
-    order.shuffle(&mut generator(seed, epoch));
-    order.chunks(batch).map(Vec::from).collect()
+/// This worker's rows of each batch of an epoch, with the size of the whole batch.
+pub fn batches(
+    w: &Worker,
+    (rows, batch): (usize, usize),
+    seed: u64,
+    epoch: u64,
+) -> Result<Vec<(Vec<usize>, usize)>> {
+    let sampler = Sampler::new(rows, batch, seed)?;
+    let steps = epoch * sampler.steps_per_epoch()..;
+    let sizes = (0..rows).step_by(batch).map(|first| batch.min(rows - first));
+    Ok(steps.map(|step| sampler.rows(w, step)).zip(sizes).collect())
 }
 
 /// Adam with the usual constants.
