@@ -7,12 +7,12 @@ mod common;
 use std::fs::{self, File};
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use common::{Bounds, MIB};
 use parking_lot::Mutex;
 use trainyard::ndarray::Array2;
-use trainyard::{Cluster, Crash, Engine, Op, Result};
+use trainyard::{Cluster, Crash, Engine, Op, Recovery, Result};
 
 const WORKERS: usize = 4;
 
@@ -22,6 +22,8 @@ fn main() -> Result<ExitCode> {
         ("replies-simulator", |bounds| replies(bounds, "simulator", Cluster::simulated(WORKERS))),
         ("flat-threads", |bounds| flat(bounds, "threads", Cluster::threads(WORKERS))),
         ("flat-simulator", |bounds| flat(bounds, "simulator", Cluster::simulated(WORKERS))),
+        ("restarts", restarts),
+        ("regroups", regroups),
         ("save-one-shard", |bounds| save(bounds, 1)),
         ("save-eight-shards", |bounds| save(bounds, 8)),
     ])
@@ -72,6 +74,90 @@ fn flat(bounds: &mut Bounds, engine: &str, cluster: Cluster<impl Engine>) -> Res
     println!("     {engine}: {:.2} MiB at the first checkpoint, {highest:.2} at most", heaps[0]);
     let what = format!("{engine}: heap growth over {ROUNDS} checkpoints and 20 crashes");
     bounds.at_most(&what, highest - heaps[0], 1.0, "MiB");
+    Ok(())
+}
+
+/// The time and the heap after every tenth of a run's events.
+struct Tenths {
+    events: u64,
+    readings: Mutex<(u64, Vec<(Instant, f64)>)>,
+}
+
+impl Tenths {
+    fn new(events: u64) -> Tenths {
+        Tenths { events, readings: Mutex::new((0, Vec::with_capacity(11))) }
+    }
+
+    /// Counts one, and says whether there have been enough.
+    fn count(&self) -> Result<bool> {
+        let (seen, readings) = &mut *self.readings.lock();
+        if seen.is_multiple_of(self.events / 10) && *seen <= self.events {
+            readings.push((Instant::now(), common::heap_in_use()?));
+        }
+        *seen += 1;
+        Ok(*seen > self.events)
+    }
+
+    fn report(self, bounds: &mut Bounds, what: &str) {
+        let (_, readings) = self.readings.into_inner();
+        let time = |from: usize| (readings[from + 3].0 - readings[from].0).as_secs_f64();
+        let each = (readings[10].0 - readings[0].0) / self.events as u32;
+        println!("     {} {what} of {WORKERS} workers: {each:.1?} each", self.events);
+        bounds.at_most(
+            &format!("{what}: time of the last three tenths over the first"),
+            time(7) / time(0),
+            1.5,
+            "times",
+        );
+        let growth = (readings[10].1 - readings[1].1) / common::KIB;
+        bounds.at_most(
+            &format!("{what}: heap growth from the first tenth to the last"),
+            growth,
+            64.0,
+            "KiB",
+        );
+    }
+}
+
+fn crashing(recovery: Recovery) -> Cluster<trainyard::Sim> {
+    let cluster =
+        Cluster::simulated(WORKERS).recovery(recovery).restart_delay(Duration::from_millis(1));
+    cluster.random_crashes(Duration::from_secs(3))
+}
+
+fn restarts(bounds: &mut Bounds) -> Result<()> {
+    let tenths = Tenths::new(10_000);
+    crashing(Recovery::Restart).run(async |worker| {
+        let table = worker.table::<f32>("model", (8, 8)).open().await?;
+        worker.load_checkpoint::<(), ()>().await?;
+        let is_enough = worker.rank() == 0 && tenths.count()?;
+        while worker.allreduce_owned(u8::from(is_enough), Op::Max).await? == 0 {
+            worker.spend(Duration::from_secs(1)).await;
+            table.add(Array2::ones((8, 8))).await?;
+            worker.checkpoint(&(), &()).await?;
+        }
+        Ok(())
+    })?;
+    tenths.report(bounds, "restarts");
+    Ok(())
+}
+
+/// A worker crashes about once in 300 regroups.
+fn regroups(bounds: &mut Bounds) -> Result<()> {
+    let tenths = Tenths::new(100_000);
+    let run = crashing(Recovery::Regroup).run(async |worker| {
+        loop {
+            let world = worker.regroup().await?;
+            let is_enough = world.rank() == 0 && tenths.count()?;
+            worker.spend(Duration::from_millis(10)).await;
+            // The only error here is that of a lost worker.
+            if let Ok(1) = world.allreduce_owned(u8::from(is_enough), Op::Max).await {
+                return Ok(());
+            }
+        }
+    })?;
+    assert!(run.workers().iter().all(|worker| worker.restarts > 10), "workers must come and go");
+    tenths.report(bounds, "regroups");
     Ok(())
 }
 

@@ -12,6 +12,8 @@ mod leaks;
 mod memory;
 #[path = "scale/network.rs"]
 mod network;
+#[path = "scale/shrinking.rs"]
+mod shrinking;
 #[path = "scale/speed.rs"]
 mod speed;
 #[path = "scale/trainer.rs"]
@@ -32,6 +34,7 @@ fn main() -> Result<ExitCode> {
         ("sizes", growth::sizes),
         ("sharing", speed::sharing),
         ("schedules", speed::schedules),
+        ("shrinking", shrinking::races),
         #[cfg(feature = "cli")]
         ("sparse-allreduce", command::sparse_allreduce),
         ("growth-threads", |bounds| growth::workers_and_steps(bounds, "threads", Cluster::threads)),
