@@ -15,7 +15,8 @@ use crate::number::Dtype;
 use crate::payload::Data;
 
 const FORMAT_KEY: &str = "trainyard_checkpoint";
-const FORMAT_VERSION: u32 = 1;
+/// The version that is written. Each has only added to the one before, so one reader takes them all.
+const FORMAT_VERSION: u32 = 2;
 /// Every version of the format has `FORMAT_KEY` within this many bytes of the start of the file.
 const PREFIX_BYTES: u64 = 128;
 const CHECKSUM_BYTES: usize = 4;
@@ -177,9 +178,9 @@ fn check_format(header: &[u8]) -> Result<(), Fault> {
     let AnyFormat { metadata } = serde_json::from_slice(header).map_err(Fault::damaged)?;
     match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
         None | Some(0) => Err(Fault::damaged("it has no format version")),
-        Some(FORMAT_VERSION) => Ok(()),
+        Some(1..=FORMAT_VERSION) => Ok(()),
         Some(newer) => Err(Fault::Unreadable(format!(
-            "has the newer format {newer}, and this release reads format {FORMAT_VERSION}; upgrade trainyard"
+            "has the newer format {newer}, and this release reads up to format {FORMAT_VERSION}; upgrade trainyard"
         ))),
     }
 }

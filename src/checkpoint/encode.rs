@@ -1,5 +1,7 @@
 //! Turns a checkpoint into a manifest and tensors, without copying a table.
 
+use std::cmp::Reverse;
+
 use super::container::Tensor;
 use super::manifest::{
     self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, VALUES, tensor_name,
@@ -29,12 +31,13 @@ pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
     };
     let tables =
         checkpoint.tables.iter().enumerate().flat_map(|(index, table)| table_tensors(index, table));
-    tables
-        .chain([
-            bytes(BLOBS, blobs.size, blobs.parts),
-            bytes(MANIFEST, manifest.size(), vec![manifest]),
-        ])
-        .collect()
+    let mut tensors = Vec::from_iter(tables.chain([
+        bytes(BLOBS, blobs.size, blobs.parts),
+        bytes(MANIFEST, manifest.size(), vec![manifest]),
+    ]));
+    // The format allows no gaps. With the widest elements first, every tensor is aligned without any.
+    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
+    tensors
 }
 
 fn table_tensors(index: usize, table: &StoredTable) -> impl Iterator<Item = Tensor> {

@@ -1,7 +1,10 @@
-//! Version 1 of the manifest, which says what a checkpoint's arrays are.
+//! The manifest, which says what a checkpoint's arrays are.
 //!
 //! These types are the stored format. They contain none of the library's other types, so that
 //! changing one of those cannot change the format.
+//!
+//! A field that format 1 lacks has `#[serde(default)]`, so that these types read both formats. It is
+//! also left out when it is empty, so a checkpoint that does not use it stays byte for byte the same.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! Format 1 stays readable, and is what is written.
+//! Every format stays readable, and the newest is what is written.
 
 use std::fs;
 
@@ -12,6 +12,7 @@ use crate::{name, sim};
 
 pub const FIXTURE: &[u8] =
     include_bytes!("../fixtures/checkpoint-v1/checkpoint-00000001.safetensors");
+const FORMAT_2: &[u8] = include_bytes!("../fixtures/checkpoint-v2/checkpoint-00000001.safetensors");
 
 /// In an empty directory this writes the fixture. From there it returns what shows the stored
 /// state.
@@ -71,23 +72,27 @@ pub fn resume_sample(file: &[u8]) -> Result<Run<Vec<String>>> {
 }
 
 #[test]
-fn a_checkpoint_of_format_1_resumes() -> Result<()> {
-    let run = resume_sample(FIXTURE)?;
+fn a_checkpoint_of_each_format_resumes() -> Result<()> {
     let rounds = "[[-1101, -1201.5],\n [-2111.5, -2222]]";
     // Adam's second step is 0.25 · (0.09 / 0.19) / √(0.000999 / 0.001999) = 0.1675.
     let first =
         [r#"1 ("global", 40)"#, "[[7]]", "[[-6]] [[-9]]", "[[-0.4175, 0.4175]]", "9", rounds];
     let second = [r#"1 ("global", 41)"#, "[[8]]", r#"([0.5], Value("text"))"#, "[[1, -2]]", rounds];
-    assert_eq!(run.outputs(), [&first[..], &second[..]]);
+    for file in [FIXTURE, FORMAT_2] {
+        assert_eq!(resume_sample(file)?.outputs(), [&first[..], &second[..]]);
+    }
     Ok(())
 }
 
 #[test]
-fn what_is_written_is_still_format_1() -> Result<()> {
+fn what_is_written_is_still_format_2() -> Result<()> {
     let dir = tempdir()?;
     sim(2, &dir).run(sample)?;
     let written = fs::read(dir.path().join(name(1)))?;
-    assert!(written == FIXTURE, "the bytes have changed; if the format has, it needs a new number");
+    assert!(
+        written == FORMAT_2,
+        "the bytes have changed; if the format has, it needs a new number"
+    );
     Ok(())
 }
 

@@ -164,7 +164,7 @@ fn a_newer_format_is_refused_and_not_passed_over() -> Result<()> {
         bytes[at.expect("it is there")..][..old.len()].copy_from_slice(new.as_bytes());
     };
     let mut bytes = fs::read(&newest)?;
-    replace(&mut bytes, r#"checkpoint":"1""#, r#"checkpoint":"2""#);
+    replace(&mut bytes, r#"checkpoint":"2""#, r#"checkpoint":"3""#);
     fs::write(&newest, &bytes)?;
     assert_eq!(count_to(2, &dir)?, (2, 2.0), "with the old checksum it is only damage");
     // The second file has a type of tensor that this release has never heard of.
@@ -172,7 +172,7 @@ fn a_newer_format_is_refused_and_not_passed_over() -> Result<()> {
         replace(&mut bytes, "F32", dtype);
         mend_checksum(&mut bytes);
         fs::write(&newest, &bytes)?;
-        assert_unusable(count_to(4, &dir), &newest, "newer format 2");
+        assert_unusable(count_to(4, &dir), &newest, "newer format 3");
         assert_eq!(fs::read(&newest)?, bytes);
     }
     Ok(())
