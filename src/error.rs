@@ -175,6 +175,37 @@ impl From<ndarray::ShapeError> for Error {
     }
 }
 
+/// For a trainer that returns `anyhow::Result`. An [`Error`] within keeps its kind, under whatever
+/// context has been added to it.
+///
+/// ```
+/// use anyhow::Context;
+/// use trainyard::{Cluster, ErrorKind, Worker};
+///
+/// async fn trainer(w: Worker) -> anyhow::Result<()> {
+///     let root: usize = "7".parse()?;
+///     w.broadcast(&mut 0.0f32, root).await.context("sharing the rate")
+/// }
+///
+/// let error = Cluster::simulated(2).run(async |w| Ok(trainer(w).await?)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidInput);
+/// assert!(error.to_string().contains("sharing the rate: broadcast"));
+/// ```
+#[cfg(feature = "anyhow")]
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        if let Some(own) = error.chain().find_map(|cause| cause.downcast_ref::<Error>()) {
+            let above = error.chain().take_while(|cause| !cause.is::<Error>());
+            let context: String = above.map(|cause| format!("{cause}: ")).collect();
+            return own.clone().reworded(|message| context + message);
+        }
+        let is_io = error.is::<std::io::Error>();
+        let message = format!("{error:#}");
+        let kind = if is_io { ErrorKind::Io } else { ErrorKind::Other };
+        Self::wrapping(kind, error.into()).reworded(|_| message)
+    }
+}
+
 /// Serialises an error for another process, with `#[serde(with)]`. The source cannot be
 /// serialised and is left out.
 #[cfg(feature = "mpi")]

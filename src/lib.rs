@@ -20,13 +20,15 @@
 //!   for bugs.
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
 //! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
+//! - [`Tensors`] are a model's named arrays in a checkpoint.
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Network`] describes the simulated cluster, and [`calibration`] fits one to measurements.
 //! - `report` draws runs as an HTML page, with the Cargo feature of that name.
 //! - [`Error`] says what went wrong, on which ranks and at which line.
 //!
 //! The default feature `cli` builds the `trainyard` program, which a library user turns off with
-//! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, and `capi` the C functions.
+//! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, `capi` the C functions, and
+//! `anyhow` a conversion from that crate's error.
 //! The package's `docs/` folder has a tutorial and a reference page for each topic.
 
 mod api;
@@ -56,7 +58,7 @@ mod settings;
 mod shard;
 mod worker;
 
-pub use api::{Call, Delay, Table, TableBuilder, Worker};
+pub use api::{Call, Delay, Table, TableBuilder, Tensors, Worker};
 pub use cluster::{Cluster, Dynamic, Engine, Explored, Mpi, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
@@ -79,6 +81,8 @@ mod manual {
     struct Simulator;
     #[doc = include_str!("../docs/tables.md")]
     struct Tables;
+    #[doc = include_str!("../docs/tensors.md")]
+    struct Tensors;
     #[doc = include_str!("../docs/tutorial.md")]
     struct Tutorial;
 }

@@ -19,7 +19,7 @@ pub type Case = (&'static str, fn(&mut Bounds) -> Result<()>);
 /// Prints figures beside their bounds, and remembers a miss.
 #[derive(Default)]
 pub struct Bounds {
-    missed: bool,
+    pub missed: bool,
 }
 
 impl Bounds {

@@ -7,10 +7,11 @@ use serde::de::DeserializeOwned;
 
 use super::call::Call;
 use super::handle::Worker;
+use super::tensors::Tensors;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Form, value};
-use crate::protocol::{Collective, Detail, Saved, Verb};
+use crate::protocol::{Collective, Detail, Saved, TrainerState, Verb};
 
 /// Checkpoints. A trainer that uses them has this shape, so that it can be replayed after a crash:
 ///
@@ -45,12 +46,56 @@ impl Worker {
     /// `InvalidInput` in a split world, or if the state does not serialise.
     #[track_caller]
     pub fn checkpoint(&self, global: &impl Serialize, local: &impl Serialize) -> Call<'static, ()> {
-        let signature = self.signature(Verb::Checkpoint, Detail::None, Form::Nothing);
+        self.save(Verb::Checkpoint, global, local, Tensors::new())
+    }
+
+    /// [`checkpoint`](Self::checkpoint), with arrays that are written as they are and never pass
+    /// through serde.
+    ///
+    /// ```
+    /// # use trainyard::{Cluster, Tensors};
+    /// Cluster::simulated(2).run(async |w| {
+    ///     let mut tensors = Tensors::new();
+    ///     tensors.insert("weights", vec![0.5f32; 4]);
+    ///     tensors.insert_share("moments", vec![w.rank() as f32; 2]);
+    ///     w.checkpoint_tensors(&(), &(), tensors).await?;
+    ///
+    ///     let ((), (), tensors) = w.load_checkpoint_tensors().await?.unwrap();
+    ///     assert_eq!(tensors.get::<f32>("moments")?.sum(), 2.0 * w.rank() as f32);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// Workers that disagree on the names, types or shapes end the run with a `Mismatch`.
+    ///
+    /// # Errors
+    /// As for `checkpoint`, and `InvalidInput` for a name that the file needs; see [`Tensors`].
+    #[track_caller]
+    pub fn checkpoint_tensors(
+        &self,
+        global: &impl Serialize,
+        local: &impl Serialize,
+        tensors: Tensors,
+    ) -> Call<'static, ()> {
+        self.save(Verb::CheckpointTensors, global, local, tensors)
+    }
+
+    #[track_caller]
+    fn save(
+        &self,
+        verb: Verb,
+        global: &impl Serialize,
+        local: &impl Serialize,
+        tensors: Tensors,
+    ) -> Call<'static, ()> {
+        let signature = self.signature(verb, Detail::None, Form::Nothing);
         let state = || {
-            Ok(Collective::Checkpoint {
+            Ok(Collective::Checkpoint(Box::new(TrainerState {
                 global: value::encode(global)?,
                 local: value::encode(local)?,
-            })
+                tensors: tensors.into_list()?,
+            })))
         };
         match self.check_whole_world().and_then(|()| state()) {
             Ok(state) => self.meet(signature, || state).done(),
@@ -71,9 +116,21 @@ impl Worker {
     pub fn load_checkpoint<G: DeserializeOwned, L: DeserializeOwned>(
         &self,
     ) -> Call<'static, Option<(G, L)>> {
-        self.load(Verb::LoadCheckpoint, |saved| match &saved.local {
-            Some(local) => read(local, "local", saved.version),
-            None => Err(diagnosis::locals_differ(saved.version)),
+        self.load(Verb::LoadCheckpoint, |global, saved| Ok((global, own_local(saved)?)))
+    }
+
+    /// [`load_checkpoint`](Self::load_checkpoint), with the tensors. A checkpoint without any gives
+    /// an empty [`Tensors`]. Shares are those of this handle's world.
+    ///
+    /// # Errors
+    /// As for `load_checkpoint`.
+    #[track_caller]
+    pub fn load_checkpoint_tensors<G: DeserializeOwned, L: DeserializeOwned>(
+        &self,
+    ) -> Call<'static, Option<(G, L, Tensors)>> {
+        let (rank, workers) = (self.rank(), self.world_size());
+        self.load(Verb::LoadCheckpointTensors, move |global, saved| {
+            Ok((global, own_local(saved)?, Tensors::loaded(&saved.tensors, rank, workers)))
         })
     }
 
@@ -86,18 +143,19 @@ impl Worker {
     pub fn load_checkpoint_all<G: DeserializeOwned, L: DeserializeOwned>(
         &self,
     ) -> Call<'static, Option<(G, Vec<L>)>> {
-        self.load(Verb::LoadCheckpointAll, |saved| {
+        self.load(Verb::LoadCheckpointAll, |global, saved| {
             let locals = saved.locals.as_ref().expect("this call is answered with all");
-            locals.iter().map(|local| read(local, "local", saved.version)).collect()
+            let locals = locals.iter().map(|local| read(local, "local", saved.version));
+            Ok((global, locals.collect::<Result<_>>()?))
         })
     }
 
     #[track_caller]
-    fn load<G: DeserializeOwned, L>(
+    fn load<G: DeserializeOwned, T>(
         &self,
         verb: Verb,
-        local: impl FnOnce(&Saved) -> Result<L> + 'static,
-    ) -> Call<'static, Option<(G, L)>> {
+        complete: impl FnOnce(G, &Saved) -> Result<T> + 'static,
+    ) -> Call<'static, Option<T>> {
         let signature = self.signature(verb, Detail::None, Form::Nothing);
         if let Err(why) = self.check_whole_world() {
             return self.refuse(signature, Error::invalid(why));
@@ -108,7 +166,7 @@ impl Worker {
         }
         self.meet(signature, || Collective::LoadCheckpoint).then(|saved: Option<Arc<Saved>>| {
             let Some(saved) = saved else { return Ok(None) };
-            Ok(Some((read(&saved.global, "global", saved.version)?, local(&saved)?)))
+            complete(read(&saved.global, "global", saved.version)?, &saved).map(Some)
         })
     }
 
@@ -124,6 +182,11 @@ impl Worker {
         }
         Ok(())
     }
+}
+
+fn own_local<L: DeserializeOwned>(saved: &Saved) -> Result<L> {
+    let local = saved.local.as_ref().ok_or_else(|| diagnosis::locals_differ(saved.version))?;
+    read(local, "local", saved.version)
 }
 
 fn read<V: DeserializeOwned>(state: &Data, which: &str, version: u64) -> Result<V> {

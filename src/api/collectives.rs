@@ -6,7 +6,8 @@ use serde::de::DeserializeOwned;
 use super::call::{Call, Ticket};
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind};
-use crate::number::{Element, Op};
+use crate::kernels::memory;
+use crate::number::{Element, Number, Op};
 use crate::payload::{Buffer, Data, Form, Shape, value};
 use crate::protocol::{Collective, Detail, Operation, Verb};
 use crate::settings::check_rank;
@@ -56,6 +57,50 @@ impl Worker {
         self.start_allreduce(&mut buffer, &extent, op).then(move |data: Data| {
             buffer.take_back(data, &extent);
             Ok(buffer)
+        })
+    }
+
+    /// One collective for a model's many tensors, with the bits of one [`allreduce`](Self::allreduce)
+    /// for each. Workers must agree on their number and their lengths. They are copied into one buffer,
+    /// and back.
+    ///
+    /// ```
+    /// # use trainyard::{Cluster, Op};
+    /// Cluster::simulated(2).run(async |w| {
+    ///     let mut layers = vec![vec![1.0f32; 3], vec![2.0; 1]];
+    ///     w.allreduce_each(layers.iter_mut().map(Vec::as_mut_slice), Op::Sum).await?;
+    ///     assert_eq!(layers, [vec![2.0; 3], vec![4.0]]);
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for `allreduce`.
+    #[track_caller]
+    pub fn allreduce_each<'a, E: Number>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a mut [E]>,
+        op: Op,
+    ) -> Call<'a, ()> {
+        let buffers = Vec::from_iter(buffers);
+        let form = Form::Slices(E::DTYPE, buffers.iter().map(|buffer| buffer.len()).collect());
+        let signature = self.signature(Verb::AllreduceEach, Detail::Op(op), form);
+        if let Err(why) = op.check(E::DTYPE) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        let joined = || {
+            let parts = Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
+            Collective::Allreduce(op, Data::from_vec(memory::joined(&parts)))
+        };
+        self.meet(signature, joined).then_fill(move |data: Data| {
+            let mut rest = data.cells::<E>();
+            for buffer in buffers {
+                let (own, later) = rest.split_at(buffer.len());
+                memory::join_into(buffer, &[own]);
+                rest = later;
+            }
+            Ok(())
         })
     }
 

@@ -10,9 +10,11 @@ mod messages;
 mod qualifiers;
 mod shared;
 mod table;
+mod tensors;
 mod worlds;
 
 pub use call::{Call, Delay};
 pub use handle::Worker;
 pub(crate) use shared::{SharedWorker, WorkerThread};
 pub use table::{Table, TableBuilder};
+pub use tensors::Tensors;

@@ -3,35 +3,37 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use safetensors::Dtype as TensorDtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
 use crate::number::Dtype;
-use crate::payload::Data;
+use crate::payload::{Piece, Source};
 
 const FORMAT_KEY: &str = "trainyard_checkpoint";
 /// The version that is written. Each has only added to the one before, so one reader takes them all.
 const FORMAT_VERSION: u32 = 2;
 /// Every version of the format has `FORMAT_KEY` within this many bytes of the start of the file.
-const PREFIX_BYTES: u64 = 128;
+const PREFIX_BYTES: usize = 128;
+const CHECKSUM: &str = "checksum";
 const CHECKSUM_BYTES: usize = 4;
 /// The safetensors crate refuses to read a longer header.
 const MAX_HEADER_BYTES: usize = 100_000_000;
-/// Data is checksummed and written this many bytes at a time, so that the write finds it still in
-/// the cache.
-const CHUNK_BYTES: usize = 1 << 20;
+/// The names that the container itself gives a meaning.
+pub(super) const OWN_NAMES: [&str; 2] = [CHECKSUM, "__metadata__"];
 
 /// An array whose elements are those of `parts`, one after the other.
 pub(super) struct Tensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    pub parts: Vec<Data>,
+    pub parts: Vec<Piece>,
 }
 
 /// Why a file cannot be used. The text completes a sentence that starts with the file's path.
@@ -74,15 +76,16 @@ fn tensor_dtype(dtype: Dtype) -> TensorDtype {
 pub(super) fn write(path: &Path, tensors: &[Tensor]) -> io::Result<()> {
     let header = header(tensors)?;
     let length = (header.len() as u64).to_le_bytes();
-    let cells = tensors
-        .iter()
-        .flat_map(|tensor| &tensor.parts)
-        .flat_map(|part| part.bytes().chunks(CHUNK_BYTES));
     let mut file = BufWriter::new(File::create(path)?);
     let mut checksum = crc32fast::Hasher::new();
-    for bytes in [&length[..], &header].into_iter().chain(cells) {
+    let mut put = |bytes: &[u8]| {
         checksum.update(bytes);
-        file.write_all(bytes)?;
+        file.write_all(bytes)
+    };
+    put(&length)?;
+    put(&header)?;
+    for chunk in tensors.iter().flat_map(|tensor| &tensor.parts).flat_map(Piece::chunks) {
+        put(chunk.fetch()?.bytes())?;
     }
     file.write_all(&checksum.finalize().to_le_bytes())?;
     file.into_inner()?.sync_all()
@@ -90,7 +93,7 @@ pub(super) fn write(path: &Path, tensors: &[Tensor]) -> io::Result<()> {
 
 fn header(tensors: &[Tensor]) -> io::Result<Vec<u8>> {
     let checksum = Tensor {
-        name: "checksum".into(),
+        name: CHECKSUM.into(),
         dtype: Dtype::U8,
         shape: vec![CHECKSUM_BYTES],
         parts: Vec::new(),
@@ -114,57 +117,103 @@ fn header(tensors: &[Tensor]) -> io::Result<Vec<u8>> {
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_HEADER_BYTES {
         return Err(io::Error::other(
-            "the list of tables would take over 100 MB, and could not be read back",
+            "the list of tables and tensors would take over 100 MB, and could not be read back",
         ));
     }
     Ok(header)
 }
 
-/// A file that has been read into memory, and whose format version and checksum are right.
+/// An open file whose header describes it, and has a format version that this release reads.
 pub(super) struct Contents {
-    bytes: Vec<u8>,
+    file: Arc<OpenFile>,
     metadata: Metadata,
 }
 
+/// It stays readable when a later checkpoint has it removed.
+struct OpenFile {
+    file: Mutex<File>,
+    size: usize,
+}
+
+impl Source for OpenFile {
+    fn read(&self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(start as u64))?;
+        file.read_exact(bytes)
+    }
+}
+
+impl OpenFile {
+    fn new(path: &Path) -> io::Result<Arc<OpenFile>> {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len().try_into().map_err(io::Error::other)?;
+        Ok(Arc::new(OpenFile { file: Mutex::new(file), size }))
+    }
+
+    fn bytes(self: &Arc<Self>) -> Piece {
+        Piece::Away { source: self.clone(), start: 0, dtype: Dtype::U8, len: self.size }
+    }
+}
+
+fn has_right_checksum(file: &Piece) -> io::Result<bool> {
+    let Some(end) = file.len().checked_sub(CHECKSUM_BYTES) else { return Ok(false) };
+    let mut checksum = crc32fast::Hasher::new();
+    for chunk in file.slice(0..end).chunks() {
+        checksum.update(chunk.fetch()?.bytes());
+    }
+    Ok(checksum.finalize().to_le_bytes() == file.slice(end..file.len()).fetch()?.bytes())
+}
+
 impl Contents {
-    pub fn read(path: &Path) -> Result<Contents, Fault> {
+    /// Opens a file that this run has just written.
+    pub fn open(path: &Path) -> Result<Contents, Fault> {
+        Contents::read_header(OpenFile::new(path).map_err(Fault::unreadable)?)
+    }
+
+    /// Opens any file, and goes through it once for the checksum.
+    pub fn verify(path: &Path) -> Result<Contents, Fault> {
+        let file = OpenFile::new(path).map_err(Fault::unreadable)?;
         // A large foreign file is refused without being read.
-        let mut prefix = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(PREFIX_BYTES).read_to_end(&mut prefix))
-            .map_err(Fault::unreadable)?;
-        if !prefix.windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes()) {
+        let prefix = file.bytes().slice(0..file.size.min(PREFIX_BYTES));
+        let prefix = prefix.fetch().map_err(Fault::unreadable)?;
+        if !prefix.bytes().windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes()) {
             return Err(Fault::Damaged("is damaged, or is not a trainyard checkpoint".to_owned()));
         }
-        let bytes = fs::read(path).map_err(Fault::unreadable)?;
-        let checked = bytes.split_last_chunk::<CHECKSUM_BYTES>();
-        if checked.is_none_or(|(body, sum)| crc32fast::hash(body).to_le_bytes() != *sum) {
+        if !has_right_checksum(&file.bytes()).map_err(Fault::unreadable)? {
             return Err(Fault::Damaged(
                 "is damaged or cut short: its checksum is wrong".to_owned(),
             ));
         }
-        // `SafeTensors::deserialize` would do this, but it can overflow on a header's offsets.
-        let (header, cells) =
-            split_header(&bytes).ok_or_else(|| Fault::damaged("its header's length is wrong"))?;
-        check_format(header)?;
-        let metadata: Metadata = serde_json::from_slice(header).map_err(Fault::damaged)?;
-        if metadata.data_len() != cells.len() {
+        Contents::read_header(file)
+    }
+
+    /// `SafeTensors::read_metadata` would do this, but it needs the whole file in memory.
+    fn read_header(file: Arc<OpenFile>) -> Result<Contents, Fault> {
+        let mut length = [0; 8];
+        file.read(0, &mut length).map_err(Fault::unreadable)?;
+        let end = usize::try_from(u64::from_le_bytes(length).saturating_add(8)).ok();
+        let end = end.filter(|&end| end <= file.size);
+        let end = end.ok_or_else(|| Fault::damaged("its header's length is wrong"))?;
+        let header = file.bytes().slice(length.len()..end).fetch().map_err(Fault::unreadable)?;
+        check_format(header.bytes())?;
+        let metadata: Metadata = serde_json::from_slice(header.bytes()).map_err(Fault::damaged)?;
+        if metadata.data_len() != file.size - end {
             return Err(Fault::damaged("its tensors do not add up to its size"));
         }
-        Ok(Contents { bytes, metadata })
+        Ok(Contents { file, metadata })
     }
 
-    /// The bytes of the tensor that has this name and type.
-    pub fn tensor(&self, name: &str, dtype: Dtype) -> Option<&[u8]> {
+    /// The tensor that has this name and type, left in the file.
+    pub fn tensor(&self, name: &str, dtype: Dtype) -> Option<Piece> {
         let info = self.metadata.info(name).filter(|info| info.dtype == tensor_dtype(dtype))?;
-        let cells = &self.bytes[self.bytes.len() - self.metadata.data_len()..];
-        Some(&cells[info.data_offsets.0..info.data_offsets.1])
+        let (start, end) = info.data_offsets;
+        Some(Piece::Away {
+            source: self.file.clone(),
+            start: self.file.size - self.metadata.data_len() + start,
+            dtype,
+            len: (end - start) / dtype.size(),
+        })
     }
-}
-
-fn split_header(file: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (length, rest) = file.split_first_chunk()?;
-    rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)
 }
 
 /// Checks the format version. It parses nothing else, since this release may not understand the

@@ -8,14 +8,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::container::{Contents, Fault};
+use super::encode::is_reserved;
 use super::manifest::{
     self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, VALUES, tensor_name,
 };
 use crate::number::Dtype;
-use crate::payload::{Data, Form, Packet, Shape};
+use crate::payload::{Data, Form, Packet, Piece, Shape};
 use crate::protocol::{
     Checkpoint, Clock, Delta, PeerMessage, PendingAdd, RowsSnapshot, Site, StoredTable,
-    StoredWorker, WorkerId, World, WorldId,
+    StoredWorker, Tensor, WorkerId, World, WorldId,
 };
 use crate::settings::{Consistency, Rule, TableSpec, Updater};
 
@@ -26,11 +27,14 @@ const DEEPEST: usize = 128;
 /// No run counts this far, and a count below it can go on without overflow.
 const HIGHEST_COUNT: u64 = u64::MAX / 2;
 
-pub(super) fn checkpoint(file: &Contents) -> Result<Checkpoint> {
+/// With `leaves_in_file`, the pieces of tables and tensors are away. All else is read.
+pub(super) fn checkpoint(file: &Contents, leaves_in_file: bool) -> Result<Checkpoint> {
     let bytes = |name| {
-        file.tensor(name, Dtype::U8).ok_or_else(|| Fault::damaged(format!("it has no {name}")))
+        let piece = file.tensor(name, Dtype::U8);
+        fetch(&piece.ok_or_else(|| Fault::damaged(format!("it has no {name}")))?)
     };
-    let mut parser = rmp_serde::Deserializer::from_read_ref(bytes(MANIFEST)?);
+    let manifest = bytes(MANIFEST)?;
+    let mut parser = rmp_serde::Deserializer::from_read_ref(manifest.bytes());
     parser.set_max_depth(DEEPEST);
     let manifest = Manifest::deserialize(&mut parser)
         .map_err(|error| Fault::damaged(format!("its manifest does not parse: {error}")))?;
@@ -44,12 +48,21 @@ pub(super) fn checkpoint(file: &Contents) -> Result<Checkpoint> {
     let worlds: Vec<_> =
         [Ok(World::whole(workers))].into_iter().chain(splits).collect::<Result<_>>()?;
     let blobs = bytes(BLOBS)?;
-    let reader = Reader { file, blobs, unread: Cell::new(blobs.len()), worlds: &worlds };
+    let blobs = blobs.bytes();
+    let reader =
+        Reader { file, leaves_in_file, blobs, unread: Cell::new(blobs.len()), worlds: &worlds };
     require((1..HIGHEST_COUNT).contains(&manifest.version), "the version")?;
     let mut names = BTreeSet::new();
     let are_distinct = manifest.tables.iter().all(|table| names.insert((table.world, &table.name)));
     require(are_distinct, "a table's name")?;
+    require(manifest.tensors.is_sorted_by(|a, b| a.name < b.name), "a tensor's name")?;
+    let own = |entry| {
+        let mut tensor = tensor(file, entry)?;
+        tensor.pieces[0].1 = reader.keep(tensor.piece())?;
+        Ok(tensor)
+    };
     Ok(Checkpoint {
+        tensors: manifest.tensors.iter().map(own).collect::<Result<_>>()?,
         version: manifest.version,
         global: reader.blob(&manifest.global)?,
         workers: manifest
@@ -65,6 +78,28 @@ pub(super) fn checkpoint(file: &Contents) -> Result<Checkpoint> {
             .collect::<Result<_>>()?,
         worlds,
     })
+}
+
+/// A trainer's tensor, left in the file.
+pub(super) fn tensor(file: &Contents, entry: &stored::Tensor) -> Result<Tensor> {
+    let stored::Tensor { name, shape, divided, .. } = entry;
+    let piece = file.tensor(name, dtype(&entry.dtype)?).filter(|piece| {
+        !is_reserved(name) && is_shape_of(shape, piece.len()) && (!divided || shape.len() == 1)
+    });
+    let piece = piece.ok_or_else(|| misfit(&format!("the tensor {name:?}")))?;
+    Ok(Tensor::new(name.as_str().into(), Shape::from_slice(shape), *divided, piece))
+}
+
+/// Whether an array of `len` elements can have this shape.
+fn is_shape_of(shape: &[usize], len: usize) -> bool {
+    // ndarray bounds the product of the axes that are not empty.
+    let bound =
+        shape.iter().try_fold(1isize, |cells, &len| cells.checked_mul(len.max(1).try_into().ok()?));
+    bound.is_some() && shape.iter().product::<usize>() == len
+}
+
+fn fetch(piece: &Piece) -> Result<Data> {
+    piece.fetch().map_err(Fault::unreadable)
 }
 
 fn require(holds: bool, what: &str) -> Result<()> {
@@ -91,6 +126,7 @@ fn copy(dtype: Dtype, bytes: &[u8]) -> Result<Data> {
 
 struct Reader<'a> {
     file: &'a Contents,
+    leaves_in_file: bool,
     blobs: &'a [u8],
     /// The bytes that further blobs may take, so that ones that overlap cannot multiply the file.
     unread: Cell<usize>,
@@ -98,6 +134,10 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    fn keep(&self, piece: &Piece) -> Result<Piece> {
+        if self.leaves_in_file { Ok(piece.clone()) } else { fetch(piece).map(Piece::Here) }
+    }
+
     fn blob(&self, blob: &Blob) -> Result<Data> {
         let dtype = dtype(&blob.dtype)?;
         let bytes = self.blobs.get(blob.start..blob.end).filter(|bytes| {
@@ -137,14 +177,7 @@ impl Reader<'_> {
         Ok(match payload {
             stored::Payload::Array { shape, cells } => {
                 let data = self.blob(cells)?;
-                // ndarray bounds the product of the axes that are not empty.
-                let bound = shape
-                    .iter()
-                    .try_fold(1isize, |cells, &len| cells.checked_mul(len.max(1).try_into().ok()?));
-                require(
-                    bound.is_some() && shape.iter().product::<usize>() == data.len(),
-                    "a message's shape",
-                )?;
+                require(is_shape_of(shape, data.len()), "a message's shape")?;
                 Packet::One(Form::Cells(data.dtype(), Shape::from_slice(shape)), data)
             }
             stored::Payload::Vec(cells) => {
@@ -154,6 +187,12 @@ impl Reader<'_> {
             stored::Payload::Pair(pair) => {
                 Packet::Pair(Box::new([self.packet(&pair[0])?, self.packet(&pair[1])?]))
             }
+            stored::Payload::Triple(parts) => {
+                let [a, b, c] = parts.each_ref().map(|part| self.packet(part));
+                Packet::Triple(Box::new([a?, b?, c?]))
+            }
+            stored::Payload::Some(inner) => Packet::Option(Some(Box::new(self.packet(inner)?))),
+            stored::Payload::None => Packet::Option(None),
         })
     }
 
@@ -168,9 +207,9 @@ impl Reader<'_> {
         let tensor = |part, (dtype, len): (Dtype, usize)| {
             // A state that the table does not need has no tensor.
             let name = tensor_name(index, &table.name, part);
-            let bytes = self.file.tensor(&name, dtype).unwrap_or_default();
-            require(bytes.len() / dtype.size() == len, &format!("the tensor {name:?}"))?;
-            copy(dtype, bytes)
+            let piece = self.file.tensor(&name, dtype);
+            require(piece.as_ref().map_or(0, Piece::len) == len, &format!("the tensor {name:?}"))?;
+            piece.map_or_else(|| copy(dtype, &[]).map(Piece::Here), |piece| self.keep(&piece))
         };
         let sizes = spec.state_sizes(spec.rows);
         let [a, b, c, d] = std::array::from_fn(|state| tensor(STATES[state], sizes[state]));
@@ -179,8 +218,10 @@ impl Reader<'_> {
             state: [a?, b?, c?, d?],
             pending: table.pending.iter().map(|add| self.add(add, &spec)).collect::<Result<_>>()?,
         };
-        let steps = rows.state[3].cells::<u64>();
-        require(steps.iter().all(|&count| count < HIGHEST_COUNT), "a step count")?;
+        for steps in rows.state[3].chunks() {
+            let in_range = fetch(&steps)?.cells::<u64>().iter().all(|&count| count < HIGHEST_COUNT);
+            require(in_range, "a step count")?;
+        }
         Ok(StoredTable { world: world_id(table.world), spec, clocks, parts: vec![rows] })
     }
 

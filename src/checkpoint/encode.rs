@@ -2,16 +2,21 @@
 
 use std::cmp::Reverse;
 
-use super::container::Tensor;
+use super::container::{OWN_NAMES, Tensor};
 use super::manifest::{
-    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, VALUES, tensor_name,
+    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, TABLES, VALUES, tensor_name,
 };
 use crate::number::Dtype;
-use crate::payload::{Data, Form, Packet, value};
+use crate::payload::{Data, Form, Packet, Piece, value};
 use crate::protocol::{
-    Checkpoint, Delta, PeerMessage, PendingAdd, StoredTable, StoredWorker, World, WorldId,
+    self, Checkpoint, Delta, PeerMessage, PendingAdd, StoredTable, StoredWorker, World, WorldId,
 };
 use crate::settings::{Consistency, Rule};
+
+/// Whether the file needs this name for itself, so that a trainer's tensor cannot have it.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    OWN_NAMES.contains(&name) || [BLOBS, MANIFEST].contains(&name) || name.starts_with(TABLES)
+}
 
 pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
     let mut blobs = Blobs::default();
@@ -21,6 +26,7 @@ pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
         workers: checkpoint.workers.iter().map(|worker| blobs.worker(worker)).collect(),
         worlds: checkpoint.worlds.iter().filter_map(split_world).collect(),
         tables: checkpoint.tables.iter().map(|table| blobs.table(table)).collect(),
+        tensors: checkpoint.tensors.iter().map(entry).collect(),
     };
     let manifest = value::encode(&manifest).expect("plain data serialises");
     let bytes = |name: &str, size, parts| Tensor {
@@ -31,18 +37,33 @@ pub(super) fn tensors(checkpoint: &Checkpoint) -> Vec<Tensor> {
     };
     let tables =
         checkpoint.tables.iter().enumerate().flat_map(|(index, table)| table_tensors(index, table));
-    let mut tensors = Vec::from_iter(tables.chain([
+    let own = checkpoint.tensors.iter().map(|tensor| Tensor {
+        name: tensor.name.to_string(),
+        dtype: tensor.dtype(),
+        shape: tensor.shape.to_vec(),
+        parts: tensor.pieces.iter().map(|(_, piece)| piece.clone()).collect(),
+    });
+    let mut tensors = Vec::from_iter(own.chain(tables).chain([
         bytes(BLOBS, blobs.size, blobs.parts),
-        bytes(MANIFEST, manifest.size(), vec![manifest]),
+        bytes(MANIFEST, manifest.size(), vec![manifest.into()]),
     ]));
     // The format allows no gaps. With the widest elements first, every tensor is aligned without any.
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
     tensors
 }
 
+pub(super) fn entry(tensor: &protocol::Tensor) -> stored::Tensor {
+    stored::Tensor {
+        name: tensor.name.to_string(),
+        dtype: tensor.dtype().to_string(),
+        shape: tensor.shape.to_vec(),
+        divided: tensor.is_divided,
+    }
+}
+
 fn table_tensors(index: usize, table: &StoredTable) -> impl Iterator<Item = Tensor> {
     let spec = &table.spec;
-    let tensor = move |part: &str, parts: Vec<Data>| Tensor {
+    let tensor = move |part: &str, parts: Vec<Piece>| Tensor {
         name: tensor_name(index, &spec.name, part),
         dtype: parts[0].dtype(),
         shape: if part == STEPS { vec![spec.rows] } else { vec![spec.rows, spec.columns] },
@@ -69,7 +90,7 @@ fn split_world(world: &World) -> Option<stored::World> {
 /// All the data that is not a table's own, one piece after the other.
 #[derive(Default)]
 struct Blobs {
-    parts: Vec<Data>,
+    parts: Vec<Piece>,
     size: usize,
 }
 
@@ -77,7 +98,7 @@ impl Blobs {
     fn add(&mut self, data: &Data) -> Blob {
         let start = self.size;
         self.size += data.size();
-        self.parts.push(data.clone());
+        self.parts.push(data.clone().into());
         Blob { dtype: data.dtype().to_string(), start, end: self.size }
     }
 
@@ -103,6 +124,11 @@ impl Blobs {
             Packet::Pair(pair) => {
                 stored::Payload::Pair(Box::new(pair.each_ref().map(|half| self.payload(half))))
             }
+            Packet::Triple(parts) => {
+                stored::Payload::Triple(Box::new(parts.each_ref().map(|part| self.payload(part))))
+            }
+            Packet::Option(Some(inner)) => stored::Payload::Some(Box::new(self.payload(inner))),
+            Packet::Option(None) => stored::Payload::None,
         }
     }
 

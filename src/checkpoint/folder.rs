@@ -4,11 +4,12 @@
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::container::{self, Contents, Fault};
 use super::{decode, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::Checkpoint;
+use crate::protocol::{Checkpoint, Tensor};
 
 const LOCK_FILE: &str = "lock";
 const TEMPORARY_FILE: &str = "checkpoint.tmp";
@@ -48,8 +49,8 @@ fn is_unsupported(cause: &io::Error) -> bool {
     matches!(cause.kind(), InvalidInput | IsADirectory | PermissionDenied | Unsupported)
 }
 
-fn read(path: &Path, version: u64) -> Result<Checkpoint, Fault> {
-    match decode::checkpoint(&Contents::read(path)?)? {
+fn read(path: &Path, version: u64, leaves_in_file: bool) -> Result<Checkpoint, Fault> {
+    match decode::checkpoint(&Contents::verify(path)?, leaves_in_file)? {
         checkpoint if checkpoint.version == version => Ok(checkpoint),
         other => Err(Fault::damaged(format!("it holds checkpoint {}", other.version))),
     }
@@ -111,12 +112,13 @@ impl Folder {
         Ok(versions)
     }
 
-    /// The newest whole checkpoint; `None` only if there is no checkpoint file at all.
-    pub fn read_newest(&mut self) -> Result<Option<Checkpoint>> {
+    /// The newest whole checkpoint; `None` only if there is no checkpoint file at all. With
+    /// `leaves_in_file`, the pieces of its tables and tensors are away.
+    pub fn read_newest(&mut self, leaves_in_file: bool) -> Result<Option<Checkpoint>> {
         let mut faults = Vec::new();
         for version in self.versions()? {
             let path = self.path.join(file_name(version));
-            match read(&path, version) {
+            match read(&path, version, leaves_in_file) {
                 Ok(checkpoint) => {
                     for fault in faults {
                         tracing::warn!(target: "trainyard", parent: None, "{fault}; resuming from {}", path.display());
@@ -136,6 +138,16 @@ impl Folder {
             &self.path,
             format!("holds no whole checkpoint{faults}\nTo start afresh, move these files away."),
         ))
+    }
+
+    /// The tensors of the checkpoint that has just been written, with their pieces away in its file.
+    pub fn tensors_in_file(&self, checkpoint: &Checkpoint) -> Result<Arc<[Tensor]>> {
+        let path = self.path.join(file_name(checkpoint.version));
+        let tensors = Contents::open(&path).and_then(|file| {
+            let in_file = |tensor| decode::tensor(&file, &encode::entry(tensor));
+            checkpoint.tensors.iter().map(in_file).collect()
+        });
+        tensors.map_err(|(Fault::Damaged(why) | Fault::Unreadable(why))| error(&path, why))
     }
 
     /// Writes and syncs a temporary file, renames it, and only then removes older checkpoints. The

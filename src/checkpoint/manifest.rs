@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub(super) const MANIFEST: &str = "manifest";
 /// The tensor of bytes that every [`Blob`] lies in.
 pub(super) const BLOBS: &str = "blobs";
+/// How the names of all tables' tensors begin.
+pub(super) const TABLES: &str = "tables/";
 pub(super) const VALUES: &str = "values";
 /// The number of updater steps that each row has had. A table's other tensors have an element for
 /// each cell.
@@ -19,7 +21,7 @@ pub(super) const STEPS: &str = "steps";
 pub(super) const STATES: [&str; 4] = ["master", "first", "second", STEPS];
 
 pub(super) fn tensor_name(table: usize, name: &str, part: &str) -> String {
-    format!("tables/{table}/{name}/{part}")
+    format!("{TABLES}{table}/{name}/{part}")
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +32,19 @@ pub(super) struct Manifest {
     /// The split worlds, in the order of their ids.
     pub worlds: Vec<World>,
     pub tables: Vec<Table>,
+    /// The trainer's own, in the order of their names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tensors: Vec<Tensor>,
+}
+
+/// Its elements are in the file's tensor of this name.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Tensor {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    /// Whether it is a vector of which a load gives each worker its share.
+    pub divided: bool,
 }
 
 /// An array of `dtype` elements, stored in the bytes `start..end` of the tensor [`BLOBS`].
@@ -71,6 +86,9 @@ pub(super) enum Payload {
     Vec(Blob),
     Value(Blob),
     Pair(Box<[Payload; 2]>),
+    Triple(Box<[Payload; 3]>),
+    Some(Box<Payload>),
+    None,
 }
 
 #[derive(Serialize, Deserialize)]

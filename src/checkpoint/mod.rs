@@ -6,4 +6,5 @@ mod encode;
 mod folder;
 mod manifest;
 
+pub(crate) use encode::is_reserved;
 pub(crate) use folder::Folder;

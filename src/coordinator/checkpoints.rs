@@ -7,12 +7,13 @@ use super::meeting::Agreed;
 use super::newest::Newest;
 use super::outcome::Outcome;
 use super::resizing;
+use super::tensors::Brought;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{
     Checkpoint, Clock, Collective, Effect, Envelope, Loaded, MeetingId, Outbox, PeerMessage, Reply,
     Route, RowsSnapshot, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker,
-    Verb, WorkerId, WorkerSnapshot, World, WorldId,
+    TrainerState, Verb, WorkerId, WorkerSnapshot, World, WorldId,
 };
 use crate::settings::{Settings, TableSpec};
 
@@ -87,22 +88,37 @@ impl Checkpoints {
         out: &mut Outbox,
     ) -> Result<(Outcome, usize)> {
         let states = parts.drain(..).filter_map(|part| match part {
-            Collective::Checkpoint { global, local } => {
-                Some((global, StoredWorker { local, messages: Vec::new() }))
+            Collective::Checkpoint(state) => {
+                let TrainerState { global, local, tensors } = *state;
+                Some((global, StoredWorker { local, messages: Vec::new() }, tensors))
             }
             _ => None,
         });
-        let (globals, workers): (Vec<_>, Vec<_>) = states.unzip();
+        let (globals, workers, tensors): (Vec<_>, Vec<_>, Vec<_>) = states.collect();
         let states = Vec::from_iter(
             world.members().zip(&globals).map(|(id, global)| (id.index(), global.bytes())),
         );
         if states.iter().any(|state| state.1 != states[0].1) {
             return Err(diagnosis::globals_differ(call, &states));
         }
+        let brought = Brought(world.members().map(|id| id.index()).zip(tensors).collect());
+        brought.check_forms(call)?;
+        if let Some(cause) = brought.divergence(call) {
+            out.push(Effect::Diagnose(cause));
+            // The run ends while the meeting still waits.
+            return Ok((Outcome::same_for_all(world, Reply::Done), 1));
+        }
         self.warn_of_renaming(out);
+        let tensors = brought.combine();
         let (version, global) = (self.newest.version + 1, globals[0].clone());
-        let checkpoint =
-            Checkpoint { version, global, workers, worlds: Vec::new(), tables: Vec::new() };
+        let checkpoint = Checkpoint {
+            version,
+            global,
+            workers,
+            worlds: Vec::new(),
+            tables: Vec::new(),
+            tensors,
+        };
         self.newest.replace(&checkpoint, Some(world), self.workers);
         let outcome = self.hand_out(world, Verb::Checkpoint);
         if !self.has_storage {

@@ -10,6 +10,7 @@ mod outcome;
 mod regrouping;
 mod resizing;
 mod rules;
+mod tensors;
 #[cfg(test)]
 mod tests;
 

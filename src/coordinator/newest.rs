@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::payload::Data;
-use crate::protocol::{Checkpoint, Saved, Verb, WorkerId, World};
+use crate::protocol::{Checkpoint, Saved, SavedTensors, Tensor, Verb, WorkerId, World};
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -12,6 +12,7 @@ pub(super) struct Newest {
     pub version: u64,
     /// The global state, and the local states of those who wrote it.
     states: Option<(Data, Arc<[Data]>)>,
+    pub tensors: Arc<[Tensor]>,
     /// The local state that was last stored for each worker of this run.
     own: Vec<Option<Data>>,
     /// Whether the workers are in the coordinator's process, so that giving them all costs nothing.
@@ -28,6 +29,7 @@ impl Newest {
     pub fn replace(&mut self, checkpoint: &Checkpoint, writers: Option<&World>, workers: usize) {
         let locals =
             Arc::<[_]>::from_iter(checkpoint.workers.iter().map(|worker| worker.local.clone()));
+        self.tensors = checkpoint.tensors.clone();
         self.own.resize(workers, None);
         match writers {
             Some(world) => {
@@ -47,7 +49,15 @@ impl Newest {
         let locals =
             (self.shares_memory || verb == Verb::LoadCheckpointAll).then(|| locals.clone());
         let (version, local) = (self.version, self.own[worker.index()].clone());
-        Some(Saved { version, global: global.clone(), local, locals })
+        let own = |tensor: &Tensor| tensor.for_worker(worker.index(), self.own.len());
+        let tensors = match verb {
+            _ if self.shares_memory => SavedTensors::Whole(self.tensors.clone()),
+            Verb::LoadCheckpointTensors => {
+                SavedTensors::Own(self.tensors.iter().map(own).collect())
+            }
+            _ => SavedTensors::Own(Vec::new()),
+        };
+        Some(Saved { version, global: global.clone(), local, locals, tensors })
     }
 
     /// A worker that was lost before it ever stored a local state gets the one that all have in
@@ -55,7 +65,9 @@ impl Newest {
     pub fn after_loss(&self, worker: WorkerId, verb: Verb) -> Option<Arc<Saved>> {
         let mut saved = self.for_worker(worker, verb)?;
         saved.local = saved.local.or_else(|| common(&self.states.as_ref()?.1));
-        (saved.local.is_some() || verb == Verb::LoadCheckpointAll).then(|| Arc::new(saved))
+        // Under MPI nobody is lost, and this is a worker that loads again.
+        let is_there = saved.local.is_some() || !self.shares_memory;
+        (is_there || verb == Verb::LoadCheckpointAll).then(|| Arc::new(saved))
     }
 }
 

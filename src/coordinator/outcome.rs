@@ -104,7 +104,7 @@ impl Resolver<'_> {
             // All but the barrier have further work, which the coordinator's rules see to.
             Collective::Barrier
             | Collective::Open { .. }
-            | Collective::Checkpoint { .. }
+            | Collective::Checkpoint(_)
             | Collective::LoadCheckpoint
             | Collective::LoadAlone => Outcome::same_for_all(self.world, Reply::Done),
         })

@@ -149,7 +149,7 @@ impl Coordinator {
         self.groups.on_end(id, &agreed.world);
         let Agreed { world, signature, parts, .. } = &mut agreed;
         let (outcome, missing) = match &parts[0] {
-            Collective::Checkpoint { .. } => self.checkpoints.save(
+            Collective::Checkpoint(_) => self.checkpoints.save(
                 id,
                 &mut agreed,
                 self.members.has_lost_any(),
@@ -268,7 +268,10 @@ impl Coordinator {
                 return self.checkpoints.add_worker(id, *own, &self.tables, out);
             }
             ToCoordinator::Written(id, result) => {
-                result.map_err(|error| self.preparing(id).signature.blame(error))?;
+                let in_file = result.map_err(|error| self.preparing(id).signature.blame(error))?;
+                if let Some(tensors) = in_file {
+                    self.checkpoints.newest.tensors = tensors;
+                }
                 id
             }
             ToCoordinator::Loaded(id, Ok(None)) => id,

@@ -4,7 +4,7 @@ use super::listing::Listing;
 use super::serialised::Place;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
-use crate::protocol::Signature;
+use crate::protocol::{Signature, Tensor};
 
 /// `element 7` or `element [1, 2]`, for the cell at `index` in logical order.
 pub(crate) fn element(form: &Form, index: usize) -> String {
@@ -12,6 +12,13 @@ pub(crate) fn element(form: &Form, index: usize) -> String {
         Form::Cells(_, shape) if shape.len() > 1 => {
             let along = |axis| index / shape[axis + 1..].iter().product::<usize>() % shape[axis];
             format!("element {:?}", Vec::from_iter((0..shape.len()).map(along)))
+        }
+        Form::Slices(_, lengths) => {
+            let mut index = index;
+            let passed =
+                lengths.iter().map_while(|&len| index.checked_sub(len).map(|rest| index = rest));
+            let buffer = passed.count();
+            format!("element {index} of buffer {buffer}")
         }
         _ => format!("element {index}"),
     }
@@ -23,16 +30,32 @@ pub(crate) fn buffers_differ(
     index: usize,
     values: impl Iterator<Item = (usize, String)>,
 ) -> Error {
+    differ_at(call, element(&call.form, index), values.collect())
+}
+
+/// The same for a tensor of a checkpoint.
+pub(crate) fn tensors_differ(
+    call: &Signature,
+    tensor: &Tensor,
+    index: usize,
+    values: Vec<(usize, String)>,
+) -> Error {
+    differ_at(
+        call,
+        format!("{} of tensor {:?}", element(&tensor.form(), index), tensor.name),
+        values,
+    )
+}
+
+fn differ_at(call: &Signature, place: String, mut values: Vec<(usize, String)>) -> Error {
     let mut listing = Listing::default();
-    let mut values = Vec::from_iter(values);
     values.sort_unstable();
     values.into_iter().for_each(|(rank, value)| {
         listing.add(rank, ["has", "have"], "other values".to_owned(), value)
     });
     let message = format!(
-        "{call}: workers differ, first at {}{}\n\
+        "{call}: workers differ, first at {place}{}\n\
          Look for a starting value that was not broadcast, or an update that only some ranks make.",
-        element(&call.form, index),
         listing.render()
     );
     Error::new(ErrorKind::Diverged, message)

@@ -2,6 +2,7 @@
 
 use super::listing::Listing;
 use crate::error::{Error, ErrorKind};
+use crate::payload::Form;
 use crate::protocol::{Add, Signature, Verb};
 
 /// `calls` has each member's rank, in rising order, and its call if it has come.
@@ -33,7 +34,35 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
     } else {
         "Every worker must give a collective the same type, shape and arguments."
     };
-    let message = format!("workers disagree on collective #{number}{}\n{cure}", listing.render());
+    // A call's form shows only the first few lengths.
+    let odd_buffers = present().filter_map(|(_, call)| match (&first.form, &call.form) {
+        (Form::Slices(_, a), Form::Slices(_, b)) => a.iter().zip(b).position(|(a, b)| a != b),
+        _ => None,
+    });
+    let place = odd_buffers.min().map(|index| format!(" Buffer {index} is the first to differ."));
+    let (listing, place) = (listing.render(), place.unwrap_or_default());
+    let message = format!("workers disagree on collective #{number}{listing}\n{cure}{place}");
+    Error::new(ErrorKind::Mismatch, message)
+}
+
+/// `forms` has each member's rank, in rising order, and what it has under that name.
+pub(crate) fn tensors_mismatch(
+    call: &Signature,
+    name: &str,
+    forms: Vec<(usize, Option<Form>)>,
+) -> Error {
+    let mut listing = Listing::default();
+    for (rank, form) in forms {
+        let text = match form {
+            Some(Form::Vector(dtype)) => format!("a share of a vector of {dtype}"),
+            Some(form) => form.to_string(),
+            None => "none of that name".to_owned(),
+        };
+        listing.add(rank, ["has", "have"], "other tensors".to_owned(), text);
+    }
+    let cure = "Every worker must insert the same names, with the same types and shapes. Only a share may differ in length.";
+    let message =
+        format!("{call}: workers disagree on tensor {name:?}{}\n{cure}", listing.render());
     Error::new(ErrorKind::Mismatch, message)
 }
 

@@ -13,7 +13,7 @@ mod trainer;
 mod words;
 
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
-pub(crate) use divergence::{buffers_differ, globals_differ};
+pub(crate) use divergence::{buffers_differ, globals_differ, tensors_differ};
 pub(crate) use faults::faults;
 pub(crate) use finite::*;
 pub(crate) use mismatch::*;

@@ -20,7 +20,18 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
     let builder = thread::Builder::new().name(name).stack_size(STACK_BYTES);
     builder
         .spawn_scoped(scope, move || tracing::dispatcher::with_default(&subscriber, body))
-        .map_err(|error| Error::new(ErrorKind::Limit, format!("cannot start a thread: {error}")))
+        .map_err(refused)
+}
+
+/// Starts a thread that logs where its parent does, and that nobody joins.
+pub(crate) fn spawn_detached(body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let subscriber = tracing::dispatcher::get_default(Clone::clone);
+    let body = move || tracing::dispatcher::with_default(&subscriber, body);
+    thread::Builder::new().name("trainyard-transfer".into()).spawn(body).map(drop).map_err(refused)
+}
+
+fn refused(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Limit, format!("cannot start a thread: {error}"))
 }
 
 /// Trainers' panics are caught where they happen, so one that gets here is the library's own.

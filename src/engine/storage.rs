@@ -16,13 +16,19 @@ struct State {
     /// The newest checkpoint, if there is no folder.
     kept: Option<Box<Checkpoint>>,
     written: u64,
+    /// Whether tables and tensors stay in the file, for other processes to fetch their own parts.
+    leaves_in_file: bool,
 }
 
 impl Storage {
     /// Fails if the checkpoint directory cannot be used.
     pub fn open(settings: &Settings) -> Result<Storage> {
         let folder = settings.checkpoint_dir.as_deref().map(Folder::open).transpose()?;
-        Ok(Storage(Mutex::new(State { folder, ..State::default() })))
+        Ok(Storage(Mutex::new(State {
+            folder,
+            leaves_in_file: settings.process.is_some(),
+            ..State::default()
+        })))
     }
 
     /// Unlocks the directory at once, though a thread of a pool may hold the storage a moment longer.
@@ -37,17 +43,23 @@ impl Storage {
 
     /// Like `load`, it returns the answer to the coordinator.
     pub fn write(&self, meeting: MeetingId, checkpoint: Box<Checkpoint>) -> Envelope {
-        let State { folder, kept, written } = &mut *self.0.lock();
+        let State { folder, kept, written, leaves_in_file } = &mut *self.0.lock();
         *written = checkpoint.version;
-        let result = folder.as_mut().map_or(Ok(()), |folder| folder.write(&checkpoint));
+        let result = folder.as_mut().map_or(Ok(None), |folder| {
+            folder.write(&checkpoint)?;
+            let has_tensors = !checkpoint.tensors.is_empty();
+            (*leaves_in_file && has_tensors)
+                .then(|| folder.tensors_in_file(&checkpoint))
+                .transpose()
+        });
         *kept = folder.is_none().then_some(checkpoint);
         Envelope::Coordinator(ToCoordinator::Written(meeting, result))
     }
 
     pub fn load(&self, meeting: MeetingId) -> Envelope {
-        let State { folder, kept, .. } = &mut *self.0.lock();
+        let State { folder, kept, leaves_in_file, .. } = &mut *self.0.lock();
         let result = match folder {
-            Some(folder) => read(folder),
+            Some(folder) => read(folder, *leaves_in_file),
             None => Ok(kept.as_deref().map(recall)),
         };
         Envelope::Coordinator(ToCoordinator::Loaded(
@@ -57,8 +69,8 @@ impl Storage {
     }
 }
 
-fn read(folder: &mut Folder) -> Result<Option<Loaded>> {
-    let checkpoint = folder.read_newest()?;
+fn read(folder: &mut Folder, leaves_in_file: bool) -> Result<Option<Loaded>> {
+    let checkpoint = folder.read_newest(leaves_in_file)?;
     let source = folder.resumed_from().map(|file| file.display().to_string());
     Ok(checkpoint.zip(source).map(|(checkpoint, source)| Loaded { checkpoint, source }))
 }

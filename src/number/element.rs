@@ -10,6 +10,10 @@ use super::half_precision;
 
 /// An element of a buffer or a table: the eight fixed-width integers, `usize`, [`f16`](struct@f16),
 /// [`bf16`], `f32` or `f64`. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an element type of trainyard",
+    note = "the element types are `i8` to `i64`, `u8` to `u64`, `usize`, `f16`, `bf16`, `f32` and `f64`"
+)]
 pub trait Number: Copy + Send + Sync + 'static + Element {}
 
 /// What the library needs of a [`Number`]. It cannot be named outside the crate.

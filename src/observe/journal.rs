@@ -49,7 +49,12 @@ fn hash_collective(collective: &Collective, hasher: &mut DefaultHasher) {
         Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => {
             parts.clone().into_packets().for_each(|part| hash_packet(&part, hasher))
         }
-        Collective::Checkpoint { global, local } => (global.bytes(), local.bytes()).hash(hasher),
+        Collective::Checkpoint(state) => {
+            (state.global.bytes(), state.local.bytes()).hash(hasher);
+            for tensor in &state.tensors {
+                (&tensor.name, &tensor.shape, tensor.piece().data().bytes()).hash(hasher);
+            }
+        }
         Collective::Split { color, .. } => color.hash(hasher),
         other => other.buffer().map(Data::bytes).hash(hasher),
     }
@@ -58,6 +63,9 @@ fn hash_collective(collective: &Collective, hasher: &mut DefaultHasher) {
 fn hash_packet(packet: &Packet, hasher: &mut DefaultHasher) {
     match packet {
         Packet::One(form, data) => (form.to_string(), data.bytes()).hash(hasher),
-        Packet::Pair(pair) => pair.iter().for_each(|half| hash_packet(half, hasher)),
+        compound => {
+            compound.parts().len().hash(hasher);
+            compound.parts().iter().for_each(|part| hash_packet(part, hasher));
+        }
     }
 }

@@ -12,6 +12,12 @@ use crate::number::Number;
 /// view of any layout. This trait is sealed.
 ///
 /// A `Vec` or an owned array in standard layout travels without a copy. The others are copied.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that a collective can work on",
+    label = "not a buffer",
+    note = "a buffer is a number, or a `Vec`, slice, array or ndarray of numbers",
+    note = "for several slices at once use `allreduce_each`, and for a serde value `broadcast_value`"
+)]
 pub trait Buffer: Lend {}
 
 /// How a [`Buffer`] goes to a collective and comes back. It cannot be named outside the crate.
@@ -28,6 +34,8 @@ pub trait Lend {
     fn take_back(&mut self, data: Data, extent: &[usize]);
 }
 
+// Otherwise the compiler's error for any type that is no buffer would ask for a `Number`.
+#[diagnostic::do_not_recommend]
 impl<E: Number> Buffer for E {}
 impl<E: Number> Lend for E {
     type Cell = E;
@@ -55,6 +63,7 @@ macro_rules! slice_like {
     };
 }
 
+#[diagnostic::do_not_recommend]
 impl<E: Number> Buffer for [E] {}
 impl<E: Number> Lend for [E] {
     slice_like!();
@@ -63,6 +72,7 @@ impl<E: Number> Lend for [E] {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<E: Number, const N: usize> Buffer for [E; N] {}
 impl<E: Number, const N: usize> Lend for [E; N] {
     slice_like!();
@@ -71,6 +81,7 @@ impl<E: Number, const N: usize> Lend for [E; N] {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<E: Number> Buffer for Vec<E> {}
 impl<E: Number> Lend for Vec<E> {
     slice_like!();
@@ -114,6 +125,7 @@ pub(super) fn dimension<D: Dimension>(extent: &[usize]) -> D {
 
 macro_rules! borrowed_arrays {
     ($($type:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<E: Number, D: Dimension> Buffer for $type {}
         impl<E: Number, D: Dimension> Lend for $type {
             array_like!();
@@ -127,6 +139,7 @@ borrowed_arrays!(ArrayRef<E, D>, ArrayViewMut<'_, E, D>);
 
 macro_rules! owned_arrays {
     ($($type:ident $from_shared:ident),*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<E: Number, D: Dimension> Buffer for $type<E, D> {}
         impl<E: Number, D: Dimension> Lend for $type<E, D> {
             array_like!();

@@ -209,6 +209,11 @@ impl Data {
         with_dtype!(self.dtype(), E => Data::from_slice(self.cells::<E>()))
     }
 
+    /// The same elements in memory of their own, which is a copy only if it has to be.
+    pub(crate) fn into_unshared(self) -> Data {
+        with_dtype!(self.dtype(), E => Data::from_vec(self.into_vec::<E>()))
+    }
+
     /// The given rows, of `width` elements each, where the first row here has the number `first`.
     pub(crate) fn gather_rows(&self, width: usize, first: usize, rows: &[usize]) -> Data {
         with_dtype!(self.dtype(), E => {

@@ -9,6 +9,9 @@ use crate::number::Dtype;
 
 pub(crate) type Shape = SmallVec<[usize; 2]>;
 
+/// The lengths of slices that a message shows.
+const MOST_LENGTHS: usize = 8;
+
 /// What a call carries, without the contents.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
@@ -20,7 +23,11 @@ pub enum Form {
     Vector(Dtype),
     /// An array of any shape, with this many axes if its type says so.
     Array(Dtype, Option<usize>),
-    Pair(Box<[Form; 2]>),
+    /// Several slices, of these lengths.
+    Slices(Dtype, Shape),
+    Tuple(Box<[Form]>),
+    /// It holds `Nothing` for a `None` that has been sent, whose type is not known.
+    Option(Box<Form>),
     /// A serde value, by the name of its type.
     Value(Cow<'static, str>),
 }
@@ -44,7 +51,16 @@ impl fmt::Display for Form {
             Form::Vector(dtype) => write!(f, "Vec<{dtype}>"),
             Form::Array(dtype, Some(axes)) => write!(f, "Array{axes}<{dtype}>"),
             Form::Array(dtype, None) => write!(f, "ArrayD<{dtype}>"),
-            Form::Pair(pair) => write!(f, "({}, {})", pair[0], pair[1]),
+            Form::Slices(dtype, lengths) if lengths.len() > MOST_LENGTHS => {
+                let (shown, rest) = lengths.split_at(MOST_LENGTHS);
+                write!(f, "{dtype} of lengths {shown:?} and {} more", rest.len())
+            }
+            Form::Slices(dtype, lengths) => write!(f, "{dtype} of lengths {lengths:?}"),
+            Form::Tuple(parts) => {
+                write!(f, "({})", Vec::from_iter(parts.iter().map(Form::to_string)).join(", "))
+            }
+            Form::Option(inner) if **inner == Form::Nothing => f.write_str("None"),
+            Form::Option(inner) => write!(f, "Option<{inner}>"),
             Form::Value(name) if name.is_empty() => f.write_str("a Value"),
             Form::Value(name) => f.write_str(&without_paths(name)),
         }

@@ -7,6 +7,7 @@ mod data;
 mod form;
 mod matrix;
 mod packet;
+mod piece;
 pub(crate) mod value;
 #[cfg(feature = "mpi")]
 mod wire;
@@ -19,3 +20,4 @@ pub(crate) use form::{Form, Shape};
 pub use matrix::IntoMatrix;
 pub(crate) use packet::{Gathered, Packet};
 pub use packet::{Payload, Value};
+pub(crate) use piece::{Piece, Source};

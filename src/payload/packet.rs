@@ -12,7 +12,14 @@ use super::{Data, Form, Shape, value};
 use crate::number::Number;
 
 /// What a message can carry: a number, a `Vec` or an owned or shared array of numbers, a [`Value`],
-/// or a pair of payloads. Arrays keep their shape. This trait is sealed.
+/// a pair or a triple of payloads, or an `Option` of one. Arrays keep their shape. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a payload that trainyard can send",
+    label = "not a payload",
+    note = "a payload is a number, a `Vec`, `Array` or `ArcArray` of numbers, a pair or a triple of payloads, or an `Option` of one",
+    note = "it is given by value, so use `.clone()` or `.to_vec()` on a reference",
+    note = "wrap any other serde value in `trainyard::Value`"
+)]
 pub trait Payload: Send + Sync + 'static + Pack {}
 
 /// Any serde value as a [`Payload`]. Its size is its serialised size.
@@ -35,27 +42,47 @@ pub trait Pack: Sized {
 pub enum Packet {
     One(Form, Data),
     Pair(Box<[Packet; 2]>),
+    Triple(Box<[Packet; 3]>),
+    Option(Option<Box<Packet>>),
 }
 
 impl Packet {
+    /// The packets directly within it.
+    pub(crate) fn parts(&self) -> &[Packet] {
+        match self {
+            Packet::One(..) | Packet::Option(None) => &[],
+            Packet::Pair(parts) => &parts[..],
+            Packet::Triple(parts) => &parts[..],
+            Packet::Option(Some(inner)) => std::slice::from_ref(inner),
+        }
+    }
+
     pub(crate) fn size(&self) -> usize {
         match self {
             Packet::One(_, data) => data.size(),
-            Packet::Pair(pair) => pair[0].size() + pair[1].size(),
+            compound => compound.parts().iter().map(Packet::size).sum(),
         }
     }
 
     pub(crate) fn form(&self) -> Form {
         match self {
             Packet::One(form, _) => form.clone(),
-            Packet::Pair(pair) => Form::Pair(Box::new([pair[0].form(), pair[1].form()])),
+            Packet::Option(inner) => {
+                Form::Option(Box::new(inner.as_deref().map_or(Form::Nothing, Packet::form)))
+            }
+            tuple => Form::Tuple(tuple.parts().iter().map(Packet::form).collect()),
         }
     }
 
     fn fits(&self, expected: &Form) -> bool {
         match (self, expected) {
-            (Packet::Pair(pair), Form::Pair(forms)) => {
-                pair[0].fits(&forms[0]) && pair[1].fits(&forms[1])
+            (Packet::Pair(_) | Packet::Triple(_), Form::Tuple(forms)) => {
+                let parts = self.parts();
+                parts.len() == forms.len()
+                    && parts.iter().zip(forms).all(|(part, form)| part.fits(form))
+            }
+            (Packet::Option(inner), Form::Option(form)) => {
+                inner.iter().all(|inner| inner.fits(form))
             }
             (Packet::One(Form::Cells(dtype, shape), _), Form::Array(wanted, axes)) => {
                 dtype == wanted && axes.is_none_or(|axes| axes == shape.len())
@@ -80,7 +107,7 @@ impl Packet {
         match self {
             Packet::One(Form::Cells(_, shape), data) => (shape, data),
             Packet::One(_, data) => (Shape::new(), data),
-            Packet::Pair(_) => unreachable!("the packet fits the type"),
+            _ => unreachable!("the packet fits the type"),
         }
     }
 }
@@ -108,6 +135,8 @@ impl Gathered {
     }
 }
 
+// Otherwise the compiler's error for any type that is no payload would ask for a `Number`.
+#[diagnostic::do_not_recommend]
 impl<E: Number> Payload for E {}
 impl<E: Number> Pack for E {
     fn packet_form() -> Form {
@@ -121,6 +150,7 @@ impl<E: Number> Pack for E {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<E: Number> Payload for Vec<E> {}
 impl<E: Number> Pack for Vec<E> {
     fn packet_form() -> Form {
@@ -136,6 +166,7 @@ impl<E: Number> Pack for Vec<E> {
 
 macro_rules! arrays {
     ($($type:ident $from_shared:ident),*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<E: Number, D: Dimension + 'static> Payload for $type<E, D> {}
         impl<E: Number, D: Dimension + 'static> Pack for $type<E, D> {
             fn packet_form() -> Form {
@@ -157,7 +188,7 @@ arrays!(Array into_owned, ArcArray into_shared);
 impl<A: Payload, B: Payload> Payload for (A, B) {}
 impl<A: Payload, B: Payload> Pack for (A, B) {
     fn packet_form() -> Form {
-        Form::Pair(Box::new([A::packet_form(), B::packet_form()]))
+        Form::Tuple(Box::new([A::packet_form(), B::packet_form()]))
     }
     fn into_packet(self) -> Result<Packet, String> {
         Ok(Packet::Pair(Box::new([self.0.into_packet()?, self.1.into_packet()?])))
@@ -166,6 +197,36 @@ impl<A: Payload, B: Payload> Pack for (A, B) {
         let Packet::Pair(pair) = packet else { unreachable!("the packet fits the type") };
         let [a, b] = *pair;
         Ok((A::from_packet(a)?, B::from_packet(b)?))
+    }
+}
+
+impl<A: Payload, B: Payload, C: Payload> Payload for (A, B, C) {}
+impl<A: Payload, B: Payload, C: Payload> Pack for (A, B, C) {
+    fn packet_form() -> Form {
+        Form::Tuple(Box::new([A::packet_form(), B::packet_form(), C::packet_form()]))
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        let (a, b, c) = self;
+        Ok(Packet::Triple(Box::new([a.into_packet()?, b.into_packet()?, c.into_packet()?])))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        let Packet::Triple(parts) = packet else { unreachable!("the packet fits the type") };
+        let [a, b, c] = *parts;
+        Ok((A::from_packet(a)?, B::from_packet(b)?, C::from_packet(c)?))
+    }
+}
+
+impl<P: Payload> Payload for Option<P> {}
+impl<P: Payload> Pack for Option<P> {
+    fn packet_form() -> Form {
+        Form::Option(Box::new(P::packet_form()))
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::Option(self.map(P::into_packet).transpose()?.map(Box::new)))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        let Packet::Option(inner) = packet else { unreachable!("the packet fits the type") };
+        inner.map(|inner| P::from_packet(*inner)).transpose()
     }
 }
 

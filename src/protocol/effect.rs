@@ -73,6 +73,8 @@ pub(crate) enum Effect {
     Suspect(Error),
     /// Ends the run, with this cause unless there is an earlier one.
     Fail(Error),
+    /// `Fail`, with a cause whose wording has to fetch pieces from other processes.
+    Diagnose(Box<dyn FnOnce() -> Error + Send>),
 }
 
 impl Effect {

@@ -8,6 +8,7 @@ use super::operation::{Collective, Delta, PeerMessage, Query, Wait};
 use super::reply::Reply;
 use super::signature::{Signature, Site};
 use super::snapshot::{Loaded, RowsSnapshot, WorkerSnapshot};
+use super::tensor::Tensor;
 use super::world::World;
 use crate::error::Result;
 use crate::payload::Data;
@@ -199,9 +200,10 @@ pub(crate) enum ToCoordinator {
     WorkerSnapshot(WorkerId, Box<WorkerSnapshot>),
     /// The workers that a mismatched meeting still lacks have had their time.
     GiveUp(MeetingId),
-    /// The storage's answers. It is in the coordinator's process, so they never travel.
+    /// The storage's answers. It is in the coordinator's process, so they never travel. Under MPI,
+    /// `Written` has the tensors as they lie in the file, so that the workers' memory can be let go.
     #[cfg_attr(feature = "mpi", serde(skip))]
-    Written(MeetingId, Result<()>),
+    Written(MeetingId, Result<Option<Arc<[Tensor]>>>),
     #[cfg_attr(feature = "mpi", serde(skip))]
     Loaded(MeetingId, Result<Option<Box<Loaded>>>),
 }

@@ -12,6 +12,7 @@ mod operation;
 mod reply;
 mod signature;
 mod snapshot;
+mod tensor;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
@@ -25,6 +26,7 @@ pub(crate) use operation::*;
 pub(crate) use reply::*;
 pub(crate) use signature::{Detail, Signature, Site, Verb};
 pub(crate) use snapshot::*;
+pub(crate) use tensor::Tensor;
 pub(crate) use world::{Membership, World};
 
 pub(crate) use crate::network::{Pattern, Traffic};

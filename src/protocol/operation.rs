@@ -8,6 +8,7 @@ use super::aggregation::Aggregation;
 use super::clock::Clock;
 use super::ids::{Filter, TableId, WorkerId, WorldId};
 use super::signature::Site;
+use super::tensor::Tensor;
 use super::world::Membership;
 use crate::number::Op;
 use crate::payload::{Bundle, Data, Packet};
@@ -116,10 +117,7 @@ pub(crate) enum Collective {
         spec: Arc<TableSpec>,
         init: Option<Data>,
     },
-    Checkpoint {
-        global: Data,
-        local: Data,
-    },
+    Checkpoint(Box<TrainerState>),
     LoadCheckpoint,
     /// A load that is answered without a meeting.
     LoadAlone,
@@ -130,10 +128,20 @@ pub(crate) enum Collective {
     Exchange,
 }
 
+/// What a trainer gives to `checkpoint`.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct TrainerState {
+    pub global: Data,
+    pub local: Data,
+    /// In the order of their names.
+    pub tensors: Vec<Tensor>,
+}
+
 impl Collective {
     /// Whether the worker's earlier adds and messages must have arrived before it joins.
     pub fn is_fence(&self) -> bool {
-        matches!(self, Self::Barrier | Self::Checkpoint { .. } | Self::LoadCheckpoint)
+        matches!(self, Self::Barrier | Self::Checkpoint(_) | Self::LoadCheckpoint)
     }
 
     /// The bytes of payload in it. A checkpoint's state is no payload.

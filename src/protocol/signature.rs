@@ -88,7 +88,8 @@ verbs! {
     Allgather "allgather" ReduceScatter "reduce_scatter" Alltoall "alltoall" Split "split"
     Reduce "reduce" Gather "gather" Scatter "scatter" Group "group" Regroup "regroup"
     EnsureSame "ensure_same" Checkpoint "checkpoint" LoadCheckpoint "load_checkpoint"
-    LoadCheckpointAll "load_checkpoint_all"
+    LoadCheckpointAll "load_checkpoint_all" AllreduceEach "allreduce_each"
+    CheckpointTensors "checkpoint_tensors" LoadCheckpointTensors "load_checkpoint_tensors"
     Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
     Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
@@ -106,17 +107,22 @@ impl Verb {
         use Verb::*;
         self.reduces()
             || self.loads()
-            || matches!(self, Barrier | Checkpoint | Split | Group | Regroup | Open)
+            || self.saves()
+            || matches!(self, Barrier | Split | Group | Regroup | Open)
             || matches!(self, Broadcast | BroadcastValue | EnsureSame)
             || matches!(self, Allgather | Alltoall | Gather | Scatter)
     }
 
     pub fn loads(self) -> bool {
-        matches!(self, Verb::LoadCheckpoint | Verb::LoadCheckpointAll)
+        matches!(self, Verb::LoadCheckpoint | Verb::LoadCheckpointAll | Verb::LoadCheckpointTensors)
+    }
+
+    pub fn saves(self) -> bool {
+        matches!(self, Verb::Checkpoint | Verb::CheckpointTensors)
     }
 
     pub fn reduces(self) -> bool {
-        matches!(self, Verb::Allreduce | Verb::ReduceScatter | Verb::Reduce)
+        matches!(self, Verb::Allreduce | Verb::AllreduceEach | Verb::ReduceScatter | Verb::Reduce)
     }
 
     pub fn receives(self) -> bool {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::clock::Clock;
 use super::ids::{TableId, WorldId};
 use super::operation::{Delta, PeerMessage};
+use super::tensor::Tensor;
 use super::world::World;
-use crate::payload::Data;
+use crate::payload::{Data, Piece};
 use crate::settings::TableSpec;
 
 /// All that a run needs to go on from a checkpoint.
@@ -20,6 +21,18 @@ pub(crate) struct Checkpoint {
     /// In the order of their ids, so the whole world is first.
     pub worlds: Vec<World>,
     pub tables: Vec<StoredTable>,
+    /// In the order of their names.
+    pub tensors: Arc<[Tensor]>,
+}
+
+impl Checkpoint {
+    /// Whether writing it has to wait for other processes.
+    pub fn has_pieces_away(&self) -> bool {
+        let rows = self.tables.iter().flat_map(|table| &table.parts);
+        let of_tables = rows.flat_map(|rows| rows.state.iter().chain([&rows.values]));
+        let of_tensors = self.tensors.iter().flat_map(|tensor| &tensor.pieces);
+        of_tables.chain(of_tensors.map(|(_, piece)| piece)).any(Piece::is_away)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +69,16 @@ pub(crate) struct Saved {
     pub local: Option<Data>,
     /// Those of all who wrote it. They go to another process only for `load_checkpoint_all`.
     pub locals: Option<Arc<[Data]>>,
+    pub tensors: SavedTensors,
+}
+
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum SavedTensors {
+    /// The coordinator's own list, from which each worker in its process takes its shares.
+    Whole(Arc<[Tensor]>),
+    /// Under MPI, what this worker is to have. It is empty except for `load_checkpoint_tensors`.
+    Own(Vec<Tensor>),
 }
 
 /// What a worker actor holds that must outlive the process.
@@ -71,9 +94,9 @@ pub(crate) struct WorkerSnapshot {
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct RowsSnapshot {
-    pub values: Data,
+    pub values: Piece,
     /// The master weights, the updater's two states and Adam's counts. Those not needed are empty.
-    pub state: [Data; 4],
+    pub state: [Piece; 4],
     /// The adds of unfinished `Bsp` rounds, by round and then rank.
     pub pending: Vec<PendingAdd>,
 }
@@ -91,9 +114,7 @@ pub(crate) struct PendingAdd {
 impl RowsSnapshot {
     /// The whole table's snapshot, from those of its shards in order.
     pub fn join(parts: &[RowsSnapshot]) -> RowsSnapshot {
-        let joined = |data: &dyn Fn(&RowsSnapshot) -> &Data| {
-            Data::join(&Vec::from_iter(parts.iter().map(|part| data(part).clone())))
-        };
+        let joined = |piece: &dyn Fn(&RowsSnapshot) -> &Piece| Piece::join(parts.iter().map(piece));
         let whole = |(index, add): (usize, &PendingAdd)| PendingAdd {
             delta: Delta::join(parts.iter().map(|part| &part.pending[index].delta)),
             ..*add

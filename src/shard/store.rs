@@ -11,7 +11,7 @@ use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::select_per_row;
 use crate::kernels::vector::{combine, prefetch};
 use crate::number::{Element, Float, Number, with_dtype, with_float};
-use crate::payload::Data;
+use crate::payload::{Data, Piece};
 use crate::protocol::{Delta, PendingAdd, Query, RowsSnapshot};
 use crate::settings::{Rule, TableSpec};
 
@@ -47,11 +47,18 @@ impl Store {
 
     /// It shares the shard's memory until either changes.
     pub fn snapshot(&self, pending: Vec<PendingAdd>) -> RowsSnapshot {
-        RowsSnapshot { values: self.values.clone(), state: self.state.clone(), pending }
+        RowsSnapshot {
+            values: self.values.clone().into(),
+            state: self.state.clone().map(Piece::from),
+            pending,
+        }
     }
 
-    pub fn restore(&mut self, values: Data, state: [Data; 4], is_whole: bool) {
-        let own = |data: Data| if is_whole { data } else { data.detached() };
+    pub fn restore(&mut self, values: Piece, state: [Piece; 4], is_whole: bool) {
+        let own = |piece: Piece| {
+            let data = piece.into_data();
+            if is_whole { data } else { data.into_unshared() }
+        };
         (self.values, self.state) = (own(values), state.map(own));
     }
 

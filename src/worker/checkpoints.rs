@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::call_table::CallTable;
 use crate::diagnosis;
 use crate::error::Result;
-use crate::protocol::{Saved, Signature, Verb};
+use crate::protocol::{Saved, SavedTensors, Signature, Verb};
 use crate::settings::Settings;
 
 #[derive(Default)]
@@ -48,10 +48,10 @@ impl Checkpoints {
             verb if verb.loads() && self.first_load == Load::NotStarted => {
                 self.first_load = Load::Unfinished
             }
-            Verb::Checkpoint if settings.recovers() && self.first_load != Load::Done => {
+            verb if verb.saves() && settings.recovers() && self.first_load != Load::Done => {
                 return Err(diagnosis::checkpoint_before_load(call));
             }
-            Verb::Checkpoint => {
+            verb if verb.saves() => {
                 if let Some(other) = table.oldest_call() {
                     return Err(diagnosis::checkpoint_overlaps(call, other));
                 }
@@ -75,14 +75,14 @@ impl Checkpoints {
 
     /// The trainer takes the reply to a `checkpoint` or a load. Says whether a round begins here.
     pub fn on_take(&mut self, verb: Verb, saved: &mut Option<Arc<Saved>>, replays: bool) -> bool {
-        let is_checkpoint = verb == Verb::Checkpoint;
+        let is_checkpoint = verb.saves();
         let is_first =
             !is_checkpoint && std::mem::replace(&mut self.first_load, Load::Done) != Load::Done;
         if is_first && replays && self.latest.is_some() {
             // A replayed load has the reply of the first, and the trainer has seen newer ones since.
             (*saved, self.since_resume) = (self.latest.clone(), Some(None));
         } else if is_first || is_checkpoint {
-            self.latest = saved.clone();
+            self.latest = saved.as_ref().map(to_keep);
         }
         self.version = saved.as_ref().map_or(0, |saved| saved.version).max(self.version);
         if is_checkpoint {
@@ -94,5 +94,15 @@ impl Checkpoints {
     pub fn on_crash(&mut self) {
         let (latest, restarts_since) = (self.latest.take(), self.restarts_since + 1);
         *self = Checkpoints { latest, restarts_since, ..Checkpoints::default() };
+    }
+}
+
+/// Under MPI a later load asks for the tensors again, so that the worker need not hold them twice.
+fn to_keep(saved: &Arc<Saved>) -> Arc<Saved> {
+    match &saved.tensors {
+        SavedTensors::Own(tensors) if !tensors.is_empty() => {
+            Arc::new(Saved { tensors: SavedTensors::Own(Vec::new()), ..Saved::clone(saved) })
+        }
+        _ => saved.clone(),
     }
 }

@@ -190,12 +190,12 @@ impl Replay {
             self.log.entries[index].reply = Some(reply.clone());
         }
         self.give_turn(table);
-        match (verb, reply) {
-            (Verb::LoadCheckpoint | Verb::LoadCheckpointAll, Reply::Saved(_)) => {
+        match reply {
+            Reply::Saved(_) if verb.loads() => {
                 self.log.end_set_up();
                 self.position.is_in_round = true;
             }
-            (Verb::Checkpoint, Reply::Saved(_)) => {
+            Reply::Saved(_) if verb.saves() => {
                 assert!(!self.is_replaying(), "a checkpoint that was taken is in no log");
                 self.log.end_round(
                     table.claims().map(|(_, claim)| claim.signature.site.clone()).collect(),

@@ -149,9 +149,7 @@ impl WorkerRules {
             Verb::Open => {
                 call.table().is_some_and(|name| self.open_table(call.world, name).is_some())
             }
-            Verb::LoadCheckpoint | Verb::LoadCheckpointAll => {
-                self.checkpoints.first_load == Load::Done
-            }
+            verb if verb.loads() => self.checkpoints.first_load == Load::Done,
             _ => false,
         }
     }
@@ -187,13 +185,15 @@ impl WorkerRules {
     /// Only a first load is a meeting, and only while no worker is lost.
     fn load(&mut self, call: CallId, member: &Membership, at_once: CallId, out: &mut Outbox) {
         let is_again = self.checkpoints.first_load == Load::Done;
-        let wants_all = self
-            .calls
-            .table
-            .claim(call)
-            .is_some_and(|claim| claim.signature.verb == Verb::LoadCheckpointAll);
-        // Under MPI the worker holds no other's state, and after a loss it may have missed a checkpoint.
-        let must_ask = wants_all && (self.settings.process.is_some() || self.settings.regroups());
+        // Under MPI the worker holds no tensors and no other's state, and after a loss it may have
+        // missed a checkpoint.
+        let must_ask = match self.calls.table.claim(call).map(|claim| claim.signature.verb) {
+            Some(Verb::LoadCheckpointAll) => {
+                self.settings.process.is_some() || self.settings.regroups()
+            }
+            Some(Verb::LoadCheckpointTensors) => self.settings.process.is_some(),
+            _ => false,
+        };
         if is_again && !must_ask {
             return self.calls.reply(
                 call,
@@ -212,7 +212,7 @@ impl WorkerRules {
         // The trainer may have crashed while it prepared the data, or dropped a deferred receive.
         let Some(claim) = self.calls.table.claim(call) else { return };
         self.observer.note(self.now, Event::Submitted(call, &claim.signature, &operation));
-        if claim.signature.verb == Verb::Checkpoint && self.settings.recovery == Recovery::Restart {
+        if claim.signature.verb.saves() && self.settings.recovery == Recovery::Restart {
             self.observer.note(self.now, Event::Checkpointing(self.checkpoints.version + 1));
         }
         if self.settings.checks_finite
@@ -278,9 +278,7 @@ impl WorkerRules {
                     self.crash_plan.set_version(self.checkpoints.version);
                 }
             }
-            Reply::Lost(..) if signature.verb == Verb::Checkpoint => {
-                self.checkpoints.under_way = None
-            }
+            Reply::Lost(..) if signature.verb.saves() => self.checkpoints.under_way = None,
             Reply::World(member) if signature.verb == Verb::Regroup => {
                 self.requests
                     .losses
@@ -304,7 +302,7 @@ impl WorkerRules {
         }
         let loss = match claim.reply {
             Some(Reply::Refused(error)) => diagnosis::dropped_refusal(&error),
-            Some(Reply::Saved(_) | Reply::Lost(..)) if verb == Verb::Checkpoint => {
+            Some(Reply::Saved(_) | Reply::Lost(..)) if verb.saves() => {
                 return self.checkpoints.under_way = None;
             }
             _ if borrows_buffer => diagnosis::dropped_buffer(),
@@ -352,8 +350,8 @@ impl WorkerRules {
     pub fn handle(&mut self, message: ToWorker, out: &mut Outbox) {
         if let ToWorker::Reply { call, .. } = message
             && self.checkpoints.under_way.is_some()
-            && let Some(Progress::Meeting { verb: Verb::Checkpoint, .. }) =
-                self.calls.table.progress(call)
+            && let Some(Progress::Meeting { verb, .. }) = self.calls.table.progress(call)
+            && verb.saves()
             && self.calls.table.claim(call).is_none()
             && !self.calls.is_replaying()
         {

@@ -6,7 +6,7 @@ use tempfile::tempdir;
 use trainyard::Consistency::{Bsp, Ssp};
 use trainyard::half::f16;
 use trainyard::ndarray::{Array2, Axis, array};
-use trainyard::{Result, Run, Updater, Value, Worker};
+use trainyard::{Result, Run, Tensors, Updater, Value, Worker};
 
 use crate::{name, sim};
 
@@ -93,6 +93,33 @@ fn what_is_written_is_still_format_2() -> Result<()> {
         written == FORMAT_2,
         "the bytes have changed; if the format has, it needs a new number"
     );
+    Ok(())
+}
+
+pub const WITH_TENSORS: &[u8] =
+    include_bytes!("../fixtures/checkpoint-v2/tensors/checkpoint-00000001.safetensors");
+
+/// Like `sample`, for what format 2 has added.
+pub async fn sample_of_tensors(w: Worker) -> Result<String> {
+    type Message = (u8, Option<Vec<f32>>, Option<u8>);
+    let Some(((), (), tensors)) = w.load_checkpoint_tensors().await? else {
+        let mut tensors = Tensors::new();
+        tensors.insert("weights", array![[1.0f32, 2.0], [3.0, 4.0]]);
+        tensors.insert_share("moments", vec![w.rank() as u16; 1 + 2 * w.rank()]);
+        w.send(1 - w.rank(), 0, (7u8, Some(vec![0.5f32]), None::<u8>)).await?;
+        return w.checkpoint_tensors(&(), &(), tensors).await.map(|()| String::new());
+    };
+    let (weights, moments) = (tensors.get::<f32>("weights")?, tensors.get::<u16>("moments")?);
+    Ok(format!("{weights} {moments} {:?}", w.recv::<Message>(1 - w.rank(), 0).await?))
+}
+
+#[test]
+fn tensors_triples_and_options_are_written_and_read_as_in_format_2() -> Result<()> {
+    let dir = tempdir()?;
+    sim(2, &dir).run(sample_of_tensors)?;
+    assert!(fs::read(dir.path().join(name(1)))? == WITH_TENSORS, "the bytes have changed");
+    let seen = |share| format!("[[1, 2],\n [3, 4]] {share} (7, Some([0.5]), None)");
+    assert_eq!(sim(2, &dir).run(sample_of_tensors)?.outputs(), ["[0, 1]", "[1, 1]"].map(seen));
     Ok(())
 }
 

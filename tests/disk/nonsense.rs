@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 use trainyard::ErrorKind;
 
 use crate::common::assert_error;
-use crate::format::{FIXTURE, resume_sample};
+use crate::format::{FIXTURE, WITH_TENSORS, resume_sample};
 use crate::{mend_checksum, name};
 
 /// The fixture, taken apart.
@@ -17,7 +17,11 @@ struct Parts {
 
 impl Parts {
     fn new() -> Parts {
-        let (length, rest) = FIXTURE.split_first_chunk().unwrap();
+        Parts::of(FIXTURE)
+    }
+
+    fn of(file: &[u8]) -> Parts {
+        let (length, rest) = file.split_first_chunk().unwrap();
         let (header, tensors) = rest.split_at(u64::from_le_bytes(*length) as usize);
         let header: Json = serde_json::from_slice(header).unwrap();
         let (cells, manifest) = tensors.split_at(start_of(&header["manifest"]));
@@ -179,5 +183,26 @@ fn unfinished_adds_that_no_worker_could_have_made_are_refused() {
         ("pending/1/delta/rows/rows", json!([2]), "an add's row"),
     ] {
         assert_damaged(&with_manifest(&format!("/tables/0/{place}"), value), why);
+    }
+}
+
+#[test]
+fn a_list_of_tensors_that_does_not_describe_them_is_refused() {
+    for (place, value, why) in [
+        ("0/name", json!("weights"), "a tensor's name"),
+        ("0/name", json!("absent"), "absent"),
+        ("0/dtype", json!("i16"), "moments"),
+        ("0/shape", json!([5]), "moments"),
+        ("0/shape", json!([2, 2]), "moments"),
+        ("1/shape", json!([u64::MAX, 4, u64::MAX]), "weights"),
+        (
+            "0",
+            json!({"name": "checksum", "dtype": "u8", "shape": [4], "divided": false}),
+            "checksum",
+        ),
+    ] {
+        let mut parts = Parts::of(WITH_TENSORS);
+        *parts.manifest.pointer_mut(&format!("/tensors/{place}")).unwrap() = value;
+        assert_damaged(&parts.file(|_| ()), why);
     }
 }

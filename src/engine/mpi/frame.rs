@@ -1,10 +1,14 @@
 //! What one process says to another during a run.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::quiescence::Counts;
 use crate::engine::verdict::Cause;
+use crate::number::Dtype;
 use crate::observe::ShardTrack;
+use crate::payload::Data;
 use crate::protocol::{CallId, Envelope, World};
 use crate::worker::WorkerReport;
 
@@ -13,6 +17,15 @@ pub(super) enum Frame {
     Envelope(Envelope),
     /// All members of the world agree on the reduction that this call holds back.
     Exchange(CallId, World),
+
+    // For `loans.rs`:
+    /// An envelope whose large pieces have stayed with its sender.
+    Lending(Envelope, Lent),
+    Request(Request),
+    /// For the request of this number.
+    Answer(u64, Answer),
+    /// The borrower is done with this loan.
+    Return(u64),
 
     // To rank 0:
     Failed(Cause),
@@ -32,6 +45,25 @@ pub(super) enum Frame {
     /// Its last frame.
     Report(Box<Report>),
 }
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Lent {
+    pub loan: u64,
+    /// Each lent piece's place among those of the envelope, its type and its length.
+    pub places: Vec<(usize, Dtype, usize)>,
+}
+
+/// Asks for some `elements` of piece `index` of a loan.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Request {
+    pub number: u64,
+    pub loan: u64,
+    pub index: usize,
+    pub elements: Range<usize>,
+}
+
+/// The elements that were asked for, or why there are none.
+pub(super) type Answer = Result<Data, String>;
 
 /// What is left of a run in one process.
 #[derive(Serialize, Deserialize)]

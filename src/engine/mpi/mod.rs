@@ -6,6 +6,7 @@
 mod backoff;
 mod exchange;
 mod frame;
+mod loans;
 mod pipe;
 mod process;
 mod quiescence;

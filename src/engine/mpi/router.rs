@@ -1,13 +1,14 @@
 //! Sorts the effects of one MPI process: those for other processes go to the MPI thread.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::exchange::Reduction;
 use super::frame::{Command, Frame, encode};
+use super::loans::Loans;
 use crate::engine::threads::Remote;
 use crate::engine::verdict::Cause;
 use crate::protocol::{
@@ -25,11 +26,13 @@ pub(super) struct Router {
     pub sent: AtomicU64,
     /// The data of reductions that have joined their meeting without it.
     pub kept: Mutex<FxHashMap<CallId, Reduction>>,
+    pub loans: Arc<Loans>,
 }
 
 impl Router {
     pub fn new(rank: usize, size: usize, commands: mpsc::Sender<Command>) -> Router {
-        Router { rank, size, commands, sent: AtomicU64::new(0), kept: Mutex::default() }
+        let loans = Loans::new(size, commands.clone());
+        Router { rank, size, commands, loans, sent: AtomicU64::new(0), kept: Mutex::default() }
     }
 
     /// After the run's end nobody listens, and nobody needs to.
@@ -42,17 +45,21 @@ impl Router {
     }
 
     /// Returns the envelope if it is for this process.
-    fn route(&self, envelope: Envelope) -> Option<Envelope> {
+    fn route(&self, mut envelope: Envelope) -> Option<Envelope> {
         let to = match envelope.address() {
             Address::Worker(worker) => worker.index(),
             Address::Server(index) => index % self.size,
             Address::Coordinator => 0,
         };
-        if to == self.rank {
-            return Some(envelope);
-        }
+        // What the coordinator sends may lie in the file, and rank 0 fetches that as the others do.
+        let stays = to == self.rank && matches!(envelope, Envelope::Coordinator(_));
+        let frame = match (!stays).then(|| self.loans.lend(&mut envelope)).flatten() {
+            Some(lent) => Frame::Lending(envelope, lent),
+            None if to == self.rank => return Some(envelope),
+            None => Frame::Envelope(envelope),
+        };
         self.sent.fetch_add(1, Ordering::SeqCst);
-        self.send(to, &Frame::Envelope(envelope));
+        self.send(to, &frame);
         None
     }
 
@@ -72,6 +79,12 @@ impl Router {
             }
             Collective::Broadcast { root, .. } if root != join.rank => {
                 Collective::Broadcast { root, data: None }
+            }
+            Collective::Checkpoint(mut state) => {
+                for tensor in state.tensors.iter_mut().filter(|tensor| !tensor.is_divided) {
+                    tensor.digest = Some(crc32fast::hash(tensor.piece().data().bytes()));
+                }
+                Collective::Checkpoint(state)
             }
             other => other,
         };

@@ -15,7 +15,6 @@ use crate::engine::task::Trainer;
 use crate::engine::threads::ThreadHost;
 use crate::engine::verdict::Cause;
 use crate::error::{Error, Result};
-use crate::protocol::{Address, Effect, Host};
 use crate::settings::Settings;
 
 thread_local! {
@@ -46,8 +45,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let storage = Arc::new(storage);
     let (host, mut assignments) =
         ThreadHost::new(settings, ranks, storage.clone(), Instant::now(), Some(router.clone()));
-    // A failure goes through the host, so that the other processes hear of it.
-    let fail = |error| host.apply(Address::Coordinator, &mut vec![Effect::Fail(error)]);
+    let fail = |error| host.fail(error);
     unusable.into_iter().for_each(fail);
     let reports = process.carry(host.clone(), router.clone(), command_queue);
 

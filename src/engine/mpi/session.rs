@@ -10,7 +10,8 @@ use std::sync::mpsc;
 use mpi::topology::SimpleCommunicator;
 
 use super::backoff::Backoff;
-use super::frame::{Command, Frame, Report, decode, encode};
+use super::frame::{Command, Frame, Lent, Report, decode, encode};
+use super::loans;
 use super::pipe::Pipe;
 use super::quiescence::{Counts, Waves};
 use super::router::Router;
@@ -109,6 +110,12 @@ impl Session<'_> {
         match frame {
             Frame::Envelope(envelope) => self.deliver(envelope),
             Frame::Exchange(call, world) => self.exchange(call, &world),
+            Frame::Lending(envelope, lent) => self.borrow(from, lent, envelope),
+            Frame::Request(request) => {
+                self.router.loans.on_request(from, request).unwrap_or_else(|error| host.fail(error))
+            }
+            Frame::Answer(request, answer) => self.router.loans.on_answer(request, answer),
+            Frame::Return(loan) => self.router.loans.on_return(loan),
             Frame::Failed(cause) => host.end(cause),
             Frame::Retired => self.retired += 1,
             Frame::Probe if self.has_reported => {}
@@ -146,6 +153,18 @@ impl Session<'_> {
         self.received += 1;
     }
 
+    /// The coordinator takes an envelope with stand-ins. A worker or a shard gets its own once the
+    /// pieces are here. Later envelopes may overtake that one, but none of them depends on it: the
+    /// coordinator and the trainer go on from a load only when it has ended.
+    fn borrow(&mut self, lender: usize, lent: Lent, mut envelope: Envelope) {
+        self.router.loans.borrow(lender, lent, &mut envelope);
+        if let Envelope::Coordinator(_) = envelope {
+            return self.deliver(envelope);
+        }
+        self.host.deliver_later(|_| loans::fetch_all(envelope));
+        self.received += 1;
+    }
+
     /// A process takes part even if it has failed, since the other members are waiting.
     fn exchange(&mut self, call: CallId, world: &World) {
         let reduction =
@@ -175,6 +194,7 @@ impl Session<'_> {
     }
 
     fn keep_report(&mut self, from: usize, report: Report) {
+        self.router.loans.close();
         self.reports[from] = Some(report);
         self.unreported -= 1;
     }

@@ -219,6 +219,7 @@ impl Host for Simulator {
                 }
                 Effect::Suspect(error) => self.verdict.suspect(error),
                 Effect::Fail(error) => self.verdict.fail(Cause::Error(error), now),
+                Effect::Diagnose(cause) => self.verdict.fail(Cause::Error(cause()), now),
             }
         }
     }

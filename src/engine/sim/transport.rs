@@ -273,5 +273,5 @@ impl Transport {
 
 fn needs_servers(join: &Join) -> bool {
     use Collective::{Checkpoint, LoadAlone, LoadCheckpoint, Open};
-    matches!(join.collective, Open { .. } | Checkpoint { .. } | LoadCheckpoint | LoadAlone)
+    matches!(join.collective, Open { .. } | Checkpoint(_) | LoadCheckpoint | LoadAlone)
 }

@@ -14,11 +14,13 @@ use crate::engine::compute;
 use crate::engine::directory::Directory;
 use crate::engine::executor::{Assignment, Executor};
 use crate::engine::server::Serve;
+use crate::engine::spawn::spawn_detached;
 use crate::engine::storage::Storage;
 use crate::engine::task::{Trainer, new_workers};
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::engine::verdict::{Cause, Verdict};
 use crate::engine::wake::{Active, ActivityCount, ReadyQueue};
+use crate::error::{Error, Result};
 use crate::kernels::parallel::POOL;
 use crate::protocol::{
     Address, Caller, ComputeJob, Effect, Envelope, Host, Outbox, Rules, Timer, ToWorker, WorkerId,
@@ -193,6 +195,29 @@ impl ThreadHost {
         }
     }
 
+    /// Delivers what `make` returns, or fails the run with it. It runs on a thread of its own, since
+    /// it may wait for other processes, and the caller may be the thread that hears from them.
+    pub fn deliver_later(
+        &self,
+        make: impl FnOnce(&ThreadHost) -> Result<Envelope> + Send + 'static,
+    ) {
+        let (host, active) = (self.clone(), Active::new(&self.activity));
+        let started = spawn_detached(move || {
+            match make(&host) {
+                _ if host.verdict.is_over() => {}
+                Ok(envelope) => host.deliver(envelope),
+                Err(error) => host.fail(error),
+            }
+            drop(active);
+        });
+        started.unwrap_or_else(|error| self.fail(error));
+    }
+
+    /// Ends the run in every process.
+    pub fn fail(&self, error: Error) {
+        self.apply(Address::Coordinator, &mut vec![Effect::Fail(error)]);
+    }
+
     /// Says whether the mailbox ran empty in that time.
     fn serve_briefly(&self, server: &dyn Serve) -> bool {
         let mut start = None;
@@ -265,6 +290,9 @@ impl ThreadHost {
                 self.wake_all();
             }
             Effect::Retired => self.retire(),
+            Effect::WriteCheckpoint(id, checkpoint) if checkpoint.has_pieces_away() => {
+                self.deliver_later(move |host| Ok(host.storage.write(id, checkpoint)))
+            }
             Effect::WriteCheckpoint(id, checkpoint) => {
                 self.deliver(self.storage.write(id, checkpoint))
             }
@@ -272,6 +300,7 @@ impl ThreadHost {
             Effect::Warn(warning) => tracing::warn!(target: "trainyard", parent: None, "{warning}"),
             Effect::Suspect(error) => self.verdict.suspect(error),
             Effect::Fail(error) => self.end(Cause::Error(error)),
+            Effect::Diagnose(cause) => self.deliver_later(|_| Err(cause())),
         }
     }
 }
