@@ -3,6 +3,8 @@
 
 mod networks;
 mod outputs;
+mod plan;
+mod plan_models;
 mod verdict;
 
 use std::fs;

@@ -10,6 +10,7 @@ mod digits;
 mod input;
 mod model;
 mod output;
+mod planning;
 mod predict;
 mod progress;
 mod train;
@@ -32,6 +33,7 @@ Examples:
   trainyard train churn.csv --save churn.safetensors
   trainyard predict churn.safetensors new.csv
   trainyard calibrate nccl-tests.txt --output cluster.json
+  trainyard plan config.json --gpu h100 --gpus 512 --batch 1024 --sequence 4096
 
 Logs go to standard error. Set RUST_LOG=info to see more of them.";
 
@@ -53,6 +55,8 @@ enum Command {
     Predict(predict::Args),
     /// Fit a simulated network to the output of nccl-tests or the OSU benchmarks
     Calibrate(calibrate::Args),
+    /// Find how to lay a transformer out on a cluster of GPUs: what fits, and what is quickest
+    Plan(planning::Args),
 }
 
 impl Command {
@@ -62,6 +66,7 @@ impl Command {
             Self::Train(args) => train::run(&args)?.map_or(Ok(()), |text| print(&text)),
             Self::Predict(args) => predict::run(&args),
             Self::Calibrate(args) => print(&calibrate::run(&args)?),
+            Self::Plan(args) => print(&planning::run(args)?),
         }
     }
 }

@@ -52,6 +52,15 @@ pub fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
     number.ok_or_else(|| format!("{text:?} is not a number from {least} to {most}"))
 }
 
+/// A number with or without a letter for its power of 1,000, such as `300B`, `15 T` or `1.4e12`.
+pub fn amount(text: &str) -> Option<f64> {
+    let (count, unit) = split(text, "").ok()?;
+    // A billion is G to an engineer and B to everybody else.
+    let unit = unit.to_lowercase().replace('b', "g");
+    let power = ["", "k", "m", "g", "t", "p"].iter().position(|&known| known == unit)?;
+    Some(count * 1000_u64.pow(power as u32) as f64)
+}
+
 /// A whole number from 1 to `MOST`.
 pub fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));

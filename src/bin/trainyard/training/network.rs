@@ -58,6 +58,17 @@ impl NetworkArgs {
         self.network.as_ref().filter(|name| preset(name).is_none())
     }
 
+    /// Takes this preset, unless the user has described a network.
+    pub fn default_to(&mut self, preset: &str) {
+        if self.latency.is_none() && self.bandwidth.is_none() {
+            self.network.get_or_insert_with(|| preset.into());
+        }
+    }
+
+    pub fn sites(&self) -> usize {
+        self.sites.unwrap_or(1)
+    }
+
     /// The network for a cluster of this size.
     pub fn network(&self, workers: usize) -> Result<Network> {
         let site = self.site()?.clone();
@@ -94,7 +105,8 @@ impl NetworkArgs {
         lines
     }
 
-    fn site(&self) -> Result<&Network> {
+    /// The network of one site.
+    pub fn site(&self) -> Result<&Network> {
         if let Some(site) = self.site.get() {
             return Ok(site);
         }

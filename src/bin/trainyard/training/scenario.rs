@@ -57,13 +57,13 @@ enum AfterCrash {
 }
 
 #[derive(Clone, Copy)]
-enum Straggler {
+pub enum Straggler {
     None,
     Slow { rank: usize, slowdown: f64 },
 }
 
 #[derive(Clone, Copy)]
-enum Spread {
+pub enum Spread {
     None,
     LogNormal(f64),
     Exponential,
@@ -188,14 +188,14 @@ impl Scenario {
     }
 }
 
-fn slow_ones(stragglers: &[Straggler]) -> impl Iterator<Item = (usize, f64)> {
+pub fn slow_ones(stragglers: &[Straggler]) -> impl Iterator<Item = (usize, f64)> {
     stragglers.iter().filter_map(|straggler| match *straggler {
         Straggler::None => None,
         Straggler::Slow { rank, slowdown } => Some((rank, slowdown)),
     })
 }
 
-fn straggler(text: &str) -> Result<Straggler, String> {
+pub fn straggler(text: &str) -> Result<Straggler, String> {
     const HELP: &str = "write a worker's number and its slowdown, such as 3:2.5, or `none`";
     if text.eq_ignore_ascii_case("none") {
         return Ok(Straggler::None);
@@ -207,7 +207,7 @@ fn straggler(text: &str) -> Result<Straggler, String> {
     })
 }
 
-fn spread(text: &str) -> Result<Spread, String> {
+pub fn spread(text: &str) -> Result<Spread, String> {
     match text.to_lowercase().as_str() {
         "none" => Ok(Spread::None),
         "exponential" => Ok(Spread::Exponential),
@@ -219,7 +219,7 @@ fn spread(text: &str) -> Result<Spread, String> {
     }
 }
 
-fn crash_gap(text: &str) -> Result<Duration, String> {
+pub fn crash_gap(text: &str) -> Result<Duration, String> {
     let gap = Some(units::time(text)?).filter(|&gap| gap >= Duration::from_millis(1));
     gap.ok_or_else(|| "it must be at least 1ms; leave the flag out for no crashes".into())
 }

@@ -1,0 +1,204 @@
+//! Reading a Hugging Face `config.json`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use trainyard::{Error, Result};
+
+use super::transformer::{
+    Design, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH, Sizes, Transformer,
+};
+
+const MAX_BYTES: usize = 16 << 20;
+const KNOWN: &str = "plan knows the dense decoders gpt2, gpt_neox, mpt, llama, mistral, qwen, \
+    qwen2, qwen3, gemma, gemma2 and gemma3_text";
+const EXPERT_COUNTS: [&str; 4] =
+    ["num_local_experts", "num_experts", "n_routed_experts", "ffn_config.moe_num_experts"];
+
+/// A model's folder stands for the configuration in it.
+pub fn locate(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join("config.json") } else { path.to_owned() }
+}
+
+/// The model that the file describes, with the sizes of `flags` in place of its own.
+pub fn read(path: &Path, flags: Sizes) -> Result<Transformer> {
+    let model = Config::open(path).and_then(|config| {
+        let design = config.design()?;
+        Transformer::new(config.sizes(flags)?, design)
+    });
+    model.map_err(|error| Error::other(format!("{}: {error}", path.display())))
+}
+
+/// A name with dots reaches into nested objects. A `null` counts as missing.
+struct Config(Value);
+
+impl Config {
+    fn open(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() > MAX_BYTES {
+            return Err(Error::other(format!(
+                "it is over the limit of {} MiB; give the model's config.json, not its weights",
+                MAX_BYTES >> 20
+            )));
+        }
+        let json = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0);
+        json.map(Self).map_err(|error| Error::other(format!("it is not JSON: {error}")))
+    }
+
+    fn design(&self) -> Result<Design> {
+        let Some(kind) = self.text("model_type") else {
+            return Err(Error::other("it has no model_type, as a Hugging Face config.json has"));
+        };
+        if EXPERT_COUNTS.iter().any(|name| self.get(name).and_then(Value::as_f64) > Some(1.0)) {
+            return Err(Error::other(format!("{kind:?} is a mixture of experts; {KNOWN}")));
+        }
+        let mut design = match kind {
+            "gpt2" => Design { family: "GPT-2", ..Design::gpt(self.or("n_positions", 1024)?) },
+            "gpt_neox" => {
+                let design = Design { family: "GPT-NeoX", ..Design::default() }.with_biases(true);
+                self.with_attention_bias(design)?
+            }
+            "mpt" => self.mpt()?,
+            "llama" => {
+                Design { has_ffn_bias: self.flag("mlp_bias", false)?, ..self.gated("Llama")? }
+            }
+            "mistral" => Design { window: self.window(1.0)?, ..self.gated("Mistral")? },
+            "qwen" | "qwen2" => Design { has_qkv_bias: true, ..self.qwen()? },
+            "qwen3" => {
+                let head_size = Some(self.count("head_dim", MAX_HIDDEN)?.unwrap_or(128));
+                Design { head_size, has_head_norms: true, ..self.qwen()? }
+            }
+            "gemma" => self.gemma()?,
+            "gemma2" => Design { has_post_norms: true, window: self.window(0.5)?, ..self.gemma()? },
+            "gemma3_text" => {
+                let window =
+                    self.window(1.0 - 1.0 / self.or("sliding_window_pattern", 6)? as f64)?;
+                Design { has_post_norms: true, has_head_norms: true, window, ..self.gemma()? }
+            }
+            _ => return Err(Error::other(format!("its model_type is {kind:?}; {KNOWN}"))),
+        };
+        design.is_tied = self.flag("tie_word_embeddings", design.is_tied)?;
+        Ok(design)
+    }
+
+    fn mpt(&self) -> Result<Design> {
+        let has_positions = self.flag("learned_pos_emb", true)?
+            && !self.flag("attn_config.alibi", false)?
+            && !self.flag("attn_config.rope", false)?;
+        let positions = if has_positions { self.or("max_seq_len", 2048)? } else { 0 };
+        let is_gated = self.text("ffn_config.ffn_type") == Some("mptglu");
+        let design = Design { family: "MPT", is_gated, ..Design::gpt(positions) };
+        Ok(design.with_biases(!self.flag("no_bias", true)?))
+    }
+
+    /// Llama's design, from which the later families start.
+    fn gated(&self, family: &'static str) -> Result<Design> {
+        let head_size = self.count("head_dim", MAX_HIDDEN)?;
+        self.with_attention_bias(Design { family, head_size, is_gated: true, ..Design::default() })
+    }
+
+    fn qwen(&self) -> Result<Design> {
+        // The layers from `max_window_layers` on have the window, if any has.
+        let layers = self.count("num_hidden_layers", MAX_LAYERS)?.unwrap_or(1) as f64;
+        let without = self.get("max_window_layers").and_then(Value::as_f64).unwrap_or(layers);
+        let window = match self.flag("use_sliding_window", false)? {
+            true => self.window((1.0 - without / layers).clamp(0.0, 1.0))?,
+            false => None,
+        };
+        Ok(Design { window, ..self.gated("Qwen")? })
+    }
+
+    fn gemma(&self) -> Result<Design> {
+        let design = self.gated("Gemma")?;
+        Ok(Design { head_size: design.head_size.or(Some(256)), is_tied: true, ..design })
+    }
+
+    fn with_attention_bias(&self, design: Design) -> Result<Design> {
+        let on = self.flag("attention_bias", design.has_qkv_bias)?;
+        Ok(Design { has_qkv_bias: on, has_projection_bias: on, ..design })
+    }
+
+    fn window(&self, share_of_layers: f64) -> Result<Option<(usize, f64)>> {
+        Ok(self.count("sliding_window", MAX_LENGTH)?.map(|length| (length, share_of_layers)))
+    }
+
+    fn sizes(&self, flags: Sizes) -> Result<Sizes> {
+        let kind = self.text("model_type").unwrap_or_default();
+        let [layers, hidden, heads, ffn] = match kind {
+            "gpt2" => ["n_layer", "n_embd", "n_head", "n_inner"],
+            "mpt" => ["n_layers", "d_model", "n_heads", "ffn_config.ffn_hidden_size"],
+            _ => ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"],
+        };
+        let needed = |given: Option<usize>, flag: &str, name: &str, most| {
+            let size = given.map_or_else(|| self.count(name, most), |size| Ok(Some(size)))?;
+            size.ok_or_else(|| Error::other(format!("it has no {name}; add that, or give {flag}")))
+        };
+        let hidden = needed(flags.hidden, "--hidden", hidden, MAX_HIDDEN)?;
+        let ffn = match (flags.ffn, kind) {
+            (None, "gpt2") => self.or(ffn, 4 * hidden)?,
+            (None, "mpt") => self.or(ffn, (self.expansion_ratio()? * hidden as f64) as usize)?,
+            // The first Qwen counts the gate and the value together.
+            (None, "qwen") => needed(None, "--ffn", ffn, MAX_LENGTH)?.div_ceil(2),
+            (given, _) => needed(given, "--ffn", ffn, MAX_LENGTH)?,
+        };
+        let kv_heads = match self.text("attn_config.attn_type") {
+            Some("multiquery_attention") => Some(1),
+            Some("grouped_query_attention") => self.count("attn_config.kv_n_heads", MAX_HEADS)?,
+            _ => self.count("num_key_value_heads", MAX_HEADS)?,
+        };
+        Ok(Sizes {
+            layers: Some(needed(flags.layers, "--layers", layers, MAX_LAYERS)?),
+            hidden: Some(hidden),
+            heads: Some(needed(flags.heads, "--heads", heads, MAX_HEADS)?),
+            kv_heads: flags.kv_heads.or(kv_heads),
+            ffn: Some(ffn),
+            vocabulary: Some(needed(flags.vocabulary, "--vocabulary", "vocab_size", MAX_LENGTH)?),
+        })
+    }
+
+    fn expansion_ratio(&self) -> Result<f64> {
+        let ratio = self.checked("expansion_ratio", "a number from 1 to 128", |value| {
+            value.as_f64().filter(|ratio| (1.0..=128.0).contains(ratio))
+        });
+        Ok(ratio?.unwrap_or(4.0))
+    }
+
+    fn count(&self, name: &str, most: usize) -> Result<Option<usize>> {
+        self.checked(name, &format!("a whole number from 1 to {most}"), |value| {
+            let is_count =
+                |count: &f64| count.fract() == 0.0 && (1.0..=most as f64).contains(count);
+            value.as_f64().filter(is_count).map(|count| count as usize)
+        })
+    }
+
+    fn or(&self, name: &str, default: usize) -> Result<usize> {
+        Ok(self.count(name, MAX_LENGTH)?.unwrap_or(default))
+    }
+
+    fn flag(&self, name: &str, default: bool) -> Result<bool> {
+        Ok(self.checked(name, "true or false", Value::as_bool)?.unwrap_or(default))
+    }
+
+    fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.as_str()
+    }
+
+    fn checked<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let wrong = |value: &Value| {
+            Error::other(format!("its {name} is {:.60}; it must be {expected}", value.to_string()))
+        };
+        self.get(name).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
+    }
+
+    fn get(&self, name: &str) -> Option<&Value> {
+        name.split('.').try_fold(&self.0, Value::get).filter(|value| !value.is_null())
+    }
+}

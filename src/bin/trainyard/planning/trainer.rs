@@ -1,0 +1,169 @@
+//! One training step of a transformer, as one GPU makes it. The calls are those of a real trainer
+//! with data, tensor and pipeline parallelism; `spend` stands for the arithmetic, and `scaled`
+//! payloads for the tensors.
+
+use std::time::Duration;
+
+use trainyard::{Op, Result, Worker};
+
+use super::computing::{self, Chunk};
+use super::grid::Group;
+use super::job::Job;
+use super::layout::Layout;
+use super::schedule::{self, Direction, Pass};
+use super::traffic::{Traffic, Transfer};
+
+/// What all GPUs know of the step.
+pub struct Step<'a> {
+    pub job: &'a Job,
+    pub layout: Layout,
+    pub chunks: &'a [Chunk],
+    pub traffic: &'a Traffic,
+    /// Whether the layers of a chunk make their calls together, to save simulating each.
+    pub is_fused: bool,
+    /// For each replica, whether it runs its passes. One that does not is the twin of one that does,
+    /// and takes part only in the traffic between replicas, which waits for the slowest anyway.
+    pub is_active: Vec<bool>,
+}
+
+/// Where one GPU's time went.
+#[derive(Default)]
+pub struct Ledger {
+    pub start: Duration,
+    /// The end of the step, before any averaging between sites.
+    pub end: Duration,
+    pub computing_or_data: Duration,
+    pub tensor: Duration,
+    pub pipeline: Duration,
+}
+
+struct Trainer<'a> {
+    w: &'a Worker,
+    step: &'a Step<'a>,
+    groups: Vec<(Group, Worker)>,
+    stage: usize,
+    is_active: bool,
+    ledger: Ledger,
+}
+
+pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
+    let Step { job, layout, traffic, .. } = step;
+    let mut groups = Vec::new();
+    for group in traffic.groups() {
+        groups.push((group, layout.grid.join(w, group).await?.named(purpose(group))));
+    }
+    let site = layout.grid.join(w, Group::WholeSite).await?.named(purpose(Group::WholeSite));
+    let stage = layout.grid.place(w.rank()).stages;
+    let is_active = step.is_active[layout.grid.replica(w.rank())];
+    let ledger = Ledger { start: w.now(), ..Ledger::default() };
+    let mut trainer = Trainer { w, step, groups, stage, is_active, ledger };
+
+    for pass in schedule::passes(*layout, stage) {
+        trainer.pass(pass).await?;
+    }
+
+    // Clipping needs the norm of the whole gradient. In a pipeline, the wait for it is the end of
+    // the bubble.
+    let passes_end = w.now();
+    site.allreduce(&mut 0f32, Op::Sum).await?;
+    let counted_from = if layout.grid.stages == 1 { passes_end } else { w.now() };
+    w.spend(Duration::from_secs_f64(computing::update(job, layout, stage))).await;
+    trainer.ledger.computing_or_data += w.now() - counted_from;
+    trainer.ledger.end = w.now();
+
+    trainer.transfer(traffic.sync, 1).await?;
+    Ok(trainer.ledger)
+}
+
+impl Trainer<'_> {
+    async fn pass(&mut self, pass: Pass) -> Result<()> {
+        let (w, Step { chunks, traffic, is_fused, .. }) = (self.w, self.step);
+        let chunk = &chunks[pass.chunk];
+        let (from, to) = match pass.direction {
+            Direction::Forward => (pass.chunk.checked_sub(1), Some(pass.chunk + 1)),
+            Direction::Backward => (Some(pass.chunk + 1), pass.chunk.checked_sub(1)),
+        };
+        self.exposed(traffic.before_layer(pass)).await?;
+        if let Some(from) = self.holder(from) {
+            self.receive(from, pass).await?;
+        }
+
+        let block = if *is_fused { chunk.layers } else { 1 };
+        let seconds = chunk.seconds(pass.direction) * block as f64 / chunk.layers as f64;
+        for done in (0..chunk.layers).step_by(block) {
+            // While a layer computes, the next one's weights come and the last one's gradients go.
+            let start = w.now();
+            let work = self.is_active.then(|| w.spend(Duration::from_secs_f64(seconds)));
+            self.transfer(traffic.before_layer(pass), block.min(chunk.layers - done - 1)).await?;
+            self.transfer(traffic.after_layer(pass), block - usize::from(done == 0)).await?;
+            let Some(work) = work else { continue };
+            work.await;
+            self.ledger.computing_or_data += w.now() - start;
+
+            // Nothing hides tensor parallelism's traffic: the next product needs its result.
+            let (start, joins) = (w.now(), block * traffic.joins_per_layer(pass.direction));
+            let (rounds, together) = if *is_fused { (1, joins) } else { (joins, 1) };
+            for _ in 0..rounds {
+                self.transfer(traffic.tensor.iter().copied(), together).await?;
+            }
+            self.ledger.tensor += w.now() - start;
+        }
+
+        if let Some(to) = self.holder(to) {
+            let sent = w.now().as_nanos() as u64;
+            let link = w.scaled(traffic.message_bytes / size_of_val(&sent) as f64);
+            link.send(to, pass.direction as u32, sent).await?;
+        }
+        self.exposed(traffic.after_layer(pass)).await
+    }
+
+    /// The rank that has this chunk in the same pipeline, if there is such a chunk to exchange with.
+    fn holder(&self, chunk: Option<usize>) -> Option<usize> {
+        let grid = self.step.layout.grid;
+        let chunk = chunk.filter(|&chunk| self.is_active && chunk < self.step.chunks.len())?;
+        let first = self.w.rank() - self.stage * grid.stage_size();
+        Some(first + chunk % grid.stages * grid.stage_size())
+    }
+
+    /// A message holds the time when it was sent. Waiting until then is the bubble, not traffic.
+    async fn receive(&mut self, from: usize, pass: Pass) -> Result<()> {
+        let start = self.w.now();
+        let sent = Duration::from_nanos(self.w.recv(from, pass.direction as u32).await?);
+        self.ledger.pipeline += self.w.now() - start.max(sent);
+        Ok(())
+    }
+
+    /// Data-parallel traffic at either end of a pass, with no computing to hide behind.
+    async fn exposed(&mut self, transfers: impl IntoIterator<Item = Transfer>) -> Result<()> {
+        let start = self.w.now();
+        self.transfer(transfers, 1).await?;
+        self.ledger.computing_or_data += self.w.now() - start;
+        Ok(())
+    }
+
+    /// Makes each transfer `times` over, in one call. That must not save the latency of the others,
+    /// so it lasts at least as long as they all would.
+    async fn transfer(&self, all: impl IntoIterator<Item = Transfer>, times: usize) -> Result<()> {
+        for transfer in all.into_iter().filter(|_| times > 0) {
+            let group = self.groups.iter().find(|(group, _)| *group == transfer.group);
+            let (_, group) = group.expect("every group with traffic was joined");
+            let end = self.w.now() + Duration::from_secs_f64(times as f64 * transfer.seconds);
+            transfer.collective.call(group, times as f64 * transfer.bytes).await?;
+            if times > 1 && self.is_active && end > self.w.now() {
+                self.w.sleep(end - self.w.now()).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a trace calls the group's traffic.
+fn purpose(group: Group) -> &'static str {
+    match group {
+        Group::Tensor => "activations",
+        Group::Shards => "shards",
+        Group::Copies | Group::CopiesAndSites => "gradients",
+        Group::Sites => "weights",
+        Group::WholeSite => "gradient norm",
+    }
+}
