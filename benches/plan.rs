@@ -41,7 +41,7 @@ fn main() -> Result<ExitCode> {
             one_layout(bounds, "pipelined", &format!("{layout} --recompute selective"))
         }),
         ("both", |bounds| {
-            let layout = "--tensor 8 --pipeline 16 --interleave 1 --sharding full --recompute full";
+            let layout = "--tensor 8 --pipeline 16 --interleave 2 --sharding full --recompute full";
             one_layout(bounds, "sharded and pipelined", layout)
         }),
     ])

@@ -81,6 +81,15 @@ pub fn show_seconds(seconds: f64) -> String {
     if seconds < 0.1 { format!("{:.3} ms", seconds * 1e3) } else { format!("{seconds:.3} s") }
 }
 
+/// A time that may be long, in the largest unit that leaves at least 1.
+pub fn show_span(seconds: f64) -> String {
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0)];
+    match units.into_iter().find(|&(_, size)| seconds >= size) {
+        Some((unit, size)) => format!("{} {unit}", (10.0 * seconds / size).round() / 10.0),
+        None => show_seconds(seconds),
+    }
+}
+
 /// A number of workers, in the singular if it is one.
 pub fn show_workers(count: usize) -> String {
     format!("{count} worker{}", if count == 1 { "" } else { "s" })

@@ -10,7 +10,7 @@ use super::layout::name;
 use super::memory::RUNTIME_BYTES;
 use super::outcome::Outcome;
 use super::search::Found;
-use crate::units::{show_bytes, show_seconds};
+use crate::units::{show_bytes, show_seconds, show_span};
 
 pub struct Answer<'a> {
     pub job: &'a Job,
@@ -30,8 +30,12 @@ struct Table {
 
 impl Answer<'_> {
     pub fn report(&self) -> Report {
-        let report = Report::new("How to lay this model out");
-        let mut report = self.verdict().iter().chain(self.advice()).fold(report, Report::verdict);
+        let mut report = Report::new("How to lay this model out");
+        if let verdict @ [_, ..] = &self.verdict()[..] {
+            report =
+                report.verdict(verdict.join(" ")).note(Vec::from_iter(self.flags()).join("\n"));
+        }
+        report = self.advice().fold(report, Report::verdict);
         for table in self.tables() {
             let mut rows = table.rows();
             report = report.note(table.title).table(rows.next().into_iter().flatten(), rows);
@@ -97,14 +101,15 @@ impl Answer<'_> {
         );
         let error = [
             format!(
-                "on measured A100 and H100 runs left out of the fit, the median error is {:.1}%, and \
-                 9 in 10 are within {}",
+                "on measured steps left out of the fit, the median error is {:.1}%, and 9 in 10 are \
+                 within {}",
                 100.0 * MEDIAN_ERROR,
                 percent(MARGIN)
             ),
+            "so two layouts that are closer than that may come in either order".to_owned(),
             match gpu.is_measured {
-                true => "those had at most 512 GPUs, one site, a fast network and kernels of 2023",
-                false => "no measurement checks the device that your flags describe",
+                true => "those steps had at most 512 GPUs, one site, a fast network and kernels of 2023",
+                false => "those were on A100s and H100s; nothing checks the device that your flags describe",
             }
             .to_owned(),
         ];
@@ -121,42 +126,44 @@ impl Answer<'_> {
 
     fn verdict(&self) -> Vec<String> {
         let Some(best) = self.outcomes.first().filter(|best| best.fits) else { return Vec::new() };
-        let flags = |outcome: &Outcome| format!("--gpus {} {}", outcome.gpus, outcome.choice);
-        let close: Vec<_> = self.outcomes.iter().filter(|other| other.close_to_best).collect();
         let figures = format!(
             "{} a step, at {} of the peak and with {} on a GPU",
             show_seconds(best.step_seconds),
             percent(best.peak_share),
             show_bytes(best.memory_bytes as f64)
         );
-        let mut lines = vec![match (self.outcomes.len(), close.len()) {
-            (1, _) => format!("It fits, and takes {figures}."),
-            (_, 1) => format!("A is the quickest: {figures}. Its flags are {}.", flags(best)),
-            (_, count) => format!(
-                "The {count} layouts marked * are within {} of each other, which is too close for \
-                 this model to rank: time them on the cluster. A takes {figures}. Its flags are {}.",
-                percent(MARGIN),
-                flags(best)
-            ),
-        }];
-        let smallest = close.iter().enumerate().min_by_key(|(_, outcome)| outcome.memory_bytes);
-        if let Some((index @ 1.., outcome)) = smallest {
-            lines.push(format!(
-                "Of those, {} needs the least memory, {}: {}.",
-                letters(index),
-                show_bytes(outcome.memory_bytes as f64),
-                flags(outcome)
-            ));
-        }
+        let mut lines = match (self.outcomes.len(), self.close_to_best().count()) {
+            (1, _) => vec![format!("It fits, and takes {figures}.")],
+            (_, 1) => vec![format!("A is the quickest: {figures}.")],
+            (_, count) => vec![
+                format!(
+                    "The {count} layouts marked * are within {}, which is too close for this model \
+                     to rank: time them on the cluster.",
+                    percent(MARGIN)
+                ),
+                format!("A takes {figures}."),
+            ],
+        };
         lines.extend(best.checkpointing.map(|best| {
             format!(
-                "With A, checkpoint every {} steps ({}), which keeps {:.1}% of the time.",
-                best.steps,
-                show_seconds(best.seconds),
+                "With A, checkpoint every {} ({}), which keeps {:.1}% of the time.",
+                steps(best.steps),
+                show_span(best.seconds),
                 100.0 * best.kept_share
             )
         }));
         lines
+    }
+
+    /// The flags of the layouts that the verdict names, a line each.
+    fn flags(&self) -> impl Iterator<Item = String> {
+        self.close_to_best().enumerate().map(|(index, outcome)| {
+            format!("{}: --gpus {} {}", letters(index), outcome.gpus, outcome.choice)
+        })
+    }
+
+    fn close_to_best(&self) -> impl Iterator<Item = &Outcome> {
+        self.outcomes.iter().take_while(|outcome| outcome.close_to_best)
     }
 
     fn tables(&self) -> Vec<Table> {
@@ -189,9 +196,9 @@ impl Answer<'_> {
             column("of peak", &|row| percent(row.peak_share)),
         ];
         if best.checkpointing.is_some() {
-            let steps = |row: &Outcome| row.checkpointing.map_or(0, |best| best.steps);
+            let every = |row: &Outcome| row.checkpointing.map_or(0, |best| best.steps);
             let kept = |row: &Outcome| row.checkpointing.map_or(1.0, |best| best.kept_share);
-            speed.push(column("checkpoint every", &|row| format!("{} steps", steps(row))));
+            speed.push(column("checkpoint every", &|row| steps(every(row))));
             speed.push(column("time kept", &|row| format!("{:.1}%", 100.0 * kept(row))));
         }
         if best.days.is_some() {
@@ -236,7 +243,9 @@ impl fmt::Display for Answer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.assumptions())?;
         self.tables().iter().try_for_each(|table| write!(f, "\n{table}"))?;
-        self.verdict().iter().chain(self.advice()).try_for_each(|line| write!(f, "\n{line}"))
+        let mut lines =
+            self.verdict().into_iter().chain(self.flags()).chain(self.advice().cloned());
+        lines.try_for_each(|line| write!(f, "\n{line}"))
     }
 }
 
@@ -269,6 +278,10 @@ impl fmt::Display for Table {
 fn letters(index: usize) -> String {
     let before = if index < 26 { String::new() } else { letters(index / 26 - 1) };
     format!("{before}{}", char::from(b'A' + (index % 26) as u8))
+}
+
+fn steps(count: u64) -> String {
+    format!("{count} step{}", if count == 1 { "" } else { "s" })
 }
 
 fn percent(share: f64) -> String {

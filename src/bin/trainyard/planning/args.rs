@@ -186,11 +186,11 @@ impl Args {
                 Some("computing times vary at random (exponential)".into())
             }
         });
-        lines.extend(self.crash_every.zip(self.checkpoint_time).map(|(gap, checkpoint)| {
+        lines.extend(self.crashes().map(|Crashes { every, checkpoint, restart }| {
+            let [every, checkpoint, restart] = [every, checkpoint, restart].map(units::show_span);
             format!(
-                "a crash every {gap:?} on average stops the job for {:?}; a checkpoint takes \
-                 {checkpoint:?}",
-                self.restart_delay
+                "a crash every {every} on average stops the job for {restart}; a checkpoint takes \
+                 {checkpoint}"
             )
         }));
         lines

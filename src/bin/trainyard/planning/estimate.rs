@@ -49,6 +49,8 @@ fn pass_seconds(chunk: &Chunk, pass: Pass, traffic: &Traffic, slowdown: f64) -> 
     let data = traffic.before_layer(pass).into_iter().chain(traffic.after_layer(pass));
     let data: f64 = data.map(|transfer| transfer.seconds).sum();
     let join: f64 = traffic.tensor.iter().map(|transfer| transfer.seconds).sum();
-    let overlapped = f64::max(slowdown * chunk.seconds(pass.direction), (layers - 1.0) * data);
+    let computing = slowdown * chunk.seconds(pass.direction);
+    let alone = traffic.hiding_nothing(pass, computing / layers).min(computing);
+    let overlapped = computing.max(alone + (layers - 1.0) * data);
     data + overlapped + layers * traffic.joins_per_layer(pass.direction) as f64 * join
 }

@@ -1,8 +1,8 @@
 //! Runs the trainer on a layout, in as much detail as a budget of calls allows.
 //!
 //! A large step has hundreds of millions of calls. Three things make it cheap: replicas that are
-//! alike run their passes once, a chunk's layers make their calls together, and a long row of
-//! micro-batches is extrapolated from two shorter ones.
+//! alike run their passes once, calls are made in less [`Detail`], and a long row of micro-batches is
+//! extrapolated from two shorter ones.
 
 use serde::Serialize;
 use trainyard::{Cluster, Error, Result, Run, Sim};
@@ -12,7 +12,7 @@ use super::estimate;
 use super::job::{Job, Machines};
 use super::layout::Layout;
 use super::traffic::Traffic;
-use super::trainer::{self, Ledger, Step};
+use super::trainer::{self, Detail, Ledger, Step};
 
 /// The calls of all workers together that a layout should take, and the most that it may.
 const BUDGET: usize = 100_000;
@@ -85,6 +85,11 @@ impl<'a> Simulation<'a> {
         // A pipeline repeats itself with each round of micro-batches. The first and the last
         // micro-batch have traffic of their own, so even the shorter run needs both.
         let short = self.whole_rounds(budget / 3 / calls_per_micro_batch(&step)).max(2);
+        // With noise, it matters that replicas wait for each other in every pass.
+        let calls = calls_per_micro_batch(&step).saturating_mul(all.min(3 * short));
+        if calls > 10 * budget && self.machines.noise.is_none() {
+            step.detail = Detail::Ends;
+        }
         let why = "lower --gpus, --pipeline or --interleave, or leave out --noise";
         check_calls(&step, all.min(3 * short), MAX_CALLS, why)?;
         let mut measure = |micro_batches| {
@@ -110,9 +115,10 @@ impl<'a> Simulation<'a> {
 
     fn step(&self, is_active: Vec<bool>, budget: usize) -> Step<'_> {
         let Self { job, layout, chunks, traffic, .. } = self;
-        let step = Step { job, layout: *layout, chunks, traffic, is_fused: false, is_active };
+        let step =
+            Step { job, layout: *layout, chunks, traffic, detail: Detail::EveryLayer, is_active };
         let calls = calls_per_micro_batch(&step).saturating_mul(layout.micro_batches);
-        Step { is_fused: calls > budget, ..step }
+        if calls > budget { Step { detail: Detail::EveryChunk, ..step } } else { step }
     }
 
     fn whole_rounds(&self, micro_batches: usize) -> usize {
@@ -176,14 +182,15 @@ impl<'a> Simulation<'a> {
 /// Roughly, over all workers.
 fn calls_per_micro_batch(step: &Step) -> usize {
     let (choice, grid) = (step.layout.choice, step.layout.grid);
-    let blocks = if step.is_fused { step.chunks.len() } else { step.job.model.layers };
+    let blocks =
+        if step.detail == Detail::EveryLayer { step.job.model.layers } else { step.chunks.len() };
     let messages = 4 * (step.chunks.len() - 1);
     let active = step.is_active.iter().filter(|&&is_active| is_active).count();
     let passes = active * (messages + blocks * (2 + 4 * step.traffic.tensor.len()));
     let sharded = match choice.sharding.splits_weights() && grid.shards > 1 {
-        true => 3 * (blocks + step.chunks.len()),
-        // Only the first and the last micro-batch have data-parallel traffic.
-        false => (2 * blocks).div_ceil(step.layout.micro_batches),
+        true if step.detail != Detail::Ends => 3 * (blocks + step.chunks.len()),
+        // Only the first and the last micro-batch call other replicas.
+        _ => (2 * blocks).div_ceil(step.layout.micro_batches),
     };
     grid.tensor * (passes + step.layout.data() * sharded)
 }

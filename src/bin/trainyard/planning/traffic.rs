@@ -116,6 +116,14 @@ impl Traffic {
         let scatters = is_last || is_backward && self.layout.choice.sharding.splits_weights();
         self.scatter.filter(|_| scatters).into_iter().chain(self.allreduce.filter(|_| is_last))
     }
+
+    /// The computing of a pass through two or more layers that has no traffic to hide: the first
+    /// layer has no gradients to send yet, and the last has no weights to fetch.
+    pub fn hiding_nothing(&self, pass: Pass, layer_seconds: f64) -> f64 {
+        let before = self.before_layer(pass).map_or(0.0, |transfer| transfer.seconds);
+        let after: f64 = self.after_layer(pass).map(|transfer| transfer.seconds).sum();
+        (layer_seconds - before).max(0.0) + (layer_seconds - after).max(0.0)
+    }
 }
 
 /// Times single transfers in the simulator, each once, on no more workers than it takes.

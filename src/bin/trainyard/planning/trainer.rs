@@ -19,11 +19,21 @@ pub struct Step<'a> {
     pub layout: Layout,
     pub chunks: &'a [Chunk],
     pub traffic: &'a Traffic,
-    /// Whether the layers of a chunk make their calls together, to save simulating each.
-    pub is_fused: bool,
+    pub detail: Detail,
     /// For each replica, whether it runs its passes. One that does not is the twin of one that does,
     /// and takes part only in the traffic between replicas, which waits for the slowest anyway.
     pub is_active: Vec<bool>,
+}
+
+/// How many of the real calls are made one by one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    EveryLayer,
+    /// The layers of a chunk make each kind of call together.
+    EveryChunk,
+    /// Likewise, and between the first micro-batch and the last, the traffic between replicas is not
+    /// made but slept through.
+    Ends,
 }
 
 /// Where one GPU's time went.
@@ -43,6 +53,8 @@ struct Trainer<'a> {
     groups: Vec<(Group, Worker)>,
     stage: usize,
     is_active: bool,
+    /// Whether the present pass makes its calls to other replicas; see [`Detail::Ends`].
+    calls_replicas: bool,
     ledger: Ledger,
 }
 
@@ -56,7 +68,7 @@ pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
     let stage = layout.grid.place(w.rank()).stages;
     let is_active = step.is_active[layout.grid.replica(w.rank())];
     let ledger = Ledger { start: w.now(), ..Ledger::default() };
-    let mut trainer = Trainer { w, step, groups, stage, is_active, ledger };
+    let mut trainer = Trainer { w, step, groups, stage, is_active, calls_replicas: true, ledger };
 
     for pass in schedule::passes(*layout, stage) {
         trainer.pass(pass).await?;
@@ -77,8 +89,12 @@ pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
 
 impl Trainer<'_> {
     async fn pass(&mut self, pass: Pass) -> Result<()> {
-        let (w, Step { chunks, traffic, is_fused, .. }) = (self.w, self.step);
-        let chunk = &chunks[pass.chunk];
+        let (w, Step { chunks, traffic, detail, .. }) = (self.w, self.step);
+        let is_end = pass.is_first_micro_batch || pass.is_last_micro_batch;
+        self.calls_replicas = is_end || *detail != Detail::Ends;
+        if !self.is_active && !self.calls_replicas {
+            return Ok(());
+        }
         let (from, to) = match pass.direction {
             Direction::Forward => (pass.chunk.checked_sub(1), Some(pass.chunk + 1)),
             Direction::Backward => (Some(pass.chunk + 1), pass.chunk.checked_sub(1)),
@@ -88,25 +104,11 @@ impl Trainer<'_> {
             self.receive(from, pass).await?;
         }
 
-        let block = if *is_fused { chunk.layers } else { 1 };
-        let seconds = chunk.seconds(pass.direction) * block as f64 / chunk.layers as f64;
-        for done in (0..chunk.layers).step_by(block) {
-            // While a layer computes, the next one's weights come and the last one's gradients go.
-            let start = w.now();
-            let work = self.is_active.then(|| w.spend(Duration::from_secs_f64(seconds)));
-            self.transfer(traffic.before_layer(pass), block.min(chunk.layers - done - 1)).await?;
-            self.transfer(traffic.after_layer(pass), block - usize::from(done == 0)).await?;
-            let Some(work) = work else { continue };
-            work.await;
-            self.ledger.computing_or_data += w.now() - start;
-
-            // Nothing hides tensor parallelism's traffic: the next product needs its result.
-            let (start, joins) = (w.now(), block * traffic.joins_per_layer(pass.direction));
-            let (rounds, together) = if *is_fused { (1, joins) } else { (joins, 1) };
-            for _ in 0..rounds {
-                self.transfer(traffic.tensor.iter().copied(), together).await?;
-            }
-            self.ledger.tensor += w.now() - start;
+        let layers = chunks[pass.chunk].layers;
+        let block = if *detail == Detail::EveryLayer { 1 } else { layers };
+        for done in (0..layers).step_by(block) {
+            self.compute(pass, done, block).await?;
+            self.join_tensors(block * traffic.joins_per_layer(pass.direction)).await?;
         }
 
         if let Some(to) = self.holder(to) {
@@ -115,6 +117,39 @@ impl Trainer<'_> {
             link.send(to, pass.direction as u32, sent).await?;
         }
         self.exposed(traffic.after_layer(pass)).await
+    }
+
+    /// Computes the `block` layers that follow those that are `done`. While a layer computes, the
+    /// next one's weights come and the last one's gradients go.
+    async fn compute(&mut self, pass: Pass, done: usize, block: usize) -> Result<()> {
+        let (w, traffic, chunk) = (self.w, self.step.traffic, &self.step.chunks[pass.chunk]);
+        let (start, layer) = (w.now(), chunk.seconds(pass.direction) / chunk.layers as f64);
+        let mut seconds = block as f64 * layer;
+        // A whole chunk must not hide more traffic than its layers would one by one.
+        let hiding_nothing = traffic.hiding_nothing(pass, layer);
+        if self.is_active && block > 1 && hiding_nothing < 2.0 * layer {
+            w.spend(Duration::from_secs_f64(hiding_nothing)).await;
+            seconds -= hiding_nothing;
+        }
+        let work = self.is_active.then(|| w.spend(Duration::from_secs_f64(seconds)));
+        self.transfer(traffic.before_layer(pass), block.min(chunk.layers - done - 1)).await?;
+        self.transfer(traffic.after_layer(pass), block - usize::from(done == 0)).await?;
+        if let Some(work) = work {
+            work.await;
+        }
+        self.ledger.computing_or_data += w.now() - start;
+        Ok(())
+    }
+
+    /// Nothing hides tensor parallelism's traffic: the next product needs its result.
+    async fn join_tensors(&mut self, joins: usize) -> Result<()> {
+        let (start, joins) = (self.w.now(), if self.is_active { joins } else { 0 });
+        let together = if self.step.detail == Detail::EveryLayer { 1 } else { joins.max(1) };
+        for _ in 0..joins / together {
+            self.transfer(self.step.traffic.tensor.iter().copied(), together).await?;
+        }
+        self.ledger.tensor += self.w.now() - start;
+        Ok(())
     }
 
     /// The rank that has this chunk in the same pipeline, if there is such a chunk to exchange with.
@@ -148,8 +183,11 @@ impl Trainer<'_> {
             let group = self.groups.iter().find(|(group, _)| *group == transfer.group);
             let (_, group) = group.expect("every group with traffic was joined");
             let end = self.w.now() + Duration::from_secs_f64(times as f64 * transfer.seconds);
-            transfer.collective.call(group, times as f64 * transfer.bytes).await?;
-            if times > 1 && self.is_active && end > self.w.now() {
+            let is_made = self.calls_replicas || transfer.group == Group::Tensor;
+            if is_made {
+                transfer.collective.call(group, times as f64 * transfer.bytes).await?;
+            }
+            if (times > 1 || !is_made) && self.is_active && end > self.w.now() {
                 self.w.sleep(end - self.w.now()).await;
             }
         }

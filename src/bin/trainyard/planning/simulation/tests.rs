@@ -37,6 +37,7 @@ fn short_cuts_and_estimates_agree_with_every_call_on_every_gpu() {
         (1, 1, 1, Sharding::Hybrid, Recompute::None, vec![(6, 1.5)]),
         (2, 1, 1, Sharding::None, Recompute::Selective, vec![]),
         (2, 2, 1, Sharding::Optimizer, Recompute::Full, vec![]),
+        (1, 2, 1, Sharding::Full, Recompute::None, vec![]),
         (1, 2, 2, Sharding::None, Recompute::None, vec![(7, 1.3)]),
         (1, 4, 3, Sharding::Optimizer, Recompute::None, vec![]),
     ] {
@@ -49,13 +50,15 @@ fn short_cuts_and_estimates_agree_with_every_call_on_every_gpu() {
         let simulation = Simulation::new(&job, &machines, layout, traffic).unwrap();
 
         let every_call = simulation.step(vec![true; layout.data()], usize::MAX);
-        let (exact, cheap) =
-            (simulation.measure(&every_call).unwrap(), simulation.times_within(0).unwrap());
-        let context = format!("{choice}: {exact:?}, {cheap:?}, {estimate}");
-        assert!((cheap.total() / exact.total() - 1.0).abs() < 0.01, "{context}");
-        for (cheap, part) in cheap.parts().into_iter().zip(exact.parts()) {
-            assert!((cheap - part).abs() < 0.02 * exact.total(), "{context}");
+        let exact = simulation.measure(&every_call).unwrap();
+        let by_chunk = simulation.measure(&Step { detail: Detail::EveryChunk, ..every_call });
+        for cheap in [by_chunk.unwrap(), simulation.times_within(0).unwrap()] {
+            let context = format!("{choice}: {exact:?}, {cheap:?}");
+            assert!((cheap.total() / exact.total() - 1.0).abs() < 0.02, "{context}");
+            for (cheap, part) in cheap.parts().into_iter().zip(exact.parts()) {
+                assert!((cheap - part).abs() < 0.02 * exact.total(), "{context}");
+            }
         }
-        assert!((estimate / exact.total() - 1.0).abs() < 0.1, "{context}");
+        assert!((estimate / exact.total() - 1.0).abs() < 0.1, "{choice}: {exact:?}, {estimate}");
     }
 }
