@@ -10,7 +10,7 @@ const GIB: f64 = (1 << 30) as f64;
 /// It was fitted together with the GPUs' shares; `docs/plan.md` says on what.
 pub const ACTIVATION_PASSES: f64 = 4.1;
 /// The median error of a step's time, on measured runs that the fit did not see.
-pub const MEDIAN_ERROR: f64 = 0.034;
+pub const MEDIAN_ERROR: f64 = 0.033;
 /// The error that nine in ten of those runs stay within. Closer layouts are not told apart.
 pub const MARGIN: f64 = 0.11;
 
