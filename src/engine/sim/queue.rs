@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::mpsc;
 
+use slab::Slab;
+
 use super::ports::Flight;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::protocol::{Caller, Envelope, Timer, ToCoordinator, ToWorker, WorkerId};
@@ -17,10 +19,20 @@ pub(super) type JobEnd = mpsc::Receiver<Option<String>>;
 /// Each member of a collective with its reply, in rank order.
 pub(super) type Replies = Vec<(WorkerId, ToWorker)>;
 
+/// An envelope's place in the queue. Envelopes are large and events are moved often, so an event has only this.
+#[derive(Clone, Copy)]
+pub(super) struct Parcel(usize);
+
 pub(super) enum Event {
     /// A message starts to leave its sender's port.
-    Departure(Envelope, Flight),
-    Arrival(Envelope),
+    Departure(Parcel, Flight),
+    Arrival(Parcel),
+    /// A worker's incarnation ends, by plan or at random.
+    Crash {
+        worker: WorkerId,
+        incarnation: u32,
+        is_planned: bool,
+    },
     /// The members of a collective get their replies.
     Conclusion(Replies),
     /// The data has moved of the collective with this number, which a loss could have aborted.
@@ -35,9 +47,14 @@ pub(super) struct Queue {
     /// The events of this instant, in order.
     pub due: VecDeque<Event>,
     pub later: TimerQueue<Event>,
+    envelopes: Slab<Envelope>,
 }
 
 impl Queue {
+    pub fn starting_at(now: Nanos) -> Self {
+        Self { now, ..Self::default() }
+    }
+
     #[inline]
     pub fn plan(&mut self, at: Nanos, event: Event) -> Option<TimerKey> {
         if at > self.now {
@@ -47,8 +64,24 @@ impl Queue {
         None
     }
 
+    #[inline]
+    pub fn pack(&mut self, envelope: Envelope) -> Parcel {
+        Parcel(self.envelopes.insert(envelope))
+    }
+
+    #[inline]
+    pub fn envelope(&self, parcel: Parcel) -> &Envelope {
+        &self.envelopes[parcel.0]
+    }
+
+    #[inline]
+    pub fn unpack(&mut self, parcel: Parcel) -> Envelope {
+        self.envelopes.remove(parcel.0)
+    }
+
     pub fn deliver_first(&mut self, envelope: Envelope) {
-        self.due.push_front(Event::Arrival(envelope));
+        let parcel = self.pack(envelope);
+        self.due.push_front(Event::Arrival(parcel));
     }
 
     #[inline]
@@ -58,12 +91,14 @@ impl Queue {
 
     /// `first`, and the messages to the coordinator that are due right after it.
     pub fn batch_for_coordinator(&mut self, first: ToCoordinator) -> Vec<ToCoordinator> {
-        let is_one = |event: &&Event| matches!(event, Event::Arrival(Envelope::Coordinator(_)));
+        let is_one = |event: &&Event| matches!(event, Event::Arrival(parcel) if matches!(self.envelope(*parcel), Envelope::Coordinator(_)));
         let more = self.due.iter().take(BATCH - 1).take_while(is_one).count();
         let mut batch = Vec::with_capacity(1 + more);
         batch.push(first);
         for _ in 0..more {
-            if let Some(Event::Arrival(Envelope::Coordinator(message))) = self.due.pop_front() {
+            if let Some(Event::Arrival(parcel)) = self.due.pop_front()
+                && let Envelope::Coordinator(message) = self.unpack(parcel)
+            {
                 batch.push(message);
             }
         }

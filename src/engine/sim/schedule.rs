@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::hostility::Hostility;
 use super::ports::Flight;
-use super::queue::{Event, JobEnd, Queue, Replies};
+use super::queue::{Event, JobEnd, Parcel, Queue, Replies};
 use super::random::{Purpose, Random};
 use super::transport::Transport;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
@@ -77,7 +77,7 @@ impl Schedule {
     /// Drops all that an earlier attempt had under way. Returns the time.
     pub fn begin_attempt(&mut self, places: Vec<usize>) -> Nanos {
         let now = self.queue.now;
-        (self.queue, self.crashes) = (Queue { now, ..Queue::default() }, TimerQueue::default());
+        (self.queue, self.crashes) = (Queue::starting_at(now), TimerQueue::default());
         self.timers.clear();
         self.transport.begin_attempt(places, now);
         for processor in &mut self.processors {
@@ -112,12 +112,13 @@ impl Schedule {
 
     #[inline]
     pub fn send(&mut self, from: Address, envelope: Envelope, route: Route) {
-        self.transport.send(from, envelope, route, &mut self.queue);
+        let parcel = self.queue.pack(envelope);
+        self.transport.send(from, parcel, route, &mut self.queue);
     }
 
     #[inline]
-    pub fn depart(&mut self, envelope: Envelope, flight: Flight) {
-        self.transport.depart(envelope, flight, &mut self.queue);
+    pub fn depart(&mut self, parcel: Parcel, flight: Flight) {
+        self.transport.depart(parcel, flight, &mut self.queue);
     }
 
     pub fn conclude(&mut self, traffic: Traffic, replies: Replies) {
@@ -187,8 +188,7 @@ impl Schedule {
             .min_by_key(|crash| crash.0);
         self.processors[self.transport.place(worker)].next_crash =
             first.map(|(time, is_planned)| {
-                let crash = Envelope::Worker(worker, ToWorker::Crash { incarnation, is_planned });
-                self.crashes.add(time, Event::Arrival(crash))
+                self.crashes.add(time, Event::Crash { worker, incarnation, is_planned })
             });
     }
 

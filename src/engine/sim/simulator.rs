@@ -120,13 +120,20 @@ impl Simulator {
     #[inline]
     fn happen(&self, event: Event) {
         match event {
-            Event::Arrival(Envelope::Coordinator(first)) => {
-                let batch = self.schedule.borrow_mut().queue.batch_for_coordinator(first);
-                self.serve(self.directory.coordinator.deliver(Delivery::Batch(batch)));
+            Event::Arrival(parcel) => {
+                let envelope = self.schedule.borrow_mut().queue.unpack(parcel);
+                self.serve(match envelope {
+                    Envelope::Coordinator(first) => {
+                        let batch = self.schedule.borrow_mut().queue.batch_for_coordinator(first);
+                        self.directory.coordinator.deliver(Delivery::Batch(batch))
+                    }
+                    envelope => self.directory.deliver(envelope, self),
+                });
             }
-            Event::Arrival(envelope) => self.serve(self.directory.deliver(envelope, self)),
-            Event::Departure(envelope, flight) => {
-                self.schedule.borrow_mut().depart(envelope, flight)
+            Event::Departure(parcel, flight) => self.schedule.borrow_mut().depart(parcel, flight),
+            Event::Crash { worker, incarnation, is_planned } => {
+                self.directory
+                    .deliver_to_worker(worker, ToWorker::Crash { incarnation, is_planned });
             }
             Event::Timer(timer) => {
                 self.schedule.borrow_mut().cancel_timer(timer);

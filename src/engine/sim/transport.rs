@@ -7,7 +7,7 @@ use super::hostility::Hostility;
 use super::network::SharedLinks;
 use super::outages::{Crossed, Outages};
 use super::ports::{Flight, Ports};
-use super::queue::{Event, Queue};
+use super::queue::{Event, Parcel, Queue};
 use crate::network::LinkUsage;
 use crate::protocol::{
     Address, Collective, Envelope, Join, Route, ToCoordinator, ToWorker, Traffic, WorkerId,
@@ -34,7 +34,7 @@ enum Links {
 }
 
 enum Held {
-    Message(Address, Envelope, Route),
+    Message(Address, Parcel, Route),
     Collective(Traffic, Vec<WorkerId>, Event),
 }
 
@@ -77,35 +77,36 @@ impl Transport {
     }
 
     #[inline]
-    pub fn send(&mut self, from: Address, envelope: Envelope, route: Route, queue: &mut Queue) {
+    pub fn send(&mut self, from: Address, parcel: Parcel, route: Route, queue: &mut Queue) {
+        let envelope = queue.envelope(parcel);
         let mut crossed = Vec::new();
         if !self.outages.is_empty() {
-            crossed = self.crossed_by(from, &envelope, queue.now);
+            crossed = self.crossed_by(from, envelope, queue.now);
             // That a trainer has returned is no traffic of the trainer's own, and meets no outage.
             let is_traffic = !matches!(envelope, Envelope::Coordinator(ToCoordinator::Finished(_)));
             if self.outages.is_cut(&crossed, queue.now) {
                 self.outages.meet(if is_traffic { &crossed } else { &[] }, queue.now);
-                return self.held.push(Held::Message(from, envelope, route));
+                return self.held.push(Held::Message(from, parcel, route));
             }
         }
         let Route::Data(bytes) = route else {
-            return queue.due.push_back(Event::Arrival(envelope));
+            return queue.due.push_back(Event::Arrival(parcel));
         };
         let ends = (self.placed(from), self.placed(envelope.address()));
         match &mut self.links {
             Links::Queued(ports) => {
                 let (start, flight) = ports.queue(ends.0, ends.1, bytes, queue.now);
-                queue.plan(start, Event::Departure(envelope, flight));
+                queue.plan(start, Event::Departure(parcel, flight));
             }
             Links::Shared(links) => {
                 let delay = self
                     .hostility
                     .as_mut()
-                    .map(|hostility| |usual| hostility.message(ends, &envelope, usual));
+                    .map(|hostility| |usual| hostility.message(ends, envelope, usual));
                 let (cost, pace) =
                     (links.message(ends, bytes, delay), self.outages.meet(&crossed, queue.now));
                 let at_once =
-                    links.fabric.begin(queue.now, cost, pace, (crossed, Event::Arrival(envelope)));
+                    links.fabric.begin(queue.now, cost, pace, (crossed, Event::Arrival(parcel)));
                 queue.due.extend(at_once.map(|(_, event)| event));
             }
         }
@@ -145,7 +146,8 @@ impl Transport {
 
     /// Only a flat network has departures.
     #[inline]
-    pub fn depart(&mut self, envelope: Envelope, flight: Flight, queue: &mut Queue) {
+    pub fn depart(&mut self, parcel: Parcel, flight: Flight, queue: &mut Queue) {
+        let envelope = queue.envelope(parcel);
         let ends = (flight.from, flight.to);
         let crossed = if self.outages.is_empty() {
             Vec::new()
@@ -156,9 +158,9 @@ impl Transport {
             let delay = self
                 .hostility
                 .as_mut()
-                .map(|hostility| |usual| hostility.message(ends, &envelope, usual));
+                .map(|hostility| |usual| hostility.message(ends, envelope, usual));
             let arrival = ports.depart(flight, queue.now, delay, (&mut self.outages, &crossed));
-            queue.plan(arrival, Event::Arrival(envelope));
+            queue.plan(arrival, Event::Arrival(parcel));
         }
     }
 
@@ -202,10 +204,8 @@ impl Transport {
                 for (worker, reply) in replies {
                     let late =
                         hostility.lateness((worker, self.places[worker.index()]), &reply, usual);
-                    queue.plan(
-                        time.saturating_add(late),
-                        Event::Arrival(Envelope::Worker(worker, reply)),
-                    );
+                    let parcel = queue.pack(Envelope::Worker(worker, reply));
+                    queue.plan(time.saturating_add(late), Event::Arrival(parcel));
                 }
             }
             (event, _) => _ = queue.plan(time, event),
@@ -254,7 +254,7 @@ impl Transport {
         if has_changed {
             for held in std::mem::take(&mut self.held) {
                 match held {
-                    Held::Message(from, envelope, route) => self.send(from, envelope, route, queue),
+                    Held::Message(from, parcel, route) => self.send(from, parcel, route, queue),
                     Held::Collective(traffic, members, end) => {
                         self.conclude(traffic, members, end, queue)
                     }
