@@ -48,7 +48,7 @@ void MV_GetMatrixTableByRows(TableHandler table, float *data, int size, int row_
 void MV_AddMatrixTableByRows(TableHandler table, float *data, int size, int row_ids[], int row_count);
 void MV_AddAsyncMatrixTableByRows(TableHandler table, float *data, int size, int row_ids[], int row_count);
 
-/* ---- Rabit. Sizes count bytes, except RabitAllreduce's. */
+/* ---- Rabit. Sizes count bytes, except RabitAllreduce's and RabitAllgather's. */
 
 /* Reads trainyard_checkpoint_dir=PATH. It and RabitFinalize always return true.
  * Before it and after RabitFinalize, the queries answer as rank 0 of 1, at version 0. */
@@ -56,6 +56,8 @@ bool RabitInit(int argc, char *argv[]);
 bool RabitFinalize(void);
 int RabitGetRank(void);
 int RabitGetWorldSize(void);
+/* The rank before this one, and for rank 0 the last. */
+int RabitGetRingPrevRank(void);
 int RabitIsDistributed(void);
 /* Writes one line to standard error. */
 void RabitTrackerPrint(const char *message);
@@ -67,6 +69,9 @@ void RabitBroadcast(void *data, unsigned long size, int root);
  * op:   0 max, 1 min, 2 sum, 3 bitwise or.
  * Unless it is null, prepare(argument) is called first, to fill `data`. */
 void RabitAllreduce(void *data, size_t count, int type, int op, void (*prepare)(void *), void *argument);
+/* In place: of the `total` elements, each rank holds `own` from `begin`, and gets the others'.
+ * `previous` is the `own` of the rank before. `type` is as above. */
+void RabitAllgather(void *buffer, size_t total, size_t begin, size_t own, size_t previous, int type);
 /* Returns the version, or 0 and writes nothing if there is no checkpoint. The buffers are the
  * library's, until the next load or the end of the run. `local` may be null. */
 int RabitLoadCheckPoint(char **global, unsigned long *global_size, char **local, unsigned long *local_size);

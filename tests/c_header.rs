@@ -71,5 +71,5 @@ fn the_header_and_the_library_agree_on_every_signature() {
 #[test]
 fn the_header_has_all_of_multiverso_and_rabit() {
     let count = |prefix| declared().keys().filter(|name| name.starts_with(prefix)).count();
-    assert_eq!([count("MV_"), count("Rabit"), count("trainyard_")], [17, 13, 1]);
+    assert_eq!([count("MV_"), count("Rabit"), count("trainyard_")], [17, 15, 1]);
 }

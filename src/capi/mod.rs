@@ -23,4 +23,5 @@ mod pointers;
 mod rabit;
 mod run;
 mod session;
+mod slice;
 mod world;

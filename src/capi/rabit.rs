@@ -10,13 +10,33 @@ use serde_bytes::{ByteBuf, Bytes};
 
 use super::arguments::Arguments;
 use super::caller::{self, NO_SESSION};
-use super::failure::{Result, or_exit};
+use super::failure::{Result, or_exit, report};
 use super::pointers::{CSlice, Callback, c_string, unsigned};
 use super::session::Interface;
-use crate::{Number, Op};
+use super::slice::Slice;
+use crate::{Number, Op, Value};
 
 /// A checkpoint stores the length of a byte string in 32 bits.
 const MOST_STATE_BYTES: usize = u32::MAX as usize;
+
+/// The generic `function` for the type with Rabit's number.
+macro_rules! for_type {
+    ($number:expr, $function:ident) => {
+        match $number {
+            0 => $function::<c_char>,
+            1 => $function::<c_uchar>,
+            2 => $function::<c_int>,
+            3 => $function::<c_uint>,
+            4 => $function::<c_long>,
+            5 => $function::<c_ulong>,
+            6 => $function::<f32>,
+            7 => $function::<f64>,
+            8 => $function::<c_longlong>,
+            9 => $function::<c_ulonglong>,
+            other => return Err(format!("type is {other}; it must be 0 to 9").into()),
+        }
+    };
+}
 
 /// Early versions of Rabit return nothing here and later ones `bool`; true suits callers of both.
 #[unsafe(no_mangle)]
@@ -24,7 +44,14 @@ unsafe extern "C" fn RabitInit(argc: c_int, argv: *mut *mut c_char) -> bool {
     or_exit("RabitInit", || {
         // SAFETY: the interface's contract.
         let arguments = unsafe { Arguments::read(argc, argv) }?;
-        caller::begin(Interface::Rabit, &arguments).map(|()| true)
+        caller::begin(Interface::Rabit, &arguments)?;
+        if let Some(mock) = arguments.lossy_value("mock").filter(|_| matches!(rank(), Ok(0))) {
+            report(format_args!(
+                "warning: mock={mock} is ignored, so no worker will fail. To test recovery from C, \
+                 give trainyard_checkpoint_dir=PATH, kill a process and start the job again."
+            ));
+        }
+        Ok(true)
     })
 }
 
@@ -42,6 +69,11 @@ extern "C" fn RabitGetRank() -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetWorldSize() -> c_int {
     or_exit("RabitGetWorldSize", world_size)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn RabitGetRingPrevRank() -> c_int {
+    or_exit("RabitGetRingPrevRank", || Ok((rank()? - 1).rem_euclid(world_size()?)))
 }
 
 #[unsafe(no_mangle)]
@@ -130,19 +162,7 @@ unsafe extern "C" fn RabitAllreduce(
                 return Err(format!("op is {op}; it must be {known}").into());
             }
         };
-        let reduce = match element_type {
-            0 => allreduce::<c_char>,
-            1 => allreduce::<c_uchar>,
-            2 => allreduce::<c_int>,
-            3 => allreduce::<c_uint>,
-            4 => allreduce::<c_long>,
-            5 => allreduce::<c_ulong>,
-            6 => allreduce::<f32>,
-            7 => allreduce::<f64>,
-            8 => allreduce::<c_longlong>,
-            9 => allreduce::<c_ulonglong>,
-            _ => return Err(format!("type is {element_type}; it must be 0 to 9").into()),
-        };
+        let reduce = for_type!(element_type, allreduce);
         // SAFETY: the interface's contract.
         unsafe { reduce(data, count, op, prepare, argument) }
     })
@@ -173,6 +193,41 @@ unsafe fn allreduce<E: Number>(
         handles.worker.allreduce_owned(own, op).await
     })?);
     Ok(())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn RabitAllgather(
+    buffer: *mut c_void,
+    total: usize,
+    begin: usize,
+    own: usize,
+    previous: usize,
+    element_type: c_int,
+) {
+    or_exit("RabitAllgather", || {
+        let gather = for_type!(element_type, allgather);
+        // SAFETY: the interface's contract.
+        unsafe { gather(buffer, Slice { total, begin, own, previous }) }
+    })
+}
+
+/// # Safety
+/// `buffer` must be null or valid for `slice.total` values.
+unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe { CSlice::new("buffer", buffer.cast::<E>(), slice.total) }?;
+    slice.check()?;
+    // SAFETY: only slices that are checked to lie within the buffer are given.
+    let part = |slice: &Slice| unsafe {
+        CSlice::new("buffer", buffer.cast::<E>().wrapping_add(slice.begin), slice.own)
+    };
+    if is_alone_without_session()? {
+        return Ok(());
+    }
+    let own = (Value(slice), part(&slice)?.read()?);
+    let all = caller::on_trainer(async move |handles| handles.worker.allgather(own).await)?;
+    Slice::check_together(&Vec::from_iter(all.iter().map(|(slice, _)| slice.0)))?;
+    all.iter().try_for_each(|(slice, cells)| part(&slice.0).map(|part| part.write(cells)))
 }
 
 #[unsafe(no_mangle)]

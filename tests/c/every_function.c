@@ -94,6 +94,16 @@ static void prepare_fills_the_buffer(int size) {
     CHECK(cell == size * (size + 1) / 2);
 }
 
+/* Rank r holds r elements, so rank 0 has none. */
+static void uneven_slices_are_gathered_in_place(int rank, int size) {
+    int previous = RabitGetRingPrevRank(), total = size * (size - 1) / 2, begin = rank * (rank - 1) / 2;
+    CHECK((previous + 1) % size == rank);
+    double cells[32];
+    for (int i = 0; i < 32; i++) cells[i] = i >= begin && i < begin + rank ? i + 0.5 : -1;
+    RabitAllgather(cells, (size_t)total, (size_t)begin, (size_t)rank, (size_t)previous, 7);
+    for (int i = 0; i < 32; i++) CHECK(cells[i] == (i < total ? i + 0.5 : -1));
+}
+
 static void any_rank_broadcasts(int rank, int size) {
     for (int root = 0; root < size; root++) {
         int data[2] = {rank, -rank};
@@ -144,6 +154,7 @@ static void worker(int argc, char **argv) {
     every_type_reduces_with_every_op(rank, size);
     prepare_fills_the_buffer(size);
     any_rank_broadcasts(rank, size);
+    uneven_slices_are_gathered_in_place(rank, size);
     a_checkpoint_keeps_rank_0s_global_and_each_local(rank);
     CHECK(RabitFinalize());
 

@@ -50,6 +50,7 @@ static void worker(int argc, char **argv) {
     CASE("bad-op", RabitAllreduce(data, 1, FLOAT, 4, NULL, NULL))
     CASE("or-of-floats", RabitAllreduce(data, 1, FLOAT, BIT_OR, NULL, NULL))
     CASE("huge-count", RabitAllreduce(data, (size_t)-1, FLOAT, SUM, NULL, NULL))
+    CASE("slice-beyond", RabitAllgather(data, 2, 1, (size_t)-1, 0, FLOAT))
     CASE("bad-root", RabitBroadcast(data, 4, 7))
     CASE("null-message", RabitTrackerPrint(NULL))
     CASE("no-capacity", RabitGetProcessorName((char *)data, &size, 0))
@@ -59,6 +60,9 @@ static void worker(int argc, char **argv) {
     CASE("null-global-size", RabitLoadCheckPoint(&text, NULL, NULL, NULL))
 
     /* These need several workers. */
+    CASE("different-totals", RabitAllgather(data, rank == 0 ? 3 : 4, (size_t)rank, 1, 1, FLOAT))
+    CASE("wrong-previous", RabitAllgather(data, 3, (size_t)rank, 1, 2, FLOAT))
+    CASE("overlapping-slices", RabitAllgather(data, 3, 0, 1, 1, FLOAT))
     CASE("different-ops", RabitAllreduce(data, 1, FLOAT, rank == 0 ? MAX : SUM, NULL, NULL))
     CASE("different-sizes", RabitBroadcast(data, rank == 0 ? 8 : 4, 0))
     CASE("early-shutdown", if (rank > 0) MV_Barrier())
