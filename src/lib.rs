@@ -19,7 +19,8 @@
 //! - [`Cluster::explore`], [`Cluster::crash_everywhere`] and [`Cluster::check_determinism`] look
 //!   for bugs.
 //! - [`Worker`] is what a trainer calls: collectives, messages, checkpoints, time and recording.
-//! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`].
+//! - [`Table`] is a matrix that the workers share, with a chosen [`Consistency`]. A [`KeyTable`]
+//!   has a row for any `u64`.
 //! - [`Tensors`] are a model's named arrays in a checkpoint.
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Network`] describes the simulated cluster, and [`calibration`] fits one to measurements.
@@ -58,7 +59,7 @@ mod settings;
 mod shard;
 mod worker;
 
-pub use api::{Call, Delay, Table, TableBuilder, Tensors, Worker};
+pub use api::{Call, Delay, KeyTable, KeyTableBuilder, Table, TableBuilder, Tensors, Worker};
 pub use cluster::{Cluster, Dynamic, Engine, Explored, Mpi, Run, Sim, Threads};
 pub use error::{Error, ErrorKind, Result};
 pub use half;

@@ -2,6 +2,7 @@
 
 use crate::api::Worker;
 use crate::error::{Error, ErrorKind, Result};
+use crate::number::mix;
 
 /// Far more rows than fit a step, and few enough that their list can be allocated.
 const LARGEST_BATCH: usize = 1 << 28;
@@ -74,12 +75,4 @@ impl Sampler {
             }
         }
     }
-}
-
-/// One step of SplitMix64. It is written out, since the orders must never change.
-fn mix(x: u64) -> u64 {
-    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
 }

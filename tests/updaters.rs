@@ -262,3 +262,67 @@ fn an_updater_or_a_rate_that_makes_no_sense_is_refused_and_changes_nothing() -> 
         Ok(())
     })
 }
+
+/// From `torch.optim.AdamW(lr=0.1, weight_decay=0.3)` of PyTorch 2.16, on all rows and with the second
+/// left out of the first and third steps.
+#[test]
+fn adamw_matches_pytorch_on_the_rows_that_an_add_names() -> Result<()> {
+    let first = [0.376596142464, -1.0384387900228];
+    let updater = Updater::adamw(0.1, 0.3);
+    passes(&[1, 2], async |w| {
+        for (shards, second) in
+            [(1, [1.682561678798, -0.0895149689691]), (2, [1.7177941822577, -0.0793552288073])]
+        {
+            let table = private(&w, &updater, shards).await?;
+            for (step, gradient) in GRADIENTS.iter().enumerate() {
+                match shards == 2 && step % 2 == 0 {
+                    true => table.add_rows(&[0], arr2(&gradient[..1])).await?,
+                    false => table.add(arr2(gradient)).await?,
+                }
+            }
+            assert_close(&table.get().await?, &[first, second].concat(), 1e-12, &updater);
+        }
+        Ok(())
+    })
+}
+
+/// Algorithm 1 of McMahan and others (2013), as it is printed, is given the gradients.
+#[test]
+fn ftrl_matches_the_paper_and_keeps_small_weights_at_zero() -> Result<()> {
+    let (alpha, beta, l1, l2) = (0.5, 1.0, 0.8, 0.1);
+    let weight = |z: f64, n: f64| match z.abs() <= l1 {
+        true => 0.0,
+        false => -((beta + n.sqrt()) / alpha + l2).recip() * (z - z.signum() * l1),
+    };
+    let updater = Updater::ftrl(alpha, beta, l1, l2);
+    passes(&[1], async |w| {
+        let table = w.key_table::<f64>("ftrl", 20).updater(updater.clone()).open().await?;
+        let (mut z, mut n, mut zeros) = ([0.0; 20], [0.0; 20], 0);
+        for step in 0..50 {
+            let gradient = Array2::from_shape_fn((1, 20), |(_, i)| common::real(step, i) / 3.0);
+            for (i, g) in gradient.iter().enumerate() {
+                let sigma = (f64::sqrt(n[i] + g * g) - f64::sqrt(n[i])) / alpha;
+                z[i] += g - sigma * weight(z[i], n[i]);
+                n[i] += g * g;
+            }
+            table.add(&[9], gradient).await?;
+            let (found, expected) =
+                (table.get(&[9]).await?, Vec::from_iter((0..20).map(|i| weight(z[i], n[i]))));
+            assert_close(&found, &expected, 1e-12, &updater);
+            zeros += found.iter().filter(|&&weight| weight == 0.0).count();
+        }
+        assert!((20..500).contains(&zeros), "{zeros}");
+        assert_refused(
+            table.with_learning_rate(0.0).add(&[], Array2::zeros((0, 20))).await,
+            &["alpha is 0"],
+        );
+        for (unfit, why) in [
+            (Updater::ftrl(0.0, 1.0, 0.0, 0.0), "alpha"),
+            (Updater::ftrl(1.0, 1.0, -1.0, 0.0), "l1"),
+            (Updater::adamw(1.0, f64::NAN), "decay"),
+        ] {
+            assert_refused(w.table::<f32>("unfit", (1, 1)).updater(unfit).open().await, &[why]);
+        }
+        Ok(())
+    })
+}

@@ -98,10 +98,10 @@ impl Ticket {
 
     /// Like `then`, where `finish` fills the trainer's buffer.
     #[inline]
-    pub fn then_fill<'a, R: FromReply>(
+    pub fn then_fill<'a, R: FromReply, T>(
         mut self,
-        finish: impl FnOnce(R) -> Result<()> + 'a,
-    ) -> Call<'a, ()> {
+        finish: impl FnOnce(R) -> Result<T> + 'a,
+    ) -> Call<'a, T> {
         self.borrows_buffer = true;
         self.then(finish)
     }

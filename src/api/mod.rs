@@ -16,5 +16,5 @@ mod worlds;
 pub use call::{Call, Delay};
 pub use handle::Worker;
 pub(crate) use shared::{SharedWorker, WorkerThread};
-pub use table::{Table, TableBuilder};
+pub use table::{KeyTable, KeyTableBuilder, Table, TableBuilder};
 pub use tensors::Tensors;

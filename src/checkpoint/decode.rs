@@ -10,9 +10,9 @@ use serde::Deserialize;
 use super::container::{Contents, Fault};
 use super::encode::is_reserved;
 use super::manifest::{
-    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, VALUES, tensor_name,
+    self as stored, BLOBS, Blob, KEYS, MANIFEST, Manifest, STATES, VALUES, tensor_name,
 };
-use crate::number::Dtype;
+use crate::number::{Dtype, mix};
 use crate::payload::{Data, Form, Packet, Piece, Shape};
 use crate::protocol::{
     Checkpoint, Clock, Delta, PeerMessage, PendingAdd, RowsSnapshot, Site, StoredTable,
@@ -211,10 +211,17 @@ impl Reader<'_> {
             require(piece.as_ref().map_or(0, Piece::len) == len, &format!("the tensor {name:?}"))?;
             piece.map_or_else(|| copy(dtype, &[]).map(Piece::Here), |piece| self.keep(&piece))
         };
-        let sizes = spec.state_sizes(spec.rows);
+        // The coordinator looks into the keys, to find each shard's rows.
+        let keys = fetch(&tensor(KEYS, (Dtype::U64, table.rows - spec.rows))?)?;
+        require(
+            keys.cells::<u64>().is_sorted_by(|&a, &b| mix(a) < mix(b)),
+            "the order of the keys",
+        )?;
+        let sizes = spec.state_sizes(table.rows);
         let [a, b, c, d] = std::array::from_fn(|state| tensor(STATES[state], sizes[state]));
         let rows = RowsSnapshot {
-            values: tensor(VALUES, (spec.dtype, spec.rows * spec.columns))?,
+            keys: keys.into(),
+            values: tensor(VALUES, (spec.dtype, table.rows * spec.columns))?,
             state: [a?, b?, c?, d?],
             pending: table.pending.iter().map(|add| self.add(add, &spec)).collect::<Result<_>>()?,
         };
@@ -231,13 +238,15 @@ impl Reader<'_> {
             let fits = data.dtype() == spec.dtype && rows.checked_mul(columns) == Some(data.len());
             require(fits, "an add's type or size").map(|()| data)
         };
+        let is_by_rows = matches!(add.delta, stored::Delta::Nothing | stored::Delta::Rows { .. });
+        require(is_by_rows || !spec.has_keys, "an add to a key table")?;
         let delta = match &add.delta {
             stored::Delta::Nothing => Delta::Nothing,
             stored::Delta::Whole(blob) => Delta::Whole(cells(blob, spec.rows, spec.columns)?),
             stored::Delta::EveryRow(blob) => Delta::EveryRow(cells(blob, 1, spec.columns)?),
             stored::Delta::EveryColumn(blob) => Delta::EveryColumn(cells(blob, spec.rows, 1)?),
             stored::Delta::Rows { rows, cells: blob } => {
-                require(rows.iter().all(|&row| row < spec.rows), "an add's row")?;
+                require(spec.has_keys || rows.iter().all(|&row| row < spec.rows), "an add's row")?;
                 Delta::Rows(rows[..].into(), cells(blob, rows.len(), spec.columns)?)
             }
         };
@@ -268,11 +277,15 @@ fn spec(table: &stored::Table) -> Result<TableSpec> {
         stored::Updater::Momentum(momentum) => Rule::Momentum(momentum),
         stored::Updater::Adagrad => Rule::Adagrad,
         stored::Updater::Adam => Rule::Adam,
+        stored::Updater::Adamw(decay) => Rule::AdamW(decay),
+        stored::Updater::Ftrl { beta, l1, l2 } => Rule::Ftrl { beta, l1, l2 },
     };
     let spec = TableSpec {
         name: table.name.as_str().into(),
         dtype: dtype(&table.dtype)?,
+        has_keys: table.keyed,
         rows: table.rows,
+        uniform: None,
         columns: table.columns,
         consistency: match table.consistency {
             stored::Consistency::Async => Consistency::Async,
@@ -283,5 +296,5 @@ fn spec(table: &stored::Table) -> Result<TableSpec> {
         updater: Updater { rule, rate: table.rate },
     };
     spec.check().map_err(|error| Fault::damaged(format!("table {:?}: {error}", table.name)))?;
-    Ok(spec)
+    Ok(TableSpec { rows: if table.keyed { 0 } else { table.rows }, ..spec })
 }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use super::container::{OWN_NAMES, Tensor};
 use super::manifest::{
-    self as stored, BLOBS, Blob, MANIFEST, Manifest, STATES, STEPS, TABLES, VALUES, tensor_name,
+    self as stored, BLOBS, Blob, KEYS, MANIFEST, Manifest, STATES, STEPS, TABLES, VALUES,
+    tensor_name,
 };
 use crate::number::Dtype;
 use crate::payload::{Data, Form, Packet, Piece, value};
@@ -62,19 +63,27 @@ pub(super) fn entry(tensor: &protocol::Tensor) -> stored::Tensor {
 }
 
 fn table_tensors(index: usize, table: &StoredTable) -> impl Iterator<Item = Tensor> {
-    let spec = &table.spec;
+    let (spec, rows) = (&table.spec, stored_rows(table));
     let tensor = move |part: &str, parts: Vec<Piece>| Tensor {
         name: tensor_name(index, &spec.name, part),
         dtype: parts[0].dtype(),
-        shape: if part == STEPS { vec![spec.rows] } else { vec![spec.rows, spec.columns] },
+        shape: if [STEPS, KEYS].contains(&part) { vec![rows] } else { vec![rows, spec.columns] },
         parts,
     };
     let values = tensor(VALUES, table.parts.iter().map(|rows| rows.values.clone()).collect());
-    let in_use = (0..STATES.len()).filter(|&state| table.parts[0].state[state].len() > 0);
+    let in_use = (0..STATES.len())
+        .filter(|&state| table.parts.iter().any(|rows| rows.state[state].len() > 0));
+    let keys = spec
+        .has_keys
+        .then(|| tensor(KEYS, table.parts.iter().map(|rows| rows.keys.clone()).collect()));
     let states = in_use.map(move |state| {
         tensor(STATES[state], table.parts.iter().map(|rows| rows.state[state].clone()).collect())
     });
-    [values].into_iter().chain(states)
+    [values].into_iter().chain(keys).chain(states)
+}
+
+fn stored_rows(table: &StoredTable) -> usize {
+    table.spec.rows + table.parts.iter().map(|rows| rows.keys.len()).sum::<usize>()
 }
 
 fn world_id(id: WorldId) -> stored::WorldId {
@@ -143,7 +152,8 @@ impl Blobs {
             world: world_id(table.world),
             name: spec.name.to_string(),
             dtype: spec.dtype.to_string(),
-            rows: spec.rows,
+            keyed: spec.has_keys,
+            rows: stored_rows(table),
             columns: spec.columns,
             shards: spec.shards,
             consistency: match spec.consistency {
@@ -157,6 +167,8 @@ impl Blobs {
                 Rule::Momentum(momentum) => stored::Updater::Momentum(momentum),
                 Rule::Adagrad => stored::Updater::Adagrad,
                 Rule::Adam => stored::Updater::Adam,
+                Rule::AdamW(decay) => stored::Updater::Adamw(decay),
+                Rule::Ftrl { beta, l1, l2 } => stored::Updater::Ftrl { beta, l1, l2 },
             },
             rate: spec.updater.rate,
             clocks: table.clocks.iter().map(|clock| (clock.adds, clock.is_finished)).collect(),

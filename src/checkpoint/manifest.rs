@@ -13,6 +13,8 @@ pub(super) const MANIFEST: &str = "manifest";
 pub(super) const BLOBS: &str = "blobs";
 /// How the names of all tables' tensors begin.
 pub(super) const TABLES: &str = "tables/";
+/// The key of each row of a key table.
+pub(super) const KEYS: &str = "keys";
 pub(super) const VALUES: &str = "values";
 /// The number of updater steps that each row has had. A table's other tensors have an element for
 /// each cell.
@@ -105,6 +107,9 @@ pub(super) struct Table {
     /// Each member's number of adds, and whether it has finished.
     pub clocks: Vec<(u64, bool)>,
     pub pending: Vec<Add>,
+    /// Whether it is a key table, of which `rows` counts the stored keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keyed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -123,6 +128,8 @@ pub(super) enum Updater {
     Momentum(f64),
     Adagrad,
     Adam,
+    Adamw(f64),
+    Ftrl { beta: f64, l1: f64, l2: f64 },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use ndarray::ArcArray2;
 
-use crate::engine::TableValues;
 use crate::error::{Error, Result};
 use crate::network::LinkUsage;
 use crate::number::Number;
 use crate::observe::{Point, Series, Span, WorkerStats};
 use crate::payload::Data;
+use crate::protocol::TableValues;
 use crate::worker::WorkerReport;
 
 /// The results of a run in which every worker returned a `T`.
@@ -105,19 +105,25 @@ impl<T> Run<T> {
     ///
     /// # Errors
     /// `InvalidInput` under MPI, where the shards are spread out: `get` the table in the trainer.
-    /// Also unless exactly one table has this name, or if it holds another type than `E`.
+    /// Also unless exactly one table has this name, if it holds another type than `E`, or has keys.
     pub fn table<E: Number>(&self, name: &str) -> Result<ArcArray2<E>> {
         if self.is_under_mpi {
             return Err(Error::invalid(format!(
                 "under MPI, table {name:?} is spread over the processes; get it in the trainer"
             )));
         }
-        let names = self.tables.iter().map(|(spec, _)| &*spec.name);
-        let mut found = self.tables.iter().filter(|(spec, _)| &*spec.name == name);
-        let (spec, shards) = found.next().ok_or_else(|| unknown("table", name, names))?;
+        let names = self.tables.iter().map(|table| &*table.spec.name);
+        let mut found = self.tables.iter().filter(|table| &*table.spec.name == name);
+        let TableValues { spec, cells: shards, .. } =
+            found.next().ok_or_else(|| unknown("table", name, names))?;
         if found.next().is_some() {
             return Err(Error::invalid(format!(
                 "several worlds have a table named {name:?}; get it in the trainer"
+            )));
+        }
+        if spec.has_keys {
+            return Err(Error::invalid(format!(
+                "table {name:?} has keys; read its entries in the trainer"
             )));
         }
         if spec.dtype != E::DTYPE {

@@ -326,7 +326,7 @@ impl Checkpoints {
         }
         let clocks: Arc<[u64]> = stored.clocks.iter().map(|clock| clock.reading()).collect();
         let shards = (0..spec.shard_count()).map(|index| {
-            let snapshot = Box::new(stored.parts[0].part(spec.rows_of(index), spec.columns));
+            let snapshot = Box::new(stored.parts[0].part(spec, index));
             Envelope::Shard(
                 ShardId { table, index },
                 ToShard::Restore { snapshot, clocks: clocks.clone(), answer_to },

@@ -1,10 +1,9 @@
 //! The wording of two runs that should be the same, and are not.
 
-use super::divergence::element;
 use super::words::time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::JournalEntry;
-use crate::payload::{Data, Form};
+use crate::protocol::TableValues;
 use crate::settings::{Crash, Recovery, TableSpec};
 
 /// Characters shown before and after the place where two texts part.
@@ -69,27 +68,38 @@ pub(crate) fn runs_differ(how: Comparison, what: &str, texts: [String; 2]) -> Er
     Error::new(ErrorKind::Diverged, message)
 }
 
-/// Each table comes with the values of its shards.
 pub(crate) fn compare_tables(
     how: Comparison,
-    expected: &[(TableSpec, Vec<Data>)],
-    found: &[(TableSpec, Vec<Data>)],
+    expected: &[TableValues],
+    found: &[TableValues],
 ) -> Result<()> {
-    if !expected.iter().map(|table| &table.0).eq(found.iter().map(|table| &table.0)) {
-        let list = |tables: &[(TableSpec, _)]| {
-            tables.iter().map(|(spec, _)| format!("{:?} ({spec}) ", spec.name)).collect()
+    if !expected.iter().map(|table| &table.spec).eq(found.iter().map(|table| &table.spec)) {
+        let list = |tables: &[TableValues]| {
+            tables
+                .iter()
+                .map(|TableValues { spec, .. }| format!("{:?} ({spec}) ", spec.name))
+                .collect()
         };
         return Err(runs_differ(how, "which tables there are", [list(expected), list(found)]));
     }
-    for ((spec, expected), (_, found)) in expected.iter().zip(found) {
-        let values = [Data::join(expected), Data::join(found)];
-        if let Some(index) = values[0].first_difference(&values[1]) {
+    for (expected, found) in expected.iter().zip(found) {
+        let (TableSpec { name, columns, .. }, [(keys, before), (other_keys, after)]) =
+            (&expected.spec, [expected, found].map(TableValues::sorted));
+        if keys != other_keys {
+            let lists = [keys, other_keys].map(|keys| format!("{keys:?}"));
+            return Err(runs_differ(how, &format!("the keys of table {name:?}"), lists));
+        }
+        if let Some(index) = before.first_difference(&after) {
+            let (row, column) = (index / columns, index % columns);
             let what = format!(
-                "{} of table {:?}",
-                element(&Form::matrix(spec.dtype, spec.shape()), index),
-                spec.name
+                "element [{}, {column}] of table {name:?}",
+                keys.get(row).map_or(row as u64, |key| *key)
             );
-            return Err(runs_differ(how, &what, values.map(|values| values.cell_text(index))));
+            return Err(runs_differ(
+                how,
+                &what,
+                [before, after].map(|values| values.cell_text(index)),
+            ));
         }
     }
     Ok(())

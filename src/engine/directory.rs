@@ -5,15 +5,14 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
-use super::output::TableValues;
 use super::server::{Delivery, Serve, Server};
 use super::task::WorkerAddress;
 use crate::coordinator::Coordinator;
 use crate::error::{Error, ErrorKind};
 use crate::observe::ShardTrack;
 use crate::protocol::{
-    Address, Effect, Envelope, Host, NewShard, Outbox, ShardId, ToCoordinator, ToShard, ToWorker,
-    WorkerId,
+    Address, Effect, Envelope, Host, NewShard, Outbox, ShardId, TableValues, ToCoordinator,
+    ToShard, ToWorker, WorkerId,
 };
 use crate::settings::Settings;
 use crate::shard::Shard;
@@ -90,10 +89,14 @@ impl Directory {
             let mut shards =
                 Vec::from_iter(table.iter().filter_map(|(_, server)| server.close(host)));
             tracks.extend(shards.iter_mut().filter_map(|shard| shard.track(host.now())));
-            let (mut specs, values): (Vec<_>, Vec<_>) =
+            let (mut specs, (cells, keys)): (Vec<_>, (Vec<_>, _)) =
                 shards.into_iter().map(Shard::into_values).unzip();
             // A table that could be allocated only in part was never opened.
-            specs.pop().filter(|spec| spec.shard_count() == values.len()).map(|spec| (spec, values))
+            specs.pop().filter(|spec| spec.shard_count() == cells.len()).map(|spec| TableValues {
+                spec,
+                cells,
+                keys,
+            })
         });
         (tables.collect(), tracks)
     }

@@ -20,6 +20,6 @@ mod verdict;
 mod wake;
 
 pub(crate) use compute::cores;
-pub(crate) use output::{RunOutput, TableValues};
+pub(crate) use output::RunOutput;
 pub(crate) use spawn::{join, spawn};
 pub(crate) use task::Trainer;

@@ -3,12 +3,9 @@
 use crate::error::Result;
 use crate::network::LinkUsage;
 use crate::observe::{JournalEntry, ShardTrack};
-use crate::payload::Data;
-use crate::settings::{Fault, Nanos, TableSpec};
+use crate::protocol::TableValues;
+use crate::settings::{Fault, Nanos};
 use crate::worker::WorkerReport;
-
-/// A table, with the values of its shards in order.
-pub(crate) type TableValues = (TableSpec, Vec<Data>);
 
 pub(crate) struct RunOutput {
     pub result: Result<()>,

@@ -1,4 +1,4 @@
-//! The optimisers' steps, as `torch.optim` takes them with its default settings.
+//! The optimisers' steps, as `torch.optim` takes them with its default settings, and FTRL's.
 
 use super::vector::{combine, vectorized};
 use crate::number::{Number, Real};
@@ -65,6 +65,31 @@ pub(crate) fn adam<G: Number<Wide: Real>>(
             }
         },
     );
+}
+
+/// What AdamW does before Adam's step.
+pub(crate) fn decay<W: Real>(weights: &mut [W], rate: f64, decay: f64) {
+    let factor = W::from_f64(1.0 - rate * decay);
+    weights.iter_mut().for_each(|w| *w = *w * factor);
+}
+
+/// The states are the paper's z and n. The paper works a weight out when it is next needed; here
+/// that is done at once, which gives the same.
+pub(crate) fn ftrl<G: Number<Wide: Real>>(
+    weights: &mut [G::Wide],
+    [sums, squares]: [&mut [G::Wide]; 2],
+    gradient: &[G],
+    [alpha, beta, l1, l2]: [f64; 4],
+) {
+    let [zero, alpha, beta, l1, l2] = [0.0, alpha, beta, l1, l2].map(G::Wide::from_f64);
+    for (((w, z), n), g) in weights.iter_mut().zip(sums).zip(squares).zip(gradient) {
+        let (g, earlier_root) = (g.to_wide(), n.sqrt());
+        *n = *n + g * g;
+        *z = *z + g - (n.sqrt() - earlier_root) / alpha * *w;
+        let shrunk = if *z < zero { *z + l1 } else { *z - l1 };
+        let is_within_l1 = zero - l1 <= *z && *z <= l1;
+        *w = if is_within_l1 { zero } else { (zero - shrunk) / ((beta + n.sqrt()) / alpha + l2) };
+    }
 }
 
 /// Sets each weight to `rule(weight, state, gradient)`. The rule also updates the state.

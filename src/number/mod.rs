@@ -4,6 +4,7 @@ mod arithmetic;
 mod dtype;
 mod element;
 mod half_precision;
+mod mix;
 mod op;
 mod real;
 
@@ -11,6 +12,7 @@ pub(crate) use arithmetic::Arithmetic;
 pub(crate) use dtype::{Dtype, all_numbers, match_dtype, with_dtype, with_float};
 pub(crate) use element::Element;
 pub use element::Number;
+pub(crate) use mix::mix;
 pub use op::Op;
 pub use real::Float;
 pub(crate) use real::Real;

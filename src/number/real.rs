@@ -26,6 +26,7 @@ pub trait Real:
     + Div<Output = Self>
 {
     fn from_f64(value: f64) -> Self;
+    fn to_f64(self) -> f64;
     fn sqrt(self) -> Self;
 }
 
@@ -35,6 +36,10 @@ macro_rules! reals {
             #[inline(always)]
             fn from_f64(value: f64) -> Self {
                 value as Self
+            }
+            #[inline(always)]
+            fn to_f64(self) -> f64 {
+                self.into()
             }
             #[inline(always)]
             fn sqrt(self) -> Self {

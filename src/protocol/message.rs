@@ -12,7 +12,7 @@ use super::tensor::Tensor;
 use super::world::World;
 use crate::error::Result;
 use crate::payload::Data;
-use crate::settings::TableSpec;
+use crate::settings::{Scale, TableSpec};
 
 /// A message and where it goes.
 #[derive(Debug)]
@@ -52,6 +52,8 @@ pub(crate) enum ToWorker {
         call: CallId,
         part: usize,
         data: Option<Data>,
+        /// Those of the rows in `data`, if the query is open and they are not all of the shard's.
+        ids: Option<Box<Data>>,
     },
     /// How far one target has come with an add or a send.
     Receipt(CallId, Receipt),
@@ -176,8 +178,7 @@ pub(crate) struct Read {
     /// The clock that every worker must have reached.
     pub needs: u64,
     pub query: Query,
-    /// What the answer counts as on the network; `None` if it takes no time.
-    pub answer_bytes: Option<u64>,
+    pub answer_size: AnswerSize,
     /// The bytes that answering touches.
     pub work: usize,
 }
@@ -220,6 +221,17 @@ pub(crate) struct Join {
     pub call: CallId,
     pub signature: Signature,
     pub collective: Collective,
+}
+
+/// What an answer counts as on the network.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) enum AnswerSize {
+    /// It takes no time.
+    Free,
+    Bytes(u64),
+    /// The query is open, so the shard scales what it finds.
+    Scaled(Scale),
 }
 
 impl Join {

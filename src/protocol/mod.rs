@@ -2,8 +2,10 @@
 //! an engine. All of it is plain data.
 
 mod aggregation;
+mod changes;
 mod clock;
 mod effect;
+mod entries;
 mod ids;
 mod labels;
 mod loss;
@@ -16,8 +18,10 @@ mod tensor;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
+pub(crate) use changes::{Changes, Rows};
 pub(crate) use clock::{Clock, FINISHED};
 pub(crate) use effect::*;
+pub(crate) use entries::TableValues;
 pub(crate) use ids::*;
 pub(crate) use labels::{Labels, NamedWorld, ranks};
 pub(crate) use loss::*;

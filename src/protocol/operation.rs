@@ -206,7 +206,7 @@ pub(crate) enum Delta {
     /// It only moves the clock.
     Nothing,
     Whole(Data),
-    /// Rows by their number in the whole table.
+    /// Rows by their number in the whole table, or by their key.
     Rows(RowIds, Data),
     /// The same for every row.
     EveryRow(Data),
@@ -248,13 +248,29 @@ pub(crate) enum Query {
     Aggregate(Aggregation),
     /// A column for each row.
     Select(Vec<u32>),
+    /// Every key that is stored, and its row.
+    Entries,
+    /// The rows that adds have named since the worker last asked this. The worker's rules say
+    /// whether it holds what it was given then.
+    Changed {
+        has_earlier: bool,
+    },
 }
 
 impl Query {
+    /// Whether only the shard knows how many rows the answer has. That comes with their numbers.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Query::Entries | Query::Changed { .. })
+    }
+
     /// The payload of the question.
     pub fn size(&self) -> usize {
         match self {
-            Query::Nothing | Query::Whole | Query::Aggregate(_) => 0,
+            Query::Nothing
+            | Query::Whole
+            | Query::Aggregate(_)
+            | Query::Entries
+            | Query::Changed { .. } => 0,
             Query::Select(columns) => size_of_val(&columns[..]),
             Query::Rows(rows) => 8 * rows.len(),
         }
@@ -263,7 +279,7 @@ impl Query {
     /// The payload of the answer from a shard that holds so many `rows`.
     pub fn answer_size(&self, spec: &TableSpec, rows: usize) -> usize {
         match self {
-            Query::Nothing => 0,
+            Query::Nothing | Query::Entries | Query::Changed { .. } => 0,
             Query::Whole => rows * spec.row_size(),
             Query::Rows(ids) => ids.len().saturating_mul(spec.row_size()),
             Query::Aggregate(aggregation) => aggregation.answer_size((rows, spec.columns)),
@@ -275,7 +291,8 @@ impl Query {
     pub fn work(&self, spec: &TableSpec, rows: usize) -> usize {
         match self {
             // The shard only shares its values.
-            Query::Nothing | Query::Whole => 0,
+            Query::Nothing | Query::Whole | Query::Changed { .. } => 0,
+            Query::Entries => usize::MAX,
             Query::Rows(_) => self.answer_size(spec, rows),
             Query::Aggregate(_) => rows * spec.row_size(),
             Query::Select(_) => rows * spec.row_size().min(64),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::changes::Changes;
 use super::ids::{Filter, WorkerId};
 use super::operation::PeerMessage;
 use super::snapshot::Saved;
@@ -17,6 +18,7 @@ pub(crate) enum Reply {
     Done,
     Data(Data),
     Answers(Answers),
+    Changes(Arc<Changes>),
     /// A table's place among those that the worker has opened.
     Table(usize),
     Gathered(Arc<Gathered>),
@@ -36,7 +38,8 @@ pub(crate) enum Reply {
     Exchange(super::world::World),
 }
 
-/// The shards' answers to a read, in the order of the shards.
+/// The shards' answers to a read, in the order of the shards. For an open query, their rows' ids
+/// follow in the same order.
 pub(crate) type Answers = SmallVec<[Data; 1]>;
 
 /// The contents of one kind of reply, as the call that expects that kind takes them.
@@ -65,6 +68,7 @@ macro_rules! from_reply {
 from_reply! {
     Data(Data),
     Answers(Answers),
+    Changes(Arc<Changes>),
     Table(usize),
     Gathered(Arc<Gathered>),
     Bundle(Bundle),

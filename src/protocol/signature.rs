@@ -92,6 +92,7 @@ verbs! {
     CheckpointTensors "checkpoint_tensors" LoadCheckpointTensors "load_checkpoint_tensors"
     Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
     Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
+    Refresh "refresh" Entries "entries"
     Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
     AddReplicated "add_replicated" Flush "flush" Finish "finish"
     Aggregate "aggregate" AggregateAxis "aggregate_axis" SelectPerRow "select_per_row"

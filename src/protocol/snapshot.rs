@@ -1,6 +1,5 @@
 //! The state of a run at a checkpoint, as the actors hand it in and take it back.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::clock::Clock;
@@ -29,7 +28,7 @@ impl Checkpoint {
     /// Whether writing it has to wait for other processes.
     pub fn has_pieces_away(&self) -> bool {
         let rows = self.tables.iter().flat_map(|table| &table.parts);
-        let of_tables = rows.flat_map(|rows| rows.state.iter().chain([&rows.values]));
+        let of_tables = rows.flat_map(|rows| rows.state.iter().chain([&rows.values, &rows.keys]));
         let of_tensors = self.tensors.iter().flat_map(|tensor| &tensor.pieces);
         of_tables.chain(of_tensors.map(|(_, piece)| piece)).any(Piece::is_away)
     }
@@ -94,6 +93,8 @@ pub(crate) struct WorkerSnapshot {
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct RowsSnapshot {
+    /// In a key table, the key of each row, in the order of their hashes. Otherwise it is empty.
+    pub keys: Piece,
     pub values: Piece,
     /// The master weights, the updater's two states and Adam's counts. Those not needed are empty.
     pub state: [Piece; 4],
@@ -120,23 +121,29 @@ impl RowsSnapshot {
             ..*add
         };
         RowsSnapshot {
+            keys: joined(&|part| &part.keys),
             values: joined(&|part| &part.values),
             state: std::array::from_fn(|index| joined(&|part| &part.state[index])),
             pending: parts[0].pending.iter().enumerate().map(whole).collect(),
         }
     }
 
-    /// The part of a whole table's snapshot that concerns `rows`.
-    pub fn part(&self, rows: Range<usize>, width: usize) -> RowsSnapshot {
+    /// The part of a whole table's snapshot that concerns one of its shards. Its keys must be here.
+    pub fn part(&self, spec: &TableSpec, shard: usize) -> RowsSnapshot {
+        let (width, shard_of, keys) =
+            (spec.columns, spec.shard_of(), self.keys.data().cells::<u64>());
+        let first_of = |shard| keys.partition_point(|&key| shard_of(key as usize) < shard);
+        let rows =
+            if spec.has_keys { first_of(shard)..first_of(shard + 1) } else { spec.rows_of(shard) };
         let cells = rows.start * width..rows.end * width;
         let ranges = [&cells, &cells, &cells, &rows];
         let cut = |index: usize| {
             let state = &self.state[index];
             state.slice(if state.len() == 0 { 0..0 } else { ranges[index].clone() })
         };
-        let own =
-            |add: &PendingAdd| PendingAdd { delta: add.delta.part(rows.clone(), width), ..*add };
+        let own = |add: &PendingAdd| PendingAdd { delta: add.delta.part(spec, shard), ..*add };
         RowsSnapshot {
+            keys: self.keys.slice(if spec.has_keys { rows.clone() } else { 0..0 }),
             values: self.values.slice(cells.clone()),
             state: std::array::from_fn(cut),
             pending: self.pending.iter().map(own).collect(),
@@ -145,14 +152,15 @@ impl RowsSnapshot {
 }
 
 impl Delta {
-    /// The part of a whole table's delta that concerns `rows`.
-    pub fn part(&self, rows: Range<usize>, width: usize) -> Delta {
+    /// The part of a whole table's delta that concerns one of its shards.
+    pub fn part(&self, spec: &TableSpec, shard: usize) -> Delta {
+        let (rows, width, shard_of) = (spec.rows_of(shard), spec.columns, spec.shard_of());
         match self {
             Delta::Nothing | Delta::EveryRow(_) => self.clone(),
             Delta::Whole(data) => Delta::Whole(data.slice(rows.start * width..rows.end * width)),
             Delta::EveryColumn(data) => Delta::EveryColumn(data.slice(rows)),
             Delta::Rows(ids, data) => {
-                let own: Vec<_> = (0..ids.len()).filter(|&at| rows.contains(&ids[at])).collect();
+                let own: Vec<_> = (0..ids.len()).filter(|&at| shard_of(ids[at]) == shard).collect();
                 Delta::Rows(
                     own.iter().map(|&at| ids[at]).collect(),
                     data.gather_rows(width, 0, &own),

@@ -8,6 +8,7 @@ mod recovery;
 mod run;
 mod scale;
 mod table;
+mod uniform;
 mod updater;
 
 pub use crash::Crash;
@@ -20,6 +21,7 @@ pub(crate) use run::Settings;
 pub(crate) use scale::Scale;
 pub use table::Consistency;
 pub(crate) use table::TableSpec;
+pub(crate) use uniform::Uniform;
 pub(crate) use updater::Rule;
 pub use updater::Updater;
 

@@ -1,6 +1,7 @@
 //! How many times its size a payload counts as.
 
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Scale {
     /// That of `payload_scale`, which leaves small payloads as they are.
     IfLarge(f64),

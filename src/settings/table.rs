@@ -8,9 +8,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{check_count, share};
+use super::uniform::Uniform;
 use super::updater::{Rule, Updater};
 use crate::error::{Error, ErrorKind, Result};
-use crate::number::Dtype;
+use crate::number::{Dtype, mix};
 
 /// How far the workers of a table may drift apart.
 ///
@@ -35,18 +36,25 @@ pub enum Consistency {
 pub(crate) struct TableSpec {
     pub name: Arc<str>,
     pub dtype: Dtype,
+    /// Whether any `u64` is the number of a row, which its first add makes. `rows` is then 0.
+    pub has_keys: bool,
     pub rows: usize,
     pub columns: usize,
     pub consistency: Consistency,
     pub shards: usize,
     #[cfg_attr(feature = "mpi", serde(with = "super::updater::Sent"))]
     pub updater: Updater,
+    pub uniform: Option<Uniform>,
 }
 
 impl TableSpec {
     pub fn check(&self) -> Result<()> {
         check_count("shards", self.shards)?;
         self.updater.check(self.dtype)?;
+        self.uniform.iter().try_for_each(|uniform| uniform.check(self.dtype))?;
+        if self.has_keys && usize::BITS < u64::BITS {
+            return Err(Error::invalid("a key table needs a 64-bit machine"));
+        }
         let cells = self.rows.max(1).checked_mul(self.columns.max(1));
         let bytes = cells.and_then(|cells| cells.checked_mul(self.dtype.size()));
         match bytes.map(isize::try_from) {
@@ -76,11 +84,12 @@ impl TableSpec {
     /// Adam's counts. Those that the table does not need have the length 0.
     pub fn state_sizes(&self, rows: usize) -> [(Dtype, usize); 4] {
         let (rule, wide, cells) = (self.updater.rule, self.dtype.wide(), rows * self.columns);
+        let is_adam = matches!(rule, Rule::Adam | Rule::AdamW(_));
         [
             (wide, cells, rule != Rule::Add && wide != self.dtype),
             (wide, cells, !matches!(rule, Rule::Add | Rule::Sgd)),
-            (wide, cells, rule == Rule::Adam),
-            (Dtype::U64, rows, rule == Rule::Adam && cells > 0),
+            (wide, cells, is_adam || matches!(rule, Rule::Ftrl { .. })),
+            (Dtype::U64, rows, is_adam && cells > 0),
         ]
         .map(|(dtype, len, is_needed)| (dtype, if is_needed { len } else { 0 }))
     }
@@ -88,14 +97,20 @@ impl TableSpec {
     /// Whether a table like `other` can go on from this one's state: shards and rates may differ.
     pub fn has_the_state_of(&self, other: &TableSpec) -> bool {
         let state = |spec: &TableSpec| {
-            (spec.dtype, spec.shape(), spec.consistency, discriminant(&spec.updater.rule))
+            (
+                spec.dtype,
+                spec.has_keys,
+                spec.shape(),
+                spec.consistency,
+                discriminant(&spec.updater.rule),
+            )
         };
         state(self) == state(other)
     }
 
     /// The shards that exist. One that would hold no row is left out, unless it is the only one.
     pub fn shard_count(&self) -> usize {
-        self.shards.min(self.rows).max(1)
+        if self.has_keys { self.shards } else { self.shards.min(self.rows).max(1) }
     }
 
     pub fn rows_of(&self, shard: usize) -> Range<usize> {
@@ -107,11 +122,15 @@ impl TableSpec {
         rows.start * self.columns..rows.end * self.columns
     }
 
-    /// The inverse of `rows_of`.
+    /// The inverse of `rows_of`. In a key table each shard has a range of the keys' hashes, so keys
+    /// in the order of their hashes are in the order of their shards, however many there are.
     pub fn shard_of(&self) -> impl Fn(usize) -> usize {
+        let (has_keys, shards) = (self.has_keys, self.shards as u128);
         let (short, long_ones) = (self.rows / self.shard_count(), self.rows % self.shard_count());
         move |row| {
-            if row < long_ones * (short + 1) {
+            if has_keys {
+                ((u128::from(mix(row as u64)) * shards) >> 64) as usize
+            } else if row < long_ones * (short + 1) {
                 row / (short + 1)
             } else {
                 (row - long_ones) / short
@@ -124,11 +143,14 @@ impl fmt::Display for TableSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, rows, columns, consistency, shards, .. } = self;
         let plural = if *shards == 1 { "" } else { "s" };
+        let rows = if self.has_keys { "keys".to_owned() } else { rows.to_string() };
         write!(f, "{dtype}[{rows}, {columns}], {consistency:?}, {shards} shard{plural}")?;
         if self.updater.rule != Rule::Add {
             write!(f, ", {}", self.updater)?;
         }
-        Ok(())
+        self.uniform
+            .iter()
+            .try_for_each(|Uniform { bound, seed }| write!(f, ", init_uniform({bound}, {seed})"))
     }
 }
 
@@ -137,6 +159,40 @@ impl TableSpec {
     /// A table of one `i64`, to which adds are added.
     pub fn counter(consistency: Consistency) -> Arc<TableSpec> {
         let (name, dtype, updater) = ("counter".into(), Dtype::I64, Updater::add());
-        Arc::new(TableSpec { name, dtype, rows: 1, columns: 1, consistency, shards: 1, updater })
+        Arc::new(TableSpec {
+            name,
+            dtype,
+            rows: 1,
+            columns: 1,
+            consistency,
+            shards: 1,
+            updater,
+            has_keys: false,
+            uniform: None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_in_a_run_or_at_a_stride_of_a_power_of_two_spread_within_a_tenth_of_evenly() {
+        for (shards, power) in
+            [2, 3, 8, 16].into_iter().flat_map(|shards| (0..=48).map(move |power| (shards, power)))
+        {
+            let spec = TableSpec {
+                has_keys: true,
+                shards,
+                ..TableSpec::clone(&TableSpec::counter(Consistency::Async))
+            };
+            let (shard_of, mut counts) = (spec.shard_of(), vec![0usize; shards]);
+            (0..2048 * shards).for_each(|index| counts[shard_of(index << power)] += 1);
+            assert!(
+                counts.iter().all(|count| count.abs_diff(2048) <= 204),
+                "2^{power}: {counts:?}"
+            );
+        }
     }
 }

@@ -14,7 +14,7 @@ use crate::number::Dtype;
 /// change. A half-precision table keeps the state and a master copy of the weights in `f32`, so
 /// that small steps add up.
 ///
-/// A rate or a momentum that is negative or not finite is `InvalidInput` when the table is opened.
+/// A rate or another argument that is negative or not finite is `InvalidInput` when the table is opened.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Updater {
     pub(crate) rule: Rule,
@@ -30,6 +30,14 @@ pub(crate) enum Rule {
     Momentum(f64),
     Adagrad,
     Adam,
+    /// With the weight decay.
+    AdamW(f64),
+    /// The rate is its α.
+    Ftrl {
+        beta: f64,
+        l1: f64,
+        l2: f64,
+    },
 }
 
 /// How an updater goes to another process. Users cannot serialise one, so this may change.
@@ -67,16 +75,41 @@ impl Updater {
         Updater { rule: Rule::Adam, rate: learning_rate }
     }
 
+    /// `torch.optim.AdamW`: w −= lr·decay·w, then a step of [`adam`](Self::adam), on the rows that an
+    /// add names.
+    pub fn adamw(learning_rate: f64, weight_decay: f64) -> Self {
+        Updater { rule: Rule::AdamW(weight_decay), rate: learning_rate }
+    }
+
+    /// FTRL-Proximal (McMahan and others, 2013, algorithm 1), whose `l1` keeps many weights at
+    /// exactly 0. `alpha` is its learning rate, and must be above 0.
+    pub fn ftrl(alpha: f64, beta: f64, l1: f64, l2: f64) -> Self {
+        Updater { rule: Rule::Ftrl { beta, l1, l2 }, rate: alpha }
+    }
+
+    fn check_rate(&self, rate: f64) -> Result<f64> {
+        if rate == 0.0 && matches!(self.rule, Rule::Ftrl { .. }) {
+            return Err(Error::invalid("ftrl's alpha is 0; it must be above 0"));
+        }
+        check_factor("the learning rate", rate).map(|()| rate)
+    }
+
     pub(super) fn check(&self, dtype: Dtype) -> Result<()> {
         if self.rule != Rule::Add && !dtype.is_float() {
             return Err(Error::invalid(format!(
                 "the updater {self} needs floats, and the table holds {dtype}"
             )));
         }
-        if let Rule::Momentum(momentum) = self.rule {
-            check_factor("the momentum", momentum)?;
+        match self.rule {
+            Rule::Momentum(momentum) => check_factor("the momentum", momentum)?,
+            Rule::AdamW(decay) => check_factor("the weight decay", decay)?,
+            Rule::Ftrl { beta, l1, l2 } => {
+                let arguments = [("ftrl's beta", beta), ("ftrl's l1", l1), ("ftrl's l2", l2)];
+                arguments.into_iter().try_for_each(|(what, value)| check_factor(what, value))?;
+            }
+            _ => {}
         }
-        check_factor("the learning rate", self.rate)
+        self.check_rate(self.rate).map(drop)
     }
 
     /// The rate for an add through a handle that may have one of its `own`.
@@ -86,7 +119,7 @@ impl Updater {
             Some(_) if self.rule == Rule::Add => Err(Error::invalid(
                 "the updater add takes no learning rate; open the table with Updater::sgd",
             )),
-            Some(rate) => check_factor("the learning rate", rate).map(|()| rate),
+            Some(rate) => self.check_rate(rate),
         }
     }
 }
@@ -100,6 +133,8 @@ impl fmt::Display for Updater {
             Rule::Momentum(momentum) => write!(f, "momentum({rate}, {momentum})"),
             Rule::Adagrad => write!(f, "adagrad({rate})"),
             Rule::Adam => write!(f, "adam({rate})"),
+            Rule::AdamW(decay) => write!(f, "adamw({rate}, {decay})"),
+            Rule::Ftrl { beta, l1, l2 } => write!(f, "ftrl({rate}, {beta}, {l1}, {l2})"),
         }
     }
 }

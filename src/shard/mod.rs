@@ -1,6 +1,8 @@
 //! A table's shard: when adds take effect, when reads are answered, and the values.
 
+mod changes;
 mod clocks;
+mod contents;
 mod members;
 mod mentions;
 mod rules;

@@ -7,24 +7,24 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::clocks::Clocks;
+use super::contents::Contents;
 use super::members::Members;
-use super::store::Store;
 use crate::diagnosis;
 use crate::error::Result;
 use crate::observe::{Event, ShardTrack, Timeline};
 use crate::payload::Data;
 use crate::protocol::{
-    Add, Address, CallId, Caller, Effect, Envelope, FINISHED, NewShard, Outbox, PendingAdd, Read,
-    Receipt, Route, RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard, ToWorker, Wait,
-    WorkerId, World,
+    Add, Address, AnswerSize, CallId, Caller, Effect, Envelope, FINISHED, NewShard, Outbox,
+    PendingAdd, Read, Receipt, Route, RowsSnapshot, Rules, ShardId, Site, ToCoordinator, ToShard,
+    ToWorker, Wait, WorkerId, World,
 };
 use crate::settings::{Consistency, Nanos, TableSpec};
 
-/// One contiguous range of a table's rows.
+/// One contiguous range of a table's rows, or of its keys' hashes.
 pub(crate) struct Shard {
     id: ShardId,
     spec: Arc<TableSpec>,
-    store: Store,
+    contents: Contents,
     world: World,
     clocks: Clocks,
     members: Option<Members>,
@@ -49,7 +49,7 @@ impl Shard {
         id: ShardId,
         NewShard { spec, world, absent, values, keeps_timeline, checks_finite }: NewShard,
     ) -> Option<Shard> {
-        let store = Store::new(&spec, id.index, values)?;
+        let contents = Contents::new(spec.clone(), id.index, values)?;
         let mut clocks =
             if spec.keeps_clocks() { Clocks::new(world.size()) } else { Clocks::default() };
         let members = absent.filter(|_| spec.keeps_clocks()).map(|absent| {
@@ -64,7 +64,7 @@ impl Shard {
         Some(Shard {
             id,
             spec,
-            store,
+            contents,
             world,
             clocks,
             members,
@@ -93,8 +93,9 @@ impl Shard {
         }
     }
 
-    pub fn into_values(self) -> (TableSpec, Data) {
-        (Arc::unwrap_or_clone(self.spec), self.store.into_values())
+    /// Its cells, and in a key table their rows' keys.
+    pub fn into_values(self) -> (TableSpec, (Data, Data)) {
+        (TableSpec::clone(&self.spec), self.contents.entries())
     }
 
     fn snapshot(&self) -> RowsSnapshot {
@@ -106,7 +107,7 @@ impl Shard {
         };
         let mut pending: Vec<_> = self.rounds.values().flatten().map(pending).collect();
         pending.sort_unstable_by_key(|add| (add.round, add.rank));
-        self.store.snapshot(pending)
+        self.contents.snapshot(pending)
     }
 
     fn restore(&mut self, snapshot: RowsSnapshot, clocks: &[u64], out: &mut Outbox) {
@@ -118,7 +119,7 @@ impl Shard {
         {
             self.acknowledge(add, Receipt::Applied, out);
         }
-        self.store.restore(snapshot.values, snapshot.state, self.spec.shard_count() == 1);
+        self.contents.restore(&snapshot.keys, snapshot.values, snapshot.state);
         if let Some(members) = &mut self.members {
             members.restore(self.world.members().zip(clocks.iter().copied()), &mut self.clocks);
         } else if self.spec.keeps_clocks() {
@@ -221,9 +222,8 @@ impl Shard {
     /// One step of the updater, on the sum of `adds`.
     fn apply(&mut self, adds: &[Add]) -> Result<()> {
         let deltas = SmallVec::<[_; 1]>::from_iter(adds.iter().map(|add| &add.delta));
-        self.store.apply(&deltas, adds[0].rate);
-        let fault = self.checks_finite.then(|| self.store.first_non_finite(&deltas)).flatten();
-        fault.map_or(Ok(()), |what| Err(diagnosis::update_not_finite(&self.spec.name, adds, &what)))
+        let applied = self.contents.apply(&deltas, adds[0].rate, self.checks_finite);
+        applied.map_err(|what| diagnosis::update_not_finite(&self.spec.name, adds, &what))
     }
 
     /// Applies each round that is complete and answers each read whose clock is reached.
@@ -263,10 +263,17 @@ impl Shard {
     }
 
     fn answer(&mut self, read: Read, out: &mut Outbox) {
-        let Read { caller, part, query, answer_bytes, .. } = read;
-        let answer = ToWorker::Answer { call: caller.call, part, data: self.store.read(&query) };
+        let Read { caller, part, query, answer_size, .. } = read;
+        let (data, ids) = self.contents.read(caller.worker, &query);
+        let route = match answer_size {
+            AnswerSize::Free => Route::Control,
+            AnswerSize::Bytes(bytes) => Route::Data(bytes),
+            AnswerSize::Scaled(scale) => {
+                Route::Data(scale.of(data.iter().chain(&ids).map(Data::size).sum()))
+            }
+        };
+        let answer = ToWorker::Answer { call: caller.call, part, data, ids: ids.map(Box::new) };
         self.note(Event::Served(caller));
-        let route = answer_bytes.map_or(Route::Control, Route::Data);
         out.push(Effect::Send(Envelope::Worker(caller.worker, answer), route));
     }
 

@@ -12,8 +12,8 @@ use crate::kernels::select_per_row;
 use crate::kernels::vector::{combine, prefetch};
 use crate::number::{Element, Float, Number, with_dtype, with_float};
 use crate::payload::{Data, Piece};
-use crate::protocol::{Delta, PendingAdd, Query, RowsSnapshot};
-use crate::settings::{Rule, TableSpec};
+use crate::protocol::{Delta, Query};
+use crate::settings::{Rule, TableSpec, Uniform};
 
 pub(super) struct Store {
     rows: Range<usize>,
@@ -21,14 +21,12 @@ pub(super) struct Store {
     rule: Rule,
     /// Shared with the snapshots that `get` gave out, until an add comes.
     values: Data,
-    /// As in a [`RowsSnapshot`].
     state: [Data; 4],
 }
 
 impl Store {
     /// `None` if the allocator refuses.
-    pub fn new(spec: &TableSpec, shard: usize, init: Option<Data>) -> Option<Store> {
-        let rows = spec.rows_of(shard);
+    pub fn new(spec: &TableSpec, rows: Range<usize>, init: Option<Data>) -> Option<Store> {
         let [master, first, second, steps] =
             spec.state_sizes(rows.len()).map(|(dtype, len)| Data::zeroed(dtype, len));
         let mut state = [master?, first?, second?, steps?];
@@ -39,37 +37,65 @@ impl Store {
             // A slice would keep the whole initial value alive.
             Some(values) if spec.shard_count() > 1 => values.detached(),
             Some(values) => values,
-            None => Data::zeroed(spec.dtype, spec.cells_of(shard).len())?,
+            None => Data::zeroed(spec.dtype, rows.len() * spec.columns)?,
         };
 
         Some(Store { rows, width: spec.columns, rule: spec.updater.rule, values, state })
     }
 
-    /// It shares the shard's memory until either changes.
-    pub fn snapshot(&self, pending: Vec<PendingAdd>) -> RowsSnapshot {
-        RowsSnapshot {
-            values: self.values.clone().into(),
-            state: self.state.clone().map(Piece::from),
-            pending,
-        }
+    /// Gives a row the starting values of the row or key `id`.
+    pub fn start_row(&mut self, row: usize, id: usize, uniform: Uniform) {
+        let start = (row - self.rows.start) * self.width;
+        with_float!(self.values.dtype(), E => {
+            let values = &mut self.values.cells_mut::<E>()[start..][..self.width];
+            uniform.fill(id, values);
+            let master = cells_if_any(&mut self.state[0]).get_mut(start..start + self.width);
+            combine(master.unwrap_or_default(), values, |_, x| x.to_wide());
+        });
     }
 
-    pub fn restore(&mut self, values: Piece, state: [Piece; 4], is_whole: bool) {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Adds rows of zeros, up to so many in all. The allocator can do that in place, where a new
+    /// buffer would need twice the memory for a moment.
+    pub fn grow(&mut self, rows: usize) {
+        for data in self.state.iter_mut().chain([&mut self.values]).filter(|data| data.len() > 0) {
+            let len = data.len() / self.rows.len() * rows;
+            with_dtype!(data.dtype(), E => {
+                let mut cells = std::mem::replace(data, Data::from_slice::<E>(&[])).into_vec::<E>();
+                cells.reserve_exact(len - cells.len());
+                cells.resize(len, bytemuck::Zeroable::zeroed());
+                *data = Data::from_vec(cells);
+            });
+        }
+        self.rows = 0..rows;
+    }
+
+    /// The values, and the states as in a [`RowsSnapshot`](crate::protocol::RowsSnapshot).
+    pub fn arrays(&self) -> (&Data, &[Data; 4]) {
+        (&self.values, &self.state)
+    }
+
+    pub fn restore(
+        &mut self,
+        rows: Range<usize>,
+        values: Piece,
+        state: [Piece; 4],
+        is_whole: bool,
+    ) {
         let own = |piece: Piece| {
             let data = piece.into_data();
             if is_whole { data } else { data.into_unshared() }
         };
-        (self.values, self.state) = (own(values), state.map(own));
-    }
-
-    pub fn into_values(self) -> Data {
-        self.values
+        (self.rows, self.values, self.state) = (rows, own(values), state.map(own));
     }
 
     pub fn read(&self, query: &Query) -> Option<Data> {
         let shape = (self.rows.len(), self.width);
         Some(match query {
-            Query::Nothing => return None,
+            Query::Nothing | Query::Entries | Query::Changed { .. } => return None,
             Query::Whole => self.values.clone(),
             Query::Rows(rows) => self.values.gather_rows(self.width, self.rows.start, rows),
             Query::Aggregate(aggregation) => aggregation.run(&self.values, shape),
@@ -92,8 +118,12 @@ impl Store {
         }
     }
 
-    /// The first NaN or infinity, in words, among the rows that `deltas` name.
-    pub fn first_non_finite(&self, deltas: &[&Delta]) -> Option<String> {
+    /// The first NaN or infinity, in words, among the rows that `deltas` name. `id_of` gives a row's number for the user.
+    pub fn first_non_finite(
+        &self,
+        deltas: &[&Delta],
+        id_of: impl Fn(usize) -> usize,
+    ) -> Option<String> {
         let rows = |delta: &&Delta| match delta {
             Delta::Nothing | Delta::Rows(..) => {
                 delta.rows().iter().map(|&row| row..row + 1).collect()
@@ -113,7 +143,7 @@ impl Store {
             kept.iter().filter(|(_, data)| data.len() > 0).find_map(|(what, data)| {
                 let cells = data.slice(cell(rows.start)..cell(rows.end));
                 let index = cells.first_non_finite()?;
-                let element = [rows.start + index / self.width, index % self.width];
+                let element = [id_of(rows.start + index / self.width), index % self.width];
                 Some(format!("{what}element {element:?} {}", cells.cell_text(index)))
             })
         })

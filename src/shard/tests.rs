@@ -5,8 +5,8 @@ use crate::error::ErrorKind;
 use crate::payload::Data;
 use crate::protocol::Receipt::{self, *};
 use crate::protocol::{
-    Add, CallId, Caller, Delta, Effect, Envelope, MeetingId, NewShard, Query, Read, Rules, ShardId,
-    Site, ToShard, ToWorker, Wait, WorkerId, World, WorldId,
+    Add, AnswerSize, CallId, Caller, Delta, Effect, Envelope, MeetingId, NewShard, Query, Read,
+    Rules, ShardId, Site, ToShard, ToWorker, Wait, WorkerId, World, WorldId,
 };
 use crate::settings::{Consistency, TableSpec};
 
@@ -52,7 +52,7 @@ fn add(worker: u32, clock: u64, value: i64) -> ToShard {
 
 fn read(worker: u32, needs: u64) -> ToShard {
     let (caller, query) = (caller(worker), Query::Whole);
-    ToShard::Read(Read { caller, part: 0, needs, query, answer_bytes: None, work: 0 })
+    ToShard::Read(Read { caller, part: 0, needs, query, answer_size: AnswerSize::Free, work: 0 })
 }
 
 fn tell(shard: &mut Shard, message: ToShard) -> Vec<Told> {

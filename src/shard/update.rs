@@ -84,7 +84,13 @@ impl OptimiserStep<'_> {
                 update::momentum(weights, first, gradient, self.rate, momentum)
             }
             Rule::Adagrad => update::adagrad(weights, first, gradient, self.rate),
-            Rule::Adam => {
+            Rule::Ftrl { beta, l1, l2 } => {
+                update::ftrl(weights, [first, second], gradient, [self.rate, beta, l1, l2])
+            }
+            Rule::Adam | Rule::AdamW(_) => {
+                if let Rule::AdamW(decay) = self.rule {
+                    update::decay(weights, self.rate, decay);
+                }
                 let (mut row, end) = (start / self.width, start + gradient.len());
                 // Neighbouring rows with the same count share its bias correction.
                 for alike in self.steps[row..end.div_ceil(self.width)].chunk_by(|a, b| a == b) {

@@ -15,6 +15,7 @@ use crate::payload::Data;
 use crate::protocol::{
     Answers, CallId, Receive, Reply, Signature, Site, Verb, Wait, WorkerId, WorldId,
 };
+use crate::settings::Scale;
 
 pub(super) struct CallTable {
     entries: Slab<Entry>,
@@ -98,8 +99,17 @@ pub(super) struct Read {
     /// What the answers count as.
     pub bytes: u64,
     pub needs: u64,
-    /// How to put rows from several shards back in the order in which they were asked for.
-    pub groups: Option<Box<RowGroups>>,
+    pub then: Assembly,
+}
+
+/// What is made of a read's answers.
+pub(super) enum Assembly {
+    AsTheyAre,
+    /// Rows from several shards go back in the order in which they were asked for.
+    Join(Box<RowGroups>),
+    /// The query is open, so what the answers count as is known only now. For a `refresh`, it has the
+    /// table's place.
+    Open(Scale, Option<usize>),
 }
 
 /// What a release has done.

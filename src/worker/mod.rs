@@ -4,6 +4,7 @@
 //! from its start until the trainer has its reply, and [`requests`] deals with the other actors.
 //! [`lifecycle`] has what happens at a crash.
 
+mod answers;
 mod call_table;
 mod calls;
 mod checkpoints;

@@ -40,7 +40,7 @@ impl Requests {
                 let site = signature(call, cx).site.clone();
                 tables[table].add(call, delta, (rate, wait, site), lanes, cx);
             }
-            Operation::Read { table, query } => tables[table].read(call, query, lanes, cx),
+            Operation::Read { table, query } => tables[table].read(call, table, query, lanes, cx),
             Operation::Peek { table } => tables[table].peek(call, cx),
             Operation::Flush { table } => tables[table].flush(call, lanes, cx),
             Operation::Finish { table } => tables[table].finish(call, lanes, cx),

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::answers;
 use super::call_table::{Progress, Release, Turn};
 use super::calls::{Calls, Start};
 use super::checkpoints::{Checkpoints, Load};
@@ -11,7 +12,6 @@ use super::context::Context;
 use super::crash_plan::CrashPlan;
 use super::requests::Requests;
 use super::spin::{Repetition, SpinCounter};
-use super::tables;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind};
 use crate::observe::{Event, Observer};
@@ -372,7 +372,9 @@ impl WorkerRules {
                 cx.note(Event::Received(bytes));
                 requests.on_reply(call, reply, cx);
             }
-            ToWorker::Answer { call, part, data } => tables::on_answer(call, part, data, cx),
+            ToWorker::Answer { call, part, data, ids } => {
+                answers::on_answer(call, part, (data, ids), &mut requests.tables, cx)
+            }
             ToWorker::Receipt(call, receipt) => requests.lanes.on_receipt(call, receipt, cx),
             ToWorker::Message { sender, wait, generation, message } => {
                 requests.on_message((sender, wait, generation), message, cx)

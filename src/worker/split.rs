@@ -31,7 +31,7 @@ pub(super) fn delta(spec: &TableSpec, delta: Delta) -> ByShard<Delta> {
             }
         },
         _ if spec.shard_count() == 1 => smallvec![(0, delta)],
-        _ => every_shard(spec, |shard| delta.part(spec.rows_of(shard), spec.columns)),
+        _ => every_shard(spec, |shard| delta.part(spec, shard)),
     };
     if !spec.keeps_clocks() || parts.len() == spec.shard_count() {
         return parts;
@@ -86,9 +86,10 @@ impl Owners {
             return Owners::One(0);
         }
         let shard_of = spec.shard_of();
-        let own = spec.rows_of(shard_of(first));
-        if rows.iter().all(|row| own.contains(row)) {
-            return Owners::One(shard_of(first));
+        let shard = shard_of(first);
+        let own = spec.rows_of(shard);
+        if rows.iter().all(|&row| own.contains(&row) || shard_of(row) == shard) {
+            return Owners::One(shard);
         }
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (position, &row) in rows.iter().enumerate() {

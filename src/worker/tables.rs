@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::call_table::{Progress, Read as PendingRead};
+use super::call_table::{Assembly, Progress, Read as PendingRead};
 use super::context::Context;
 use super::lanes::{Lanes, NewWrite};
 use super::split::{self, ByShard};
@@ -13,8 +13,8 @@ use crate::error::Error;
 use crate::observe::Event;
 use crate::payload::Data;
 use crate::protocol::{
-    Add, CallId, Caller, Clock, Delta, Effect, Envelope, Outbox, Query, Read, Reply, Route,
-    ShardId, Site, TableId, ToShard, Wait, WorkerId, WorldId,
+    Add, AnswerSize, CallId, Caller, Clock, Delta, Effect, Envelope, Outbox, Query, Read, Reply,
+    Route, ShardId, Site, TableId, ToShard, Wait, WorkerId, WorldId,
 };
 use crate::settings::{Consistency, TableSpec};
 
@@ -38,6 +38,10 @@ pub(super) struct OpenTable {
     is_restored: bool,
     /// Whether the shards count the worker as lost. It is on a table with clocks from a crash until it rejoins.
     is_outside: bool,
+    /// Whether the trainer has been given rows by a `refresh`.
+    has_refreshed: bool,
+    /// Under replay, all rows as of the last `refresh`, since a restarted trainer has lost its copy.
+    pub mirror: Option<Box<Data>>,
 }
 
 impl Tables {
@@ -66,6 +70,8 @@ impl Tables {
             opening,
             is_restored: false,
             is_outside,
+            has_refreshed: false,
+            mirror: None,
         });
         place
     }
@@ -134,7 +140,8 @@ impl Tables {
         let clocks = self.clocks().map(|table| (table.id, left(table))).collect();
         for place in 0..self.opened.len() {
             let table = &mut self.opened[place];
-            (table.clock.is_finished, table.is_outside) = (false, table.spec.keeps_clocks());
+            (table.clock.is_finished, table.has_refreshed) = (false, false);
+            table.is_outside = table.spec.keeps_clocks();
             if table.opening.is_some() {
                 self.forget(place);
             }
@@ -219,8 +226,22 @@ impl OpenTable {
         });
     }
 
-    pub fn read(&self, call: CallId, query: Query, lanes: &mut Lanes, cx: &mut Context<'_>) {
-        self.read_at(self.read_needs(), call, query, lanes, cx);
+    /// `place` is the table's own.
+    pub fn read(
+        &mut self,
+        call: CallId,
+        place: usize,
+        mut query: Query,
+        lanes: &mut Lanes,
+        cx: &mut Context<'_>,
+    ) {
+        let mut refreshed = None;
+        if let Query::Changed { has_earlier } = &mut query {
+            (*has_earlier, refreshed) =
+                (std::mem::replace(&mut self.has_refreshed, true), Some(place));
+        }
+        let open = query.is_open().then_some(Assembly::Open(cx.scale, refreshed));
+        self.read_at(self.read_needs(), call, (query, open), lanes, cx);
     }
 
     /// An empty read is answered only after the worker's earlier adds have taken effect.
@@ -228,14 +249,14 @@ impl OpenTable {
         if lanes.is_idle(self.lane) && !self.is_restored {
             return cx.reply(call, Reply::Done);
         }
-        self.read_at(self.effect_needs(), call, Query::Nothing, lanes, cx);
+        self.read_at(self.effect_needs(), call, (Query::Nothing, None), lanes, cx);
     }
 
     fn read_at(
         &self,
         needs: u64,
         call: CallId,
-        query: Query,
+        (query, open): (Query, Option<Assembly>),
         lanes: &mut Lanes,
         cx: &mut Context<'_>,
     ) {
@@ -245,15 +266,19 @@ impl OpenTable {
         let asked: usize = parts.iter().map(|(_, query)| query.size()).sum();
         let answered: usize = parts.iter().map(|(shard, query)| answer_size(*shard, query)).sum();
         cx.note(Event::Sent(scale.of(asked)));
+        let then = open.or(groups.map(Assembly::Join)).unwrap_or(Assembly::AsTheyAre);
         let read =
-            PendingRead { bytes: scale.of(answered), needs, groups, ..unanswered(parts.len()) };
+            PendingRead { bytes: scale.of(answered), needs, then, ..unanswered(parts.len()) };
         cx.expect(call, Progress::Read(read));
         lanes.send(self.lane, cx, |out| {
             self.address(parts, caller.worker, out, |part, shard, query| {
-                let answer_bytes = Some(scale.of_part(answer_size(shard, &query), answered));
+                let answer_size = match query.is_open() {
+                    true => AnswerSize::Scaled(scale),
+                    false => AnswerSize::Bytes(scale.of_part(answer_size(shard, &query), answered)),
+                };
                 let work = query.work(spec, spec.rows_of(shard).len());
                 let route = Route::Data(scale.of_part(query.size(), asked));
-                (ToShard::Read(Read { caller, part, needs, query, answer_bytes, work }), route)
+                (ToShard::Read(Read { caller, part, needs, query, answer_size, work }), route)
             });
         });
     }
@@ -263,7 +288,8 @@ impl OpenTable {
         let (caller, parts) = (cx.caller(call), split::every_shard(&self.spec, |_| Query::Whole));
         cx.expect(call, Progress::Read(unanswered(parts.len())));
         self.address(parts, caller.worker, cx.out, |part, _, query| {
-            let read = Read { caller, part, needs: 0, query, answer_bytes: None, work: 0 };
+            let read =
+                Read { caller, part, needs: 0, query, answer_size: AnswerSize::Free, work: 0 };
             (ToShard::Read(read), Route::Control)
         });
     }
@@ -333,26 +359,5 @@ impl OpenTable {
 
 fn unanswered(shards: usize) -> PendingRead {
     let answers = smallvec![Data::from_slice::<u8>(&[]); shards];
-    PendingRead { answers, missing: shards as u32, bytes: 0, needs: 0, groups: None }
-}
-
-/// One shard has answered a read.
-pub(super) fn on_answer(call: CallId, part: usize, data: Option<Data>, cx: &mut Context<'_>) {
-    let Some(Progress::Read(read)) = cx.calls.table.progress(call) else {
-        return cx.assert_forgotten(call);
-    };
-    if let Some(data) = data {
-        read.answers[part] = data;
-    }
-    read.missing -= 1;
-    if read.missing == 0
-        && let Progress::Read(read) = cx.calls.table.complete(call)
-    {
-        cx.note(Event::Received(read.bytes));
-        let answers = match read.groups {
-            Some(groups) => smallvec![groups.join(&read.answers)],
-            None => read.answers,
-        };
-        cx.reply(call, Reply::Answers(answers));
-    }
+    PendingRead { answers, missing: shards as u32, bytes: 0, needs: 0, then: Assembly::AsTheyAre }
 }

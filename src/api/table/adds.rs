@@ -100,7 +100,7 @@ impl<E: Number> Table<E> {
     }
 
     #[track_caller]
-    fn start_add(
+    pub(super) fn start_add(
         &self,
         verb: Verb,
         rows: Option<&[usize]>,
@@ -112,7 +112,16 @@ impl<E: Number> Table<E> {
             None => check_shape("the delta", shape, self.shape(), "the table's"),
             Some(rows) => self.check_rows(rows).and_then(|()| {
                 let expected = (rows.len(), self.spec.columns);
-                check_shape("the delta", shape, expected, "a row of the table for each row id")
+                check_shape(
+                    "the delta",
+                    shape,
+                    expected,
+                    if self.spec.has_keys {
+                        "a row for each key"
+                    } else {
+                        "a row of the table for each row id"
+                    },
+                )
             }),
         };
         self.send_add(signature, checked, || match rows {

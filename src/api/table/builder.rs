@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
 use crate::protocol::{Collective, Detail, Verb};
-use crate::settings::{Consistency, TableSpec, Updater};
+use crate::settings::{Consistency, TableSpec, Uniform, Updater};
 
 /// The settings of a table that is about to be opened, from [`Worker::table`].
 ///
@@ -30,7 +30,9 @@ use crate::settings::{Consistency, TableSpec, Updater};
 pub struct TableBuilder<E> {
     worker: Worker,
     name: Arc<str>,
+    pub(super) has_keys: bool,
     shape: (usize, usize),
+    uniform: Option<Uniform>,
     consistency: Option<Consistency>,
     shards: Option<usize>,
     updater: Option<Updater>,
@@ -51,7 +53,9 @@ impl Worker {
         TableBuilder {
             worker,
             name: name.into(),
+            has_keys: false,
             shape,
+            uniform: None,
             consistency: None,
             shards: None,
             updater: None,
@@ -67,6 +71,15 @@ impl<E: Number> TableBuilder<E> {
     pub fn init(mut self, value: impl IntoMatrix<E>) -> Self {
         let checked = check_init(&value, self.shape);
         self.init = checked.map(|()| (self.worker.rank() == 0).then(|| value.into_data()));
+        self.uniform = None;
+        self
+    }
+
+    /// In place of [`init`](Self::init): each row starts uniform within ±`bound`, as a function of the
+    /// seed and its number alone. Each shard fills its own rows, so no worker holds the whole table.
+    /// For floats only. All workers must give the same.
+    pub fn init_uniform(mut self, bound: f64, seed: u64) -> Self {
+        (self.init, self.uniform) = (Ok(None), Some(Uniform { bound, seed }));
         self
     }
 
@@ -91,11 +104,11 @@ impl<E: Number> TableBuilder<E> {
     /// Opens the table: a collective, in which all workers must give the same settings.
     ///
     /// Opening a name again returns that table without a meeting. Its type, its shape and any
-    /// setting that is given again must be the same, or the run ends with a `Mismatch`. `init` is
-    /// then ignored.
+    /// setting that is given again must be the same, or the run ends with a `Mismatch`. A starting
+    /// value is then ignored.
     ///
     /// # Errors
-    /// `InvalidInput` for no shards, an initial value of another shape or an unfit updater.
+    /// `InvalidInput` for no shards, an initial value of another shape, an unfit bound or an unfit updater.
     /// `Limit` for over 1,000,000 shards, or a size that overflows or that the allocator refuses.
     #[track_caller]
     pub fn open(self) -> Call<'static, Table<E>> {
@@ -119,6 +132,8 @@ impl<E: Number> TableBuilder<E> {
         TableSpec {
             name: self.name.clone(),
             dtype: E::DTYPE,
+            has_keys: self.has_keys,
+            uniform: known.map_or(self.uniform, |spec| spec.uniform),
             rows: self.shape.0,
             columns: self.shape.1,
             consistency: self

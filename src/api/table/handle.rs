@@ -52,7 +52,7 @@ impl<E> Table<E> {
     }
 
     pub(super) fn check_rows(&self, rows: &[usize]) -> Result<()> {
-        match rows.iter().find(|&&row| row >= self.spec.rows) {
+        match rows.iter().find(|&&row| !self.spec.has_keys && row >= self.spec.rows) {
             None => Ok(()),
             Some(row) => Err(Error::invalid(format!(
                 "row {row} is out of range; the table has {}",

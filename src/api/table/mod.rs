@@ -4,7 +4,9 @@ mod adds;
 mod builder;
 mod handle;
 mod kernels;
+mod keys;
 mod reads;
 
 pub use builder::TableBuilder;
 pub use handle::Table;
+pub use keys::{KeyTable, KeyTableBuilder};

@@ -1,5 +1,7 @@
 //! The calls that fetch a table's values.
 
+use std::sync::Arc;
+
 use ndarray::{ArcArray2, Array2};
 
 use super::handle::{Table, check_room, check_shape};
@@ -7,7 +9,7 @@ use crate::api::call::{Call, Ticket};
 use crate::kernels::memory;
 use crate::number::Number;
 use crate::payload::{Data, Lend};
-use crate::protocol::{Answers, Operation, Query, RowIds, Signature, Verb};
+use crate::protocol::{Answers, Changes, Operation, Query, RowIds, Signature, Verb};
 
 /// Reads. Under `Bsp` and `Ssp` they wait for the other workers' clocks.
 impl<E: Number> Table<E> {
@@ -54,8 +56,54 @@ impl<E: Number> Table<E> {
     /// `InvalidInput` if a row is out of range. `Limit` if the result cannot be allocated.
     #[track_caller]
     pub fn get_rows(&self, rows: &[usize]) -> Call<'static, Array2<E>> {
+        self.read_rows(Verb::GetRows, rows)
+    }
+
+    /// Multiverso's sparse get. It leaves `copy` equal to what [`get`](Self::get) would give, and moves
+    /// only the rows that adds have named since this worker's last `refresh` of the table: all of them
+    /// the first time. It returns how many moved. Leave `copy` alone in between.
+    ///
+    /// In a replay it gives the same `copy` and count as before. After any other restart, and after
+    /// a load that restores the table, all rows move. A table that nobody refreshes pays nothing for it.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, ndarray::{Array2, array}};
+    ///
+    /// Cluster::simulated(1).run(async |w| {
+    ///     let (table, mut copy) = (w.table("t", (1000, 1)).open().await?, Array2::zeros((1000, 1)));
+    ///     assert_eq!(table.refresh(&mut copy).await?, 1000);
+    ///     table.add_rows(&[7], array![[5u8]]).await?;
+    ///     assert_eq!((table.refresh(&mut copy).await?, copy[[7, 0]]), (1, 5));
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if `copy` does not have the table's shape.
+    #[track_caller]
+    pub fn refresh<'a>(&self, copy: &'a mut Array2<E>) -> Call<'a, usize> {
+        let signature = self.signature(Verb::Refresh, Some(copy.dim()));
+        if let Err(error) = check_shape("the copy", copy.dim(), self.shape(), "the table's") {
+            return self.worker.refuse(signature, error);
+        }
+        let row_size = self.spec.row_size();
+        self.start_read(signature, || Query::Changed { has_earlier: false }).then_fill(
+            move |changes: Arc<Changes>| {
+                if !copy.is_standard_layout() {
+                    *copy = copy.as_standard_layout().into_owned();
+                }
+                let cells = copy.as_slice_mut().expect("it is in standard layout");
+                changes.write_to(bytemuck::cast_slice_mut(cells), row_size);
+                Ok(changes.moved)
+            },
+        )
+    }
+
+    #[track_caller]
+    pub(super) fn read_rows(&self, verb: Verb, rows: &[usize]) -> Call<'static, Array2<E>> {
         let shape = (rows.len(), self.spec.columns);
-        let signature = self.signature(Verb::GetRows, Some(shape));
+        let signature = self.signature(verb, Some(shape));
         let checked = self.check_rows(rows).and_then(|()| check_room::<E>("the result", shape));
         if let Err(error) = checked {
             return self.worker.refuse(signature, error);

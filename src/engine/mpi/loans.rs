@@ -129,7 +129,7 @@ pub(super) fn fetch_all(mut envelope: Envelope) -> Result<Envelope> {
 /// The pieces in an envelope, in an order that is the same for its sender and its receiver.
 fn pieces(envelope: &mut Envelope) -> Vec<&mut Piece> {
     fn of_rows(rows: &mut RowsSnapshot) -> Vec<&mut Piece> {
-        rows.state.iter_mut().chain([&mut rows.values]).collect()
+        rows.state.iter_mut().chain([&mut rows.values, &mut rows.keys]).collect()
     }
     fn of_tensors(tensors: &mut [Tensor]) -> Vec<&mut Piece> {
         tensors.iter_mut().flat_map(|tensor| &mut tensor.pieces).map(|(_, piece)| piece).collect()

@@ -1,0 +1,72 @@
+//! Gathers the shards' answers to a read, and makes the trainer's reply of them.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use super::call_table::{Assembly, Progress};
+use super::context::Context;
+use super::tables::{OpenTable, Tables};
+use crate::number::Dtype;
+use crate::observe::Event;
+use crate::payload::Data;
+use crate::protocol::{Answers, CallId, Changes, Reply, Rows};
+
+pub(super) fn on_answer(
+    call: CallId,
+    part: usize,
+    (data, ids): (Option<Data>, Option<Box<Data>>),
+    tables: &mut Tables,
+    cx: &mut Context<'_>,
+) {
+    let Some(Progress::Read(read)) = cx.calls.table.progress(call) else {
+        return cx.assert_forgotten(call);
+    };
+    if let Assembly::Open(scale, _) = read.then {
+        let size = data.iter().chain(ids.as_deref()).map(Data::size).sum();
+        read.bytes = read.bytes.saturating_add(scale.of(size));
+        if read.answers.len() == read.missing as usize {
+            read.answers.extend(read.answers.clone());
+        }
+        let shards = read.answers.len() / 2;
+        ids.into_iter().for_each(|ids| read.answers[shards + part] = *ids);
+    }
+    data.into_iter().for_each(|data| read.answers[part] = data);
+    read.missing -= 1;
+    if read.missing == 0
+        && let Progress::Read(read) = cx.calls.table.complete(call)
+    {
+        cx.note(Event::Received(read.bytes));
+        let reply = match read.then {
+            Assembly::AsTheyAre | Assembly::Open(_, None) => Reply::Answers(read.answers),
+            Assembly::Join(groups) => Reply::Answers(smallvec![groups.join(&read.answers)]),
+            Assembly::Open(_, Some(place)) => Reply::Changes(Arc::new(changes(
+                read.answers,
+                &mut tables.opened[place],
+                cx.settings.replays(),
+            ))),
+        };
+        cx.reply(call, reply);
+    }
+}
+
+fn changes(answers: Answers, table: &mut OpenTable, replays: bool) -> Changes {
+    let (spec, (cells, ids)) = (&table.spec, answers.split_at(answers.len() / 2));
+    let mut changes = Changes { moved: 0, parts: Vec::new() };
+    for (shard, (cells, ids)) in cells.iter().zip(ids).enumerate() {
+        // A shard that sends all its rows leaves the ids as they were before any answer.
+        let (own, is_listed) = (spec.rows_of(shard), ids.dtype() != Dtype::U8);
+        changes.moved += if is_listed { ids.len() } else { own.len() };
+        changes.parts.push((
+            if is_listed { Rows::Listed(ids.clone()) } else { Rows::From(own.start) },
+            cells.clone(),
+        ));
+    }
+    if replays {
+        // The first answers have all rows.
+        let mirror = table.mirror.get_or_insert_with(|| Box::new(Data::join(cells)));
+        changes.write_to(mirror.bytes_mut(), spec.row_size());
+        changes.parts = vec![(Rows::From(0), Data::clone(mirror))];
+    }
+    changes
+}
