@@ -160,6 +160,16 @@ fn what_does_not_fit_gets_advice_that_works() {
 }
 
 #[test]
+fn a_layout_that_nearly_fills_the_memory_gets_a_warning() {
+    let line = format!("{SMALL} {PLAIN} --gpus 1 --batch 1");
+    let bytes = number(&first(&line), "/memory_bytes");
+    for (room, is_warned) in [(1.01, true), (1.1, false)] {
+        let output = Folder::new().succeed(&format!("{line} --memory {}B", bytes * room));
+        assert_eq!(text(&output.stdout).contains("barely fits"), is_warned);
+    }
+}
+
+#[test]
 fn days_count_the_time_lost_at_youngs_interval() {
     let row = first(&format!(
         "{SMALL} {PLAIN} --gpus 1 --batch 8 --tokens 2B --crash-every 8h --checkpoint-time 10s"

@@ -12,6 +12,9 @@ use super::outcome::Outcome;
 use super::search::Found;
 use crate::units::{show_bytes, show_seconds, show_span};
 
+/// Above this share of its memory, fragmentation may well make a real GPU run out.
+const TIGHT: f64 = 0.95;
+
 pub struct Answer<'a> {
     pub job: &'a Job,
     /// What is assumed of the cluster, a line each.
@@ -144,6 +147,9 @@ impl Answer<'_> {
                 format!("A takes {figures}."),
             ],
         };
+        if self.is_tight(best) {
+            lines.push("That barely fits, so a real run may be short of memory.".into());
+        }
         lines.extend(best.checkpointing.map(|best| {
             format!(
                 "With A, checkpoint every {} ({}), which keeps {:.1}% of the time.",
@@ -160,6 +166,10 @@ impl Answer<'_> {
         self.close_to_best().enumerate().map(|(index, outcome)| {
             format!("{}: --gpus {} {}", letters(index), outcome.gpus, outcome.choice)
         })
+    }
+
+    fn is_tight(&self, outcome: &Outcome) -> bool {
+        outcome.memory_bytes as f64 > TIGHT * self.job.gpu.memory
     }
 
     fn close_to_best(&self) -> impl Iterator<Item = &Outcome> {
@@ -221,11 +231,16 @@ impl Answer<'_> {
         let memory = vec![
             labels,
             column("total", &|row| gb(row.memory_bytes)),
-            column("fits", &|row| if row.fits { "yes" } else { "no" }.into()),
+            column("fits", &|row| match (row.fits, self.is_tight(row)) {
+                (true, false) => "yes".into(),
+                (true, true) => "barely".into(),
+                (false, _) => "no".into(),
+            }),
             column("weights", &|row| gb(row.memory.weights)),
             column("gradients", &|row| gb(row.memory.gradients)),
             column("optimizer", &|row| gb(row.memory.optimizer)),
             column("activations", &|row| gb(row.memory.activations)),
+            column("runtime", &|row| gb(row.memory.runtime)),
         ];
         vec![
             Table { title: "Layouts", columns: layouts },
