@@ -104,6 +104,21 @@ fn with_one_parallel_run_each_is_checked_before_the_next_begins() -> Result<()> 
 }
 
 #[test]
+fn without_shrinking_explore_ends_with_the_run_that_fails() {
+    let runs = |shrinks| {
+        let runs = std::sync::atomic::AtomicU64::new(0);
+        let cluster = cluster().parallel_runs(1).shrinking(shrinks);
+        let found = cluster.explore(10, arrivals, |_| {
+            runs.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            Err(trainyard::Error::other("always"))
+        });
+        assert!(found.is_err());
+        runs.into_inner()
+    };
+    assert!(runs(false) == 1 && runs(true) > 1);
+}
+
+#[test]
 fn the_schedule_of_a_failure_can_be_had_apart_from_its_cause() {
     let failing = async |_| Err::<(), _>(trainyard::Error::other("bad batch"));
     let error = Cluster::simulated(1).seed(7).explore(3, failing, |_| Ok(())).unwrap_err();

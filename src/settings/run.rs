@@ -20,6 +20,7 @@ pub(crate) struct Settings {
     pub(crate) workers: usize,
     pub(crate) threads: Option<usize>,
     pub(crate) parallel_runs: Option<usize>,
+    pub(crate) skips_shrinking: bool,
     /// Under MPI, the rank of the one worker in this process.
     pub(crate) process: Option<usize>,
     pub(crate) seed: u64,

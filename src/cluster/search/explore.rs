@@ -16,6 +16,12 @@ use crate::settings::{Faults, Settings};
 const SEED_VARIABLE: &str = "TRAINYARD_SEED";
 
 impl Cluster<Sim> {
+    /// Whether [`explore`](Self::explore) shrinks a failing schedule. That takes up to 1,000 more
+    /// runs, which may be too many for a slow trainer. Default: on.
+    pub fn shrinking(self, on: bool) -> Self {
+        self.with(|settings| settings.skips_shrinking = !on)
+    }
+
     /// Runs `trainer` under so many hostile `schedules`, on all cores, and has `check` look at each
     /// run. `check` may assert, or return an error.
     ///
@@ -94,7 +100,8 @@ impl Cluster<Sim> {
                 faults,
             })
         };
-        let (error, schedule) = match shrink(&settings, error.kind(), &attempt) {
+        let shrunk = (!base.skips_shrinking).then(|| shrink(&settings, error.kind(), &attempt));
+        let (error, schedule) = match shrunk.flatten() {
             Some(Shrunk { error, faults, lines }) => {
                 settings.faults = Faults::Listed(faults.into());
                 (error, lines)
