@@ -1,0 +1,196 @@
+//! Turns a rank's call into the library's. Tensors are bytes here, except in reductions.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::future::ready;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_channel::oneshot;
+use futures_util::future::LocalBoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use trainyard::half::{bf16, f16};
+use trainyard::{Error, Number, Op, Result, Worker};
+
+pub type CallId = u64;
+
+/// PyTorch's tags are never negative and fit an `i32`, so no rank sends with this one.
+const UNUSED_TAG: u32 = u32::MAX;
+
+/// `Call` in `_protocol.py`, which explains the fields.
+#[derive(FromPyObject)]
+pub struct Call {
+    pub id: CallId,
+    verb: String,
+    name: String,
+    world: CallId,
+    site: (String, u32),
+    parts: Vec<PyBackedBytes>,
+    dtype: String,
+    op: String,
+    peer: Option<usize>,
+    tag: u32,
+    seconds: f64,
+    members: Vec<usize>,
+    signal: Option<Py<Signal>>,
+}
+
+/// What a finished call gives to its rank.
+#[derive(Default)]
+pub struct Outcome {
+    pub sender: Option<usize>,
+    pub parts: Arc<[Vec<u8>]>,
+}
+
+type Pending<'a> = LocalBoxFuture<'a, Result<Outcome>>;
+
+/// A rank's process groups, each under the id of the call that made it. The default group has 0.
+pub struct Worlds(RefCell<HashMap<CallId, Worker>>);
+
+impl Worlds {
+    pub fn new(whole: &Worker) -> Self {
+        Worlds(RefCell::new(HashMap::from([(0, whole.clone())])))
+    }
+}
+
+/// Ends a rank's wait for a key of a store, in no simulated time.
+#[pyclass(frozen)]
+pub struct Signal {
+    sender: Mutex<Option<oneshot::Sender<()>>>,
+    receiver: Mutex<Option<oneshot::Receiver<()>>>,
+}
+
+#[pymethods]
+impl Signal {
+    #[new]
+    fn new() -> Self {
+        let (sender, receiver) = oneshot::channel();
+        Signal { sender: Mutex::new(Some(sender)), receiver: Mutex::new(Some(receiver)) }
+    }
+
+    /// Dropping the sender wakes the receiver.
+    fn fire(&self) {
+        take(&self.sender);
+    }
+}
+
+fn take<T>(slot: &Mutex<Option<T>>) -> Option<T> {
+    slot.lock().ok()?.take()
+}
+
+impl Call {
+    pub fn start(self, worlds: &Worlds) -> Result<Pending<'_>> {
+        let world = worlds.0.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
+        let w = world.named(&self.name).called_at(&self.site.0, self.site.1);
+        let mut pending = self.pending(w, worlds)?;
+        // An `async` block makes its call when it is first polled, and calls must keep their order.
+        Ok(match pending.as_mut().now_or_never() {
+            Some(outcome) => ready(outcome).boxed_local(),
+            None => pending,
+        })
+    }
+
+    fn pending<'a>(&self, w: Worker, worlds: &'a Worlds) -> Result<Pending<'a>> {
+        let parts = || Vec::from_iter(self.parts.iter().map(|part| part.to_vec()));
+        let part = || self.parts.first().map_or_else(Vec::new, |part| part.to_vec());
+        let peer = || self.peer.ok_or_else(|| self.malformed());
+        let time = Duration::try_from_secs_f64(self.seconds).unwrap_or(Duration::MAX);
+        Ok(match self.verb.as_str() {
+            "spend" => w.spend(time).map(|()| Ok(nothing(()))).boxed_local(),
+            "sleep" | "poll" => w.sleep(time).map(|()| Ok(nothing(()))).boxed_local(),
+            "barrier" => w.barrier().map_value(nothing).boxed_local(),
+            "allreduce" | "reduce" | "reduce_scatter" => self.reduction(w)?,
+            "broadcast" => {
+                let (mut bytes, root) = (part(), peer()?);
+                async move { w.broadcast(&mut bytes, root).await.map(|()| one(bytes)) }
+                    .boxed_local()
+            }
+            "allgather" => w.allgather(part()).map_value(many).boxed_local(),
+            "alltoall" => w.alltoall(parts()).map_value(many).boxed_local(),
+            "gather" => w.gather(part(), peer()?).map_value(many).boxed_local(),
+            "scatter" => w.scatter(parts(), peer()?).map_value(one).boxed_local(),
+            "send" => w.send(peer()?, self.tag, part()).map_value(nothing).boxed_local(),
+            "recv" => match self.peer {
+                Some(peer) => w.recv(peer, self.tag).map_value(move |bytes| (peer, bytes)),
+                None => w.recv_any(self.tag),
+            }
+            .map_value(|(sender, bytes)| Outcome { sender: Some(sender), ..one(bytes) })
+            .boxed_local(),
+            "group" => {
+                let id = self.id;
+                let keep = move |world| drop(worlds.0.borrow_mut().insert(id, world));
+                w.group(&self.members).map_ok(keep).map_ok(nothing).boxed_local()
+            }
+            "store" => {
+                let signal = self.signal.as_ref().and_then(|signal| take(&signal.get().receiver));
+                let signal = signal.ok_or_else(|| self.malformed())?;
+                // With a call open, the simulator counts the rank as waiting for the others. It
+                // then reports a deadlock at once, and the trace shows the wait.
+                let open_call = w.recv_any::<u8>(UNUSED_TAG);
+                futures_util::future::select(signal, open_call)
+                    .map(|_| Ok(nothing(())))
+                    .boxed_local()
+            }
+            _ => return Err(self.malformed()),
+        })
+    }
+
+    fn reduction(&self, w: Worker) -> Result<Pending<'static>> {
+        match self.dtype.as_str() {
+            "float16" => self.reduction_of::<f16>(w),
+            "bfloat16" => self.reduction_of::<bf16>(w),
+            "float32" => self.reduction_of::<f32>(w),
+            "float64" => self.reduction_of::<f64>(w),
+            "int8" => self.reduction_of::<i8>(w),
+            "int16" => self.reduction_of::<i16>(w),
+            "int32" => self.reduction_of::<i32>(w),
+            "int64" => self.reduction_of::<i64>(w),
+            "uint8" => self.reduction_of::<u8>(w),
+            _ => Err(self.malformed()),
+        }
+    }
+
+    fn reduction_of<E: Number + bytemuck::Pod>(&self, w: Worker) -> Result<Pending<'static>> {
+        let op = match self.op.as_str() {
+            "SUM" => Op::Sum,
+            "PRODUCT" => Op::Product,
+            "MIN" => Op::Min,
+            "MAX" => Op::Max,
+            "BAND" => Op::BitAnd,
+            "BOR" => Op::BitOr,
+            "BXOR" => Op::BitXor,
+            _ => return Err(self.malformed()),
+        };
+        let bytes = self.parts.first().ok_or_else(|| self.malformed())?;
+        let mut cells: Vec<E> = bytemuck::pod_collect_to_vec(bytes);
+        let as_bytes = |cells: Vec<E>| one(bytemuck::cast_slice(&cells).to_vec());
+        Ok(match (self.verb.as_str(), self.peer) {
+            ("reduce", Some(root)) => async move {
+                w.reduce(&mut cells, op, root).await?;
+                Ok(if w.rank() == root { as_bytes(cells) } else { nothing(()) })
+            }
+            .boxed_local(),
+            ("allreduce", _) => w.allreduce_owned(cells, op).map_value(as_bytes).boxed_local(),
+            ("reduce_scatter", _) => w.reduce_scatter(cells, op).map_value(as_bytes).boxed_local(),
+            _ => return Err(self.malformed()),
+        })
+    }
+
+    fn malformed(&self) -> Error {
+        Error::other(format!("trainyard_torch has a bug: the call {} is malformed", self.name))
+    }
+}
+
+fn nothing((): ()) -> Outcome {
+    Outcome::default()
+}
+
+fn one(part: Vec<u8>) -> Outcome {
+    many([part])
+}
+
+fn many(parts: impl Into<Arc<[Vec<u8>]>>) -> Outcome {
+    Outcome { sender: None, parts: parts.into() }
+}

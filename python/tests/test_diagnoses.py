@@ -1,0 +1,259 @@
+"""Each faulty program fails with a message that gives the line marked `# here`."""
+
+import ctypes
+import inspect
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from programs.common import join, network, sgd, train
+from torch.nn.parallel import DistributedDataParallel
+
+from trainyard_torch import Cluster, Deadlock, Error, Mismatch, RankFailed, TimeLimit, spend
+
+Program = Callable[[], object]
+CASES: list[Any] = []
+
+
+def fails(kind: type[Error], *phrases: str, **settings: Any) -> Callable[[Program], Program]:
+    def register(program: Program) -> Program:
+        CASES.append(pytest.param(program, kind, phrases, settings, id=program.__name__))
+        return program
+
+    return register
+
+
+@fails(Deadlock, "rank 1 waits in all_reduce", "ranks 0, 2 have returned", "model.join()")
+def one_batch_more() -> None:
+    rank, _ = join()
+    model = DistributedDataParallel(network())
+    train(model, sgd(model), rank, steps=2 + (rank == 1))  # here
+
+
+@fails(Mismatch, "rank 0 calls all_reduce #0 (MAX, torch.int64[2])", "ranks 1-2 call barrier")
+def metric_on_one_rank() -> None:
+    if join()[0] == 0:
+        dist.all_reduce(torch.arange(2), dist.ReduceOp.MAX)  # here
+    dist.barrier()  # here
+
+
+@fails(Mismatch, "torch.float32[3]", "torch.int32[3]", "same dtype")
+def other_dtype() -> None:
+    dist.broadcast(torch.ones(3, dtype=torch.int32 if join()[0] else torch.float32), 0)  # here
+
+
+@fails(Mismatch, "src=0", "src=2")
+def each_its_own_root() -> None:
+    dist.broadcast(torch.ones(3), join()[0])  # here
+
+
+@fails(Mismatch, "all_gather_object's all_gather", "broadcast_object_list's broadcast")
+def other_objects() -> None:
+    if join()[0]:
+        dist.all_gather_object([None] * 3, 1)  # here
+    dist.broadcast_object_list([1])  # here
+
+
+@fails(
+    Mismatch, "calls send (dst=1, tag=0, torch.float32[4])", "recv (src=0, tag=0, torch.float32[5])"
+)
+def message_of_other_size() -> None:
+    rank, _ = join()
+    if rank == 0:
+        dist.send(torch.ones(4), 1)  # here
+    if rank == 1:
+        dist.recv(torch.ones(5), 0)  # here
+
+
+@fails(Mismatch, "sending [2, 2, 2] elements and receiving [1, 1, 1]")
+def splits_that_do_not_fit() -> None:
+    rank, _ = join()
+    dist.all_to_all_single(torch.ones(3), torch.ones(6 if rank == 2 else 3))  # here
+
+
+@fails(Deadlock, "rank 2 waits in send (dst=0", "batch_isend_irecv")
+def all_send_first() -> None:
+    rank, size = join()
+    dist.send(torch.ones(1), (rank + 1) % size)  # here
+
+
+@fails(Deadlock, "waits in irecv (src=0, tag=2", "waiting at", "Nobody has received rank 0's send")
+def wrong_tag() -> None:
+    rank, _ = join()
+    if rank == 0:
+        dist.send(torch.ones(1), 1, tag=1)  # here
+    if rank == 1:
+        work = dist.irecv(torch.ones(1), 0, tag=2)  # here
+        work.wait()  # here
+
+
+@fails(Deadlock, "on group '1' of ranks 0-2", "on the default group", "several groups")
+def groups_in_other_order() -> None:
+    rank, _ = join()
+    groups = [dist.new_group(), None]
+    for group in groups[:: 1 if rank else -1]:
+        dist.barrier(group)  # here
+
+
+@fails(Mismatch, "Every rank must call new_group for every group")
+def group_made_by_its_members_alone() -> None:
+    if join()[0] < 2:
+        dist.new_group([0, 1])
+    dist.new_group([0, 1, 2])  # here
+
+
+@fails(Deadlock, "ranks 1-2 wait in init_process_group")
+def one_does_not_join() -> None:
+    if os.environ["RANK"] != "0":
+        dist.init_process_group()  # here
+
+
+@fails(Deadlock, "Store.wait ('/never')")
+def key_that_nobody_sets() -> None:
+    dist.PrefixStore("", dist.TCPStore("localhost", 1)).get("never")  # here
+
+
+@fails(Deadlock, "keep polling", "rank 0 waits in barrier")
+def polls_in_vain() -> None:
+    if join()[0] == 0:
+        work = dist.barrier(async_op=True)  # here
+        while not work.is_completed():  # here
+            pass
+
+
+@fails(Deadlock, "rank 0 waits in barrier")
+def thread_waits_in_vain() -> None:
+    if join()[0] == 0:
+        threading.Thread(target=lambda: dist.barrier()).start()  # here
+
+
+@fails(RankFailed, "AssertionError", "had not waited for all_reduce")
+def reads_before_wait() -> None:
+    join()
+    total = torch.ones(1)
+    dist.all_reduce(total, async_op=True)  # here
+    spend(100)
+    assert total.item() == 3
+
+
+@fails(RankFailed, "rank 1 exited with status 0", "Its last call was barrier")
+def exits_abruptly() -> None:
+    rank, _ = join()
+    dist.barrier()  # here
+    if rank == 1:
+        os._exit(0)
+
+
+@fails(RankFailed, "rank 0 called sys.exit('no data')")
+def exits_with_a_message() -> None:
+    raise SystemExit("no data")  # here
+
+
+@fails(RankFailed, "rank 0 was killed by SIGKILL")
+def is_killed() -> None:
+    spend(0 if os.environ["RANK"] == "0" else 1)  # here
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@fails(RankFailed, "rank 0 was killed by SIGSEGV")
+def crashes_in_native_code() -> None:
+    ctypes.string_at(0)  # here
+
+
+@fails(TimeLimit, "rank 0 has run for 3 s of real time", wall_limit=3)
+def loops_for_ever() -> None:
+    sum(range(10**18))  # here
+
+
+@fails(TimeLimit, "only slept", "ranks 0-2 wait in time.sleep", wall_limit=4)
+def waits_for_a_file_for_ever() -> None:
+    while not os.path.exists(os.environ["TRAINYARD_DIR"] + "/ready"):
+        time.sleep(0.1)  # here
+
+
+@fails(TimeLimit, "time limit of 10 s", "ranks 0-2 wait in spend", time_limit=10)
+def takes_too_long() -> None:
+    spend(11)  # here
+
+
+@fails(RankFailed, "rank=0 and world_size=1, and this is rank 0 of 3")
+def joins_another_world() -> None:
+    dist.init_process_group("gloo", rank=0, world_size=1)  # here
+
+
+@fails(RankFailed, "does not support all_reduce of a tensor on the device meta")
+def meta_tensor() -> None:
+    join()
+    dist.all_reduce(torch.ones(1, device="meta"))  # here
+
+
+@fails(RankFailed, "does not support torch.distributed.rpc")
+def rpc() -> None:
+    dist.rpc.init_rpc("worker")  # here
+
+
+@fails(RankFailed, "Cannot use ReduceOp.BAND with torch.float32")
+def bits_of_floats() -> None:
+    join()
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)  # here
+
+
+@fails(RankFailed, "was freed before its call had ended")
+def frees_before_wait() -> None:
+    join()
+    work = dist.all_reduce(tensor := torch.ones(1000), async_op=True)
+    tensor.untyped_storage().resize_(0)
+    work.wait()  # here
+
+
+@fails(RankFailed, "the lock that the rank returned cannot be pickled")
+def returns_a_lock() -> object:
+    return threading.Lock()
+
+
+@pytest.mark.parametrize(("program", "kind", "phrases", "settings"), CASES)
+def test_failure(program: Program, kind: type[Error], phrases: list[str], settings: Any) -> None:
+    with pytest.raises(kind) as failure:
+        Cluster(3, **settings).run(program)
+    message = " ".join(str(failure.value).split())
+    lines, first = inspect.getsourcelines(program)
+    for number, line in enumerate(lines, first):
+        if line.endswith("# here\n"):
+            assert f'test_diagnoses.py", line {number},' in message or f".py:{number} " in message
+    for phrase in phrases:
+        assert phrase in message
+
+
+def test_a_failed_rank_carries_its_traceback() -> None:
+    def bad_batch() -> None:
+        rank, _ = join()
+        if rank == 1:
+            raise ValueError("bad batch")
+        dist.barrier()
+
+    with pytest.raises(RankFailed) as failure:
+        Cluster(2).run(bad_batch)
+    assert failure.value.rank == 1
+    assert failure.value.traceback.endswith("ValueError: bad batch\n")
+    assert "trainyard_torch" not in failure.value.traceback
+
+
+def test_a_diagnosis_of_many_ranks_fits_a_screen() -> None:
+    with pytest.raises(Deadlock, match="and 5 more") as failure:
+        Cluster(12).run(all_send_first)
+    assert len(str(failure.value).splitlines()) < 24
+
+
+def test_a_result_that_nobody_waits_for_is_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
+    def forgetful() -> None:
+        join()
+        dist.all_reduce(torch.ones(1), async_op=True)
+
+    Cluster(2).run(forgetful)
+    assert "[rank 1] warning: nobody waited" in capsys.readouterr().err

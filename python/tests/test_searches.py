@@ -1,0 +1,166 @@
+"""`explore`, `check_determinism` and `crash_everywhere` find their bugs, and pass the cures."""
+
+import os
+import random
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from programs import training
+from programs.common import join, network, parameters, sgd, train
+from torch.nn.parallel import DistributedDataParallel
+
+from trainyard_torch import Cluster, Deadlock, Diverged, Error, InvalidInput, RankFailed, Run
+
+
+def arrivals() -> list[int]:
+    rank, size = join()
+    if rank:
+        dist.send(torch.ones(1), 0)
+        return []
+    return [dist.recv(torch.ones(1)) for _ in range(1, size)]
+
+
+def in_order(run: Run[list[int]]) -> None:
+    assert run.outputs[0] == [1, 2], f"came as {run.outputs[0]}"
+
+
+def test_explore_finds_a_race_and_its_seed_repeats_it(monkeypatch: pytest.MonkeyPatch) -> None:
+    in_order(Cluster(3).run(arrivals))
+    with pytest.raises(Error, match=r"the check failed: AssertionError: came as \[2, 1\]") as first:
+        Cluster(3).explore(50, arrivals, in_order)
+    assert isinstance(first.value.__cause__, AssertionError)
+    monkeypatch.setenv("TRAINYARD_SEED", str(first.value).rpartition("TRAINYARD_SEED=")[2])
+    with pytest.raises(Error) as again:
+        Cluster(3, seed=1000).explore(1, arrivals, in_order)
+    assert str(again.value) == str(first.value)
+
+
+def test_explore_diagnoses_and_shows_the_run_that_failed(
+    capsys: pytest.CaptureFixture[str],
+) -> None:
+    def hangs_if_late() -> None:
+        if arrivals() == [2, 1]:
+            print("late")
+            dist.barrier()
+
+    with pytest.raises(Deadlock, match=r"(?s)rank 0 +waits in barrier.*TRAINYARD_SEED=\d+$"):
+        Cluster(3).explore(50, hangs_if_late)
+    assert capsys.readouterr().out == "[rank 0] late\n"
+
+
+def test_each_run_of_a_search_has_a_new_folder() -> None:
+    def claims_a_file() -> None:
+        Path(os.environ["TRAINYARD_DIR"], os.environ["RANK"]).touch(exist_ok=False)
+
+    assert Cluster(2).explore(3, claims_a_file).runs == 3
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, random.SystemRandom().random, lambda: torch.rand(1).item()]
+)
+def test_check_determinism_finds_a_generator_without_a_seed(draw: Callable[[], float]) -> None:
+    def sends_noise() -> None:
+        join()
+        dist.all_reduce(torch.tensor([draw()]))
+
+    with pytest.raises(Diverged, match=r"(?s)first in data.*all_reduce.*in sends_noise"):
+        Cluster(2).check_determinism(sends_noise)
+    with pytest.raises(Diverged, match=r"output of rank 0, at \['noise'\]"):
+        Cluster(2).check_determinism(lambda: {"nan": float("nan"), "noise": draw()})
+
+
+@pytest.mark.parametrize("program", [training.ddp, training.zero, training.fsdp_with_checkpoints])
+def test_check_determinism_passes_seeded_programs(program: Callable[[], object]) -> None:
+    Cluster(2).check_determinism(program)
+
+
+def test_check_determinism_looks_into_objects() -> None:
+    def program(value: Callable[[], float]) -> None:
+        join()
+        # Allocations of a random size move the tensor to another address.
+        padding = [torch.ones(1) for _ in range(random.randrange(100))]
+        dist.all_gather_object([None, None], {"tensor": torch.tensor(value())})
+        padding.clear()
+
+    Cluster(2).check_determinism(program, float)
+    with pytest.raises(Diverged, match="all_gather_object"):
+        Cluster(2).check_determinism(program, random.random)
+
+
+def test_fresh_interpreters_find_dependence_on_the_order_of_a_set() -> None:
+    def order() -> list[str]:
+        join()
+        dist.barrier()
+        return list(set("abcdefghijklmnop"))
+
+    forked = Cluster(2).run(order).outputs
+    fresh = Cluster(2, fresh_interpreters=True, wall_limit=300).run(order).outputs
+    assert forked[0] == forked[1] and fresh[0] != fresh[1]
+
+
+def resumable(saves_optimizer: bool, folder: Path | None = None) -> Any:
+    rank, _ = join()
+    file = Path(folder or os.environ["TRAINYARD_DIR"], "checkpoint.pt")
+    model = DistributedDataParallel(network(1))
+    optimizer, first = sgd(model), 0
+    if file.exists():
+        saved = torch.load(file)
+        first = saved["steps"]
+        model.load_state_dict(saved["model"])
+        if saves_optimizer:
+            optimizer.load_state_dict(saved["optimizer"])
+    dist.barrier()
+    for step in range(first, 2):
+        train(model, optimizer, 10 * step + rank, steps=1)
+        if rank == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state | {"steps": step + 1}, file)
+    return parameters(model)
+
+
+def test_crash_everywhere_finds_state_that_is_not_saved() -> None:
+    with pytest.raises(
+        Diverged, match=r"changes the output of rank 0, at \[0\]\[0, 0\]"
+    ) as failure:
+        Cluster(2).crash_everywhere(resumable, False)
+    found = re.search(r"crash=\((\d+), (\d+)\)", str(failure.value))
+    assert found
+    crashed = Cluster(2, crash=(int(found[1]), int(found[2]))).run(resumable, False)
+    assert crashed.restarts == 1
+    assert not torch.equal(crashed.outputs[0][0], Cluster(2).run(resumable, False).outputs[0][0])
+
+
+def test_crash_everywhere_passes_the_mended_program() -> None:
+    assert Cluster(2).crash_everywhere(resumable, True).runs > 10
+
+
+def test_crash_everywhere_tries_each_call_and_each_return() -> None:
+    def two_calls() -> None:
+        join()
+        dist.barrier()
+        dist.barrier()
+
+    assert Cluster(2).crash_everywhere(two_calls).runs == 2 * 3
+    with pytest.raises(InvalidInput, match="never happened: rank 1 made 2 calls"):
+        Cluster(2, crash=(1, 3)).run(two_calls)
+
+
+def test_crash_everywhere_is_not_fooled_by_an_earlier_runs_checkpoint(tmp_path: Path) -> None:
+    with pytest.raises(Diverged, match=r"(?s)even without a crash.*TRAINYARD_DIR"):
+        Cluster(2).crash_everywhere(resumable, False, tmp_path)
+
+
+def test_a_failed_job_restarts_as_often_as_it_may() -> None:
+    def fails_twice() -> str:
+        join()
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "2"
+        return "done"
+
+    assert Cluster(2, max_restarts=2).run(fails_twice).outputs == ["done", "done"]
+    with pytest.raises(RankFailed):
+        Cluster(2, max_restarts=1).run(fails_twice)

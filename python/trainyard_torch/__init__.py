@@ -1,0 +1,33 @@
+"""Test unchanged `torch.distributed` programs in a deterministic simulator.
+
+    import trainyard_torch as trainyard
+
+    run = trainyard.Cluster(8).run(train)
+
+Each rank is a process that computes real values. A hang is an exception that names the ranks and
+their lines.
+"""
+
+from ._cluster import Cluster
+from ._errors import Deadlock, Diverged, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
+from ._rank.clock import spend
+from ._results import Explored, RankStats, Run
+
+__all__ = [
+    "Cluster",
+    "Deadlock",
+    "Diverged",
+    "Error",
+    "Explored",
+    "InvalidInput",
+    "Mismatch",
+    "RankFailed",
+    "RankStats",
+    "Run",
+    "TimeLimit",
+    "spend",
+]
+
+# Tracebacks and `help` then give the names that users write.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

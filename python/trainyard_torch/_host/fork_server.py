@@ -1,0 +1,199 @@
+"""The process that forks the ranks, and that ends them whatever becomes of the caller.
+
+It is forked before the simulator's threads exist, so every rank starts from the same clean copy of
+the caller, closures and imports included. When its socket closes, it kills all that descends from
+it and removes the folder of the runs.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from .._channel import Channel
+from .._errors import Error
+from .._protocol import Setup
+from .._rank import main, process, scheduler
+
+_MOST_BYTES = 1 << 16
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class ForkServer:
+    """The caller's end. With `is_fresh`, a rank becomes a new interpreter after its fork."""
+
+    def __init__(self, program: main.Program, is_fresh: bool) -> None:
+        self._program, self._is_fresh = program, is_fresh
+        self._socket, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._pid: int | None = None
+        self.folder = tempfile.mkdtemp(prefix="trainyard-")
+        # A new thread has none of the caller's thread-local state: no `no_grad`, no autocast, and
+        # no OpenMP pool, whose missing threads a forked process would wait for.
+        self._forker = threading.Thread(target=self._fork, name="MainThread", daemon=False)
+
+    def open(self) -> None:
+        scheduler.flush_output()
+        self._forker.start()
+        self._forker.join()
+
+    def _fork(self) -> None:
+        with self._far_end:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*use of fork.. may lead", DeprecationWarning)
+                self._pid = os.fork()
+            if self._pid == 0:
+                self._socket.close()
+                _in_child(lambda: _serve(self._far_end, self._program, self._is_fresh, self.folder))
+
+    def start(self, setup: Setup, descriptors: Sequence[int]) -> int:
+        """Forks a rank with this socket, output and error output. Gives its process id."""
+        return self._ask(setup, descriptors)
+
+    def stop(self, pid: int) -> int:
+        """Kills a rank and what it has started. Gives its exit status, or minus a signal."""
+        return self._ask(pid, [])
+
+    def interrupt(self) -> None:
+        """Any thread may call this. The ranks die, and so whatever waits for one goes on."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._forker.is_alive():
+            self._forker.join()
+        self.interrupt()
+        if self._pid is not None:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+        self._socket.close()
+        self._far_end.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _ask(self, request: Setup | int, descriptors: Sequence[int]) -> int:
+        try:
+            socket.send_fds(self._socket, [pickle.dumps(request)], descriptors)
+            answer = pickle.loads(self._socket.recv(_MOST_BYTES))
+        except (EOFError, ConnectionError):
+            raise Error("the process that starts the ranks could not start, or has died") from None
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+
+def _in_child(body: Callable[[], None]) -> NoReturn:
+    """A forked process must never return into its parent's code."""
+    try:
+        body()
+        os._exit(0)
+    except SystemExit as exit:
+        os._exit(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+    finally:
+        os._exit(1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder: str) -> None:
+    try:
+        # The terminal's Ctrl-C then reaches the caller alone, and orphans come to this process.
+        os.setsid()
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        # A collection would write to every object, and so copy all the caller's memory.
+        gc.freeze()
+        process.forget_parent()
+        if not is_fresh:
+            main.prepare(program)
+        gc.freeze()
+        with contextlib.suppress(ConnectionError):
+            while True:
+                message, descriptors, _, _ = socket.recv_fds(caller, _MOST_BYTES, 3)
+                if not message:
+                    break
+                request = pickle.loads(message)
+                answer: Any
+                try:
+                    if isinstance(request, int):
+                        answer = _stop(request)
+                    elif (answer := os.fork()) == 0:
+                        caller.close()
+                        _become_rank(program, request, is_fresh, descriptors)
+                except OSError as error:
+                    answer = error
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                caller.send(pickle.dumps(answer))
+    finally:
+        _stop_all()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _become_rank(
+    program: main.Program, setup: Setup, is_fresh: bool, descriptors: list[int]
+) -> NoReturn:
+    def body() -> None:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        host, output, errors = descriptors
+        for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
+            os.dup2(source, target)
+            os.close(source)
+        os.set_inheritable(host, is_fresh)
+        if not is_fresh:
+            return main.run(program, setup, Channel(host))
+        environment = os.environ | setup.environment
+        environment["PYTHONHASHSEED"] = str(setup.seed)
+        # The path comes first, as this package itself may be found only through it.
+        start = f"import sys; sys.path[:] = {sys.path!r}; from {main.__package__}.fresh import run"
+        os.execve(sys.executable, [sys.executable, "-c", f"{start}; run({host})"], environment)
+
+    _in_child(body)
+
+
+def _kill(pid: int) -> None:
+    """An id is not used again before its process has been waited for, so this hits no stranger."""
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def _stop(pid: int) -> int:
+    _kill(pid)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+    return status
+
+
+def _stop_all() -> None:
+    """Each round makes orphans of the next generation."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                children = list(_children())
+                for pid in children:
+                    _kill(pid)
+                for pid in children:
+                    os.waitpid(pid, 0)
+
+
+def _children() -> Iterator[int]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                yield int(name)

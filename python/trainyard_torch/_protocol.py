@@ -1,0 +1,145 @@
+"""What a rank and its host say to each other. The host is the process that runs the simulator.
+
+A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
+simulated time and a list of `Reply`. In between it may send a `StoreRequest`, which is answered at
+once. Its last message is `Returned`, `Raised` or `Crashed`.
+"""
+
+import signal
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+# A rank that gets this signal writes the stacks of its threads to its socket, as text.
+DUMP_STACKS = signal.SIGRTMIN + 7
+
+# Calls with these verbs only let time pass while a rank waits for something.
+IDLE_VERBS = ("sleep", "poll")
+
+
+class Setup(NamedTuple):
+    """What a rank is told when it starts."""
+
+    rank: int
+    size: int
+    environment: dict[str, str]
+    # For the global generators of Python, NumPy and PyTorch.
+    seed: int
+    is_exploring: bool
+    # The number of the call before which the rank crashes. Its return counts as a last call.
+    crash_at: int | None
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Origin(NamedTuple):
+    """Where a call or a wait comes from."""
+
+    # The frames that mean most to the user, innermost first.
+    frames: tuple[Frame, ...] = ()
+    # The function of `torch.distributed` through which it came, if any.
+    api: str = ""
+    # Whether the user's own code called that function.
+    is_direct: bool = False
+    # Whether it is part of a backward pass, or of a forward pass of `DistributedDataParallel`.
+    is_in_pass: bool = False
+
+
+class GroupInfo(NamedTuple):
+    """A process group, as all its members know it."""
+
+    members: Sequence[int]
+    # Tells groups with the same members apart.
+    serial: int
+    label: str
+
+
+class Call(NamedTuple):
+    """One operation for the simulator. `src/calls.rs` reads the fields from `id` to `signal`."""
+
+    id: int
+    verb: str
+    # Members of a collective must give the same name, so it holds all that they must agree on.
+    name: str
+    # The id of the call that made the group, or 0 for the default group.
+    world: int = 0
+    parts: Sequence[bytes] = ()
+    dtype: str = ""
+    op: str = ""
+    # A root, a receiver or a sender, as a rank of the group.
+    peer: int | None = None
+    tag: int = 0
+    seconds: float = 0.0
+    members: Sequence[int] = ()
+    # The host sets this for a wait on `key`.
+    signal: Any = None
+
+    # The operation and its arguments in PyTorch's words.
+    title: str = ""
+    arguments: str = ""
+    origin: Origin = Origin()
+    group: GroupInfo | None = None
+    # A collective's place among those of its group.
+    number: int | None = None
+    # The bytes of each part that the rank expects, where `name` cannot ensure them.
+    expected: Sequence[int] | None = None
+    # A store and a key in it.
+    key: tuple[str, str] | None = None
+
+    @property
+    def site(self) -> tuple[str, int]:
+        frames = self.origin.frames
+        return (frames[0].file, frames[0].line) if frames else ("", 0)
+
+
+# The call's id, the sender if it was a receive, and the parts that came.
+Reply: TypeAlias = tuple[int, int | None, list[bytes]]
+
+
+class Wait(NamedTuple):
+    """A thread that goes on when any one of these calls has finished."""
+
+    calls: list[int]
+    origin: Origin
+
+
+class Turn(NamedTuple):
+    calls: list[Call]
+    cancelled: list[int]
+    waits: list[Wait]
+
+    @property
+    def awaited(self) -> list[int]:
+        return [call for wait in self.waits for call in wait.calls]
+
+
+class StoreRequest(NamedTuple):
+    """A call of a method of `torch.distributed.Store` that does not block."""
+
+    store: str
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Returned(NamedTuple):
+    pickled: bytes
+    calls: int
+    coverage: bytes | None
+
+
+class Raised(NamedTuple):
+    summary: str
+    traceback: str
+    # The user's asynchronous calls that had not been waited for.
+    unwaited: list[Call]
+    coverage: bytes | None
+
+
+class Crashed(NamedTuple):
+    """The rank has reached `Setup.crash_at`."""
+
+    # The call that it was about to make, or None for its return.
+    before: Call | None

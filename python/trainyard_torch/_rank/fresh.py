@@ -1,0 +1,19 @@
+"""A rank in a new interpreter."""
+
+import os
+import pickle
+import sys
+
+from .._channel import Channel
+from . import main
+
+
+def run(descriptor: int) -> None:
+    host = Channel(descriptor)
+    os.set_inheritable(descriptor, False)
+    setup, sys.argv, pickled, fakes_cuda = host.receive()
+    # Unpickling imports the user's modules, whose errors are the rank's like any other.
+    program = main.Program(lambda: pickle.loads(pickled)(), fakes_cuda)
+    main.prepare(program)
+    main.run(program, setup, host)
+    os._exit(0)

@@ -1,0 +1,122 @@
+"""A rank from its start to its last message."""
+
+import faulthandler
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cloudpickle
+import torch
+
+from .. import _coverage
+from .._channel import Channel
+from .._frames import Owner, owner
+from .._protocol import DUMP_STACKS, Raised, Returned, Setup
+from .._words import call_in_full
+from . import clock, distributed, fake_cuda, internals, process, scheduler, work
+from .patches import Patches
+
+
+class Program(NamedTuple):
+    """What every rank runs."""
+
+    function: Callable[[], object]
+    fakes_cuda: bool
+
+
+def prepare(program: Program) -> None:
+    """The part of a rank's start that is the same for all, and so can come before their fork."""
+    patches = Patches()
+    distributed.install(patches)
+    clock.install(patches)
+    if program.fakes_cuda:
+        fake_cuda.install(patches)
+    patches.spread()
+
+
+def run(program: Program, setup: Setup, host: Channel) -> None:
+    os.environ.update(setup.environment)
+    process.open_standard_streams()
+    process.keep_temporary_files_in(os.path.dirname(os.environ["TRAINYARD_DIR"]))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable(2)
+    faulthandler.register(DUMP_STACKS, host.descriptor)
+    # The host learns of this process's death when its socket closes, so no child may hold that.
+    os.register_at_fork(after_in_child=host.disown)
+    # As under torchrun, so that results do not depend on the number of cores. It cannot come before
+    # the fork, at which LLVM's OpenMP forgets it.
+    torch.set_num_threads(1)
+    internals.start_autograd()
+    _seed_generators(setup.seed)
+    rank = scheduler.active = scheduler.Scheduler(setup, host)
+    measurement = _coverage.Measurement()
+    last: Returned | Raised
+    try:
+        pickled = _pickle(_call(program))
+        if not rank.is_own_process():
+            return
+        _finish(rank)
+        last = Returned(pickled, rank.calls, measurement.finish())
+    except BaseException as error:
+        if not rank.is_own_process():
+            raise
+        last = Raised(*_describe(error), work.unwaited_calls(), measurement.finish())
+    scheduler.flush_output()
+    rank.tell(last)
+
+
+def _seed_generators(seed: int) -> None:
+    """Each real process seeds them at random. Here they differ between ranks too, but repeat."""
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(seed)
+
+
+def _call(program: Program) -> object:
+    if program.fakes_cuda:
+        fake_cuda.enter()
+    try:
+        return program.function()
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise
+        return None
+
+
+def _finish(rank: scheduler.Scheduler) -> None:
+    process.wind_down()
+    rank.finish_calls()
+    work.complete_finished_futures()
+    for call in work.unwaited_calls()[:1]:
+        warning = (
+            f"warning: nobody waited for this call, so its result was lost: {call_in_full(call)}"
+        )
+        print(warning, file=sys.stderr)
+    rank.count_call(None)
+
+
+def _pickle(output: object) -> bytes:
+    try:
+        return cloudpickle.dumps(output)
+    except Exception as error:
+        raise pickle.PicklingError(
+            f"the {type(output).__name__} that the rank returned cannot be pickled: {error}. "
+            "Return plain data, such as numbers, tensors or a state_dict()."
+        ) from None
+
+
+def _describe(error: BaseException) -> tuple[str, str]:
+    """What happened in a line, and the traceback from the user's first frame on."""
+    frames = error.__traceback__
+    while frames and owner(frames.tb_frame.f_code.co_filename) >= Owner.PYTHON:
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    if isinstance(error, SystemExit):
+        return f"called sys.exit({error.code!r})", text
+    return f"raised {type(error).__name__}", text

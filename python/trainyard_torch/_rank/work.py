@@ -1,0 +1,187 @@
+"""The handle of an asynchronous call, and the futures that come from it.
+
+A result lands in its tensors as late as PyTorch's contract allows: at `wait`, when `is_completed`
+gives True, or before the future's callbacks. A missing `wait` therefore always shows.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from time import sleep
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._protocol import Call
+from . import internals, scheduler, threads
+from .scheduler import Pending
+
+# The real seconds between two looks of the thread that completes forgotten futures.
+_FORGOTTEN_AFTER = 0.25
+
+
+class Step(NamedTuple):
+    """One call, and what puts its reply into the tensors."""
+
+    pending: Pending
+    land: Callable[[list[bytes]], object] | None = None
+
+
+# The works whose futures have been asked for and are not complete, oldest first.
+_promised: dict["Work", None] = {}
+# The works that the user has asked for and has not waited for, oldest first.
+_unwaited: dict["Work", None] = {}
+_lock = threading.RLock()
+_helper: threading.Thread | None = None
+
+
+@internals.hidden_from_dynamo
+class Work(dist.Work):
+    def __init__(self, steps: Sequence[Step], result: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.steps = list(steps)
+        self._first = steps[0].pending if steps else None
+        self._result = list(result)
+        self._future: Any = None
+        if self._first and self._first.call.origin.is_direct and steps[0].land:
+            _unwaited[self] = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        rank = scheduler.current()
+        for pending in self.unfinished():
+            if not rank.wait([pending], timeout.total_seconds() if timeout else None):
+                for step in self.steps:
+                    rank.abandon(step.pending)
+                _unwaited.pop(self, None)
+                raise dist.DistBackendError(f"Timed out after {timeout} in {pending.call.title}")
+        self._land()
+        return True
+
+    def is_completed(self) -> bool:
+        if unfinished := self.unfinished():
+            scheduler.current().poll(unfinished[-1:])
+        return not self.unfinished() and self.wait()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_success(self) -> bool:
+        return True
+
+    def exception(self) -> None:
+        return None
+
+    def result(self) -> list[torch.Tensor]:
+        return self._result
+
+    def source_rank(self) -> int:
+        if self._first is None or self._first.sender is None:
+            raise RuntimeError("only a receive that has been waited for has a source rank")
+        return self._first.sender
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            self._future = torch.futures.Future()
+            _promised[self] = None
+            _unwaited.pop(self, None)
+            # DDP waits for its futures in C++, where the rank cannot hand over. It does so in a
+            # callback at the end of the backward pass, so they are completed in an earlier one.
+            # With `static_graph` it asks from inside such a callback, and that is too late.
+            if not self.steps or internals.is_at_end_of_backward():
+                self.wait()
+            elif internals.is_in_backward():
+                internals.at_end_of_backward(_complete_futures_of_backward)
+            else:
+                _start_helper()
+        return self._future
+
+    def unfinished(self) -> list[Pending]:
+        return [step.pending for step in self.steps if not step.pending.is_finished]
+
+    def give_up_steps(self) -> list[Step]:
+        """For a work that stands for several."""
+        _unwaited.pop(self, None)
+        steps, self.steps = self.steps, []
+        return steps
+
+    def _land(self) -> None:
+        with _lock:
+            steps, self.steps = self.steps, []
+            _unwaited.pop(self, None)
+            was_promised = _promised.pop(self, False) is None
+            for pending, land in steps:
+                parts, pending.parts = pending.parts, []
+                if land:
+                    land(parts)
+        if was_promised:
+            self._future.set_result(self._result)
+
+
+def unwaited_calls() -> list[Call]:
+    return [work.steps[0].pending.call for work in list(_unwaited) if work.steps]
+
+
+def wait_for_all() -> None:
+    for work in list(_unwaited):
+        work.wait()
+    complete_futures()
+
+
+def complete_futures(until: Callable[[], bool] = lambda: False) -> None:
+    """Completes futures, and so runs their callbacks, until there are no more or `until` holds."""
+    while not until() and (works := list(_promised)):
+        finished = next((work for work in works if not work.unfinished()), None)
+        if finished:
+            finished.wait()
+        elif calls := [call for work in works for call in work.unfinished()]:
+            scheduler.current().wait(calls)
+
+
+def complete_finished_futures() -> None:
+    for work in list(_promised):
+        if not work.unfinished():
+            work.wait()
+
+
+def _complete_futures_of_backward() -> None:
+    """In the order of their making, so that callbacks make their calls alike on all ranks."""
+    while work := next((work for work in list(_promised) if _is_collective(work)), None):
+        work.wait()
+
+
+def _is_collective(work: Work) -> bool:
+    return any(step.pending.call.verb not in ("send", "recv") for step in work.steps)
+
+
+def poll_futures() -> None:
+    if works := list(_promised):
+        scheduler.current().poll([call for work in works for call in work.unfinished()])
+        complete_finished_futures()
+
+
+def _start_helper() -> None:
+    global _helper
+    with _lock:
+        if _helper is None:
+            _helper = threading.Thread(target=_help, name="trainyard futures", daemon=True)
+            _helper.start()
+
+
+def _help() -> None:
+    """Completes a future for which the rank waits in a way that is not seen here: in C++, or on an
+    event that a callback sets. On a cluster, the backend's own threads would."""
+    global _helper
+    while True:
+        oldest = next(iter(list(_promised)), None)
+        sleep(_FORGOTTEN_AFTER)
+        while oldest in _promised and scheduler.current().is_left_alone():
+            if not threads.others_come_to_rest(within=0.01):
+                break
+            poll_futures()
+        with _lock:
+            if not _promised:
+                _helper = None
+                return
