@@ -17,11 +17,17 @@ pub(super) struct Newest {
     own: Vec<Option<Data>>,
     /// Whether the workers are in the coordinator's process, so that giving them all costs nothing.
     shares_memory: bool,
+    /// Whether workers keep the tensors of the checkpoint that they last saw, to go back to after a crash.
+    may_crash: bool,
 }
 
 impl Newest {
     pub fn new(settings: &Settings) -> Newest {
-        Newest { shares_memory: settings.process.is_none(), ..Newest::default() }
+        Newest {
+            shares_memory: settings.process.is_none(),
+            may_crash: settings.has_crashes(),
+            ..Newest::default()
+        }
     }
 
     /// `writers` are those of the run's `workers` that the local states belong to. If there are none,
@@ -51,7 +57,10 @@ impl Newest {
         let (version, local) = (self.version, self.own[worker.index()].clone());
         let own = |tensor: &Tensor| tensor.for_worker(worker.index(), self.own.len());
         let tensors = match verb {
-            _ if self.shares_memory => SavedTensors::Whole(self.tensors.clone()),
+            _ if self.may_crash => SavedTensors::Whole(self.tensors.clone()),
+            Verb::LoadCheckpointTensors if self.shares_memory => {
+                SavedTensors::Whole(self.tensors.clone())
+            }
             Verb::LoadCheckpointTensors => {
                 SavedTensors::Own(self.tensors.iter().map(own).collect())
             }
@@ -65,8 +74,8 @@ impl Newest {
     pub fn after_loss(&self, worker: WorkerId, verb: Verb) -> Option<Arc<Saved>> {
         let mut saved = self.for_worker(worker, verb)?;
         saved.local = saved.local.or_else(|| common(&self.states.as_ref()?.1));
-        // Under MPI nobody is lost, and this is a worker that loads again.
-        let is_there = saved.local.is_some() || !self.shares_memory;
+        // Without crashes nobody is lost, and this is a worker that loads again.
+        let is_there = saved.local.is_some() || !self.may_crash;
         (is_there || verb == Verb::LoadCheckpointAll).then(|| Arc::new(saved))
     }
 }

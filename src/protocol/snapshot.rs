@@ -76,7 +76,7 @@ pub(crate) struct Saved {
 pub(crate) enum SavedTensors {
     /// The coordinator's own list, from which each worker in its process takes its shares.
     Whole(Arc<[Tensor]>),
-    /// Under MPI, what this worker is to have. It is empty except for `load_checkpoint_tensors`.
+    /// What this worker is to have: its shares under MPI, or nothing if it has not asked for tensors.
     Own(Vec<Tensor>),
 }
 

@@ -74,7 +74,13 @@ impl Checkpoints {
     }
 
     /// The trainer takes the reply to a `checkpoint` or a load. Says whether a round begins here.
-    pub fn on_take(&mut self, verb: Verb, saved: &mut Option<Arc<Saved>>, replays: bool) -> bool {
+    pub fn on_take(
+        &mut self,
+        verb: Verb,
+        saved: &mut Option<Arc<Saved>>,
+        replays: bool,
+        settings: &Settings,
+    ) -> bool {
         let is_checkpoint = verb.saves();
         let is_first =
             !is_checkpoint && std::mem::replace(&mut self.first_load, Load::Done) != Load::Done;
@@ -82,7 +88,7 @@ impl Checkpoints {
             // A replayed load has the reply of the first, and the trainer has seen newer ones since.
             (*saved, self.since_resume) = (self.latest.clone(), Some(None));
         } else if is_first || is_checkpoint {
-            self.latest = saved.as_ref().map(to_keep);
+            self.latest = saved.as_ref().map(|saved| to_keep(saved, settings));
         }
         self.version = saved.as_ref().map_or(0, |saved| saved.version).max(self.version);
         if is_checkpoint {
@@ -97,12 +103,12 @@ impl Checkpoints {
     }
 }
 
-/// Under MPI a later load asks for the tensors again, so that the worker need not hold them twice.
-fn to_keep(saved: &Arc<Saved>) -> Arc<Saved> {
-    match &saved.tensors {
-        SavedTensors::Own(tensors) if !tensors.is_empty() => {
-            Arc::new(Saved { tensors: SavedTensors::Own(Vec::new()), ..Saved::clone(saved) })
-        }
-        _ => saved.clone(),
+/// Only a crash needs the tensors of the checkpoint that this worker last saw. Otherwise a later load
+/// asks for them again, so that no worker keeps an old copy of the model alive.
+fn to_keep(saved: &Arc<Saved>, settings: &Settings) -> Arc<Saved> {
+    if settings.has_crashes() || matches!(&saved.tensors, SavedTensors::Own(own) if own.is_empty())
+    {
+        return saved.clone();
     }
+    Arc::new(Saved { tensors: SavedTensors::Own(Vec::new()), ..Saved::clone(saved) })
 }

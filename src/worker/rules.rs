@@ -185,13 +185,13 @@ impl WorkerRules {
     /// Only a first load is a meeting, and only while no worker is lost.
     fn load(&mut self, call: CallId, member: &Membership, at_once: CallId, out: &mut Outbox) {
         let is_again = self.checkpoints.first_load == Load::Done;
-        // Under MPI the worker holds no tensors and no other's state, and after a loss it may have
-        // missed a checkpoint.
+        // Under MPI the worker holds no other's state, and after a loss it may have missed a checkpoint.
+        // It holds tensors only in a run with crashes.
         let must_ask = match self.calls.table.claim(call).map(|claim| claim.signature.verb) {
             Some(Verb::LoadCheckpointAll) => {
                 self.settings.process.is_some() || self.settings.regroups()
             }
-            Some(Verb::LoadCheckpointTensors) => self.settings.process.is_some(),
+            Some(Verb::LoadCheckpointTensors) => !self.settings.has_crashes(),
             _ => false,
         };
         if is_again && !must_ask {
@@ -272,8 +272,12 @@ impl WorkerRules {
         match &mut reply {
             Reply::Message(None) => self.count_spin(Repetition::Poll, out),
             Reply::Saved(saved) => {
-                let begins_round =
-                    self.checkpoints.on_take(signature.verb, saved, self.calls.replay.is_some());
+                let begins_round = self.checkpoints.on_take(
+                    signature.verb,
+                    saved,
+                    self.calls.replay.is_some(),
+                    &self.settings,
+                );
                 if begins_round {
                     self.crash_plan.set_version(self.checkpoints.version);
                 }
