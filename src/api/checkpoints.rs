@@ -55,6 +55,7 @@ impl Worker {
     /// ```
     /// # use trainyard::{Cluster, Tensors};
     /// Cluster::simulated(2).run(async |w| {
+    ///     w.load_checkpoint::<(), ()>().await?;
     ///     let mut tensors = Tensors::new();
     ///     tensors.insert("weights", vec![0.5f32; 4]);
     ///     tensors.insert_share("moments", vec![w.rank() as f32; 2]);
