@@ -7,41 +7,50 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use common::{assert_error, is_under_mpirun, ms, real};
+use futures::future::{try_join3, try_join5};
 use mpi::Threading;
 use mpi::collective::SystemOperation;
 use mpi::traits::*;
 use trainyard::half::f16;
 use trainyard::ndarray::Array2;
-use trainyard::{Cluster, Consistency, Crash, Error, ErrorKind, Op, Result, Updater, Worker};
+use trainyard::{
+    Cluster, Consistency, Crash, Error, ErrorKind, Op, Result, Updater, Worker, WorkerStats,
+};
 
 const FOLDER: &str = "TRAINYARD_TEST_FOLDER";
 
 /// Runs the present test in three processes, which are told of `folder`.
 fn mpirun(folder: &Path) -> Output {
-    mpirun_through(&[], folder)
+    mpirun_through(3, &[], folder)
 }
 
 /// The same, where `mpirun` starts the command `wrapper`, and that starts the test.
-fn mpirun_through(wrapper: &[&str], folder: &Path) -> Output {
+fn mpirun_through(processes: usize, wrapper: &[&str], folder: &Path) -> Output {
     let test = std::thread::current().name().expect("the harness names its threads").to_owned();
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/mpirun"));
-    command.arg("3").args(wrapper).arg(env::current_exe().unwrap());
+    command.arg(processes.to_string()).args(wrapper).arg(env::current_exe().unwrap());
     command.args(["--exact", &test, "--nocapture"]);
     command.env(FOLDER, folder).output().expect("mpirun starts")
 }
 
 #[track_caller]
-fn assert_passed(output: &Output) {
+fn assert_passed(processes: usize, output: &Output) {
     let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
-    assert!(output.status.success() && text.matches("1 passed").count() == 3, "{text}");
+    assert!(output.status.success() && text.matches("1 passed").count() == processes, "{text}");
 }
 
-fn in_three_processes(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+fn in_processes(counts: &[usize], body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if is_under_mpirun() {
         return body(Path::new(&env::var_os(FOLDER).unwrap()));
     }
-    assert_passed(&mpirun(tempfile::tempdir()?.path()));
+    for &count in counts {
+        assert_passed(count, &mpirun_through(count, &[], tempfile::tempdir()?.path()));
+    }
     Ok(())
+}
+
+fn in_three_processes(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    in_processes(&[3], body)
 }
 
 #[test]
@@ -109,24 +118,83 @@ fn only_rank_0_touches_the_checkpoint_directory() -> Result<()> {
     })
 }
 
-/// Overlapped reductions, large enough to be exchanged, in worlds that share members.
-async fn reductions(w: Worker) -> Result<(Vec<f16>, Vec<f64>, Vec<f32>)> {
-    let cells = |len| (0..len).map(|index| real(w.rank(), index)).collect::<Vec<f64>>();
-    let (low, high) = (w.split(w.rank() / 2).await?, w.split(w.rank().div_ceil(2)).await?);
-    let halves =
-        w.allreduce_owned(cells(600_001).into_iter().map(f16::from_f64).collect(), Op::Mean);
-    let share = low.reduce_scatter(cells(140_003), Op::Sum);
-    let singles =
-        high.allreduce_owned(cells(70_001).into_iter().map(|x| x as f32).collect(), Op::Product);
-    Ok((halves.await?, share.await?, singles.await?))
+/// Every kind of collective at once, in worlds that share members, with buffers of about `len` elements.
+/// The parts differ in length, so that in one collective some are carried with the digests and some not.
+async fn collectives(w: &Worker, len: usize) -> Result<impl PartialEq + use<>> {
+    let (rank, size) = (w.rank(), w.world_size());
+    let cells = |len| (0..len).map(|index| real(rank, index)).collect::<Vec<f64>>();
+    let parts = |w: &Worker| {
+        Vec::from_iter((0..w.world_size()).map(|to| cells(len * ((rank + to) % 3) / 4)))
+    };
+    let (low, high) = (w.split(rank / 2).await?, w.split(rank.div_ceil(3)).await?);
+    let backwards = w.group(&Vec::from_iter((0..size).rev())).await?;
+    let halves: Vec<_> = cells(4 * len + 1).into_iter().map(f16::from_f64).collect();
+    let singles: Vec<_> = cells(len).into_iter().map(|x| x as f32).collect();
+    let (mut at_root, mut resized, mut filled) =
+        (cells(len + 2), cells(rank * len / 2), cells(len));
+    let mut value = "x".repeat(rank * len);
+    let reductions = try_join5(
+        w.allreduce_owned(halves, Op::Mean),
+        low.reduce_scatter(cells(len + 3), Op::Sum),
+        high.allreduce_owned(singles, Op::Product),
+        backwards.scaled(3.0).allreduce_owned(cells(len), Op::Sum),
+        w.reduce(&mut at_root, Op::Sum, size - 1),
+    );
+    let broadcasts = try_join3(
+        w.broadcast(&mut resized, size - 1),
+        backwards.broadcast(&mut filled[..], 1),
+        w.broadcast_value(&mut value, 1),
+    );
+    let deals = try_join5(
+        backwards.allgather((rank as u8, cells(len * (rank % 3) / 2))),
+        w.alltoall(parts(w)),
+        high.alltoall(parts(&high)),
+        w.gather(cells(len * (rank % 2)), 1),
+        w.scatter(if rank == 1 { parts(w) } else { Vec::new() }, 1),
+    );
+    let (reductions, _, deals) = try_join3(reductions, broadcasts, deals).await?;
+    w.ensure_same("broadcast", &filled).await?;
+    Ok((reductions, deals, at_root, resized, filled, value))
 }
 
 #[test]
-fn exchanged_reductions_give_the_simulators_bits() -> Result<()> {
+fn collectives_of_every_size_give_the_simulators_bits_and_statistics() -> Result<()> {
+    in_processes(&[2, 3, 8], |_| {
+        let cluster = Cluster::mpi()?;
+        for len in [0, 1, 900, 5_000, 150_001] {
+            let trainer = async |w: Worker| collectives(&w, len).await;
+            let real = cluster.run(trainer)?;
+            let simulated = Cluster::simulated(cluster.world_size()).run(trainer)?;
+            assert!(real.output(cluster.rank()) == simulated.output(cluster.rank()), "{len}");
+            let bytes = |workers: &[WorkerStats]| {
+                Vec::from_iter(workers.iter().map(|own| (own.bytes_sent, own.bytes_received)))
+            };
+            assert_eq!(bytes(real.workers()), bytes(simulated.workers()), "{len}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn calls_that_have_waited_long_or_were_dropped_are_still_checked() -> Result<()> {
     in_three_processes(|_| {
         let cluster = Cluster::mpi()?;
-        let (real, simulated) = (cluster.run(reductions)?, Cluster::simulated(3).run(reductions)?);
-        assert!(real.output(cluster.rank()) == simulated.output(cluster.rank()));
+        for (is_dropped, odd_value) in [(false, 0u8), (false, 1), (true, 0), (true, 1)] {
+            let run = cluster.run(async |w| {
+                w.sleep(ms(if w.rank() == 2 { 300 } else { 0 })).await;
+                let call = w.ensure_same("x", &(if w.rank() == 1 { odd_value } else { 0 }));
+                if is_dropped { Ok(()) } else { call.await }
+            });
+            match odd_value {
+                0 => drop(run?),
+                _ => drop(assert_error(run, ErrorKind::Diverged, &["rank 1", "ranks 0, 2"])),
+            }
+        }
+        let dropped = cluster.run(async |w| {
+            drop(w.allreduce_owned(vec![0u8; 1 + w.rank() / 2], Op::Sum));
+            Ok(())
+        });
+        assert_error(dropped, ErrorKind::Mismatch, &["u8[1]", "u8[2]"]);
         Ok(())
     })
 }
@@ -138,6 +206,9 @@ fn a_failure_amid_exchanges_leaves_nothing_for_the_next_run() -> Result<()> {
             let failed = Cluster::mpi()?.run(async |w| {
                 let pending: Vec<_> =
                     (0..4).map(|_| w.allreduce_owned(vec![1.0f32; 50_000], Op::Sum)).collect();
+                let mut buffer = vec![0u8; 3 << 20];
+                let (_spread, _dealt) =
+                    (w.broadcast(&mut buffer, 1), w.alltoall(vec![vec![0u8; 100_000]; 3]));
                 w.send((w.rank() + 1) % 3, 0, vec![0u8; 100_000]).await?;
                 w.sleep(ms(round as u64 % 4)).await;
                 if w.rank() == round % 3 {
@@ -151,6 +222,9 @@ fn a_failure_amid_exchanges_leaves_nothing_for_the_next_run() -> Result<()> {
                 ErrorKind::Other,
                 &[&format!("rank {}: round {round}", round % 3)],
             );
+            let sums = Cluster::mpi()?
+                .run(async |w| w.allreduce_owned(vec![2.0f32; 50_000], Op::Sum).await)?;
+            assert!(sums.outputs() == [vec![6.0; 50_000]]);
         }
         Ok(())
     })
@@ -195,7 +269,7 @@ fn a_job_resumes_from_disk_after_a_process_is_killed() -> Result<()> {
         let folder = tempfile::tempdir()?;
         assert!(!mpirun(folder.path()).status.success());
         fs::write(folder.path().join("second"), "")?;
-        assert_passed(&mpirun(folder.path()));
+        assert_passed(3, &mpirun(folder.path()));
         return Ok(());
     }
     in_three_processes(|folder| {
@@ -219,7 +293,7 @@ fn a_launcher_that_mpi_cannot_join_is_refused() -> Result<()> {
     let path = format!("PATH={}", env::var("PATH").unwrap());
     for sign in ["PMI_SIZE=3", "SLURM_STEP_NUM_TASKS=3", "DMLC_TRACKER_URI=127.0.0.1"] {
         let wrapper = ["env", "-i", &path, sign, &format!("{SIGN}={sign}")];
-        assert_passed(&mpirun_through(&wrapper, tempfile::tempdir()?.path()));
+        assert_passed(3, &mpirun_through(3, &wrapper, tempfile::tempdir()?.path()));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::diagnosis;
 use crate::error::Error;
-use crate::payload::{Form, Shape};
+use crate::payload::Form;
 use crate::protocol::{CallId, Caller, Collective, Join, Signature, Verb, World};
 
 pub(super) struct Meeting {
@@ -12,6 +12,7 @@ pub(super) struct Meeting {
     /// In rank order. A member that has not come has the call `NONE`.
     calls: Vec<CallId>,
     parts: Vec<Collective>,
+    /// A member that has only given notice is not among them.
     arrivals: usize,
     /// The first signature to come, then those that are not just the same, with their ranks.
     signatures: SmallVec<[(usize, Signature); 1]>,
@@ -45,20 +46,14 @@ impl Meeting {
     }
 
     #[inline]
-    pub fn admit(&mut self, Join { rank, call, mut signature, collective, .. }: Join) {
-        assert!(self.calls[rank] == CallId::NONE, "rank {rank} joins a meeting twice");
-        if let (Verb::Broadcast, Collective::Broadcast { root, data }) =
-            (signature.verb, &collective)
-        {
-            // A `Vec` takes the root's length, unless it is the root's.
-            if let (Form::Vector(dtype), Some(data), true) = (&signature.form, data, *root == rank)
-            {
-                signature.form = Form::Cells(*dtype, Shape::from_slice(&[data.len()]));
-            }
-            if let Form::Cells(..) = signature.form {
-                self.is_mismatched |=
-                    *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
-            }
+    pub fn admit(&mut self, mut join: Join) {
+        join.fix_root_length();
+        let Join { rank, call, signature, collective, .. } = join;
+        let is_new = self.calls[rank] == CallId::NONE || self.parts[rank].is_notice();
+        assert!(is_new, "rank {rank} joins a meeting twice");
+        if let (Verb::Broadcast, Form::Cells(..)) = (signature.verb, &signature.form) {
+            self.is_mismatched |=
+                *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
         }
         let first = self.signatures.first().map(|(_, first)| first);
         if first != Some(&signature) {
@@ -67,8 +62,8 @@ impl Meeting {
             });
             self.signatures.push((rank, signature));
         }
+        self.arrivals += usize::from(!collective.is_notice());
         (self.calls[rank], self.parts[rank]) = (call, collective);
-        self.arrivals += 1;
     }
 
     pub fn world(&self) -> &World {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
 use crate::diagnosis;
 use crate::error::Result;
 use crate::kernels::fold::fold;
@@ -95,12 +93,11 @@ impl Resolver<'_> {
             }
             Collective::EnsureSame(_) => self.ensure_same(buffers(parts))?,
             Collective::Split { .. } => {
-                self.split(brought!(parts, Collective::Split { color, split } => (color, split)))
+                let choices = brought!(parts, Collective::Split { color, split } => (color, split));
+                Outcome::meeting(self.world.split(choices).into_iter().map(Reply::World))
             }
             #[cfg(feature = "mpi")]
-            Collective::Exchange => {
-                Outcome::same_for_all(self.world, Reply::Exchange(self.world.clone()))
-            }
+            Collective::Notice => unreachable!("a notice is no arrival"),
             // All but the barrier have further work, which the coordinator's rules see to.
             Collective::Barrier
             | Collective::Open { .. }
@@ -231,23 +228,6 @@ impl Resolver<'_> {
             .zip(&buffers)
             .map(|(member, own)| (member.index(), own.cell_text(index)));
         Err(diagnosis::buffers_differ(self.call, index, values))
-    }
-
-    /// `choices` has each member's colour, and which of its splits this is.
-    fn split(&self, choices: impl Iterator<Item = (usize, u32)>) -> Outcome {
-        let mut groups = FxHashMap::default();
-        let places = Vec::from_iter(choices.enumerate().map(|(rank, (color, split))| {
-            let id = WorldId { leader: self.world.member(rank).0, split };
-            let (_, ranks) = groups.entry(color).or_insert((id, Vec::new()));
-            ranks.push(rank);
-            (color, ranks.len() - 1)
-        }));
-        let worlds = groups
-            .into_iter()
-            .map(|(color, (id, ranks))| (color, self.world.part(&ranks).with_id(id)));
-        let worlds = FxHashMap::from_iter(worlds);
-        let member = |(color, rank)| Reply::World(Membership::new(worlds[&color].clone(), rank));
-        Outcome::meeting(places.into_iter().map(member))
     }
 }
 

@@ -165,8 +165,8 @@ impl Coordinator {
                 )
             }
             _ => {
-                // Replies that are kept for a replay, or serialised, need not be each worker's own.
-                let shares_results = self.settings.replays() || self.settings.process.is_some();
+                // Replies that are kept for a replay need not be each worker's own.
+                let shares_results = self.settings.replays();
                 let scale = signature.scale(self.settings.scale);
                 let outcome = Resolver { call: signature, world, shares_results, scale }
                     .resolve(std::mem::take(parts))?;
@@ -252,6 +252,11 @@ impl Coordinator {
                 return self.on_change_of_members(now, out);
             }
             ToCoordinator::GiveUp(id) => return self.give_up(id, out),
+            #[cfg(feature = "mpi")]
+            ToCoordinator::Agreed(id) => {
+                self.gathering.remove(&id);
+                return Ok(());
+            }
             ToCoordinator::Ready(id) => id,
             ToCoordinator::NotAllocated(table) => {
                 if let Some((spec, _)) = self.tables.remove(&table) {

@@ -14,12 +14,20 @@ const COPY_PIECE: usize = 2 * PIECE;
 /// Zeros that cost nothing until they are written, or `None` if the allocator refuses.
 pub(crate) fn try_zeroed<T: Pod>(len: usize) -> Option<Vec<T>> {
     let mut cells = bytemuck::try_zeroed_vec(len).ok()?;
-    ask_for_huge_pages(bytemuck::cast_slice_mut(&mut cells));
+    ask_for_huge_pages(&mut cells);
     Some(cells)
 }
 
 pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
     try_zeroed(len).unwrap_or_else(|| panic!("out of memory for {len} elements"))
+}
+
+/// Room for `len` elements, which nothing has written to yet.
+#[cfg(feature = "mpi")]
+pub(crate) fn with_capacity<T>(len: usize) -> Vec<T> {
+    let mut cells = Vec::with_capacity(len);
+    ask_for_huge_pages(cells.spare_capacity_mut());
+    cells
 }
 
 /// `len` copies of `value`, or a `Limit` error if the allocator refuses. It is for results that can
@@ -89,18 +97,18 @@ pub(crate) fn gather_rows<T: Pod>(
 
 /// Asks Linux to back a large buffer with huge pages. With small ones, nearly every access to a
 /// random row of a large table misses the TLB.
-fn ask_for_huge_pages(bytes: &mut [u8]) {
+fn ask_for_huge_pages<T>(cells: &mut [T]) {
     #[cfg(target_os = "linux")]
     {
         const HUGE_PAGE: usize = 2 << 20;
-        if bytes.len() >= 2 * HUGE_PAGE {
-            let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
-            let pages = &mut bytes[skipped..];
-            let len = pages.len() / HUGE_PAGE * HUGE_PAGE;
-            // SAFETY: the range lies inside `bytes`, and this advice does not change its contents.
-            unsafe { libc::madvise(pages.as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+        let (start, size) = (cells.as_mut_ptr().cast::<u8>(), size_of_val(cells));
+        if size >= 2 * HUGE_PAGE {
+            let skipped = start.align_offset(HUGE_PAGE);
+            let len = (size - skipped) / HUGE_PAGE * HUGE_PAGE;
+            // SAFETY: the range lies inside `cells`, and this advice does not change its contents.
+            unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
         }
     }
     #[cfg(not(target_os = "linux"))]
-    let _ = bytes;
+    let _ = cells;
 }

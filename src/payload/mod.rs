@@ -21,3 +21,5 @@ pub use matrix::IntoMatrix;
 pub(crate) use packet::{Gathered, Packet};
 pub use packet::{Payload, Value};
 pub(crate) use piece::{Piece, Source};
+#[cfg(feature = "mpi")]
+pub(crate) use wire::Parcel;

@@ -126,7 +126,11 @@ impl Gathered {
         Gathered { parts, unpacked: OnceLock::new() }
     }
 
-    pub fn unpack<P: Payload>(&self) -> Result<Arc<[P]>, String> {
+    pub fn unpack<P: Payload>(mut self: Arc<Self>) -> Result<Arc<[P]>, String> {
+        // A worker that shares the parts with no other needs no copy of them.
+        if let Some(own) = Arc::get_mut(&mut self).filter(|own| own.unpacked.get().is_none()) {
+            return own.parts.drain(..).map(Packet::unpack).collect();
+        }
         let unpack =
             || self.parts.iter().cloned().map(Packet::unpack).collect::<Result<Arc<[P]>, String>>();
         let shared = self.unpacked.get_or_init(|| Box::new(unpack()));

@@ -11,7 +11,7 @@ use super::snapshot::{Loaded, RowsSnapshot, WorkerSnapshot};
 use super::tensor::Tensor;
 use super::world::World;
 use crate::error::Result;
-use crate::payload::Data;
+use crate::payload::{Data, Form, Shape};
 use crate::settings::{Scale, TableSpec};
 
 /// A message and where it goes.
@@ -201,6 +201,9 @@ pub(crate) enum ToCoordinator {
     WorkerSnapshot(WorkerId, Box<WorkerSnapshot>),
     /// The workers that a mismatched meeting still lacks have had their time.
     GiveUp(MeetingId),
+    /// The members have agreed among themselves, so the meeting's notices can go.
+    #[cfg(feature = "mpi")]
+    Agreed(MeetingId),
     /// The storage's answers. It is in the coordinator's process, so they never travel. Under MPI,
     /// `Written` has the tensors as they lie in the file, so that the workers' memory can be let go.
     #[cfg_attr(feature = "mpi", serde(skip))]
@@ -235,6 +238,16 @@ pub(crate) enum AnswerSize {
 }
 
 impl Join {
+    /// Gives the root's signature of a broadcast its length. Only the others' `Vec`s may change theirs.
+    #[inline]
+    pub fn fix_root_length(&mut self) {
+        if let Collective::Broadcast { root, data: Some(data) } = &self.collective
+            && let (&Form::Vector(dtype), true) = (&self.signature.form, *root == self.rank)
+        {
+            self.signature.form = Form::Cells(dtype, Shape::from_slice(&[data.len()]));
+        }
+    }
+
     pub fn caller(&self) -> Caller {
         Caller { worker: self.world.member(self.rank), call: self.call }
     }

@@ -123,9 +123,9 @@ pub(crate) enum Collective {
     LoadAlone,
     /// The worker's rules fill in its clocks, for those who rejoin.
     Regroup(Vec<(TableId, Clock)>),
-    /// A reduction whose data the engine has kept back, and will move itself.
+    /// The member waits in a meeting that is held without the coordinator, which only checks the call.
     #[cfg(feature = "mpi")]
-    Exchange,
+    Notice,
 }
 
 /// What a trainer gives to `checkpoint`.
@@ -142,6 +142,15 @@ impl Collective {
     /// Whether the worker's earlier adds and messages must have arrived before it joins.
     pub fn is_fence(&self) -> bool {
         matches!(self, Self::Barrier | Self::Checkpoint(_) | Self::LoadCheckpoint)
+    }
+
+    #[inline]
+    pub fn is_notice(&self) -> bool {
+        match self {
+            #[cfg(feature = "mpi")]
+            Self::Notice => true,
+            _ => false,
+        }
     }
 
     /// The bytes of payload in it. A checkpoint's state is no payload.

@@ -33,9 +33,6 @@ pub(crate) enum Reply {
     Refused(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
     /// The call needs a worker that is lost. The trainer gets back the buffer that it lent, if any.
     Lost(WorkerId, Option<Data>),
-    /// The members agree, and are to exchange the data that their engines kept back.
-    #[cfg(feature = "mpi")]
-    Exchange(super::world::World),
 }
 
 /// The shards' answers to a read, in the order of the shards. For an open query, their rows' ids

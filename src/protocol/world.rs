@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustc_hash::FxHashMap;
+
 use super::ids::{MeetingId, WorkerId, WorldId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +53,23 @@ impl World {
     pub fn part(&self, ranks: &[usize]) -> World {
         let members = Vec::from_iter(ranks.iter().map(|&rank| self.member(rank)));
         World { generation: self.generation, ..World::new(self.id, &members) }
+    }
+
+    /// Each member's place in the world of its colour. `choices` has, in rank order, the colour and
+    /// which of the member's splits this is.
+    pub fn split(&self, choices: impl Iterator<Item = (usize, u32)>) -> Vec<Arc<Membership>> {
+        let mut groups = FxHashMap::default();
+        let places = Vec::from_iter(choices.enumerate().map(|(rank, (color, split))| {
+            let id = WorldId { leader: self.member(rank).0, split };
+            let (_, ranks) = groups.entry(color).or_insert((id, Vec::new()));
+            ranks.push(rank);
+            (color, ranks.len() - 1)
+        }));
+        let worlds =
+            groups.into_iter().map(|(color, (id, ranks))| (color, self.part(&ranks).with_id(id)));
+        let worlds = FxHashMap::from_iter(worlds);
+        let member = |(color, rank)| Membership::new(worlds[&color].clone(), rank);
+        places.into_iter().map(member).collect()
     }
 
     pub fn regrouped(generation: u32, members: &[WorkerId]) -> World {

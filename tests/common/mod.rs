@@ -15,11 +15,14 @@ pub fn with_crashes(
 
 /// Every engine at each worker count, for tests whose workers could be separate processes.
 /// Under `mpirun` it is the MPI engine alone, if the number of processes is among the counts.
+/// A test that has several counts above 2 must also pass on 8 processes.
 pub fn engines(worker_counts: &[usize]) -> Vec<Cluster<Dynamic>> {
     #[cfg(feature = "mpi")]
     if is_under_mpirun() {
         let cluster = Cluster::mpi().expect("MPI starts");
-        let test_runs = worker_counts.contains(&cluster.world_size());
+        let suits_many = worker_counts.iter().filter(|&&count| count > 2).count() > 1;
+        let test_runs = worker_counts.contains(&cluster.world_size())
+            || (suits_many && cluster.world_size() == 8);
         record_launch(test_runs);
         return Vec::from_iter(test_runs.then_some(cluster.into_dynamic()));
     }
@@ -49,7 +52,7 @@ fn record_launch(test_runs: bool) {
 }
 
 pub fn is_under_mpirun() -> bool {
-    std::env::var_os("OMPI_COMM_WORLD_SIZE").is_some()
+    ["OMPI_COMM_WORLD_SIZE", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some())
 }
 
 /// Runs a trainer that makes its own assertions on each of [`engines`].

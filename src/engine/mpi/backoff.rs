@@ -1,7 +1,18 @@
-//! How the MPI thread waits.
+//! How long the MPI thread sleeps between polls.
 
 use std::thread;
 use std::time::{Duration, Instant};
+
+/// What a late poll would hold up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Urgency {
+    /// Nothing that this process knows of. The trainer may need the core.
+    Low,
+    /// The worker sleeps until a call ends.
+    Awaited,
+    /// A long message, which may move only while its sender and its receiver are in MPI.
+    Moving,
+}
 
 /// MPI has no wait that leaves the processor free, so the thread polls, less often the longer it is
 /// idle.
@@ -10,17 +21,20 @@ pub(super) struct Backoff(Option<Instant>);
 
 impl Backoff {
     const SPIN: Duration = Duration::from_micros(200);
-    /// A long message may move only while its sender is in MPI.
-    const SPIN_WHILE_SENDING: Duration = Duration::from_millis(100);
-    const LONGEST_NAP: Duration = Duration::from_millis(2);
+    const SPIN_WHILE_MOVING: Duration = Duration::from_millis(100);
+    const LONGEST_NAP: Duration = Duration::from_millis(1);
 
     /// How long to sleep; at first it only yields.
-    pub fn nap(&mut self, is_sending: bool) -> Option<Duration> {
+    pub fn nap(&mut self, urgency: Urgency) -> Option<Duration> {
         let idle = self.0.get_or_insert_with(Instant::now).elapsed();
-        if idle < if is_sending { Self::SPIN_WHILE_SENDING } else { Self::SPIN } {
+        if idle < if urgency == Urgency::Moving { Self::SPIN_WHILE_MOVING } else { Self::SPIN } {
             thread::yield_now();
             return None;
         }
-        Some((idle / 8).min(if is_sending { Self::SPIN } else { Self::LONGEST_NAP }))
+        Some(match urgency {
+            Urgency::Low => (idle / 8).min(Self::LONGEST_NAP),
+            Urgency::Awaited => (idle / 128).min(Self::LONGEST_NAP),
+            Urgency::Moving => Self::SPIN,
+        })
     }
 }

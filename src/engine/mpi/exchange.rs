@@ -1,98 +1,187 @@
-//! A large reduction between processes: each folds its share of every buffer in rank order, as the
-//! coordinator would, and for an allreduce sends the result back to all.
+//! Large reductions and broadcasts, straight from and into the members' buffers.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use mpi::topology::SimpleCommunicator;
-use mpi::traits::*;
+use std::collections::{BTreeMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
+use bytemuck::cast_slice_mut;
+
+use super::results::{Ending, Receivers};
+use super::slices::{Abandoned, Port, Slices};
 use crate::kernels::fold::fold;
 use crate::number::{Number, Op, with_dtype};
 use crate::payload::Data;
-use crate::protocol::World;
+use crate::protocol::{ToWorker, World, WorldId};
 use crate::settings::share;
 
 /// Shares travel in segments, which together stay in the cache from arrival to departure.
 const ALL_SEGMENTS_BYTES: usize = 1 << 20;
 const LEAST_SEGMENT_BYTES: usize = 32 << 10;
+/// A member of a broadcast passes on a segment of this size while it receives the next.
+const BROADCAST_SEGMENT_BYTES: usize = 1 << 20;
 
-pub(super) struct Reduction {
+/// One member's part in a collective that all have agreed on.
+pub(super) struct Exchange {
+    pub world: World,
+    /// In rank order, the tag under which each member receives.
+    pub tags: Vec<u32>,
+    pub kind: Kind,
     pub data: Data,
-    pub op: Op,
-    /// Whether each member wants its own share alone.
-    pub scatters: bool,
+    pub ending: Ending,
 }
 
-impl Reduction {
-    /// Every member must call this. They do so in the order in which the one coordinator agreed
-    /// their reductions, so none waits for another that waits in a different one.
-    pub fn exchange(mut self, comm: &SimpleCommunicator, world: &World) -> Data {
-        let own = world.members().position(|member| member.0 as i32 == comm.rank());
-        let own = own.expect("only members exchange");
-        let members = Members { comm, world, own };
-        with_dtype!(self.data.dtype(), E => members.reduce(self.data.cells_mut::<E>(), self.op, !self.scatters));
-        if self.scatters {
-            self.data.slice(share(self.data.len(), world.size(), members.own))
-        } else {
-            self.data
-        }
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Reduction(Op, Receivers),
+    Broadcast { root: usize },
+}
+
+type Running = Pin<Box<dyn Future<Output = Result<ToWorker, Abandoned>> + Send>>;
+
+/// The exchanges of each world, oldest first. Only that one moves. Its members agree on a world's
+/// meetings in one order, so none waits for another that is busy with a later one.
+#[derive(Default)]
+pub(super) struct Exchanges(BTreeMap<WorldId, VecDeque<Running>>);
+
+impl Exchanges {
+    pub fn push(&mut self, exchange: Exchange, slices: &Arc<Slices>) {
+        let queue = self.0.entry(exchange.world.id).or_default();
+        queue.push_back(Box::pin(exchange.run(slices.clone())));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Passes on the reply of each that ends.
+    pub fn move_on(&mut self, mut reply: impl FnMut(ToWorker)) {
+        let context = &mut Context::from_waker(Waker::noop());
+        self.0.retain(|_, queue| {
+            while let Some(Poll::Ready(result)) =
+                queue.front_mut().map(|oldest| oldest.as_mut().poll(context))
+            {
+                queue.pop_front();
+                result.into_iter().for_each(&mut reply);
+            }
+            !queue.is_empty()
+        });
     }
 }
 
+impl Exchange {
+    async fn run(self, slices: Arc<Slices>) -> Result<ToWorker, Abandoned> {
+        let Exchange { world, tags, kind, mut data, ending } = self;
+        let members = Members { slices: &slices, world: &world, tags: &tags, own: ending.rank };
+        Ok(match kind {
+            Kind::Reduction(op, receivers) => {
+                let fold: Fold = with_dtype!(data.dtype(), E => fold_bytes::<E>);
+                let element = data.dtype().size();
+                members.reduce(data.bytes_mut(), element, (fold, op), receivers).await?;
+                ending.of_reduction(data, receivers)
+            }
+            Kind::Broadcast { root } => {
+                members.broadcast(&mut data, root).await?;
+                ending.of_broadcast(data, root)
+            }
+        })
+    }
+}
+
+type Fold = fn(Vec<&mut [u8]>, Op);
+
+fn fold_bytes<E: Number>(operands: Vec<&mut [u8]>, op: Op) {
+    fold(operands.into_iter().map(cast_slice_mut::<u8, E>).collect(), op, 1);
+}
+
 struct Members<'a> {
-    comm: &'a SimpleCommunicator,
+    slices: &'a Slices,
     world: &'a World,
+    tags: &'a [u32],
     own: usize,
 }
 
 impl Members<'_> {
-    fn reduce<E: Number>(&self, mut cells: &mut [E], op: Op, gathers: bool) {
-        let (count, len) = (self.world.size(), cells.len());
-        let segment = (ALL_SEGMENTS_BYTES / count).max(LEAST_SEGMENT_BYTES) / size_of::<E>();
+    /// Each member folds its share of every buffer in rank order, as the coordinator would, and sends
+    /// the result to those that want more than their own share.
+    async fn reduce(
+        &self,
+        mut bytes: &mut [u8],
+        element: usize,
+        (fold, op): (Fold, Op),
+        receivers: Receivers,
+    ) -> Result<(), Abandoned> {
+        let (count, len) = (self.world.size(), bytes.len() / element);
+        let others = || (0..count).filter(|&rank| rank != self.own);
+        let longest = len.div_ceil(count) * element;
+        let segment = (ALL_SEGMENTS_BYTES / count).max(LEAST_SEGMENT_BYTES).min(longest);
+        let segment = segment.next_multiple_of(size_of::<u64>());
         let cut = |rank| {
-            cells
-                .split_off_mut(..share(len, count, rank).len())
-                .unwrap_or_default()
-                .chunks_mut(segment)
+            let own = bytes.split_off_mut(..share(len, count, rank).len() * element);
+            own.unwrap_or_default().chunks_mut(segment)
         };
-        let mut shares: Vec<_> = (0..count).map(cut).collect();
-        let mut arrivals = vec![vec![E::zeroed(); segment.min(len.div_ceil(count))]; count - 1];
-        for _ in 0..len.div_ceil(count).div_ceil(segment) {
-            let mut theirs: Vec<_> =
-                shares.iter_mut().map(|share| share.next().unwrap_or_default()).collect();
+        let mut shares = Vec::from_iter((0..count).map(cut));
+        // Words, so that they are aligned for every type.
+        let mut arrivals = vec![0u64; (count - 1) * segment / size_of::<u64>()];
+        for _ in 0..longest.div_ceil(segment) {
+            let mut theirs =
+                Vec::from_iter(shares.iter_mut().map(|share| share.next().unwrap_or_default()));
             let own = theirs.remove(self.own);
-            let mut operands: Vec<_> =
-                arrivals.iter_mut().map(|arrival| &mut arrival[..own.len()]).collect();
+            let arrivals = cast_slice_mut(&mut arrivals).chunks_mut(segment);
+            let mut operands = Vec::from_iter(arrivals.map(|arrival| &mut arrival[..own.len()]));
             self.swap(
-                theirs.iter().map(|part| cast_slice(part)).collect(),
-                operands.iter_mut().map(|part| cast_slice_mut(part)).collect(),
-            );
-            operands.insert(self.own, &mut *own);
-            fold(operands, op, 1);
-            if self.own > 0 {
-                own.copy_from_slice(&arrivals[0][..own.len()]);
+                others().zip(theirs.iter().map(|part| &**part)).collect(),
+                others().zip(operands.iter_mut().map(|part| &mut **part)).collect(),
+            )
+            .await?;
+            if !own.is_empty() {
+                let mut all = Vec::from_iter(operands.iter_mut().map(|part| &mut **part));
+                all.insert(self.own, own);
+                fold(all, op);
+                if self.own > 0 {
+                    own.copy_from_slice(operands[0]);
+                }
             }
-            if gathers {
-                self.swap(
-                    vec![cast_slice(own); count - 1],
-                    theirs.into_iter().map(cast_slice_mut).collect(),
-                );
-            }
+            let wanting = others().filter(|&rank| receivers.wants_whole(rank));
+            self.swap(
+                wanting.map(|rank| (rank, &*own)).collect(),
+                others().zip(theirs).filter(|_| receivers.wants_whole(self.own)).collect(),
+            )
+            .await?;
         }
+        Ok(())
     }
 
-    /// Sends a slice to each other member and receives one from each. Both lists are in rank order.
-    fn swap(&self, outgoing: Vec<&[u8]>, incoming: Vec<&mut [u8]>) {
-        let others = || (0..self.world.size()).filter(|&rank| rank != self.own);
-        let process = |rank| self.comm.process_at_rank(self.world.member(rank).0 as i32);
-        mpi::request::scope(|scope| {
-            let receives = others()
-                .zip(incoming)
-                .map(|(rank, bytes)| process(rank).immediate_receive_into(scope, bytes));
-            let sends = others()
-                .zip(outgoing)
-                .map(|(rank, bytes)| process(rank).immediate_send(scope, bytes));
-            let requests: Vec<_> = receives.chain(sends).collect();
-            requests.into_iter().for_each(|request| request.wait_without_status());
-        });
+    /// The segments flow down a binary tree, so no member sends more than twice the buffer.
+    async fn broadcast(&self, data: &mut Data, root: usize) -> Result<(), Abandoned> {
+        let count = self.world.size();
+        let (place, rank) = ((self.own + count - root) % count, |place| (place + root) % count);
+        let children = Vec::from_iter((2 * place + 1..count).take(2).map(rank));
+        let to_children = |segment| Vec::from_iter(children.iter().map(|&child| (child, segment)));
+        if place == 0 {
+            let segments = data.bytes().chunks(BROADCAST_SEGMENT_BYTES);
+            return self.swap(segments.flat_map(to_children).collect(), Vec::new()).await;
+        }
+        let mut previous: &[u8] = &[];
+        for segment in data.bytes_mut().chunks_mut(BROADCAST_SEGMENT_BYTES) {
+            self.swap(to_children(previous), vec![(rank((place - 1) / 2), &mut *segment)]).await?;
+            previous = segment;
+        }
+        self.swap(to_children(previous), Vec::new()).await
+    }
+
+    /// Each slice has the rank of its receiver, or of its sender.
+    async fn swap(
+        &self,
+        outgoing: Vec<(usize, &[u8])>,
+        incoming: Vec<(usize, &mut [u8])>,
+    ) -> Result<(), Abandoned> {
+        let port = |other, receiver: usize| Port {
+            process: self.world.member(other).index(),
+            tag: self.tags[receiver] as _,
+        };
+        let outgoing = outgoing.into_iter().map(|(to, bytes)| (port(to, to), bytes));
+        let incoming = incoming.into_iter().map(|(from, bytes)| (port(from, self.own), bytes));
+        self.slices.swap(outgoing.collect(), incoming.collect()).await
     }
 }

@@ -4,19 +4,24 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::digest::Digest;
 use super::quiescence::Counts;
 use crate::engine::verdict::Cause;
 use crate::number::Dtype;
 use crate::observe::ShardTrack;
-use crate::payload::Data;
-use crate::protocol::{CallId, Envelope, World};
+use crate::payload::{Bundle, Data, Packet};
+use crate::protocol::{Envelope, MeetingId};
 use crate::worker::WorkerReport;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame {
     Envelope(Envelope),
-    /// All members of the world agree on the reduction that this call holds back.
-    Exchange(CallId, World),
+
+    // For `meetings.rs`:
+    /// The entries of the member so many ranks after the receiver, and of the next ones.
+    Round(MeetingId, usize, Vec<Entry>),
+    /// What the member of this rank has for the receiver, and its entry did not carry.
+    Part(MeetingId, usize, Packet),
 
     // For `loans.rs`:
     /// An envelope whose large pieces have stayed with its sender.
@@ -40,10 +45,51 @@ pub(super) enum Frame {
     },
 
     // From each process to every other, in this order:
-    /// It has heard `Stop`, and all that it sent before is ahead of this.
-    Flushed,
+    /// It has heard `Stop`, and all that it sent before is ahead of this. That is apart from the
+    /// slices of exchanges, of which it has sent the receiver so many.
+    Flushed {
+        slices: u64,
+    },
     /// Its last frame.
     Report(Box<Report>),
+}
+
+/// What one member of a meeting tells all others.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub digest: Digest,
+    /// The one under which it receives slices, if the meeting leads to an exchange.
+    pub tag: u32,
+    pub brought: Brought,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) enum Brought {
+    #[default]
+    Nothing,
+    Numbers(Data),
+    /// The same part for whoever gets one.
+    Part(Packet),
+    /// A part for each member.
+    Parts(Bundle),
+    /// A colour, and which of the member's splits this is.
+    Choice(usize, u32),
+    /// So many bytes, which are too many to carry.
+    Kept(usize),
+}
+
+impl Entry {
+    pub fn into_numbers(self) -> Option<Data> {
+        if let Brought::Numbers(data) = self.brought { Some(data) } else { None }
+    }
+
+    pub fn into_part_for(self, rank: usize) -> Option<Packet> {
+        match self.brought {
+            Brought::Part(part) => Some(part),
+            Brought::Parts(parts) => parts.into_packets().nth(rank),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,20 +118,4 @@ pub(super) struct Report {
     /// Empty if the worker could not be started.
     pub worker: Vec<WorkerReport>,
     pub shards: Vec<ShardTrack>,
-}
-
-/// What the process's other threads ask of the MPI thread.
-pub(super) enum Command {
-    Send(usize, Vec<u8>),
-    /// Frames that start one exchange. All must leave before this process joins it and blocks.
-    Exchange(Vec<(usize, Vec<u8>)>),
-    Report(Box<Report>),
-}
-
-pub(super) fn encode(frame: &Frame) -> Vec<u8> {
-    rmp_serde::to_vec(frame).expect("plain data serialises")
-}
-
-pub(super) fn decode(bytes: &[u8]) -> Frame {
-    rmp_serde::from_slice(bytes).expect("all processes run the same build of trainyard")
 }

@@ -12,10 +12,11 @@ use std::sync::{Arc, mpsc};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::frame::{Answer, Command, Frame, Lent, Request, encode};
+use super::commands::{Command, Commands};
+use super::frame::{Answer, Frame, Lent, Request};
 use crate::engine::spawn::spawn_detached;
 use crate::error::{Error, ErrorKind, Result};
-use crate::payload::{Data, Piece, Source};
+use crate::payload::{Data, Parcel, Piece, Source};
 use crate::protocol::{
     Collective, Envelope, Join, Reply, RowsSnapshot, SavedTensors, Tensor, ToCoordinator, ToShard,
     ToWorker,
@@ -28,7 +29,7 @@ const ALL_ANSWERS_BYTES: usize = 32 << 20;
 const ANSWER_BYTES: Range<usize> = 64 << 10..1 << 20;
 
 pub(super) struct Loans {
-    commands: mpsc::Sender<Command>,
+    commands: Arc<Commands>,
     answer_bytes: usize,
     state: Mutex<State>,
 }
@@ -43,15 +44,15 @@ struct State {
 }
 
 impl Loans {
-    pub fn new(processes: usize, commands: mpsc::Sender<Command>) -> Arc<Loans> {
+    pub fn new(processes: usize, commands: Arc<Commands>) -> Arc<Loans> {
         let answer_bytes = (ALL_ANSWERS_BYTES / processes).next_power_of_two();
         let answer_bytes = answer_bytes.clamp(ANSWER_BYTES.start, ANSWER_BYTES.end);
         Arc::new(Loans { commands, answer_bytes, state: Mutex::default() })
     }
 
     fn send(&self, to: usize, frame: &Frame) {
-        // After the run's end nobody listens, and nobody needs to.
-        let _ = self.commands.send(Command::Send(to, encode(frame)));
+        self.commands.push(Command::Send(to, Parcel::of(frame)));
+        self.commands.wake_mpi_thread();
     }
 
     /// Takes the large pieces out of an envelope, if it has any.
@@ -80,8 +81,8 @@ impl Loans {
         }
     }
 
-    /// Answers the process `from`. The caller is the MPI thread, which must not wait for a piece that
-    /// is itself away.
+    /// Answers the process `from`. The caller holds the session, and so must not wait for a piece
+    /// that is itself away.
     pub fn on_request(self: &Arc<Self>, from: usize, request: Request) -> Result<()> {
         let Request { number, loan, index, elements } = request;
         // The loan is gone only if this process has closed, and the asker is then about to.

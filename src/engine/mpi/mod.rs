@@ -1,18 +1,29 @@
 //! The engine with one worker in each MPI process.
 //!
 //! Each process is a small threads engine. Its [`router`] passes what is for other processes to the
-//! [`process`]'s one MPI thread, where a [`session`] carries it and agrees on the run's end.
+//! run's [`session`], which carries it and agrees on the run's end. Collectives need no coordinator:
+//! their members agree among themselves in [`meetings`], and send each other the data. [`progress`]
+//! says which thread calls MPI when.
 
+mod agreed;
 mod backoff;
+mod commands;
+mod digest;
 mod exchange;
 mod frame;
 mod loans;
+mod meetings;
+mod parts;
 mod pipe;
 mod process;
+mod progress;
 mod quiescence;
+mod requests;
+mod results;
 mod router;
 mod run;
 mod session;
+mod slices;
 
 pub(crate) use process::Process;
 pub(crate) use run::run;

@@ -1,9 +1,9 @@
-//! The one thread that talks to MPI, from the first `Cluster::mpi` until MPI is finalised.
+//! The MPI thread, which lasts from the first `Cluster::mpi` until MPI is finalised.
 //!
-//! MPI can be initialised only once. Usually this thread does it, at the level `Funneled`: all
-//! calls, finalising included, must then come from this thread, which need not be the program's
-//! first (MPI 4.1, section 11.2.1). If the program has initialised MPI itself, it must have allowed
-//! calls from other threads, and it may finalise MPI itself too.
+//! MPI can be initialised only once, and the thread that did so must finalise it. Usually that is this
+//! thread, which need not be the program's first (MPI 4.1, section 11.2.1). It asks for the level
+//! `Serialized`, since during a run the process's threads take turns. If the program has initialised
+//! MPI itself, it must have allowed as much, and it may finalise MPI itself too.
 
 use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,12 +18,12 @@ use mpi::traits::*;
 use mpi::{Threading, ffi};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::backoff::Backoff;
-use super::frame::{Command, Report};
+use super::backoff::{Backoff, Urgency};
+use super::frame::Report;
+use super::requests::{Channel, abort_job};
 use super::router::Router;
-use super::session::{self, Channels};
+use super::session::Channels;
 use crate::diagnosis::count;
-use crate::engine::threads::ThreadHost;
 use crate::error::{Error, Result};
 use crate::exit::at_exit;
 
@@ -32,6 +32,7 @@ static PROCESS: OnceLock<Result<Process>> = OnceLock::new();
 pub(crate) struct Process {
     pub rank: usize,
     pub size: usize,
+    pub(super) channels: Channels,
     tasks: mpsc::Sender<Task>,
     /// Held during a run.
     turn: Mutex<()>,
@@ -50,7 +51,7 @@ enum Party {
 }
 
 enum Task {
-    Do(Box<dyn FnOnce(&Channels) + Send>),
+    Do(Box<dyn FnOnce(&SimpleCommunicator) + Send>),
     /// Wait until all processes are leaving, and end the thread, which then drops `done`.
     Leave {
         finalised_by: Party,
@@ -78,11 +79,20 @@ impl Process {
             Ok(universe) => serve(universe, &started, &queue),
             Err(error) => drop(started.send(Err(error))),
         })?;
-        let (rank, size, initialised_by) =
+        let (rank, size, channels, initialised_by) =
             start.recv().map_err(|_| Error::other("MPI could not be initialised"))??;
         at_exit(finalise_at_exit);
         let (turn, has_left) = Default::default();
-        Ok(Process { rank, size, tasks, turn, id: process::id(), initialised_by, has_left })
+        Ok(Process {
+            rank,
+            size,
+            channels,
+            tasks,
+            turn,
+            id: process::id(),
+            initialised_by,
+            has_left,
+        })
     }
 
     /// Ends the MPI thread, once every process is doing the same. No run may be in progress.
@@ -95,18 +105,17 @@ impl Process {
 
     fn ask<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Channels) -> T + Send + 'static,
+        work: impl FnOnce(&SimpleCommunicator) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (answer, answers) = mpsc::channel();
-        let _ =
-            self.tasks.send(Task::Do(Box::new(move |channels| drop(answer.send(work(channels))))));
+        let _ = self.tasks.send(Task::Do(Box::new(move |all| drop(answer.send(work(all))))));
         answers
     }
 
     /// Waits for this process's other runs to end, and for all processes to start this one.
     pub(super) fn begin_run(&self) -> Result<MutexGuard<'_, ()>> {
         let turn = self.turn.lock();
-        match self.ask(|channels| count_starters(channels, true)).recv().unwrap_or(0) {
+        match self.ask(|all| count_starters(all, true)).recv().unwrap_or(0) {
             present if present == self.size => Ok(turn),
             present => Err(Error::other(format!(
                 "only {} of {} started this run, and the others have exited; every process must make the same runs",
@@ -116,18 +125,11 @@ impl Process {
         }
     }
 
-    /// Has the MPI thread carry the run's frames. Its answer is every process's report.
-    pub(super) fn carry(
-        &self,
-        host: ThreadHost,
-        router: Arc<Router>,
-        commands: mpsc::Receiver<Command>,
-    ) -> mpsc::Receiver<Vec<Report>> {
+    /// Has the MPI thread take its part in the run. Its answer is every process's report.
+    pub(super) fn carry(&self, router: Arc<Router>) -> mpsc::Receiver<Vec<Report>> {
         let subscriber = tracing::dispatcher::get_default(Clone::clone);
-        self.ask(move |channels| {
-            tracing::dispatcher::with_default(&subscriber, || {
-                session::run(&host, &router, channels, &commands)
-            })
+        self.ask(move |_| {
+            tracing::dispatcher::with_default(&subscriber, || router.progress.poll_until_over())
         })
     }
 }
@@ -141,9 +143,9 @@ fn initialise() -> Result<Option<Universe>> {
     if environment::is_finalized() {
         return Err(already_finalised());
     }
-    match mpi::initialize_with_threading(Threading::Funneled) {
-        Some((universe, level)) if level >= Threading::Funneled => Ok(Some(universe)),
-        Some(_) => Err(Error::other("this MPI does not allow a process to have threads")),
+    match mpi::initialize_with_threading(Threading::Serialized) {
+        Some((universe, level)) if level >= Threading::Serialized => Ok(Some(universe)),
+        Some(_) => Err(Error::other("this MPI does not allow calls from more than one thread")),
         None if environment::threading_support() >= Threading::Serialized => Ok(None),
         None => Err(Error::invalid(
             "the program has initialised MPI for one thread only, but trainyard calls MPI from a \
@@ -153,27 +155,30 @@ fn initialise() -> Result<Option<Universe>> {
     }
 }
 
-/// The body of the MPI thread. It sends the rank and the size to `started`, and then does tasks.
+/// The body of the MPI thread. It sends what it has found to `started`, and then does tasks.
 fn serve(
     universe: Option<Universe>,
-    started: &mpsc::Sender<Result<(usize, usize, Party)>>,
+    started: &mpsc::Sender<Result<(usize, usize, Channels, Party)>>,
     tasks: &mpsc::Receiver<Task>,
 ) {
     let world = SimpleCommunicator::world();
-    let channels = Channels { frames: world.duplicate(), slices: world.duplicate() };
+    let communicators = [(); 3].map(|()| world.duplicate());
+    let [frames, attachments, slices] = communicators.each_ref().map(Channel::of);
+    let (channels, all) = (Channels { frames, attachments, slices }, &communicators[0]);
     watch_for_finalize();
     let initialised_by = if universe.is_some() { Party::Library } else { Party::Program };
-    let _ = started.send(Ok((world.rank() as usize, world.size() as usize, initialised_by)));
+    let _ =
+        started.send(Ok((world.rank() as usize, world.size() as usize, channels, initialised_by)));
     for task in tasks {
         match task {
-            // After a panic, the other processes would wait for this one for ever.
-            Task::Do(work) => catch_unwind(AssertUnwindSafe(|| work(&channels)))
-                .unwrap_or_else(|_| world.abort(101)),
+            Task::Do(work) => {
+                catch_unwind(AssertUnwindSafe(|| work(all))).unwrap_or_else(|_| abort_job())
+            }
             Task::Leave { finalised_by, done } => {
                 // Finalising is collective. Until all are leaving, turn away those that start a
                 // run.
-                while count_starters(&channels, false) > 0 {}
-                drop(channels);
+                while count_starters(all, false) > 0 {}
+                drop(communicators);
                 // Dropping the universe is what finalises MPI.
                 match finalised_by {
                     Party::Library => drop(universe),
@@ -186,19 +191,15 @@ fn serve(
 }
 
 /// Waits until every process starts a run or exits, and returns how many start one.
-fn count_starters(channels: &Channels, starts_run: bool) -> usize {
+fn count_starters(all: &SimpleCommunicator, starts_run: bool) -> usize {
     let (own, mut present) = (u32::from(starts_run), 0u32);
     mpi::request::scope(|scope| {
-        let mut request = channels.frames.immediate_all_reduce_into(
-            scope,
-            &own,
-            &mut present,
-            SystemOperation::sum(),
-        );
+        let mut request =
+            all.immediate_all_reduce_into(scope, &own, &mut present, SystemOperation::sum());
         let mut backoff = Backoff::default();
         while let Err(pending) = request.test() {
             request = pending;
-            backoff.nap(false).into_iter().for_each(thread::sleep);
+            backoff.nap(Urgency::Low).into_iter().for_each(thread::sleep);
         }
     });
     present as usize

@@ -1,56 +1,45 @@
-//! Sorts the effects of one MPI process: those for other processes go to the MPI thread.
+//! Sorts the effects of one MPI process: those that concern other processes go to its session.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-
-use super::exchange::Reduction;
-use super::frame::{Command, Frame, encode};
+use super::commands::{Command, Commands};
+use super::frame::Frame;
 use super::loans::Loans;
+use super::meetings::Meetings;
+use super::progress::Progress;
 use crate::engine::threads::Remote;
 use crate::engine::verdict::Cause;
+use crate::engine::wake::ReadyQueue;
+use crate::payload::Parcel;
 use crate::protocol::{
-    Address, CallId, Collective, Effect, Envelope, Join, Reply, ToCoordinator, ToWorker, WorkerId,
+    Address, Collective, Effect, Envelope, Join, ToCoordinator, ToWorker, WorkerId,
 };
-
-/// A reduction of this many bytes in all is exchanged between its members, and not sent to rank 0.
-const EXCHANGE_BYTES: usize = 128 << 10;
+use crate::settings::Settings;
 
 pub(super) struct Router {
-    pub rank: usize,
-    pub size: usize,
-    commands: mpsc::Sender<Command>,
-    /// The envelopes and exchanges that it has passed on, to tell whether any is still on its way.
-    pub sent: AtomicU64,
-    /// The data of reductions that have joined their meeting without it.
-    pub kept: Mutex<FxHashMap<CallId, Reduction>>,
+    rank: usize,
+    settings: Arc<Settings>,
+    pub progress: Progress,
     pub loans: Arc<Loans>,
 }
 
 impl Router {
-    pub fn new(rank: usize, size: usize, commands: mpsc::Sender<Command>) -> Router {
-        let loans = Loans::new(size, commands.clone());
-        Router { rank, size, commands, loans, sent: AtomicU64::new(0), kept: Mutex::default() }
-    }
-
-    /// After the run's end nobody listens, and nobody needs to.
-    pub fn command(&self, command: Command) {
-        let _ = self.commands.send(command);
-    }
-
-    fn send(&self, to: usize, frame: &Frame) {
-        self.command(Command::Send(to, encode(frame)));
+    pub fn new(rank: usize, settings: &Arc<Settings>) -> Router {
+        let commands = Arc::new(Commands::default());
+        let loans = Loans::new(settings.workers, commands.clone());
+        Router { rank, settings: settings.clone(), progress: Progress::new(commands), loans }
     }
 
     /// Returns the envelope if it is for this process.
     fn route(&self, mut envelope: Envelope) -> Option<Envelope> {
         let to = match envelope.address() {
             Address::Worker(worker) => worker.index(),
-            Address::Server(index) => index % self.size,
+            Address::Server(index) => index % self.settings.workers,
             Address::Coordinator => 0,
         };
+        if let Envelope::Coordinator(ToCoordinator::Join(join)) = &mut envelope {
+            digest_tensors(join);
+        }
         // What the coordinator sends may lie in the file, and rank 0 fetches that as the others do.
         let stays = to == self.rank && matches!(envelope, Envelope::Coordinator(_));
         let frame = match (!stays).then(|| self.loans.lend(&mut envelope)).flatten() {
@@ -58,83 +47,68 @@ impl Router {
             None if to == self.rank => return Some(envelope),
             None => Frame::Envelope(envelope),
         };
-        self.sent.fetch_add(1, Ordering::SeqCst);
-        self.send(to, &frame);
+        self.progress.command(Command::Deliver(to, Parcel::of(&frame)));
         None
     }
 
-    /// Takes out of `join` the data that the coordinator does not need.
-    fn keep_data(&self, join: &mut Join) {
-        let is_large = join.work() >= EXCHANGE_BYTES;
-        let keep = |reduction| {
-            self.kept.lock().insert(join.call, reduction);
-            Collective::Exchange
+    /// Returns the reply if it is for this process's worker.
+    fn route_reply(&self, (worker, reply): (WorkerId, ToWorker)) -> Option<(WorkerId, ToWorker)> {
+        let Envelope::Worker(_, reply) = self.route(Envelope::Worker(worker, reply))? else {
+            unreachable!("an envelope stays what it is")
         };
-        join.collective = match std::mem::replace(&mut join.collective, Collective::Exchange) {
-            Collective::Allreduce(op, data) if is_large => {
-                keep(Reduction { data, op, scatters: false })
-            }
-            Collective::ReduceScatter(op, data) if is_large => {
-                keep(Reduction { data, op, scatters: true })
-            }
-            Collective::Broadcast { root, .. } if root != join.rank => {
-                Collective::Broadcast { root, data: None }
-            }
-            Collective::Checkpoint(mut state) => {
-                for tensor in state.tensors.iter_mut().filter(|tensor| !tensor.is_divided) {
-                    tensor.digest = Some(crc32fast::hash(tensor.piece().data().bytes()));
-                }
-                Collective::Checkpoint(state)
-            }
-            other => other,
-        };
+        Some((worker, reply))
     }
+}
 
-    /// Returns the reply for this process's worker, unless an exchange is to produce it.
-    fn conclude(&self, replies: Vec<(WorkerId, ToWorker)>) -> Vec<(WorkerId, ToWorker)> {
-        let (mut own, mut exchange) = (Vec::new(), Vec::new());
-        for (worker, reply) in replies {
-            if let ToWorker::Reply { call, reply: Reply::Exchange(world), .. } = reply {
-                exchange.push((worker.index(), encode(&Frame::Exchange(call, world))));
-            } else if let Some(Envelope::Worker(_, reply)) =
-                self.route(Envelope::Worker(worker, reply))
-            {
-                own.push((worker, reply));
-            }
+/// The coordinator compares a checkpoint's tensors by their digests, since it does not get them.
+fn digest_tensors(join: &mut Join) {
+    if let Collective::Checkpoint(state) = &mut join.collective {
+        for tensor in state.tensors.iter_mut().filter(|tensor| !tensor.is_divided) {
+            tensor.digest = Some(crc32fast::hash(tensor.piece().data().bytes()));
         }
-        if !exchange.is_empty() {
-            self.sent.fetch_add(exchange.len() as u64, Ordering::SeqCst);
-            self.command(Command::Exchange(exchange));
-        }
-        own
     }
 }
 
 impl Remote for Router {
-    fn forward(&self, effect: Effect, has_stopped: bool) -> Option<Effect> {
+    fn forward(&self, from: Address, effect: Effect, has_stopped: bool) -> Option<Effect> {
         match effect {
-            Effect::Send(mut envelope, route) => {
-                if let Envelope::Coordinator(ToCoordinator::Join(join)) = &mut envelope {
-                    self.keep_data(join);
-                }
+            // A join that the session passes on does not count as the worker's.
+            Effect::Send(Envelope::Coordinator(ToCoordinator::Join(join)), _)
+                if matches!(from, Address::Worker(_))
+                    && Meetings::can_hold(&join.collective, &self.settings) =>
+            {
+                self.progress.command(Command::Join(join));
+                None
+            }
+            Effect::Send(envelope, route) => {
                 self.route(envelope).map(|envelope| Effect::Send(envelope, route))
             }
             Effect::Conclude(traffic, replies) => {
-                Some(Effect::Conclude(traffic, self.conclude(replies)))
+                let own = replies.into_iter().filter_map(|reply| self.route_reply(reply));
+                Some(Effect::Conclude(traffic, own.collect()))
             }
             // The process goes on serving its shards until all have retired.
             Effect::Retired => {
-                self.send(0, &Frame::Retired);
+                self.progress.command(Command::Retire);
                 None
             }
             Effect::Fail(error) if !has_stopped => {
                 // Rank 0 has its own cause already, with the source that would be lost on the way.
                 if self.rank != 0 {
-                    self.send(0, &Frame::Failed(Cause::Error(error.clone())));
+                    let failed = Frame::Failed(Cause::Error(error.clone()));
+                    self.progress.command(Command::Send(0, Parcel::of(&failed)));
                 }
                 Some(Effect::Fail(error))
             }
             other => Some(other),
         }
+    }
+
+    fn poll_for_news(&self, queue: &ReadyQueue) -> bool {
+        self.progress.poll_for_news(queue)
+    }
+
+    fn set_awaited(&self, is_awaited: bool) {
+        self.progress.set_awaited(is_awaited);
     }
 }

@@ -1,13 +1,15 @@
 //! One process's part in a run under MPI, from its start to the output of all.
 
 use std::cell::Cell;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use super::frame::{Command, Report};
+use super::commands::Command;
+use super::frame::Report;
 use super::process::Process;
 use super::router::Router;
+use super::session::Session;
 use crate::engine::output::RunOutput;
 use crate::engine::spawn::{join, spawn};
 use crate::engine::storage::Storage;
@@ -34,8 +36,7 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let process = Process::get()?;
     let _turn = process.begin_run()?;
 
-    let (commands, command_queue) = mpsc::channel();
-    let router = Arc::new(Router::new(process.rank, process.size, commands));
+    let router = Arc::new(Router::new(process.rank, settings));
     let (storage, unusable) = match (process.rank == 0).then(|| Storage::open(settings)).transpose()
     {
         Ok(storage) => (storage.unwrap_or_default(), None),
@@ -45,9 +46,12 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let storage = Arc::new(storage);
     let (host, mut assignments) =
         ThreadHost::new(settings, ranks, storage.clone(), Instant::now(), Some(router.clone()));
+    let (progress, loans) = (&router.progress, router.loans.clone());
+    let place = (process.rank, process.channels);
+    progress.begin(Session::new(place, settings, host.clone(), progress.commands.clone(), loans));
     let fail = |error| host.fail(error);
     unusable.into_iter().for_each(fail);
-    let reports = process.carry(host.clone(), router.clone(), command_queue);
+    let reports = process.carry(router.clone());
 
     let worker = thread::scope(|scope| {
         let body = || {
@@ -62,7 +66,8 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let (_, shards) = host.directory.close(&host);
     storage.close();
     let cause = host.verdict.take_cause();
-    router.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
+    progress.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
+    progress.commands.wake_mpi_thread();
     let reports = reports.recv().map_err(|_| Error::other("the MPI thread has stopped"))?;
     Ok(combine(reports, cause))
 }

@@ -1,44 +1,74 @@
-//! The MPI thread during one run: it carries frames, and takes part in the agreement on the end.
+//! One process's dealings with the others during a run: it carries frames, holds meetings, and takes
+//! part in the agreement on the end.
 //!
-//! Rank 0 says `Stop` when all have retired or anything has failed. Then each process flushes, so
-//! that the tables get their last messages, stops its actors, and reports to all. A report is a
-//! process's last frame, so nothing of this run is left in MPI for the next.
+//! Rank 0 says `Stop` when all have retired or anything has failed. Then each process abandons its
+//! collectives and flushes, so that the tables get their last messages. It stops its actors, and
+//! reports to all. A report is a process's last frame, so nothing of this run is left in MPI for the next.
 
-use std::sync::atomic::Ordering;
-use std::sync::mpsc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use mpi::topology::SimpleCommunicator;
-
-use super::backoff::Backoff;
-use super::frame::{Command, Frame, Lent, Report, decode, encode};
-use super::loans;
+use super::agreed::Step;
+use super::commands::{Command, Commands};
+use super::exchange::Exchanges;
+use super::frame::{Frame, Lent, Report};
+use super::loans::{self, Loans};
+use super::meetings::Meetings;
 use super::pipe::Pipe;
 use super::quiescence::{Counts, Waves};
-use super::router::Router;
+use super::requests::Channel;
+use super::slices::Slices;
 use crate::engine::threads::ThreadHost;
 use crate::engine::verdict::Cause;
-use crate::protocol::{CallId, Envelope, Host, Reply, ToWorker, WorkerId, World};
+use crate::payload::Parcel;
+use crate::protocol::{Address, Envelope, Host, WorkerId};
+use crate::settings::Settings;
 
-/// Separate communicators, so that a probe for frames never meets a slice of an exchange.
+/// Separate communicators, so that a probe meets only what it looks for.
+#[derive(Clone, Copy)]
 pub(super) struct Channels {
-    pub frames: SimpleCommunicator,
-    pub slices: SimpleCommunicator,
+    pub frames: Channel,
+    pub attachments: Channel,
+    pub slices: Channel,
 }
 
-/// Frames and commands take turns in batches, so that a flood of one does not starve the other.
+/// The frames of one poll, so that a flood of them does not starve the commands.
 const BATCH: usize = 64;
+/// The coordinator is notified of a call that has waited from one to two ticks.
+const TICK: Duration = Duration::from_millis(100);
 
-struct Session<'a> {
-    host: &'a ThreadHost,
-    router: &'a Router,
-    channels: &'a Channels,
-    pipe: Pipe<'a>,
-    received: u64,
+pub(super) enum Polled {
+    /// Something has happened.
+    Busy,
+    /// Data is on its way.
+    Moving,
+    Idle,
+    /// All have reported.
+    Over,
+}
+
+pub(super) struct Session {
+    rank: usize,
+    size: usize,
+    host: ThreadHost,
+    commands: Arc<Commands>,
+    loans: Arc<Loans>,
+    pipe: Pipe,
+    /// `None` once this process has heard `Stop`.
+    meetings: Option<Meetings>,
+    steps: Vec<Step>,
+    last_tick: Instant,
+    exchanges: Exchanges,
+    slices: Arc<Slices>,
+    /// Of the frames that can make a worker go on.
+    counts: Counts,
     /// On rank 0.
     retired: usize,
     waves: Waves,
     has_said_stop: bool,
     flushed: usize,
+    /// The slices that those who have flushed have sent to this process.
+    slices_due: u64,
     /// This process's report, until the others have flushed.
     unsent: Option<Box<Report>>,
     has_reported: bool,
@@ -46,161 +76,226 @@ struct Session<'a> {
     unreported: usize,
 }
 
-/// Returns every process's report.
-pub(super) fn run(
-    host: &ThreadHost,
-    router: &Router,
-    channels: &Channels,
-    commands: &mpsc::Receiver<Command>,
-) -> Vec<Report> {
-    let mut session = Session {
-        host,
-        router,
-        channels,
-        pipe: Pipe::new(&channels.frames),
-        received: 0,
-        retired: 0,
-        waves: Waves::default(),
-        has_said_stop: false,
-        flushed: 0,
-        unsent: None,
-        has_reported: false,
-        reports: (0..router.size).map(|_| None).collect(),
-        unreported: router.size,
-    };
-    let mut backoff = Backoff::default();
-    while session.pipe.is_sending() || session.unreported > 0 {
-        let executed =
-            commands.try_iter().take(BATCH).map(|command| session.execute(command)).count();
-        let heard = (0..BATCH)
-            .map_while(|_| {
-                session.pipe.receive().map(|(from, bytes)| session.on_frame(from, bytes))
-            })
-            .count();
-        session.move_on();
-        if executed + heard > 0 {
-            backoff = Backoff::default();
-        } else if let Some(command) =
-            backoff.nap(session.pipe.is_sending()).and_then(|nap| commands.recv_timeout(nap).ok())
-        {
-            session.execute(command);
-            backoff = Backoff::default();
+impl Session {
+    pub fn new(
+        (rank, channels): (usize, Channels),
+        settings: &Settings,
+        host: ThreadHost,
+        commands: Arc<Commands>,
+        loans: Arc<Loans>,
+    ) -> Session {
+        let size = settings.workers;
+        Session {
+            rank,
+            size,
+            host,
+            commands,
+            loans,
+            pipe: Pipe::new(rank, channels.frames, channels.attachments),
+            meetings: Some(Meetings::new(settings)),
+            steps: Vec::new(),
+            last_tick: Instant::now(),
+            exchanges: Exchanges::default(),
+            slices: Arc::new(Slices::new(channels.slices, size)),
+            counts: Counts::default(),
+            retired: 0,
+            waves: Waves::default(),
+            has_said_stop: false,
+            flushed: 0,
+            slices_due: 0,
+            unsent: None,
+            has_reported: false,
+            reports: (0..size).map(|_| None).collect(),
+            unreported: size,
         }
     }
-    session.reports.into_iter().flatten().collect()
-}
 
-impl Session<'_> {
-    fn execute(&mut self, command: Command) {
+    pub fn execute(&mut self, command: Command) {
         match command {
-            Command::Send(..) if self.has_reported => {}
-            Command::Send(to, bytes) => self.pipe.send(to, bytes),
-            // A process that has heard `Stop` may have gone on, and would never join.
-            Command::Exchange(_) if self.has_said_stop => {}
-            Command::Exchange(frames) => {
-                frames.into_iter().for_each(|(to, bytes)| self.pipe.send(to, bytes))
+            Command::Send(..) | Command::Deliver(..) if self.has_reported => {}
+            Command::Send(to, parcel) => self.pipe.send(to, parcel),
+            Command::Deliver(to, parcel) => {
+                self.counts.sent += 1;
+                self.pipe.send(to, parcel);
+            }
+            Command::Join(join) => self.meet(|meetings, steps| meetings.join(join, steps)),
+            Command::Retire => {
+                self.meet(Meetings::retire);
+                // Behind the notices, which are commands by now.
+                self.commands.push(Command::Send(0, Parcel::of(&Frame::Retired)));
             }
             Command::Report(report) => self.unsent = Some(report),
         }
     }
 
-    fn on_frame(&mut self, from: usize, bytes: Vec<u8>) {
-        let (host, frame) = (self.host, decode(&bytes));
-        drop(bytes);
-        match frame {
-            Frame::Envelope(envelope) => self.deliver(envelope),
-            Frame::Exchange(call, world) => self.exchange(call, &world),
-            Frame::Lending(envelope, lent) => self.borrow(from, lent, envelope),
-            Frame::Request(request) => {
-                self.router.loans.on_request(from, request).unwrap_or_else(|error| host.fail(error))
-            }
-            Frame::Answer(request, answer) => self.router.loans.on_answer(request, answer),
-            Frame::Return(loan) => self.router.loans.on_return(loan),
-            Frame::Failed(cause) => host.end(cause),
-            Frame::Retired => self.retired += 1,
-            Frame::Probe if self.has_reported => {}
-            Frame::Probe => {
-                let counts = || Counts {
-                    sent: self.router.sent.load(Ordering::SeqCst),
-                    received: self.received,
-                };
-                self.pipe.send(0, encode(&Frame::Quiescent(host.is_quiescent().then(counts))));
-            }
-            Frame::Quiescent(counts) => {
-                if self.waves.answer(counts) && !self.has_said_stop {
-                    host.end(Cause::Deadlock(host.now()));
-                }
-            }
-            Frame::Stop { has_failed } => {
-                if has_failed {
-                    host.verdict.stop();
-                    host.wake_all();
-                }
-                self.tell_all(&Frame::Flushed);
-            }
-            Frame::Flushed => {
-                self.flushed += 1;
-                if self.flushed == self.router.size {
-                    host.retire();
-                }
-            }
-            Frame::Report(report) => self.keep_report(from, *report),
+    /// Handles what has arrived, until there is no more or `has_enough`. A probe that finds nothing
+    /// may give the core away.
+    pub fn poll(&mut self, has_enough: impl Fn() -> bool) -> Polled {
+        let mut is_busy = self.move_data_on();
+        for _ in (0..BATCH).take_while(|_| !has_enough()) {
+            let Some((from, parcel)) = self.pipe.receive() else { break };
+            self.on_frame(from, parcel.open());
+            is_busy = true;
+        }
+        self.move_on();
+        match self.pipe.is_moving() || !self.exchanges.is_empty() {
+            _ if is_busy => Polled::Busy,
+            true => Polled::Moving,
+            false if self.unreported == 0 => Polled::Over,
+            false => Polled::Idle,
         }
     }
 
-    fn deliver(&mut self, envelope: Envelope) {
-        self.host.deliver(envelope);
-        self.received += 1;
+    pub fn into_reports(self) -> Vec<Report> {
+        self.reports.into_iter().flatten().collect()
+    }
+
+    /// Says whether an exchange has got further.
+    fn move_data_on(&mut self) -> bool {
+        self.pipe.move_sends_on();
+        let (worker, received, mut has_replied) =
+            (WorkerId::new(self.rank), self.slices.received(), false);
+        self.exchanges.move_on(|reply| {
+            self.host.directory.deliver_to_worker(worker, reply);
+            has_replied = true;
+        });
+        has_replied || self.slices.received() > received
+    }
+
+    /// Runs `rule` and takes the steps that it lists, unless the run has stopped.
+    fn meet(&mut self, rule: impl FnOnce(&mut Meetings, &mut Vec<Step>)) {
+        let Some(meetings) = &mut self.meetings else { return };
+        rule(meetings, &mut self.steps);
+        let mut has_exchange = false;
+        for step in self.steps.drain(..) {
+            match step {
+                Step::Send(to, frame) => {
+                    self.counts.sent += 1;
+                    self.pipe.send(to, Parcel::of(&frame));
+                }
+                Step::Reply(reply) => {
+                    self.host.directory.deliver_to_worker(WorkerId::new(self.rank), reply)
+                }
+                Step::Exchange(exchange) => {
+                    self.exchanges.push(exchange, &self.slices);
+                    has_exchange = true;
+                }
+                Step::Effect(effect) => self.host.apply(Address::Coordinator, &mut vec![effect]),
+            }
+        }
+        if has_exchange {
+            self.move_data_on();
+        }
+    }
+
+    fn on_frame(&mut self, from: usize, frame: Frame) {
+        let is_counted = matches!(
+            frame,
+            Frame::Envelope(_) | Frame::Lending(..) | Frame::Round(..) | Frame::Part(..)
+        );
+        self.counts.received += u64::from(is_counted);
+        match frame {
+            Frame::Envelope(envelope) => self.host.deliver(envelope),
+            Frame::Round(id, distance, entries) => {
+                self.meet(|meetings, steps| meetings.on_round(id, distance, entries, steps))
+            }
+            Frame::Part(id, rank, part) => {
+                self.meet(|meetings, steps| meetings.on_part(id, rank, part, steps))
+            }
+            Frame::Lending(envelope, lent) => self.borrow(from, lent, envelope),
+            Frame::Request(request) => {
+                self.loans.on_request(from, request).unwrap_or_else(|error| self.host.fail(error))
+            }
+            Frame::Answer(request, answer) => self.loans.on_answer(request, answer),
+            Frame::Return(loan) => self.loans.on_return(loan),
+            Frame::Failed(cause) => self.host.end(cause),
+            Frame::Retired => self.retired += 1,
+            Frame::Probe if self.has_reported => {}
+            Frame::Probe => {
+                let counts = self.is_quiescent().then_some(self.counts);
+                self.pipe.send(0, Parcel::of(&Frame::Quiescent(counts)));
+            }
+            Frame::Quiescent(counts) => {
+                if self.waves.answer(counts) && !self.has_said_stop {
+                    self.host.end(Cause::Deadlock(self.host.now()));
+                }
+            }
+            Frame::Stop { has_failed } => self.stop(has_failed),
+            Frame::Flushed { slices } => {
+                (self.flushed, self.slices_due) = (self.flushed + 1, self.slices_due + slices);
+                if self.flushed == self.size {
+                    self.host.retire();
+                }
+            }
+            Frame::Report(report) => {
+                self.loans.close();
+                self.reports[from] = Some(*report);
+                self.unreported -= 1;
+            }
+        }
+    }
+
+    /// The actors are looked at first, since each gives its commands before it comes to rest.
+    fn is_quiescent(&self) -> bool {
+        self.host.is_quiescent()
+            && self.commands.is_empty()
+            && self.exchanges.is_empty()
+            && self.meetings.as_ref().is_none_or(Meetings::has_notified_all)
     }
 
     /// The coordinator takes an envelope with stand-ins. A worker or a shard gets its own once the
     /// pieces are here. Later envelopes may overtake that one, but none of them depends on it: the
     /// coordinator and the trainer go on from a load only when it has ended.
     fn borrow(&mut self, lender: usize, lent: Lent, mut envelope: Envelope) {
-        self.router.loans.borrow(lender, lent, &mut envelope);
-        if let Envelope::Coordinator(_) = envelope {
-            return self.deliver(envelope);
+        self.loans.borrow(lender, lent, &mut envelope);
+        match envelope {
+            Envelope::Coordinator(_) => self.host.deliver(envelope),
+            _ => self.host.deliver_later(|_| loans::fetch_all(envelope)),
         }
-        self.host.deliver_later(|_| loans::fetch_all(envelope));
-        self.received += 1;
     }
 
-    /// A process takes part even if it has failed, since the other members are waiting.
-    fn exchange(&mut self, call: CallId, world: &World) {
-        let reduction =
-            self.router.kept.lock().remove(&call).expect("the data was kept when the join left");
-        let result = reduction.exchange(&self.channels.slices, world);
-        let reply =
-            ToWorker::Reply { call, bytes: result.size() as u64, reply: Reply::Data(result) };
-        self.deliver(Envelope::Worker(WorkerId::new(self.router.rank), reply));
+    fn stop(&mut self, has_failed: bool) {
+        if has_failed {
+            self.host.verdict.stop();
+            self.host.wake_all();
+        }
+        self.meetings = None;
+        self.slices.abandon();
+        for to in 0..self.size {
+            let flushed = Frame::Flushed { slices: self.slices.sent_to(to) };
+            self.commands.push(Command::Send(to, Parcel::of(&flushed)));
+        }
     }
 
-    /// Takes the next step towards the end, if it is due.
+    /// Does what is due by now, and takes the next step towards the end.
     fn move_on(&mut self) {
-        let (router, has_failed) = (self.router, self.host.has_stopped());
-        if router.rank == 0 && !self.has_said_stop {
-            if has_failed || self.retired == router.size {
+        if self.last_tick.elapsed() >= TICK {
+            self.last_tick = Instant::now();
+            self.meet(Meetings::tick);
+        }
+        let has_failed = self.host.has_stopped();
+        if self.rank == 0 && !self.has_said_stop {
+            if has_failed || self.retired == self.size {
                 self.has_said_stop = true;
                 self.tell_all(&Frame::Stop { has_failed });
-            } else if self.host.is_quiescent() && self.waves.begin(router.size) {
+            } else if self.host.is_quiescent() && self.waves.begin(self.size) {
                 self.tell_all(&Frame::Probe);
             }
         }
-        if let Some(report) = self.unsent.take_if(|_| self.flushed == router.size) {
+        if self.meetings.is_some() || self.has_reported {
+            return;
+        }
+        self.slices.throw_away();
+        let is_drained = self.flushed == self.size && self.slices.received() == self.slices_due;
+        if let Some(report) = self.unsent.take_if(|_| is_drained) {
             // Its own copy comes back through the pipe, as every other process's does.
             self.tell_all(&Frame::Report(report));
             self.has_reported = true;
         }
     }
 
-    fn keep_report(&mut self, from: usize, report: Report) {
-        self.router.loans.close();
-        self.reports[from] = Some(report);
-        self.unreported -= 1;
-    }
-
     fn tell_all(&mut self, frame: &Frame) {
-        let bytes = encode(frame);
-        (0..self.router.size).for_each(|rank| self.pipe.send(rank, bytes.clone()));
+        let parcel = Parcel::of(frame);
+        (0..self.size).for_each(|rank| self.pipe.send(rank, parcel.clone()));
     }
 }

@@ -43,7 +43,13 @@ const OUTSIDE_TIME: Duration = Duration::from_millis(100);
 /// The way to the actors in other processes.
 pub(in crate::engine) trait Remote: Send + Sync {
     /// Carries out what concerns other processes, and returns what is left for this one.
-    fn forward(&self, effect: Effect, has_stopped: bool) -> Option<Effect>;
+    fn forward(&self, from: Address, effect: Effect, has_stopped: bool) -> Option<Effect>;
+
+    /// Listens to other processes for a while, in place of spinning. Says whether `queue` has news.
+    fn poll_for_news(&self, queue: &ReadyQueue) -> bool;
+
+    /// Whether the workers' thread is asleep until a call ends.
+    fn set_awaited(&self, is_awaited: bool);
 }
 
 /// A handle that is cheap to clone.
@@ -122,13 +128,23 @@ impl ThreadHost {
             if self.verdict.is_over() {
                 return executor.finish(self.verdict.restarts());
             }
-            if !spin_for_news(&executor.queue) {
-                executor.queue.sleep_for(OUTSIDE_TIME);
-                if !executor.queue.has_news() {
-                    executor.queue.sleep(executor.depends_on_others());
-                }
+            let has_news = match &self.remote {
+                Some(remote) => remote.poll_for_news(&executor.queue),
+                None => spin_for_news(&executor.queue),
+            };
+            if !has_news {
+                self.sleep(&executor);
             }
         }
+    }
+
+    fn sleep(&self, executor: &Executor<'_>) {
+        self.remote.iter().for_each(|remote| remote.set_awaited(executor.depends_on_others()));
+        executor.queue.sleep_for(OUTSIDE_TIME);
+        if !executor.queue.has_news() {
+            executor.queue.sleep(executor.depends_on_others());
+        }
+        self.remote.iter().for_each(|remote| remote.set_awaited(false));
     }
 
     /// The body of the timekeeper: fires timers until the run is over, and calls `on_quiescence`
@@ -335,12 +351,12 @@ impl Host for ThreadHost {
         hostname::get().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    fn apply(&self, _: Address, effects: &mut Outbox) {
+    fn apply(&self, from: Address, effects: &mut Outbox) {
         for effect in effects.drain(..) {
             match &self.remote {
                 None => self.apply_here(effect),
                 Some(remote) => remote
-                    .forward(effect, self.has_stopped())
+                    .forward(from, effect, self.has_stopped())
                     .into_iter()
                     .for_each(|rest| self.apply_here(rest)),
             }

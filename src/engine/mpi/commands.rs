@@ -1,0 +1,56 @@
+//! What a process's threads ask of its session, in the order in which they ask.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::frame::Report;
+use crate::payload::Parcel;
+use crate::protocol::Join;
+
+pub(super) enum Command {
+    /// A frame that keeps the run from counting as deadlocked while it is on its way.
+    Deliver(usize, Parcel),
+    Send(usize, Parcel),
+    Join(Join),
+    /// This process's worker has retired.
+    Retire,
+    Report(Box<Report>),
+}
+
+/// After the run's end nobody takes the commands, and nobody needs to.
+#[derive(Default)]
+pub(super) struct Commands {
+    queue: Mutex<VecDeque<Command>>,
+    is_wanted: Mutex<bool>,
+    wanted: Condvar,
+}
+
+impl Commands {
+    pub fn push(&self, command: Command) {
+        self.queue.lock().push_back(command);
+    }
+
+    pub fn pop(&self) -> Option<Command> {
+        self.queue.lock().pop_front()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.lock().is_empty()
+    }
+
+    pub fn wake_mpi_thread(&self) {
+        *self.is_wanted.lock() = true;
+        self.wanted.notify_one();
+    }
+
+    /// The MPI thread sleeps for so long, unless it is woken. Says whether it was.
+    pub fn nap(&self, time: Duration) -> bool {
+        let mut is_wanted = self.is_wanted.lock();
+        if !*is_wanted {
+            self.wanted.wait_for(&mut is_wanted, time);
+        }
+        std::mem::take(&mut is_wanted)
+    }
+}

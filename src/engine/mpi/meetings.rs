@@ -1,0 +1,361 @@
+//! The rules by which the members of a collective agree without the coordinator. They use no clock
+//! and no MPI, and list steps for the session to take.
+//!
+//! Each member writes an *entry*: a digest of its call, and its data if that is small. All members
+//! learn all entries in ⌈log₂ p⌉ rounds, by Bruck's allgather, in which none has more to do than
+//! another. A small collective is then over. For a large one the data goes straight between members.
+//!
+//! If the digests differ, each member sends its join to the coordinator, which words the failure as on
+//! any engine. The rounds may also never end, because a member has not come or has made a call that
+//! only the coordinator answers. So the coordinator is *notified* of every call that has waited long.
+
+use rustc_hash::FxHashMap;
+
+use super::agreed::{Agreed, Step};
+use super::digest::{Digest, LineOrder};
+use super::frame::{Brought, Entry, Frame};
+use super::parts::Parts;
+use super::results::Ending;
+use crate::payload::Packet;
+use crate::protocol::{Collective, Effect, Join, MeetingId, ToCoordinator};
+use crate::settings::{Scale, Settings};
+
+/// Data travels in the entries if it comes to at most this for all members together.
+const CARRIED_BYTES: usize = 64 << 10;
+
+pub(super) struct Meetings {
+    checks_lines: bool,
+    scale: Scale,
+    /// Those that this member has joined, and whose rounds are not over.
+    open: FxHashMap<MeetingId, Open>,
+    /// Rounds that have come before their turn, by their distance.
+    early: FxHashMap<(MeetingId, usize), Vec<Entry>>,
+    parts: Parts,
+    line_order: LineOrder,
+}
+
+struct Open {
+    join: Join,
+    /// This member's, and then those of the next ranks, round the end of the world.
+    entries: Vec<Entry>,
+    notice: Notice,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Notice {
+    NotDue,
+    /// It is given at the next tick.
+    Due,
+    Given,
+    /// The coordinator has the join with its data.
+    GivenWhole,
+}
+
+impl Meetings {
+    pub fn new(settings: &Settings) -> Meetings {
+        let (open, early, parts, line_order) = Default::default();
+        let (checks_lines, scale) = (settings.checks_call_lines, settings.scale);
+        Meetings { checks_lines, scale, open, early, parts, line_order }
+    }
+
+    /// Whether the members can do without the coordinator.
+    pub fn can_hold(collective: &Collective, settings: &Settings) -> bool {
+        use Collective::*;
+        match collective {
+            Barrier | Allreduce(..) | ReduceScatter(..) | Reduce { .. } | EnsureSame(_) => true,
+            Broadcast { .. } | Allgather(_) | Alltoall(_) | Gather { .. } | Scatter { .. } => true,
+            // A checkpoint lists the worlds.
+            Split { .. } => !settings.stores_checkpoints(),
+            Group { .. } | Regroup(_) | Open { .. } => false,
+            Checkpoint(_) | LoadCheckpoint | LoadAlone | Notice => false,
+        }
+    }
+
+    pub fn join(&mut self, mut join: Join, steps: &mut Vec<Step>) {
+        join.fix_root_length();
+        let id = MeetingId { world: join.world.id, number: join.number };
+        let digest = Digest::of(&join, self.checks_lines);
+        let mut entries = Vec::with_capacity(join.world.size());
+        // No other unfinished call of this worker has the slot.
+        entries.push(Entry { digest, tag: join.call.slot, brought: brought(&join) });
+        self.go_on(id, Open { join, entries, notice: Notice::NotDue }, steps);
+    }
+
+    /// `entries` starts with that of the member `distance` ranks after this one.
+    pub fn on_round(
+        &mut self,
+        id: MeetingId,
+        distance: usize,
+        entries: Vec<Entry>,
+        steps: &mut Vec<Step>,
+    ) {
+        match self.open.entry(id) {
+            std::collections::hash_map::Entry::Occupied(open)
+                if open.get().entries.len() == distance =>
+            {
+                let mut open = open.remove();
+                open.entries.extend(entries);
+                self.go_on(id, open, steps);
+            }
+            _ => _ = self.early.insert((id, distance), entries),
+        }
+    }
+
+    pub fn on_part(&mut self, id: MeetingId, from: usize, part: Packet, steps: &mut Vec<Step>) {
+        steps.extend(self.parts.add(id, [(from, part)], None).map(Step::Reply));
+    }
+
+    /// Starts the next round, and takes in those that have come already.
+    fn go_on(&mut self, id: MeetingId, mut open: Open, steps: &mut Vec<Step>) {
+        let (rank, members) = (open.join.rank, open.join.world.size());
+        while open.entries.len() < members {
+            let distance = open.entries.len();
+            let to = open.join.world.member((rank + members - distance) % members);
+            let entries = open.entries[..distance.min(members - distance)].to_vec();
+            steps.push(Step::Send(to.index(), Frame::Round(id, distance, entries)));
+            match self.early.remove(&(id, distance)) {
+                Some(entries) => open.entries.extend(entries),
+                None => return drop(self.open.insert(id, open)),
+            }
+        }
+        let Open { join, mut entries, notice } = open;
+        entries.rotate_right(rank);
+        let digests = entries.iter().map(|entry| entry.digest);
+        if !Digest::all_agree(digests.clone()) {
+            let whole = (notice != Notice::GivenWhole).then_some(ToCoordinator::Join(join));
+            return steps.extend(whole.map(to_coordinator));
+        }
+        if matches!(notice, Notice::Given | Notice::GivenWhole) {
+            steps.push(to_coordinator(ToCoordinator::Agreed(id)));
+        }
+        let warning = self.line_order.note(&join.world, digests, (rank, &join.signature));
+        steps.extend(warning.map(Effect::Warn).map(Step::Effect));
+        let scale = join.signature.scale(self.scale);
+        let ending = Ending { call: join.call, rank, members, scale };
+        Agreed { id, world: join.world, entries, ending, steps }
+            .carry_out(join.collective, &mut self.parts);
+    }
+
+    /// Notifies the coordinator of the calls that were open at the last tick too.
+    pub fn tick(&mut self, steps: &mut Vec<Step>) {
+        for open in self.open.values_mut() {
+            match open.notice {
+                Notice::NotDue => open.notice = Notice::Due,
+                Notice::Due => steps.push(open.notify(Collective::Notice)),
+                Notice::Given | Notice::GivenWhole => {}
+            }
+        }
+    }
+
+    /// The trainer has dropped the open calls and returned. The run may end before their rounds do, so
+    /// it is for the coordinator to find a mismatch, or buffers that differ.
+    pub fn retire(&mut self, steps: &mut Vec<Step>) {
+        for open in self.open.values_mut() {
+            match &open.join.collective {
+                Collective::EnsureSame(data) => {
+                    steps.push(open.notify(Collective::EnsureSame(data.clone())));
+                    open.notice = Notice::GivenWhole;
+                }
+                _ if open.notice == Notice::Given => {}
+                _ => steps.push(open.notify(Collective::Notice)),
+            }
+        }
+    }
+
+    /// Whether the coordinator has heard of every open call. Until then, what looks like a deadlock
+    /// may be a mismatch.
+    pub fn has_notified_all(&self) -> bool {
+        self.open.values().all(|open| matches!(open.notice, Notice::Given | Notice::GivenWhole))
+    }
+}
+
+impl Open {
+    fn notify(&mut self, collective: Collective) -> Step {
+        self.notice = Notice::Given;
+        let Join { world, number, rank, call, signature, .. } = &self.join;
+        let (world, signature) = (world.clone(), signature.clone());
+        let join = Join { world, number: *number, rank: *rank, call: *call, signature, collective };
+        to_coordinator(ToCoordinator::Join(join))
+    }
+}
+
+fn to_coordinator(message: ToCoordinator) -> Step {
+    Step::Effect(Effect::to_coordinator(message))
+}
+
+fn brought(Join { collective, rank, world, .. }: &Join) -> Brought {
+    let members = world.size();
+    let if_small = |size: usize, carriers: usize, brought: &dyn Fn() -> Brought| {
+        if size.saturating_mul(carriers) <= CARRIED_BYTES { brought() } else { Brought::Kept(size) }
+    };
+    match collective {
+        Collective::Allreduce(_, data)
+        | Collective::ReduceScatter(_, data)
+        | Collective::Reduce { data, .. } => {
+            if_small(data.size(), members, &|| Brought::Numbers(data.clone()))
+        }
+        Collective::Broadcast { root, data: Some(data) } if root == rank => {
+            if_small(data.size(), 1, &|| Brought::Numbers(data.clone()))
+        }
+        Collective::Allgather(part) | Collective::Gather { part, .. } => {
+            if_small(part.size(), members, &|| Brought::Part(part.clone()))
+        }
+        // Even an empty part takes a byte.
+        Collective::Alltoall(parts) => {
+            if_small(collective.size() + members, members, &|| Brought::Parts(parts.clone()))
+        }
+        Collective::Scatter { root, parts } if root == rank => {
+            if_small(collective.size(), 1, &|| Brought::Parts(parts.clone()))
+        }
+        &Collective::Split { color, split } => Brought::Choice(color, split),
+        _ => Brought::Nothing,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, VecDeque};
+
+    use super::*;
+    use crate::number::Op;
+    use crate::payload::{Data, Parcel};
+    use crate::protocol::{CallId, Envelope, Reply, Signature, ToWorker, Verb, World};
+
+    /// Members, and the frames between them.
+    struct Job {
+        members: Vec<Meetings>,
+        under_way: BTreeMap<(usize, usize), VecDeque<Parcel>>,
+        /// The frames that each has sent and received.
+        handled: Vec<usize>,
+        replies: Vec<Vec<Reply>>,
+        to_coordinator: Vec<ToCoordinator>,
+    }
+
+    impl Job {
+        fn new(size: usize) -> Job {
+            Job {
+                members: (0..size).map(|_| Meetings::new(&Settings::default())).collect(),
+                under_way: BTreeMap::new(),
+                handled: vec![0; size],
+                replies: vec![Vec::new(); size],
+                to_coordinator: Vec::new(),
+            }
+        }
+
+        fn run(&mut self, rank: usize, rule: impl FnOnce(&mut Meetings, &mut Vec<Step>)) {
+            let mut steps = Vec::new();
+            rule(&mut self.members[rank], &mut steps);
+            for step in steps {
+                match step {
+                    Step::Send(to, frame) => {
+                        self.handled[rank] += 1;
+                        self.under_way.entry((rank, to)).or_default().push_back(Parcel::of(&frame));
+                    }
+                    Step::Reply(ToWorker::Reply { reply, .. }) => self.replies[rank].push(reply),
+                    Step::Effect(Effect::Send(Envelope::Coordinator(message), _)) => {
+                        self.to_coordinator.push(message)
+                    }
+                    _ => panic!("no other step is expected"),
+                }
+            }
+        }
+
+        fn join(&mut self, rank: usize, number: u64, verb: Verb, collective: Collective) {
+            let (world, call) =
+                (World::whole(self.members.len()), CallId { number: number + 1, slot: 0 });
+            let join =
+                Join { world, number, rank, call, signature: Signature::plain(verb), collective };
+            self.run(rank, |meetings, steps| meetings.join(join, steps));
+        }
+
+        /// Delivers every frame, from the pairs in a scrambled order.
+        fn settle(&mut self) {
+            while !self.under_way.is_empty() {
+                let draw = self.handled.iter().sum::<usize>() * 7919 % self.under_way.len();
+                let (&(from, to), queue) = self.under_way.iter_mut().nth(draw).unwrap();
+                let frame = queue.pop_front().unwrap().open();
+                if queue.is_empty() {
+                    self.under_way.remove(&(from, to));
+                }
+                self.handled[to] += 1;
+                let Frame::Round(id, distance, entries) = frame else { panic!("all is carried") };
+                self.run(to, |meetings, steps| meetings.on_round(id, distance, entries, steps));
+            }
+        }
+    }
+
+    #[test]
+    fn a_small_allreduce_takes_every_member_log_p_rounds_and_the_coordinator_nothing() {
+        let own = |rank: usize, number: u64| (1 + number) as f32 / (3 + rank) as f32;
+        for size in (1..=17).chain([100]) {
+            let mut job = Job::new(size);
+            for (rank, number) in
+                (0..size).flat_map(|rank| (0..3).map(move |number| (rank, number)))
+            {
+                let data = Data::from_slice(&[own(rank, number)]);
+                job.join(rank, number, Verb::Allreduce, Collective::Allreduce(Op::Sum, data));
+                if rank == size / 2 {
+                    job.settle();
+                }
+            }
+            job.settle();
+            let sums =
+                [0, 1, 2].map(|number| (0..size).fold(0.0, |sum, rank| sum + own(rank, number)));
+            for replies in &job.replies {
+                let sum = |reply: &Reply| {
+                    if let Reply::Data(sum) = reply { sum.cells()[0] } else { f32::NAN }
+                };
+                assert_eq!(Vec::from_iter(replies.iter().map(sum)), sums);
+            }
+            let rounds = size.next_power_of_two().ilog2() as usize;
+            assert_eq!(job.handled, vec![3 * 2 * rounds; size]);
+            assert!(job.to_coordinator.is_empty());
+            assert!(
+                job.members.iter().all(|member| member.open.is_empty() && member.early.is_empty())
+            );
+        }
+    }
+
+    #[test]
+    fn one_odd_call_sends_every_member_to_the_coordinator() {
+        for (size, odd) in (2..=9).flat_map(|size| (0..size).map(move |odd| (size, odd))) {
+            let mut job = Job::new(size);
+            for rank in 0..size {
+                let data = Data::from_slice(&[u8::from(rank == odd)]);
+                job.join(rank, 0, Verb::EnsureSame, Collective::EnsureSame(data));
+            }
+            job.settle();
+            let is_whole = |message| {
+                matches!(
+                    message,
+                    &ToCoordinator::Join(Join { collective: Collective::EnsureSame(_), .. })
+                )
+            };
+            assert_eq!(
+                job.to_coordinator.iter().filter(|message| is_whole(*message)).count(),
+                size
+            );
+            assert!(job.replies.iter().all(Vec::is_empty));
+        }
+    }
+
+    #[test]
+    fn a_long_wait_is_notified_once_and_the_notice_is_taken_back() {
+        let mut job = Job::new(2);
+        job.join(0, 0, Verb::Barrier, Collective::Barrier);
+        for notices in [0, 1, 1] {
+            job.run(0, Meetings::tick);
+            assert_eq!(
+                (job.to_coordinator.len(), job.members[0].has_notified_all()),
+                (notices, notices > 0)
+            );
+        }
+        job.join(1, 0, Verb::Barrier, Collective::Barrier);
+        job.settle();
+        assert!(matches!(
+            job.to_coordinator[..],
+            [ToCoordinator::Join(_), ToCoordinator::Agreed(_)]
+        ));
+        assert!(job.replies.iter().all(|replies| matches!(replies[..], [Reply::Done])));
+    }
+}

@@ -1,0 +1,137 @@
+//! MPI's sends and receives that do not wait, on plain bytes.
+//!
+//! rsmpi ties a request to a scope and to one thread, and here a request outlives both. The threads
+//! that call this take turns under the lock in `progress.rs`, as `MPI_THREAD_SERIALIZED` asks.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use mpi::ffi;
+use mpi::raw::AsRaw;
+use mpi::topology::SimpleCommunicator;
+
+/// MPI counts in 32 bits, so more bytes go as several messages. Those with one sender and tag do not
+/// overtake each other (MPI 4.1, section 3.5).
+const PIECE: usize = 1 << 30;
+
+/// One of the process's communicators, which are freed only after its last run.
+#[derive(Clone, Copy)]
+pub(super) struct Channel(ffi::MPI_Comm);
+
+// SAFETY: a handle is valid on every thread of the process.
+unsafe impl Send for Channel {}
+// SAFETY: as above.
+unsafe impl Sync for Channel {}
+
+impl Channel {
+    pub fn of(communicator: &SimpleCommunicator) -> Channel {
+        Channel(communicator.as_raw())
+    }
+
+    /// Replaces `bytes` with the next message that has begun to arrive. Returns its sender and its tag.
+    pub fn receive_any(self, bytes: &mut Vec<u8>) -> Option<(usize, c_int)> {
+        let (mut message, mut status) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        let (mut has_come, mut len) = (0, 0);
+        // SAFETY: the probe writes the message and the status if one has come, and the receive then
+        // writes `len` bytes, for which there is room.
+        unsafe {
+            let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let (message, status) = (message.as_mut_ptr(), status.as_mut_ptr());
+            ffi::MPI_Improbe(source, tag, self.0, &mut has_come, message, status);
+            if has_come == 0 {
+                return None;
+            }
+            ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len);
+            bytes.clear();
+            bytes.reserve(len as usize);
+            ffi::MPI_Mrecv(bytes.as_mut_ptr().cast(), len, ffi::RSMPI_UINT8_T, message, status);
+            bytes.set_len(len as usize);
+            Some(((*status).MPI_SOURCE as usize, (*status).MPI_TAG))
+        }
+    }
+}
+
+/// Sends or receives that are under way.
+#[derive(Default)]
+pub(super) struct Requests {
+    pending: Vec<ffi::MPI_Request>,
+    /// Those that have ended, and were not cancelled.
+    pub completed: u64,
+}
+
+// SAFETY: a handle is valid on every thread of the process.
+unsafe impl Send for Requests {}
+
+impl Requests {
+    /// # Safety
+    /// The bytes must stay where and as they are until `have_ended` says so.
+    pub unsafe fn send(&mut self, channel: Channel, to: usize, tag: c_int, bytes: &[u8]) {
+        for piece in bytes.chunks(PIECE) {
+            let (start, len) = (piece.as_ptr().cast(), piece.len() as c_int);
+            // SAFETY: the caller keeps the bytes.
+            self.start(|request| unsafe {
+                ffi::MPI_Isend(start, len, ffi::RSMPI_UINT8_T, to as c_int, tag, channel.0, request)
+            });
+        }
+    }
+
+    /// # Safety
+    /// The bytes must be writable, and nothing else may use them until `have_ended` says so.
+    pub unsafe fn receive(&mut self, channel: Channel, from: usize, tag: c_int, bytes: *mut [u8]) {
+        for at in (0..bytes.len()).step_by(PIECE) {
+            let (from, len) = (from as c_int, PIECE.min(bytes.len() - at) as c_int);
+            // SAFETY: the piece lies within the bytes, which the caller keeps.
+            self.start(|request| unsafe {
+                let start = bytes.cast::<u8>().add(at).cast();
+                ffi::MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, from, tag, channel.0, request)
+            });
+        }
+    }
+
+    /// An error in MPI ends the job, so there is none to look at.
+    fn start(&mut self, start: impl FnOnce(&mut ffi::MPI_Request) -> c_int) {
+        // SAFETY: it is a constant of the library.
+        let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
+        start(&mut request);
+        self.pending.push(request);
+    }
+
+    pub fn have_ended(&mut self) -> bool {
+        while let Some(request) = self.pending.last_mut() {
+            let (mut has_ended, mut is_cancelled, mut status) = (0, 0, MaybeUninit::uninit());
+            // SAFETY: the request is pending, and the test writes the status if it has ended.
+            unsafe {
+                ffi::MPI_Test(request, &mut has_ended, status.as_mut_ptr());
+                if has_ended == 0 {
+                    return false;
+                }
+                ffi::MPI_Test_cancelled(status.as_ptr(), &mut is_cancelled);
+            }
+            self.completed += u64::from(is_cancelled == 0);
+            self.pending.pop();
+        }
+        true
+    }
+
+    /// Receives that no message has matched end soon after this. It must not be used on sends.
+    pub fn cancel(&mut self) {
+        for request in &mut self.pending {
+            // SAFETY: the request is pending.
+            unsafe { ffi::MPI_Cancel(request) };
+        }
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        // Only in a panic. MPI would go on using memory that is about to be freed.
+        if !self.pending.is_empty() {
+            abort_job();
+        }
+    }
+}
+
+/// After a fault of this library, the other processes would wait for this one for ever.
+pub(super) fn abort_job() -> ! {
+    mpi::traits::Communicator::abort(&SimpleCommunicator::world(), 101)
+}

@@ -1,0 +1,77 @@
+//! The reply that a member gives itself at the end of a collective. It is what the coordinator would
+//! have sent (`coordinator/outcome.rs`).
+
+use std::sync::Arc;
+
+use crate::payload::{Bundle, Data, Gathered, Packet};
+use crate::protocol::{CallId, Reply, ToWorker};
+use crate::settings::{Scale, share};
+
+/// Who gets what of a reduction.
+#[derive(Clone, Copy)]
+pub(super) enum Receivers {
+    All,
+    Root(usize),
+    EachItsShare,
+}
+
+impl Receivers {
+    pub fn wants_whole(self, rank: usize) -> bool {
+        match self {
+            Receivers::All => true,
+            Receivers::Root(root) => rank == root,
+            Receivers::EachItsShare => false,
+        }
+    }
+}
+
+/// What is needed of a member's call once all have agreed.
+#[derive(Clone, Copy)]
+pub(super) struct Ending {
+    pub call: CallId,
+    pub rank: usize,
+    pub members: usize,
+    pub scale: Scale,
+}
+
+impl Ending {
+    /// A reply that counts as no payload.
+    pub fn with(self, reply: Reply) -> ToWorker {
+        self.counted(reply, 0)
+    }
+
+    fn counted(self, reply: Reply, bytes: u64) -> ToWorker {
+        ToWorker::Reply { call: self.call, reply, bytes }
+    }
+
+    /// Of `whole`, only what this member wants has to be reduced.
+    pub fn of_reduction(self, whole: Data, receivers: Receivers) -> ToWorker {
+        let size = whole.size();
+        match receivers {
+            Receivers::EachItsShare => {
+                let own = whole.slice(share(whole.len(), self.members, self.rank));
+                let bytes = self.scale.of_part(own.size(), size);
+                self.counted(Reply::Data(own), bytes)
+            }
+            _ if receivers.wants_whole(self.rank) => {
+                self.counted(Reply::Data(whole), self.scale.of(size))
+            }
+            _ => self.with(Reply::Done),
+        }
+    }
+
+    pub fn of_broadcast(self, data: Data, root: usize) -> ToWorker {
+        let bytes = if self.rank == root { 0 } else { self.scale.of(data.size()) };
+        self.counted(Reply::Data(data), bytes)
+    }
+
+    /// `parts` is in the order of their senders.
+    pub fn of_parts(self, parts: Vec<Packet>, is_allgather: bool) -> ToWorker {
+        let bytes = self.scale.of_each(parts.iter().map(Packet::size));
+        let reply = match is_allgather {
+            true => Reply::Gathered(Arc::new(Gathered::new(parts))),
+            false => Reply::Bundle(Bundle::from_iter(parts)),
+        };
+        self.counted(reply, bytes)
+    }
+}
