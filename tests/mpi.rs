@@ -231,6 +231,39 @@ fn a_failure_amid_exchanges_leaves_nothing_for_the_next_run() -> Result<()> {
 }
 
 #[test]
+fn a_process_whose_worker_never_waits_still_serves_the_others() -> Result<()> {
+    in_three_processes(|_| {
+        let run = Cluster::mpi()?.run(async |w| {
+            let table = w.table::<f32>("in process 0", (1, 1)).open().await?;
+            if w.rank() > 0 {
+                table.add(Array2::ones((1, 1))).await?;
+            }
+            while table.get().await?[(0, 0)] < 2.0 {}
+            Ok(table.get().await?[(0, 0)])
+        })?;
+        assert_eq!(run.outputs(), [2.0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn of_several_calls_that_differ_the_first_is_blamed() -> Result<()> {
+    in_three_processes(|_| {
+        let run = Cluster::mpi()?.run(async |w| {
+            let count = if w.rank() == 2 { 0 } else { 20 };
+            let call = |index| w.allreduce_owned(vec![0u8; index + w.rank()], Op::Sum);
+            futures::future::try_join_all((0..count).map(call)).await
+        });
+        assert_error(
+            run,
+            ErrorKind::Mismatch,
+            &["collective #0\n", "rank 2  has not got there yet"],
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn a_run_that_another_process_will_never_start_is_an_error() -> Result<()> {
     in_three_processes(|_| {
         let cluster = Cluster::mpi()?;

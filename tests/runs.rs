@@ -360,7 +360,7 @@ fn a_series_holds_every_workers_points_in_time_order() -> Result<()> {
     for cluster in engines(&[1, 3, 4]) {
         let run = cluster.run(async |w| {
             for step in 0..3 {
-                w.sleep(ms(4 - w.rank() as u64)).await;
+                w.sleep(ms((w.world_size() - w.rank()) as u64)).await;
                 w.record("loss", step, (10 * w.rank() as u64 + step) as f32);
             }
             Ok(())

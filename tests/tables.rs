@@ -159,7 +159,7 @@ fn a_snapshot_and_its_table_do_not_change_each_other() -> Result<()> {
 #[test]
 fn a_worker_reads_its_own_adds_in_the_order_of_its_calls() -> Result<()> {
     passes(&[1, 3, 4], async |w| {
-        let table = w.table::<usize>("t", (4, 1)).shards(3).open().await?;
+        let table = w.table::<usize>("t", (8, 1)).shards(3).open().await?;
         let mut calls = Vec::new();
         for _ in 0..100 {
             calls.push((table.add_rows(&[w.rank()], array![[1]]), table.get()));

@@ -22,7 +22,8 @@ use crate::settings::{check_factor, nanos, share};
 ///
 /// A method that returns a [`Call`] talks to other workers or to a table. With a bad argument the
 /// call returns [`InvalidInput`](crate::ErrorKind::InvalidInput): nothing is sent, and the worker
-/// can go on. Anything else that goes wrong, such as a mismatch or a deadlock, ends the run.
+/// can go on. It can also go on after `WorkerLost`, `Overflow`, and a `Limit` that refuses the call.
+/// Anything else that goes wrong, such as a mismatch or a deadlock, ends the run.
 #[derive(Clone)]
 pub struct Worker {
     pub(super) shared: Rc<SharedWorker>,

@@ -87,9 +87,16 @@ impl<E: Number> Lend for Vec<E> {
     slice_like!();
     const RESIZES: bool = true;
     fn lend(&mut self) -> Data {
+        // Copying a few numbers costs less than sharing their memory with another thread.
+        if size_of_val(&self[..]) <= Data::SMALL {
+            return self.copy_out();
+        }
         Data::from_vec(mem::take(self))
     }
     fn take_back(&mut self, data: Data, _: &[usize]) {
+        if data.size() <= Data::SMALL {
+            return data.cells().clone_into(self);
+        }
         *self = data.into_vec();
     }
 }

@@ -54,6 +54,11 @@ macro_rules! data {
                 match self { Data::Small(small) => small.len.into(), $(Data::$name(cells) => cells.len()),* }
             }
 
+            #[cfg(feature = "mpi")]
+            pub(crate) fn is_shared(&self) -> bool {
+                match self { Data::Small(_) => false, $(Data::$name(cells) => !cells.is_unique()),* }
+            }
+
             /// A part, without a copy.
             pub(crate) fn slice(&self, range: Range<usize>) -> Data {
                 match self {

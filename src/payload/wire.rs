@@ -9,8 +9,8 @@ use super::Data;
 use crate::number::Dtype;
 
 thread_local! {
-    /// The attachments of the parcel that is being made, or in reverse of the one that is being
-    /// opened. Serde has no other way to pass something to one type deep within a value.
+    /// The attachments of the parcel that is being made or opened. Opening takes them from the back.
+    /// Serde has no other way to pass something to one type deep within a value.
     static ATTACHED: RefCell<Vec<Data>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -24,22 +24,30 @@ pub(crate) struct Parcel {
 impl Parcel {
     /// From this many bytes, a message of its own costs less than two copies.
     pub const ATTACHED_FROM: usize = 32 << 10;
+    /// So that the list of attachments is short. Any further runs are copied.
+    pub const MOST_ATTACHED: usize = 1024;
 
     pub fn of(value: &impl Serialize) -> Parcel {
         let bytes = postcard::to_io(value, Vec::with_capacity(256));
         Parcel { bytes: bytes.expect("plain data serialises"), attached: ATTACHED.take() }
     }
 
-    pub fn open<T: DeserializeOwned>(mut self) -> T {
-        self.attached.reverse();
-        ATTACHED.set(self.attached);
-        postcard::from_bytes(&self.bytes).expect("all processes run the same build of trainyard")
+    pub fn open<T: DeserializeOwned>(self) -> T {
+        Parcel::read(&self.bytes, self.attached)
+    }
+
+    /// Opens a parcel whose bytes lie elsewhere.
+    pub fn read<T: DeserializeOwned>(bytes: &[u8], mut attached: Vec<Data>) -> T {
+        attached.reverse();
+        ATTACHED.set(attached);
+        postcard::from_bytes(bytes).expect("all processes run the same build of trainyard")
     }
 }
 
 impl Serialize for Data {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.size() < Parcel::ATTACHED_FROM {
+        let is_full = || ATTACHED.with_borrow(Vec::len) == Parcel::MOST_ATTACHED;
+        if self.size() < Parcel::ATTACHED_FROM || is_full() {
             return Some((self.dtype(), serde_bytes::Bytes::new(self.bytes())))
                 .serialize(serializer);
         }

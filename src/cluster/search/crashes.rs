@@ -16,7 +16,7 @@ impl Cluster<Sim> {
     /// a crash, so this is for trainers whose result does not depend on timing.
     ///
     /// What follows each crash is the cluster's [`recovery`](Self::recovery). Under `Regroup` only
-    /// the outputs that there are are compared, and no tables. Seven shares round differently from
+    /// the outputs of workers that finish are compared, and no tables. Seven shares round differently from
     /// eight, so such a test returns what membership cannot change.
     ///
     /// ```

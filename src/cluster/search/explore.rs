@@ -49,8 +49,8 @@ impl Cluster<Sim> {
     /// # Errors
     /// The failure of the lowest seed, with the few faults of that schedule that it needs, and the
     /// line that repeats it. Finding those runs `trainer` and `check` up to 1,000 more times.
-    /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if a planned crash fires in no
-    /// run.
+    /// `InvalidInput` for no schedules, with `checkpoint_dir`, or if no run meets a planned crash or
+    /// an outage.
     pub fn explore<T, F>(
         &self,
         schedules: u64,

@@ -5,7 +5,7 @@ use std::mem;
 use super::exchange::{Exchange, Kind};
 use super::frame::{Brought, Entry, Frame};
 use super::parts::{Parts, Wanted};
-use super::results::{Ending, Receivers};
+use super::results::{Ending, Packing, Receivers};
 use crate::error::{Error, ErrorKind};
 use crate::kernels::fold::fold;
 use crate::number::{Op, with_dtype};
@@ -14,7 +14,7 @@ use crate::protocol::{Collective, Effect, MeetingId, Reply, ToWorker, World};
 
 /// What the rules of meetings ask of the session.
 pub(super) enum Step {
-    /// To this process.
+    /// To the process of this number.
     Send(usize, Frame),
     Reply(ToWorker),
     Exchange(Exchange),
@@ -41,17 +41,20 @@ impl Agreed<'_> {
             Collective::ReduceScatter(op, data) => self.reduce(data, op, Receivers::EachItsShare),
             Collective::Reduce { op, root, data } => self.reduce(data, op, Receivers::Root(root)),
             Collective::Broadcast { root, data } => self.broadcast(data, root),
-            Collective::Allgather(part) => {
-                self.deal(std::iter::repeat_n(part, members).enumerate(), members, true, parts)
-            }
+            Collective::Allgather(part) => self.swap_parts(
+                std::iter::repeat_n(part, members).enumerate(),
+                members,
+                Packing::Gathered,
+                parts,
+            ),
             Collective::Gather { root, part } => {
-                self.deal([(root, part)], at_root(root), false, parts)
+                self.swap_parts([(root, part)], at_root(root), Packing::Bundle, parts)
             }
             Collective::Alltoall(own) => {
-                self.deal(own.into_packets().enumerate(), members, false, parts)
+                self.swap_parts(own.into_packets().enumerate(), members, Packing::Bundle, parts)
             }
             Collective::Scatter { parts: own, .. } => {
-                self.deal(own.into_packets().enumerate(), 1, false, parts)
+                self.swap_parts(own.into_packets().enumerate(), 1, Packing::Bundle, parts)
             }
             Collective::Split { .. } => {
                 let choices = self.entries.iter().filter_map(|entry| match entry.brought {
@@ -69,7 +72,7 @@ impl Agreed<'_> {
         if let Brought::Kept(_) = self.entries[0].brought {
             return self.exchange(Kind::Reduction(op, receivers), own);
         }
-        // The entry shares it, and would have to copy it to fold.
+        // This member's entry shares the buffer, and can be folded in place only as its one owner.
         drop(own);
         let mut operands = Vec::from_iter(self.entries.into_iter().filter_map(Entry::into_numbers));
         with_dtype!(operands[0].dtype(), E => fold(operands.iter_mut().map(Data::cells_mut::<E>).collect(), op, 1));
@@ -102,12 +105,13 @@ impl Agreed<'_> {
         steps.push(Step::Exchange(Exchange { world, tags, kind, data, ending }));
     }
 
-    /// Sends this member's parts to their ranks, unless its entry has carried them. It wants `count`.
-    fn deal(
+    /// Sends each of `own` to its rank, unless this member's entry has carried them. The call ends when
+    /// `count` parts have come to this member.
+    fn swap_parts(
         self,
         own: impl IntoIterator<Item = (usize, Packet)>,
         count: usize,
-        is_allgather: bool,
+        packing: Packing,
         parts: &mut Parts,
     ) {
         let (Agreed { id, world, entries, ending, steps }, mut here) = (self, Vec::new());
@@ -126,7 +130,7 @@ impl Agreed<'_> {
         }
         let carried = entries.into_iter().enumerate().filter(|_| count > 0);
         here.extend(carried.filter_map(|(from, entry)| Some((from, entry.into_part_for(rank)?))));
-        let reply = parts.add(id, here, Some(Wanted { count, is_allgather, ending }));
+        let reply = parts.add(id, here, Some(Wanted { count, packing, ending }));
         steps.extend(reply.map(Step::Reply));
     }
 }

@@ -11,7 +11,7 @@ use crate::protocol::Join;
 
 pub(super) enum Command {
     /// A frame that keeps the run from counting as deadlocked while it is on its way.
-    Deliver(usize, Parcel),
+    SendCounted(usize, Parcel),
     Send(usize, Parcel),
     Join(Join),
     /// This process's worker has retired.

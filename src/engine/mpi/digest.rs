@@ -1,15 +1,15 @@
 //! A call in a few bytes, by which the members of a meeting tell whether they agree. The rule is that
 //! of `coordinator/meeting.rs`, and it is the coordinator that words a mismatch.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{DefaultHasher, Hasher};
+use std::io;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use crate::diagnosis;
 use crate::payload::Form;
-use crate::protocol::{Collective, Join, Signature, Verb, World};
+use crate::protocol::{Collective, Join, Signature, Site, Verb, World};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Digest {
@@ -29,9 +29,9 @@ impl Digest {
             }
             (_, form) => (form, None),
         };
-        let line = signature.is_known_by_line().then(|| hash(&signature.site));
+        let line = signature.is_known_by_line().then(|| hash(&file_and_line(&signature.site)));
         let contents = match collective {
-            Collective::EnsureSame(data) => Some(hash_bytes(data.bytes())),
+            Collective::EnsureSame(data) => Some(serde_bytes::Bytes::new(data.bytes())),
             _ => None,
         };
         let Signature { verb, detail, .. } = signature;
@@ -46,20 +46,40 @@ impl Digest {
     }
 }
 
+/// Equal for two sites that are on one line, without the cost of putting them into words.
+fn file_and_line(site: &Site) -> (&str, Option<u32>) {
+    match site {
+        Site::Rust(place) => (place.file(), Some(place.line())),
+        Site::Described(words) => {
+            let split = words
+                .rsplit_once(':')
+                .and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));
+            split.unwrap_or((words, None))
+        }
+    }
+}
+
 fn are_alike(mut hashes: impl Iterator<Item = [u8; 8]>) -> bool {
     hashes.next().is_none_or(|first| hashes.all(|other| other == first))
 }
 
 fn hash(value: &impl Serialize) -> [u8; 8] {
-    let bytes = postcard::to_extend(value, SmallVec::<[u8; 128]>::new());
-    hash_bytes(&bytes.expect("plain data serialises"))
+    let hashing = postcard::to_io(value, Hashing(DefaultHasher::new()));
+    hashing.expect("plain data serialises").0.finish().to_ne_bytes()
 }
 
-/// All processes run the same build, so they have the same function.
-fn hash_bytes(bytes: &[u8]) -> [u8; 8] {
-    let mut hasher = DefaultHasher::new();
-    bytes.hash(&mut hasher);
-    hasher.finish().to_ne_bytes()
+/// All processes run the same build, so they have the same hash function.
+struct Hashing(DefaultHasher);
+
+impl io::Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Notices two ranks that reach two lines in opposite order, as `coordinator/line_order.rs` does. The

@@ -39,8 +39,8 @@ pub(super) enum Kind {
 
 type Running = Pin<Box<dyn Future<Output = Result<ToWorker, Abandoned>> + Send>>;
 
-/// The exchanges of each world, oldest first. Only that one moves. Its members agree on a world's
-/// meetings in one order, so none waits for another that is busy with a later one.
+/// The exchanges of each world, oldest first. Only a world's oldest makes progress. Members agree on
+/// its meetings in one order, so none waits for another that is busy with a later one.
 #[derive(Default)]
 pub(super) struct Exchanges(BTreeMap<WorldId, VecDeque<Running>>);
 
@@ -170,7 +170,7 @@ impl Members<'_> {
         self.swap(to_children(previous), Vec::new()).await
     }
 
-    /// Each slice has the rank of its receiver, or of its sender.
+    /// An outgoing slice is paired with the rank of its receiver, and an incoming one with its sender's.
     async fn swap(
         &self,
         outgoing: Vec<(usize, &[u8])>,

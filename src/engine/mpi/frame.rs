@@ -18,7 +18,7 @@ pub(super) enum Frame {
     Envelope(Envelope),
 
     // For `meetings.rs`:
-    /// The entries of the member so many ranks after the receiver, and of the next ones.
+    /// A distance in ranks, and the entries from that far after the receiver's own onwards.
     Round(MeetingId, usize, Vec<Entry>),
     /// What the member of this rank has for the receiver, and its entry did not carry.
     Part(MeetingId, usize, Packet),
@@ -45,8 +45,8 @@ pub(super) enum Frame {
     },
 
     // From each process to every other, in this order:
-    /// It has heard `Stop`, and all that it sent before is ahead of this. That is apart from the
-    /// slices of exchanges, of which it has sent the receiver so many.
+    /// The sender has heard `Stop`, and its earlier frames are ahead of this one. Slices travel apart
+    /// from frames, so it says how many it has sent to the receiver.
     Flushed {
         slices: u64,
     },
@@ -58,7 +58,7 @@ pub(super) enum Frame {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub digest: Digest,
-    /// The one under which it receives slices, if the meeting leads to an exchange.
+    /// The tag under which the member receives slices, if the meeting leads to an exchange.
     pub tag: u32,
     pub brought: Brought,
 }
@@ -74,7 +74,7 @@ pub(super) enum Brought {
     Parts(Bundle),
     /// A colour, and which of the member's splits this is.
     Choice(usize, u32),
-    /// So many bytes, which are too many to carry.
+    /// The size of data that is too large to carry, and stays with the member for now.
     Kept(usize),
 }
 

@@ -9,6 +9,8 @@
 //! any engine. The rounds may also never end, because a member has not come or has made a call that
 //! only the coordinator answers. So the coordinator is *notified* of every call that has waited long.
 
+use std::collections::hash_map::Entry::Occupied;
+
 use rustc_hash::FxHashMap;
 
 use super::agreed::{Agreed, Step};
@@ -27,7 +29,7 @@ pub(super) struct Meetings {
     checks_lines: bool,
     scale: Scale,
     /// Those that this member has joined, and whose rounds are not over.
-    open: FxHashMap<MeetingId, Open>,
+    open: FxHashMap<MeetingId, Box<Open>>,
     /// Rounds that have come before their turn, by their distance.
     early: FxHashMap<(MeetingId, usize), Vec<Entry>>,
     parts: Parts,
@@ -36,7 +38,7 @@ pub(super) struct Meetings {
 
 struct Open {
     join: Join,
-    /// This member's, and then those of the next ranks, round the end of the world.
+    /// This member's, and then those of the next ranks, wrapping to rank 0.
     entries: Vec<Entry>,
     notice: Notice,
 }
@@ -47,8 +49,7 @@ enum Notice {
     /// It is given at the next tick.
     Due,
     Given,
-    /// The coordinator has the join with its data.
-    GivenWhole,
+    GivenWithData,
 }
 
 impl Meetings {
@@ -76,9 +77,9 @@ impl Meetings {
         let id = MeetingId { world: join.world.id, number: join.number };
         let digest = Digest::of(&join, self.checks_lines);
         let mut entries = Vec::with_capacity(join.world.size());
-        // No other unfinished call of this worker has the slot.
+        // The call keeps its slot until all its slices have come, so no two exchanges share a tag.
         entries.push(Entry { digest, tag: join.call.slot, brought: brought(&join) });
-        self.go_on(id, Open { join, entries, notice: Notice::NotDue }, steps);
+        self.go_on(id, Box::new(Open { join, entries, notice: Notice::NotDue }), steps);
     }
 
     /// `entries` starts with that of the member `distance` ranks after this one.
@@ -90,9 +91,7 @@ impl Meetings {
         steps: &mut Vec<Step>,
     ) {
         match self.open.entry(id) {
-            std::collections::hash_map::Entry::Occupied(open)
-                if open.get().entries.len() == distance =>
-            {
+            Occupied(open) if open.get().entries.len() == distance => {
                 let mut open = open.remove();
                 open.entries.extend(entries);
                 self.go_on(id, open, steps);
@@ -106,7 +105,7 @@ impl Meetings {
     }
 
     /// Starts the next round, and takes in those that have come already.
-    fn go_on(&mut self, id: MeetingId, mut open: Open, steps: &mut Vec<Step>) {
+    fn go_on(&mut self, id: MeetingId, mut open: Box<Open>, steps: &mut Vec<Step>) {
         let (rank, members) = (open.join.rank, open.join.world.size());
         while open.entries.len() < members {
             let distance = open.entries.len();
@@ -118,14 +117,18 @@ impl Meetings {
                 None => return drop(self.open.insert(id, open)),
             }
         }
-        let Open { join, mut entries, notice } = open;
+        let Open { mut join, mut entries, notice } = *open;
         entries.rotate_right(rank);
         let digests = entries.iter().map(|entry| entry.digest);
         if !Digest::all_agree(digests.clone()) {
-            let whole = (notice != Notice::GivenWhole).then_some(ToCoordinator::Join(join));
-            return steps.extend(whole.map(to_coordinator));
+            // A mismatch is worded from the signatures. Only `ensure_same` needs the data too.
+            if !matches!(join.collective, Collective::EnsureSame(_)) {
+                join.collective = Collective::Barrier;
+            }
+            let join = (notice != Notice::GivenWithData).then_some(ToCoordinator::Join(join));
+            return steps.extend(join.map(to_coordinator));
         }
-        if matches!(notice, Notice::Given | Notice::GivenWhole) {
+        if matches!(notice, Notice::Given | Notice::GivenWithData) {
             steps.push(to_coordinator(ToCoordinator::Agreed(id)));
         }
         let warning = self.line_order.note(&join.world, digests, (rank, &join.signature));
@@ -138,11 +141,11 @@ impl Meetings {
 
     /// Notifies the coordinator of the calls that were open at the last tick too.
     pub fn tick(&mut self, steps: &mut Vec<Step>) {
-        for open in self.open.values_mut() {
+        for open in self.oldest_first() {
             match open.notice {
                 Notice::NotDue => open.notice = Notice::Due,
                 Notice::Due => steps.push(open.notify(Collective::Notice)),
-                Notice::Given | Notice::GivenWhole => {}
+                Notice::Given | Notice::GivenWithData => {}
             }
         }
     }
@@ -150,11 +153,11 @@ impl Meetings {
     /// The trainer has dropped the open calls and returned. The run may end before their rounds do, so
     /// it is for the coordinator to find a mismatch, or buffers that differ.
     pub fn retire(&mut self, steps: &mut Vec<Step>) {
-        for open in self.open.values_mut() {
+        for open in self.oldest_first() {
             match &open.join.collective {
                 Collective::EnsureSame(data) => {
                     steps.push(open.notify(Collective::EnsureSame(data.clone())));
-                    open.notice = Notice::GivenWhole;
+                    open.notice = Notice::GivenWithData;
                 }
                 _ if open.notice == Notice::Given => {}
                 _ => steps.push(open.notify(Collective::Notice)),
@@ -162,10 +165,17 @@ impl Meetings {
         }
     }
 
+    /// The coordinator blames the first mismatch that it hears of.
+    fn oldest_first(&mut self) -> Vec<&mut Open> {
+        let mut open = Vec::from_iter(self.open.values_mut().map(Box::as_mut));
+        open.sort_unstable_by_key(|open| open.join.call);
+        open
+    }
+
     /// Whether the coordinator has heard of every open call. Until then, what looks like a deadlock
     /// may be a mismatch.
     pub fn has_notified_all(&self) -> bool {
-        self.open.values().all(|open| matches!(open.notice, Notice::Given | Notice::GivenWhole))
+        self.open.values().all(|open| matches!(open.notice, Notice::Given | Notice::GivenWithData))
     }
 }
 

@@ -24,6 +24,7 @@ mod router;
 mod run;
 mod session;
 mod slices;
+mod spares;
 
 pub(crate) use process::Process;
 pub(crate) use run::run;

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::results::Ending;
+use super::results::{Ending, Packing};
 use crate::payload::Packet;
 use crate::protocol::{MeetingId, ToWorker};
 
@@ -19,7 +19,7 @@ struct Incoming {
 
 pub(super) struct Wanted {
     pub count: usize,
-    pub is_allgather: bool,
+    pub packing: Packing,
     pub ending: Ending,
 }
 
@@ -38,6 +38,6 @@ impl Parts {
         let mut parts = self.0.remove(&meeting)?.parts;
         parts.sort_unstable_by_key(|(from, _)| *from);
         let parts = parts.into_iter().map(|(_, part)| part).collect();
-        Some(wanted.ending.of_parts(parts, wanted.is_allgather))
+        Some(wanted.ending.of_parts(parts, wanted.packing))
     }
 }

@@ -29,6 +29,8 @@ const POLL_TIME_WHILE_MOVING: Duration = Duration::from_millis(100);
 const POLLS_PER_YIELD: u32 = 16;
 /// A worker's thread that has polled this recently will probably poll again at once.
 const NEAR_TIME: Duration = Duration::from_micros(100);
+/// The coordinator is notified of a call that has waited from one to two ticks.
+const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Progress {
     pub commands: Arc<Commands>,
@@ -36,7 +38,7 @@ pub(super) struct Progress {
     session: Mutex<Option<Session>>,
     start: Instant,
     /// The MPI thread leaves the polling to the worker's until then, in nanoseconds from the start.
-    /// This and the next only decide who polls and how often, so they order nothing.
+    /// The two atomics only decide who polls and how often, so they order no other memory.
     worker_polls_until: AtomicU64,
     is_awaited: AtomicBool,
 }
@@ -77,8 +79,13 @@ impl Progress {
         Some(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| abort_job()))
     }
 
-    /// The worker's thread has nothing to do. Says whether it has by the end.
+    /// Polls on the worker's thread until the worker has something to do, or the wait has become long.
+    /// Says whether it has something to do.
     pub fn poll_for_news(&self, queue: &ReadyQueue) -> bool {
+        // A worker that is always busy never polls, so it must not hold off the MPI thread.
+        if queue.has_news() {
+            return true;
+        }
         self.worker_polls_until.store(u64::MAX, Relaxed);
         let (mut idle_since, mut polls) = (None, 0u32);
         while !queue.has_news() {
@@ -117,9 +124,13 @@ impl Progress {
 
     /// The MPI thread's part in a run. Returns every process's report.
     pub fn poll_until_over(&self) -> Vec<Report> {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut next_tick) = (Backoff::default(), TICK);
         loop {
-            let worker_polls = nanos(self.start.elapsed()) < self.worker_polls_until.load(Relaxed);
+            let now = self.start.elapsed();
+            if now >= next_tick && self.with_session(Session::tick).is_some() {
+                next_tick = now + TICK;
+            }
+            let worker_polls = nanos(now) < self.worker_polls_until.load(Relaxed);
             let poll = |session: &mut Session| session.poll(|| false);
             let urgency = match (!worker_polls).then(|| self.with_session(poll)).flatten() {
                 Some(Polled::Over) => break,

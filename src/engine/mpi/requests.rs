@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use mpi::ffi;
 use mpi::raw::AsRaw;
 use mpi::topology::SimpleCommunicator;
+use smallvec::SmallVec;
 
 /// MPI counts in 32 bits, so more bytes go as several messages. Those with one sender and tag do not
 /// overtake each other (MPI 4.1, section 3.5).
@@ -28,25 +29,83 @@ impl Channel {
         Channel(communicator.as_raw())
     }
 
-    /// Replaces `bytes` with the next message that has begun to arrive. Returns its sender and its tag.
-    pub fn receive_any(self, bytes: &mut Vec<u8>) -> Option<(usize, c_int)> {
+    /// Takes a message that no receive has matched, if there is one, and says whether there was.
+    pub fn discard_any(self) -> bool {
         let (mut message, mut status) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         let (mut has_come, mut len) = (0, 0);
         // SAFETY: the probe writes the message and the status if one has come, and the receive then
-        // writes `len` bytes, for which there is room.
+        // writes `len` bytes.
         unsafe {
             let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
             let (message, status) = (message.as_mut_ptr(), status.as_mut_ptr());
             ffi::MPI_Improbe(source, tag, self.0, &mut has_come, message, status);
+            if has_come != 0 {
+                ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len);
+                let mut bytes = vec![0u8; len as usize];
+                ffi::MPI_Mrecv(bytes.as_mut_ptr().cast(), len, ffi::RSMPI_UINT8_T, message, status);
+            }
+        }
+        has_come != 0
+    }
+}
+
+/// Receives a channel's messages from any sender, one at a time. A receive that is already waiting
+/// for a message is quicker than a probe.
+pub(super) struct Listener {
+    channel: Channel,
+    bytes: Vec<u8>,
+    request: Option<ffi::MPI_Request>,
+}
+
+// SAFETY: a handle is valid on every thread of the process.
+unsafe impl Send for Listener {}
+
+impl Listener {
+    pub fn new(channel: Channel, longest: usize) -> Listener {
+        Listener { channel, bytes: vec![0; longest], request: None }
+    }
+
+    /// The next message, if it has come: its sender, its tag and its bytes.
+    pub fn next(&mut self) -> Option<(usize, c_int, &[u8])> {
+        let (mut has_come, mut len, mut status) = (0, 0, MaybeUninit::uninit());
+        // SAFETY: nothing else uses the bytes while there is a request, and the test writes the status
+        // if the request has ended.
+        let status = unsafe {
+            let request = self.request.get_or_insert_with(|| {
+                let (start, room) = (self.bytes.as_mut_ptr().cast(), self.bytes.len() as c_int);
+                let (source, tag, mut request) =
+                    (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG, ffi::RSMPI_REQUEST_NULL);
+                ffi::MPI_Irecv(
+                    start,
+                    room,
+                    ffi::RSMPI_UINT8_T,
+                    source,
+                    tag,
+                    self.channel.0,
+                    &mut request,
+                );
+                request
+            });
+            ffi::MPI_Test(request, &mut has_come, status.as_mut_ptr());
             if has_come == 0 {
                 return None;
             }
-            ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len);
-            bytes.clear();
-            bytes.reserve(len as usize);
-            ffi::MPI_Mrecv(bytes.as_mut_ptr().cast(), len, ffi::RSMPI_UINT8_T, message, status);
-            bytes.set_len(len as usize);
-            Some(((*status).MPI_SOURCE as usize, (*status).MPI_TAG))
+            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len);
+            status.assume_init()
+        };
+        self.request = None;
+        Some((status.MPI_SOURCE as usize, status.MPI_TAG, &self.bytes[..len as usize]))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some(request) = &mut self.request {
+            // SAFETY: the request is pending, and MPI is done with the bytes after the wait.
+            unsafe {
+                ffi::MPI_Cancel(request);
+                ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE);
+            }
         }
     }
 }
@@ -54,7 +113,7 @@ impl Channel {
 /// Sends or receives that are under way.
 #[derive(Default)]
 pub(super) struct Requests {
-    pending: Vec<ffi::MPI_Request>,
+    pending: SmallVec<[ffi::MPI_Request; 2]>,
     /// Those that have ended, and were not cancelled.
     pub completed: u64,
 }

@@ -25,6 +25,13 @@ impl Receivers {
     }
 }
 
+/// The kind of reply in which a call expects its parts.
+#[derive(Clone, Copy)]
+pub(super) enum Packing {
+    Gathered,
+    Bundle,
+}
+
 /// What is needed of a member's call once all have agreed.
 #[derive(Clone, Copy)]
 pub(super) struct Ending {
@@ -44,7 +51,7 @@ impl Ending {
         ToWorker::Reply { call: self.call, reply, bytes }
     }
 
-    /// Of `whole`, only what this member wants has to be reduced.
+    /// `whole` holds the result, at least in the part that this member gets.
     pub fn of_reduction(self, whole: Data, receivers: Receivers) -> ToWorker {
         let size = whole.size();
         match receivers {
@@ -66,11 +73,11 @@ impl Ending {
     }
 
     /// `parts` is in the order of their senders.
-    pub fn of_parts(self, parts: Vec<Packet>, is_allgather: bool) -> ToWorker {
+    pub fn of_parts(self, parts: Vec<Packet>, packing: Packing) -> ToWorker {
         let bytes = self.scale.of_each(parts.iter().map(Packet::size));
-        let reply = match is_allgather {
-            true => Reply::Gathered(Arc::new(Gathered::new(parts))),
-            false => Reply::Bundle(Bundle::from_iter(parts)),
+        let reply = match packing {
+            Packing::Gathered => Reply::Gathered(Arc::new(Gathered::new(parts))),
+            Packing::Bundle => Reply::Bundle(Bundle::from_iter(parts)),
         };
         self.counted(reply, bytes)
     }

@@ -47,7 +47,7 @@ impl Router {
             None if to == self.rank => return Some(envelope),
             None => Frame::Envelope(envelope),
         };
-        self.progress.command(Command::Deliver(to, Parcel::of(&frame)));
+        self.progress.command(Command::SendCounted(to, Parcel::of(&frame)));
         None
     }
 
@@ -72,7 +72,7 @@ fn digest_tensors(join: &mut Join) {
 impl Remote for Router {
     fn forward(&self, from: Address, effect: Effect, has_stopped: bool) -> Option<Effect> {
         match effect {
-            // A join that the session passes on does not count as the worker's.
+            // A join that `Meetings` hands to the coordinator comes this way too, but from no worker.
             Effect::Send(Envelope::Coordinator(ToCoordinator::Join(join)), _)
                 if matches!(from, Address::Worker(_))
                     && Meetings::can_hold(&join.collective, &self.settings) =>

@@ -6,7 +6,6 @@
 //! reports to all. A report is a process's last frame, so nothing of this run is left in MPI for the next.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::agreed::Step;
 use super::commands::{Command, Commands};
@@ -24,7 +23,7 @@ use crate::payload::Parcel;
 use crate::protocol::{Address, Envelope, Host, WorkerId};
 use crate::settings::Settings;
 
-/// Separate communicators, so that a probe meets only what it looks for.
+/// Separate communicators, so that a receive from any sender meets only what it looks for.
 #[derive(Clone, Copy)]
 pub(super) struct Channels {
     pub frames: Channel,
@@ -34,8 +33,6 @@ pub(super) struct Channels {
 
 /// The frames of one poll, so that a flood of them does not starve the commands.
 const BATCH: usize = 64;
-/// The coordinator is notified of a call that has waited from one to two ticks.
-const TICK: Duration = Duration::from_millis(100);
 
 pub(super) enum Polled {
     /// Something has happened.
@@ -57,12 +54,11 @@ pub(super) struct Session {
     /// `None` once this process has heard `Stop`.
     meetings: Option<Meetings>,
     steps: Vec<Step>,
-    last_tick: Instant,
     exchanges: Exchanges,
     slices: Arc<Slices>,
-    /// Of the frames that can make a worker go on.
+    /// The frames sent and received that can make a worker go on, for finding a deadlock.
     counts: Counts,
-    /// On rank 0.
+    /// Only rank 0 uses this and the next two fields.
     retired: usize,
     waves: Waves,
     has_said_stop: bool,
@@ -94,7 +90,6 @@ impl Session {
             pipe: Pipe::new(rank, channels.frames, channels.attachments),
             meetings: Some(Meetings::new(settings)),
             steps: Vec::new(),
-            last_tick: Instant::now(),
             exchanges: Exchanges::default(),
             slices: Arc::new(Slices::new(channels.slices, size)),
             counts: Counts::default(),
@@ -112,29 +107,29 @@ impl Session {
 
     pub fn execute(&mut self, command: Command) {
         match command {
-            Command::Send(..) | Command::Deliver(..) if self.has_reported => {}
+            Command::Send(..) | Command::SendCounted(..) if self.has_reported => {}
             Command::Send(to, parcel) => self.pipe.send(to, parcel),
-            Command::Deliver(to, parcel) => {
+            Command::SendCounted(to, parcel) => {
                 self.counts.sent += 1;
                 self.pipe.send(to, parcel);
             }
             Command::Join(join) => self.meet(|meetings, steps| meetings.join(join, steps)),
             Command::Retire => {
                 self.meet(Meetings::retire);
-                // Behind the notices, which are commands by now.
+                // The notices are in the queue of commands now, and must reach rank 0 first.
                 self.commands.push(Command::Send(0, Parcel::of(&Frame::Retired)));
             }
             Command::Report(report) => self.unsent = Some(report),
         }
     }
 
-    /// Handles what has arrived, until there is no more or `has_enough`. A probe that finds nothing
-    /// may give the core away.
+    /// Handles what has arrived, until there is no more or `has_enough`. Looking once more would be
+    /// costly: with more processes than cores, MPI gives the core away when it finds nothing.
     pub fn poll(&mut self, has_enough: impl Fn() -> bool) -> Polled {
         let mut is_busy = self.move_data_on();
         for _ in (0..BATCH).take_while(|_| !has_enough()) {
-            let Some((from, parcel)) = self.pipe.receive() else { break };
-            self.on_frame(from, parcel.open());
+            let Some((from, frame)) = self.pipe.receive() else { break };
+            self.on_frame(from, frame);
             is_busy = true;
         }
         self.move_on();
@@ -144,6 +139,10 @@ impl Session {
             false if self.unreported == 0 => Polled::Over,
             false => Polled::Idle,
         }
+    }
+
+    pub fn tick(&mut self) {
+        self.meet(Meetings::tick);
     }
 
     pub fn into_reports(self) -> Vec<Report> {
@@ -267,12 +266,8 @@ impl Session {
         }
     }
 
-    /// Does what is due by now, and takes the next step towards the end.
+    /// Takes the next step towards the end, if it is due.
     fn move_on(&mut self) {
-        if self.last_tick.elapsed() >= TICK {
-            self.last_tick = Instant::now();
-            self.meet(Meetings::tick);
-        }
         let has_failed = self.host.has_stopped();
         if self.rank == 0 && !self.has_said_stop {
             if has_failed || self.retired == self.size {

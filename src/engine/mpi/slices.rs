@@ -89,8 +89,7 @@ impl Slices {
 
     /// After `abandon`, takes the slices that no receive has matched.
     pub fn throw_away(&self) {
-        let mut bytes = Vec::new();
-        while self.channel.receive_any(&mut bytes).is_some() {
+        while self.channel.discard_any() {
             self.received.fetch_add(1, Relaxed);
         }
     }
