@@ -209,8 +209,18 @@ fn troubled(seed: u64) -> Cluster<Sim> {
 
 #[test]
 fn survivors_never_disagree_and_the_run_finishes_under_random_crashes_and_outages() {
+    survives_trouble(200);
+}
+
+#[test]
+#[ignore = "it takes half a minute; CI runs it"]
+fn nor_do_they_with_ten_times_the_seeds() {
+    survives_trouble(2000);
+}
+
+fn survives_trouble(seeds: usize) {
     let (mut finished, mut rejoined) = (0, 0);
-    for seed in 0..2000 {
+    for seed in (0..).take(seeds) {
         let outcomes = Outcomes::default();
         match troubled(seed).time_limit(secs(10)).run(async |w| elastic(w, Some(&outcomes)).await) {
             Ok(run) => {
@@ -229,7 +239,7 @@ fn survivors_never_disagree_and_the_run_finishes_under_random_crashes_and_outage
         }
     }
     println!("{finished} finished, and {rejoined} workers rejoined");
-    assert!(finished > 1500 && rejoined > 1000);
+    assert!(finished > seeds * 3 / 4 && rejoined > seeds / 2);
 }
 
 #[test]

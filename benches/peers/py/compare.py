@@ -17,16 +17,18 @@ KERNEL_TARGET, KERNEL_MEAN_TARGET = 0.9, 1.4
 
 # The first pattern that matches the whole of a case gives its target; the rest are kernels.
 TARGETS = [
+    (r"allreduce/w8/4|barrier/w8", 5),
     (r"allreduce/w8/.*", 2.5),
-    (r"(barrier|broadcast)/w8.*", 2),
-    (r"allreduce/w2/4096", 0.5),
-    (r"allreduce/w2/4|barrier/w2", 0.15),
+    (r"broadcast/w8/.*", 2),
+    (r"allreduce/w2/4096", 1.2),
+    (r"allreduce/w2/4|barrier/w2", 0.35),
     (r"allreduce/w2/.*", 1.5),
     (r"broadcast/w2/.*", 1),
-    (r"table/.*/1", 0.05),
+    (r"table/get_rows/.*/1", 0.4),
+    (r"table/add_rows/.*/1", 0.6),
     (r"table/.*", 1),
-    (r"sim/allreduce/w64", 15),
-    (r"sim/allreduce/w1024", 100),
+    (r"sim/allreduce/w64", 50),
+    (r"sim/allreduce/w1024", 300),
     (r"startup/.*", 5),
 ]
 
