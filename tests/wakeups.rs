@@ -65,7 +65,7 @@ impl Worker {
     }
 
     fn run_until(&self, is_over: impl Fn() -> bool) {
-        let mut woken = Vec::new();
+        let mut woken = Default::default();
         loop {
             self.queue.take(&mut woken);
             if !woken.is_empty() && !self.actor.poll() {

@@ -75,15 +75,13 @@ impl SharedWorker {
         self.thread.host.now()
     }
 
-    /// Gives the rules the engine's time, and returns it.
+        /// Gives the rules the engine's time.
     #[inline]
-    pub fn read_clock(&self) -> Nanos {
-        let now = self.now();
-        self.rules.borrow_mut().set_time(now);
-        now
+    pub fn read_clock(&self) {
+        self.rules.borrow_mut().set_time(self.now());
     }
 
-    /// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
+/// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
     #[inline]
     pub fn for_trainer<T>(
         &self,

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::task::{Trainer, Unstarted, WorkerTask};
-use super::wake::ReadyQueue;
+use super::wake::{ReadyQueue, Woken};
 use crate::api::{SharedWorker, WorkerThread};
 use crate::kernels::vector::prefetch_whole;
 use crate::observe::Journal;
@@ -20,7 +20,7 @@ pub(super) struct Executor<'a> {
     tasks: Vec<WorkerTask<'a>>,
     pub queue: Arc<ReadyQueue>,
     /// The workers being polled, kept between polls for its memory.
-    woken: Vec<u32>,
+    woken: Woken,
 }
 
 /// The workers of one thread, before it has started them.
@@ -59,7 +59,7 @@ impl<'a> Executor<'a> {
         Executor {
             tasks: (first_rank..).zip(workers).map(start).collect(),
             queue,
-            woken: Vec::new(),
+            woken: Woken::new(),
         }
     }
 

@@ -140,8 +140,8 @@ impl<'a> WorkerTask<'a> {
     /// Handles the messages that have come, and runs the trainer as far as it gets.
     pub fn poll(&mut self) {
         self.catching_panics(|task| {
+            task.worker.read_clock();
             if task.task_waker.readiness.take(MAIL) {
-                task.worker.read_clock();
                 if task.actor.poll() {
                     task.task_waker.notify(MAIL);
                 }
@@ -205,7 +205,9 @@ impl<'a> WorkerTask<'a> {
     }
 
     fn poll_trainer(&mut self) {
-        let (rank, time) = (self.worker.id.index(), self.note_polling(true));
+        // The clock was read a moment ago, and on threads reading it again would slow a small call.
+        let (rank, time) = (self.worker.id.index(), self.worker.rules().now());
+        self.note_polling(true);
         // At the highest level, so that every line that passes a filter has the rank and the time.
         let _span = tracing::error_span!(target: "trainyard", "worker", rank, time = ?Duration::from_nanos(time)).entered();
         let start =
@@ -215,6 +217,7 @@ impl<'a> WorkerTask<'a> {
             .get_or_insert_with(start)
             .as_mut()
             .poll(&mut Context::from_waker(&self.waker));
+        self.worker.read_clock();
         self.note_polling(false);
         if let Poll::Ready(result) = polled {
             self.future = None;
@@ -222,15 +225,12 @@ impl<'a> WorkerTask<'a> {
         }
     }
 
-    /// Returns the time.
-    #[inline]
-    fn note_polling(&self, is_polling: bool) -> u64 {
-        let now = self.worker.read_clock();
+        #[inline]
+    fn note_polling(&self, is_polling: bool) {
         self.worker.with_effects_deferred(|rules, _| rules.note(Event::Polling(is_polling)));
-        now
     }
 
-    #[inline]
+#[inline]
     fn catching_panics(&mut self, step: impl FnOnce(&mut Self)) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| step(self))) {
             self.worker.with(|rules, out| rules.on_panic(panic_message(&*panic), out));

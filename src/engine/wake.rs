@@ -1,10 +1,12 @@
 //! How actors are woken, how threads sleep, and how a process knows that nothing can go on.
 //!
 //! `docs/architecture.md` says why no wake-up is lost, and `tests/wakeups.rs` checks this very file
-//! under loom. So it uses nothing but `super::sync` and plain `std`.
+//! under loom. So it uses nothing but `super::sync` for synchronising.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use super::sync::{Arc, AtomicBool, AtomicU8, AtomicUsize, Condvar, Mutex, MutexGuard};
 
@@ -53,8 +55,8 @@ impl Readiness {
 
 /// The workers of one thread that have to run, and the place where that thread sleeps.
 ///
-/// It has a cache line of its own, since the thread spins on `has_news`.
-#[repr(align(128))]
+/// A wake-up moves one cache line between two cores: the first two fields share it, and nothing else does.
+#[repr(C, align(128))]
 pub(super) struct ReadyQueue {
     state: Mutex<QueueState>,
     /// Written only under the lock. Outside it, it is only a hint that ends the spinning.
@@ -63,9 +65,11 @@ pub(super) struct ReadyQueue {
     count: Arc<ActivityCount>,
 }
 
+/// Places among a thread's workers, in the order in which they were woken.
+pub(super) type Woken = SmallVec<[u32; 8]>;
+
 struct QueueState {
-    /// Places among the thread's workers, in the order in which they were woken.
-    workers: Vec<u32>,
+    workers: Woken,
     thread: ThreadState,
 }
 
@@ -82,7 +86,7 @@ impl ReadyQueue {
     /// Its thread counts as active from now on.
     pub fn new(count: &Arc<ActivityCount>) -> ReadyQueue {
         count.raise();
-        let state = Mutex::new(QueueState { workers: Vec::new(), thread: ThreadState::Awake });
+        let state = Mutex::new(QueueState { workers: Woken::new(), thread: ThreadState::Awake });
         ReadyQueue {
             state,
             has_news: AtomicBool::new(false),
@@ -123,7 +127,7 @@ impl ReadyQueue {
 
     /// Replaces the contents of `workers` with those that were woken.
     #[inline]
-    pub fn take(&self, workers: &mut Vec<u32>) {
+    pub fn take(&self, workers: &mut Woken) {
         workers.clear();
         let mut state = self.state.lock().expect(POISONED);
         std::mem::swap(workers, &mut state.workers);

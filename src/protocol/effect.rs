@@ -11,7 +11,7 @@ use crate::network::Traffic;
 use crate::settings::Nanos;
 
 /// The rules of a shard or of the coordinator. They use no lock, clock or I/O.
-pub(crate) trait Rules: Send + 'static {
+pub(crate) trait Rules: Send + Unpin + 'static {
     type Message: Send + 'static;
 
     /// Which actor this is, for the effects that it asks for.

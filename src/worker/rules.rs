@@ -457,6 +457,11 @@ impl WorkerRules {
 
 /// Questions, which change nothing.
 impl WorkerRules {
+    /// The time that the engine gave last.
+    pub fn now(&self) -> Nanos {
+        self.now
+    }
+
     pub fn incarnation(&self) -> u32 {
         self.incarnation
     }
