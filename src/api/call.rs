@@ -10,7 +10,7 @@ use smallbox::{SmallBox, smallbox};
 use super::shared::SharedWorker;
 use crate::diagnosis;
 use crate::error::{Error, Result};
-use crate::protocol::{CallId, FromReply, Reply, Signature};
+use crate::protocol::{CallId, FromReply, Reply};
 
 /// A call that has already started; await it for its result.
 ///
@@ -116,7 +116,7 @@ impl Ticket {
     }
 
     #[inline]
-    fn poll(&mut self, context: &Context<'_>) -> Poll<(Reply, Signature)> {
+    fn poll(&mut self, context: &Context<'_>) -> Poll<Reply> {
         let taken = self.worker.take(self.incarnation, self.id, context.waker());
         self.is_taken = taken.is_some();
         taken.map_or(Poll::Pending, Poll::Ready)
@@ -153,7 +153,7 @@ impl<T> Future for Call<'_, T> {
         if ticket.is_taken {
             return Poll::Ready(Err(Error::invalid("a call was awaited again after its end")));
         }
-        let (reply, signature) = ready!(ticket.poll(context));
+        let reply = ready!(ticket.poll(context));
         let result = match reply {
             Reply::Refused(error) => Err(error),
             Reply::Lost(worker, lent) => {
@@ -163,7 +163,7 @@ impl<T> Future for Call<'_, T> {
             }
             reply => finish(reply),
         };
-        Poll::Ready(result.map_err(|error| ticket.worker.report(&signature, error)))
+        Poll::Ready(result.map_err(|error| ticket.worker.report(error)))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
 use crate::error::Error;
@@ -13,11 +15,19 @@ use crate::worker::{Start, WorkerRules};
 /// What the workers on one thread have in common.
 pub(crate) struct WorkerThread {
     pub host: Rc<dyn Host>,
+    pub stop_flag: Arc<AtomicBool>,
     /// Empty between two uses, so one serves all.
     pub outbox: RefCell<Outbox>,
     /// Whether the rules need the time of each call. Otherwise that of the poll will do, which on
     /// threads spares a look at the clock.
     pub times_each_call: bool,
+}
+
+impl WorkerThread {
+    #[inline]
+    pub fn has_stopped(&self) -> bool {
+        self.stop_flag.load(Ordering::SeqCst)
+    }
 }
 
 /// A worker's rules, which its actor shares with the trainer's handles. They outlive the trainer.
@@ -75,20 +85,20 @@ impl SharedWorker {
         self.thread.host.now()
     }
 
-        /// Gives the rules the engine's time.
+    /// Gives the rules the engine's time.
     #[inline]
     pub fn read_clock(&self) {
         self.rules.borrow_mut().set_time(self.now());
     }
 
-/// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
+    /// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
     #[inline]
     pub fn for_trainer<T>(
         &self,
         incarnation: u32,
         step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
     ) -> Option<T> {
-        if !self.rules().is_alive(incarnation) || self.thread.host.has_stopped() {
+        if !self.rules().is_alive(incarnation) || self.thread.has_stopped() {
             return None;
         }
         if self.thread.times_each_call {
@@ -147,7 +157,7 @@ impl SharedWorker {
     }
 
     #[inline(never)]
-    pub fn take(&self, incarnation: u32, id: CallId, waker: &Waker) -> Option<(Reply, Signature)> {
+    pub fn take(&self, incarnation: u32, id: CallId, waker: &Waker) -> Option<Reply> {
         self.for_trainer(incarnation, |rules, out| rules.take(id, waker, out))?
     }
 
@@ -155,9 +165,9 @@ impl SharedWorker {
         self.for_trainer(incarnation, |rules, out| rules.drop_call(id, borrows_buffer, out));
     }
 
-    /// Words the error that a call returns. One that is no mere refusal also ends the run.
-    pub fn report(&self, call: &Signature, error: Error) -> Error {
-        let error = call.blame(error).on_rank(self.id.index());
+    /// Words the error of the call that has just ended. One that is no mere refusal also ends the run.
+    pub fn report(&self, error: Error) -> Error {
+        let error = self.rules().blame_taken(error).on_rank(self.id.index());
         if !error.is_refusal() {
             self.with(|rules, out| rules.fail(error.clone(), out));
         }

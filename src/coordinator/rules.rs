@@ -242,7 +242,7 @@ impl Coordinator {
     #[inline]
     fn try_handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
         let id = match message {
-            ToCoordinator::Join(join) => return self.join(now, join, out),
+            ToCoordinator::Join(join) => return self.join(now, *join, out),
             ToCoordinator::Finished(worker) => {
                 self.members.finish(worker);
                 return self.on_change_of_members(now, out);
@@ -324,6 +324,10 @@ impl Rules for Coordinator {
 
     fn address(&self) -> Address {
         Address::Coordinator
+    }
+
+    fn needs_time(&self) -> bool {
+        self.settings.has_crashes()
     }
 
     #[inline]

@@ -24,7 +24,7 @@ fn tell(coordinator: &mut Coordinator, message: ToCoordinator) -> Outbox {
 fn join(rank: usize, number: u64, verb: Verb, collective: Collective) -> ToCoordinator {
     let (world, call) = (World::whole(WORKERS), CallId { number: number + 1, slot: 0 });
     let signature = Signature::plain(verb);
-    ToCoordinator::Join(Join { world, number, rank, call, signature, collective })
+    ToCoordinator::Join(Box::new(Join { world, number, rank, call, signature, collective }))
 }
 
 fn sum(rank: usize, number: u64, value: f32) -> ToCoordinator {

@@ -41,7 +41,8 @@ impl<'a> Executor<'a> {
         trainer: Trainer<'a>,
     ) -> Self {
         let times_each_call = settings.keeps_timeline() || settings.has_crashes();
-        let thread = Rc::new(WorkerThread { host, outbox: Default::default(), times_each_call });
+        let (stop_flag, outbox) = (host.stop_flag(), Default::default());
+        let thread = Rc::new(WorkerThread { host, stop_flag, outbox, times_each_call });
         let mut survivors = survivors.into_iter();
         let start = |(rank, unstarted)| {
             let id = WorkerId::new(rank);

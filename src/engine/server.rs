@@ -28,6 +28,7 @@ thread_local! {
 
 pub(super) struct Server<R: Rules> {
     address: Address,
+    needs_time: bool,
     mailbox: ActorAddress<ServerBehaviour<R>>,
     readiness: Readiness,
     /// Locked until a poll's effects have been carried out, so that they keep their order.
@@ -96,12 +97,19 @@ pub(super) trait Serve: Send + Sync {
 
 impl<R: Rules> Server<R> {
     pub fn new(rules: R) -> Arc<Self> {
-        let (address, (sender, mailbox)) = (rules.address(), mailbox());
-                let actor = Mutex::new(RunningActor::start(ServerBehaviour(Some(rules)), mailbox));
-        Arc::new(Server { address, mailbox: sender, readiness: Readiness::default(), actor })
+        let (address, needs_time, (sender, mailbox)) =
+            (rules.address(), rules.needs_time(), mailbox());
+        let actor = Mutex::new(RunningActor::start(ServerBehaviour(Some(rules)), mailbox));
+        Arc::new(Server {
+            address,
+            needs_time,
+            mailbox: sender,
+            readiness: Readiness::default(),
+            actor,
+        })
     }
 
-/// If this returns the server, it was idle, and the caller has the duty to `serve` it.
+    /// If this returns the server, it was idle, and the caller has the duty to `serve` it.
     #[must_use]
     #[inline]
     pub fn deliver(self: &Arc<Self>, delivery: Delivery<R>) -> Option<Arc<dyn Serve>> {
@@ -111,7 +119,7 @@ impl<R: Rules> Server<R> {
 
     /// Says whether messages may be left.
     fn poll(&self, actor: &mut RunningActor<ServerBehaviour<R>>, host: &dyn Host) -> bool {
-                let (now, is_stopped) = (host.now(), host.has_stopped());
+        let (now, is_stopped) = (if self.needs_time { host.now() } else { 0 }, host.has_stopped());
         TURN.with_borrow_mut(|turn| (turn.now, turn.is_stopped) = (now, is_stopped));
         let has_more = actor.poll();
         // Carrying out an effect may poll another server.
@@ -121,7 +129,7 @@ impl<R: Rules> Server<R> {
         has_more
     }
 
-/// Handles the messages that have come, and takes the rules out. Later messages are ignored.
+    /// Handles the messages that have come, and takes the rules out. Later messages are ignored.
     pub fn close(&self, host: &dyn Host) -> Option<R> {
         let mut actor = self.actor.lock();
         // The server never rests again, so an effect that leads back here does not try to run it.

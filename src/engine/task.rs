@@ -201,7 +201,7 @@ impl<'a> WorkerTask<'a> {
 
     #[inline]
     fn may_run(&self) -> bool {
-        self.worker.rules().may_run() && !self.worker.thread.host.has_stopped()
+        self.worker.rules().may_run() && !self.worker.thread.has_stopped()
     }
 
     fn poll_trainer(&mut self) {
@@ -225,12 +225,12 @@ impl<'a> WorkerTask<'a> {
         }
     }
 
-        #[inline]
+    #[inline(always)]
     fn note_polling(&self, is_polling: bool) {
         self.worker.with_effects_deferred(|rules, _| rules.note(Event::Polling(is_polling)));
     }
 
-#[inline]
+    #[inline]
     fn catching_panics(&mut self, step: impl FnOnce(&mut Self)) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| step(self))) {
             self.worker.with(|rules, out| rules.on_panic(panic_message(&*panic), out));

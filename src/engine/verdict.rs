@@ -1,5 +1,6 @@
 //! Whether a run is over, and the first cause if it failed.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::worker::WorkerReport;
 
 pub(super) struct Verdict {
     /// A restart of the job stops its attempt as a failure does.
-    has_failed: AtomicBool,
+    pub has_failed: Arc<AtomicBool>,
     restarts: AtomicBool,
     unretired: AtomicUsize,
     cause: Mutex<Option<Cause>>,
@@ -30,7 +31,7 @@ pub(super) enum Cause {
 impl Verdict {
     pub fn new(workers: usize) -> Verdict {
         Verdict {
-            has_failed: false.into(),
+            has_failed: Arc::default(),
             restarts: false.into(),
             unretired: workers.into(),
             cause: Mutex::new(None),

@@ -35,10 +35,11 @@ impl Readiness {
         self.0.fetch_or(reason | SCHEDULED, AcqRel) & SCHEDULED == 0
     }
 
-    /// The runner clears a reason *before* it acts on it. Says whether it was given.
+    /// The runner clears a reason *before* it acts on it. Says whether it was given. If the plain
+    /// load misses one that has just been given, that stays set, and `try_rest` fails.
     #[inline]
     pub fn take(&self, reason: u8) -> bool {
-        self.0.fetch_and(!reason, AcqRel) & reason != 0
+        self.0.load(Relaxed) & reason != 0 && self.0.fetch_and(!reason, AcqRel) & reason != 0
     }
 
     /// The runner gives up the duty, unless one of `reasons` has been given. Says whether it did.

@@ -1,5 +1,8 @@
 //! What an actor's rules ask of the engine. Rules only list effects; an engine carries them out.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use super::ids::{Address, CallId, Caller, MeetingId, ShardId, WorkerId};
 use super::message::{Envelope, ToCoordinator, ToShard, ToWorker};
 use super::operation::ComputeJob;
@@ -17,6 +20,9 @@ pub(crate) trait Rules: Send + Unpin + 'static {
     /// Which actor this is, for the effects that it asks for.
     fn address(&self) -> Address;
 
+    /// Whether `handle` looks at its `now`. Reading a real clock slows a small call.
+    fn needs_time(&self) -> bool;
+
     fn handle(&mut self, now: Nanos, message: Self::Message, out: &mut Outbox);
 
     /// Roughly the bytes that handling `message` touches.
@@ -26,10 +32,6 @@ pub(crate) trait Rules: Send + Unpin + 'static {
 /// Effects, in the order in which they are to be carried out.
 pub(crate) type Outbox = Vec<Effect>;
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "most are envelopes, and a box would cost each an allocation"
-)]
 pub(crate) enum Effect {
     /// Envelopes from one actor to another by the same kind of route keep their order.
     Send(Envelope, Route),
@@ -154,6 +156,9 @@ pub(crate) trait Host {
 
     /// Whether the run has failed.
     fn has_stopped(&self) -> bool;
+
+    /// The flag behind `has_stopped`, for a worker, which looks at it several times in each call.
+    fn stop_flag(&self) -> Arc<AtomicBool>;
 
     fn processor_name(&self, worker: WorkerId) -> String;
 

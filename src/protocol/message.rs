@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::payload::{Data, Form, Shape};
 use crate::settings::{Scale, TableSpec};
 
-/// A message and where it goes.
+/// A message and where it goes. It is moved many times on its way, so large contents are boxed: that
+/// costs an allocation, and saves more in copies.
 #[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Envelope {
@@ -113,8 +114,8 @@ pub(crate) enum Receipt {
 #[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToShard {
-    Add(Add),
-    Read(Read),
+    Add(Box<Add>),
+    Read(Box<Read>),
     /// A worker whose clock stood at `clock` adds no more.
     Finish {
         clock: u64,
@@ -185,12 +186,8 @@ pub(crate) struct Read {
 
 #[derive(Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-#[expect(
-    clippy::large_enum_variant,
-    reason = "most are joins, and a box would cost each an allocation"
-)]
 pub(crate) enum ToCoordinator {
-    Join(Join),
+    Join(Box<Join>),
     /// The worker's trainer has returned, so no `regroup` waits for it.
     Finished(WorkerId),
     Lost(Box<Loss>),

@@ -138,14 +138,14 @@ impl Shard {
         match message {
             ToShard::Add(add) => {
                 self.note(Event::Arrived(add.caller, Some(&add.site)));
-                self.add(add, out)?;
+                self.add(*add, out)?;
             }
             ToShard::Read(read) => {
                 self.note(Event::Arrived(read.caller, None));
                 if read.needs <= self.clocks.lowest() {
-                    self.answer(read, out);
+                    self.answer(*read, out);
                 } else {
-                    self.waiting.entry(read.needs).or_default().push(read);
+                    self.waiting.entry(read.needs).or_default().push(*read);
                 }
             }
             ToShard::Snapshot => {
@@ -296,6 +296,10 @@ fn send_receipt(to: Caller, receipt: Receipt, route: Route, out: &mut Outbox) {
 
 impl Rules for Shard {
     type Message = ToShard;
+
+    fn needs_time(&self) -> bool {
+        self.timeline.is_some()
+    }
 
     fn address(&self) -> Address {
         Address::Server(self.id.index)

@@ -43,7 +43,7 @@ fn caller(worker: u32) -> Caller {
 fn add_at_rate(worker: u32, clock: u64, value: i64, rate: f64) -> ToShard {
     let (caller, delta) = (caller(worker), Delta::Whole(Data::from_slice(&[value])));
     let (site, wait) = (Site::caller(), Wait::UntilApplied);
-    ToShard::Add(Add { caller, clock, delta, rate, site, wait, work: 0 })
+    ToShard::Add(Box::new(Add { caller, clock, delta, rate, site, wait, work: 0 }))
 }
 
 fn add(worker: u32, clock: u64, value: i64) -> ToShard {
@@ -52,7 +52,14 @@ fn add(worker: u32, clock: u64, value: i64) -> ToShard {
 
 fn read(worker: u32, needs: u64) -> ToShard {
     let (caller, query) = (caller(worker), Query::Whole);
-    ToShard::Read(Read { caller, part: 0, needs, query, answer_size: AnswerSize::Free, work: 0 })
+    ToShard::Read(Box::new(Read {
+        caller,
+        part: 0,
+        needs,
+        query,
+        answer_size: AnswerSize::Free,
+        work: 0,
+    }))
 }
 
 fn tell(shard: &mut Shard, message: ToShard) -> Vec<Told> {

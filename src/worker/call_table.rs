@@ -230,16 +230,16 @@ impl CallTable {
         Some((id, waker))
     }
 
-    /// The reply, if the trainer may have it now. Otherwise the waker is kept for when it may.
+    /// Whether the trainer may have the reply now. Otherwise the waker is kept for when it may.
     #[inline]
-    pub fn poll(&mut self, id: CallId, waker: &Waker) -> Option<Reply> {
-        let claim = self.claim(id)?;
+    pub fn poll(&mut self, id: CallId, waker: &Waker) -> bool {
+        let Some(claim) = self.claim(id) else { return false };
         let may = claim.turn == Turn::Due || (claim.turn == Turn::Free && claim.is_released);
-        let reply = claim.reply.take_if(|_| may);
-        if reply.is_none() {
+        let is_ready = may && claim.reply.is_some();
+        if !is_ready {
             claim.waker = Some(waker.clone());
         }
-        reply
+        is_ready
     }
 
     /// Ends all claims, and all progress that only the trainer had an interest in. Returns the calls

@@ -3,15 +3,17 @@
 
 use std::task::Waker;
 
-use super::call_table::{CallTable, Release, Turn};
+use super::call_table::{CallTable, Claim, Release, Turn};
 use super::replay::{End, Repeat, Replay};
 use crate::diagnosis::Strayed;
 use crate::error::Result;
-use crate::protocol::{CallId, Reply, Signature};
+use crate::protocol::{CallId, Reply, Signature, Verb};
 
 pub(super) struct Calls {
     pub table: CallTable,
     pub replay: Option<Box<Replay>>,
+    /// The call whose reply the trainer took last, for the wording of an error.
+    pub taken: Option<Signature>,
 }
 
 /// How a call goes on after its start.
@@ -81,15 +83,18 @@ impl Calls {
         &mut self,
         id: CallId,
         waker: &Waker,
-        resolve: impl FnOnce(Reply, &Signature) -> Reply,
-    ) -> Option<(Reply, Signature)> {
-        let reply = self.table.poll(id, waker)?;
-        let signature = self.table.unclaim(id)?.signature;
-        let reply = resolve(reply, &signature);
+        resolve: impl FnOnce(&mut Reply, &Signature),
+    ) -> Option<(Reply, Verb)> {
+        if !self.table.poll(id, waker) {
+            return None;
+        }
+        let Claim { signature, reply, .. } = self.table.unclaim(id)?;
+        let (signature, mut reply) = (self.taken.insert(signature), reply?);
+        resolve(&mut reply, signature);
         if let Some(replay) = &mut self.replay {
             replay.end(End::Taken(id, signature.verb, &reply), &mut self.table);
         }
-        Some((reply, signature))
+        Some((reply, signature.verb))
     }
 
     /// `Err` if the trainer has returned with less done than an earlier incarnation had.

@@ -24,7 +24,7 @@ impl Context<'_> {
         Caller { worker: self.worker, call }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note(&mut self, event: Event<'_>) {
         self.observer.note(self.now, event);
     }

@@ -17,7 +17,7 @@ struct Fence {
     /// The writes made between the previous held fence and this one that have not arrived.
     unarrived: usize,
     /// The fence, and the other collectives that were made after it and must not overtake it.
-    joins: Vec<Join>,
+    joins: Vec<Effect>,
 }
 
 impl Fences {
@@ -34,22 +34,22 @@ impl Fences {
         }
         while let Some(fence) = self.held.pop_front_if(|fence| fence.unarrived == 0) {
             self.released += 1;
-            out.extend(
-                fence.joins.into_iter().map(ToCoordinator::Join).map(Effect::to_coordinator),
-            );
+            out.extend(fence.joins);
         }
     }
 
     /// Sends `join` to the coordinator, now or when its turn has come.
     #[inline]
-    pub fn send(&mut self, join: Join, out: &mut Outbox) {
-        if self.unarrived > 0 && join.collective.is_fence() {
+    pub fn send(&mut self, join: Box<Join>, out: &mut Outbox) {
+        let is_fence = join.collective.is_fence();
+        let join = Effect::to_coordinator(ToCoordinator::Join(join));
+        if self.unarrived > 0 && is_fence {
             let unarrived = std::mem::take(&mut self.unarrived);
             self.held.push_back(Fence { unarrived, joins: vec![join] });
         } else if let Some(last) = self.held.back_mut() {
             last.joins.push(join);
         } else {
-            out.push(Effect::to_coordinator(ToCoordinator::Join(join)));
+            out.push(join);
         }
     }
 

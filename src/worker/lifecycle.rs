@@ -75,6 +75,7 @@ impl WorkerRules {
             calls: Calls {
                 table: CallTable::default(),
                 replay: settings.replays().then(Box::default),
+                taken: None,
             },
             observer,
             requests,

@@ -80,13 +80,13 @@ impl Requests {
             }
             _ => member.next_meeting(),
         };
-        let (number, rank, signature) = (meeting.number, member.rank, signature(call, cx).clone());
+        let (number, rank, verb) = (meeting.number, member.rank, signature(call, cx).verb);
         self.collectives += 1;
         let may_fail = self.losses.is_some() && cx.settings.has_crashes();
-        let lends = matches!(signature.verb, Verb::Allreduce | Verb::Reduce | Verb::Broadcast);
+        let lends = matches!(verb, Verb::Allreduce | Verb::Reduce | Verb::Broadcast);
         let lent =
             (may_fail && lends).then(|| collective.buffer().cloned().map(Box::new)).flatten();
-        let mut progress = Progress::Meeting { number, verb: signature.verb, lent };
+        let mut progress = Progress::Meeting { number, verb, lent };
         match &mut collective {
             Collective::Open { spec, .. } => {
                 let table =
@@ -104,8 +104,9 @@ impl Requests {
         }
         cx.expect(call, progress);
         cx.note(Event::Sent(bytes_sent(&collective, rank, cx.scale)));
-        let world = member.world.clone();
-        self.lanes.fences.send(Join { world, number, rank, call, signature, collective }, cx.out);
+        let (world, signature) = (member.world.clone(), signature(call, cx).clone());
+        let join = Box::new(Join { world, number, rank, call, signature, collective });
+        self.lanes.fences.send(join, cx.out);
     }
 
     /// Opening a table again needs no meeting, but ends no sooner than the first `open`.

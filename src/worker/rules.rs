@@ -248,32 +248,24 @@ impl WorkerRules {
 
     /// Gives the trainer its reply, if it may have it now.
     #[inline]
-    pub fn take(
-        &mut self,
-        call: CallId,
-        waker: &Waker,
-        out: &mut Outbox,
-    ) -> Option<(Reply, Signature)> {
-        let (mut reply, signature) = self.calls.take(call, waker, |reply, receive| {
-            let Reply::Matched(filter) = reply else { return reply };
+    pub fn take(&mut self, call: CallId, waker: &Waker, out: &mut Outbox) -> Option<Reply> {
+        let (mut reply, verb) = self.calls.take(call, waker, |reply, receive| {
+            let Reply::Matched(filter) = *reply else { return };
             let message = self.requests.inbox.take(call, filter);
             let bytes = message.bytes(receive.scale(self.settings.scale));
             self.observer.note(self.now, Event::Received(bytes));
-            Reply::Message(Some(message))
+            *reply = Reply::Message(Some(message));
         })?;
-        self.observer.note(self.now, Event::Closed(call, signature.verb));
+        self.observer.note(self.now, Event::Closed(call, verb));
         self.submit_deferred(out);
-        if self.checkpoints.since_resume.is_some()
-            && signature.verb.is_call()
-            && signature.verb != Verb::Open
-        {
+        if self.checkpoints.since_resume.is_some() && verb.is_call() && verb != Verb::Open {
             self.checkpoints.since_resume = None;
         }
         match &mut reply {
             Reply::Message(None) => self.count_spin(Repetition::Poll, out),
             Reply::Saved(saved) => {
                 let begins_round = self.checkpoints.on_take(
-                    signature.verb,
+                    verb,
                     saved,
                     self.calls.replay.is_some(),
                     &self.settings,
@@ -282,8 +274,8 @@ impl WorkerRules {
                     self.crash_plan.set_version(self.checkpoints.version);
                 }
             }
-            Reply::Lost(..) if signature.verb.saves() => self.checkpoints.under_way = None,
-            Reply::World(member) if signature.verb == Verb::Regroup => {
+            Reply::Lost(..) if verb.saves() => self.checkpoints.under_way = None,
+            Reply::World(member) if verb == Verb::Regroup => {
                 self.requests
                     .losses
                     .iter_mut()
@@ -291,7 +283,12 @@ impl WorkerRules {
             }
             _ => {}
         }
-        Some((reply, signature))
+        Some(reply)
+    }
+
+    /// Says that `error` came from the call whose reply the trainer took last.
+    pub fn blame_taken(&self, error: Error) -> Error {
+        self.calls.taken.as_ref().expect("a reply has been taken").blame(error)
     }
 
     /// The trainer has dropped a call or a delay without taking its reply.
@@ -345,7 +342,7 @@ impl WorkerRules {
         self.now = now;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note(&mut self, event: Event<'_>) {
         self.observer.note(self.now, event);
     }

@@ -221,7 +221,7 @@ impl OpenTable {
                     _ => own,
                 };
                 let add = Add { caller, clock, delta, rate, site: site.clone(), wait, work };
-                (ToShard::Add(add), Route::Data(scale.of_part(own, size)))
+                (ToShard::Add(Box::new(add)), Route::Data(scale.of_part(own, size)))
             });
         });
     }
@@ -278,7 +278,8 @@ impl OpenTable {
                 };
                 let work = query.work(spec, spec.rows_of(shard).len());
                 let route = Route::Data(scale.of_part(query.size(), asked));
-                (ToShard::Read(Read { caller, part, needs, query, answer_size, work }), route)
+                let read = Box::new(Read { caller, part, needs, query, answer_size, work });
+                (ToShard::Read(read), route)
             });
         });
     }
@@ -290,7 +291,7 @@ impl OpenTable {
         self.address(parts, caller.worker, cx.out, |part, _, query| {
             let read =
                 Read { caller, part, needs: 0, query, answer_size: AnswerSize::Free, work: 0 };
-            (ToShard::Read(read), Route::Control)
+            (ToShard::Read(Box::new(read)), Route::Control)
         });
     }
 

@@ -13,7 +13,7 @@ pub(super) enum Command {
     /// A frame that keeps the run from counting as deadlocked while it is on its way.
     SendCounted(usize, Parcel),
     Send(usize, Parcel),
-    Join(Join),
+    Join(Box<Join>),
     /// This process's worker has retired.
     Retire,
     Report(Box<Report>),

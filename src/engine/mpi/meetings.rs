@@ -125,7 +125,8 @@ impl Meetings {
             if !matches!(join.collective, Collective::EnsureSame(_)) {
                 join.collective = Collective::Barrier;
             }
-            let join = (notice != Notice::GivenWithData).then_some(ToCoordinator::Join(join));
+            let join =
+                (notice != Notice::GivenWithData).then(|| ToCoordinator::Join(Box::new(join)));
             return steps.extend(join.map(to_coordinator));
         }
         if matches!(notice, Notice::Given | Notice::GivenWithData) {
@@ -185,7 +186,7 @@ impl Open {
         let Join { world, number, rank, call, signature, .. } = &self.join;
         let (world, signature) = (world.clone(), signature.clone());
         let join = Join { world, number: *number, rank: *rank, call: *call, signature, collective };
-        to_coordinator(ToCoordinator::Join(join))
+        to_coordinator(ToCoordinator::Join(Box::new(join)))
     }
 }
 
@@ -335,16 +336,8 @@ mod tests {
                 job.join(rank, 0, Verb::EnsureSame, Collective::EnsureSame(data));
             }
             job.settle();
-            let is_whole = |message| {
-                matches!(
-                    message,
-                    &ToCoordinator::Join(Join { collective: Collective::EnsureSame(_), .. })
-                )
-            };
-            assert_eq!(
-                job.to_coordinator.iter().filter(|message| is_whole(*message)).count(),
-                size
-            );
+            let has_data = |message: &&ToCoordinator| matches!(message, ToCoordinator::Join(join) if join.collective.size() == 1);
+            assert_eq!(job.to_coordinator.iter().filter(has_data).count(), size);
             assert!(job.replies.iter().all(Vec::is_empty));
         }
     }

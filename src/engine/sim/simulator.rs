@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -183,6 +184,10 @@ impl Host for Simulator {
 
     fn has_stopped(&self) -> bool {
         self.verdict.has_failed()
+    }
+
+    fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.verdict.has_failed.clone()
     }
 
     fn processor_name(&self, worker: WorkerId) -> String {

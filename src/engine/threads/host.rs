@@ -3,6 +3,7 @@
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -345,6 +346,10 @@ impl Host for ThreadHost {
 
     fn has_stopped(&self) -> bool {
         self.verdict.has_failed()
+    }
+
+    fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.verdict.has_failed.clone()
     }
 
     fn processor_name(&self, _: WorkerId) -> String {
