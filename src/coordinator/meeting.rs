@@ -46,9 +46,9 @@ impl Meeting {
     }
 
     #[inline]
-    pub fn admit(&mut self, mut join: Join) {
+    pub fn admit(&mut self, mut join: Box<Join>) {
         join.fix_root_length();
-        let Join { rank, call, signature, collective, .. } = join;
+        let (rank, signature) = (join.rank, &join.signature);
         let is_new = self.calls[rank] == CallId::NONE || self.parts[rank].is_notice();
         assert!(is_new, "rank {rank} joins a meeting twice");
         if let (Verb::Broadcast, Form::Cells(..)) = (signature.verb, &signature.form) {
@@ -56,14 +56,15 @@ impl Meeting {
                 *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
         }
         let first = self.signatures.first().map(|(_, first)| first);
-        if first != Some(&signature) {
+        if first != Some(signature) {
             self.is_mismatched |= first.is_some_and(|first| {
-                !agree(first, &signature) || (self.checks_lines && lines_differ(first, &signature))
+                !agree(first, signature) || (self.checks_lines && lines_differ(first, signature))
             });
-            self.signatures.push((rank, signature));
+            self.signatures.push((rank, join.signature));
         }
-        self.arrivals += usize::from(!collective.is_notice());
-        (self.calls[rank], self.parts[rank]) = (call, collective);
+        self.arrivals += usize::from(!join.collective.is_notice());
+        self.calls[rank] = join.call;
+        self.parts[rank] = join.collective;
     }
 
     pub fn world(&self) -> &World {

@@ -64,7 +64,7 @@ impl Coordinator {
             self.admit(&joins, &admitted, out);
             let number = u64::from(joins[0].world.generation) - 1;
             let id = MeetingId { world: WorldId::REGROUPING, number };
-            joins.into_iter().try_for_each(|join| self.gather(id, join, out))?;
+            joins.into_iter().try_for_each(|join| self.gather(id, Box::new(join), out))?;
         }
         if self.members.is_over() && self.members.has_lost_any() {
             if self.members.is_lost_whole() {

@@ -70,11 +70,11 @@ impl Coordinator {
     }
 
     #[inline]
-    fn join(&mut self, now: Nanos, join: Join, out: &mut Outbox) -> Result<()> {
+    fn join(&mut self, now: Nanos, join: Box<Join>, out: &mut Outbox) -> Result<()> {
         let id = MeetingId { world: join.world.id, number: join.number };
         let is_group = match join.collective {
             Collective::Regroup(_) => {
-                self.members.wait(join);
+                self.members.wait(*join);
                 return self.on_change_of_members(now, out);
             }
             Collective::LoadAlone => {
@@ -121,7 +121,12 @@ impl Coordinator {
     }
 
     #[inline]
-    pub(super) fn gather(&mut self, id: MeetingId, join: Join, out: &mut Outbox) -> Result<()> {
+    pub(super) fn gather(
+        &mut self,
+        id: MeetingId,
+        join: Box<Join>,
+        out: &mut Outbox,
+    ) -> Result<()> {
         let begin = || Meeting::new(join.world.clone(), self.settings.checks_call_lines);
         let meeting = self.gathering.entry(id).or_insert_with(begin);
         meeting.admit(join);
@@ -242,7 +247,7 @@ impl Coordinator {
     #[inline]
     fn try_handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
         let id = match message {
-            ToCoordinator::Join(join) => return self.join(now, *join, out),
+            ToCoordinator::Join(join) => return self.join(now, join, out),
             ToCoordinator::Finished(worker) => {
                 self.members.finish(worker);
                 return self.on_change_of_members(now, out);

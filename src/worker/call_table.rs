@@ -132,8 +132,10 @@ impl CallTable {
     #[inline]
     pub fn insert(&mut self, signature: Signature, turn: Turn) -> CallId {
         self.last_number += 1;
-        let (number, claim) = (self.last_number, Some(self.new_claim(signature, turn)));
-        let slot = self.entries.insert(Entry { number, claim, progress: Progress::Nothing });
+        let number = self.last_number;
+        // An entry is large, so its claim is written in place and not copied in with it.
+        let slot = self.entries.insert(Entry { number, claim: None, progress: Progress::Nothing });
+        self.entries[slot].claim = Some(self.new_claim(signature, turn));
         CallId { number, slot: slot as u32 }
     }
 

@@ -86,12 +86,12 @@ impl Requests {
         let lends = matches!(verb, Verb::Allreduce | Verb::Reduce | Verb::Broadcast);
         let lent =
             (may_fail && lends).then(|| collective.buffer().cloned().map(Box::new)).flatten();
-        let mut progress = Progress::Meeting { number, verb, lent };
+        cx.expect(call, Progress::Meeting { number, verb, lent });
         match &mut collective {
             Collective::Open { spec, .. } => {
                 let table =
                     self.tables.enter(Some(call), meeting, spec.clone(), self.lanes.add_lane());
-                progress = Progress::Opening { number, table, others: Vec::new() };
+                cx.expect(call, Progress::Opening { number, table, others: Vec::new() });
             }
             Collective::Regroup(clocks) if may_fail => {
                 clocks.extend(self.tables.clocks().map(|table| (table.id, table.clock)));
@@ -102,7 +102,6 @@ impl Requests {
             }
             _ => {}
         }
-        cx.expect(call, progress);
         cx.note(Event::Sent(bytes_sent(&collective, rank, cx.scale)));
         let (world, signature) = (member.world.clone(), signature(call, cx).clone());
         let join = Box::new(Join { world, number, rank, call, signature, collective });
@@ -119,17 +118,23 @@ impl Requests {
 
     /// A collective has ended.
     #[inline]
-    pub fn on_reply(&mut self, call: CallId, reply: Reply, cx: &mut Context<'_>) {
-        match (cx.calls.table.complete(call), reply) {
-            (Progress::Opening { table, others, .. }, reply) => {
+    pub fn on_reply(&mut self, call: CallId, mut reply: Reply, cx: &mut Context<'_>) {
+        match cx.calls.table.complete(call) {
+            Progress::Opening { table, others, .. } => {
                 let reply = self.tables.end_open(table, reply, &mut self.lanes, cx);
-                [call].into_iter().chain(others).for_each(|call| cx.reply(call, reply.clone()));
+                return [call]
+                    .into_iter()
+                    .chain(others)
+                    .for_each(|call| cx.reply(call, reply.clone()));
             }
-            (Progress::Meeting { lent, .. }, Reply::Lost(worker, _)) => {
-                cx.reply(call, Reply::Lost(worker, lent.map(|lent| *lent)));
+            Progress::Meeting { lent: Some(lent), .. } => {
+                if let Reply::Lost(_, given_back) = &mut reply {
+                    *given_back = Some(*lent);
+                }
             }
-            (_, reply) => cx.reply(call, reply),
+            _ => {}
         }
+        cx.reply(call, reply);
     }
 
     /// This worker has crashed, and the others will go on. Only what has left it still counts.
