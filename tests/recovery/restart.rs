@@ -23,6 +23,7 @@ async fn steps(w: &Worker, total: u64) -> Result<()> {
 }
 
 #[test]
+#[ignore = "it takes a quarter of a minute; CI runs it"]
 fn the_time_lost_follows_dalys_formula_whether_a_step_computes_or_reduces() -> Result<()> {
     let (cost, delay, mean) = (2.0, 10.0, 100.0);
     for (interval, count) in [(10, 12_000), (40, 3000), (160, 600)] {
