@@ -1,6 +1,9 @@
 //! The MPI engine beside plain MPI, over shared memory and over TCP. It starts `mpirun` on itself.
 //! An argument picks the launches whose name has it, such as `2 processes` or `TCP`.
 
+#[allow(dead_code, reason = "each benchmark uses its own part of this module")]
+#[path = "../common/mod.rs"]
+mod common;
 mod ours;
 mod plain;
 #[allow(dead_code, reason = "it is shared with another benchmark")]

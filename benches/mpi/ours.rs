@@ -1,10 +1,11 @@
 //! The cases in trainyard, and what it takes of memory and of the processor.
 
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use trainyard::{Cluster, Error, Op, Result, Worker};
+use trainyard::{Cluster, Op, Result, Worker};
 
+use crate::common::peak_memory;
 use crate::timing::{buffer, slowest};
 use crate::{Case, MIB, PAUSE, PAUSES, cases, clock, floats, median};
 
@@ -81,13 +82,7 @@ pub fn use_of_resources() -> Result<()> {
     Ok(())
 }
 
-fn peak_memory() -> Result<f64> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-    let kib = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
-    kib.ok_or_else(|| Error::other("the system does not give the peak memory"))
-}
-
+/// Finer than `common::processor_seconds`, which counts in steps of 10 ms.
 fn processor_time() -> f64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a local.

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use crate::diagnosis;
 use crate::error::Result;
-use crate::kernels::fold::fold;
 use crate::kernels::memory;
-use crate::number::{Op, with_dtype};
+use crate::number::Op;
 use crate::payload::{Bundle, Data, Gathered, Packet};
 use crate::protocol::{Collective, Membership, Pattern, Reply, Signature, Traffic, World, WorldId};
 use crate::settings::{Scale, share};
@@ -110,7 +109,7 @@ impl Resolver<'_> {
     /// Every member gets its own buffer back with the result in it, unless they share the first.
     fn allreduce(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
         let (bytes, members) = (self.scale.of(buffers[0].size()), buffers.len());
-        reduce(&mut buffers, op, if self.shares_results { 1 } else { members });
+        Data::fold(&mut buffers, op, if self.shares_results { 1 } else { members });
         if self.shares_results {
             buffers = vec![buffers.swap_remove(0); members];
         }
@@ -122,7 +121,7 @@ impl Resolver<'_> {
     }
 
     fn reduce_scatter(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
-        reduce(&mut buffers, op, 1);
+        Data::fold(&mut buffers, op, 1);
         let (whole, members) = (&buffers[0], buffers.len());
         let replies = (0..members).map(|rank| {
             let own = whole.slice(share(whole.len(), members, rank));
@@ -134,7 +133,7 @@ impl Resolver<'_> {
 
     /// It costs what a broadcast does, which is the same traffic backwards.
     fn reduce_to(&self, root: usize, mut buffers: Vec<Data>, op: Op) -> Outcome {
-        reduce(&mut buffers, op, 1);
+        Data::fold(&mut buffers, op, 1);
         let bytes = self.scale.of(buffers[0].size());
         let mut replies = vec![(Reply::Done, 0); buffers.len()];
         replies[root] = (Reply::Data(buffers.swap_remove(0)), bytes);
@@ -229,8 +228,4 @@ impl Resolver<'_> {
             .map(|(member, own)| (member.index(), own.cell_text(index)));
         Err(diagnosis::buffers_differ(self.call, index, values))
     }
-}
-
-fn reduce(buffers: &mut [Data], op: Op, copies: usize) {
-    with_dtype!(buffers[0].dtype(), E => fold(buffers.iter_mut().map(Data::cells_mut::<E>).collect(), op, copies));
 }

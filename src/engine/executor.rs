@@ -41,7 +41,7 @@ impl<'a> Executor<'a> {
         trainer: Trainer<'a>,
     ) -> Self {
         let times_each_call = settings.keeps_timeline() || settings.has_crashes();
-        let (stop_flag, outbox) = (host.stop_flag(), Default::default());
+        let (stop_flag, outbox) = (host.stop_flag().clone(), Default::default());
         let thread = Rc::new(WorkerThread { host, stop_flag, outbox, times_each_call });
         let mut survivors = survivors.into_iter();
         let start = |(rank, unstarted)| {

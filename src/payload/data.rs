@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
 
+use crate::kernels::fold::fold;
 use crate::kernels::memory;
-use crate::number::{Arithmetic, Dtype, Element, Number, all_numbers, with_dtype};
+use crate::number::{Arithmetic, Dtype, Element, Number, Op, all_numbers, with_dtype};
 
 macro_rules! data {
     ($($name:ident $type:ty),*) => {
@@ -139,6 +140,11 @@ impl Data {
         let len = array.len();
         let cells = array.into_shape_with_order(len).expect(CONTIGUOUS);
         Data::wrap(E::DTYPE, &mut Some(cells)).expect(AGREED)
+    }
+
+    /// Folds `operands`, of one type and length, in order. The result overwrites the first `copies`.
+    pub(crate) fn fold(operands: &mut [Data], op: Op, copies: usize) {
+        with_dtype!(operands[0].dtype(), E => fold(operands.iter_mut().map(Data::cells_mut::<E>).collect(), op, copies));
     }
 
     /// The parts, of which there is at least one, one after the other.

@@ -23,7 +23,7 @@ pub(crate) struct Parcel {
 
 impl Parcel {
     /// From this many bytes, a message of its own costs less than two copies.
-    pub const ATTACHED_FROM: usize = 32 << 10;
+    const ATTACHED_FROM: usize = 32 << 10;
     /// So that the list of attachments is short. Any further runs are copied.
     pub const MOST_ATTACHED: usize = 1024;
 

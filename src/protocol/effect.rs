@@ -1,7 +1,7 @@
 //! What an actor's rules ask of the engine. Rules only list effects; an engine carries them out.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::ids::{Address, CallId, Caller, MeetingId, ShardId, WorkerId};
 use super::message::{Envelope, ToCoordinator, ToShard, ToWorker};
@@ -155,10 +155,12 @@ pub(crate) trait Host {
     fn now(&self) -> Nanos;
 
     /// Whether the run has failed.
-    fn has_stopped(&self) -> bool;
+    fn has_stopped(&self) -> bool {
+        self.stop_flag().load(Ordering::SeqCst)
+    }
 
     /// The flag behind `has_stopped`, for a worker, which looks at it several times in each call.
-    fn stop_flag(&self) -> Arc<AtomicBool>;
+    fn stop_flag(&self) -> &Arc<AtomicBool>;
 
     fn processor_name(&self, worker: WorkerId) -> String;
 

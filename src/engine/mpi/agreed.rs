@@ -7,8 +7,7 @@ use super::frame::{Brought, Entry, Frame};
 use super::parts::{Parts, Wanted};
 use super::results::{Ending, Packing, Receivers};
 use crate::error::{Error, ErrorKind};
-use crate::kernels::fold::fold;
-use crate::number::{Op, with_dtype};
+use crate::number::Op;
 use crate::payload::{Data, Packet};
 use crate::protocol::{Collective, Effect, MeetingId, Reply, ToWorker, World};
 
@@ -75,7 +74,7 @@ impl Agreed<'_> {
         // This member's entry shares the buffer, and can be folded in place only as its one owner.
         drop(own);
         let mut operands = Vec::from_iter(self.entries.into_iter().filter_map(Entry::into_numbers));
-        with_dtype!(operands[0].dtype(), E => fold(operands.iter_mut().map(Data::cells_mut::<E>).collect(), op, 1));
+        Data::fold(&mut operands, op, 1);
         self.steps.push(Step::Reply(self.ending.of_reduction(operands.swap_remove(0), receivers)));
     }
 

@@ -29,7 +29,7 @@ pub(super) struct Meetings {
     checks_lines: bool,
     scale: Scale,
     /// Those that this member has joined, and whose rounds are not over.
-    open: FxHashMap<MeetingId, Box<Open>>,
+    open: FxHashMap<MeetingId, Open>,
     /// Rounds that have come before their turn, by their distance.
     early: FxHashMap<(MeetingId, usize), Vec<Entry>>,
     parts: Parts,
@@ -37,7 +37,7 @@ pub(super) struct Meetings {
 }
 
 struct Open {
-    join: Join,
+    join: Box<Join>,
     /// This member's, and then those of the next ranks, wrapping to rank 0.
     entries: Vec<Entry>,
     notice: Notice,
@@ -72,14 +72,14 @@ impl Meetings {
         }
     }
 
-    pub fn join(&mut self, mut join: Join, steps: &mut Vec<Step>) {
+    pub fn join(&mut self, mut join: Box<Join>, steps: &mut Vec<Step>) {
         join.fix_root_length();
         let id = MeetingId { world: join.world.id, number: join.number };
         let digest = Digest::of(&join, self.checks_lines);
         let mut entries = Vec::with_capacity(join.world.size());
         // The call keeps its slot until all its slices have come, so no two exchanges share a tag.
         entries.push(Entry { digest, tag: join.call.slot, brought: brought(&join) });
-        self.go_on(id, Box::new(Open { join, entries, notice: Notice::NotDue }), steps);
+        self.go_on(id, Open { join, entries, notice: Notice::NotDue }, steps);
     }
 
     /// `entries` starts with that of the member `distance` ranks after this one.
@@ -105,7 +105,7 @@ impl Meetings {
     }
 
     /// Starts the next round, and takes in those that have come already.
-    fn go_on(&mut self, id: MeetingId, mut open: Box<Open>, steps: &mut Vec<Step>) {
+    fn go_on(&mut self, id: MeetingId, mut open: Open, steps: &mut Vec<Step>) {
         let (rank, members) = (open.join.rank, open.join.world.size());
         while open.entries.len() < members {
             let distance = open.entries.len();
@@ -117,7 +117,7 @@ impl Meetings {
                 None => return drop(self.open.insert(id, open)),
             }
         }
-        let Open { mut join, mut entries, notice } = *open;
+        let Open { mut join, mut entries, notice } = open;
         entries.rotate_right(rank);
         let digests = entries.iter().map(|entry| entry.digest);
         if !Digest::all_agree(digests.clone()) {
@@ -125,8 +125,7 @@ impl Meetings {
             if !matches!(join.collective, Collective::EnsureSame(_)) {
                 join.collective = Collective::Barrier;
             }
-            let join =
-                (notice != Notice::GivenWithData).then(|| ToCoordinator::Join(Box::new(join)));
+            let join = (notice != Notice::GivenWithData).then_some(ToCoordinator::Join(join));
             return steps.extend(join.map(to_coordinator));
         }
         if matches!(notice, Notice::Given | Notice::GivenWithData) {
@@ -168,7 +167,7 @@ impl Meetings {
 
     /// The coordinator blames the first mismatch that it hears of.
     fn oldest_first(&mut self) -> Vec<&mut Open> {
-        let mut open = Vec::from_iter(self.open.values_mut().map(Box::as_mut));
+        let mut open = Vec::from_iter(self.open.values_mut());
         open.sort_unstable_by_key(|open| open.join.call);
         open
     }
@@ -183,7 +182,7 @@ impl Meetings {
 impl Open {
     fn notify(&mut self, collective: Collective) -> Step {
         self.notice = Notice::Given;
-        let Join { world, number, rank, call, signature, .. } = &self.join;
+        let Join { world, number, rank, call, signature, .. } = &*self.join;
         let (world, signature) = (world.clone(), signature.clone());
         let join = Join { world, number: *number, rank: *rank, call: *call, signature, collective };
         to_coordinator(ToCoordinator::Join(Box::new(join)))
@@ -276,7 +275,7 @@ mod tests {
                 (World::whole(self.members.len()), CallId { number: number + 1, slot: 0 });
             let join =
                 Join { world, number, rank, call, signature: Signature::plain(verb), collective };
-            self.run(rank, |meetings, steps| meetings.join(join, steps));
+            self.run(rank, |meetings, steps| meetings.join(Box::new(join), steps));
         }
 
         /// Delivers every frame, from the pairs in a scrambled order.

@@ -113,7 +113,7 @@ impl Session {
                 self.counts.sent += 1;
                 self.pipe.send(to, parcel);
             }
-            Command::Join(join) => self.meet(|meetings, steps| meetings.join(*join, steps)),
+            Command::Join(join) => self.meet(|meetings, steps| meetings.join(join, steps)),
             Command::Retire => {
                 self.meet(Meetings::retire);
                 // The notices are in the queue of commands now, and must reach rank 0 first.

@@ -182,12 +182,8 @@ impl Host for Simulator {
         self.now.get()
     }
 
-    fn has_stopped(&self) -> bool {
-        self.verdict.has_failed()
-    }
-
-    fn stop_flag(&self) -> Arc<AtomicBool> {
-        self.verdict.has_failed.clone()
+    fn stop_flag(&self) -> &Arc<AtomicBool> {
+        &self.verdict.has_failed
     }
 
     fn processor_name(&self, worker: WorkerId) -> String {

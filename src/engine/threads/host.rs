@@ -344,12 +344,8 @@ impl Host for ThreadHost {
         nanos(self.start.elapsed())
     }
 
-    fn has_stopped(&self) -> bool {
-        self.verdict.has_failed()
-    }
-
-    fn stop_flag(&self) -> Arc<AtomicBool> {
-        self.verdict.has_failed.clone()
+    fn stop_flag(&self) -> &Arc<AtomicBool> {
+        &self.verdict.has_failed
     }
 
     fn processor_name(&self, _: WorkerId) -> String {
