@@ -100,3 +100,53 @@ fn numeric_labels_match_across_marks() {
     folder.write("test", points);
     assert_says(&folder.train("--test test"), &["2 classes: \"0.5\", \"1.5\""]);
 }
+
+/// Prices from 500 to 1,999, with `mark` after the thousands, and a rating.
+fn prices(mark: &str, rating: &str) -> String {
+    table("price\trating\tdear", 60, |i| {
+        let price = 500 + i * 137 % 1500;
+        let shown =
+            if price < 1000 { price.to_string() } else { format!("1{mark}{:03}", price - 1000) };
+        format!("{shown}\t{}{rating}\t{}", i % 3, price > 1500)
+    })
+}
+
+#[test]
+fn a_mark_before_three_digits_among_whole_numbers_is_not_taken_for_a_decimal_one() {
+    let expected = weights(prices("", ""), "");
+    for (mark, flag) in [(".", "--decimal comma"), (",", "--decimal point")] {
+        assert_says(&Folder::with(prices(mark, "")).refusal(""), &["line 6", "thousands", flag]);
+        assert!(weights(prices(mark, ""), flag) == expected);
+    }
+    // Another column's decimal mark does not settle it.
+    for (mark, flag) in [(".", "--decimal point"), (",", "--decimal comma")] {
+        let folder = Folder::with(prices(mark, &format!("{mark}5")));
+        assert_says(&folder.refusal(""), &["line 6", "among whole numbers", flag]);
+        folder.train(flag);
+    }
+}
+
+#[test]
+fn nor_is_it_in_a_later_file_if_training_had_only_whole_numbers() {
+    let folder = Folder::with(prices("", ""));
+    folder.write("test", prices(".", ""));
+    assert_says(&folder.refusal("--test test"), &["test: line 6", "--decimal comma"]);
+    folder.train("");
+    assert_eq!(folder.predict("price\trating\n1.950\t1\n", "--decimal comma").0, ["true"]);
+    assert_says(&folder.run("predict model new", 1), &["\"1.950\"", "--decimal comma"]);
+}
+
+#[test]
+fn three_decimals_are_no_cause_for_doubt_in_an_ordinary_column() {
+    let columns: [fn(usize) -> String; 3] = [
+        |i| format!("{}.125", 1 + i % 40),
+        |i| if i % 4 == 0 { "0".to_owned() } else { format!("{}.125", 1 + i % 40) },
+        |i| ((i % 13) as f64 * 100.125).to_string(),
+    ];
+    for column in columns {
+        let with = |end: &str| {
+            table("x,y", 30, |i| format!("{},{}", column(i), i % 2)).replace(".125,", end)
+        };
+        assert!(weights(with(".125,"), "") == weights(with(".1250,"), ""));
+    }
+}

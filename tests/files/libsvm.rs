@@ -48,3 +48,48 @@ fn what_is_nearly_libsvm_is_refused_and_not_read_as_a_table() {
     }
     assert_says(&Folder::with(sparse(1) + " 1:1\n").train(""), &["without a label, left out: 1"]);
 }
+
+/// Rows whose first feature gives the class away.
+fn dense(first_index: usize) -> String {
+    let row = |i: usize| {
+        format!("{} {first_index}:{} {}:{}\n", i % 2, ["-1", "1"][i % 2], first_index + 1, i % 3)
+    };
+    (0..30).map(row).collect()
+}
+
+#[test]
+fn a_file_that_counts_its_indices_otherwise_is_refused_with_the_shift_that_reads_it() {
+    for (trained, other, flag) in [(1, 0, "--shift-indices 1"), (0, 1, "--shift-indices -1")] {
+        let folder = Folder::with(dense(trained));
+        folder.write("test", dense(other));
+        assert_says(&folder.refusal("--test test"), &["test: ", flag]);
+        assert_says(&folder.train(&format!("--test test {flag}")), &["100.0% test accuracy"]);
+        assert_says(&folder.run("predict model test", 1), &[flag]);
+        let expected = folder.run("predict model data", 0);
+        assert_eq!(folder.run(&format!("predict model test {flag}"), 0), expected);
+        assert_ne!(folder.run("predict model test --shift-indices 0", 0), expected);
+    }
+}
+
+#[test]
+fn a_shift_is_noticed_even_if_the_first_and_the_last_index_are_not_used() {
+    let words = |first: usize| -> String {
+        (0..60).map(|i| format!("{} {}:1\n", i % 2, first + 3 + 3 * (i % 12))).collect()
+    };
+    for (trained, other, flag) in [(1, 0, "--shift-indices 1"), (0, 1, "--shift-indices -1")] {
+        let folder = Folder::with(format!("0 {trained}:1 50:1\n{}", words(trained)));
+        folder.write("test", words(other));
+        assert_says(&folder.refusal("--test test"), &[flag]);
+        folder.write("test", words(trained));
+        folder.train("--test test");
+    }
+}
+
+#[test]
+fn an_index_that_training_never_saw_is_no_shift() {
+    for (trained, row) in [(0, "0:1 2:1 5:1\n"), (1, "2:1 6:1\n"), (0, "1:1 3:1\n")] {
+        let folder = Folder::with(sparse(trained));
+        folder.train("");
+        assert_eq!(folder.predict(row, "").0.len(), 1);
+    }
+}

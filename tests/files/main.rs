@@ -8,4 +8,6 @@ mod libsvm;
 mod models;
 mod outputs;
 mod predictions;
+mod release;
+mod row_numbers;
 mod tables;

@@ -1,5 +1,7 @@
 //! Saved models: each version of the format opens, and anything else is refused.
 
+use serde_json::json;
+
 use crate::common::{Folder, MODEL_V1, assert_says, pets};
 
 /// Trained with decimal commas and `--not-missing NA`, on sizes in thousands.
@@ -35,17 +37,28 @@ fn a_version_2_model_also_keeps_its_decimal_mark_and_its_category_na() {
 }
 
 #[test]
+fn a_version_3_model_also_knows_how_often_each_index_is_used_and_which_is_left_out() {
+    let folder = Folder::with("1:5 2:1\n1:5000 2:1\n1:5 3:1\n");
+    folder.write("model", include_bytes!("../fixtures/model-v3/model.safetensors"));
+    assert_eq!(folder.preprocessing()["features"]["libsvm"]["uses"], json!([32, 16, 16]));
+    let printed = folder.run("predict model data", 0);
+    let lines: Vec<_> = printed.lines().collect();
+    assert_eq!(lines[1], lines[2]);
+    assert!(lines[1].starts_with("0,") && lines[3].starts_with("1,"), "{printed}");
+}
+
+#[test]
 fn a_damaged_foreign_or_newer_model_is_refused() {
     let changed = |word: &[u8], offset: usize| {
         let mut bytes = MODEL_V1.to_vec();
-        bytes[MODEL_V1.windows(word.len()).position(|found| found == word).unwrap() + offset] += 2;
+        bytes[MODEL_V1.windows(word.len()).position(|found| found == word).unwrap() + offset] += 3;
         bytes
     };
     let folder = Folder::with(pets());
     for (bytes, cause) in [
         (MODEL_V1[..MODEL_V1.len() - 1].to_vec(), "damaged"),
         (changed(b"Oslo", 0), "checksum"),
-        (changed(b"version\\\":1", 10), "format version 3"),
+        (changed(b"version\\\":1", 10), "format version 4"),
         (changed(b"trainyard-model", 0), "not one that `train --save` wrote"),
         (pets().into(), "not a safetensors file"),
     ] {

@@ -219,16 +219,3 @@ fn arff_is_named_with_flags_that_read_its_rows() {
     assert_says(&Folder::with(&text).refusal(""), &["ARFF", "--skip 8 --header no"]);
     assert!(weights(text, "--skip 8 --header no") == weights(pets(), ""));
 }
-
-#[test]
-fn a_column_that_numbers_the_rows_gets_a_note() {
-    let printed = |id: fn(usize) -> usize| {
-        Folder::with(table("id,x,y", 30, |i| format!("{},{},{}", id(i), i % 7, i % 2))).train("")
-    };
-    let numberings: [fn(usize) -> usize; 4] =
-        [|i| i, |i| 1000 + i * i, |i| 30 - i, |i| 1 + i * 7 % 30];
-    for id in numberings {
-        assert_says(&printed(id), &["number the rows, which --ignore would leave out: \"id\"\n"]);
-    }
-    assert!(!printed(|i| i * 37 % 100).contains("number the rows"));
-}

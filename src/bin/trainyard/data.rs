@@ -99,24 +99,23 @@ impl Examples {
     }
 }
 
-/// Whether a row, counted from 0, is kept for testing when there is no test file.
-pub fn is_held_out(row: usize) -> bool {
-    row % 5 == 4
-}
-
 /// A classification problem.
 pub struct Dataset {
     pub classes: usize,
     pub train: Examples,
     pub test: Examples,
+    /// The flags that undo what was decided unasked about the features and the split. A checkpoint
+    /// that was trained without those decisions resumes only with them.
+    pub undoing_flags: Vec<String>,
 }
 
 impl Dataset {
-    /// Holds every fifth row out for testing.
-    pub fn split(store: Store, classes: usize) -> Self {
+    /// Keeps the rows of which `is_held_out` is true for testing.
+    pub fn split(store: Store, classes: usize, is_held_out: impl Fn(usize) -> bool) -> Self {
         let store = Arc::new(store);
         let train = Examples::select(&store, |row| !is_held_out(row));
-        Self { classes, train, test: Examples::select(&store, is_held_out) }
+        let test = Examples::select(&store, is_held_out);
+        Self { classes, train, test, undoing_flags: Vec::new() }
     }
 }
 
@@ -142,8 +141,11 @@ mod tests {
     }
 
     #[test]
-    fn every_fifth_row_is_held_out() {
-        let data = Dataset::split(Store::of((0..11).map(|row| ([f32::from(row)], row))), 11);
+    fn a_split_keeps_the_order_and_the_labels_of_its_rows() {
+        let data =
+            Dataset::split(Store::of((0..11).map(|row| ([f32::from(row)], row))), 11, |row| {
+                row % 5 == 4
+            });
         assert_eq!(values(&data.train), [0.0, 1.0, 2.0, 3.0, 5.0, 6.0, 7.0, 8.0, 10.0]);
         assert_eq!((values(&data.test), data.test.label(1)), (vec![4.0, 9.0], 9));
     }

@@ -14,7 +14,7 @@ use crate::input::Encoder;
 use crate::output;
 
 /// The version that is written. Each earlier one lacks only fields that have a default.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 /// The only key of the metadata: several would be written in a random order.
 const KEY: &str = "trainyard-model";
 const WEIGHTS: &str = "weights";

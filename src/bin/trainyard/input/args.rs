@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::missing::Missing;
 use super::number::Decimal;
-use crate::data::is_held_out;
 
 /// The data to train and test on.
 #[derive(clap::Args, Default)]
@@ -19,12 +18,18 @@ pub struct DataArgs {
     /// Rows to test on [default: every fifth row of DATA]
     #[arg(long, value_name = "FILE", requires = "data")]
     pub test: Option<PathBuf>,
+    /// Without --test, hold out every fifth of all rows, or of each class [default: rows, unless the classes repeat in step with them]
+    #[arg(long, requires = "data", conflicts_with = "test")]
+    pub split: Option<Split>,
     /// The column to predict, by name or by number from 1 [default: the last]
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub label: Option<String>,
     /// Columns to leave out, such as id,name (may be repeated)
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub ignore: Vec<String>,
+    /// Columns to train on although they seem only to number the rows (may be repeated)
+    #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
+    pub keep: Vec<String>,
     /// Columns to read as categories even where they hold numbers (may be repeated)
     #[arg(long, value_name = "NAME|NUMBER", requires = "data")]
     pub text: Vec<String>,
@@ -39,11 +44,6 @@ pub struct DataArgs {
 }
 
 impl DataArgs {
-    /// Whether the training file's labelled row of this number, from 0, is trained on.
-    pub fn trains_on(&self, row: usize) -> bool {
-        self.test.is_some() || !is_held_out(row)
-    }
-
     pub fn missing(&self) -> Missing {
         Missing { added: self.dialect.missing.clone(), removed: self.not_missing.clone() }
     }
@@ -76,6 +76,10 @@ pub struct Dialect {
     /// A cell that means "no value", besides NA, ? and the like (may be repeated)
     #[arg(long, value_name = "CELL", allow_negative_numbers = true, requires = "data")]
     pub missing: Vec<String>,
+    /// What to add to the LIBSVM indices of a file to test or predict, so that they count as in training [default: 0, unless they seem shifted]
+    #[arg(long, value_name = "-1|0|1", allow_negative_numbers = true, requires = "data")]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=1))]
+    pub shift_indices: Option<i32>,
 }
 
 /// What a file is read for.
@@ -99,6 +103,12 @@ pub enum Format {
     #[value(alias = "csv", alias = "tsv")]
     Table,
     Libsvm,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Split {
+    Rows,
+    Classes,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]

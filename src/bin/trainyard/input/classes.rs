@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use trainyard::{Error, Result};
 
-use super::args::Spelling;
+use super::args::{DataArgs, Spelling};
 use super::categories::{Counts, Lookup};
 use super::limits;
+use super::missing::Missing;
 use super::notes::{Tally, listed, quoted, refuse};
 use super::number::{self, Decimal};
 
@@ -46,35 +47,89 @@ impl Classes {
 }
 
 /// Collects the classes from the labels of a training file.
+#[derive(Default)]
 pub struct LabelSurvey {
     classes: Classes,
     counts: Counts,
     spelling: Option<Spelling>,
+    missing: Missing,
+    /// Labels such as `NA`, which mean "no value" unless they are the name of a class.
+    markers: Counts,
     /// The label's name in messages.
     description: String,
     pub rows: usize,
+    last_class: String,
+    /// The number of stretches of rows that share a class.
+    runs: usize,
 }
 
 impl LabelSurvey {
-    pub fn new(description: String, as_text: bool, spelling: Option<Spelling>) -> Self {
+    pub fn new(description: String, as_text: bool, args: &DataArgs) -> Self {
         let classes = Classes { names: Vec::new(), as_text };
-        Self { classes, counts: Counts::default(), spelling, description, rows: 0 }
+        let spelling = args.spelling;
+        Self { classes, spelling, missing: args.missing(), description, ..Self::default() }
     }
 
-    pub fn add(&mut self, line: u64, label: &str, decimal: Decimal) -> Result<()> {
+    /// Counts a row's label. Returns the row's number among those that have one, or else None.
+    pub fn add(&mut self, line: u64, label: &str, decimal: Decimal) -> Result<Option<usize>> {
+        if self.missing.is_missing(label) {
+            if !label.is_empty() && !self.missing.added.iter().any(|cell| cell == label) {
+                self.markers.add(line, label, Spelling::Exact);
+            }
+            return Ok(None);
+        }
         self.rows += 1;
         let name = self.classes.name(label, decimal);
+        if name != self.last_class {
+            self.runs += 1;
+            name.as_ref().clone_into(&mut self.last_class);
+        }
         self.counts.add(line, &name, self.spelling.unwrap_or_default());
         if self.counts.len() > limits::CLASSES {
             let (what, limit) = (&self.description, limits::CLASSES);
             return refuse(line, format!("{what} passes the limit of {limit} classes; {ADVICE}"));
+        }
+        Ok(Some(self.rows - 1))
+    }
+
+    /// Whether the rows of each class stand together.
+    pub fn is_sorted(&self) -> bool {
+        self.runs > 1 && self.runs == self.counts.len()
+    }
+
+    /// Fails on a label such as `NA` that could be a class. Among numbers it cannot. Among words it
+    /// can if it is a code like others, such as `EU`, or if it is not much rarer than they are.
+    fn check_markers(&self) -> Result<()> {
+        let classes = self.counts.sorted();
+        let is_numeric = |class: &&Tally| number::is_number(&class.text);
+        if classes.len() > 1 && !self.classes.as_text && classes.iter().all(is_numeric) {
+            return Ok(());
+        }
+        let shape =
+            |word: &str| (word.len(), word.chars().filter(char::is_ascii_uppercase).count());
+        for Tally { count, line, text } in self.markers.sorted() {
+            let is_like = |class: &&Tally| {
+                10 * count >= class.count
+                    || (shape(&class.text) == shape(text) && shape(text).1 > 1)
+            };
+            if classes.iter().any(is_like) {
+                let what = &self.description;
+                let text = quoted(text);
+                return refuse(
+                    *line,
+                    format!(
+                        "{what} is {text}, which could be a class or mean \"no value\" (rows that have it: {count}); keep the rows with --not-missing {text}, or leave them out with --missing {text}"
+                    ),
+                );
+            }
         }
         Ok(())
     }
 
     /// The classes, numbers first and by size. Fails unless they look like classes.
     pub fn finish(self, notes: &mut Vec<String>) -> Result<Classes> {
-        let Self { mut classes, counts, spelling, description: what, rows } = self;
+        self.check_markers()?;
+        let Self { mut classes, counts, spelling, description: what, rows, .. } = self;
         let value =
             |class: &Tally| number::parse_as(&class.text, Decimal::Point).unwrap_or(f64::INFINITY);
         let mut sorted = counts.sorted();

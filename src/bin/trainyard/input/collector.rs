@@ -9,9 +9,13 @@ use super::missing::Missing;
 use super::notes::Tally;
 use crate::data::Store;
 
-/// How much a file holds, so that its memory can be taken at once.
+/// What the survey of a training file finds besides the encoder.
 #[derive(Default)]
-pub struct Size {
+pub struct Findings {
+    pub notes: Vec<String>,
+    /// The flags that keep the columns that were left out because they number the rows.
+    pub undoing_flags: Vec<String>,
+    /// How many rows have a label. With `entries`, this lets their memory be taken at once.
     pub rows: usize,
     /// At most this many features are stored with their index.
     pub entries: usize,
@@ -35,7 +39,7 @@ impl<'a> Collector<'a> {
         encoder: &'a Encoder,
         dialect: &Dialect,
         purpose: Purpose,
-        size: &Size,
+        size: &Findings,
     ) -> Result<Self> {
         let (width, values) = match &encoder.features {
             Features::Table(columns) => (columns.numeric.len(), 0),

@@ -10,20 +10,32 @@ use super::number::{Decimal, Mark, Number};
 pub struct Marks {
     shown: [Tally; 2],
     ambiguous: [Tally; 2],
+    /// Whether there is a number without a mark that is too large to pass for a rounded fraction.
+    pub has_whole_numbers: bool,
+    /// The ambiguous numbers of columns that also have such whole numbers, but none that shows a
+    /// mark. That is how `950` and `1.059` look in a column whose thousands are set apart.
+    beside_whole_numbers: [Tally; 2],
 }
+
+/// So many numbers beside whole ones cast doubt on a mark that other columns show.
+const DOUBTFUL_NUMBERS: usize = 5;
 
 impl Marks {
     #[inline(always)]
     pub fn add(&mut self, line: u64, cell: &str, number: Number) {
         match number.mark {
-            Mark::Absent => {}
+            Mark::Absent => self.has_whole_numbers |= number.value(Decimal::Point).abs() >= 10.0,
             Mark::Shown(mark) => self.shown[mark as usize].add(line, cell),
             Mark::Ambiguous(mark) => self.ambiguous[mark as usize].add(line, cell),
         }
     }
 
+    /// Takes in the counts of one column.
     pub fn merge(&mut self, other: &Self) {
         for mark in 0..2 {
+            if other.has_whole_numbers && other.shown[mark].count == 0 {
+                self.beside_whole_numbers[mark].merge(&other.ambiguous[mark]);
+            }
             self.shown[mark].merge(&other.shown[mark]);
             self.ambiguous[mark].merge(&other.ambiguous[mark]);
         }
@@ -80,6 +92,21 @@ impl Marks {
                 Decimal::Point
             }
         };
+        let Tally { count, line, text } = &self.beside_whole_numbers[decimal as usize];
+        if trained.is_none() && *count >= if shown.is_some() { DOUBTFUL_NUMBERS } else { 1 } {
+            let cure = match shown {
+                Some(_) => "take the marks out of its column",
+                None => "give --decimal comma",
+            };
+            return refuse(
+                *line,
+                format!(
+                    "{} stands among whole numbers, so its {1} could set thousands apart; if it does, {cure}, and if not, give --decimal {1}",
+                    quoted(text),
+                    decimal.name()
+                ),
+            );
+        }
         notes.extend(self.ambiguous[decimal.other() as usize].note(&format!(
             "numbers whose {} is read as setting thousands apart, since the decimal mark is a {} (see --decimal)",
             decimal.other().name(),

@@ -154,13 +154,17 @@ impl Columns {
 #[derive(Serialize, Deserialize)]
 pub struct Indices {
     pub indices: Vec<u32>,
+    /// A scale of 0 marks an index that is left out because it numbers the rows.
     pub scales: Vec<f32>,
+    /// How many training rows have each index. Versions 1 and 2 of the model format lack this.
+    #[serde(default)]
+    pub uses: Vec<u32>,
 }
 
 impl Indices {
     fn is_valid(&self) -> bool {
         self.indices.len() == self.scales.len()
             && self.indices.is_sorted_by(|a, b| a < b)
-            && self.scales.iter().all(|&scale| scale > 0.0)
+            && self.scales.iter().all(|&scale| scale >= 0.0)
     }
 }

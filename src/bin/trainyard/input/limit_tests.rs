@@ -116,7 +116,7 @@ fn features_times_classes_may_come_to_2_to_the_26th() -> Result<()> {
 fn there_may_be_2_to_the_24th_features() -> Result<()> {
     let check = |count| {
         let classes = Classes { names: vec!["no".into(), "yes".into()], as_text: false };
-        let indices = Indices { indices: vec![0; count], scales: Vec::new() };
+        let indices = Indices { indices: vec![0; count], scales: Vec::new(), uses: Vec::new() };
         Encoder::new(classes, Features::Libsvm(indices), None, &DataArgs::default()).check_size()
     };
     check(1 << 24)?;

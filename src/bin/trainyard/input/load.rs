@@ -4,16 +4,16 @@ use std::path::Path;
 
 use trainyard::{Error, Result};
 
-use super::args::{DataArgs, Dialect, Format, Purpose};
-use super::collector::{Collector, Size};
+use super::args::{DataArgs, Dialect, Format, Purpose, Split};
+use super::collector::{Collector, Findings};
 use super::decimal::Marks;
 use super::encoder::{Encoder, Features};
 use super::notes::listed;
 use super::number::Decimal;
 use super::source::Source;
 use super::table::layout::Table;
-use super::{format, libsvm, table};
-use crate::data::{Dataset, Examples};
+use super::{format, libsvm, split, table};
+use crate::data::{Dataset, Examples, Store};
 use crate::digits;
 
 /// A problem, ready to train on.
@@ -32,41 +32,47 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     };
     let test_source =
         args.test.as_deref().map(|path| Source::open(path, &args.dialect)).transpose()?;
-    let mut notes = Vec::new();
-    let (encoder, store, form) = source.naming_errors(|| {
-        let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
-        let table = as_table(&source, &args.dialect, Purpose::Learn, &expected)?;
-        let (encoder, size) = match &table {
-            Some(table) => table::survey::survey(table, args, &mut notes)?,
-            None => libsvm::features::survey(&source, args, &mut notes)?,
-        };
-        encoder.check_size()?;
-        let mut collector = Collector::new(&encoder, &args.dialect, Purpose::Learn, &size)?;
-        encode(&source, table.as_ref(), encoder.decimal.unwrap_or_default(), &mut collector)?;
-        let (store, more) = collector.finish()?;
-        notes.extend(more);
-        if test_source.is_none() && store.labels.len() < 5 {
-            return Err(Error::other(format!(
-                "its {} rows are too few to keep every fifth for testing; add rows, or give --test",
-                store.labels.len()
-            )));
-        }
-        Ok((encoder, store, table.map_or("LIBSVM".to_owned(), |table| table.describe())))
-    })?;
+    let read = |is_held_out: &(dyn Fn(usize) -> bool + Sync)| {
+        source.naming_errors(|| read_training_file(&source, args, is_held_out))
+    };
+    let (mut encoder, mut store, mut findings, form) =
+        read(&|row| test_source.is_none() && split::is_fifth(row))?;
 
     let classes = encoder.classes().len();
-    let (data, tested_on) = match &test_source {
-        Some(test_source) => {
-            let (test, more) = read_with(&encoder, test_source, &args.dialect, Purpose::Learn)?;
-            notes.extend(more.iter().map(|note| format!("in the test file, {note}")));
-            (Dataset { classes, train: store.into(), test }, test_source.name.as_str())
+    let (mut data, tested_on) = if let Some(test_source) = &test_source {
+        let (test, more) = read_with(&encoder, test_source, &args.dialect, Purpose::Learn)?;
+        findings.notes.extend(more.iter().map(|note| format!("in the test file, {note}")));
+        let data = Dataset { classes, train: store.into(), test, undoing_flags: Vec::new() };
+        (data, test_source.name.as_str())
+    } else if args
+        .split
+        .map_or_else(|| split::is_in_step(&store.labels, classes), |split| split == Split::Classes)
+    {
+        // The preprocessing comes from the training rows, so other rows mean reading again.
+        let held_out = split::fifths_of_classes(&store.labels, classes);
+        drop(store);
+        let is_held_out = |row| held_out.get(row) == Some(&true);
+        (encoder, store, findings, _) = read(&is_held_out)?;
+        if args.split.is_none() {
+            findings.notes.push("the classes repeat in step with every fifth row, so each class is split by itself (see --split)".to_owned());
+            findings.undoing_flags.push("--split rows".to_owned());
         }
-        None => {
-            let data = Dataset::split(store, classes);
-            notes.extend(notes_on_split(&data, encoder.classes()));
-            (data, "every fifth row")
-        }
+        (Dataset::split(store, classes, is_held_out), "every fifth row of each class")
+    } else {
+        (Dataset::split(store, classes, split::is_fifth), "every fifth row")
     };
+    if data.test.len() == 0 {
+        return Err(Error::other(format!(
+            "{}: its {} rows are too few to keep every fifth for testing; add rows, or give --test",
+            source.name,
+            data.train.len()
+        )));
+    }
+    let Findings { mut notes, undoing_flags, .. } = findings;
+    data.undoing_flags = undoing_flags;
+    if test_source.is_none() {
+        notes.extend(notes_on_split(&data, encoder.classes()));
+    }
 
     let commas = if encoder.decimal == Some(Decimal::Comma) { ", decimal commas" } else { "" };
     let mut lines = vec![
@@ -83,6 +89,32 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     Ok(Loaded { data, encoder, understood: lines.join("\n") })
 }
 
+/// Surveys and encodes the training file. The text says how it is written.
+fn read_training_file(
+    source: &Source,
+    args: &DataArgs,
+    is_held_out: &(dyn Fn(usize) -> bool + Sync),
+) -> Result<(Encoder, Store, Findings, String)> {
+    let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
+    let table = as_table(source, &args.dialect, Purpose::Learn, &expected)?;
+    let (encoder, mut findings) = match &table {
+        Some(table) => table::survey::survey(table, args, is_held_out)?,
+        None => libsvm::features::survey(source, args, is_held_out)?,
+    };
+    if encoder.feature_count() == 0 && !findings.undoing_flags.is_empty() {
+        return Err(Error::other(format!(
+            "it has no other features: {}",
+            findings.notes.join("; ")
+        )));
+    }
+    encoder.check_size()?;
+    let mut collector = Collector::new(&encoder, &args.dialect, Purpose::Learn, &findings)?;
+    encode(source, table.as_ref(), encoder.decimal.unwrap_or_default(), Some(0), &mut collector)?;
+    let (store, notes) = collector.finish()?;
+    findings.notes.extend(notes);
+    Ok((encoder, store, findings, table.map_or("LIBSVM".to_owned(), |table| table.describe())))
+}
+
 /// Reads rows to classify, in their order, with notes on what was left out or filled in.
 pub fn load_unlabelled(
     path: &Path,
@@ -92,8 +124,8 @@ pub fn load_unlabelled(
     read_with(encoder, &Source::open(path, dialect)?, dialect, Purpose::Predict)
 }
 
-/// Notes on the classes that holding out every fifth row leaves on one side only, as happens when
-/// the classes take turns.
+/// Notes on the classes that holding out every fifth row leaves on one side only, as can happen
+/// to rare classes.
 fn notes_on_split(data: &Dataset, classes: &[String]) -> impl Iterator<Item = String> {
     let sides = [
         (&data.train, "classes that fall only in the test rows, so the model cannot learn them"),
@@ -127,8 +159,9 @@ fn read_with(
         };
         let table = as_table(source, dialect, purpose, &expected)?;
         let read = |decimal| {
-            let mut collector = Collector::new(encoder, dialect, purpose, &Size::default())?;
-            let marks = encode(source, table.as_ref(), decimal, &mut collector)?;
+            let mut collector = Collector::new(encoder, dialect, purpose, &Findings::default())?;
+            let marks =
+                encode(source, table.as_ref(), decimal, dialect.shift_indices, &mut collector)?;
             collector.finish().map(|(store, notes)| (store, notes, marks))
         };
         let assumed = dialect.decimal.or(encoder.decimal).unwrap_or_default();
@@ -166,6 +199,7 @@ fn encode(
     source: &Source,
     table: Option<&Table>,
     decimal: Decimal,
+    shift: Option<i32>,
     collector: &mut Collector,
 ) -> Result<Marks> {
     let mismatch = |is, was| {
@@ -178,7 +212,7 @@ fn encode(
             table::encode::encode(columns, table, decimal, collector)
         }
         (Features::Libsvm(indices), None) => {
-            libsvm::features::encode(indices, source, collector).map(|()| Marks::default())
+            libsvm::features::encode(indices, source, shift, collector).map(|()| Marks::default())
         }
         (Features::Table(_), None) => Err(mismatch("LIBSVM", "a table")),
         (Features::Libsvm(_), Some(_)) => Err(mismatch("a table", "LIBSVM")),

@@ -20,8 +20,10 @@ mod load;
 mod missing;
 mod notes;
 mod number;
+mod numbering;
 mod pipeline;
 mod source;
+mod split;
 mod streams;
 mod table;
 

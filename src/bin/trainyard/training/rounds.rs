@@ -51,9 +51,13 @@ impl<'a> Rounds<'a> {
             return Ok((rounds, State::default()));
         };
         if identity != rounds.identity {
+            let hint = match job.data.undoing_flags.join(" ").as_str() {
+                "" => String::new(),
+                flags => format!(" If that job read this file as it stands, add {flags}"),
+            };
             return Err(Error::other(format!(
                 "the checkpoint directory belongs to another job\n  it holds  {}\n  this is   {}\n\
-                 Repeat that job's data and flags, or give another --checkpoint-dir.",
+                 Repeat that job's data and flags, or give another --checkpoint-dir.{hint}",
                 identity.0, rounds.identity.0
             )));
         }

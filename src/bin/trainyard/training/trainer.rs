@@ -218,7 +218,7 @@ mod tests {
             checkpoint_every: None,
             seed: 0,
         };
-        Job::new(Dataset::split(store, 3), settings, Simulation::default())
+        Job::new(Dataset::split(store, 3, |row| row % 5 == 4), settings, Simulation::default())
     }
 
     #[test]

@@ -5,13 +5,15 @@ use std::collections::HashMap;
 use trainyard::{Error, Result};
 
 use super::rows::{Row, each_row};
+use super::shift;
 use crate::input::args::{DataArgs, Purpose};
 use crate::input::classes::LabelSurvey;
-use crate::input::collector::{Collector, Size};
+use crate::input::collector::{Collector, Findings};
 use crate::input::encoder::{Encoder, Features, Indices};
 use crate::input::limits;
 use crate::input::notes::{Tally, refuse};
 use crate::input::number::Decimal;
+use crate::input::numbering::Numbering;
 use crate::input::source::Source;
 
 /// Indices below this are looked up in a list, and higher ones in a map.
@@ -39,14 +41,19 @@ impl<T: Copy + Default> ByIndex<T> {
     fn get(&self, index: u32) -> T {
         self.low.get(index as usize).or_else(|| self.high.get(&index)).copied().unwrap_or_default()
     }
+
+    /// Every index that has a slot, in no particular order.
+    fn indices(&self) -> impl Iterator<Item = u32> {
+        (0..self.low.len() as u32).chain(self.high.keys().copied())
+    }
 }
 
 /// The first pass over a training file: its classes, its indices and their largest values.
 pub fn survey(
     source: &Source,
     args: &DataArgs,
-    notes: &mut Vec<String>,
-) -> Result<(Encoder, Size)> {
+    is_held_out: &(dyn Fn(usize) -> bool + Sync),
+) -> Result<(Encoder, Findings)> {
     let is_label = |column: &String| column == "1";
     if !args.ignore.is_empty() || !args.label.iter().chain(&args.text).all(is_label) {
         return Err(Error::other(
@@ -54,28 +61,35 @@ pub fn survey(
         ));
     }
     let missing = &args.missing();
-    let mut labels = LabelSurvey::new("the label".to_owned(), !args.text.is_empty(), args.spelling);
-    let (mut largest, mut entries) = (ByIndex::<f32>::default(), 0);
+    let mut findings = Findings::default();
+    let mut labels = LabelSurvey::new("the label".to_owned(), !args.text.is_empty(), args);
+    // Each index has its largest magnitude and its number of rows.
+    let mut seen = ByIndex::<(f32, u32)>::default();
+    // A table that was converted to LIBSVM has its row numbers, if any, at index 0 or 1.
+    let mut numberings = <[Numbering; 2]>::default();
     let (mut first, mut last) = (1, 0);
     each_row(source, Purpose::Learn, missing, |&Row { line, ref label, ref pairs }| {
-        if missing.is_missing(label) {
-            return Ok(());
-        }
-        let trains = args.trains_on(labels.rows);
-        entries += pairs.len();
+        let Some(place) = labels.add(line, label, Decimal::Point)? else { return Ok(()) };
+        let trains = !is_held_out(place);
+        findings.entries += pairs.len();
         for &(index, value) in pairs {
             (first, last) = (first.min(index), last.max(index));
+            if let Some(numbering) = numberings.get_mut(index as usize) {
+                numbering.add(value.into());
+            }
             if trains {
-                let slot = largest.slot(index);
-                *slot = slot.max(value.abs());
+                let (largest, uses) = seen.slot(index);
+                *largest = largest.max(value.abs());
+                *uses += 1;
             }
         }
-        if largest.high.len() > limits::FEATURES {
+        if seen.high.len() > limits::FEATURES {
             return refuse(line, format!("the features pass the limit of {}", limits::FEATURES));
         }
-        labels.add(line, label, Decimal::Point)
+        Ok(())
     })?;
 
+    let notes = &mut findings.notes;
     let indices: Vec<_> = if last <= LAST_DENSE_INDEX {
         (first..=last).collect()
     } else {
@@ -83,32 +97,58 @@ pub fn survey(
         notes.push(format!(
             "of the indices up to {last}, only those that training uses are features"
         ));
-        let known = (0..largest.low.len() as u32).chain(largest.high.keys().copied());
-        let mut used: Vec<_> = known.filter(|&index| largest.get(index) > 0.0).collect();
+        let mut used: Vec<_> = seen.indices().filter(|&index| seen.get(index).0 > 0.0).collect();
         used.sort_unstable();
         used
     };
-    let scale = |&index: &u32| Some(largest.get(index)).filter(|&x| x > 0.0).unwrap_or(1.0);
-    let features =
-        Features::Libsvm(Indices { scales: indices.iter().map(scale).collect(), indices });
-    let size = Size { rows: labels.rows, entries };
-    Ok((Encoder::new(labels.finish(notes)?, features, None, args), size))
+    let mut scales = Vec::new();
+    for &index in &indices {
+        let numbering = numberings.get(index as usize);
+        if numbering.is_some_and(|numbering| numbering.is_consecutive(labels.rows))
+            && !args.keep.contains(&index.to_string())
+        {
+            notes.push(format!(
+                "index {index} only numbers the rows, and is left out; --keep {index} trains on it"
+            ));
+            findings.undoing_flags.push(format!("--keep {index}"));
+            scales.push(0.0);
+        } else {
+            scales.push(Some(seen.get(index).0).filter(|&x| x > 0.0).unwrap_or(1.0));
+        }
+    }
+    let uses = indices.iter().map(|&index| seen.get(index).1).collect();
+    let features = Features::Libsvm(Indices { indices, scales, uses });
+    findings.rows = labels.rows;
+    Ok((Encoder::new(labels.finish(notes)?, features, None, args), findings))
 }
 
-/// Encodes all rows.
-pub fn encode(indices: &Indices, source: &Source, collector: &mut Collector) -> Result<()> {
+/// Encodes all rows, with `shift` added to their indices. Without one, it fails if one seems needed.
+pub fn encode(
+    indices: &Indices,
+    source: &Source,
+    shift: Option<i32>,
+    collector: &mut Collector,
+) -> Result<()> {
     // Features are counted from 1 here, which leaves 0 for an index that is not a feature.
     let mut features = ByIndex::<(u32, f32)>::default();
     for ((&index, &scale), feature) in indices.indices.iter().zip(&indices.scales).zip(1..) {
-        *features.slot(index) = (feature, scale);
+        if let Some(index) = index.checked_add_signed(-shift.unwrap_or(0)) {
+            *features.slot(index) = (feature, scale);
+        }
     }
+    let mut uses = ByIndex::<u32>::default();
     let (missing, mut unseen) = (collector.missing.clone(), Tally::default());
     let notes =
         each_row(source, collector.purpose, &missing, |&Row { line, ref label, ref pairs }| {
             let Some(class) = collector.class(line, label)? else { return Ok(()) };
-            for &(index, value) in pairs.iter().filter(|(_, value)| *value != 0.0) {
+            for &(index, value) in pairs {
+                if shift.is_none() {
+                    *uses.slot(index) += 1;
+                }
                 match features.get(index) {
+                    _ if value == 0.0 => {}
                     (0, _) => unseen.add(line, ""),
+                    (_, 0.0) => {}
                     (feature, scale) if (value / scale).is_finite() => {
                         collector.store.push(feature - 1, value / scale);
                     }
@@ -122,6 +162,10 @@ pub fn encode(indices: &Indices, source: &Source, collector: &mut Collector) -> 
             collector.store.end_row(class);
             Ok(())
         })?;
+    let mut used: Vec<_> = uses.indices().map(|index| (index, uses.get(index))).collect();
+    used.retain(|&(_, rows)| rows > 0);
+    used.sort_unstable();
+    shift::check(indices, &used)?;
     collector.notes.extend(notes);
     collector.notes.extend(unseen.note("values at indices that training never saw, left out"));
     Ok(())

@@ -2,3 +2,4 @@
 
 pub mod features;
 pub mod rows;
+mod shift;

@@ -8,6 +8,7 @@ use crate::input::categories::Counts;
 use crate::input::decimal::Marks;
 use crate::input::notes::{Tally, quoted, refuse};
 use crate::input::number;
+use crate::input::numbering::Numbering;
 
 /// Sums for a mean and a deviation, taken about the first value so that an offset costs no
 /// precision.
@@ -36,44 +37,6 @@ impl Moments {
         let offset = self.sum / self.count as f64;
         let variance = self.squares / self.count as f64 - offset * offset;
         (self.origin + offset, if variance > 0.0 { variance.sqrt() } else { 1.0 })
-    }
-}
-
-/// Watches for a column that only numbers the rows.
-#[derive(Default)]
-pub struct Numbering {
-    /// Set by a fraction or a repeat, which spares most columns the rest of the work.
-    is_ruled_out: bool,
-    count: usize,
-    rises: usize,
-    last: f64,
-    least: f64,
-    most: f64,
-    sum: f64,
-}
-
-impl Numbering {
-    #[inline]
-    pub fn add(&mut self, value: f64) {
-        if self.is_ruled_out {
-            return;
-        } else if self.count == 0 {
-            (self.least, self.most) = (value, value);
-        } else {
-            self.is_ruled_out = value == self.last || value.fract() != 0.0;
-            self.rises += usize::from(value > self.last);
-        }
-        (self.least, self.most) = (self.least.min(value), self.most.max(value));
-        (self.count, self.last, self.sum) = (self.count + 1, value, self.sum + value);
-    }
-
-    /// Whether the values only rise, only fall, or have the range and the sum of consecutive
-    /// numbers in any order. Fewer than ten could do so by chance.
-    pub fn numbers_the_rows(&self) -> bool {
-        let Self { count, rises, least, most, sum, .. } = *self;
-        let is_consecutive =
-            most - least + 1.0 == count as f64 && 2.0 * sum == (least + most) * count as f64;
-        !self.is_ruled_out && count >= 10 && (rises == 0 || rises + 1 == count || is_consecutive)
     }
 }
 

@@ -24,7 +24,8 @@ pub fn encode(
     let lookups: Vec<_> =
         columns.text.iter().map(|column| Lookup::new(&column.categories, spelling)).collect();
     let [mut filled, mut empty, mut marked, mut unseen] = <[Tally; 4]>::default();
-    let (mut numbers, mut marks) = (vec![0.0; columns.numeric.len()], Marks::default());
+    let mut numbers = vec![0.0; columns.numeric.len()];
+    let mut marks: Vec<_> = columns.numeric.iter().map(|_| Marks::default()).collect();
     let notes = table.each_row(|row| {
         let Some(class) = collector.class(row.line, row.cell(places[columns.label]))? else {
             return Ok(());
@@ -36,7 +37,7 @@ pub fn encode(
                 "column {name} holds numbers, but {cell} {fault}; mend it, or list it with --missing"
             ))
         };
-        for (value, column) in numbers.iter_mut().zip(&columns.numeric) {
+        for ((value, column), marks) in numbers.iter_mut().zip(&columns.numeric).zip(&mut marks) {
             let cell = row.cell(places[column.position]);
             *value = if let Some(number) = missing.number(cell) {
                 marks.add(row.line, cell, number);
@@ -73,7 +74,13 @@ pub fn encode(
         "text cells that mean \"no value\", given no category (train with --not-missing to give one)",
     ));
     collector.notes.extend(unseen.note("text cells that training never saw, given no category"));
-    Ok(marks)
+    let mut all_marks = Marks::default();
+    for (column, mut marks) in columns.numeric.iter().zip(marks) {
+        // After training on hundreds, `1.059` is as doubtful as it would be beside them.
+        marks.has_whole_numbers |= column.mean.abs() >= 100.0;
+        all_marks.merge(&marks);
+    }
+    Ok(all_marks)
 }
 
 /// Where each needed column of the training file is in `table`.

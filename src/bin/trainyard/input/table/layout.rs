@@ -161,6 +161,13 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// The value of a flag that chooses this column. A shell leaves it as it is.
+    pub fn flag_value(&self, column: usize) -> String {
+        let name = &self.names[column];
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || c == '_');
+        if is_plain { name.clone() } else { (column + 1).to_string() }
+    }
+
     /// The columns that the values of `flag` name or number, singly or with commas between them.
     pub fn columns(&self, flag: &str, values: &[String]) -> Result<Vec<usize>> {
         let mut columns = Vec::new();

@@ -6,7 +6,7 @@ use super::column_stats::ColumnStats;
 use super::layout::Table;
 use crate::input::args::DataArgs;
 use crate::input::classes::LabelSurvey;
-use crate::input::collector::Size;
+use crate::input::collector::Findings;
 use crate::input::decimal::Marks;
 use crate::input::encoder::{Columns, Encoder, Features, NumericColumn, TextColumn};
 use crate::input::limits;
@@ -14,7 +14,14 @@ use crate::input::notes::{listed, quoted, refuse};
 use crate::input::number::{Decimal, Number};
 
 /// Learns the preprocessing from the training rows of `table`.
-pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result<(Encoder, Size)> {
+pub fn survey(
+    table: &Table,
+    args: &DataArgs,
+    is_held_out: &(dyn Fn(usize) -> bool + Sync),
+) -> Result<(Encoder, Findings)> {
+    let mut findings = Findings::default();
+    let notes = &mut findings.notes;
+    let kept = table.columns("--keep", &args.keep)?;
     let names = &table.names;
     let ignored = table.columns("--ignore", &args.ignore)?;
     let as_text = table.columns("--text", &args.text)?;
@@ -28,7 +35,8 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
             quoted(&names[label])
         )));
     }
-    let row_names = table.has_row_names && label != 0 && !as_text.contains(&0);
+    let row_names =
+        table.has_row_names && label != 0 && !as_text.contains(&0) && !kept.contains(&0);
     let mut stats: Vec<_> = (usize::from(row_names)..names.len())
         .filter(|column| *column != label && !ignored.contains(column))
         .map(|position| ColumnStats::new(position, as_text.contains(&position)))
@@ -41,7 +49,8 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
 
     let label_column = (label, as_text.contains(&label));
     let assumed = args.dialect.decimal.unwrap_or_default();
-    let (mut labels, label_marks) = scan(table, args, label_column, assumed, &mut stats)?;
+    let (mut labels, label_marks) =
+        scan(table, args, is_held_out, label_column, assumed, &mut stats)?;
     let (mut marks, mut has_numbers_as_text) = (Marks::default(), false);
     for column in &mut stats {
         let name = &names[column.position];
@@ -66,7 +75,7 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
         stats
             .iter_mut()
             .for_each(|column| *column = ColumnStats::new(column.position, column.as_text));
-        (labels, _) = scan(table, args, label_column, chosen, &mut stats)?;
+        (labels, _) = scan(table, args, is_held_out, label_column, chosen, &mut stats)?;
     }
 
     if row_names {
@@ -78,33 +87,56 @@ pub fn survey(table: &Table, args: &DataArgs, notes: &mut Vec<String>) -> Result
         let ignored: Vec<_> = ignored.iter().map(|&column| &names[column]).collect();
         notes.push(format!("columns left out by --ignore: {}", listed(&ignored)));
     }
-    let columns = features(table, label, &stats, notes);
-    let size = Size { rows: labels.rows, entries: labels.rows * columns.text.len() };
-    let (classes, features) = (labels.finish(notes)?, Features::Table(columns));
-    Ok((Encoder::new(classes, features, decimal, args), size))
+    let mut features_stats = Vec::new();
+    for column in stats {
+        let name = quoted(&names[column.position]);
+        let flag_value = table.flag_value(column.position);
+        let is_open = !kept.contains(&column.position);
+        if is_open && column.numbering.is_consecutive(labels.rows) {
+            notes.push(format!(
+                "column {name} only numbers the rows, and is left out; --keep {flag_value} trains on it"
+            ));
+            findings.undoing_flags.push(format!("--keep {flag_value}"));
+            continue;
+        } else if is_open && column.numbering.is_ordered(labels.rows) {
+            let doubt =
+                format!("column {name} only rises or only falls, so it may number the rows");
+            if labels.is_sorted() {
+                return Err(Error::other(format!(
+                    "{doubt}, and would give the class away since they are sorted by class; leave it out with --ignore {flag_value}, or train on it with --keep {flag_value}"
+                )));
+            }
+            notes.push(format!("{doubt}; --ignore {flag_value} leaves it out"));
+        }
+        features_stats.push(column);
+    }
+    let columns = features(table, label, &features_stats, notes);
+    findings.rows = labels.rows;
+    findings.entries = labels.rows * columns.text.len();
+    let classes = labels.finish(notes)?;
+    Ok((Encoder::new(classes, Features::Table(columns), decimal, args), findings))
 }
 
 /// Goes through the rows once, and adds their cells to `stats`. Returns the labels and their marks.
 fn scan(
     table: &Table,
     args: &DataArgs,
+    is_held_out: &(dyn Fn(usize) -> bool + Sync),
     (label, label_is_text): (usize, bool),
     decimal: Decimal,
     stats: &mut [ColumnStats],
 ) -> Result<(LabelSurvey, Marks)> {
     let what = format!("the label {}", quoted(&table.names[label]));
-    let mut labels = LabelSurvey::new(what, label_is_text, args.spelling);
+    let mut labels = LabelSurvey::new(what, label_is_text, args);
     let (missing, spelling) = (args.missing(), args.spelling.unwrap_or_default());
     let (mut label_marks, mut all_categories) = (Marks::default(), 0);
     table.each_row(|row| {
         let label = row.cell(label);
-        if missing.is_missing(label) {
-            return Ok(());
-        } else if !label_is_text && let Some(number) = Number::parse(label) {
+        let Some(place) = labels.add(row.line, label, decimal)? else { return Ok(()) };
+        if !label_is_text && let Some(number) = Number::parse(label) {
             label_marks.add(row.line, label, number);
         }
-        let trains = args.trains_on(labels.rows);
-        labels.add(row.line, label, decimal)?;
+        let trains = !is_held_out(place);
         for column in &mut *stats {
             let cell = row.cell(column.position);
             if !column.as_text
@@ -157,7 +189,7 @@ fn features(
     notes: &mut Vec<String>,
 ) -> Columns {
     let (mut numeric, mut text) = (Vec::new(), Vec::new());
-    let (mut empty, mut unique, mut counters) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut empty, mut unique) = (Vec::new(), Vec::new());
     for column in stats {
         let (position, name) = (column.position, &table.names[column.position]);
         if column.as_text && column.categories.len() > 0 {
@@ -179,7 +211,6 @@ fn features(
         } else if column.moments.count > 0 {
             let (mean, deviation) = column.moments.mean_and_deviation();
             numeric.push(NumericColumn { position, mean, deviation });
-            counters.extend(column.numbering.numbers_the_rows().then_some(name));
         } else {
             empty.push(name);
         }
@@ -187,7 +218,6 @@ fn features(
     for (names, what) in [
         (empty, "columns with no value in training, left out"),
         (unique, "text columns whose values seldom recur, which --ignore would leave out"),
-        (counters, "columns that seem only to number the rows, which --ignore would leave out"),
     ] {
         notes.extend((!names.is_empty()).then(|| format!("{what}: {}", listed(&names))));
     }

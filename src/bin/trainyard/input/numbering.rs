@@ -1,0 +1,58 @@
+//! Finding a column that only numbers the rows. In a file that is sorted by class, such a column
+//! gives the class away, and a model of pure noise would seem perfect.
+
+/// The whole numbers of a column, kept for as long as they could be row numbers.
+#[derive(Default)]
+pub struct Numbering {
+    values: Vec<i64>,
+    is_ruled_out: bool,
+}
+
+impl Numbering {
+    #[inline]
+    pub fn add(&mut self, value: f64) {
+        if self.is_ruled_out {
+            return;
+        }
+        self.values.push(value as i64);
+        // Looking for repeats each time that the list doubles frees most columns' memory early.
+        let count = self.values.len();
+        let repeats =
+            count >= 16 && count.is_power_of_two() && 4 * self.distinct().len() < 3 * count;
+        if repeats || value.fract() != 0.0 {
+            *self = Self { values: Vec::new(), is_ruled_out: true };
+        }
+    }
+
+    /// Whether nearly all `rows` have a number, and these are consecutive in any order. From 20
+    /// numbers on, a third may be gone and one in 50 may repeat, as after deleting and copying rows.
+    /// Measurements would hardly fill their range so well without many more repeats.
+    pub fn is_consecutive(&self, rows: usize) -> bool {
+        let distinct = self.distinct();
+        let [least, .., most] = distinct[..] else { return false };
+        let count = self.values.len();
+        let gaps = if count < 20 { 0 } else { count / 2 };
+        self.covers(rows)
+            && count - distinct.len() <= count / 50
+            && most.abs_diff(least) < (count + gaps) as u64
+    }
+
+    /// Whether nearly all `rows` have a number, and these only rise or only fall. Identifiers do
+    /// that, but so do sorted measurements.
+    pub fn is_ordered(&self, rows: usize) -> bool {
+        self.covers(rows)
+            && (self.values.is_sorted_by(|a, b| a < b) || self.values.is_sorted_by(|a, b| a > b))
+    }
+
+    /// Fewer than ten numbers could look like row numbers by chance.
+    fn covers(&self, rows: usize) -> bool {
+        self.values.len() >= 10.max(rows - rows / 10)
+    }
+
+    fn distinct(&self) -> Vec<i64> {
+        let mut values = self.values.clone();
+        values.sort_unstable();
+        values.dedup();
+        values
+    }
+}
