@@ -20,7 +20,8 @@ const MESSAGES_PER_POLL: u32 = 256;
 const MESSAGES_PER_GO: u32 = 128;
 
 thread_local! {
-    /// The messages handled in the present poll. A handler never polls an actor, so polls do not nest.
+    /// The messages handled in the present poll. Polls do not nest: a handler polls no actor, and
+    /// neither does a kernel that it waits for.
     static HANDLED: Cell<u32> = const { Cell::new(0) };
 }
 

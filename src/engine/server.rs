@@ -21,8 +21,8 @@ use crate::settings::Nanos;
 const LARGE_MESSAGE: usize = 64 << 10;
 
 thread_local! {
-    /// Each thread has its own, so that it does not move between cores with the server. A handler never
-    /// polls an actor, so one is enough.
+    /// Each thread has its own, so that it does not move between cores with the server. Polls do not
+    /// nest, so one is enough.
     static TURN: RefCell<Turn> = const { RefCell::new(Turn { is_stopped: false, now: 0, effects: Vec::new() }) };
 }
 

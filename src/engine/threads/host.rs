@@ -22,7 +22,7 @@ use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::engine::verdict::{Cause, Verdict};
 use crate::engine::wake::{Active, ActivityCount, ReadyQueue};
 use crate::error::{Error, Result};
-use crate::kernels::parallel::POOL;
+use crate::kernels::parallel;
 use crate::protocol::{
     Address, Caller, ComputeJob, Effect, Envelope, Host, Outbox, Rules, Timer, ToWorker, WorkerId,
 };
@@ -247,10 +247,9 @@ impl ThreadHost {
     }
 
     fn serve_on_pool(self, server: Arc<dyn Serve>, active: Active, subscriber: Subscriber) {
-        POOL.spawn_fifo(move || {
+        parallel::spawn(move || {
             if !tracing::dispatcher::with_default(&subscriber, || server.serve(&self)) {
                 // A server that is never out of mail must leave the pool to others in between.
-                rayon_core::yield_now();
                 return self.serve_on_pool(server, active, subscriber);
             }
             drop(active);
