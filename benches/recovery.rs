@@ -56,7 +56,7 @@ fn replies(bounds: &mut Bounds, engine: &str, cluster: Cluster<impl Engine>) -> 
     const STEPS: usize = 200;
     let what = format!("{engine}: heap after {STEPS} replies of 1 MiB, no crash planned");
     bounds.at_most(&what, heaps(&cluster, 1, STEPS)?[0], 2.0, "MiB");
-    let kept = heaps(&cluster.crash(Crash::at_return(1)), 1, STEPS)?[0];
+    let kept = heaps(&cluster.recovery(Recovery::Replay).crash(Crash::at_return(1)), 1, STEPS)?[0];
     assert!(kept >= STEPS as f64, "this measure does not see replies that are kept");
     let what = format!("{engine}: the same with a crash planned, one copy for {WORKERS} workers");
     bounds.at_most(&what, kept, STEPS as f64 + 10.0, "MiB");
@@ -68,7 +68,8 @@ fn flat(bounds: &mut Bounds, engine: &str, cluster: Cluster<impl Engine>) -> Res
     const STEPS: usize = 10;
     // Rank 0 takes the readings, so the others crash: one of them in every tenth round.
     let crash = |n: u64| Crash::at_version(1 + n as usize % 3, 10 * n + 5, 7, n as u32 / 3);
-    let cluster = (0..ROUNDS / 10).map(crash).fold(cluster, Cluster::crash);
+    let cluster =
+        (0..ROUNDS / 10).map(crash).fold(cluster.recovery(Recovery::Replay), Cluster::crash);
     let heaps = heaps(&cluster, ROUNDS, STEPS)?;
     let highest = heaps.iter().copied().fold(0.0, f64::max);
     println!("     {engine}: {:.2} MiB at the first checkpoint, {highest:.2} at most", heaps[0]);

@@ -48,6 +48,7 @@ fn main() -> Result<ExitCode> {
         ("many-workers", growth::many_workers),
         ("alltoall-time", growth::alltoall),
         ("resumed-tables", growth::resumed_tables),
+        ("outages", growth::outages),
         ("dropped-receives", growth::dropped_receives),
         ("network-step", network::step_in_nodes),
         ("network-flows", network::flows),

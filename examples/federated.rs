@@ -14,7 +14,7 @@ use common::{Engine, Launch, generator};
 use rand::RngExt;
 use rand::seq::{IndexedRandom, index};
 use trainyard::ndarray::{ArcArray2, Array2};
-use trainyard::{Cluster, Error, Noise, Result, Sim, Worker};
+use trainyard::{Cluster, Error, Noise, Recovery, Result, Sim, Worker};
 
 const CLIENTS: usize = 1000;
 const CLIENTS_PER_ROUND: usize = 30;
@@ -123,6 +123,7 @@ fn unreliable(workers: usize) -> Cluster<Sim> {
     Cluster::simulated(workers)
         .check_finite(true)
         .noise(Noise::log_normal(0.8))
+        .recovery(Recovery::Replay)
         .random_crashes(Duration::from_secs(1000) / workers.max(1) as u32)
         .restart_delay(Duration::from_secs(10))
 }
@@ -171,7 +172,8 @@ mod tests {
     fn the_same_seed_gives_the_same_run_and_another_seed_does_not() -> Result<()> {
         let data = Dataset::load(&[])?.scaled();
         let train = async |w| trainer(w, &data).await;
-        let cluster = unreliable(5).random_crashes(Duration::from_secs(30));
+        let cluster =
+            unreliable(5).recovery(Recovery::Replay).random_crashes(Duration::from_secs(30));
         cluster.check_determinism(train)?;
         assert_ne!(cluster.run(train)?.outputs(), cluster.seed(1).run(train)?.outputs());
         Ok(())

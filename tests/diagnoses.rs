@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use trainyard::ErrorKind::{self, Deadlock, InvalidInput, Limit, Mismatch, Panic, TimeLimit};
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Error, Network, Noise, Op, Result, Worker};
+use trainyard::{Cluster, Consistency, Error, Network, Noise, Op, Recovery, Result, Worker};
 
 /// Asserts that four workers fail with exactly this message on every engine.
 #[track_caller]
@@ -271,10 +271,11 @@ fn many_messages_at_one_instant_are_no_busy_wait_but_empty_receives_are() -> Res
 #[test]
 fn a_dropped_deadline_and_a_crash_to_come_do_not_put_off_a_deadlock() {
     let hour = Duration::from_secs(3600);
-    let result = Cluster::simulated(1).random_crashes(hour).run(async |w| {
-        drop((w.recv_any_until::<u8>(0, hour), w.sleep(hour)));
-        w.recv::<u8>(0, 0).await
-    });
+    let result =
+        Cluster::simulated(1).recovery(Recovery::Replay).random_crashes(hour).run(async |w| {
+            drop((w.recv_any_until::<u8>(0, hour), w.sleep(hour)));
+            w.recv::<u8>(0, 0).await
+        });
     assert_error(result, Deadlock, &["deadlock at 0 ns"]);
 }
 

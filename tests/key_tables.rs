@@ -241,7 +241,10 @@ fn mistakes_are_refused_or_diagnosed_by_key() -> Result<()> {
         NotFinite,
         &["element [77, 0] inf"],
     );
-    assert_refused(Cluster::simulated(1).run(doubled)?.table::<f32>("t"), &["has keys"]);
+    assert_refused(
+        Cluster::simulated(1).check_finite(false).run(doubled)?.table::<f32>("t"),
+        &["has keys"],
+    );
     let forgetful = async |w: Worker| {
         let table = w.key_table::<u8>("t", 1).open().await?;
         w.load_checkpoint::<(), ()>().await?;

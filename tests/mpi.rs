@@ -2,15 +2,17 @@
 
 mod common;
 
+use std::ffi::{c_int, c_void};
 use std::path::Path;
 use std::process::{Command, Output};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::{env, fs};
 
 use common::{assert_error, is_under_mpirun, ms, real};
 use futures::future::{try_join3, try_join5};
-use mpi::Threading;
 use mpi::collective::SystemOperation;
 use mpi::traits::*;
+use mpi::{Threading, ffi};
 use trainyard::half::f16;
 use trainyard::ndarray::Array2;
 use trainyard::{
@@ -385,5 +387,114 @@ fn the_child_of_a_fork_can_exit_but_cannot_run() -> Result<()> {
         unsafe { libc::waitpid(child, &mut status, 0) };
         assert_eq!(status, 0);
         sum_the_ranks()
+    })
+}
+
+#[test]
+fn a_checkpoint_without_a_directory_is_an_error_unless_it_is_allowed() -> Result<()> {
+    in_processes(&[1, 3], |_| {
+        let trainer = async |w: Worker| w.checkpoint(&1, &()).await;
+        let words = ["store nothing", "checkpoint_dir", "allow_unstored_checkpoints"];
+        assert_error(Cluster::mpi()?.run(trainer), ErrorKind::Checkpoint, &words);
+        Cluster::mpi()?.allow_unstored_checkpoints(true).run(trainer).map(drop)
+    })
+}
+
+#[test]
+fn a_renamed_table_fails_the_run_in_every_process() -> Result<()> {
+    in_three_processes(|folder| {
+        let run = |name, rounds| {
+            Cluster::mpi()?.checkpoint_dir(folder).run(async |w| {
+                w.table::<f32>(name, (1, 1)).open().await?;
+                w.load_checkpoint::<(), ()>().await?;
+                while w.version() < rounds {
+                    w.checkpoint(&(), &()).await?;
+                }
+                Ok(())
+            })
+        };
+        run("w", 1)?;
+        for rounds in [1, 2] {
+            assert_error(run("weights", rounds), ErrorKind::Checkpoint, &["renamed"]);
+        }
+        Ok(())
+    })
+}
+
+/// Whether receives from a given rank offer too little room, which makes them fail.
+static TRUNCATES: AtomicBool = AtomicBool::new(false);
+/// If it is above 0, it stands for `MPI_TAG_UB`.
+static LARGEST_TAG: AtomicI32 = AtomicI32::new(0);
+
+/// This and the next take the place of MPI's own, which the standard's profiling interface allows.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPI_Irecv(
+    start: *mut c_void,
+    len: c_int,
+    kind: ffi::MPI_Datatype,
+    from: c_int,
+    tag: c_int,
+    communicator: ffi::MPI_Comm,
+    request: *mut ffi::MPI_Request,
+) -> c_int {
+    let len = if TRUNCATES.load(Relaxed) && from >= 0 { len / 2 } else { len };
+    // SAFETY: the caller's promises hold for fewer bytes too.
+    unsafe { ffi::PMPI_Irecv(start, len, kind, from, tag, communicator, request) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPI_Comm_get_attr(
+    communicator: ffi::MPI_Comm,
+    key: c_int,
+    value: *mut c_void,
+    is_set: *mut c_int,
+) -> c_int {
+    // SAFETY: the arguments are the caller's, and this attribute is a pointer to an `int`.
+    unsafe {
+        let code = ffi::PMPI_Comm_get_attr(communicator, key, value, is_set);
+        if key == ffi::MPI_TAG_UB as c_int && LARGEST_TAG.load(Relaxed) > 0 {
+            value.cast::<*const c_int>().write(LARGEST_TAG.as_ptr());
+        }
+        code
+    }
+}
+
+#[test]
+fn a_receive_that_fails_ends_the_job_even_if_the_program_has_asked_for_error_codes() -> Result<()> {
+    if !is_under_mpirun() {
+        let output = mpirun(tempfile::tempdir()?.path());
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && errors.contains("has failed on rank"), "{output:?}");
+        assert!(errors.to_lowercase().contains("truncated"), "{errors}");
+        return Ok(());
+    }
+    extern "C" fn ignore(_: *mut ffi::MPI_Comm, _: *mut c_int) {}
+    let _universe = mpi::initialize_with_threading(Threading::Serialized).unwrap();
+    let mut handler = std::mem::MaybeUninit::uninit();
+    // SAFETY: a handler that returns is what `MPI_ERRORS_RETURN` is. It reads no argument, and Rust
+    // cannot define a function with a variable number of them.
+    unsafe {
+        let ignore =
+            std::mem::transmute::<extern "C" fn(_, _), unsafe extern "C" fn(_, _, ...)>(ignore);
+        ffi::MPI_Comm_create_errhandler(Some(ignore), handler.as_mut_ptr());
+        ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, handler.assume_init());
+    }
+    TRUNCATES.store(true, Relaxed);
+    let trainer = async |w: Worker| w.allreduce_owned(vec![1u8; 100_000], Op::Sum).await;
+    Cluster::mpi()?.run(trainer).map(drop)
+}
+
+#[test]
+fn more_unfinished_calls_than_mpi_has_tags_are_a_limit() -> Result<()> {
+    in_three_processes(|_| {
+        LARGEST_TAG.store(7, Relaxed);
+        let at_once = |calls| {
+            Cluster::mpi()?.run(async |w| {
+                let call = |_| w.allreduce_owned(vec![1u8; 100_000], Op::Sum);
+                futures::future::try_join_all((0..calls).map(call)).await.map(drop)
+            })
+        };
+        assert_error(at_once(9), ErrorKind::Limit, &["MPI_TAG_UB"]);
+        at_once(8).map(drop)
     })
 }

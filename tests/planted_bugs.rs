@@ -8,17 +8,17 @@ use std::hash::{BuildHasher, RandomState};
 use trainyard::ErrorKind::{self, *};
 use trainyard::half::f16;
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Network, Noise, Op, Result, Sim, Worker};
+use trainyard::{Cluster, Consistency, Network, Noise, Op, Recovery, Result, Sim, Worker};
 
 #[derive(Clone, Copy)]
 enum Tool {
     Run,
     CheckFinite,
-    CheckCallLines,
     SynchronousSends,
     TimeLimit,
     Explore,
     CrashEverywhere,
+    ReplayEverywhere,
     CheckDeterminism,
 }
 
@@ -39,10 +39,12 @@ fn caught(
         match tool {
             Tool::Run => cluster().run(trainer).map(drop),
             Tool::CheckFinite => cluster().check_finite(true).run(trainer).map(drop),
-            Tool::CheckCallLines => cluster().check_call_lines(true).run(trainer).map(drop),
             Tool::SynchronousSends => cluster().synchronous_sends(true).run(trainer).map(drop),
             Tool::TimeLimit => cluster().time_limit(ms(1000)).run(trainer).map(drop),
             Tool::CrashEverywhere => cluster().crash_everywhere(trainer).map(drop),
+            Tool::ReplayEverywhere => {
+                cluster().recovery(Recovery::Replay).crash_everywhere(trainer).map(drop)
+            }
             Tool::CheckDeterminism => cluster().check_determinism(trainer),
             Tool::Explore => {
                 let usual = cluster().run(trainer)?;
@@ -221,7 +223,7 @@ fn optimiser_state_left_out_of_the_checkpoint() {
     });
     assert!(message.starts_with("the trainer passes without a crash, but not when rank 0 crashes"));
     assert!(message.contains("is not in the checkpoint (an optimiser's,"));
-    assert!(message.ends_with("add .crash(Crash::at_call(0, 3)) to the cluster."));
+    assert!(message.ends_with("add .crash(Crash::after_call(0, 2)) to the cluster."));
 }
 
 #[test]
@@ -239,10 +241,10 @@ fn a_data_cursor_left_out_of_the_checkpoint() {
 }
 
 #[test]
-fn a_checkpoint_in_the_middle_of_a_round() {
+fn a_checkpoint_in_the_middle_of_a_round_that_is_to_be_replayed() {
     let words =
         ["rank 0 crashes", "between a checkpoint and the end of its round", ".crash(Crash::"];
-    caught((Tool::CrashEverywhere, Mismatch), &words, async |w, bug| {
+    caught((Tool::ReplayEverywhere, Mismatch), &words, async |w, bug| {
         let (start, ()) = w.load_checkpoint().await?.unwrap_or((0, ()));
         for step in start..2 {
             sum(&w, 1.0).await?;
@@ -337,7 +339,7 @@ Put a `sleep` or a `spend` in a loop that polls."
 
 #[test]
 fn two_buckets_reduced_in_opposite_order() {
-    caught((Tool::CheckCallLines, Mismatch), &["different lines"], async |w, bug| {
+    caught((Tool::Run, Mismatch), &["opposite order"], async |w, bug| {
         let mut buckets = [1f32, 100.0];
         let is_swapped = bug && w.rank() == 1;
         if !is_swapped {
@@ -375,15 +377,11 @@ fn neighbours_that_both_send_before_they_receive() {
 
 #[test]
 fn a_sum_in_half_precision_that_overflows() {
-    caught(
-        (Tool::CheckFinite, NotFinite),
-        &["allreduce (Sum, f16)", "overflowed"],
-        async |w, bug| {
-            let op = if bug { Op::Sum } else { Op::Mean };
-            let gradient = w.allreduce_owned(f16::from_f32(20_000.0), op).await?;
-            w.allreduce_owned(gradient.to_f32(), Op::Mean).await
-        },
-    );
+    caught((Tool::Run, NotFinite), &["allreduce (Sum, f16)", "overflowed"], async |w, bug| {
+        let op = if bug { Op::Sum } else { Op::Mean };
+        let gradient = w.allreduce_owned(f16::from_f32(20_000.0), op).await?;
+        w.allreduce_owned(gradient.to_f32(), Op::Mean).await
+    });
 }
 
 #[test]

@@ -78,11 +78,39 @@ async fn trainer(w: Worker, consistency: Consistency) -> Result<(u32, usize)> {
 #[test]
 fn a_replay_gives_the_same_copy_and_count_and_a_restart_the_same_copy() -> Result<()> {
     for consistency in CONSISTENCIES {
-        Cluster::simulated(2).crash_everywhere(async |w| trainer(w, consistency).await)?;
+        Cluster::simulated(2)
+            .recovery(Recovery::Replay)
+            .crash_everywhere(async |w| trainer(w, consistency).await)?;
         let restarting = Cluster::simulated(2).recovery(Recovery::Restart);
         restarting.crash_everywhere(async |w| Ok(trainer(w, consistency).await?.0))?;
     }
     Ok(())
+}
+
+#[test]
+fn a_replay_rebuilds_the_copy_from_the_set_up_and_from_several_refreshes_of_a_round() -> Result<()>
+{
+    let cluster = Cluster::simulated(2).recovery(Recovery::Replay);
+    let explored = cluster.crash_everywhere(async |w| {
+        let table = w.table("t", SHAPE).shards(2).consistency(Consistency::Bsp).open().await?;
+        let mut copy = Array2::zeros(SHAPE);
+        let mut step = async |number: usize| {
+            add(&table, number, w.rank()).await?;
+            table.refresh(&mut copy).await?;
+            assert_eq!(copy, table.get().await?);
+            Result::<()>::Ok(())
+        };
+        step(0).await?;
+        step(1).await?;
+        w.load_checkpoint::<(), ()>().await?;
+        for round in w.version() as usize..3 {
+            step(2 * round + 2).await?;
+            step(2 * round + 3).await?;
+            w.checkpoint(&(), &()).await?;
+        }
+        Ok(())
+    });
+    explored.map(drop)
 }
 
 #[test]

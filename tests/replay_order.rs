@@ -13,7 +13,9 @@ use serde::{Deserialize, Serialize};
 use std::cell::{Cell, RefCell};
 use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Consistency, Crash, Network, Noise, Op, Result, Run, Table, Worker};
+use trainyard::{
+    Cluster, Consistency, Crash, Network, Noise, Op, Recovery, Result, Run, Table, Worker,
+};
 
 const ROUNDS: u64 = 3;
 const CHAINS: usize = 3;
@@ -286,7 +288,7 @@ fn races_end_as_they_did_under_crashes_at_random_times() -> Result<()> {
     let mut restarts = 0;
     for seed in 0..200 {
         let histories = Histories::default();
-        let cluster = simulated(seed).random_crashes(ms(2 + seed % 2));
+        let cluster = simulated(seed).recovery(Recovery::Replay).random_crashes(ms(2 + seed % 2));
         restarts += audit(&cluster.run(async |w| trainer(w, seed, &histories).await)?)?;
     }
     assert!(restarts > 400, "{restarts} restarts are too few to show much");
@@ -297,7 +299,9 @@ fn races_end_as_they_did_under_crashes_at_random_times() -> Result<()> {
 fn races_end_as_they_did_under_crashes_inside_a_poll_and_during_replay() -> Result<()> {
     for seed in 1000..1100 {
         let histories = Histories::default();
-        let cluster = planned(seed).into_iter().fold(simulated(seed), Cluster::crash);
+        let cluster = planned(seed)
+            .into_iter()
+            .fold(simulated(seed).recovery(Recovery::Replay), Cluster::crash);
         assert_eq!(audit(&cluster.run(async |w| trainer(w, seed, &histories).await)?)?, 5);
     }
     Ok(())

@@ -4,7 +4,7 @@ mod common;
 
 use common::ms;
 use trainyard::report::Report;
-use trainyard::{Cluster, Crash, Link, Network, Op, Result};
+use trainyard::{Cluster, Crash, Link, Network, Op, Recovery, Result};
 
 #[test]
 fn users_text_stays_text() -> Result<()> {
@@ -70,7 +70,10 @@ fn a_million_points_and_ten_thousand_workers_give_a_small_page() -> Result<()> {
 
 #[test]
 fn time_down_is_drawn_only_for_the_worker_that_crashed() -> Result<()> {
-    let cluster = Cluster::simulated(3).keep_timeline(true).crash(Crash::at_call(1, 0));
+    let cluster = Cluster::simulated(3)
+        .keep_timeline(true)
+        .recovery(Recovery::Replay)
+        .crash(Crash::at_call(1, 0));
     let run = cluster.run(async |w| {
         w.spend(ms(500)).await;
         w.barrier().await

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use trainyard::ErrorKind::{Checkpoint, Limit};
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Dynamic, Result, Sampler, Updater, Value, Worker};
+use trainyard::{Cluster, Consistency, Dynamic, Recovery, Result, Sampler, Updater, Value, Worker};
 
 /// Least squares with Adam in a table, up to step `end`. Returns the weights.
 async fn regression(w: Worker, end: u64) -> Result<Array2<f64>> {
@@ -107,7 +107,7 @@ fn local_states_that_differ_are_loaded_all_together() -> Result<()> {
             Ok(())
         })?;
     }
-    Cluster::simulated(2).crash_everywhere(async |w| {
+    Cluster::simulated(2).recovery(Recovery::Replay).crash_everywhere(async |w| {
         let mut all = w.load_checkpoint_all::<(), u64>().await?.map_or(vec![1, 2], |((), all)| all);
         for _ in w.version()..3 {
             w.checkpoint(&(), &(all[0] + 2 * all[w.rank()])).await?;

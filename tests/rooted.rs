@@ -6,7 +6,7 @@ use common::{assert_refused, fails, ms, passes, real};
 use std::time::Duration;
 use trainyard::ErrorKind::{Deadlock, Mismatch};
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Consistency, Network, Op, Result, Value, Worker};
+use trainyard::{Cluster, Consistency, Network, Op, Recovery, Result, Value, Worker};
 
 #[test]
 fn reduce_gives_the_root_the_fold_in_rank_order_and_leaves_the_others_alone() -> Result<()> {
@@ -130,5 +130,5 @@ fn they_are_replayed_after_a_crash() -> Result<()> {
         }
         Ok(total)
     };
-    Cluster::simulated(3).crash_everywhere(trainer).map(drop)
+    Cluster::simulated(3).recovery(Recovery::Replay).crash_everywhere(trainer).map(drop)
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::{cell::RefCell, error::Error as _, fmt::Debug, fs, io, thread, time::Duration};
 use trainyard::ndarray::{ArcArray2, Array2, Axis, array};
-use trainyard::{Call, Cluster, Crash, Delay, Engine, Error, ErrorKind, Op, Result, Run};
+use trainyard::{Call, Cluster, Crash, Delay, Engine, Error, ErrorKind, Op, Recovery, Result, Run};
 use trainyard::{Value, Worker};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -244,7 +244,7 @@ fn replies_are_kept_only_for_a_crash_and_only_until_the_checkpoint_unless_from_s
     };
     let cluster = Cluster::simulated(1);
     assert_eq!(cluster.run(trainer)?.outputs(), [[[false; 2]; 2]]);
-    let run = cluster.random_crashes(HOUR).run(trainer)?;
+    let run = cluster.recovery(Recovery::Replay).random_crashes(HOUR).run(trainer)?;
     assert_eq!(run.workers()[0].restarts, 0, "it is no error to draw no crash");
     assert_eq!(run.outputs(), [[[true, true], [true, false]]]);
     Ok(())

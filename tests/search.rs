@@ -10,7 +10,9 @@ use std::sync::{Condvar, Mutex};
 use std::{env, future::poll_fn, process::Command, task::Poll, time::Duration};
 use trainyard::half::f16;
 use trainyard::ndarray::{Axis, array};
-use trainyard::{Cluster, Crash, Engine, Error, ErrorKind, Network, Op, Result, Run, Sim, Worker};
+use trainyard::{
+    Cluster, Crash, Engine, Error, ErrorKind, Network, Op, Recovery, Result, Run, Sim, Worker,
+};
 
 fn cluster() -> Cluster<Sim> {
     Cluster::simulated(3)
@@ -194,7 +196,7 @@ fn under_explore_a_planned_crash_must_fire_in_some_run_and_random_ones_let_runs_
 #[test]
 fn crash_everywhere_restarts_each_worker_twice_a_call_and_once_at_its_return() -> Result<()> {
     let starts = AtomicU64::new(0);
-    let explored = cluster().crash_everywhere(async |w| {
+    let explored = cluster().recovery(Recovery::Replay).crash_everywhere(async |w| {
         starts.fetch_add(1, Relaxed);
         // A NaN in the output equals nothing, yet is no difference.
         Ok((rounds(w).await?, f32::NAN))
@@ -208,7 +210,7 @@ fn crash_everywhere_restarts_each_worker_twice_a_call_and_once_at_its_return() -
 fn a_nan_hides_no_difference_in_an_output() {
     /// Runs a trainer that returns `output` of whether it has restarted after its checkpoint.
     fn search<T: PartialEq + Debug + Send + Sync>(output: impl Fn(f32) -> T + Sync) -> Result<u64> {
-        let explored = cluster().crash_everywhere(async |w| {
+        let explored = cluster().recovery(Recovery::Replay).crash_everywhere(async |w| {
             let resumed = w.load_checkpoint::<(), ()>().await?.is_some();
             if !resumed {
                 w.checkpoint(&(), &()).await?;
@@ -245,10 +247,10 @@ fn the_crash_that_a_failure_names_repeats_it() -> Result<()> {
         }
         Ok(resumed && w.rank() == 2)
     };
-    let words = ["the output of rank 2", ".crash(Crash::at_return(2))"];
+    let words = ["the output of rank 2", ".crash(Crash::after_call(0, 1))"];
     assert_error(cluster().crash_everywhere(forgetful), ErrorKind::Diverged, &words);
     assert_eq!(
-        cluster().crash(Crash::at_return(2)).run(forgetful)?.outputs(),
+        cluster().crash(Crash::after_call(0, 1)).run(forgetful)?.outputs(),
         [false, false, true]
     );
 
@@ -395,7 +397,7 @@ fn a_replay_of_many_calls_at_one_instant_is_not_spinning() -> Result<()> {
 fn one_line_of_set_up_puts_the_log_in_a_failing_tests_output() -> Result<()> {
     if is_child() {
         tracing_subscriber::fmt().with_test_writer().try_init().ok();
-        let cluster = cluster().crash(Crash::at_time(2, ms(1)));
+        let cluster = cluster().recovery(Recovery::Replay).crash(Crash::at_time(2, ms(1)));
         cluster.run(async |w| {
             w.spend(ms(5 + w.rank() as u64)).await;
             w.print("printed");

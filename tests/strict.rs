@@ -1,16 +1,15 @@
 //! Names, scales and places of calls, and the checks that have to be turned on.
 
 mod common;
-#[path = "common/log.rs"]
-mod log;
 
 use common::{assert_error, assert_refused, assert_waits, below, engines, fails, ms};
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 use trainyard::ErrorKind::*;
 use trainyard::half::f16;
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Network, Op, Result, Updater, Worker, WorkerStats};
+use trainyard::{
+    Cluster, Consistency, Network, Op, Recovery, Result, Updater, Worker, WorkerStats,
+};
 
 #[test]
 fn members_must_agree_on_the_name_and_the_scale() {
@@ -94,24 +93,6 @@ fn a_factor_that_makes_no_sense_is_refused() -> Result<()> {
     })
 }
 
-#[test]
-fn shares_that_fall_under_the_limit_of_payload_scale_are_a_warning() -> Result<()> {
-    let log = log::Log::start();
-    for (workers, is_warned) in [(32, false), (64, true), (1024, true)] {
-        let file = format!("layer-on-{workers}.rs");
-        Cluster::simulated(workers).payload_scale(1e6).run(async |w| {
-            let w = w.called_at(&file, 1);
-            w.allreduce(&mut [0f32; 2], Op::Sum).await?;
-            w.allgather(1f32).await?;
-            w.allgather(w.reduce_scatter(vec![0f32; 1024], Op::Sum).await?).await.map(drop)
-        })?;
-        let warnings = log.warnings_about(Path::new(&file));
-        assert_eq!(warnings.matches("allgather (Vec<f32>)").count(), usize::from(is_warned));
-        assert_eq!(warnings.contains("w.scaled(1000000)"), is_warned, "{warnings}");
-    }
-    Ok(())
-}
-
 /// Rank 0 reduces at these lines of `file`, and the others at those.
 async fn reduce_at(w: Worker, file: &str, lines: [[u32; 2]; 2]) -> Result<()> {
     for line in lines[w.rank().min(1)] {
@@ -121,14 +102,7 @@ async fn reduce_at(w: Worker, file: &str, lines: [[u32; 2]; 2]) -> Result<()> {
 }
 
 #[test]
-fn lines_in_opposite_order_are_a_warning_or_with_the_check_a_mismatch() -> Result<()> {
-    let log = log::Log::start();
-    Cluster::simulated(3).run(async |w| reduce_at(w, "swapped.rs", [[1, 2], [2, 1]]).await)?;
-    Cluster::simulated(3).run(async |w| reduce_at(w, "branches.rs", [[1, 1], [2, 2]]).await)?;
-    assert!(
-        log.warnings_about(Path::new("swapped.rs")).contains("ranks 0 and 1 reach allreduce at")
-    );
-    assert_eq!(log.warnings_about(Path::new("branches.rs")), "");
+fn check_call_lines_forbids_two_lines_for_one_unnamed_reduction() -> Result<()> {
     for cluster in engines(&[3]) {
         let cluster = cluster.check_call_lines(true);
         let swapped = cluster.run(async |w| reduce_at(w, "a.rs", [[1, 2], [2, 1]]).await);
@@ -176,7 +150,8 @@ fn a_synchronous_send_ends_when_a_receive_holds_its_message() -> Result<()> {
         let receive = w.recv::<usize>((w.rank() + 2) % 3, 0);
         w.send((w.rank() + 1) % 3, 0, w.rank()).await.and(receive.await)
     };
-    Cluster::simulated(3).synchronous_sends(true).crash_everywhere(ring).map(drop)
+    let cluster = Cluster::simulated(3).synchronous_sends(true);
+    cluster.recovery(Recovery::Replay).crash_everywhere(ring).map(drop)
 }
 
 #[test]

@@ -7,7 +7,9 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use std::{fs, path::Path};
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Crash, Engine, Error, ErrorKind, Network, Noise, Op};
+use trainyard::{
+    Cluster, Consistency, Crash, Engine, Error, ErrorKind, Network, Noise, Op, Recovery,
+};
 use trainyard::{Result, Sim, SpanKind, Worker};
 
 const ODD_NAME: &str = "a \"name\"\\\n\t\u{0}\u{1b}</script>é";
@@ -82,7 +84,7 @@ fn the_timeline_has_each_cost_call_and_time_down_and_only_when_asked() -> Result
         w.sleep(ms(5)).await;
         w.allreduce(&mut 1u8, Op::Sum).await
     };
-    let cluster = cluster().crash(Crash::at_time(1, ms(7)));
+    let cluster = cluster().recovery(Recovery::Replay).crash(Crash::at_time(1, ms(7)));
     assert_eq!(cluster.run(trainer)?.timeline(), []);
     let run = cluster.keep_timeline(true).run(trainer)?;
     assert!(run.timeline().is_sorted_by_key(|span| span.start));
@@ -123,7 +125,11 @@ async fn busy(w: Worker) -> Result<()> {
 fn trace_matches_the_run(cluster: Cluster<impl Engine>) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, "an older and longer file ".repeat(9999))?;
-    let run = cluster.crash(Crash::after_call(2, 6)).trace_to(file.path()).run(busy)?;
+    let run = cluster
+        .recovery(Recovery::Replay)
+        .crash(Crash::after_call(2, 6))
+        .trace_to(file.path())
+        .run(busy)?;
     assert_eq!(run.series_names().collect::<Vec<_>>(), [ODD_NAME, "step"]);
     let mut tracks = read_trace(file.path());
     for rank in 0..3 {

@@ -6,7 +6,7 @@ use common::{assert_refused, ms};
 use std::time::Duration;
 use trainyard::AllreduceAlgorithm::*;
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Network, Noise, Op, Result, Sim, Worker};
+use trainyard::{Cluster, Consistency, Network, Noise, Op, Recovery, Result, Sim, Worker};
 
 /// The latency in microseconds. A byte takes one microsecond, so sizes are times too.
 const ALPHA: f64 = 1000.0;
@@ -150,10 +150,9 @@ fn an_allreduce_is_within_half_a_percent_of_simgrid() {
 }
 
 #[test]
-fn a_scaled_payload_costs_what_a_large_one_does_unless_it_is_tiny() -> Result<()> {
+fn a_scaled_payload_costs_what_a_large_one_does() -> Result<()> {
     let traffic = |cluster: Cluster<Sim>, len: usize| {
         let run = cluster.run(async |w| {
-            // At the small size a shard's part is under 64 bytes, and is scaled all the same.
             let table = w.table::<f32>("t", (4, len / 4)).shards(4).open().await?;
             table.add(Array2::ones(table.shape())).await?;
             table.get().await?;
@@ -164,7 +163,7 @@ fn a_scaled_payload_costs_what_a_large_one_does_unless_it_is_tiny() -> Result<()
         run.map(|run| (run.elapsed(), run.workers().to_vec()))
     };
     assert_eq!(traffic(cluster(3).payload_scale(100.0), 20)?, traffic(cluster(3), 2000)?);
-    assert_eq!(traffic(cluster(3).payload_scale(100.0), 16)?, traffic(cluster(3), 16)?);
+    assert_eq!(traffic(cluster(3).payload_scale(100.0), 16)?, traffic(cluster(3), 1600)?);
     for factor in [-1.0, f64::NAN] {
         assert_refused(traffic(cluster(3).payload_scale(factor), 16), &["payload_scale"]);
     }
@@ -298,7 +297,7 @@ fn the_first_k_of_p_take_a_difference_of_harmonic_numbers() -> Result<()> {
 fn the_best_checkpoint_interval_is_where_youngs_formula_puts_it() -> Result<()> {
     let (cost, between_crashes, step, work) = (1, 200, 5, 16_000);
     let cluster = Cluster::simulated(3).network(Network::ideal()).restart_delay(Duration::ZERO);
-    let cluster = cluster.random_crashes(between_crashes * SECOND);
+    let cluster = cluster.recovery(Recovery::Replay).random_crashes(between_crashes * SECOND);
     let overhead = |interval: u32| {
         let run = cluster.run(async |w| {
             let (start, ()) = w.load_checkpoint().await?.unwrap_or((0, ()));

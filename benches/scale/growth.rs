@@ -1,9 +1,9 @@
 //! How time grows with the job: ten times the work may take at most 15 times as long.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Consistency, Engine, Result, Worker};
+use trainyard::{Cluster, Consistency, Engine, Outage, Result, Worker};
 
 use crate::common::{self, Bounds, MIB};
 use crate::trainer::{exchange_numbers, train};
@@ -164,4 +164,23 @@ async fn drop_receives(worker: &Worker, count: usize, is_reversed: bool) -> Resu
         assert_eq!(worker.recv::<usize>(1, DATA).await?, number, "messages changed their order");
     }
     Ok(start.elapsed().as_secs_f64())
+}
+
+/// A step a second, each of which meets an outage of its own.
+pub fn outages(bounds: &mut Bounds) -> Result<()> {
+    tenfold(bounds, "simulator: 1,000 to 10,000 outages and steps", 1000, |steps| {
+        let mut cluster = Cluster::simulated(4);
+        for second in (0..steps as u64).map(Duration::from_secs) {
+            let during = second..second + Duration::from_millis(500);
+            cluster = cluster.outage(Outage::cut_off([1], during));
+        }
+        let trainer = async |worker: Worker| {
+            for _ in 0..steps {
+                worker.barrier().await?;
+                worker.sleep(Duration::from_millis(600)).await;
+            }
+            Ok(())
+        };
+        common::seconds(|| cluster.run(trainer).map(drop))
+    })
 }

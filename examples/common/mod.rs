@@ -22,8 +22,8 @@ pub fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
     generator
 }
 
-/// Turns on the checks for two bugs that otherwise pass in silence: collectives in another order,
-/// and sends that only a buffer lets through.
+/// Holds the examples to two rules that are stricter than the defaults: each reduction is made from
+/// one line, and no send relies on a buffer, so that their patterns also suit NCCL.
 pub fn checked<E: trainyard::Engine>(cluster: Cluster<E>) -> Cluster<E> {
     cluster.check_call_lines(true).synchronous_sends(true)
 }
@@ -53,18 +53,25 @@ pub struct Launch {
     /// How many workers; under MPI, there is one in each process
     #[arg(long, value_name = "N")]
     pub workers: Option<usize>,
+    /// Store the trainer's checkpoints here, if it takes any, and resume from them; MPI needs it
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint_dir: Option<PathBuf>,
 }
 
 impl Launch {
     /// The chosen engine, with `workers` workers unless `--workers` is given.
     pub fn cluster(&self, workers: usize) -> Result<Cluster<Dynamic>> {
         let workers = self.workers.unwrap_or(workers);
-        Ok(checked(match self.engine {
+        let cluster = checked(match self.engine {
             Engine::Threads => Cluster::threads(workers).into_dynamic(),
             Engine::Sim => Cluster::simulated(workers).into_dynamic(),
             #[cfg(feature = "mpi")]
             Engine::Mpi => Cluster::mpi()?.into_dynamic(),
-        }))
+        });
+        Ok(match &self.checkpoint_dir {
+            Some(dir) => cluster.checkpoint_dir(dir),
+            None => cluster,
+        })
     }
 
     /// Such as "4 workers, 1.20s of simulated time".

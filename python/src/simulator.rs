@@ -47,6 +47,8 @@ impl Simulator {
             .seed(seed)
             .network(network.resolve()?)
             .synchronous_sends(true)
+            // `GradScaler` overflows on purpose.
+            .check_finite(false)
             .parallel_runs(1)
             .shrinking(false);
         if let Some(sigma) = noise {

@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Form, value};
 use crate::protocol::{Collective, Detail, Saved, TrainerState, Verb};
 
-/// Checkpoints. A trainer that uses them has this shape, so that it can be replayed after a crash:
+/// Checkpoints. A trainer that uses them has this shape, so that it can resume after a crash:
 ///
 /// ```
 /// # use trainyard::{Cluster, Crash, Op, Result, Worker};
@@ -40,7 +40,8 @@ impl Worker {
     /// use ordered maps; otherwise the run ends as `Diverged`. It must be the worker's only
     /// unfinished call from its start to its end; otherwise the run ends with a `Mismatch`. So it
     /// does if the run has crashes or a checkpoint directory, and
-    /// [`load_checkpoint`](Self::load_checkpoint) has not come first.
+    /// [`load_checkpoint`](Self::load_checkpoint) has not come first. Under MPI it needs a
+    /// [`checkpoint_dir`](crate::Cluster::checkpoint_dir).
     ///
     /// # Errors
     /// `InvalidInput` in a split world, or if the state does not serialise.

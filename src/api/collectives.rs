@@ -111,7 +111,8 @@ impl Worker {
         extent: &[usize],
         op: Op,
     ) -> Ticket {
-        let signature = self.signature(
+        let signature = self.signature_on(
+            buffer,
             Verb::Allreduce,
             Detail::Op(op),
             Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent)),
@@ -136,7 +137,8 @@ impl Worker {
         prepare: impl FnOnce(&mut B),
     ) -> Call<'a, ()> {
         let mut extent = buffer.extent();
-        let signature = self.signature(Verb::Allreduce, Detail::Op(op), open_form(buffer));
+        let signature =
+            self.signature_on(buffer, Verb::Allreduce, Detail::Op(op), open_form(buffer));
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
@@ -171,7 +173,7 @@ impl Worker {
     ) -> Call<'a, ()> {
         let extent = buffer.extent();
         let form = Form::Cells(B::Cell::DTYPE, extent.clone());
-        let signature = self.signature(Verb::Reduce, Detail::OpAndRoot(op, root), form);
+        let signature = self.signature_on(buffer, Verb::Reduce, Detail::OpAndRoot(op, root), form);
         if let Err(why) = check_rank(root, self.world_size()).and(op.check(B::Cell::DTYPE)) {
             return self.refuse(signature, Error::invalid(why));
         }
@@ -219,7 +221,8 @@ impl Worker {
         root: usize,
     ) -> Call<'a, ()> {
         let extent = buffer.extent();
-        let signature = self.signature(Verb::Broadcast, Detail::Root(root), open_form(buffer));
+        let signature =
+            self.signature_on(buffer, Verb::Broadcast, Detail::Root(root), open_form(buffer));
         if let Err(why) = check_rank(root, self.world_size()) {
             return self.refuse(signature, Error::invalid(why));
         }
@@ -241,7 +244,7 @@ impl Worker {
         root: usize,
     ) -> Call<'a, ()> {
         let signature =
-            self.signature(Verb::BroadcastValue, Detail::Root(root), Form::value::<V>());
+            self.signature_on(value, Verb::BroadcastValue, Detail::Root(root), Form::value::<V>());
         let part = check_rank(root, self.world_size()).and_then(|()| {
             if self.rank() == root { value::encode(value).map(Some) } else { Ok(None) }
         });

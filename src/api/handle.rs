@@ -174,8 +174,23 @@ impl Worker {
             form,
             site,
             world: self.member.world.id,
+            variable: None,
             labels: self.labels.clone(),
         }
+    }
+
+    /// The signature of a call that works on `buffer` in place.
+    #[track_caller]
+    #[inline]
+    pub(super) fn signature_on<B: ?Sized>(
+        &self,
+        buffer: &B,
+        verb: Verb,
+        detail: Detail,
+        form: Form,
+    ) -> Signature {
+        let variable = self.shared.place_in_trainer(std::ptr::from_ref(buffer).addr());
+        Signature { variable, ..self.signature(verb, detail, form) }
     }
 
     /// Starts a collective. `part` runs only if the call is really sent.

@@ -28,7 +28,7 @@ impl Worker {
         self.clone().labelled(|labels| labels.name = Some(name.into()))
     }
 
-    /// Payloads count as `factor` times their size, however small, in simulated time and in the byte
+    /// Payloads count as `factor` times their size, scalars too, in simulated time and in the byte
     /// statistics. This takes the place of [`payload_scale`](crate::Cluster::payload_scale) and of an
     /// earlier `scaled`, also for tables that are opened through the handle.
     ///

@@ -1,6 +1,6 @@
 //! The one way from a trainer's handles to its worker's rules, and from the rules to the engine.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,6 +34,8 @@ impl WorkerThread {
 pub(crate) struct SharedWorker {
     pub id: WorkerId,
     pub thread: Rc<WorkerThread>,
+    /// The address and the size of the trainer's future.
+    pub trainer_memory: Cell<(usize, usize)>,
     rules: RefCell<WorkerRules>,
 }
 
@@ -45,7 +47,8 @@ impl SharedWorker {
         start: impl FnOnce(&mut Outbox) -> WorkerRules,
     ) -> Rc<Self> {
         let rules = RefCell::new(start(&mut thread.outbox.borrow_mut()));
-        let worker = SharedWorker { id, thread: thread.clone(), rules };
+        let worker =
+            SharedWorker { id, thread: thread.clone(), trainer_memory: Cell::default(), rules };
         worker.apply_effects();
         Rc::new(worker)
     }
@@ -79,6 +82,13 @@ impl SharedWorker {
         if !effects.is_empty() {
             self.thread.host.apply(Address::Worker(self.id), effects);
         }
+    }
+
+    /// How far into the trainer's future this address lies, if it does.
+    #[inline]
+    pub fn place_in_trainer(&self, address: usize) -> Option<u32> {
+        let (start, size) = self.trainer_memory.get();
+        address.checked_sub(start).filter(|&offset| offset < size)?.try_into().ok()
     }
 
     pub fn now(&self) -> Nanos {

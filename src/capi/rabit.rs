@@ -12,7 +12,7 @@ use super::arguments::Arguments;
 use super::caller::{self, NO_SESSION};
 use super::failure::{Result, or_exit, report};
 use super::pointers::{CSlice, Callback, c_string, unsigned};
-use super::session::Interface;
+use super::session::{Interface, Session};
 use super::slice::Slice;
 use crate::{Number, Op, Value};
 
@@ -287,6 +287,7 @@ unsafe extern "C" fn RabitCheckPoint(
         };
         let global = state("global", global, global_size)?;
         let local = state("local", local, local_size)?.read()?;
+        caller::try_with_session(Session::note_checkpoint);
         let mut global = if caller::rank()? == 0 { global.read()? } else { Vec::new() };
         caller::on_trainer(async move |handles| {
             // Equal models need not serialise alike, so rank 0's bytes stand for all.

@@ -3,15 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::{io, mem, process};
+use std::{mem, process};
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::{Condvar, Mutex};
-use tracing::Level;
-use tracing_subscriber::filter::filter_fn;
-use tracing_subscriber::layer::SubscriberExt;
 
 use super::failure::{Result, or_exit};
 use crate::{Cluster, Dynamic, Table, Worker};
@@ -36,11 +33,14 @@ pub fn start(
     workers: usize,
     checkpoint_dir: Option<PathBuf>,
 ) -> Result<Vec<Connection>> {
-    let cluster = checkpoint_dir.into_iter().fold(cluster, Cluster::checkpoint_dir);
+    // Rabit's programs take checkpoints whether or not they are stored, so that only gets a warning.
+    let cluster = match checkpoint_dir {
+        Some(dir) => cluster.checkpoint_dir(dir),
+        None => cluster.allow_unstored_checkpoints(true),
+    };
     let (senders, queues): (Vec<_>, Vec<_>) = (0..workers).map(|_| unbounded()).unzip();
     let queues: Vec<_> = queues.into_iter().map(|queue| Mutex::new(Some(queue))).collect();
     let run = move || {
-        let _log = tracing::subscriber::set_default(warnings_to_stderr());
         let trainer = async |worker: Worker| {
             let queue = queues[worker.rank() - first_rank].lock().take();
             serve(worker, queue.expect("without planned crashes a trainer starts once")).await;
@@ -122,12 +122,4 @@ impl Connection {
             let _ = thread.join();
         }
     }
-}
-
-/// Errors are left out: the one that ends a run is printed as the process exits.
-fn warnings_to_stderr() -> impl tracing::Subscriber + Send + Sync {
-    let lines = tracing_subscriber::fmt::layer().with_ansi(false).without_time();
-    tracing_subscriber::registry()
-        .with(filter_fn(|event| *event.level() == Level::WARN))
-        .with(lines.with_writer(io::stderr))
 }

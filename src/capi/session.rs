@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::failure::Result;
 use super::run::Connection;
 use super::world::World;
+use crate::settings::warn;
 use crate::{Consistency, Updater};
 
 /// Whose `Init` function was called. A program may use both, which then share the session.
@@ -29,6 +30,7 @@ pub struct Session {
     /// The interfaces that have been initialised and not yet ended.
     pub interfaces: Vec<Interface>,
     checkpoint_dir: Option<PathBuf>,
+    has_checkpointed: bool,
     /// The run is joined only when a call needs it, so that either `Init` can name the directory.
     connection: Option<Connection>,
 }
@@ -60,6 +62,7 @@ impl Session {
             loaded_state: Default::default(),
             interfaces: Vec::new(),
             checkpoint_dir: None,
+            has_checkpointed: false,
             connection: None,
         }
     }
@@ -73,6 +76,17 @@ impl Session {
         }
         self.checkpoint_dir = Some(dir);
         Ok(())
+    }
+
+    /// The worker takes a checkpoint. Rank 0 says once if a job of processes stores none.
+    pub fn note_checkpoint(&mut self) {
+        let is_first = !std::mem::replace(&mut self.has_checkpointed, true);
+        if is_first && self.rank == 0 && self.world.processes > 1 && self.checkpoint_dir.is_none() {
+            warn(
+                "RabitCheckPoint stores nothing, so this job cannot resume after a failure; give \
+                 trainyard_checkpoint_dir=PATH to RabitInit",
+            );
+        }
     }
 
     /// The connection to the worker's trainer. The first call joins the run.

@@ -73,10 +73,10 @@ fn tensor_dtype(dtype: Dtype) -> TensorDtype {
 }
 
 /// Writes the tensors without first copying them together, and syncs the file.
-pub(super) fn write(path: &Path, tensors: &[Tensor]) -> io::Result<()> {
+pub(super) fn write(file: File, tensors: &[Tensor]) -> io::Result<()> {
     let header = header(tensors)?;
     let length = (header.len() as u64).to_le_bytes();
-    let mut file = BufWriter::new(File::create(path)?);
+    let mut file = BufWriter::new(file);
     let mut checksum = crc32fast::Hasher::new();
     let mut put = |bytes: &[u8]| {
         checksum.update(bytes);

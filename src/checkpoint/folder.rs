@@ -10,6 +10,7 @@ use super::container::{self, Contents, Fault};
 use super::{decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Checkpoint, Tensor};
+use crate::settings::warn;
 
 const LOCK_FILE: &str = "lock";
 const TEMPORARY_FILE: &str = "checkpoint.tmp";
@@ -35,10 +36,6 @@ fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> Error 
     move |cause| error(path, format_args!("cannot be {verb}: {cause}")).caused_by(cause)
 }
 
-fn warn(error: Error, consequence: &str) {
-    tracing::warn!(target: "trainyard", parent: None, "{error}; {consequence}");
-}
-
 /// Whether the file system lacks the operation, as opposed to having failed at it.
 fn is_unsupported(cause: &io::Error) -> bool {
     use io::ErrorKind::{InvalidInput, IsADirectory, PermissionDenied, Unsupported};
@@ -47,6 +44,37 @@ fn is_unsupported(cause: &io::Error) -> bool {
         return true;
     }
     matches!(cause.kind(), InvalidInput | IsADirectory | PermissionDenied | Unsupported)
+}
+
+/// Creates a file that is open to the same people as `model`, before anything is written to it.
+#[cfg(unix)]
+fn create_like(path: &Path, model: Option<&Path>) -> io::Result<File> {
+    use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+
+    // A killed run may have left the file, with other permissions.
+    if path.is_file() {
+        fs::remove_file(path)?;
+    }
+    let Some(model) = model.and_then(|model| fs::metadata(model).ok()).filter(|_| !path.exists())
+    else {
+        return File::create(path);
+    };
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let mut mode = model.mode() & 0o777;
+    if file.metadata()?.gid() != model.gid() && fchown(&file, None, Some(model.gid())).is_err() {
+        // What one group was allowed must not pass to another.
+        mode &= !0o070 | (mode & 0o007) << 3;
+    }
+    match file.set_permissions(fs::Permissions::from_mode(mode)) {
+        Err(cause) if !is_unsupported(&cause) => Err(cause),
+        _ => Ok(file),
+    }
+}
+
+/// Elsewhere a file takes its permissions from its directory.
+#[cfg(not(unix))]
+fn create_like(path: &Path, _: Option<&Path>) -> io::Result<File> {
+    File::create(path)
 }
 
 fn read(path: &Path, version: u64, leaves_in_file: bool) -> Result<Checkpoint, Fault> {
@@ -81,10 +109,8 @@ impl Folder {
             }
             // Many Lustre and NFS mounts have no locks.
             Err(TryLockError::Error(cause)) => {
-                warn(
-                    cannot("locked", &lock_path)(cause),
-                    "see that no other run uses the directory",
-                );
+                let error = cannot("locked", &lock_path)(cause);
+                warn(format_args!("{error}; see that no other run uses the directory"));
             }
         }
         Ok(Folder { path: path.to_owned(), lock, resumed_from: None, can_sync: cfg!(unix) })
@@ -121,7 +147,7 @@ impl Folder {
             match read(&path, version, leaves_in_file) {
                 Ok(checkpoint) => {
                     for fault in faults {
-                        tracing::warn!(target: "trainyard", parent: None, "{fault}; resuming from {}", path.display());
+                        warn(format_args!("{fault}; resuming from {}", path.display()));
                     }
                     self.resumed_from = Some(path);
                     return Ok(Some(checkpoint));
@@ -153,9 +179,13 @@ impl Folder {
     /// Writes and syncs a temporary file, renames it, and only then removes older checkpoints. The
     /// one before this is kept, in case this one is damaged later.
     pub fn write(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let (temporary, path) =
-            (self.path.join(TEMPORARY_FILE), self.path.join(file_name(checkpoint.version)));
-        if let Err(cause) = container::write(&temporary, &encode::tensors(checkpoint)) {
+        let temporary = self.path.join(TEMPORARY_FILE);
+        let path = self.path.join(file_name(checkpoint.version));
+        let versions = self.versions()?;
+        let previous = versions.first().map(|&newest| self.path.join(file_name(newest)));
+        let written = create_like(&temporary, previous.as_deref())
+            .and_then(|file| container::write(file, &encode::tensors(checkpoint)));
+        if let Err(cause) = written {
             // If the disk is full, the partial file would keep it so.
             let _ = fs::remove_file(&temporary);
             return Err(cannot("written", &temporary)(cause));
@@ -169,9 +199,9 @@ impl Folder {
             if self.can_sync {
                 return Err(error);
             }
-            warn(error, "a loss of power may undo the newest checkpoint");
+            warn(format_args!("{error}; a loss of power may undo the newest checkpoint"));
         }
-        for old in self.versions()?.into_iter().filter(|&old| old < checkpoint.version - 1) {
+        for old in versions.into_iter().filter(|&old| old < checkpoint.version - 1) {
             let path = self.path.join(file_name(old));
             fs::remove_file(&path).map_err(cannot("removed", &path))?;
         }

@@ -9,7 +9,7 @@ use super::run::Run;
 use super::trial::Trial;
 use crate::api::Worker;
 use crate::error::Result;
-use crate::settings::{Crash, Recovery, Settings};
+use crate::settings::{Crash, FiniteCheck, Recovery, Settings};
 
 /// The settings of a run on the engine `E`. Cheap to clone.
 ///
@@ -65,7 +65,7 @@ impl<E: Engine> Cluster<E> {
         self.with(|settings| settings.plan(crash))
     }
 
-    /// What follows a crash, also in `explore` and `crash_everywhere`. Default: [`Recovery::Replay`].
+    /// What follows a crash, also in `explore` and `crash_everywhere`. Default: [`Recovery::Restart`].
     /// Under MPI it has no effect, since the launcher ends the job.
     pub fn recovery(self, recovery: Recovery) -> Self {
         if self.settings.process.is_some() {
@@ -85,6 +85,19 @@ impl<E: Engine> Cluster<E> {
         self.with(|settings| settings.allows_resize = on)
     }
 
+    /// Lets a run that resumes a checkpoint open a table that is not stored there, while it leaves a
+    /// stored one unopened. Without this, that is a `Checkpoint` error, since a table that was
+    /// renamed would start afresh. The unopened table stays in later checkpoints.
+    pub fn allow_new_tables(self, on: bool) -> Self {
+        self.with(|settings| settings.allows_new_tables = on)
+    }
+
+    /// Lets a trainer under MPI take checkpoints without a [`checkpoint_dir`](Self::checkpoint_dir).
+    /// Without this, that is a `Checkpoint` error, since no later job could resume from them.
+    pub fn allow_unstored_checkpoints(self, on: bool) -> Self {
+        self.with(|settings| settings.allows_unstored_checkpoints = on)
+    }
+
     /// Also keeps checkpoints in this directory, with all tables and unreceived messages, and
     /// resumes from the newest one there. One run at a time may use it.
     pub fn checkpoint_dir(self, dir: impl Into<PathBuf>) -> Self {
@@ -102,17 +115,23 @@ impl<E: Engine> Cluster<E> {
         self.with(|settings| settings.trace = Some(file.into()))
     }
 
-    /// Ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a table or a
-    /// reduction, or that a reduction or an update produces.
+    /// With `true`, ends the run as `NotFinite` at the first NaN or infinity that a worker hands to a
+    /// table or a reduction, or that a reduction or an update produces. With `false`, none does.
+    ///
+    /// The simulator's default lies between the two: it fails on a NaN that is added to a table, and on
+    /// a NaN or an infinity that a reduction or an update makes out of finite numbers. The other
+    /// engines check nothing by default.
     pub fn check_finite(self, on: bool) -> Self {
-        self.with(|settings| settings.checks_finite = on)
+        let check = if on { FiniteCheck::All } else { FiniteCheck::Off };
+        self.with(|settings| settings.finite_check = check)
     }
 
     /// Has the members of an `allreduce`, a `reduce_scatter`, a `reduce` or a `split` call it from
     /// the same line, or else the run ends with a `Mismatch` that shows the lines.
     /// [Named](Worker::named) calls are matched by their name alone.
     ///
-    /// Without this, two lines that ranks reach in opposite order are a warning.
+    /// Without this, they may call it from different lines, as long as no two ranks reach the same
+    /// lines in different orders.
     pub fn check_call_lines(self, on: bool) -> Self {
         self.with(|settings| settings.checks_call_lines = on)
     }

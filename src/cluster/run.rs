@@ -33,7 +33,7 @@ pub struct Run<T> {
     pub(super) tables: Vec<TableValues>,
     timeline: Vec<Span>,
     links: Vec<LinkUsage>,
-    series: Series,
+    pub(super) series: Series,
     workers: Vec<WorkerStats>,
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::builder::Cluster;
 use super::engines::{EngineKind, Sim};
-use crate::settings::{AllreduceAlgorithm, Network, Noise, Outage, Scale, nanos};
+use crate::settings::{AllreduceAlgorithm, FiniteCheck, Network, Noise, Outage, Scale, nanos};
 
 impl Cluster<Sim> {
     /// `workers` workers in the deterministic simulator.
@@ -12,7 +12,9 @@ impl Cluster<Sim> {
     /// A run is a function of its settings, its seed and the trainer. Simulated time passes only
     /// in calls and in [`spend`](crate::Worker::spend), `compute` and `sleep`.
     pub fn simulated(workers: usize) -> Self {
-        Self::new(EngineKind::Sim, workers).restart_delay(Duration::from_secs(1))
+        Self::new(EngineKind::Sim, workers)
+            .restart_delay(Duration::from_secs(1))
+            .with(|settings| settings.finite_check = FiniteCheck::Overflows)
     }
 
     /// Decides timing and faults only; a trainer seeds its own randomness. Default: 0.
@@ -43,11 +45,11 @@ impl Cluster<Sim> {
         self.with(|settings| settings.stragglers.push((rank, slowdown)))
     }
 
-    /// Payloads of over 64 bytes count as this many times their size, so that a small model stands
-    /// for a large one. A share of it can fall under that size, which is a warning;
-    /// [`Worker::scaled`](crate::Worker::scaled) has no such limit.
+    /// Arrays and tables' rows count as this many times their size, so that a small model stands for a
+    /// large one. Scalars and [`Value`](crate::Value)s, such as a loss, keep their size.
+    /// [`Worker::scaled`](crate::Worker::scaled) sets the factor of single calls.
     pub fn payload_scale(self, factor: f64) -> Self {
-        self.with(|settings| settings.scale = Scale::IfLarge(factor))
+        self.with(|settings| settings.scale = Scale::Arrays(factor))
     }
 
     /// Ends the run as `TimeLimit` if it is not over at this simulated time.
@@ -63,7 +65,10 @@ impl Cluster<Sim> {
 
     /// Plans a fault of the network. Call this once for each.
     pub fn outage(self, outage: Outage) -> Self {
-        self.with(|settings| settings.outages.push(outage))
+        self.with(|settings| {
+            settings.has_cuts |= outage.is_cut();
+            settings.outages.push(outage);
+        })
     }
 
     /// A watchdog. A crash is noticed only after this long, and the restart delay counts from then.

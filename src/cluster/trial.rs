@@ -104,17 +104,16 @@ fn conclude(settings: &Settings, output: RunOutput, trace: Option<TraceFile>) ->
     );
     let spans = || workers.iter().map(|worker| &worker.observed.spans[..]).collect::<Vec<_>>();
     let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &links, &series));
-    if let Some(warning) = workers.iter().find_map(|worker| worker.unscaled.as_ref()) {
-        tracing::warn!(target: "trainyard", "{warning}");
-    }
-    match (&result, &traced) {
+    let warning = match (&result, &traced) {
         (Ok(()), _) => {
             let statuses: Vec<_> = workers[..ranks].iter().map(|worker| &worker.status).collect();
-            diagnosis::unreceived(&statuses)
-                .inspect(|warning| tracing::warn!(target: "trainyard", "{warning}"));
+            // Under MPI every process has all reports.
+            diagnosis::unreceived(&statuses).filter(|_| settings.process.unwrap_or(0) == 0)
         }
-        (Err(_), Err(also)) => tracing::warn!(target: "trainyard", "{also}"),
-        (Err(_), Ok(())) => {}
+        (Err(_), traced) => traced.as_ref().err().map(Error::to_string),
+    };
+    if let Some(warning) = warning {
+        settings.warnings.give(warning);
     }
     let mut calls = vec![0; settings.workers];
     workers.iter().for_each(|worker| calls[worker.place] = worker.calls);

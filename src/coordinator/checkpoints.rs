@@ -25,6 +25,9 @@ pub(super) struct Checkpoints {
     /// Without a storage, a checkpoint keeps the trainers' states alone.
     has_storage: bool,
     allows_resize: bool,
+    allows_new_tables: bool,
+    /// Whether a checkpoint is an error, since a failure would end the job and all that it holds.
+    lacks_directory: bool,
     workers: usize,
     pub newest: Newest,
     /// The worlds that were made before the first load, which a later run will make again.
@@ -34,7 +37,7 @@ pub(super) struct Checkpoints {
     source: String,
     /// The tables of that file that this run has not opened.
     unopened: BTreeMap<(WorldId, Arc<str>), StoredTable>,
-    /// Tables that this run has opened and that file does not have, until they are warned of.
+    /// Tables that this run has opened and that file does not have, since the last checkpoint.
     not_stored: Vec<Arc<str>>,
     has_warned_of_messages: bool,
     collecting: Option<Collecting>,
@@ -59,6 +62,10 @@ impl Checkpoints {
         Checkpoints {
             has_storage: settings.stores_checkpoints(),
             allows_resize: settings.allows_resize,
+            allows_new_tables: settings.allows_new_tables,
+            lacks_directory: settings.process.is_some()
+                && settings.checkpoint_dir.is_none()
+                && !settings.allows_unstored_checkpoints,
             workers: settings.workers,
             newest: Newest::new(settings),
             set_up_worlds,
@@ -87,6 +94,9 @@ impl Checkpoints {
         tables: &OpenTables,
         out: &mut Outbox,
     ) -> Result<(Outcome, usize)> {
+        if self.lacks_directory {
+            return Err(diagnosis::checkpoint_not_stored(call));
+        }
         let states = parts.drain(..).filter_map(|part| match part {
             Collective::Checkpoint(state) => {
                 let TrainerState { global, local, tensors } = *state;
@@ -108,7 +118,7 @@ impl Checkpoints {
             // The run ends while the meeting still waits.
             return Ok((Outcome::same_for_all(world, Reply::Done), 1));
         }
-        self.warn_of_renaming(out);
+        self.check_for_renaming().map_err(|error| call.blame(error))?;
         let tensors = brought.combine();
         let (version, global) = (self.newest.version + 1, globals[0].clone());
         let checkpoint = Checkpoint {
@@ -344,13 +354,13 @@ impl Checkpoints {
 
     /// A stored table may be opened at any point of a round, so only the round's end, or the run's,
     /// shows that one was left out while a new one was opened.
-    pub fn warn_of_renaming(&mut self, out: &mut Outbox) {
+    pub fn check_for_renaming(&mut self) -> Result<()> {
         let new = std::mem::take(&mut self.not_stored);
-        if !new.is_empty() && !self.unopened.is_empty() {
-            let why =
-                diagnosis::perhaps_renamed(new.iter(), self.unopened.keys().map(|key| &key.1));
-            out.push(Effect::Warn(format!("{} {why}", self.source)));
+        if new.is_empty() || self.unopened.is_empty() || self.allows_new_tables {
+            return Ok(());
         }
+        let unopened = self.unopened.keys().map(|key| &key.1);
+        Err(self.unfit(&diagnosis::perhaps_renamed(new.iter(), unopened)))
     }
 
     /// Gives each member its state.

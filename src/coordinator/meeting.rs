@@ -2,10 +2,11 @@
 
 use smallvec::SmallVec;
 
+use super::line_order::{LineOrder, OutOfOrder};
 use crate::diagnosis;
-use crate::error::Error;
-use crate::payload::Form;
-use crate::protocol::{CallId, Caller, Collective, Join, Signature, Verb, World};
+use crate::error::{Error, Result};
+use crate::payload::Shape;
+use crate::protocol::{CallId, Caller, Collective, Join, Signature, World};
 
 pub(super) struct Meeting {
     world: World,
@@ -17,7 +18,7 @@ pub(super) struct Meeting {
     /// The first signature to come, then those that are not just the same, with their ranks.
     signatures: SmallVec<[(usize, Signature); 1]>,
     /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
-    shape: Option<Form>,
+    shape: Option<Shape>,
     checks_lines: bool,
     pub is_mismatched: bool,
 }
@@ -51,14 +52,13 @@ impl Meeting {
         let (rank, signature) = (join.rank, &join.signature);
         let is_new = self.calls[rank] == CallId::NONE || self.parts[rank].is_notice();
         assert!(is_new, "rank {rank} joins a meeting twice");
-        if let (Verb::Broadcast, Form::Cells(..)) = (signature.verb, &signature.form) {
-            self.is_mismatched |=
-                *self.shape.get_or_insert_with(|| signature.form.clone()) != signature.form;
+        if let Some(shape) = signature.fixed_shape() {
+            self.is_mismatched |= self.shape.get_or_insert_with(|| shape.clone()) != shape;
         }
         let first = self.signatures.first().map(|(_, first)| first);
         if first != Some(signature) {
             self.is_mismatched |= first.is_some_and(|first| {
-                !agree(first, signature) || (self.checks_lines && lines_differ(first, signature))
+                first.agreement(self.checks_lines) != signature.agreement(self.checks_lines)
             });
             self.signatures.push((rank, join.signature));
         }
@@ -82,12 +82,21 @@ impl Meeting {
         self.calls[rank] != CallId::NONE
     }
 
-    /// The first member, and the first that has come from another line, each with its call.
-    pub fn two_lines(&self) -> Option<[(usize, &Signature); 2]> {
-        let calls = (self.signatures.len() > 1).then(|| self.calls_by_worker())?;
-        let mut calls = calls.into_iter().filter_map(|(rank, call)| Some((rank, call?)));
-        let first = calls.next()?;
-        Some([first, calls.find(|other| lines_differ(first.1, other.1))?])
+    /// All have come and agree. Fails if two of them have reached lines in different orders.
+    #[inline]
+    pub fn check_order(&self, order: &mut LineOrder) -> Result<()> {
+        let first = &self.signatures[0].1;
+        if self.signatures[1..].iter().all(|(_, call)| call.site == first.site) {
+            return Ok(());
+        }
+        let Some(usual) = first.origin() else { return Ok(()) };
+        let mut origins = vec![usual; self.calls.len()];
+        for (rank, call) in &self.signatures {
+            origins[*rank] = call.origin().unwrap_or(usual);
+        }
+        let known = self.signatures.iter().map(|(rank, call)| (origins[*rank], call));
+        let noted = order.note(&self.world, origins.iter().copied(), known);
+        noted.map_err(|OutOfOrder(why)| why.expect("the coordinator knows every call"))
     }
 
     pub fn is_full(&self) -> bool {
@@ -113,22 +122,4 @@ impl Meeting {
         calls.sort_unstable_by_key(|call| call.0);
         calls
     }
-}
-
-/// Where the call is made does not matter, and the shapes of a broadcast have their own rule.
-fn agree(a: &Signature, b: &Signature) -> bool {
-    let same_form = match (&a.form, &b.form) {
-        (Form::Cells(x, _) | Form::Vector(x), Form::Cells(y, _) | Form::Vector(y))
-            if a.verb == Verb::Broadcast =>
-        {
-            x == y
-        }
-        (a, b) => a == b,
-    };
-    (a.verb, &a.detail, a.name(), a.factor()) == (b.verb, &b.detail, b.name(), b.factor())
-        && same_form
-}
-
-fn lines_differ(a: &Signature, b: &Signature) -> bool {
-    a.is_known_by_line() && !a.site.is_on_line_of(&b.site)
 }

@@ -14,4 +14,6 @@ mod tensors;
 #[cfg(test)]
 mod tests;
 
+#[cfg(feature = "mpi")]
+pub(crate) use line_order::{LineOrder, OutOfOrder};
 pub(crate) use rules::Coordinator;

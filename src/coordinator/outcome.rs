@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use crate::diagnosis;
 use crate::error::Result;
 use crate::kernels::memory;
@@ -44,6 +46,7 @@ pub(super) struct Resolver<'a> {
     /// Whether the members are to share one copy of a result.
     pub shares_results: bool,
     pub scale: Scale,
+    pub checks_overflow: bool,
 }
 
 /// What the members have brought, given that they agree on the kind of collective.
@@ -62,9 +65,9 @@ impl Resolver<'_> {
             parts.into_iter().filter_map(Collective::into_buffer).collect()
         };
         Ok(match parts[0] {
-            Collective::Allreduce(op, _) => self.allreduce(buffers(parts), op),
-            Collective::ReduceScatter(op, _) => self.reduce_scatter(buffers(parts), op),
-            Collective::Reduce { op, root, .. } => self.reduce_to(root, buffers(parts), op),
+            Collective::Allreduce(op, _) => self.allreduce(buffers(parts), op)?,
+            Collective::ReduceScatter(op, _) => self.reduce_scatter(buffers(parts), op)?,
+            Collective::Reduce { op, root, .. } => self.reduce_to(root, buffers(parts), op)?,
             Collective::Gather { root, .. } => self
                 .gather(root, brought!(parts, Collective::Gather { part, .. } => part).collect()),
             Collective::Scatter { root, .. } => {
@@ -106,43 +109,56 @@ impl Resolver<'_> {
         })
     }
 
+    /// The result overwrites the first so many `copies` of the buffers.
+    fn fold(&self, buffers: &mut [Data], op: Op, copies: usize) -> Result<()> {
+        // An element may come out as a NaN or an infinity if it has gone in as one.
+        let mut excused = FxHashSet::default();
+        if self.checks_overflow {
+            excused.extend(buffers.iter().flat_map(Data::non_finite));
+        }
+        Data::fold(buffers, op, copies);
+        if self.checks_overflow
+            && let Some(index) = buffers[0].non_finite().find(|index| !excused.contains(index))
+        {
+            return Err(diagnosis::reduction_overflowed(self.call, &buffers[0], index, false));
+        }
+        Ok(())
+    }
+
     /// Every member gets its own buffer back with the result in it, unless they share the first.
-    fn allreduce(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
+    fn allreduce(&self, mut buffers: Vec<Data>, op: Op) -> Result<Outcome> {
         let (bytes, members) = (self.scale.of(buffers[0].size()), buffers.len());
-        Data::fold(&mut buffers, op, if self.shares_results { 1 } else { members });
+        self.fold(&mut buffers, op, if self.shares_results { 1 } else { members })?;
         if self.shares_results {
             buffers = vec![buffers.swap_remove(0); members];
         }
-        Outcome::new(
-            Pattern::Allreduce,
-            bytes,
-            buffers.into_iter().map(|buffer| (Reply::Data(buffer), bytes)),
-        )
+        let replies = buffers.into_iter().map(|buffer| (Reply::Data(buffer), bytes));
+        Ok(Outcome::new(Pattern::Allreduce, bytes, replies))
     }
 
-    fn reduce_scatter(&self, mut buffers: Vec<Data>, op: Op) -> Outcome {
-        Data::fold(&mut buffers, op, 1);
+    fn reduce_scatter(&self, mut buffers: Vec<Data>, op: Op) -> Result<Outcome> {
+        self.fold(&mut buffers, op, 1)?;
         let (whole, members) = (&buffers[0], buffers.len());
         let replies = (0..members).map(|rank| {
             let own = whole.slice(share(whole.len(), members, rank));
-            let bytes = self.scale.of_part(own.size(), whole.size());
+            let bytes = self.scale.of(own.size());
             (Reply::Data(own), bytes)
         });
-        Outcome::new(Pattern::ReduceScatter, self.scale.of(whole.size()), replies)
+        Ok(Outcome::new(Pattern::ReduceScatter, self.scale.of(whole.size()), replies))
     }
 
     /// It costs what a broadcast does, which is the same traffic backwards.
-    fn reduce_to(&self, root: usize, mut buffers: Vec<Data>, op: Op) -> Outcome {
-        Data::fold(&mut buffers, op, 1);
+    fn reduce_to(&self, root: usize, mut buffers: Vec<Data>, op: Op) -> Result<Outcome> {
+        self.fold(&mut buffers, op, 1)?;
         let bytes = self.scale.of(buffers[0].size());
         let mut replies = vec![(Reply::Done, 0); buffers.len()];
         replies[root] = (Reply::Data(buffers.swap_remove(0)), bytes);
-        Outcome::new(Pattern::Broadcast, bytes, replies.into_iter())
+        Ok(Outcome::new(Pattern::Broadcast, bytes, replies.into_iter()))
     }
 
     /// The root takes in as much as every member of an allgather does.
     fn gather(&self, root: usize, parts: Bundle) -> Outcome {
-        let bytes = self.scale.of_each(parts.sizes());
+        let bytes = self.scale.of_bundle(&parts);
         let mut replies = vec![(Reply::Bundle(Bundle::default()), 0); self.world.size()];
         replies[root] = (Reply::Bundle(parts), bytes);
         Outcome::new(Pattern::Allgather, bytes, replies.into_iter())
@@ -150,12 +166,12 @@ impl Resolver<'_> {
 
     fn scatter(&self, parts: Bundle) -> Outcome {
         let reply = |part: Packet| {
-            let bytes = self.scale.of(part.size());
+            let bytes = self.scale.of_packet(&part);
             (Reply::Bundle(Bundle::from_iter([part])), bytes)
         };
         Outcome::new(
             Pattern::ReduceScatter,
-            self.scale.of_each(parts.sizes()),
+            self.scale.of_bundle(&parts),
             parts.into_packets().map(reply),
         )
     }
@@ -184,7 +200,7 @@ impl Resolver<'_> {
     }
 
     fn allgather(&self, parts: Vec<Packet>) -> Outcome {
-        let bytes = self.scale.of_each(parts.iter().map(Packet::size));
+        let bytes = self.scale.of_packets(&parts);
         let reply = Reply::Gathered(Arc::new(Gathered::new(parts)));
         Outcome::new(
             Pattern::Allgather,
@@ -196,8 +212,8 @@ impl Resolver<'_> {
     /// Its traffic is the most that any member sends to the others, or receives from them.
     fn alltoall(&self, outgoing: impl Iterator<Item = Bundle>) -> Outcome {
         let with_others = |(own, parts): (usize, &Bundle)| {
-            self.scale
-                .of_each(parts.sizes().enumerate().filter(|part| part.0 != own).map(|part| part.1))
+            let others = self.scale.of_parts(parts).enumerate().filter(|part| part.0 != own);
+            others.map(|part| part.1).fold(0, u64::saturating_add)
         };
         let (mut incoming, mut most) = (vec![Bundle::default(); self.world.size()], 0);
         for (rank, parts) in outgoing.enumerate() {
@@ -209,7 +225,7 @@ impl Resolver<'_> {
         }
         most = incoming.iter().enumerate().map(with_others).fold(most, u64::max);
         let reply = |parts: Bundle| {
-            let bytes = self.scale.of_each(parts.sizes());
+            let bytes = self.scale.of_bundle(&parts);
             (Reply::Bundle(parts), bytes)
         };
         Outcome::new(Pattern::Alltoall, most, incoming.into_iter().map(reply))

@@ -17,7 +17,7 @@ use crate::protocol::{
     Reply, Route, Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, Verb, When,
     World, WorldId,
 };
-use crate::settings::{Nanos, Settings, TableSpec};
+use crate::settings::{FiniteCheck, Nanos, Settings, TableSpec};
 
 /// How long to wait for the rest of a mismatched meeting, so as to name them all.
 const LATECOMERS_TIME: Nanos = 500_000_000;
@@ -66,7 +66,7 @@ impl Coordinator {
 
     /// The run is over.
     pub fn finish(mut self, out: &mut Outbox) {
-        self.checkpoints.warn_of_renaming(out);
+        out.extend(self.checkpoints.check_for_renaming().err().map(Effect::Fail));
     }
 
     #[inline]
@@ -133,7 +133,7 @@ impl Coordinator {
         let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {
             let meeting = self.gathering.remove(&id).expect("it was just there");
-            self.line_order.note(&meeting, out);
+            meeting.check_order(&mut self.line_order)?;
             return self.carry_out(id, meeting.into_agreed(), out);
         }
         if meeting.is_mismatched && self.mismatched.is_none() {
@@ -173,8 +173,11 @@ impl Coordinator {
                 // Replies that are kept for a replay need not be each worker's own.
                 let shares_results = self.settings.replays();
                 let scale = signature.scale(self.settings.scale);
-                let outcome = Resolver { call: signature, world, shares_results, scale }
-                    .resolve(std::mem::take(parts))?;
+                // The workers look at their own results if all must be finite.
+                let checks_overflow = self.settings.finite_check == FiniteCheck::Overflows;
+                let outcome =
+                    Resolver { call: signature, world, shares_results, scale, checks_overflow }
+                        .resolve(std::mem::take(parts))?;
                 self.checkpoints.note_new_worlds(&outcome);
                 (outcome, 0)
             }
@@ -228,7 +231,7 @@ impl Coordinator {
                 absent: absent.clone(),
                 values,
                 keeps_timeline: self.settings.keeps_timeline(),
-                checks_finite: self.settings.checks_finite,
+                checks_finite: self.settings.finite_check != FiniteCheck::Off,
             });
             out.push(Effect::Send(
                 Envelope::NewShard(ShardId { table, index }, new),

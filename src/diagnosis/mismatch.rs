@@ -25,7 +25,7 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
          their order: look for ranks that make them in different orders."
     } else if first.verb == Verb::Open {
         "Every worker must open the same tables in the same order, with the same settings."
-    } else if first.is_known_by_line()
+    } else if first.needs_one_line()
         && all(|a, b| (&a.detail, &a.form, a.factor()) == (&b.detail, &b.form, b.factor()))
     {
         "They call it from different lines, which check_call_lines forbids. Look for ranks that \
@@ -66,14 +66,29 @@ pub(crate) fn tensors_mismatch(
     Error::new(ErrorKind::Mismatch, message)
 }
 
-/// Each of the two ranks has been at one line while the other was at the other.
-pub(crate) fn opposite_order([a, b]: [usize; 2], [first, second]: [&Signature; 2]) -> String {
-    format!(
-        "ranks {a} and {b} reach {} and {} in opposite order, so each is combined with the other. \
-         Collectives are matched by their order; `named` or `check_call_lines` makes this an error.",
-        first.brief(),
-        second.brief(),
-    )
+/// The first rank's calls were combined with the second's, in this order. Under MPI, those of the
+/// second may not be known.
+pub(crate) fn opposite_order(
+    [first, second]: [usize; 2],
+    own: Vec<&Signature>,
+    theirs: Option<Vec<&Signature>>,
+) -> Error {
+    let mut listing = Listing::default();
+    for (rank, calls) in [(first, Some(own)), (second, theirs)] {
+        let text = match calls {
+            Some(calls) => Vec::from_iter(calls.iter().map(|call| call.brief())).join(", then "),
+            None => "them on the same variables in another order, from other lines".to_owned(),
+        };
+        listing.add(rank, ["calls", "call"], text.clone(), text);
+    }
+    let message = format!(
+        "ranks {first} and {second} reach collectives in opposite order, so each is combined with another{}\n\
+         Collectives are matched by their order, which must be the same on every rank. If the ranks \
+         only take turns at the branches of one collective, make those calls through `named`, with \
+         one name.",
+        listing.render(),
+    );
+    Error::new(ErrorKind::Mismatch, message)
 }
 
 /// `adds` are those of one round, in rank order.

@@ -18,6 +18,6 @@ pub(crate) use faults::faults;
 pub(crate) use finite::*;
 pub(crate) use mismatch::*;
 pub(crate) use recovery::*;
-pub(crate) use runs::{Comparison, after_crash, compare_journals, compare_tables, runs_differ};
+pub(crate) use runs::*;
 pub(crate) use trainer::*;
 pub(crate) use words::{count, names};

@@ -80,9 +80,19 @@ pub(crate) fn perhaps_renamed<'a>(
 ) -> String {
     let (new, unopened) = (names(new), names(unopened));
     format!(
-        "has no values for table {new}, which starts afresh, and holds table {unopened}, which \
-         this run has not opened. If a table was renamed, open it under its stored name."
+        "has no values for table {new}, and holds table {unopened}, which this run has not \
+         opened. If a table was renamed, open it under its stored name. If it is meant to start \
+         afresh, use allow_new_tables(true)."
     )
+}
+
+pub(crate) fn checkpoint_not_stored(checkpoint: &Signature) -> Error {
+    let message = format!(
+        "{checkpoint} would store nothing, since the cluster has no checkpoint_dir\n\
+         Under MPI a failure ends the whole job, and the next can resume only from disk. Give a \
+         checkpoint_dir, or use allow_unstored_checkpoints(true) if the job need not resume."
+    );
+    Error::new(ErrorKind::Checkpoint, message)
 }
 
 pub(crate) fn never_fired(crash: &Crash, calls: u64) -> Error {

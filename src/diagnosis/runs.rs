@@ -2,7 +2,7 @@
 
 use super::words::time;
 use crate::error::{Error, ErrorKind, Result};
-use crate::observe::JournalEntry;
+use crate::observe::{JournalEntry, Point, Series};
 use crate::protocol::TableValues;
 use crate::settings::{Crash, Recovery, TableSpec};
 
@@ -41,8 +41,10 @@ pub(crate) fn after_crash(crash: &Crash, recovery: Recovery, error: Error) -> Er
 pub(crate) enum Comparison {
     /// The second has a crash.
     WithCrash,
-    /// Neither has.
+    /// Neither has, in a search for crashes.
     Repeated,
+    /// For `check_determinism`.
+    SameSeed,
 }
 
 /// `texts` show `what` in the two runs.
@@ -59,6 +61,10 @@ pub(crate) fn runs_differ(how: Comparison, what: &str, texts: [String; 2]) -> Er
         Comparison::WithCrash => {
             format!("the crash changes {what}\n  without it  {before}\n  with it     {after}")
         }
+        Comparison::SameSeed => format!(
+            "two runs with the same seed differ, first in {what}\n  \
+             one        {before}\n  the other  {after}\n{UNSEEDED}"
+        ),
         Comparison::Repeated => format!(
             "the trainer is not deterministic: two runs without a crash differ in {what}\n  \
              one        {before}\n  the other  {after}\n\
@@ -103,6 +109,21 @@ pub(crate) fn compare_tables(
         }
     }
     Ok(())
+}
+
+pub(crate) fn compare_series(first: &Series, second: &Series) -> Result<()> {
+    // All NaNs print alike, and so count as one value.
+    fn points(series: &Series) -> impl Iterator<Item = String> {
+        let points = series.iter().flat_map(|(name, all)| all.iter().map(move |one| (name, one)));
+        let texts = points.map(|(name, Point { rank, step, value, .. })| {
+            format!("{value:?} for step {step} of {name:?}, on rank {rank}")
+        });
+        texts.chain(["no further point".to_owned()])
+    }
+    match points(first).zip(points(second)).find(|(a, b)| a != b) {
+        Some(texts) => Err(runs_differ(Comparison::SameSeed, "what they record", texts.into())),
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn compare_journals(first: &[JournalEntry], second: &[JournalEntry]) -> Result<()> {

@@ -210,8 +210,13 @@ impl<'a> WorkerTask<'a> {
         self.note_polling(true);
         // At the highest level, so that every line that passes a filter has the rank and the time.
         let _span = tracing::error_span!(target: "trainyard", "worker", rank, time = ?Duration::from_nanos(time)).entered();
-        let start =
-            || (self.trainer)(Worker::new(&self.worker, self.member.clone(), self.incarnation));
+        let start = || {
+            let worker = Worker::new(&self.worker, self.member.clone(), self.incarnation);
+            let future = (self.trainer)(worker);
+            let memory = (std::ptr::from_ref(&*future).addr(), size_of_val(&*future));
+            self.worker.trainer_memory.set(memory);
+            future
+        };
         let polled = self
             .future
             .get_or_insert_with(start)

@@ -8,7 +8,7 @@ use std::array;
 
 use half::f16;
 
-use crate::number::Element;
+use crate::number::{Arithmetic, Element, Number};
 
 /// Calls `body`, compiled once per instruction set. Mark the closure `#[inline(always)]`.
 #[inline(always)]
@@ -129,6 +129,27 @@ fn combine_streams<T: Copy, S: Copy>(
             }
         },
     );
+}
+
+/// Whether `cells` holds no NaN and no infinity.
+#[inline]
+pub(crate) fn are_finite<E: Number>(cells: &[E]) -> bool {
+    // A loop that could end early would not become vector code.
+    #[inline(always)]
+    fn look_at_all<E: Number>(cells: &[E]) -> bool {
+        let mut are_finite = true;
+        for cell in cells {
+            are_finite &= !cell.to_wide().is_nan_or_infinite();
+        }
+        are_finite
+    }
+    if cells.len() < STRIP {
+        return look_at_all(cells);
+    }
+    vectorized(
+        #[inline(always)]
+        || look_at_all(cells),
+    )
 }
 
 /// [`combine`] without its own choice of instructions, for code already inside [`vectorized`].

@@ -70,6 +70,7 @@ macro_rules! floats {
             fn divided_by(self, count: usize) -> Self {
                 self / count as Self
             }
+            #[inline(always)]
             fn is_nan_or_infinite(self) -> bool {
                 !self.is_finite()
             }

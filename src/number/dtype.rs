@@ -48,7 +48,7 @@ pub(crate) use with_float;
 macro_rules! dtypes {
     ($($name:ident $type:ty),*) => {
         /// An element type, as a value.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
         pub enum Dtype { $($name),* }
 

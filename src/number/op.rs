@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::dtype::Dtype;
 
 /// How a reduction combines the workers' values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Op {
     /// The largest, or NaN if any is NaN. +0 is larger than −0.

@@ -35,10 +35,20 @@ impl Bundle {
     }
 
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        let (mut at, mut unpacked) = (0, self.unpacked.iter());
+        self.measure(|size, _| size, Packet::size)
+    }
+
+    /// Measures each part without unpacking it. `of_packed` gets the size, and whether it is a `Vec`.
+    pub fn measure<T>(
+        &self,
+        of_packed: impl Fn(usize, bool) -> T,
+        of_packet: impl Fn(&Packet) -> T,
+    ) -> impl Iterator<Item = T> {
+        let mut at = 0;
+        let mut unpacked = self.unpacked.iter();
         std::iter::from_fn(move || match next_part(&self.packed, &mut at)? {
-            Some(bytes) => Some(bytes.len()),
-            None => unpacked.next().map(Packet::size),
+            Some(bytes) => Some(of_packed(bytes.len(), self.packed_type?.1)),
+            None => unpacked.next().map(&of_packet),
         })
     }
 

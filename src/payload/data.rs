@@ -8,7 +8,8 @@ use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
 
 use crate::kernels::fold::fold;
 use crate::kernels::memory;
-use crate::number::{Arithmetic, Dtype, Element, Number, Op, all_numbers, with_dtype};
+use crate::kernels::vector::are_finite;
+use crate::number::{Dtype, Number, Op, all_numbers, with_dtype, with_float};
 
 macro_rules! data {
     ($($name:ident $type:ty),*) => {
@@ -199,7 +200,6 @@ impl Data {
             return None;
         }
         with_dtype!(self.dtype(), E => {
-            let is_nan = |x: &E| x.to_wide().partial_cmp(&x.to_wide()).is_none();
             let differ = |(a, b): (&E, &E)| {
                 bytemuck::bytes_of(a) != bytemuck::bytes_of(b) && !(is_nan(a) && is_nan(b))
             };
@@ -207,8 +207,27 @@ impl Data {
         })
     }
 
-    pub(crate) fn first_non_finite(&self) -> Option<usize> {
-        with_dtype!(self.dtype(), E => self.cells::<E>().iter().position(|x| x.to_wide().is_nan_or_infinite()))
+    /// Whether the elements in `range` hold no NaN and no infinity.
+    #[inline]
+    pub(crate) fn is_finite(&self, range: Range<usize>) -> bool {
+        !self.dtype().is_float()
+            || with_float!(self.dtype(), E => are_finite(&self.cells::<E>()[range]))
+    }
+
+    /// The index of each NaN and each infinity.
+    #[inline]
+    pub(crate) fn non_finite(&self) -> impl Iterator<Item = usize> {
+        self.non_finite_in(0..self.len())
+    }
+
+    #[inline]
+    pub(crate) fn non_finite_in(&self, range: Range<usize>) -> impl Iterator<Item = usize> {
+        let suspects = if self.is_finite(range.clone()) { 0..0 } else { range };
+        suspects.filter(|&index| !self.is_finite(index..index + 1))
+    }
+
+    pub(crate) fn is_nan(&self, index: usize) -> bool {
+        with_dtype!(self.dtype(), E => is_nan(&self.cells::<E>()[index]))
     }
 
     pub(crate) fn cell_text(&self, index: usize) -> String {
@@ -256,6 +275,10 @@ impl Data {
             Err(shared) => memory::joined(&[shared.as_slice().expect(CONTIGUOUS)]),
         }
     }
+}
+
+fn is_nan<E: Number>(x: &E) -> bool {
+    x.to_wide().partial_cmp(&x.to_wide()).is_none()
 }
 
 impl fmt::Debug for Data {

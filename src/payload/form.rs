@@ -13,7 +13,7 @@ pub(crate) type Shape = SmallVec<[usize; 2]>;
 const MOST_LENGTHS: usize = 8;
 
 /// What a call carries, without the contents.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub enum Form {
     Nothing,
@@ -35,6 +35,14 @@ pub enum Form {
 impl Form {
     pub(crate) fn matrix(dtype: Dtype, (rows, columns): (usize, usize)) -> Form {
         Form::Cells(dtype, Shape::from_buf([rows, columns]))
+    }
+
+    #[inline]
+    pub(crate) fn is_scalar_or_value(&self) -> bool {
+        match self {
+            Form::Cells(_, shape) => shape.is_empty(),
+            other => matches!(other, Form::Value(_)),
+        }
     }
 
     pub(crate) fn value<V>() -> Form {

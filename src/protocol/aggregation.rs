@@ -14,7 +14,7 @@ use crate::payload::{Data, value};
 pub(crate) struct Aggregation {
     #[cfg(feature = "mpi")]
     name: (crate::kernels::Kind, crate::number::Dtype),
-    axis: Option<Axis>,
+    pub axis: Option<Axis>,
     /// The bytes of one result.
     output_size: u8,
     kernel: Kernel,

@@ -2,6 +2,7 @@
 //! an engine. All of it is plain data.
 
 mod aggregation;
+mod agreement;
 mod changes;
 mod clock;
 mod effect;
@@ -18,6 +19,9 @@ mod tensor;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
+#[cfg(feature = "mpi")]
+pub(crate) use agreement::hash;
+pub(crate) use agreement::{Key, Origin};
 pub(crate) use changes::{Changes, Rows};
 pub(crate) use clock::{Clock, FINISHED};
 pub(crate) use effect::*;

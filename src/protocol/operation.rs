@@ -204,7 +204,7 @@ pub(crate) struct PeerMessage {
 impl PeerMessage {
     /// What it counts as, where the sender's handle does not say.
     pub fn bytes(&self, scale: Scale) -> u64 {
-        self.factor.map_or(scale, Scale::Always).of(self.packet.size())
+        self.factor.map_or(scale, Scale::Always).of_packet(&self.packet)
     }
 }
 
@@ -283,6 +283,11 @@ impl Query {
             Query::Select(columns) => size_of_val(&columns[..]),
             Query::Rows(rows) => 8 * rows.len(),
         }
+    }
+
+    /// Whether the answer is one number, however large the table is.
+    pub fn has_scalar_answer(&self) -> bool {
+        matches!(self, Query::Aggregate(aggregation) if aggregation.axis.is_none())
     }
 
     /// The payload of the answer from a shard that holds so many `rows`.

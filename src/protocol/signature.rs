@@ -25,17 +25,24 @@ pub(crate) enum Site {
     Described(Arc<String>),
 }
 
+/// A file, and the number of a line in it.
+pub(crate) type Line<'a> = (&'a str, Option<u32>);
+
 impl Site {
     #[track_caller]
     pub fn caller() -> Site {
         Site::Rust(Location::caller())
     }
 
-    /// Calls at two columns of one line count as the same.
-    pub fn is_on_line_of(&self, other: &Site) -> bool {
-        match (self, other) {
-            (Site::Rust(a), Site::Rust(b)) => a.line() == b.line() && a.file() == b.file(),
-            _ => self.to_string() == other.to_string(),
+    /// Calls at two columns of one line have the same, whether or not their sites have been sent to
+    /// another process.
+    pub fn line(&self) -> Line<'_> {
+        match self {
+            Site::Rust(place) => (place.file(), Some(place.line())),
+            Site::Described(words) => match words.rsplit_once(':') {
+                Some((file, line)) if let Ok(line) = line.parse() => (file, Some(line)),
+                _ => (words, None),
+            },
         }
     }
 
@@ -69,7 +76,7 @@ impl fmt::Display for Site {
 macro_rules! verbs {
     ($($verb:ident $name:literal)*) => {
         /// The kind of a call or a delay.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
         pub(crate) enum Verb { $($verb),* }
 
@@ -138,7 +145,7 @@ impl Verb {
 }
 
 /// The argument that tells calls of one kind apart.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Detail {
     None,
@@ -162,6 +169,9 @@ pub(crate) struct Signature {
     pub form: Form,
     pub site: Site,
     pub world: WorldId,
+    /// Where the buffer lies in the trainer's future, if it is one of the trainer's own variables. That
+    /// is the same place on every rank, whichever line uses it.
+    pub variable: Option<u32>,
     /// Most calls have none.
     pub labels: Option<Arc<Labels>>,
 }
@@ -180,12 +190,12 @@ impl Signature {
     /// What its payloads count as, in a run whose `payload_scale` is `usual`.
     #[inline]
     pub fn scale(&self, usual: Scale) -> Scale {
-        self.factor().map_or(usual, Scale::Always)
+        self.factor().map_or_else(|| usual.for_form(&self.form), Scale::Always)
     }
 
-    /// Whether only its line tells it from another collective of its kind and size.
-    pub fn is_known_by_line(&self) -> bool {
-        (self.verb.reduces() || self.verb == Verb::Split) && self.name().is_none()
+    /// Whether it is the `earlier` call again, though perhaps with another variable.
+    pub fn repeats(&self, earlier: &Signature) -> bool {
+        self == earlier || Signature { variable: earlier.variable, ..self.clone() } == *earlier
     }
 
     pub fn table(&self) -> Option<&Arc<str>> {
@@ -259,6 +269,14 @@ impl Signature {
     #[track_caller]
     pub fn plain(verb: Verb) -> Signature {
         let (detail, form) = (Detail::None, Form::Nothing);
-        Signature { verb, detail, form, site: Site::caller(), world: WorldId::WHOLE, labels: None }
+        Signature {
+            verb,
+            detail,
+            form,
+            site: Site::caller(),
+            world: WorldId::WHOLE,
+            variable: None,
+            labels: None,
+        }
     }
 }

@@ -22,7 +22,7 @@ pub struct Crash {
     pub(crate) is_for_good: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Trigger {
     AtCall(u64),
     AfterCall(u64),

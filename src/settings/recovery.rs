@@ -4,8 +4,8 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Recovery {
-    /// That worker alone restarts, and is replayed. The others wait wherever they need it.
-    #[default]
+    /// Rabit's style: that worker alone restarts, and is replayed. The others wait wherever they need
+    /// it. No launcher does this, so a trainer that passes may still fail to resume under `mpirun`.
     Replay,
     /// What a launcher does. Every trainer is dropped, and after the restart delay all start from
     /// the top, exactly as a new run with a `checkpoint_dir` would: the set-up runs again, and tables
@@ -15,6 +15,7 @@ pub enum Recovery {
     /// `now`, `elapsed` and the statistics span all attempts, and every worker counts a restart.
     /// A series keeps what was recorded up to the checkpoint that an attempt starts from.
     /// [`Crash::at_call`](crate::Crash::at_call) and `after_call` count in the first attempt.
+    #[default]
     Restart,
     /// The others go on. Once the crash is noticed, each collective of a world that holds the worker
     /// returns [`WorkerLost`](crate::ErrorKind::WorkerLost), to all living members or to none, with

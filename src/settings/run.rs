@@ -10,9 +10,22 @@ use super::numbers::{Nanos, check_count, check_factor, check_rank};
 use super::outage::Outage;
 use super::recovery::Recovery;
 use super::scale::Scale;
+use super::warnings::Warnings;
 use crate::error::{Error, Result};
 use crate::network::{AllreduceAlgorithm, Network};
 use crate::noise::Noise;
+
+/// Which NaNs and infinities end a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum FiniteCheck {
+    #[default]
+    Off,
+    /// Those that a reduction or an update makes out of finite numbers, and a NaN that is added to a
+    /// table. Others may be meant, as an infinity that goes into a minimum is.
+    Overflows,
+    /// All that go into a reduction or a table, or come out of one.
+    All,
+}
 
 /// All that a `Cluster` was told.
 #[derive(Clone, Debug, Default)]
@@ -34,12 +47,16 @@ pub(crate) struct Settings {
     pub(crate) restart_delay: Nanos,
     pub(crate) recovery: Recovery,
     pub(crate) allows_resize: bool,
+    pub(crate) allows_new_tables: bool,
+    pub(crate) allows_unstored_checkpoints: bool,
     pub(crate) outages: Vec<Outage>,
+    /// Whether one of the outages is a cut.
+    pub(crate) has_cuts: bool,
     pub(crate) failure_timeout: Option<Nanos>,
     pub(crate) checkpoint_dir: Option<PathBuf>,
     pub(crate) scale: Scale,
     pub(crate) time_limit: Option<Nanos>,
-    pub(crate) checks_finite: bool,
+    pub(crate) finite_check: FiniteCheck,
     pub(crate) checks_call_lines: bool,
     pub(crate) synchronous_sends: bool,
     pub(crate) timeline: bool,
@@ -47,6 +64,7 @@ pub(crate) struct Settings {
     pub(crate) faults: Faults,
     /// Whether all calls are noted for `check_determinism`.
     pub(crate) keeps_journal: bool,
+    pub(crate) warnings: Warnings,
 }
 
 impl Settings {
@@ -98,11 +116,15 @@ impl Settings {
     pub(crate) fn has_crashes(&self) -> bool {
         !self.crashes.is_empty()
             || self.time_between_crashes.is_some()
-            || (self.failure_timeout.is_some() && self.outages.iter().any(Outage::is_cut))
+            || (self.failure_timeout.is_some() && self.has_cuts)
     }
 
     pub(crate) fn replays(&self) -> bool {
         self.recovery == Recovery::Replay && self.has_crashes()
+    }
+
+    pub(crate) fn restarts(&self) -> bool {
+        self.recovery == Recovery::Restart && self.has_crashes()
     }
 
     #[inline]
@@ -112,12 +134,12 @@ impl Settings {
 
     /// Whether a checkpoint also holds the tables and the messages, on disk or in memory.
     pub(crate) fn stores_checkpoints(&self) -> bool {
-        self.checkpoint_dir.is_some() || self.recovery == Recovery::Restart
+        self.checkpoint_dir.is_some() || self.restarts()
     }
 
     /// Whether a trainer may come to start from a checkpoint.
     pub(crate) fn recovers(&self) -> bool {
-        self.has_crashes() || self.stores_checkpoints()
+        self.has_crashes() || self.checkpoint_dir.is_some()
     }
 
     fn check_rank(&self, setting: &str, rank: usize) -> Result<()> {

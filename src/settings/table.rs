@@ -139,6 +139,13 @@ impl TableSpec {
     }
 }
 
+/// The settings that are floats are left out.
+impl std::hash::Hash for TableSpec {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        (&self.name, self.dtype, self.shape()).hash(hasher);
+    }
+}
+
 impl fmt::Display for TableSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { dtype, rows, columns, consistency, shards, .. } = self;

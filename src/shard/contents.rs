@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::changes::ChangeLog;
+use super::overflow::{Overflow, apply_checked};
 use super::store::Store;
 use crate::number::{mix, with_float};
 use crate::payload::{Data, Piece};
@@ -63,16 +64,20 @@ impl Contents {
         rate: f64,
         checks_finite: bool,
     ) -> Result<(), String> {
-        self.store.apply(deltas, rate);
         if let Some(changes) = &mut self.changes {
-            deltas.iter().for_each(|delta| changes.note(delta));
+            for delta in deltas {
+                changes.note(delta);
+            }
         }
-        let id_of =
-            |row| self.rows.iter().find(|entry| *entry.1 == row).map_or(row, |entry| *entry.0);
-        checks_finite
-            .then(|| self.store.first_non_finite(deltas, id_of))
-            .flatten()
-            .map_or(Ok(()), Err)
+        if !checks_finite {
+            self.store.apply(deltas, rate);
+        } else if let Some(overflow) = apply_checked(&mut self.store, deltas, rate) {
+            let Overflow { row, column, value, is_in_state } = overflow;
+            let id = self.rows.iter().find(|entry| *entry.1 == row).map_or(row, |entry| *entry.0);
+            let place = if is_in_state { "the updater's state of " } else { "" };
+            return Err(format!("{place}element [{id}, {column}] {value}"));
+        }
+        Ok(())
     }
 
     /// All are looked up before any is made, so that their cache misses overlap.

@@ -5,6 +5,7 @@ mod clocks;
 mod contents;
 mod members;
 mod mentions;
+mod overflow;
 mod rules;
 mod store;
 mod sum;

@@ -16,8 +16,8 @@ use crate::protocol::{Delta, Query};
 use crate::settings::{Rule, TableSpec, Uniform};
 
 pub(super) struct Store {
-    rows: Range<usize>,
-    width: usize,
+    pub rows: Range<usize>,
+    pub width: usize,
     rule: Rule,
     /// Shared with the snapshots that `get` gave out, until an add comes.
     values: Data,
@@ -56,6 +56,13 @@ impl Store {
 
     pub fn len(&self) -> usize {
         self.rows.len()
+    }
+
+    /// Where a row lies in the values.
+    #[inline]
+    pub fn cells_of(&self, row: usize) -> Range<usize> {
+        let start = (row - self.rows.start) * self.width;
+        start..start + self.width
     }
 
     /// Adds rows of zeros, up to so many in all. The allocator can do that in place, where a new
@@ -116,37 +123,6 @@ impl Store {
             }),
             _ => with_float!(self.values.dtype(), E => self.optimise::<E>(deltas, rate)),
         }
-    }
-
-    /// The first NaN or infinity, in words, among the rows that `deltas` name. `id_of` gives a row's number for the user.
-    pub fn first_non_finite(
-        &self,
-        deltas: &[&Delta],
-        id_of: impl Fn(usize) -> usize,
-    ) -> Option<String> {
-        let rows = |delta: &&Delta| match delta {
-            Delta::Nothing | Delta::Rows(..) => {
-                delta.rows().iter().map(|&row| row..row + 1).collect()
-            }
-            _ => vec![self.rows.clone()],
-        };
-        let [_, first, second, _] = &self.state;
-        let kept = [
-            ("", &self.values),
-            ("the updater's state of ", first),
-            ("the updater's state of ", second),
-        ];
-        let cell = |row: usize| (row - self.rows.start) * self.width;
-        let mut named = Vec::from_iter(deltas.iter().flat_map(rows));
-        named.dedup();
-        named.into_iter().find_map(|rows| {
-            kept.iter().filter(|(_, data)| data.len() > 0).find_map(|(what, data)| {
-                let cells = data.slice(cell(rows.start)..cell(rows.end));
-                let index = cells.first_non_finite()?;
-                let element = [id_of(rows.start + index / self.width), index % self.width];
-                Some(format!("{what}element {element:?} {}", cells.cell_text(index)))
-            })
-        })
     }
 
     fn optimise<E: Float>(&mut self, deltas: &[&Delta], rate: f64) {

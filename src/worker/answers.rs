@@ -6,11 +6,12 @@ use smallvec::smallvec;
 
 use super::call_table::{Assembly, Progress};
 use super::context::Context;
-use super::tables::{OpenTable, Tables};
+use super::tables::Tables;
 use crate::number::Dtype;
 use crate::observe::Event;
 use crate::payload::Data;
 use crate::protocol::{Answers, CallId, Changes, Reply, Rows};
+use crate::settings::TableSpec;
 
 pub(super) fn on_answer(
     call: CallId,
@@ -40,18 +41,27 @@ pub(super) fn on_answer(
         let reply = match read.then {
             Assembly::AsTheyAre | Assembly::Open(_, None) => Reply::Answers(read.answers),
             Assembly::Join(groups) => Reply::Answers(smallvec![groups.join(&read.answers)]),
-            Assembly::Open(_, Some(place)) => Reply::Changes(Arc::new(changes(
-                read.answers,
-                &mut tables.opened[place],
-                cx.settings.replays(),
-            ))),
+            Assembly::Open(_, Some(refresh)) => {
+                let table = &mut tables.opened[refresh.table];
+                let mut changes = changes(&read.answers, &table.spec);
+                if cx.settings.replays() {
+                    // The first answers have all rows.
+                    let cells = &read.answers[..read.answers.len() / 2];
+                    let mirror = table.mirror.get_or_insert_with(|| Box::new(Data::join(cells)));
+                    changes.write_to(mirror.bytes_mut(), table.spec.row_size());
+                    if refresh.is_first_of_round {
+                        changes.parts = vec![(Rows::From(0), Data::clone(mirror))];
+                    }
+                }
+                Reply::Changes(Arc::new(changes))
+            }
         };
         cx.reply(call, reply);
     }
 }
 
-fn changes(answers: Answers, table: &mut OpenTable, replays: bool) -> Changes {
-    let (spec, (cells, ids)) = (&table.spec, answers.split_at(answers.len() / 2));
+fn changes(answers: &Answers, spec: &TableSpec) -> Changes {
+    let (cells, ids) = answers.split_at(answers.len() / 2);
     let mut changes = Changes { moved: 0, parts: Vec::new() };
     for (shard, (cells, ids)) in cells.iter().zip(ids).enumerate() {
         // A shard that sends all its rows leaves the ids as they were before any answer.
@@ -61,12 +71,6 @@ fn changes(answers: Answers, table: &mut OpenTable, replays: bool) -> Changes {
             if is_listed { Rows::Listed(ids.clone()) } else { Rows::From(own.start) },
             cells.clone(),
         ));
-    }
-    if replays {
-        // The first answers have all rows.
-        let mirror = table.mirror.get_or_insert_with(|| Box::new(Data::join(cells)));
-        changes.write_to(mirror.bytes_mut(), spec.row_size());
-        changes.parts = vec![(Rows::From(0), Data::clone(mirror))];
     }
     changes
 }

@@ -107,9 +107,17 @@ pub(super) enum Assembly {
     AsTheyAre,
     /// Rows from several shards go back in the order in which they were asked for.
     Join(Box<RowGroups>),
-    /// The query is open, so what the answers count as is known only now. For a `refresh`, it has the
-    /// table's place.
-    Open(Scale, Option<usize>),
+    /// The query is open, so what the answers count as is known only now.
+    Open(Scale, Option<Refresh>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Refresh {
+    /// The table's place among those that the worker has opened.
+    pub table: usize,
+    /// A restarted trainer has lost its copy, and is replayed from the start of a round. So the
+    /// round's first reply has all rows, and the later ones only what has changed.
+    pub is_first_of_round: bool,
 }
 
 /// What a release has done.

@@ -40,6 +40,11 @@ impl Calls {
         self.replay.as_ref().is_some_and(|replay| replay.is_replaying())
     }
 
+    /// How many rounds the replay's log has begun, or 0 without one.
+    pub fn round(&self) -> u64 {
+        self.replay.as_ref().map_or(0, |replay| replay.round())
+    }
+
     /// Starts a call or a delay. `Err` if a restarted trainer strays with it. A reply that the log
     /// has can be taken at once if `may_end_at_once`.
     #[inline]

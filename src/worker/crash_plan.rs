@@ -1,6 +1,8 @@
 //! When one worker's planned crashes fire, and when the watchdog gives it up for cut off.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::settings::{Crash, Nanos, Settings, Trigger, nanos};
 
@@ -8,8 +10,8 @@ use crate::settings::{Crash, Nanos, Settings, Trigger, nanos};
 pub(super) struct CrashPlan {
     /// The worker's rank in the job's first attempt, by which the plans know it.
     pub place: usize,
-    /// Those that have not fired.
-    pending: Vec<Crash>,
+    /// Those that have not fired, each under its trigger and its place in the settings.
+    pending: BTreeMap<(Trigger, usize), Crash>,
     /// The calls of the first incarnation.
     calls: u64,
     /// When the present incarnation began.
@@ -42,22 +44,32 @@ impl CrashPlan {
             earlier.end = if touches { earlier.end.max(later.end) } else { earlier.end };
             touches
         });
-        let pending = settings.crashes.get(&rank).cloned().unwrap_or_default();
+        let planned = settings.crashes.get(&rank).into_iter().flatten().zip(0..);
+        let pending = planned.map(|(crash, at)| ((crash.trigger, at), crash.clone())).collect();
         CrashPlan { place: rank, pending, cuts: cuts.into(), ..CrashPlan::default() }
     }
 
-    pub fn pending(&self) -> &[Crash] {
-        &self.pending
+    pub fn unfired(&self) -> Vec<Crash> {
+        self.pending.values().cloned().collect()
     }
 
     pub fn calls(&self) -> u64 {
         self.calls
     }
 
+    /// The first pending crash whose trigger lies from `first` to `last`.
     #[inline]
-    fn fire(&mut self, is_due: impl Fn(Trigger) -> bool) -> Option<Reason> {
-        let index = self.pending.iter().position(|crash| is_due(crash.trigger))?;
-        Some(if self.pending.remove(index).is_for_good { Reason::ForGood } else { Reason::Fault })
+    fn first_due(&self, first: Trigger, last: Trigger) -> Option<(Trigger, usize)> {
+        if self.pending.is_empty() {
+            return None;
+        }
+        self.pending.range((first, 0)..=(last, usize::MAX)).next().map(|(key, _)| *key)
+    }
+
+    #[inline]
+    fn fire(&mut self, first: Trigger, last: Trigger) -> Option<Reason> {
+        let crash = self.pending.remove(&self.first_due(first, last)?)?;
+        Some(if crash.is_for_good { Reason::ForGood } else { Reason::Fault })
     }
 
     /// Like the next three, it gives the crash that fires at this point, if one does.
@@ -70,55 +82,62 @@ impl CrashPlan {
                 *collective += 1;
                 Trigger::AtVersion { version: *version, collective: *collective - 1, incarnation }
             });
-        self.fire(|trigger| Some(trigger) == call || Some(trigger) == place)
+        [call, place].into_iter().flatten().find_map(|trigger| self.fire(trigger, trigger))
     }
 
     #[inline]
     pub fn after_call(&mut self, incarnation: u32) -> Option<Reason> {
-        let call = self.calls.wrapping_sub(1);
-        self.fire(|trigger| incarnation == 0 && trigger == Trigger::AfterCall(call))
+        let trigger = Trigger::AfterCall(self.calls.wrapping_sub(1));
+        if incarnation == 0 { self.fire(trigger, trigger) } else { None }
     }
 
     /// On threads a trainer can pass a crash's time without an `await`. That crash fires here.
     pub fn at_return(&mut self, now: Nanos) -> Option<Reason> {
-        self.at_time(now, None).or_else(|| self.fire(|trigger| trigger == Trigger::AtReturn))
+        self.at_time(now, None).or_else(|| self.fire(Trigger::AtReturn, Trigger::AtReturn))
     }
 
     /// Only a crash whose time lies within the present incarnation fires.
     pub fn at_time(&mut self, now: Nanos, timeout: Option<Nanos>) -> Option<Reason> {
-        let span = self.started..=now;
-        self.fire(|trigger| matches!(trigger, Trigger::AtTime(time) if span.contains(&nanos(time))))
-            .or_else(|| {
-                let cut = self.next_timeout(timeout?).filter(|cut| cut.start <= now)?;
-                Some(Reason::CutOff { until: cut.end })
-            })
+        self.fire(at(self.started), at(now.max(self.started))).or_else(|| {
+            let cut = self.next_timeout(timeout?).filter(|cut| cut.start <= now)?;
+            Some(Reason::CutOff { until: cut.end })
+        })
     }
 
     /// From when this incarnation has first been cut off for `timeout`, until that cut ends.
     fn next_timeout(&self, timeout: Nanos) -> Option<Range<Nanos>> {
-        let later = self.cuts.iter().filter(|cut| cut.end > self.started);
+        let later = self.cuts_after(self.started).iter();
         let mut rests =
             later.map(|cut| cut.start.max(self.started).saturating_add(timeout)..cut.end);
         rests.find(|rest| rest.start <= rest.end)
     }
 
     pub fn is_cut_off(&self, now: Nanos) -> bool {
-        self.cuts.iter().any(|cut| cut.contains(&now))
+        self.cuts_after(now).first().is_some_and(|cut| cut.start <= now)
+    }
+
+    /// The cuts that are not over at this time.
+    fn cuts_after(&self, time: Nanos) -> &[Range<Nanos>] {
+        &self.cuts[self.cuts.partition_point(|cut| cut.end <= time)..]
     }
 
     /// An incarnation begins. Returns the first time from now on at which a crash is due.
     pub fn on_start(&mut self, now: Nanos, timeout: Option<Nanos>) -> Option<Nanos> {
         (self.started, self.position) = (now, None);
-        let times = self.pending.iter().filter_map(|crash| match crash.trigger {
-            Trigger::AtTime(time) => Some(nanos(time)),
+        let planned = match self.first_due(at(now), Trigger::AtTime(Duration::MAX)) {
+            Some((Trigger::AtTime(time), _)) => Some(nanos(time)),
             _ => None,
-        });
+        };
         let timed_out = timeout.and_then(|timeout| self.next_timeout(timeout));
-        times.filter(|&time| time >= now).chain(timed_out.map(|cut| cut.start)).min()
+        planned.into_iter().chain(timed_out.map(|cut| cut.start)).min()
     }
 
     /// The trainer is at the start of a round.
     pub fn set_version(&mut self, version: u64) {
         self.position = Some((version, 0));
     }
+}
+
+fn at(time: Nanos) -> Trigger {
+    Trigger::AtTime(Duration::from_nanos(time))
 }

@@ -51,7 +51,7 @@ impl WorkerRules {
     ) -> Self {
         let mut rules = Self::down(id, settings, survivor.observer, survivor.crash_plan);
         (rules.now, rules.incarnation) = (relaunch.stopped_at, relaunch.crashes);
-        (rules.calls.table.last_number, rules.unscaled) = (survivor.last_call, survivor.unscaled);
+        rules.calls.table.last_number = survivor.last_call;
         (rules.observer.worker, rules.has_recorded_set_up) = (id, relaunch.version > 0);
         rules.note(Event::RolledBack(relaunch.version));
         out.push(Effect::SetTimer(Timer::Restart(id), When::At(relaunch.starts_at)));
@@ -81,7 +81,6 @@ impl WorkerRules {
             requests,
             checkpoints: Checkpoints::default(),
             crash_plan,
-            unscaled: None,
             has_recorded_set_up: false,
             settings: settings.clone(),
         }
@@ -215,12 +214,11 @@ impl WorkerRules {
             Phase::Returned | Phase::Retired => report::returned(&self.requests),
         };
         let place = self.crash_plan.place;
-        let (calls, unfired) = (self.crash_plan.calls(), self.crash_plan.pending().to_vec());
+        let (calls, unfired) = (self.crash_plan.calls(), self.crash_plan.unfired());
         let survivor = restarts.then(|| Box::new(self.take_survivor()));
         WorkerReport {
             status: report::status(activity, &self.requests),
             observed: self.observer.finish(self.now),
-            unscaled: self.unscaled.take(),
             place,
             calls,
             unfired,
@@ -246,7 +244,6 @@ impl WorkerRules {
             observer: std::mem::replace(&mut self.observer, Observer::new(self.id, false, None)),
             crash_plan: std::mem::take(&mut self.crash_plan),
             last_call: self.calls.table.last_number,
-            unscaled: self.unscaled.clone(),
             ready_at,
         }
     }

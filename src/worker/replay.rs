@@ -77,6 +77,10 @@ impl Replay {
         self.position.next_event.is_some()
     }
 
+    pub fn round(&self) -> u64 {
+        self.log.rounds
+    }
+
     /// Whether the next call to repeat is the one that first opened this table.
     pub fn expects_open(&self, world: WorldId, name: &Arc<str>) -> bool {
         let next = self.position.unmade.front().map(|&index| &self.log.entries[index].signature);
@@ -123,7 +127,7 @@ impl Replay {
     ) -> Result<Repeat> {
         let index = self.position.unmade.front().copied();
         if let Some(expected) = index.map(|index| &self.log.entries[index].signature)
-            && *expected != signature
+            && !signature.repeats(expected)
         {
             return Err(diagnosis::replay(Strayed::Called(&signature), Earlier::Called(expected)));
         }

@@ -13,6 +13,8 @@ pub(super) struct Log {
     pub events: Vec<Event>,
     /// The numbers of entries and of events in the set-up, once it has ended.
     pub set_up: Option<(usize, usize)>,
+    /// How many rounds have begun.
+    pub rounds: u64,
     /// If the round began at a checkpoint: where each delay was started that was unfinished then.
     pub carried: Option<Vec<Site>>,
 }
@@ -74,7 +76,10 @@ impl Log {
     }
 
     pub fn end_set_up(&mut self) {
-        self.set_up.get_or_insert((self.entries.len(), self.events.len()));
+        if self.set_up.is_none() {
+            self.set_up = Some((self.entries.len(), self.events.len()));
+            self.rounds += 1;
+        }
     }
 
     pub fn is_of_round(&self, index: usize) -> bool {
@@ -85,6 +90,7 @@ impl Log {
     pub fn end_round(&mut self, carried: Vec<Site>) {
         let Some((entries, events)) = self.set_up else { return };
         self.carried = Some(carried);
+        self.rounds += 1;
         self.entries.truncate(entries);
         for event in self.events.drain(events..) {
             if let Event::Taken(index) = event

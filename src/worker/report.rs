@@ -14,8 +14,6 @@ pub(crate) struct WorkerReport {
     pub place: usize,
     pub status: Status,
     pub observed: Observations,
-    /// The warning of a payload that `payload_scale` has left as it was.
-    pub unscaled: Option<Box<str>>,
     /// The calls of its first incarnation.
     pub calls: u64,
     /// Its planned crashes that never fired.
@@ -35,7 +33,6 @@ pub(crate) struct Survivor {
     pub(super) observer: Observer,
     pub(super) crash_plan: CrashPlan,
     pub(super) last_call: u64,
-    pub(super) unscaled: Option<Box<str>>,
     /// `None` if it has crashed for good. Otherwise it cannot start before then.
     pub ready_at: Option<Nanos>,
 }

@@ -192,9 +192,8 @@ fn bytes_sent(collective: &Collective, rank: usize, scale: Scale) -> u64 {
     match collective {
         Collective::Broadcast { root, .. } if *root != rank => 0,
         Collective::Open { .. } => 0,
-        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => {
-            scale.of_each(parts.sizes())
-        }
+        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => scale.of_bundle(parts),
+        Collective::Allgather(part) | Collective::Gather { part, .. } => scale.of_packet(part),
         _ => scale.of(collective.size()),
     }
 }

@@ -20,7 +20,7 @@ use crate::protocol::{
     CallId, Collective, Effect, Membership, Operation, Outbox, Receive, Reply, Signature, Site,
     Spinning, ToWorker, Verb, WorkerId, WorldId,
 };
-use crate::settings::{Nanos, Recovery, Settings, TableSpec};
+use crate::settings::{FiniteCheck, Nanos, Settings, TableSpec};
 
 /// Calls after which a worker lets the others run, though none had to wait.
 const CALLS_PER_TURN: u32 = 512;
@@ -38,8 +38,6 @@ pub(crate) struct WorkerRules {
     pub(super) requests: Requests,
     pub(super) checkpoints: Checkpoints,
     pub(super) crash_plan: CrashPlan,
-    /// The warning for its first payload that should have been scaled, and was too small.
-    pub(super) unscaled: Option<Box<str>>,
     /// Whether the series already have what the set-up records, from an earlier attempt of the job.
     pub(super) has_recorded_set_up: bool,
     pub(super) settings: Arc<Settings>,
@@ -212,18 +210,14 @@ impl WorkerRules {
         // The trainer may have crashed while it prepared the data, or dropped a deferred receive.
         let Some(claim) = self.calls.table.claim(call) else { return };
         self.observer.note(self.now, Event::Submitted(call, &claim.signature, &operation));
-        if claim.signature.verb.saves() && self.settings.recovery == Recovery::Restart {
+        if claim.signature.verb.saves() && self.settings.restarts() {
             self.observer.note(self.now, Event::Checkpointing(self.checkpoints.version + 1));
         }
-        if self.settings.checks_finite
-            && let Some(error) = diagnosis::not_finite(&claim.signature, &operation)
-        {
+        let check = self.settings.finite_check;
+        if let Some(error) = diagnosis::not_finite(&claim.signature, &operation, check) {
             out.push(Effect::Fail(error.on_rank(self.id.index())));
         }
         let scale = claim.signature.scale(self.settings.scale);
-        if self.unscaled.is_none() && scale.factor() != 1.0 {
-            self.unscaled = diagnosis::left_unscaled(&claim.signature, &operation, scale);
-        }
         let (requests, mut cx) = self.context(out);
         (cx.at_once, cx.scale) = (at_once, scale);
         requests.submit(call, operation, &mut cx);
@@ -359,11 +353,14 @@ impl WorkerRules {
             // A checkpoint that the trainer has dropped was under way until now.
             self.checkpoints.under_way = None;
         }
-        if self.settings.checks_finite
+        if self.settings.finite_check == FiniteCheck::All
             && let ToWorker::Reply { call, reply: Reply::Data(result), .. } = &message
             && let Some(claim) = self.calls.table.claim(*call)
-            && let Some(error) = diagnosis::reduction_not_finite(&claim.signature, result)
+            && claim.signature.verb.reduces()
+            && let Some(index) = result.non_finite().next()
         {
+            let is_share = claim.signature.verb == Verb::ReduceScatter;
+            let error = diagnosis::reduction_overflowed(&claim.signature, result, index, is_share);
             self.fail(error, out);
         }
         let (requests, mut cx) = self.context(out);

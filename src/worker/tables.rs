@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::call_table::{Assembly, Progress, Read as PendingRead};
+use super::call_table::{Assembly, Progress, Read as PendingRead, Refresh};
 use super::context::Context;
 use super::lanes::{Lanes, NewWrite};
 use super::split::{self, ByShard};
@@ -38,8 +38,8 @@ pub(super) struct OpenTable {
     is_restored: bool,
     /// Whether the shards count the worker as lost. It is on a table with clocks from a crash until it rejoins.
     is_outside: bool,
-    /// Whether the trainer has been given rows by a `refresh`.
-    has_refreshed: bool,
+    /// The round of the replay's log in which the trainer last made a `refresh`, if it has made one.
+    refreshed_in: Option<u64>,
     /// Under replay, all rows as of the last `refresh`, since a restarted trainer has lost its copy.
     pub mirror: Option<Box<Data>>,
 }
@@ -70,7 +70,7 @@ impl Tables {
             opening,
             is_restored: false,
             is_outside,
-            has_refreshed: false,
+            refreshed_in: None,
             mirror: None,
         });
         place
@@ -140,7 +140,8 @@ impl Tables {
         let clocks = self.clocks().map(|table| (table.id, left(table))).collect();
         for place in 0..self.opened.len() {
             let table = &mut self.opened[place];
-            (table.clock.is_finished, table.has_refreshed) = (false, false);
+            table.clock.is_finished = false;
+            table.refreshed_in = None;
             table.is_outside = table.spec.keeps_clocks();
             if table.opening.is_some() {
                 self.forget(place);
@@ -221,7 +222,7 @@ impl OpenTable {
                     _ => own,
                 };
                 let add = Add { caller, clock, delta, rate, site: site.clone(), wait, work };
-                (ToShard::Add(Box::new(add)), Route::Data(scale.of_part(own, size)))
+                (ToShard::Add(Box::new(add)), Route::Data(scale.of(own)))
             });
         });
     }
@@ -237,8 +238,10 @@ impl OpenTable {
     ) {
         let mut refreshed = None;
         if let Query::Changed { has_earlier } = &mut query {
-            (*has_earlier, refreshed) =
-                (std::mem::replace(&mut self.has_refreshed, true), Some(place));
+            let last = self.refreshed_in.replace(cx.calls.round());
+            *has_earlier = last.is_some();
+            refreshed =
+                Some(Refresh { table: place, is_first_of_round: last != self.refreshed_in });
         }
         let open = query.is_open().then_some(Assembly::Open(cx.scale, refreshed));
         self.read_at(self.read_needs(), call, (query, open), lanes, cx);
@@ -260,7 +263,8 @@ impl OpenTable {
         lanes: &mut Lanes,
         cx: &mut Context<'_>,
     ) {
-        let (caller, scale, spec) = (cx.caller(call), cx.scale, &*self.spec);
+        let (caller, spec) = (cx.caller(call), &*self.spec);
+        let scale = cx.scale.if_array(!query.has_scalar_answer());
         let (parts, groups) = split::query(spec, query, self.home_shard(cx.worker));
         let answer_size = |shard, query: &Query| query.answer_size(spec, spec.rows_of(shard).len());
         let asked: usize = parts.iter().map(|(_, query)| query.size()).sum();
@@ -274,10 +278,10 @@ impl OpenTable {
             self.address(parts, caller.worker, out, |part, shard, query| {
                 let answer_size = match query.is_open() {
                     true => AnswerSize::Scaled(scale),
-                    false => AnswerSize::Bytes(scale.of_part(answer_size(shard, &query), answered)),
+                    false => AnswerSize::Bytes(scale.of(answer_size(shard, &query))),
                 };
                 let work = query.work(spec, spec.rows_of(shard).len());
-                let route = Route::Data(scale.of_part(query.size(), asked));
+                let route = Route::Data(scale.of(query.size()));
                 let read = Box::new(Read { caller, part, needs, query, answer_size, work });
                 (ToShard::Read(read), route)
             });

@@ -10,7 +10,7 @@ use crate::protocol::{
     CallId, Collective, Effect, Envelope, Membership, Operation, Outbox, PeerMessage, Receipt,
     Reply, Signature, Site, ToCoordinator, ToWorker, Verb, WorkerId, World, WorldId,
 };
-use crate::settings::{Crash, Settings};
+use crate::settings::{Crash, Recovery, Settings};
 
 /// Rank 0 of two.
 struct Tested {
@@ -21,7 +21,8 @@ struct Tested {
 
 impl Tested {
     fn new(crash: Option<Crash>) -> Tested {
-        let mut settings = Settings { workers: 2, ..Settings::default() };
+        let mut settings =
+            Settings { workers: 2, recovery: Recovery::Replay, ..Settings::default() };
         crash.into_iter().for_each(|crash| settings.plan(crash));
         let (id, mut out) = (WorkerId(0), Vec::new());
         let rules = WorkerRules::new(id, &Arc::new(settings), None, &mut out);

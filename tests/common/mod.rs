@@ -3,14 +3,14 @@
 
 use futures::future::{Either, select};
 use std::{fmt::Debug, fs::File, io::Write, time::Duration};
-use trainyard::{Cluster, Crash, Dynamic, ErrorKind, Result, Worker};
+use trainyard::{Cluster, Crash, Dynamic, ErrorKind, Recovery, Result, Worker};
 
-/// Plans crashes, which only [`local_engines`] accept.
+/// Plans crashes that are replayed, which only [`local_engines`] accept.
 pub fn with_crashes(
     cluster: Cluster<Dynamic>,
     crashes: impl IntoIterator<Item = Crash>,
 ) -> Cluster<Dynamic> {
-    crashes.into_iter().fold(cluster, Cluster::crash)
+    crashes.into_iter().fold(cluster.recovery(Recovery::Replay), Cluster::crash)
 }
 
 /// Every engine at each worker count, for tests whose workers could be separate processes.
@@ -24,7 +24,8 @@ pub fn engines(worker_counts: &[usize]) -> Vec<Cluster<Dynamic>> {
         let test_runs = worker_counts.contains(&cluster.world_size())
             || (suits_many && cluster.world_size() == 8);
         record_launch(test_runs);
-        return Vec::from_iter(test_runs.then_some(cluster.into_dynamic()));
+        let cluster = cluster.allow_unstored_checkpoints(true).into_dynamic();
+        return Vec::from_iter(test_runs.then_some(cluster));
     }
     local_engines(worker_counts)
 }

@@ -112,11 +112,10 @@ fn a_damaged_newest_file_falls_back_with_a_warning_and_is_then_replaced() -> Res
 }
 
 #[test]
-fn a_table_that_may_have_been_renamed_is_a_warning_with_both_names() -> Result<()> {
-    let log = Log::start();
-    let warnings = |before_load: &[&str], after_load: &[&str], checkpoints: u64| -> Result<_> {
+fn a_table_that_may_have_been_renamed_is_an_error_with_both_names() -> Result<()> {
+    let resume = |before_load: &[&str], after_load: &[&str], checkpoints: u64| -> Result<_> {
         let (dir, _, newest) = counted()?;
-        sim(2, &dir).run(async |w| {
+        let run = sim(2, &dir).run(async |w| {
             let open = |name: &&str| w.table::<f32>(name, (2, 3)).open();
             try_join_all(before_load.iter().map(open)).await?;
             w.load_checkpoint::<u64, ()>().await?;
@@ -125,15 +124,13 @@ fn a_table_that_may_have_been_renamed_is_a_warning_with_both_names() -> Result<(
                 w.checkpoint(&0, &()).await?;
             }
             Ok(())
-        })?;
-        Ok(log.warnings_about(&newest))
+        });
+        Ok((run, newest))
     };
-    for found in [warnings(&["total"], &[], 2)?, warnings(&[], &["total"], 0)?] {
-        assert_eq!(found.lines().count(), 1, "{found}");
-        assert!(found.contains(r#""total""#) && found.contains(r#""count""#), "{found}");
+    for (run, newest) in [resume(&["total"], &[], 2)?, resume(&[], &["total"], 0)?] {
+        assert_unusable(run, newest, r#"table "total", and holds table "count""#);
     }
-    assert_eq!(warnings(&["added"], &["count"], 1)?, "");
-    Ok(())
+    resume(&["added"], &["count"], 1)?.0.map(drop)
 }
 
 #[test]

@@ -1,7 +1,5 @@
-//! Simulated times, statistics, result bits and the meaning of seeds are released behaviour.
-//!
-//! `released.txt` holds what the first release gave for each case. A line of it changes only when
-//! the released value was wrong.
+//! Result bits are promised. Simulated times, statistics and the draws of a seed are not, but must
+//! not change by accident. `released.txt` has a line for each case.
 
 #[path = "../common/mod.rs"]
 mod common;

@@ -5,7 +5,7 @@ use crate::{assert_released, digest, fingerprint};
 use futures::future::{Either, join_all, select};
 use std::{sync::Mutex, time::Duration};
 use trainyard::ndarray::{Array2, array};
-use trainyard::{Cluster, Consistency, Network, Noise, Op, Result, Sim, Table, Worker};
+use trainyard::{Cluster, Consistency, Network, Noise, Op, Recovery, Result, Sim, Table, Worker};
 
 /// Coarse, so that many events fall on the same instant.
 fn moment(draw: u64) -> Duration {
@@ -120,14 +120,20 @@ fn without_crashes() -> Result<()> {
 #[test]
 fn under_random_crashes() -> Result<()> {
     let down = |seed| moment(bits(7, seed as usize));
-    pin("medley with crashes", |seed| cluster(seed).random_crashes(ms(2)).restart_delay(down(seed)))
+    pin("medley with crashes", |seed| {
+        cluster(seed).recovery(Recovery::Replay).random_crashes(ms(2)).restart_delay(down(seed))
+    })
 }
 
 #[test]
 fn under_hostile_schedules() -> Result<()> {
     let lines = Mutex::new(Vec::new());
     for seed in 0..20 {
-        let cluster = cluster(seed).seed(100 * seed).random_crashes(ms(5)).restart_delay(ms(1));
+        let cluster = cluster(seed)
+            .seed(100 * seed)
+            .recovery(Recovery::Replay)
+            .random_crashes(ms(5))
+            .restart_delay(ms(1));
         let trainer = async |w| medley(w, seed).await;
         cluster.explore(3, trainer, |run| {
             lines.lock().unwrap().push(fingerprint(std::slice::from_ref(run))?);

@@ -5,7 +5,9 @@ use crate::{assert_released, fingerprint};
 use std::{fmt::Debug, time::Duration};
 use trainyard::kernels::{Max, SumSquares};
 use trainyard::ndarray::{Array1, Array2, Axis};
-use trainyard::{AllreduceAlgorithm, Cluster, Consistency, Crash, Network, Noise, Op, Result};
+use trainyard::{
+    AllreduceAlgorithm, Cluster, Consistency, Crash, Network, Noise, Op, Recovery, Result,
+};
 use trainyard::{Sim, Updater, Value, Worker, half::bf16};
 
 fn pin<T: Debug + Send>(
@@ -67,19 +69,24 @@ fn data_parallelism_with_noise_and_a_straggler() -> Result<()> {
 
 #[test]
 fn data_parallelism_under_random_crashes() -> Result<()> {
-    pin("random crashes", noisy(5, 2).random_crashes(ms(15)).restart_delay(ms(4)), data_parallel)
+    pin(
+        "random crashes",
+        noisy(5, 2).recovery(Recovery::Replay).random_crashes(ms(15)).restart_delay(ms(4)),
+        data_parallel,
+    )
 }
 
 #[test]
 fn a_scaled_ring_under_planned_crashes() -> Result<()> {
     let cluster = noisy(7, 3).allreduce_algorithm(AllreduceAlgorithm::Ring).payload_scale(1e4);
+    let cluster = cluster.recovery(Recovery::Replay);
     let crashes = [Crash::at_call(0, 5), Crash::after_call(3, 8), Crash::at_time(6, ms(90))];
     pin("scaled ring", crashes.into_iter().fold(cluster, Cluster::crash), data_parallel)
 }
 
 #[test]
 fn a_bsp_table_with_adam_and_a_crash() -> Result<()> {
-    let cluster = noisy(4, 4).crash(Crash::at_version(1, 2, 0, 0));
+    let cluster = noisy(4, 4).recovery(Recovery::Replay).crash(Crash::at_version(1, 2, 0, 0));
     pin("bsp", cluster, async |w| parameter_server(w, Consistency::Bsp, Updater::adam(0.1)).await)
 }
 
@@ -91,7 +98,8 @@ fn a_stale_table_with_a_straggler() -> Result<()> {
 
 #[test]
 fn an_async_table_under_random_crashes() -> Result<()> {
-    let cluster = noisy(4, 6).noise(Noise::exponential()).random_crashes(ms(8));
+    let cluster =
+        noisy(4, 6).noise(Noise::exponential()).recovery(Recovery::Replay).random_crashes(ms(8));
     pin("async", cluster.restart_delay(ms(1)), async |w| {
         parameter_server(w, Consistency::Async, Updater::momentum(0.05, 0.9)).await
     })
@@ -115,18 +123,22 @@ fn sparse_rows_of_half_precision_past_the_send_window() -> Result<()> {
 
 #[test]
 fn a_pipeline_of_messages() -> Result<()> {
-    pin("pipeline", noisy(4, 8).straggler(2, 1.5).crash(Crash::at_call(1, 9)), async |w| {
-        let mut last = vec![0.0; 2000];
-        for batch in 0..10 {
-            let input = if w.rank() > 0 { w.recv(w.rank() - 1, 0).await? } else { last };
-            last = gradient(&w, batch, &input);
-            w.spend(Duration::from_micros(200)).await;
-            if w.rank() < 3 {
-                w.send(w.rank() + 1, 0, last.clone()).await?;
+    pin(
+        "pipeline",
+        noisy(4, 8).straggler(2, 1.5).recovery(Recovery::Replay).crash(Crash::at_call(1, 9)),
+        async |w| {
+            let mut last = vec![0.0; 2000];
+            for batch in 0..10 {
+                let input = if w.rank() > 0 { w.recv(w.rank() - 1, 0).await? } else { last };
+                last = gradient(&w, batch, &input);
+                w.spend(Duration::from_micros(200)).await;
+                if w.rank() < 3 {
+                    w.send(w.rank() + 1, 0, last.clone()).await?;
+                }
             }
-        }
-        Ok(last)
-    })
+            Ok(last)
+        },
+    )
 }
 
 #[test]

@@ -6,12 +6,15 @@ use futures::FutureExt;
 use std::time::Duration;
 use trainyard::ErrorKind::{InvalidInput, TimeLimit};
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Crash, Op, Result, Worker};
+use trainyard::{Cluster, Crash, Op, Recovery, Result, Worker};
 
 #[test]
 fn random_crashes_come_at_the_jobs_rate_whatever_its_size() -> Result<()> {
     for p in [2, 16] {
-        let cluster = Cluster::simulated(p).random_crashes(ms(500)).restart_delay(ms(1));
+        let cluster = Cluster::simulated(p)
+            .recovery(Recovery::Replay)
+            .random_crashes(ms(500))
+            .restart_delay(ms(1));
         let run = cluster.run(async |w| {
             for round in rounds(&w, 200).await? {
                 w.sleep(ms(1000)).await;
@@ -28,7 +31,8 @@ fn random_crashes_come_at_the_jobs_rate_whatever_its_size() -> Result<()> {
 
 #[test]
 fn only_restarts_without_a_new_checkpoint_count_towards_the_guard() -> Result<()> {
-    let cluster = Cluster::simulated(1).random_crashes(ms(1)).restart_delay(ms(1));
+    let cluster =
+        Cluster::simulated(1).recovery(Recovery::Replay).random_crashes(ms(1)).restart_delay(ms(1));
     let train = |total, cost| {
         cluster.run(async |w| {
             for round in rounds(&w, total).await? {
@@ -60,7 +64,7 @@ fn each_kind_of_crash_fires_where_it_says_and_adds_and_sends_happen_once() -> Re
     for (crash, loaded, begun) in cases {
         for cluster in local_engines(&[2]) {
             let (lives, tally) = (Tally::default(), Tally::default());
-            let run = cluster.crash(crash.clone()).run(async |w| {
+            let run = cluster.recovery(Recovery::Replay).crash(crash.clone()).run(async |w| {
                 lives.count(&w);
                 let table = w.table::<u64>("t", (1, 1)).open().await?;
                 let left = rounds(&w, 3).await?;
@@ -93,14 +97,15 @@ fn each_kind_of_crash_fires_where_it_says_and_adds_and_sends_happen_once() -> Re
 fn a_timed_crash_strikes_a_worker_that_waits() -> Result<()> {
     for cluster in local_engines(&[2]) {
         let lives = Tally::default();
-        let run = cluster.crash(Crash::at_time(1, ms(20))).run(async |w| {
-            lives.count(&w);
-            // Rank 0 holds rank 1 up until that has been restarted, or would long have been.
-            while w.rank() == 0 && lives.of(2)[1] < 2 && w.now() < ms(20_000) {
-                w.sleep(ms(5)).await;
-            }
-            w.allreduce_owned(w.rank() + 1, Op::Sum).await
-        })?;
+        let run =
+            cluster.recovery(Recovery::Replay).crash(Crash::at_time(1, ms(20))).run(async |w| {
+                lives.count(&w);
+                // Rank 0 holds rank 1 up until that has been restarted, or would long have been.
+                while w.rank() == 0 && lives.of(2)[1] < 2 && w.now() < ms(20_000) {
+                    w.sleep(ms(5)).await;
+                }
+                w.allreduce_owned(w.rank() + 1, Op::Sum).await
+            })?;
         assert_eq!((run.outputs(), restarts(&run)), (&[3, 3][..], vec![0, 1]));
     }
     Ok(())
@@ -119,7 +124,11 @@ fn crashes_that_cannot_fire_are_refused() {
     ];
     for (crash, words) in cases {
         for cluster in local_engines(&[2]) {
-            assert_error(cluster.crash(crash.clone()).run(trainer), InvalidInput, &[words]);
+            assert_error(
+                cluster.recovery(Recovery::Replay).crash(crash.clone()).run(trainer),
+                InvalidInput,
+                &[words],
+            );
         }
     }
     let no_pause = Cluster::simulated(2).random_crashes(Duration::ZERO).run(trainer);

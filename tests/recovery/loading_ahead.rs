@@ -3,7 +3,7 @@
 use crate::common::{local_engines, ms};
 use futures::{StreamExt, stream};
 use std::{collections::VecDeque, time::Duration};
-use trainyard::{Cluster, Crash, Delay, Op, Result, Worker};
+use trainyard::{Cluster, Crash, Delay, Op, Recovery, Result, Worker};
 
 const ROUNDS: u64 = 4;
 /// Two workers each add the number of every round.
@@ -58,10 +58,13 @@ async fn queued(w: Worker, time: Duration, ahead: u64) -> Result<u64> {
 }
 
 fn survives(trainer: impl AsyncFn(Worker) -> Result<u64> + Sync) -> Result<()> {
-    Cluster::simulated(2).crash_everywhere(&trainer)?;
+    Cluster::simulated(2).recovery(Recovery::Replay).crash_everywhere(&trainer)?;
     for cluster in local_engines(&[2]) {
         // The second crash comes during the replay of the first.
-        let cluster = cluster.crash(Crash::at_call(0, 4)).crash(Crash::at_version(0, 1, 1, 1));
+        let cluster = cluster
+            .recovery(Recovery::Replay)
+            .crash(Crash::at_call(0, 4))
+            .crash(Crash::at_version(0, 1, 1, 1));
         assert_eq!(cluster.run(&trainer)?.outputs(), [TOTAL; 2]);
     }
     Ok(())

@@ -119,7 +119,10 @@ fn the_watchdog_crashes_those_who_are_cut_off_for_too_long() -> Result<()> {
 
 #[test]
 fn a_replay_begins_only_when_the_crash_has_been_noticed() -> Result<()> {
-    let cluster = Cluster::simulated(2).failure_timeout(secs(30)).crash(Crash::at_return(1));
+    let cluster = Cluster::simulated(2)
+        .failure_timeout(secs(30))
+        .recovery(Recovery::Replay)
+        .crash(Crash::at_return(1));
     assert_eq!(cluster.run(async |w| Ok(w.now()))?.outputs(), [secs(0), secs(31)]);
     Ok(())
 }

@@ -6,7 +6,7 @@ use futures::future::{Either, select};
 use futures::{pending, poll};
 use std::collections::VecDeque;
 use trainyard::ndarray::array;
-use trainyard::{Cluster, Crash, Network, Result, Updater, Worker};
+use trainyard::{Cluster, Crash, Network, Recovery, Result, Updater, Worker};
 
 #[test]
 fn a_replay_pays_costs_again_but_neither_sleeps_nor_calls() -> Result<()> {
@@ -19,10 +19,14 @@ fn a_replay_pays_costs_again_but_neither_sleeps_nor_calls() -> Result<()> {
         Ok(w.now())
     };
     let cluster = Cluster::simulated(2).network(Network::new(ms(5), f64::INFINITY));
-    let run = cluster.clone().crash(Crash::at_return(1)).run(trainer)?;
+    let run = cluster.clone().recovery(Recovery::Replay).crash(Crash::at_return(1)).run(trainer)?;
     assert_eq!(run.outputs(), [ms(535), ms(535 + 1000 + 130)]);
     // The crash cancels the remaining 60 ms of the last cost.
-    let run = cluster.restart_delay(ms(2)).crash(Crash::at_time(1, ms(475))).run(trainer)?;
+    let run = cluster
+        .restart_delay(ms(2))
+        .recovery(Recovery::Replay)
+        .crash(Crash::at_time(1, ms(475)))
+        .run(trainer)?;
     assert_eq!(run.outputs(), [ms(535), ms(475 + 2 + 130)]);
     assert_eq!(run.workers()[1].computing, ms(70 + 130));
     Ok(())
@@ -31,15 +35,17 @@ fn a_replay_pays_costs_again_but_neither_sleeps_nor_calls() -> Result<()> {
 #[test]
 fn a_replay_restores_the_roots_buffer_and_the_loser_of_a_race_loses_again() -> Result<()> {
     let lives = Tally::default();
-    let run = Cluster::simulated(2).crash(Crash::at_return(0)).run(async |w| {
-        let life = lives.count(&w);
-        let (mut seed, mut name) = (vec![7 + life; 1 + life as usize], life.to_string());
-        w.broadcast(&mut seed, 0).await?;
-        w.broadcast_value(&mut name, 0).await?;
-        // In a replay sleeps take no time and costs do, so only the log can keep this order.
-        let winner = select(w.sleep(ms(50)), w.spend(ms(10))).await;
-        Ok((seed, name, matches!(winner, Either::Right(_))))
-    })?;
+    let run = Cluster::simulated(2).recovery(Recovery::Replay).crash(Crash::at_return(0)).run(
+        async |w| {
+            let life = lives.count(&w);
+            let (mut seed, mut name) = (vec![7 + life; 1 + life as usize], life.to_string());
+            w.broadcast(&mut seed, 0).await?;
+            w.broadcast_value(&mut name, 0).await?;
+            // In a replay sleeps take no time and costs do, so only the log can keep this order.
+            let winner = select(w.sleep(ms(50)), w.spend(ms(10))).await;
+            Ok((seed, name, matches!(winner, Either::Right(_))))
+        },
+    )?;
     assert_eq!(run.outputs(), vec![(vec![7], "0".to_owned(), true); 2]);
     Ok(())
 }
@@ -79,7 +85,8 @@ fn a_prefetch_across_checkpoints_and_a_table_opened_in_the_loop_replay() -> Resu
             }
         }
         for seed in 0..25 {
-            let cluster = Cluster::simulated(2).seed(seed).random_crashes(ms(2));
+            let cluster =
+                Cluster::simulated(2).seed(seed).recovery(Recovery::Replay).random_crashes(ms(2));
             let run = cluster.restart_delay(ms(1)).run(trainer)?;
             assert_eq!(run.table::<u64>("t")?, expected, "seed {seed}");
         }
@@ -89,8 +96,11 @@ fn a_prefetch_across_checkpoints_and_a_table_opened_in_the_loop_replay() -> Resu
 
 #[test]
 fn sleeps_take_no_time_again_in_set_up_or_in_the_round() -> Result<()> {
-    let run =
-        Cluster::simulated(1).restart_delay(ms(7)).crash(Crash::at_return(0)).run(async |w| {
+    let run = Cluster::simulated(1)
+        .restart_delay(ms(7))
+        .recovery(Recovery::Replay)
+        .crash(Crash::at_return(0))
+        .run(async |w| {
             w.sleep(ms(20)).await;
             rounds(&w, 0).await?;
             w.sleep(ms(300)).await;
@@ -103,7 +113,7 @@ fn sleeps_take_no_time_again_in_set_up_or_in_the_round() -> Result<()> {
 #[test]
 fn one_worker_alone_opens_a_table_again_before_and_after_its_crash() -> Result<()> {
     for cluster in local_engines(&[2]) {
-        let run = cluster.crash(Crash::at_return(0)).run(async |w| {
+        let run = cluster.recovery(Recovery::Replay).crash(Crash::at_return(0)).run(async |w| {
             for _ in 0..if w.rank() == 0 { 3 } else { 1 } {
                 w.table::<u8>("t", (1, 1)).open().await?.add(array![[1]]).await?;
             }
@@ -117,10 +127,12 @@ fn one_worker_alone_opens_a_table_again_before_and_after_its_crash() -> Result<(
 
 #[test]
 fn a_table_opened_again_keeps_its_settings_in_a_replay() -> Result<()> {
-    let run = Cluster::simulated(2).crash(Crash::at_return(0)).run(async |w| {
-        w.table::<f32>("t", (1, 1)).updater(Updater::sgd(0.5)).open().await?;
-        w.table::<f32>("t", (1, 1)).open().await?.add(array![[3.0]]).await
-    })?;
+    let run = Cluster::simulated(2).recovery(Recovery::Replay).crash(Crash::at_return(0)).run(
+        async |w| {
+            w.table::<f32>("t", (1, 1)).updater(Updater::sgd(0.5)).open().await?;
+            w.table::<f32>("t", (1, 1)).open().await?.add(array![[3.0]]).await
+        },
+    )?;
     assert_eq!(run.table::<f32>("t")?, array![[-3.0]]);
     assert_eq!(restarts(&run), [1, 0]);
     Ok(())
@@ -129,16 +141,18 @@ fn a_table_opened_again_keeps_its_settings_in_a_replay() -> Result<()> {
 #[test]
 fn a_replay_need_not_start_a_sleep_whose_end_the_trainer_never_took() -> Result<()> {
     let lives = Tally::default();
-    let run = Cluster::simulated(1).crash(Crash::at_return(0)).run(async |w| {
-        if lives.count(&w) == 0 {
-            let mut alarm = w.sleep(ms(1));
-            assert!(poll!(&mut alarm).is_pending());
-            // The alarm wakes the trainer, which does not look at it again.
-            pending!();
-        }
-        drop(w.send(0, 0, 7u8));
-        Ok(())
-    })?;
+    let run = Cluster::simulated(1).recovery(Recovery::Replay).crash(Crash::at_return(0)).run(
+        async |w| {
+            if lives.count(&w) == 0 {
+                let mut alarm = w.sleep(ms(1));
+                assert!(poll!(&mut alarm).is_pending());
+                // The alarm wakes the trainer, which does not look at it again.
+                pending!();
+            }
+            drop(w.send(0, 0, 7u8));
+            Ok(())
+        },
+    )?;
     assert_eq!(restarts(&run), [1]);
     Ok(())
 }

@@ -159,7 +159,7 @@ fn trainers_that_talk_after_a_load_pass_and_a_replay_says_why_it_fails_them() ->
         };
         cluster(2).crash_everywhere(trainer)?;
         assert_error(
-            Cluster::simulated(2).crash_everywhere(trainer),
+            Cluster::simulated(2).recovery(Recovery::Replay).crash_everywhere(trainer),
             Mismatch,
             &["Recovery::Restart"],
         );
@@ -169,7 +169,12 @@ fn trainers_that_talk_after_a_load_pass_and_a_replay_says_why_it_fails_them() ->
             Crash::at_call(1, 5),
             Crash::at_return(1),
         ] {
-            let error = Cluster::simulated(2).crash(crash).run(trainer).unwrap_err().to_string();
+            let error = Cluster::simulated(2)
+                .recovery(Recovery::Replay)
+                .crash(crash)
+                .run(trainer)
+                .unwrap_err()
+                .to_string();
             assert!(
                 error.contains("only after a load") && error.contains("Recovery::Restart"),
                 "{error}"
@@ -235,7 +240,7 @@ fn a_job_that_cannot_go_on_is_told_why() {
         &[".for_good() needs allow_resize"],
     );
     assert_refused(
-        Cluster::threads(2).crash(for_good.clone()).run(trainer),
+        Cluster::threads(2).recovery(Recovery::Replay).crash(for_good.clone()).run(trainer),
         &["Recovery::Restart or"],
     );
     assert_error(

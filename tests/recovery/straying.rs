@@ -4,7 +4,7 @@ use crate::common::{assert_error, local_engines, ms, without_lines};
 use crate::{Tally, rounds};
 use std::fmt::Debug;
 use trainyard::ErrorKind::{self, Checkpoint, Mismatch};
-use trainyard::{Crash, Op, Result, Worker};
+use trainyard::{Crash, Op, Recovery, Result, Worker};
 
 const SHAPE: &str = "Shape the trainer as set-up (with any split), then load_checkpoint, then a \
                      loop whose rounds end in checkpoint.";
@@ -20,7 +20,7 @@ fn replay_fails<T: Send + Debug>(
     let mut messages = Vec::new();
     for cluster in local_engines(&[2]) {
         let lives = Tally::default();
-        let cluster = cluster.crash(Crash::at_return(1));
+        let cluster = cluster.recovery(Recovery::Replay).crash(Crash::at_return(1));
         let run = cluster.run(async |w| trainer(w.clone(), lives.count(&w) > 0).await);
         messages.push(assert_error(run, kind, words));
     }

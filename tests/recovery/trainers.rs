@@ -6,7 +6,7 @@ use std::{cell::Cell, time::Duration};
 use trainyard::ErrorKind::InvalidInput;
 use trainyard::kernels::Sum;
 use trainyard::ndarray::{Array2, Axis, array};
-use trainyard::{Cluster, Consistency, Crash, Op, Result, Updater, Value, Worker};
+use trainyard::{Cluster, Consistency, Crash, Op, Recovery, Result, Updater, Value, Worker};
 
 /// Rabit's recovery test: every result is checked against its closed form, in every life.
 async fn rabit(w: Worker, with_local: bool, prepared: &Tally) -> Result<(Vec<f32>, u64)> {
@@ -167,7 +167,10 @@ fn a_crash_at_any_call_of_any_kind_changes_no_bit() -> Result<()> {
             assert_eq!(run.table::<f64>("weights")?, reference.table::<f64>("weights")?);
         }
     }
-    let past_the_end = Cluster::simulated(3).crash(Crash::at_call(0, calls)).run(trainer);
+    let past_the_end = Cluster::simulated(3)
+        .recovery(Recovery::Replay)
+        .crash(Crash::at_call(0, calls))
+        .run(trainer);
     assert_error(past_the_end, InvalidInput, &["never fired"]);
     Ok(())
 }
@@ -176,7 +179,8 @@ fn a_crash_at_any_call_of_any_kind_changes_no_bit() -> Result<()> {
 fn random_crashes_change_no_bit_and_follow_the_seed() -> Result<()> {
     let trainer = async |w: Worker| every_call(w, &Cell::new(0)).await;
     let reference = Cluster::simulated(3).run(trainer)?;
-    let cluster = Cluster::simulated(3).random_crashes(ms(2)).restart_delay(ms(1));
+    let cluster =
+        Cluster::simulated(3).recovery(Recovery::Replay).random_crashes(ms(2)).restart_delay(ms(1));
     for seed in 0..8 {
         let [run, again] = [(); 2].map(|()| cluster.clone().seed(seed).run(trainer));
         let (run, again) = (run?, again?);

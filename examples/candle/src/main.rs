@@ -41,7 +41,7 @@ struct Args {
     #[arg(long, default_value_t = 2)]
     workers: usize,
     /// Save checkpoints here, and resume from the newest, on any number of workers
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", required_if_eq("engine", "mpi"))]
     checkpoints: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::Parser;
-use trainyard::{Cluster, Engine, Recovery, Run};
+use trainyard::{Cluster, Engine, Run};
 
 use crate::model::Model;
 use crate::text::Text;
@@ -83,7 +83,7 @@ fn every_method_learns_with_the_same_bits_on_threads_and_8_bits_send_less() -> R
 
 #[test]
 fn a_crash_anywhere_changes_no_bit() -> Result<()> {
-    let cluster = Cluster::simulated(2).recovery(Recovery::Restart);
+    let cluster = Cluster::simulated(2);
     for method in ["data-parallel", "sharded --eight-bit", "diloco"] {
         let settings = settings(&format!("--steps 4 --round 2 --method {method}"));
         cluster.crash_everywhere(async |w| Ok(train(w, &TEXT, settings).await?))?;

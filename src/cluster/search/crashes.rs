@@ -87,7 +87,7 @@ impl Cluster<Sim> {
 /// Runs without a crash that must agree before a crash is blamed. One might agree by chance.
 const REPEATS: usize = 4;
 
-fn compare<T: PartialEq + Debug>(
+pub(super) fn compare<T: PartialEq + Debug>(
     how: Comparison,
     expected: &Run<T>,
     found: &Run<T>,

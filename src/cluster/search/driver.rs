@@ -12,7 +12,7 @@ use crate::cluster::{Cluster, Run, Sim};
 use crate::engine::{self, sim};
 use crate::error::{Error, Result};
 use crate::observe::TraceFile;
-use crate::settings::Settings;
+use crate::settings::{Settings, Warnings};
 
 /// What a search that found no fault has covered.
 #[derive(Debug)]
@@ -46,7 +46,8 @@ impl Cluster<Sim> {
         }
         // The traced run may be the last, which is too late to learn of a wrong path.
         self.settings.trace.as_deref().map(TraceFile::open).transpose()?;
-        Ok(Settings { trace: None, ..Settings::clone(&self.settings) })
+        let warnings = Warnings::First(Arc::default());
+        Ok(Settings { trace: None, warnings, ..Settings::clone(&self.settings) })
     }
 
     /// Runs `trainer` with each of so many `variants` of the settings, on all cores, and has

@@ -4,7 +4,7 @@ use super::quiet::quietly;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind};
 use crate::observe::JournalEntry;
-use crate::settings::{Fault, Faults, Settings, Stage};
+use crate::settings::{Fault, Faults, Settings, Stage, Warnings};
 
 /// The budget is counted in the trainer's calls and not in time, so that the result is repeatable.
 const CALL_BUDGET: u64 = 2_000_000;
@@ -32,6 +32,7 @@ pub(super) struct Shrunk {
 
 /// `None` if the run with these `settings` does not fail in that way again.
 pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Attempt<'_>) -> Option<Shrunk> {
+    let settings = &Settings { warnings: Warnings::None, ..settings.clone() };
     quietly(|| {
         let Failure { faults, calls, .. } =
             attempt(Settings { faults: Faults::Recorded, ..settings.clone() })?;

@@ -14,10 +14,11 @@ use std::collections::hash_map::Entry::Occupied;
 use rustc_hash::FxHashMap;
 
 use super::agreed::{Agreed, Step};
-use super::digest::{Digest, LineOrder};
+use super::digest::Digest;
 use super::frame::{Brought, Entry, Frame};
 use super::parts::Parts;
 use super::results::Ending;
+use crate::coordinator::{LineOrder, OutOfOrder};
 use crate::payload::Packet;
 use crate::protocol::{Collective, Effect, Join, MeetingId, ToCoordinator};
 use crate::settings::{Scale, Settings};
@@ -131,8 +132,11 @@ impl Meetings {
         if matches!(notice, Notice::Given | Notice::GivenWithData) {
             steps.push(to_coordinator(ToCoordinator::Agreed(id)));
         }
-        let warning = self.line_order.note(&join.world, digests, (rank, &join.signature));
-        steps.extend(warning.map(Effect::Warn).map(Step::Effect));
+        let own = entries[rank].digest.origin.map(|origin| (origin, &join.signature));
+        let origins = digests.filter_map(|digest| digest.origin);
+        if let Err(OutOfOrder(why)) = self.line_order.note(&join.world, origins, own.into_iter()) {
+            return steps.extend(why.map(Effect::Fail).map(Step::Effect));
+        }
         let scale = join.signature.scale(self.scale);
         let ending = Ending { call: join.call, rank, members, scale };
         Agreed { id, world: join.world, entries, ending, steps }

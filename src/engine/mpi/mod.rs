@@ -10,6 +10,7 @@ mod backoff;
 mod commands;
 mod digest;
 mod exchange;
+mod failure;
 mod frame;
 mod loans;
 mod meetings;

@@ -11,7 +11,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{mem, process, ptr, thread};
 
-use mpi::collective::SystemOperation;
 use mpi::environment::{self, Universe};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
@@ -19,8 +18,9 @@ use mpi::{Threading, ffi};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::{Backoff, Urgency};
+use super::failure::{abort_job, checked};
 use super::frame::Report;
-use super::requests::{Channel, abort_job};
+use super::requests::{Channel, largest_tag};
 use super::router::Router;
 use super::session::Channels;
 use crate::diagnosis::count;
@@ -51,7 +51,7 @@ enum Party {
 }
 
 enum Task {
-    Do(Box<dyn FnOnce(&SimpleCommunicator) + Send>),
+    Do(Box<dyn FnOnce(Channel) + Send>),
     /// Wait until all processes are leaving, and end the thread, which then drops `done`.
     Leave {
         finalised_by: Party,
@@ -105,7 +105,7 @@ impl Process {
 
     fn ask<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&SimpleCommunicator) -> T + Send + 'static,
+        work: impl FnOnce(Channel) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (answer, answers) = mpsc::channel();
         let _ = self.tasks.send(Task::Do(Box::new(move |all| drop(answer.send(work(all))))));
@@ -162,9 +162,9 @@ fn serve(
     tasks: &mpsc::Receiver<Task>,
 ) {
     let world = SimpleCommunicator::world();
-    let communicators = [(); 3].map(|()| world.duplicate());
-    let [frames, attachments, slices] = communicators.each_ref().map(Channel::of);
-    let (channels, all) = (Channels { frames, attachments, slices }, &communicators[0]);
+    let communicators = [(); 3].map(|()| Channel::open());
+    let [frames, attachments, slices] = communicators;
+    let channels = Channels { frames, attachments, slices, largest_tag: largest_tag() };
     watch_for_finalize();
     let initialised_by = if universe.is_some() { Party::Library } else { Party::Program };
     let _ =
@@ -172,13 +172,16 @@ fn serve(
     for task in tasks {
         match task {
             Task::Do(work) => {
-                catch_unwind(AssertUnwindSafe(|| work(all))).unwrap_or_else(|_| abort_job())
+                catch_unwind(AssertUnwindSafe(|| work(frames))).unwrap_or_else(|_| abort_job())
             }
             Task::Leave { finalised_by, done } => {
                 // Finalising is collective. Until all are leaving, turn away those that start a
                 // run.
-                while count_starters(all, false) > 0 {}
-                drop(communicators);
+                while count_starters(frames, false) > 0 {}
+                for channel in communicators {
+                    // SAFETY: the process has left, so no run uses them again.
+                    unsafe { channel.close() };
+                }
                 // Dropping the universe is what finalises MPI.
                 match finalised_by {
                     Party::Library => drop(universe),
@@ -191,18 +194,14 @@ fn serve(
 }
 
 /// Waits until every process starts a run or exits, and returns how many start one.
-fn count_starters(all: &SimpleCommunicator, starts_run: bool) -> usize {
-    let (own, mut present) = (u32::from(starts_run), 0u32);
-    mpi::request::scope(|scope| {
-        let mut request =
-            all.immediate_all_reduce_into(scope, &own, &mut present, SystemOperation::sum());
-        let mut backoff = Backoff::default();
-        while let Err(pending) = request.test() {
-            request = pending;
-            backoff.nap(Urgency::Low).into_iter().for_each(thread::sleep);
+fn count_starters(all: Channel, starts_run: bool) -> usize {
+    let mut backoff = Backoff::default();
+    let wait = || {
+        if let Some(nap) = backoff.nap(Urgency::Low) {
+            thread::sleep(nap);
         }
-    });
-    present as usize
+    };
+    all.sum(starts_run.into(), wait) as usize
 }
 
 /// An exit in the middle of a run does not finalise, which makes the launcher end the whole job.
@@ -244,9 +243,9 @@ fn watch_for_finalize() {
     let mut key = 0;
     // SAFETY: MPI is initialised, and the callbacks use none of the null pointers.
     unsafe {
-        ffi::MPI_Comm_create_keyval(Some(never_copy), Some(delete), &mut key, ptr::null_mut());
-        ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
-        ffi::MPI_Comm_free_keyval(&mut key);
+        checked!(MPI_Comm_create_keyval(Some(never_copy), Some(delete), &mut key, ptr::null_mut()));
+        checked!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()));
+        checked!(MPI_Comm_free_keyval(&mut key));
     }
 }
 

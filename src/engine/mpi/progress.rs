@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 
 use super::backoff::{Backoff, Urgency};
 use super::commands::{Command, Commands};
+use super::failure::abort_job;
 use super::frame::Report;
-use super::requests::abort_job;
 use super::session::{Polled, Session};
 use crate::engine::wake::ReadyQueue;
 use crate::settings::nanos;

@@ -7,9 +7,9 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use mpi::ffi;
-use mpi::raw::AsRaw;
-use mpi::topology::SimpleCommunicator;
 use smallvec::SmallVec;
+
+use super::failure::{abort_job, checked};
 
 /// MPI counts in 32 bits, so more bytes go as several messages. Those with one sender and tag do not
 /// overtake each other (MPI 4.1, section 3.5).
@@ -25,8 +25,44 @@ unsafe impl Send for Channel {}
 unsafe impl Sync for Channel {}
 
 impl Channel {
-    pub fn of(communicator: &SimpleCommunicator) -> Channel {
-        Channel(communicator.as_raw())
+    /// A new communicator of all processes, which all must ask for in the same order.
+    pub fn open() -> Channel {
+        let mut communicator = MaybeUninit::uninit();
+        // SAFETY: MPI is initialised, and writes the handle.
+        unsafe {
+            checked!(MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, communicator.as_mut_ptr()));
+            Channel(communicator.assume_init())
+        }
+    }
+
+    /// # Safety
+    /// No copy of the channel may be used afterwards.
+    pub unsafe fn close(mut self) {
+        // SAFETY: the communicator is not used again.
+        unsafe { checked!(MPI_Comm_free(&mut self.0)) }
+    }
+
+    /// The sum of every process's `own`. It calls `wait` between two looks at the result.
+    pub fn sum(self, own: u32, mut wait: impl FnMut()) -> u32 {
+        let mut sum = 0u32;
+        let mut requests = Requests::default();
+        // SAFETY: both numbers stay where they are until the request has ended.
+        requests.start(|request| unsafe {
+            let (from, to) = ((&raw const own).cast(), (&raw mut sum).cast());
+            checked!(MPI_Iallreduce(
+                from,
+                to,
+                1,
+                ffi::RSMPI_UINT32_T,
+                ffi::RSMPI_SUM,
+                self.0,
+                request
+            ))
+        });
+        while !requests.have_ended() {
+            wait();
+        }
+        sum
     }
 
     /// Takes a message that no receive has matched, if there is one, and says whether there was.
@@ -38,14 +74,37 @@ impl Channel {
         unsafe {
             let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
             let (message, status) = (message.as_mut_ptr(), status.as_mut_ptr());
-            ffi::MPI_Improbe(source, tag, self.0, &mut has_come, message, status);
+            checked!(MPI_Improbe(source, tag, self.0, &mut has_come, message, status));
             if has_come != 0 {
-                ffi::MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len);
+                checked!(MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len));
                 let mut bytes = vec![0u8; len as usize];
-                ffi::MPI_Mrecv(bytes.as_mut_ptr().cast(), len, ffi::RSMPI_UINT8_T, message, status);
+                checked!(MPI_Mrecv(
+                    bytes.as_mut_ptr().cast(),
+                    len,
+                    ffi::RSMPI_UINT8_T,
+                    message,
+                    status
+                ));
             }
         }
         has_come != 0
+    }
+}
+
+/// The largest tag that this MPI takes. The standard promises only 32,767.
+pub(super) fn largest_tag() -> u32 {
+    let mut bound = std::ptr::null::<c_int>();
+    let mut is_set = 0;
+    // SAFETY: MPI is initialised, and this attribute is a pointer to an `int` that it keeps.
+    unsafe {
+        let key = ffi::MPI_TAG_UB as c_int;
+        checked!(MPI_Comm_get_attr(
+            ffi::RSMPI_COMM_WORLD,
+            key,
+            (&raw mut bound).cast(),
+            &mut is_set
+        ));
+        if is_set == 0 { 32_767 } else { *bound as u32 }
     }
 }
 
@@ -75,22 +134,22 @@ impl Listener {
                 let (start, room) = (self.bytes.as_mut_ptr().cast(), self.bytes.len() as c_int);
                 let (source, tag, mut request) =
                     (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG, ffi::RSMPI_REQUEST_NULL);
-                ffi::MPI_Irecv(
+                checked!(MPI_Irecv(
                     start,
                     room,
                     ffi::RSMPI_UINT8_T,
                     source,
                     tag,
                     self.channel.0,
-                    &mut request,
-                );
+                    &mut request
+                ));
                 request
             });
-            ffi::MPI_Test(request, &mut has_come, status.as_mut_ptr());
+            checked!(MPI_Test(request, &mut has_come, status.as_mut_ptr()));
             if has_come == 0 {
                 return None;
             }
-            ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len);
+            checked!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len));
             status.assume_init()
         };
         self.request = None;
@@ -103,8 +162,8 @@ impl Drop for Listener {
         if let Some(request) = &mut self.request {
             // SAFETY: the request is pending, and MPI is done with the bytes after the wait.
             unsafe {
-                ffi::MPI_Cancel(request);
-                ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE);
+                checked!(MPI_Cancel(request));
+                checked!(MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE));
             }
         }
     }
@@ -129,7 +188,15 @@ impl Requests {
             let (start, len) = (piece.as_ptr().cast(), piece.len() as c_int);
             // SAFETY: the caller keeps the bytes.
             self.start(|request| unsafe {
-                ffi::MPI_Isend(start, len, ffi::RSMPI_UINT8_T, to as c_int, tag, channel.0, request)
+                checked!(MPI_Isend(
+                    start,
+                    len,
+                    ffi::RSMPI_UINT8_T,
+                    to as c_int,
+                    tag,
+                    channel.0,
+                    request
+                ))
             });
         }
     }
@@ -142,13 +209,12 @@ impl Requests {
             // SAFETY: the piece lies within the bytes, which the caller keeps.
             self.start(|request| unsafe {
                 let start = bytes.cast::<u8>().add(at).cast();
-                ffi::MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, from, tag, channel.0, request)
+                checked!(MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, from, tag, channel.0, request))
             });
         }
     }
 
-    /// An error in MPI ends the job, so there is none to look at.
-    fn start(&mut self, start: impl FnOnce(&mut ffi::MPI_Request) -> c_int) {
+    fn start(&mut self, start: impl FnOnce(&mut ffi::MPI_Request)) {
         // SAFETY: it is a constant of the library.
         let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
         start(&mut request);
@@ -160,11 +226,11 @@ impl Requests {
             let (mut has_ended, mut is_cancelled, mut status) = (0, 0, MaybeUninit::uninit());
             // SAFETY: the request is pending, and the test writes the status if it has ended.
             unsafe {
-                ffi::MPI_Test(request, &mut has_ended, status.as_mut_ptr());
+                checked!(MPI_Test(request, &mut has_ended, status.as_mut_ptr()));
                 if has_ended == 0 {
                     return false;
                 }
-                ffi::MPI_Test_cancelled(status.as_ptr(), &mut is_cancelled);
+                checked!(MPI_Test_cancelled(status.as_ptr(), &mut is_cancelled));
             }
             self.completed += u64::from(is_cancelled == 0);
             self.pending.pop();
@@ -176,7 +242,7 @@ impl Requests {
     pub fn cancel(&mut self) {
         for request in &mut self.pending {
             // SAFETY: the request is pending.
-            unsafe { ffi::MPI_Cancel(request) };
+            unsafe { checked!(MPI_Cancel(request)) };
         }
     }
 }
@@ -188,9 +254,4 @@ impl Drop for Requests {
             abort_job();
         }
     }
-}
-
-/// After a fault of this library, the other processes would wait for this one for ever.
-pub(super) fn abort_job() -> ! {
-    mpi::traits::Communicator::abort(&SimpleCommunicator::world(), 101)
 }

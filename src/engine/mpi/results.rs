@@ -57,7 +57,7 @@ impl Ending {
         match receivers {
             Receivers::EachItsShare => {
                 let own = whole.slice(share(whole.len(), self.members, self.rank));
-                let bytes = self.scale.of_part(own.size(), size);
+                let bytes = self.scale.of(own.size());
                 self.counted(Reply::Data(own), bytes)
             }
             _ if receivers.wants_whole(self.rank) => {
@@ -74,7 +74,7 @@ impl Ending {
 
     /// `parts` is in the order of their senders.
     pub fn of_parts(self, parts: Vec<Packet>, packing: Packing) -> ToWorker {
-        let bytes = self.scale.of_each(parts.iter().map(Packet::size));
+        let bytes = self.scale.of_packets(&parts);
         let reply = match packing {
             Packing::Gathered => Reply::Gathered(Arc::new(Gathered::new(parts))),
             Packing::Bundle => Reply::Bundle(Bundle::from_iter(parts)),

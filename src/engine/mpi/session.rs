@@ -19,6 +19,7 @@ use super::requests::Channel;
 use super::slices::Slices;
 use crate::engine::threads::ThreadHost;
 use crate::engine::verdict::Cause;
+use crate::error::{Error, ErrorKind};
 use crate::payload::Parcel;
 use crate::protocol::{Address, Envelope, Host, WorkerId};
 use crate::settings::Settings;
@@ -29,6 +30,7 @@ pub(super) struct Channels {
     pub frames: Channel,
     pub attachments: Channel,
     pub slices: Channel,
+    pub largest_tag: u32,
 }
 
 /// The frames of one poll, so that a flood of them does not starve the commands.
@@ -56,6 +58,7 @@ pub(super) struct Session {
     steps: Vec<Step>,
     exchanges: Exchanges,
     slices: Arc<Slices>,
+    largest_tag: u32,
     /// The frames sent and received that can make a worker go on, for finding a deadlock.
     counts: Counts,
     /// Only rank 0 uses this and the next two fields.
@@ -92,6 +95,7 @@ impl Session {
             steps: Vec::new(),
             exchanges: Exchanges::default(),
             slices: Arc::new(Slices::new(channels.slices, size)),
+            largest_tag: channels.largest_tag,
             counts: Counts::default(),
             retired: 0,
             waves: Waves::default(),
@@ -174,6 +178,17 @@ impl Session {
                 }
                 Step::Reply(reply) => {
                     self.host.directory.deliver_to_worker(WorkerId::new(self.rank), reply)
+                }
+                Step::Exchange(exchange)
+                    if exchange.tags.iter().any(|&tag| tag > self.largest_tag) =>
+                {
+                    let why = format!(
+                        "a worker has started a large collective while over {} of its calls were \
+                         unfinished, which is more than this MPI has tags for (MPI_TAG_UB); await \
+                         some of them first",
+                        self.largest_tag
+                    );
+                    self.host.fail(Error::new(ErrorKind::Limit, why));
                 }
                 Step::Exchange(exchange) => {
                     self.exchanges.push(exchange, &self.slices);

@@ -83,7 +83,7 @@ impl Ports {
         Flight { from, to, transfer }: Flight,
         now: Nanos,
         delay: Option<impl FnOnce(f64) -> f64>,
-        (outages, crossed): (&mut Outages, &[usize]),
+        (outages, crossed): (&mut Outages, &[Option<usize>]),
     ) -> Nanos {
         let varies = self.jitter.is_some() || delay.is_some() || !outages.is_empty();
         let usual = self.draw_latency();
@@ -112,7 +112,7 @@ impl Ports {
         &mut self,
         ends: (usize, usize),
         (start, transfer, latency): (Nanos, Nanos, Nanos),
-        (outages, crossed): (&mut Outages, &[usize]),
+        (outages, crossed): (&mut Outages, &[Option<usize>]),
     ) -> Nanos {
         let moved = self.crossings.entry(ends).or_default();
         *moved = outages.moved(crossed, start.max(*moved), transfer);
@@ -125,7 +125,7 @@ impl Ports {
         members: impl ExactSizeIterator<Item = usize> + Clone,
         traffic: Traffic,
         now: Nanos,
-        (outages, crossed): (&mut Outages, &[usize]),
+        (outages, crossed): (&mut Outages, &[Option<usize>]),
     ) -> Nanos {
         if members.len() == 1 {
             return now;

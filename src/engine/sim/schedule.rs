@@ -203,8 +203,8 @@ impl Schedule {
         if let Some(began) =
             self.settings.failure_timeout.and_then(|timeout| now.checked_sub(timeout))
         {
-            let cuts = Vec::from_iter(self.transport.outages.cuts_of(place, began));
-            self.transport.outages.meet(&cuts, began);
+            let outages = &mut self.transport.outages;
+            outages.meet(&outages.cuts_of(place, began));
         }
     }
 

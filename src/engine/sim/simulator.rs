@@ -24,7 +24,7 @@ use crate::engine::wake::ReadyQueue;
 use crate::error::Result;
 use crate::observe::Journal;
 use crate::protocol::{Address, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
-use crate::settings::{Nanos, Settings};
+use crate::settings::{Nanos, Settings, Warnings};
 
 /// How long a trainer that awaits something outside the library gets, when nothing else can happen.
 const OUTSIDE_TIME: Duration = Duration::from_secs(1);
@@ -61,6 +61,7 @@ fn attempt(
         directory: Directory::new(&settings, addresses),
         verdict: Verdict::new(settings.workers),
         storage,
+        warnings: settings.warnings.clone(),
         time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
         now: Cell::new(now),
         schedule: schedule.clone(),
@@ -83,6 +84,7 @@ struct Simulator {
     directory: Directory,
     verdict: Verdict,
     storage: Arc<Storage>,
+    warnings: Warnings,
     time_limit: Nanos,
     /// The schedule's time, but no later than the limit.
     now: Cell<Nanos>,
@@ -222,9 +224,7 @@ impl Host for Simulator {
                     schedule.queue.deliver_first(self.storage.write(id, checkpoint))
                 }
                 Effect::LoadCheckpoint(id) => schedule.queue.deliver_first(self.storage.load(id)),
-                Effect::Warn(warning) => {
-                    tracing::warn!(target: "trainyard", parent: None, "{warning}")
-                }
+                Effect::Warn(warning) => self.warnings.give(warning),
                 Effect::Suspect(error) => self.verdict.suspect(error),
                 Effect::Fail(error) => self.verdict.fail(Cause::Error(error), now),
                 Effect::Diagnose(cause) => self.verdict.fail(Cause::Error(cause()), now),

@@ -5,7 +5,7 @@
 
 use super::hostility::Hostility;
 use super::network::SharedLinks;
-use super::outages::{Crossed, Outages};
+use super::outages::{Ends, Outages, Selection};
 use super::ports::{Flight, Ports};
 use super::queue::{Event, Parcel, Queue};
 use crate::network::LinkUsage;
@@ -30,7 +30,7 @@ enum Links {
     Queued(Ports),
     /// With nodes or sites, its arrival moves whenever another transfer starts or ends. So the links
     /// keep the event until it is due.
-    Shared(Box<SharedLinks<(Crossed, Event)>>),
+    Shared(Box<SharedLinks<(Ends, Event)>>),
 }
 
 enum Held {
@@ -79,13 +79,13 @@ impl Transport {
     #[inline]
     pub fn send(&mut self, from: Address, parcel: Parcel, route: Route, queue: &mut Queue) {
         let envelope = queue.envelope(parcel);
-        let mut crossed = Vec::new();
         if !self.outages.is_empty() {
-            crossed = self.crossed_by(from, envelope, queue.now);
-            // That a trainer has returned is no traffic of the trainer's own, and meets no outage.
-            let is_traffic = !matches!(envelope, Envelope::Coordinator(ToCoordinator::Finished(_)));
-            if self.outages.is_cut(&crossed, queue.now) {
-                self.outages.meet(if is_traffic { &crossed } else { &[] }, queue.now);
+            let crossed = self.crossed_by(from, envelope, queue.now);
+            if self.outages.has_cut(&crossed) {
+                // That a trainer has returned is no traffic of its own, and meets no outage.
+                if !matches!(envelope, Envelope::Coordinator(ToCoordinator::Finished(_))) {
+                    self.outages.meet(&crossed);
+                }
                 return self.held.push(Held::Message(from, parcel, route));
             }
         }
@@ -103,45 +103,44 @@ impl Transport {
                     .hostility
                     .as_mut()
                     .map(|hostility| |usual| hostility.message(ends, envelope, usual));
-                let (cost, pace) =
-                    (links.message(ends, bytes, delay), self.outages.meet(&crossed, queue.now));
+                let cost = links.message(ends, bytes, delay);
+                let ends = ends_of_message(&self.outages, ends);
+                let pace = self.outages.pace(&ends, queue.now);
                 let at_once =
-                    links.fabric.begin(queue.now, cost, pace, (crossed, Event::Arrival(parcel)));
+                    links.fabric.begin(queue.now, cost, pace, (ends, Event::Arrival(parcel)));
                 queue.due.extend(at_once.map(|(_, event)| event));
             }
         }
     }
 
-    fn crossed_by(&self, from: Address, envelope: &Envelope, now: Nanos) -> Crossed {
-        let place = |worker| Some(self.place(worker));
+    fn crossed_by(&self, from: Address, envelope: &Envelope, now: Nanos) -> Selection {
         match envelope {
             // The watchdog's word needs no network.
             Envelope::Coordinator(ToCoordinator::Lost(_))
-            | Envelope::Worker(_, ToWorker::Dismissed) => Vec::new(),
+            | Envelope::Worker(_, ToWorker::Dismissed) => Selection::new(),
             // The coordinator stands for the members themselves, so a world that is cut off whole still meets.
             Envelope::Coordinator(ToCoordinator::Join(join)) if !needs_servers(join) => {
-                let mut cuts =
-                    Vec::from_iter(self.outages.cuts_of(self.place(join.caller().worker), now));
+                let mut cuts = self.outages.cuts_of(self.place(join.caller().worker), now);
                 if !cuts.is_empty() {
-                    let parting = match join.collective {
-                        Collective::Regroup(_) => {
-                            self.outages.crossed(self.places.iter().copied().map(Some), now)
-                        }
-                        _ => self.outages.crossed(join.world.members().map(place), now),
+                    let members: Ends = match join.collective {
+                        Collective::Regroup(_) => self.places.iter().copied().map(Some).collect(),
+                        _ => self.ends_of_collective(join.world.members()),
                     };
+                    let parting = self.outages.crossed(&members, now);
                     cuts.retain(|cut| parting.contains(cut));
                 }
                 cuts
             }
-            _ => self.crossed_between(self.placed(from), self.placed(envelope.address()), now),
+            _ => {
+                let ends = (self.placed(from), self.placed(envelope.address()));
+                self.outages.crossed(&ends_of_message(&self.outages, ends), now)
+            }
         }
     }
 
-    /// The addresses have places for ranks.
-    fn crossed_between(&self, from: Address, to: Address, now: Nanos) -> Crossed {
-        let end =
-            |address| if let Address::Worker(place) = address { Some(place.index()) } else { None };
-        self.outages.crossed([from, to].into_iter().map(end), now)
+    fn ends_of_collective(&self, members: impl Iterator<Item = WorkerId>) -> Ends {
+        let members = members.take_while(|_| !self.outages.is_empty());
+        members.map(|member| Some(self.place(member))).collect()
     }
 
     /// Only a flat network has departures.
@@ -149,11 +148,7 @@ impl Transport {
     pub fn depart(&mut self, parcel: Parcel, flight: Flight, queue: &mut Queue) {
         let envelope = queue.envelope(parcel);
         let ends = (flight.from, flight.to);
-        let crossed = if self.outages.is_empty() {
-            Vec::new()
-        } else {
-            self.crossed_between(ends.0, ends.1, queue.now)
-        };
+        let crossed = ends_of_message(&self.outages, ends);
         if let Links::Queued(ports) = &mut self.links {
             let delay = self
                 .hostility
@@ -173,8 +168,8 @@ impl Transport {
         queue: &mut Queue,
     ) {
         let places = members.iter().map(|member| self.places[member.index()]);
-        let crossed = self.outages.crossed(places.clone().map(Some), queue.now);
-        let pace = self.outages.meet(&crossed, queue.now);
+        let crossed = self.ends_of_collective(members.iter().copied());
+        let pace = self.outages.pace(&crossed, queue.now);
         let (time, end) = match &mut self.links {
             _ if pace == 0.0 => return self.held.push(Held::Collective(traffic, members, end)),
             Links::Queued(ports) => {
@@ -247,7 +242,7 @@ impl Transport {
             let mut arrived = Vec::new();
             links.fabric.advance(now, |(_, event)| arrived.push(event));
             if has_changed {
-                links.fabric.set_paces(now, |(crossed, _)| self.outages.meet(crossed, now));
+                links.fabric.set_paces(now, |(ends, _)| self.outages.pace(ends, now));
             }
             arrived.into_iter().for_each(|event| self.plan(now, event, queue));
         }
@@ -269,6 +264,13 @@ impl Transport {
             Links::Shared(links) => links.usage(),
         }
     }
+}
+
+/// The addresses have places for ranks.
+#[inline]
+fn ends_of_message(outages: &Outages, (from, to): (Address, Address)) -> Ends {
+    let end = |address| if let Address::Worker(at) = address { Some(at.index()) } else { None };
+    if outages.is_empty() { Ends::new() } else { Ends::from_buf([end(from), end(to)]) }
 }
 
 fn needs_servers(join: &Join) -> bool {

@@ -313,7 +313,7 @@ impl ThreadHost {
                 self.deliver(self.storage.write(id, checkpoint))
             }
             Effect::LoadCheckpoint(id) => self.deliver(self.storage.load(id)),
-            Effect::Warn(warning) => tracing::warn!(target: "trainyard", parent: None, "{warning}"),
+            Effect::Warn(warning) => self.settings.warnings.give(warning),
             Effect::Suspect(error) => self.verdict.suspect(error),
             Effect::Fail(error) => self.end(Cause::Error(error)),
             Effect::Diagnose(cause) => self.deliver_later(|_| Err(cause())),

@@ -1,0 +1,96 @@
+//! What the members of a collective must agree on. The coordinator compares it, and MPI hashes it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::signature::{Detail, Line, Signature, Verb};
+use crate::number::Dtype;
+use crate::payload::{Form, Shape};
+
+/// The part of a call that must be the same for all members.
+#[derive(PartialEq, Hash)]
+pub(crate) struct Agreement<'a> {
+    verb: Verb,
+    detail: &'a Detail,
+    name: Option<&'a str>,
+    /// The bits of the factor of `scaled`.
+    factor: Option<u64>,
+    contents: AgreedForm<'a>,
+    /// Only under `check_call_lines`.
+    line: Option<Line<'a>>,
+}
+
+#[derive(PartialEq, Hash)]
+enum AgreedForm<'a> {
+    Exactly(&'a Form),
+    /// A broadcast's shape is compared apart from the rest, since a `Vec` takes any length.
+    AnyShape(Dtype),
+}
+
+/// Where a call comes from. Both hashes include the `Agreement`, since calls that differ in that could
+/// not be taken for each other.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Origin {
+    pub line: Key,
+    /// The line again, if the call works on none of the trainer's variables.
+    pub variable: Key,
+}
+
+/// A hash, as bytes since those are quicker to serialise.
+pub(crate) type Key = [u8; 8];
+
+impl Signature {
+    pub fn agreement(&self, checks_lines: bool) -> Agreement<'_> {
+        let contents = match (self.verb, &self.form) {
+            (Verb::Broadcast, Form::Cells(dtype, _) | Form::Vector(dtype)) => {
+                AgreedForm::AnyShape(*dtype)
+            }
+            (_, form) => AgreedForm::Exactly(form),
+        };
+        Agreement {
+            verb: self.verb,
+            detail: &self.detail,
+            name: self.name().map(|name| &**name),
+            // Adding zero makes −0 into +0, which it equals.
+            factor: self.factor().map(|factor| (factor + 0.0).to_bits()),
+            contents,
+            line: (checks_lines && self.needs_one_line()).then(|| self.site.line()),
+        }
+    }
+
+    /// The shape of a broadcast, which all members that have one must agree on.
+    pub fn fixed_shape(&self) -> Option<&Shape> {
+        match (self.verb, &self.form) {
+            (Verb::Broadcast, Form::Cells(_, shape)) => Some(shape),
+            _ => None,
+        }
+    }
+
+    /// Whether `check_call_lines` applies to it.
+    pub fn needs_one_line(&self) -> bool {
+        (self.verb.reduces() || self.verb == Verb::Split) && self.name().is_none()
+    }
+
+    /// `None` unless only its origin tells it from another collective of its kind.
+    pub fn origin(&self) -> Option<Origin> {
+        use Verb::*;
+        let moves_data = matches!(
+            self.verb,
+            Broadcast | BroadcastValue | Allgather | Alltoall | Gather | Scatter
+        );
+        let is_known_by_line = self.needs_one_line() || (moves_data && self.name().is_none());
+        is_known_by_line.then(|| {
+            let agreed = hash(&self.agreement(false));
+            let line = agreed ^ hash(&self.site.line());
+            let variable = self.variable.map_or(line, |place| agreed ^ hash(&place));
+            Origin { line: line.to_ne_bytes(), variable: variable.to_ne_bytes() }
+        })
+    }
+}
+
+/// All processes run the same build, so they have the same hash function.
+pub(crate) fn hash(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
