@@ -42,7 +42,7 @@ fn what_is_nearly_libsvm_is_refused_and_not_read_as_a_table() {
         ),
         (sparse(1).replace('.', ","), ["line 1: \"3:0,5\"", "LIBSVM"]),
         (sparse(1).replace(":1 ", ":1, "), ["line 1: \"1:1,\"", "LIBSVM"]),
-        (sparse(1) + "1 1: 2:3\n", ["line 31: \"1: 2:3\"", "LIBSVM"]),
+        (sparse(1) + "1 1: 2:3\n", ["line 31: \"1:2:3\"", "LIBSVM"]),
     ] {
         assert_says(&Folder::with(text).refusal(""), &parts);
     }

@@ -119,7 +119,7 @@ fn a_broken_file_is_refused_with_its_cause() {
         ((sparse(1) + "1 2:inf\n").into(), "line 31: \"2:inf\""),
         ([pets().as_bytes(), b"1,1,Malm\xf6,cat\n"].concat(), "line 32: this is not UTF-8"),
         (packed[..packed.len() - 20].to_vec(), "damaged or cut short"),
-        (b"PK\x03\x04\x14\0".into(), "a zip archive or a workbook"),
+        (b"PK\x03\x04\x14\0".into(), "a workbook, an archive or another binary format"),
         ("{\"size\": 1, \"kind\": 0}\n{\"size\": 2, \"kind\": 1}\n".repeat(9).into(), "JSON"),
         // 10 GiB of one line.
         (gzip(&[b'7'; 1 << 20]).repeat(10 << 10), "longer than the limit"),
@@ -185,12 +185,13 @@ fn quotes_and_spaces_inside_a_quoted_cell_are_text() {
 }
 
 #[test]
-fn gzip_may_be_padded_with_zeros_but_not_with_other_bytes() {
+fn gzip_may_have_several_members_but_nothing_after_them() {
     let text = pets();
-    let [top, bottom] = [&text[..100], &text[100..]].map(|part| gzip(part.as_bytes()));
-    let padded = [top, vec![0; 3], bottom, vec![0; 100_000]].concat();
-    assert!(weights(&padded, "") == weights(&text, ""));
-    assert_says(&Folder::with([&padded[..], b"1,2,Oslo,cat\n"].concat()).refusal(""), &["damaged"]);
+    let members = [&text[..100], &text[100..]].map(|part| gzip(part.as_bytes())).concat();
+    assert!(weights(&members, "") == weights(&text, ""));
+    for tail in [&[0; 512][..], b"1,2,Oslo,cat\n"] {
+        assert_says(&Folder::with([&members, tail].concat()).refusal(""), &["damaged"]);
+    }
 }
 
 #[test]

@@ -9,11 +9,11 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 /// Rows as a reader appends them. Each has `width` leading features, all stored, and then only
 /// those of the other features that are not zero.
 #[derive(Default)]
-pub struct Store {
+pub struct StoredRows {
     pub feature_count: usize,
     pub width: usize,
     pub dense: Vec<f32>,
-    /// Where each row's part of `indices` ends. Empty if all features are leading ones.
+    /// Where each row's part of `indices` ends. It is empty if all features are leading ones.
     pub ends: Vec<u32>,
     pub indices: Vec<u32>,
     /// The value at each of `indices`. Those past its end are 1, so one-hot and binary data need
@@ -22,7 +22,16 @@ pub struct Store {
     pub labels: Vec<u16>,
 }
 
-impl Store {
+impl StoredRows {
+    /// Whether there is memory for another row, if it is not a very long sparse one.
+    pub fn make_room(&mut self) -> bool {
+        let sparse = (self.feature_count - self.width).min(4096);
+        (self.dense.try_reserve(self.width))
+            .and(self.indices.try_reserve(sparse))
+            .and(self.values.try_reserve(sparse))
+            .is_ok()
+    }
+
     /// Appends a feature that is not a leading one.
     pub fn push(&mut self, index: u32, value: f32) {
         if value != 1.0 {
@@ -44,14 +53,15 @@ impl Store {
 
 /// Rows of features, each with the number of its class.
 pub struct Examples {
-    /// Shared, so that splitting and shuffling copy no features.
-    store: Arc<Store>,
+    /// The store is shared, so that splitting and shuffling copy no features.
+    store: Arc<StoredRows>,
     rows: Vec<u32>,
 }
 
-impl From<Store> for Examples {
-    fn from(store: Store) -> Self {
-        Self::select(&Arc::new(store), |_| true)
+impl From<StoredRows> for Examples {
+    fn from(store: StoredRows) -> Self {
+        let rows = (0..store.labels.len() as u32).collect();
+        Self { store: Arc::new(store), rows }
     }
 }
 
@@ -66,7 +76,7 @@ impl Examples {
 
     /// Whether the average row leaves out more than half of the features.
     pub fn is_sparse(&self) -> bool {
-        let Store { dense, indices, labels, feature_count, .. } = &*self.store;
+        let StoredRows { dense, indices, labels, feature_count, .. } = &*self.store;
         2 * (dense.len() + indices.len()) < labels.len().saturating_mul(*feature_count)
     }
 
@@ -77,7 +87,8 @@ impl Examples {
     /// A row as pairs of feature number and value, so that models need not know how it is stored.
     /// The numbers ascend, and a feature that is left out is zero.
     pub fn features(&self, row: usize) -> impl Iterator<Item = (usize, f32)> {
-        let (store, row) = (&*self.store, self.rows[row] as usize);
+        let store = &*self.store;
+        let row = self.rows[row] as usize;
         let end_of = |row: usize| store.ends.get(row).map_or(0, |&end| end as usize);
         let entries = row.checked_sub(1).map_or(0, end_of)..end_of(row);
         let sparse = entries
@@ -91,11 +102,6 @@ impl Examples {
         for last in (1..self.rows.len()).rev() {
             self.rows.swap(last, (random.next_u64() % (last as u64 + 1)) as usize);
         }
-    }
-
-    fn select(store: &Arc<Store>, keep: impl Fn(usize) -> bool) -> Self {
-        let rows = (0..store.labels.len()).filter(|&row| keep(row)).map(|row| row as u32);
-        Self { store: Arc::clone(store), rows: rows.collect() }
     }
 }
 
@@ -111,16 +117,16 @@ pub struct Dataset {
 
 impl Dataset {
     /// Keeps the rows of which `is_held_out` is true for testing.
-    pub fn split(store: Store, classes: usize, is_held_out: impl Fn(usize) -> bool) -> Self {
-        let store = Arc::new(store);
-        let train = Examples::select(&store, |row| !is_held_out(row));
-        let test = Examples::select(&store, is_held_out);
+    pub fn split(store: StoredRows, classes: usize, is_held_out: impl Fn(usize) -> bool) -> Self {
+        let mut train = Examples::from(store);
+        let held_out = train.rows.extract_if(.., |row| is_held_out(*row as usize));
+        let test = Examples { rows: held_out.collect(), store: Arc::clone(&train.store) };
         Self { classes, train, test, undoing_flags: Vec::new() }
     }
 }
 
 #[cfg(test)]
-impl Store {
+impl StoredRows {
     /// Dense rows with their classes, for tests that need no file.
     pub fn of<const WIDTH: usize>(rows: impl IntoIterator<Item = ([f32; WIDTH], u16)>) -> Self {
         let mut store = Self { feature_count: WIDTH, width: WIDTH, ..Self::default() };
@@ -143,7 +149,7 @@ mod tests {
     #[test]
     fn a_split_keeps_the_order_and_the_labels_of_its_rows() {
         let data =
-            Dataset::split(Store::of((0..11).map(|row| ([f32::from(row)], row))), 11, |row| {
+            Dataset::split(StoredRows::of((0..11).map(|row| ([f32::from(row)], row))), 11, |row| {
                 row % 5 == 4
             });
         assert_eq!(values(&data.train), [0.0, 1.0, 2.0, 3.0, 5.0, 6.0, 7.0, 8.0, 10.0]);
@@ -152,10 +158,12 @@ mod tests {
 
     #[test]
     fn ones_keep_their_places_among_other_values() {
-        let mut store = Store { feature_count: 9, ..Store::default() };
+        let mut store = StoredRows { feature_count: 9, ..StoredRows::default() };
         let rows = [[(0, 1.0), (4, 1.0)], [(2, 0.5), (3, 1.0)], [(1, -2.0), (8, 1.0)]];
         for row in rows {
-            row.iter().for_each(|&(index, value)| store.push(index as u32, value));
+            for (index, value) in row {
+                store.push(index as u32, value);
+            }
             store.end_row(0);
         }
         let examples = Examples::from(store);
@@ -164,7 +172,8 @@ mod tests {
 
     #[test]
     fn shuffling_mixes_the_rows_and_keeps_each_with_its_label() {
-        let mut examples = Examples::from(Store::of((0..100).map(|row| ([f32::from(row)], row))));
+        let mut examples =
+            Examples::from(StoredRows::of((0..100).map(|row| ([f32::from(row)], row))));
         examples.shuffle(0);
         let mut labels: Vec<_> = (0..100).map(|row| examples.label(row) as f32).collect();
         assert_eq!(values(&examples), labels);

@@ -15,7 +15,7 @@ use crate::output;
 
 /// The version that is written. Each earlier one lacks only fields that have a default.
 const VERSION: u64 = 3;
-/// The only key of the metadata: several would be written in a random order.
+/// This is the only key of the metadata, because several would be written in a random order.
 const KEY: &str = "trainyard-model";
 const WEIGHTS: &str = "weights";
 const PREPROCESSING: &str = "preprocessing";
@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 2 << 30;
 #[derive(Serialize, Deserialize)]
 struct Metadata {
     version: u64,
-    /// Optional, so that a later version that does without it is still recognised as later.
+    /// This is optional, so that a later version that does without it is still recognised as later.
     crc32: Option<u32>,
 }
 
@@ -58,7 +58,8 @@ pub fn load(path: &Path) -> Result<Model> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::new();
     if file.metadata()?.len() > MAX_BYTES {
         return Err(Error::other("it is larger than any model that `train --save` writes"));
     }

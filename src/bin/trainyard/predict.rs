@@ -26,7 +26,7 @@ pub fn run(args: &Args) -> Result<()> {
     output::check(&args.output, [&args.model, &args.data])?;
     let model = model::load(&args.model)?;
     let (examples, notes) = input::load_unlabelled(&args.data, &args.dialect, &model.encoder)?;
-    for note in notes {
+    for note in notes.lines() {
         output::remark(format_args!("note: {note}"));
     }
 

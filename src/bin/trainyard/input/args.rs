@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use clap::builder::BoolishValueParser;
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
@@ -50,11 +51,12 @@ impl DataArgs {
 }
 
 /// How a file is written. What is not given is worked out, for each file by itself.
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Dialect {
     /// Whether a table's first row names its columns [default: worked out]
     #[arg(long, value_name = "yes|no", hide_possible_values = true, requires = "data")]
-    pub header: Option<Answer>,
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub header: Option<bool>,
     /// The kind of file [default: worked out]
     #[arg(long, requires = "data")]
     pub format: Option<Format>,
@@ -69,7 +71,8 @@ pub struct Dialect {
     pub decimal: Option<Decimal>,
     /// Whether double quotes enclose cells [default: yes, unless they seem to swallow rows]
     #[arg(long, value_name = "yes|no", hide_possible_values = true, requires = "data")]
-    pub quotes: Option<Answer>,
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub quotes: Option<bool>,
     /// How many lines stand above the header or the first row [default: worked out]
     #[arg(long, value_name = "LINES", requires = "data")]
     pub skip: Option<u64>,
@@ -80,22 +83,6 @@ pub struct Dialect {
     #[arg(long, value_name = "-1|0|1", allow_negative_numbers = true, requires = "data")]
     #[arg(value_parser = clap::value_parser!(i32).range(-1..=1))]
     pub shift_indices: Option<i32>,
-}
-
-/// What a file is read for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// Training or testing. A row without a label is of no use, and is left out.
-    Learn,
-    /// Labels are not read. Every row is kept, even an empty one, because users match predictions
-    /// to rows by position.
-    Predict,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Answer {
-    Yes,
-    No,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -8,8 +8,8 @@ use unicode_normalization::UnicodeNormalization;
 use super::args::Spelling;
 use super::notes::Tally;
 
-/// Looked up for every text cell, so its hash is quick; and seeded at random, since files choose
-/// the keys.
+/// Every text cell is looked up in one of these, so the hash is a quick one. It is seeded at
+/// random, since files choose the keys.
 type WordMap<V> = HashMap<String, V, foldhash::fast::RandomState>;
 
 /// Evens out what the eye cannot tell apart, such as two encodings of an accent or of a space.
@@ -30,31 +30,29 @@ fn key(word: &str, spelling: Spelling) -> Cow<'_, str> {
     }
 }
 
-/// Counts each different word, and keeps its first spelling.
-#[derive(Default)]
-pub struct Counts {
-    words: WordMap<Tally>,
-}
+/// WordCounts each different word, and keeps its first spelling.
+#[derive(Clone, Default)]
+pub struct WordCounts(WordMap<Tally>);
 
-impl Counts {
+impl WordCounts {
     pub fn len(&self) -> usize {
-        self.words.len()
+        self.0.len()
     }
 
-    /// Says whether the word is new.
+    /// Counts a word, and returns whether it is new.
     pub fn add(&mut self, line: u64, word: &str, spelling: Spelling) -> bool {
         let key = key(word, spelling);
-        if let Some(tally) = self.words.get_mut(&*key) {
+        if let Some(tally) = self.0.get_mut(&*key) {
             tally.count += 1;
             return false;
         }
-        self.words.entry(key.into_owned()).or_default().add(line, word);
+        self.0.entry(key.into_owned()).or_default().add(line, word);
         true
     }
 
     /// The words, in an order that does not depend on the order of the rows.
     pub fn sorted(&self) -> Vec<&Tally> {
-        let mut words: Vec<_> = self.words.iter().collect();
+        let mut words: Vec<_> = self.0.iter().collect();
         words.sort_unstable_by_key(|&(key, _)| key);
         words.into_iter().map(|(_, tally)| tally).collect()
     }

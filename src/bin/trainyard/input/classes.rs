@@ -3,17 +3,22 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
-use trainyard::{Error, Result};
+use trainyard::Result;
 
 use super::args::{DataArgs, Spelling};
-use super::categories::{Counts, Lookup};
-use super::limits;
+use super::categories::WordCounts;
+use super::decimal::Marks;
+use super::limits::CLASSES;
 use super::missing::Missing;
-use super::notes::{Tally, listed, quoted, refuse};
-use super::number::{self, Decimal};
+use super::notes::{Notes, Tally, listed, quoted, refuse};
+use super::number::{self, Decimal, Numeral};
+use super::split::HeldOut;
+
+const ADVICE: &str =
+    "a classifier needs a few values that recur (in a table, --label chooses the column)";
 
 /// The classes of a label.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Classes {
     pub names: Vec<String>,
     /// Whether labels such as `1`, `+1` and `1.0` are different classes.
@@ -24,39 +29,29 @@ impl Classes {
     /// The name of a label's class. Codes with leading zeros, or too long to be exact, stay as they
     /// are.
     pub fn name<'a>(&self, label: &'a str, decimal: Decimal) -> Cow<'a, str> {
-        let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
-        if self.as_text || digits(label.strip_prefix('-').unwrap_or(label)) {
+        let unsigned = label.strip_prefix('-').unwrap_or(label);
+        if self.as_text || unsigned.bytes().all(|byte| byte.is_ascii_digit()) {
             return label.into();
         }
         // Adding zero turns -0 into 0.
         number::parse_as(label, decimal)
             .map_or(label.into(), |number| (number + 0.0).to_string().into())
     }
-
-    /// Fails on a label that training never saw.
-    pub fn unknown<T>(&self, line: u64, label: &str) -> Result<T> {
-        let cause = match Lookup::new(&self.names, Spelling::Loose).get(label) {
-            Some(like) => format!(
-                "training has {}. Mend the file, or let case and a final full stop pass with --spelling loose",
-                quoted(&self.names[like as usize])
-            ),
-            None => format!("its classes are {}", listed(&self.names)),
-        };
-        refuse(line, format!("training never saw the class {}; {cause}", quoted(label)))
-    }
 }
 
 /// Collects the classes from the labels of a training file.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct LabelSurvey {
-    classes: Classes,
-    counts: Counts,
+    pub classes: Classes,
+    counts: WordCounts,
     spelling: Option<Spelling>,
     missing: Missing,
     /// Labels such as `NA`, which mean "no value" unless they are the name of a class.
-    markers: Counts,
+    markers: WordCounts,
     /// The label's name in messages.
-    description: String,
+    pub what: String,
+    pub marks: Marks,
+    pub held_out: HeldOut,
     pub rows: usize,
     last_class: String,
     /// The number of stretches of rows that share a class.
@@ -64,14 +59,13 @@ pub struct LabelSurvey {
 }
 
 impl LabelSurvey {
-    pub fn new(description: String, as_text: bool, args: &DataArgs) -> Self {
-        let classes = Classes { names: Vec::new(), as_text };
-        let spelling = args.spelling;
-        Self { classes, spelling, missing: args.missing(), description, ..Self::default() }
+    pub fn new(args: &DataArgs, held_out: HeldOut) -> Self {
+        let what = "the label".to_owned();
+        Self { spelling: args.spelling, missing: args.missing(), what, held_out, ..Self::default() }
     }
 
-    /// Counts a row's label. Returns the row's number among those that have one, or else None.
-    pub fn add(&mut self, line: u64, label: &str, decimal: Decimal) -> Result<Option<usize>> {
+    /// Counts a row's label. Returns whether the row is trained on, or None if it has no label.
+    pub fn add(&mut self, line: u64, label: &str, decimal: Decimal) -> Result<Option<bool>> {
         if self.missing.is_missing(label) {
             if !label.is_empty() && !self.missing.added.iter().any(|cell| cell == label) {
                 self.markers.add(line, label, Spelling::Exact);
@@ -79,17 +73,19 @@ impl LabelSurvey {
             return Ok(None);
         }
         self.rows += 1;
+        if let Some(number) = Numeral::parse(label).filter(|_| !self.classes.as_text) {
+            self.marks.add(line, label, number);
+        }
         let name = self.classes.name(label, decimal);
         if name != self.last_class {
             self.runs += 1;
             name.as_ref().clone_into(&mut self.last_class);
         }
         self.counts.add(line, &name, self.spelling.unwrap_or_default());
-        if self.counts.len() > limits::CLASSES {
-            let (what, limit) = (&self.description, limits::CLASSES);
-            return refuse(line, format!("{what} passes the limit of {limit} classes; {ADVICE}"));
+        if self.counts.len() > CLASSES {
+            refuse!("line {line}: {} passes the limit of {CLASSES} classes; {ADVICE}", self.what);
         }
-        Ok(Some(self.rows - 1))
+        Ok(Some(!self.held_out.contains(self.rows - 1)))
     }
 
     /// Whether the rows of each class stand together.
@@ -97,92 +93,63 @@ impl LabelSurvey {
         self.runs > 1 && self.runs == self.counts.len()
     }
 
-    /// Fails on a label such as `NA` that could be a class. Among numbers it cannot. Among words it
-    /// can if it is a code like others, such as `EU`, or if it is not much rarer than they are.
-    fn check_markers(&self) -> Result<()> {
-        let classes = self.counts.sorted();
-        let is_numeric = |class: &&Tally| number::is_number(&class.text);
-        if classes.len() > 1 && !self.classes.as_text && classes.iter().all(is_numeric) {
-            return Ok(());
-        }
-        let shape =
-            |word: &str| (word.len(), word.chars().filter(char::is_ascii_uppercase).count());
-        for Tally { count, line, text } in self.markers.sorted() {
-            let is_like = |class: &&Tally| {
-                10 * count >= class.count
-                    || (shape(&class.text) == shape(text) && shape(text).1 > 1)
-            };
-            if classes.iter().any(is_like) {
-                let what = &self.description;
-                let text = quoted(text);
-                return refuse(
-                    *line,
-                    format!(
-                        "{what} is {text}, which could be a class or mean \"no value\" (rows that have it: {count}); keep the rows with --not-missing {text}, or leave them out with --missing {text}"
-                    ),
-                );
-            }
-        }
-        Ok(())
-    }
-
     /// The classes, numbers first and by size. Fails unless they look like classes.
-    pub fn finish(self, notes: &mut Vec<String>) -> Result<Classes> {
-        self.check_markers()?;
-        let Self { mut classes, counts, spelling, description: what, rows, .. } = self;
-        let value =
-            |class: &Tally| number::parse_as(&class.text, Decimal::Point).unwrap_or(f64::INFINITY);
+    pub fn finish(self, notes: &mut Notes) -> Result<Classes> {
+        let Self { classes: Classes { as_text, .. }, counts, markers, what, rows, .. } = self;
+        let value = |class: &Tally| number::parse_as(&class.text, Decimal::Point);
         let mut sorted = counts.sorted();
-        sorted.sort_by(|a, b| value(a).total_cmp(&value(b)));
-        classes.names = sorted.iter().map(|class| class.text.clone()).collect();
-        let (count, names) = (sorted.len(), listed(&classes.names));
-        if count == 0 {
-            return Err(Error::other(format!("no row has a value for {what}")));
-        } else if count == 1 || (count > 20 && 2 * count > rows) {
-            let values = if count == 1 {
-                "only one value, besides any that mean \"no value\" (see --not-missing),".to_owned()
-            } else {
-                format!("{count} different values")
-            };
-            return Err(Error::other(format!(
-                "{what} has {values} in {rows} rows ({names}); {ADVICE}"
-            )));
-        }
-        if let (None, Some((rare, common))) = (spelling, counts.lookalikes()) {
-            return refuse(
-                rare.line,
-                format!(
-                    "{what} is {} here and {} on line {}; say that they are one class with --spelling loose, or two with --spelling exact",
-                    quoted(&rare.text),
-                    quoted(&common.text),
-                    common.line
-                ),
-            );
-        }
-        let words = &sorted[sorted.partition_point(|class| value(class).is_finite())..];
-        let strays: usize = words.iter().map(|class| class.count).sum();
-        if let Some(word) = words.first()
-            && !classes.as_text
-            && count - words.len() >= 2
-            && strays <= (rows / 100).max(1)
-        {
-            return refuse(
-                word.line,
-                format!(
-                    "{what} is {} here, among numbers; mend it, list it with --missing, or make it a class with --text",
-                    quoted(&word.text)
-                ),
-            );
-        }
-        let mut single = Tally::default();
         sorted
-            .iter()
-            .filter(|class| class.count == 1)
-            .for_each(|class| single.add(class.line, &class.text));
-        notes.extend(single.note("classes with a single row"));
-        Ok(classes)
+            .sort_by(|a, b| value(a).unwrap_or(f64::MAX).total_cmp(&value(b).unwrap_or(f64::MAX)));
+        let words = &sorted[sorted.partition_point(|class| value(class).is_some())..];
+        let is_numeric = !as_text && sorted.len() - words.len() >= 2;
+
+        if (as_text
+            || sorted.len() < 2
+            || sorted.iter().any(|class| !number::is_number(&class.text)))
+            && let Some(marker) =
+                markers.sorted().into_iter().find(|marker| could_be_class(marker, &sorted))
+        {
+            let Tally { count, line, text } = marker;
+            let text = quoted(text);
+            refuse!(
+                "line {line}: {what} is {text}, which could be a class or mean \"no value\" (rows that have it: {count}); keep the rows with --not-missing {text}, or leave them out with --missing {text}"
+            );
+        }
+        let names: Vec<_> = sorted.iter().map(|class| class.text.clone()).collect();
+        let shown = listed(&names);
+        match names.len() {
+            0 => refuse!("no row has a value for {what}"),
+            1 => refuse!(
+                "{what} has only one value, besides any that mean \"no value\" (see --not-missing), in {rows} rows ({shown}); {ADVICE}"
+            ),
+            count if count > 20 && 2 * count > rows => {
+                refuse!("{what} has {count} different values in {rows} rows ({shown}); {ADVICE}")
+            }
+            _ => {}
+        }
+        if let (None, Some((rare, common))) = (self.spelling, counts.lookalikes()) {
+            refuse!(
+                "{rare} is much like {common} in {what}; say that they are one class with --spelling loose, or two with --spelling exact"
+            );
+        }
+        let strays: usize = words.iter().map(|class| class.count).sum();
+        if is_numeric && (1..=(rows / 100).max(1)).contains(&strays) {
+            let word = words[0];
+            refuse!(
+                "{word} stands among numbers in {what}; mend it, list it with --missing, or make it a class with --text"
+            );
+        }
+        for class in sorted.iter().filter(|class| class.count == 1) {
+            notes.tally("classes with a single row").merge(class);
+        }
+        Ok(Classes { names, as_text })
     }
 }
 
-const ADVICE: &str =
-    "a classifier needs a few values that recur (in a table, --label chooses the column)";
+/// Whether a label such as `NA` is a code like another class, such as `EU`, or is not much rarer
+/// than one.
+fn could_be_class(marker: &Tally, classes: &[&Tally]) -> bool {
+    let shape = |word: &str| (word.len(), word.chars().filter(char::is_ascii_uppercase).count());
+    let is_like = |class: &str| shape(class) == shape(&marker.text) && shape(class).1 > 1;
+    classes.iter().any(|class| 10 * marker.count >= class.count || is_like(&class.text))
+}

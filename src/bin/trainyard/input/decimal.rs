@@ -2,11 +2,16 @@
 
 use trainyard::Result;
 
-use super::notes::{Tally, quoted, refuse};
-use super::number::{Decimal, Mark, Number};
+use super::notes::{Notes, Tally, quoted, refuse};
+use super::number::{Decimal, Numeral};
 
-/// Counts of the numbers that have a point or a comma. Both arrays are indexed by `Decimal`.
-#[derive(Default)]
+/// So many numbers beside whole ones cast doubt on a mark that other columns show.
+const DOUBTFUL_NUMBERS: usize = 5;
+const UNCLEAR: &str = "could have a decimal mark or set thousands apart";
+const ADVICE: &str = "say which mark is decimal with --decimal point or --decimal comma";
+
+/// Counts of the numbers that have a point or a comma. The arrays are indexed by `Decimal`.
+#[derive(Clone, Default)]
 pub struct Marks {
     shown: [Tally; 2],
     ambiguous: [Tally; 2],
@@ -17,27 +22,24 @@ pub struct Marks {
     beside_whole_numbers: [Tally; 2],
 }
 
-/// So many numbers beside whole ones cast doubt on a mark that other columns show.
-const DOUBTFUL_NUMBERS: usize = 5;
-
 impl Marks {
     #[inline(always)]
-    pub fn add(&mut self, line: u64, cell: &str, number: Number) {
+    pub fn add(&mut self, line: u64, cell: &str, number: Numeral) {
         match number.mark {
-            Mark::Absent => self.has_whole_numbers |= number.value(Decimal::Point).abs() >= 10.0,
-            Mark::Shown(mark) => self.shown[mark as usize].add(line, cell),
-            Mark::Ambiguous(mark) => self.ambiguous[mark as usize].add(line, cell),
+            None => self.has_whole_numbers |= number.value(Decimal::Point).abs() >= 10.0,
+            Some(mark) if number.is_ambiguous => self.ambiguous[mark as usize].add(line, cell),
+            Some(mark) => self.shown[mark as usize].add(line, cell),
         }
     }
 
     /// Takes in the counts of one column.
-    pub fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, column: &Self) {
         for mark in 0..2 {
-            if other.has_whole_numbers && other.shown[mark].count == 0 {
-                self.beside_whole_numbers[mark].merge(&other.ambiguous[mark]);
+            if column.has_whole_numbers && column.shown[mark].count == 0 {
+                self.beside_whole_numbers[mark].merge(&column.ambiguous[mark]);
             }
-            self.shown[mark].merge(&other.shown[mark]);
-            self.ambiguous[mark].merge(&other.ambiguous[mark]);
+            self.shown[mark].merge(&column.shown[mark]);
+            self.ambiguous[mark].merge(&column.ambiguous[mark]);
         }
     }
 
@@ -57,7 +59,7 @@ impl Marks {
         given: Option<Decimal>,
         trained: Option<Decimal>,
         delimiter: u8,
-        notes: &mut Vec<String>,
+        notes: &mut Notes,
     ) -> Result<Option<Decimal>> {
         let shown = self.shown_mark(given)?;
         if given.is_some() || !self.has_ambiguous() {
@@ -65,53 +67,36 @@ impl Marks {
         }
         let [points, commas] = &self.ambiguous;
         let example = if commas.count > 0 { commas } else { points };
-        let unclear = |reason: &str| {
-            let cell = quoted(&example.text);
-            refuse(
-                example.line,
-                format!(
-                    "{cell} could have a decimal mark or set thousands apart{reason}; say which mark is decimal with --decimal point or --decimal comma"
-                ),
-            )
-        };
-        let decimal = match (shown, trained) {
-            (Some(shown), Some(trained)) if shown != trained => {
-                let Tally { line, text, .. } = &self.shown[shown as usize];
-                let (cell, shown, trained) = (quoted(text), shown.name(), trained.name());
-                return unclear(&format!(
-                    ": training had a decimal {trained}, but {cell} on line {line} implies a decimal {shown}"
-                ));
-            }
-            (Some(decimal), _) | (_, Some(decimal)) => decimal,
+        let decimal = shown.or(trained).unwrap_or_default();
+        let mark = decimal.name();
+        let other = decimal.other().name();
+        if trained == Some(decimal.other()) {
+            let witness = &self.shown[decimal as usize];
+            refuse!(
+                "{example} {UNCLEAR}: training had a decimal {other}, but {witness} implies a decimal {mark}; {ADVICE}"
+            );
+        } else if shown.or(trained).is_none() {
             // Semicolons are the usual delimiter wherever the decimal mark is a comma.
-            _ if commas.count > 0 || delimiter == b';' => return unclear(""),
-            _ => {
-                notes.extend(points.note(
-                    "numbers read with a decimal point, though it could set thousands apart (see --decimal)",
-                ));
-                Decimal::Point
+            if commas.count > 0 || delimiter == b';' {
+                refuse!("{example} {UNCLEAR}; {ADVICE}");
             }
-        };
-        let Tally { count, line, text } = &self.beside_whole_numbers[decimal as usize];
-        if trained.is_none() && *count >= if shown.is_some() { DOUBTFUL_NUMBERS } else { 1 } {
-            let cure = match shown {
-                Some(_) => "take the marks out of its column",
-                None => "give --decimal comma",
-            };
-            return refuse(
-                *line,
-                format!(
-                    "{} stands among whole numbers, so its {1} could set thousands apart; if it does, {cure}, and if not, give --decimal {1}",
-                    quoted(text),
-                    decimal.name()
-                ),
+            let what = "numbers read with a decimal point, though it could set thousands apart (see --decimal)";
+            notes.tally(what).merge(points);
+        }
+        let doubtful = &self.beside_whole_numbers[decimal as usize];
+        if trained.is_none() && doubtful.count >= shown.map_or(1, |_| DOUBTFUL_NUMBERS) {
+            let fix = shown.map_or("give --decimal comma", |_| "take the marks out of its column");
+            refuse!(
+                "{doubtful} stands among whole numbers, so its {mark} could set thousands apart; if it does, {fix}, and if not, give --decimal {mark}"
             );
         }
-        notes.extend(self.ambiguous[decimal.other() as usize].note(&format!(
-            "numbers whose {} is read as setting thousands apart, since the decimal mark is a {} (see --decimal)",
-            decimal.other().name(),
-            decimal.name()
-        )));
+        let thousands = &self.ambiguous[decimal.other() as usize];
+        if thousands.count > 0 {
+            let what = format!(
+                "numbers whose {other} is read as setting thousands apart, since the decimal mark is a {mark} (see --decimal)"
+            );
+            notes.tally(&what).merge(thousands);
+        }
         Ok(Some(decimal))
     }
 
@@ -128,14 +113,9 @@ impl Marks {
             Some(_) => "--decimal says".to_owned(),
             None => format!("{} on line {} implies", quoted(&right.text), right.line),
         };
-        refuse(
-            wrong.line,
-            format!(
-                "{} implies a decimal {}, but {witness} a decimal {}; write all numbers in one way, or train with --text or --ignore for its column",
-                quoted(&wrong.text),
-                decimal.other().name(),
-                decimal.name()
-            ),
+        let [mark, other] = [decimal, decimal.other()].map(Decimal::name);
+        refuse!(
+            "{wrong} implies a decimal {other}, but {witness} a decimal {mark}; write all numbers in one way, or train with --text or --ignore for its column"
         )
     }
 }

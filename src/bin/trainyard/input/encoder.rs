@@ -1,13 +1,13 @@
 //! The preprocessing that a training file decides, which then serves for every other file.
 
 use serde::{Deserialize, Serialize};
-use trainyard::{Error, Result};
+use trainyard::Result;
 
-use super::args::{DataArgs, Spelling};
+use super::args::Spelling;
 use super::classes::Classes;
-use super::limits;
+use super::limits::{CLASSES, FEATURES, WEIGHTS};
 use super::missing::Missing;
-use super::notes::{listed, quoted};
+use super::notes::{listed, quoted, refuse};
 use super::number::Decimal;
 
 /// How rows become features and labels become classes. Model files hold this as JSON, so a change
@@ -18,8 +18,8 @@ pub struct Encoder {
     pub(super) spelling: Spelling,
     #[serde(flatten)]
     pub(super) missing: Missing,
-    /// The decimal mark of the training table. None if its numbers had none, and in version 1 of the
-    /// model format.
+    /// The decimal mark of the training table. It is None if its numbers had none, and in version 1
+    /// of the model format.
     pub(super) decimal: Option<Decimal>,
     pub(super) features: Features,
 }
@@ -28,20 +28,10 @@ pub struct Encoder {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Features {
     Table(Columns),
-    Libsvm(Indices),
+    Libsvm(SparseFeatures),
 }
 
 impl Encoder {
-    pub(super) fn new(
-        classes: Classes,
-        features: Features,
-        decimal: Option<Decimal>,
-        args: &DataArgs,
-    ) -> Self {
-        let (spelling, missing) = (args.spelling.unwrap_or_default(), args.missing());
-        Self { classes, spelling, missing, decimal, features }
-    }
-
     /// The name of each class.
     pub fn classes(&self) -> &[String] {
         &self.classes.names
@@ -49,7 +39,9 @@ impl Encoder {
 
     pub fn feature_count(&self) -> usize {
         match &self.features {
-            Features::Table(columns) => columns.feature_count(),
+            Features::Table(Columns { numeric, text, .. }) => {
+                numeric.len() + text.iter().map(|column| column.categories.len()).sum::<usize>()
+            }
             Features::Libsvm(sparse) => sparse.indices.len(),
         }
     }
@@ -58,49 +50,49 @@ impl Encoder {
     pub fn is_valid(&self) -> bool {
         let fits = match &self.features {
             Features::Table(columns) => columns.is_valid(),
-            Features::Libsvm(indices) => indices.is_valid(),
+            Features::Libsvm(SparseFeatures { indices, scales, .. }) => {
+                indices.len() == scales.len()
+                    && indices.is_sorted_by(|a, b| a < b)
+                    && scales.iter().all(|&scale| scale >= 0.0)
+            }
         };
-        fits && (2..=limits::CLASSES).contains(&self.classes().len()) && self.check_size().is_ok()
+        fits && (2..=CLASSES).contains(&self.classes().len()) && self.check_size().is_ok()
     }
 
     pub(super) fn check_size(&self) -> Result<()> {
-        let (features, classes) = (self.feature_count(), self.classes().len());
+        let features = self.feature_count();
+        let classes = self.classes().len();
         if features == 0 {
-            Err(Error::other("its training rows have no features"))
-        } else if features > limits::FEATURES || features.saturating_mul(classes) > limits::WEIGHTS
-        {
-            Err(Error::other(format!(
-                "{features} features and {classes} classes are over the limit of {} features, or of {} features times classes",
-                limits::FEATURES,
-                limits::WEIGHTS
-            )))
-        } else {
-            Ok(())
+            refuse!("its training rows have no features");
+        } else if features > FEATURES || features.saturating_mul(classes) > WEIGHTS {
+            refuse!(
+                "{features} features and {classes} classes are over the limit of {FEATURES} features, or of {WEIGHTS} features times classes"
+            );
         }
+        Ok(())
     }
 
     /// The features and the label, a line for each.
     pub(super) fn describe(&self) -> String {
-        let (origin, label) = match &self.features {
-            Features::Table(columns) => {
-                let text: Vec<_> =
-                    columns.text.iter().map(|text| &columns.names[text.position]).collect();
+        let source = match &self.features {
+            Features::Table(Columns { names, label, numeric, text, .. }) => {
                 let mut origin =
-                    format!("{} numeric and {} text columns", columns.numeric.len(), text.len());
+                    format!("{} numeric and {} text columns", numeric.len(), text.len());
                 if !text.is_empty() {
-                    origin += &format!(" ({})", listed(&text));
+                    origin +=
+                        &format!(" ({})", listed(text.iter().map(|text| &names[text.position])));
                 }
-                (origin, quoted(&columns.names[columns.label]))
+                format!("{origin}\nlabel: {}", quoted(&names[*label]))
             }
-            Features::Libsvm(Indices { indices, .. }) => (
-                format!("indices {} to {}", indices[0], indices[indices.len() - 1]),
-                "the first field".to_owned(),
-            ),
+            Features::Libsvm(SparseFeatures { indices, .. }) => {
+                let last = indices[indices.len() - 1];
+                format!("indices {} to {last}\nlabel: the first field", indices[0])
+            }
         };
+        let features = self.feature_count();
+        let classes = self.classes().len();
         format!(
-            "features: {}, from {origin}\nlabel: {label}, with {} classes: {}",
-            self.feature_count(),
-            self.classes().len(),
+            "features: {features}, from {source}, with {classes} classes: {}",
             listed(self.classes())
         )
     }
@@ -108,7 +100,7 @@ impl Encoder {
 
 /// The columns of the training file. Features are the numeric ones, then each category of the
 /// others.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Columns {
     pub names: Vec<String>,
     /// Whether the names came from a header.
@@ -132,10 +124,6 @@ pub struct TextColumn {
 }
 
 impl Columns {
-    pub fn feature_count(&self) -> usize {
-        self.numeric.len() + self.text.iter().map(|column| column.categories.len()).sum::<usize>()
-    }
-
     /// The positions of the columns that make features.
     pub fn used(&self) -> impl Iterator<Item = usize> {
         let numeric = self.numeric.iter().map(|column| column.position);
@@ -151,20 +139,12 @@ impl Columns {
 }
 
 /// The index of each feature, ascending, and what its values are divided by.
-#[derive(Serialize, Deserialize)]
-pub struct Indices {
+#[derive(Default, Serialize, Deserialize)]
+pub struct SparseFeatures {
     pub indices: Vec<u32>,
     /// A scale of 0 marks an index that is left out because it numbers the rows.
     pub scales: Vec<f32>,
     /// How many training rows have each index. Versions 1 and 2 of the model format lack this.
     #[serde(default)]
     pub uses: Vec<u32>,
-}
-
-impl Indices {
-    fn is_valid(&self) -> bool {
-        self.indices.len() == self.scales.len()
-            && self.indices.is_sorted_by(|a, b| a < b)
-            && self.scales.iter().all(|&scale| scale >= 0.0)
-    }
 }

@@ -7,9 +7,9 @@ use flate2::{Compression, write::GzEncoder};
 use tempfile::NamedTempFile;
 use trainyard::Result;
 
-use super::args::{DataArgs, Dialect};
+use super::args::{DataArgs, Dialect, Spelling};
 use super::classes::Classes;
-use super::encoder::{Encoder, Features, Indices};
+use super::encoder::{Encoder, Features, SparseFeatures};
 use super::load::load;
 use super::source::Source;
 
@@ -65,7 +65,7 @@ fn gzip_that_unpacks_a_hundredfold_is_refused_past_64_mib() -> Result<()> {
 
 #[test]
 fn a_line_may_have_16_mib() -> Result<()> {
-    assert_eq!(length("7".repeat(16 << 20))?, (16 << 20) + 1);
+    assert_eq!(length("7".repeat(16 << 20))?, 16 << 20);
     assert_refused(length("7".repeat((16 << 20) + 1)), "longer than the limit of 16 MiB");
     Ok(())
 }
@@ -116,8 +116,12 @@ fn features_times_classes_may_come_to_2_to_the_26th() -> Result<()> {
 fn there_may_be_2_to_the_24th_features() -> Result<()> {
     let check = |count| {
         let classes = Classes { names: vec!["no".into(), "yes".into()], as_text: false };
-        let indices = Indices { indices: vec![0; count], scales: Vec::new(), uses: Vec::new() };
-        Encoder::new(classes, Features::Libsvm(indices), None, &DataArgs::default()).check_size()
+        let indices =
+            SparseFeatures { indices: vec![0; count], scales: Vec::new(), uses: Vec::new() };
+        let features = Features::Libsvm(indices);
+        let missing = DataArgs::default().missing();
+        Encoder { classes, spelling: Spelling::Exact, missing, decimal: None, features }
+            .check_size()
     };
     check(1 << 24)?;
     assert_refused(check((1 << 24) + 1), "over the limit of 16777216 features");

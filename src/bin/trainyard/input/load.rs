@@ -2,18 +2,19 @@
 
 use std::path::Path;
 
-use trainyard::{Error, Result};
+use trainyard::Result;
 
-use super::args::{DataArgs, Dialect, Format, Purpose, Split};
-use super::collector::{Collector, Findings};
-use super::decimal::Marks;
+use super::args::{DataArgs, Dialect, Format, Split};
+use super::classes::LabelSurvey;
+use super::collector::Collector;
 use super::encoder::{Encoder, Features};
-use super::notes::listed;
+use super::notes::{Notes, refuse};
 use super::number::Decimal;
 use super::source::Source;
-use super::table::layout::Table;
-use super::{format, libsvm, split, table};
-use crate::data::{Dataset, Examples, Store};
+use super::split::{self, HeldOut};
+use super::table::layout::Sheet;
+use super::{format, libsvm, table};
+use crate::data::{Dataset, Examples, StoredRows};
 use crate::digits;
 
 /// A problem, ready to train on.
@@ -26,93 +27,62 @@ pub struct Loaded {
 
 /// Reads the files that `args` name, or else the built-in digits.
 pub fn load(args: &DataArgs) -> Result<Loaded> {
-    let source = match &args.data {
-        Some(path) => Source::open(path, &args.dialect)?,
-        None => Source::built_in(digits::NAME, digits::FILE),
+    let open = |path| Source::open(path, &args.dialect);
+    let source = args.data.as_deref().map(open).transpose()?;
+    let source = source.unwrap_or_else(|| Source::built_in(digits::NAME, digits::FILE));
+    let test_source = args.test.as_deref().map(open).transpose()?;
+    let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
+    let sheet = source.naming_errors(|| as_sheet(&source, &expected))?;
+    let read = |held_out: &HeldOut| {
+        let labels = LabelSurvey::new(args, held_out.clone());
+        source.naming_errors(|| read_training_file(&source, sheet.as_ref(), args, labels))
     };
-    let test_source =
-        args.test.as_deref().map(|path| Source::open(path, &args.dialect)).transpose()?;
-    let read = |is_held_out: &(dyn Fn(usize) -> bool + Sync)| {
-        source.naming_errors(|| read_training_file(&source, args, is_held_out))
-    };
-    let (mut encoder, mut store, mut findings, form) =
-        read(&|row| test_source.is_none() && split::is_fifth(row))?;
+    let mut held_out = if args.test.is_some() { HeldOut::Nothing } else { HeldOut::Fifths };
+    let mut tested_on = "every fifth row";
+    let (mut encoder, mut rows, mut notes) = read(&held_out)?;
 
     let classes = encoder.classes().len();
-    let (mut data, tested_on) = if let Some(test_source) = &test_source {
-        let (test, more) = read_with(&encoder, test_source, &args.dialect, Purpose::Learn)?;
-        findings.notes.extend(more.iter().map(|note| format!("in the test file, {note}")));
-        let data = Dataset { classes, train: store.into(), test, undoing_flags: Vec::new() };
-        (data, test_source.name.as_str())
-    } else if args
-        .split
-        .map_or_else(|| split::is_in_step(&store.labels, classes), |split| split == Split::Classes)
-    {
+    let is_open = args.test.is_none() && args.split.is_none();
+    if args.split == Some(Split::Classes) || (is_open && split::is_in_step(&rows.labels, classes)) {
+        held_out = split::fifths_of_classes(&rows.labels, classes);
+        tested_on = "every fifth row of each class";
         // The preprocessing comes from the training rows, so other rows mean reading again.
-        let held_out = split::fifths_of_classes(&store.labels, classes);
-        drop(store);
-        let is_held_out = |row| held_out.get(row) == Some(&true);
-        (encoder, store, findings, _) = read(&is_held_out)?;
-        if args.split.is_none() {
-            findings.notes.push("the classes repeat in step with every fifth row, so each class is split by itself (see --split)".to_owned());
-            findings.undoing_flags.push("--split rows".to_owned());
+        drop(rows);
+        (encoder, rows, notes) = read(&held_out)?;
+        if is_open {
+            notes.say("the classes repeat in step with every fifth row, so each class is split by itself (see --split)");
+            notes.undoing_flags.push("--split rows".to_owned());
         }
-        (Dataset::split(store, classes, is_held_out), "every fifth row of each class")
-    } else {
-        (Dataset::split(store, classes, split::is_fifth), "every fifth row")
-    };
-    if data.test.len() == 0 {
-        return Err(Error::other(format!(
-            "{}: its {} rows are too few to keep every fifth for testing; add rows, or give --test",
-            source.name,
-            data.train.len()
-        )));
     }
-    let Findings { mut notes, undoing_flags, .. } = findings;
-    data.undoing_flags = undoing_flags;
-    if test_source.is_none() {
-        notes.extend(notes_on_split(&data, encoder.classes()));
+    let mut data = Dataset::split(rows, classes, |row| held_out.contains(row));
+    if let Some(test_source) = &test_source {
+        let (test, more) = read_with(&encoder, test_source)?;
+        for note in more.lines() {
+            notes.say(format!("in the test file, {note}"));
+        }
+        data.test = test;
+        tested_on = &test_source.name;
+    }
+    let name = &source.name;
+    let trained = data.train.len();
+    let tested = data.test.len();
+    if tested == 0 {
+        refuse!(
+            "{name}: its {trained} rows are too few to keep every fifth for testing; add rows, or give --test"
+        );
+    } else if test_source.is_none() {
+        split::note_one_sided_classes(&data, encoder.classes(), &mut notes);
     }
 
+    let form = sheet.map_or("LIBSVM".to_owned(), |sheet| sheet.describe());
     let commas = if encoder.decimal == Some(Decimal::Comma) { ", decimal commas" } else { "" };
-    let mut lines = vec![
-        source.name.clone(),
-        format!("format: {form}{commas}"),
-        format!(
-            "rows: {} to train on, {} to test on ({tested_on})",
-            data.train.len(),
-            data.test.len()
-        ),
-        encoder.describe(),
-    ];
-    lines.extend(notes.iter().map(|note| format!("note: {note}")));
-    Ok(Loaded { data, encoder, understood: lines.join("\n") })
-}
-
-/// Surveys and encodes the training file. The text says how it is written.
-fn read_training_file(
-    source: &Source,
-    args: &DataArgs,
-    is_held_out: &(dyn Fn(usize) -> bool + Sync),
-) -> Result<(Encoder, Store, Findings, String)> {
-    let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
-    let table = as_table(source, &args.dialect, Purpose::Learn, &expected)?;
-    let (encoder, mut findings) = match &table {
-        Some(table) => table::survey::survey(table, args, is_held_out)?,
-        None => libsvm::features::survey(source, args, is_held_out)?,
-    };
-    if encoder.feature_count() == 0 && !findings.undoing_flags.is_empty() {
-        return Err(Error::other(format!(
-            "it has no other features: {}",
-            findings.notes.join("; ")
-        )));
-    }
-    encoder.check_size()?;
-    let mut collector = Collector::new(&encoder, &args.dialect, Purpose::Learn, &findings)?;
-    encode(source, table.as_ref(), encoder.decimal.unwrap_or_default(), Some(0), &mut collector)?;
-    let (store, notes) = collector.finish()?;
-    findings.notes.extend(notes);
-    Ok((encoder, store, findings, table.map_or("LIBSVM".to_owned(), |table| table.describe())))
+    let features = encoder.describe();
+    let mut understood = format!(
+        "{name}\nformat: {form}{commas}\nrows: {trained} to train on, {tested} to test on ({tested_on})\n{features}"
+    );
+    understood.extend(notes.lines().map(|note| format!("\nnote: {note}")));
+    data.undoing_flags = notes.undoing_flags;
+    Ok(Loaded { data, encoder, understood })
 }
 
 /// Reads rows to classify, in their order, with notes on what was left out or filled in.
@@ -120,101 +90,79 @@ pub fn load_unlabelled(
     path: &Path,
     dialect: &Dialect,
     encoder: &Encoder,
-) -> Result<(Examples, Vec<String>)> {
-    read_with(encoder, &Source::open(path, dialect)?, dialect, Purpose::Predict)
+) -> Result<(Examples, Notes)> {
+    let mut source = Source::open(path, dialect)?;
+    source.is_predicted = true;
+    read_with(encoder, &source)
 }
 
-/// Notes on the classes that holding out every fifth row leaves on one side only, as can happen
-/// to rare classes.
-fn notes_on_split(data: &Dataset, classes: &[String]) -> impl Iterator<Item = String> {
-    let sides = [
-        (&data.train, "classes that fall only in the test rows, so the model cannot learn them"),
-        (
-            &data.test,
-            "classes that fall only in the training rows, so the test says nothing of them",
-        ),
-    ];
-    sides.into_iter().filter_map(|(examples, what)| {
-        let mut absent: Vec<_> = classes.iter().map(Some).collect();
-        (0..examples.len()).for_each(|row| absent[examples.label(row)] = None);
-        let absent: Vec<_> = absent.into_iter().flatten().collect();
-        (!absent.is_empty())
-            .then(|| format!("{what}: {}; shuffle the rows, or give --test", listed(&absent)))
-    })
+/// Surveys the training file, and then encodes it.
+fn read_training_file(
+    source: &Source,
+    sheet: Option<&Sheet>,
+    args: &DataArgs,
+    mut labels: LabelSurvey,
+) -> Result<(Encoder, StoredRows, Notes)> {
+    let mut notes = Notes::default();
+    let (features, decimal) = match sheet {
+        Some(sheet) => table::survey::survey(sheet, args, &mut labels, &mut notes)?,
+        None => (libsvm::features::survey(source, args, &mut labels, &mut notes)?, None),
+    };
+    let classes = labels.finish(&mut notes)?;
+    let spelling = args.spelling.unwrap_or_default();
+    let encoder = Encoder { classes, spelling, missing: args.missing(), decimal, features };
+    if let (0, [flag, ..]) = (encoder.feature_count(), &notes.undoing_flags[..]) {
+        refuse!("it has no other features than the numbers of its rows; {flag} trains on those");
+    }
+    encoder.check_size()?;
+    // The survey has settled the decimal mark, and the indices are those that others must match.
+    let settled = Dialect { decimal, shift_indices: Some(0), ..Dialect::default() };
+    let (rows, more) = encode(&encoder, source, sheet, &settled)?;
+    notes.append(more);
+    Ok((encoder, rows, notes))
 }
 
 /// Reads a file other than the training file.
-fn read_with(
-    encoder: &Encoder,
-    source: &Source,
-    dialect: &Dialect,
-    purpose: Purpose,
-) -> Result<(Examples, Vec<String>)> {
-    source.naming_errors(|| {
-        let expected = match &encoder.features {
-            Features::Table(columns) => {
-                columns.used().map(|at| columns.names[at].as_str()).collect()
-            }
-            Features::Libsvm(_) => Vec::new(),
-        };
-        let table = as_table(source, dialect, purpose, &expected)?;
-        let read = |decimal| {
-            let mut collector = Collector::new(encoder, dialect, purpose, &Findings::default())?;
-            let marks =
-                encode(source, table.as_ref(), decimal, dialect.shift_indices, &mut collector)?;
-            collector.finish().map(|(store, notes)| (store, notes, marks))
-        };
-        let assumed = dialect.decimal.or(encoder.decimal).unwrap_or_default();
-        let (mut store, mut notes, marks) = read(assumed)?;
-        // Only a model without a decimal mark lets the file overturn the assumption.
-        if let Some(Table { delimiter, .. }) = table
-            && let Some(chosen) =
-                marks.choose(dialect.decimal, encoder.decimal, delimiter, &mut notes)?
-            && chosen != assumed
-            && marks.has_ambiguous()
-        {
-            drop(store);
-            (store, ..) = read(chosen)?;
-        }
-        Ok((store.into(), notes))
-    })
+fn read_with(encoder: &Encoder, source: &Source) -> Result<(Examples, Notes)> {
+    let mut expected = Vec::new();
+    if let Features::Table(columns) = &encoder.features {
+        expected.extend(columns.used().map(|at| columns.names[at].as_str()));
+    }
+    let read = || encode(encoder, source, as_sheet(source, &expected)?.as_ref(), &source.dialect);
+    let (rows, notes) = source.naming_errors(read)?;
+    Ok((rows.into(), notes))
 }
 
 /// The file as a table, or None if it is LIBSVM.
-fn as_table<'a>(
-    source: &'a Source,
-    dialect: &'a Dialect,
-    purpose: Purpose,
-    expected: &[&str],
-) -> Result<Option<Table<'a>>> {
+fn as_sheet<'a>(source: &'a Source, expected: &[&str]) -> Result<Option<Sheet<'a>>> {
     let head = source.head()?;
-    match dialect.format.map_or_else(|| format::detect(source, &head), Ok)? {
-        Format::Table => Table::open(source, &head, dialect, purpose, expected).map(Some),
+    match source.dialect.format.map_or_else(|| format::detect(source, &head), Ok)? {
+        Format::Table => Sheet::open(source, &head, expected).map(Some),
         Format::Libsvm => Ok(None),
     }
 }
 
-/// Adds all rows to `collector`. Returns the decimal marks of a table's numbers.
+/// Encodes all rows, with the decimal mark and the shift of indices that `given` has, if any.
 fn encode(
+    encoder: &Encoder,
     source: &Source,
-    table: Option<&Table>,
-    decimal: Decimal,
-    shift: Option<i32>,
-    collector: &mut Collector,
-) -> Result<Marks> {
-    let mismatch = |is, was| {
-        Error::other(format!(
-            "it reads as {is}, but the training file was {was}; if it is {was} too, say so with --format"
-        ))
-    };
-    match (&collector.encoder.features, table) {
-        (Features::Table(columns), Some(table)) => {
-            table::encode::encode(columns, table, decimal, collector)
+    sheet: Option<&Sheet>,
+    given: &Dialect,
+) -> Result<(StoredRows, Notes)> {
+    let mut collector = Collector::new(encoder, source);
+    match (&encoder.features, sheet) {
+        (Features::Table(columns), Some(sheet)) => {
+            table::encode::encode(columns, sheet, given.decimal, &mut collector)?;
         }
-        (Features::Libsvm(indices), None) => {
-            libsvm::features::encode(indices, source, shift, collector).map(|()| Marks::default())
+        (Features::Libsvm(features), None) => {
+            libsvm::features::encode(features, source, given.shift_indices, &mut collector)?;
         }
-        (Features::Table(_), None) => Err(mismatch("LIBSVM", "a table")),
-        (Features::Libsvm(_), Some(_)) => Err(mismatch("a table", "LIBSVM")),
+        _ => refuse!(
+            "of it and the training file, one reads as a table and one as LIBSVM; if they are alike, say what they are with --format"
+        ),
     }
+    if collector.rows.labels.is_empty() {
+        refuse!("it has no rows{}", if source.is_predicted { "" } else { " with a label" });
+    }
+    Ok((collector.rows, collector.notes))
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::number::Number;
+use super::number::Numeral;
 
 /// The user's changes to the usual markers of a missing value.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,8 +32,8 @@ impl Missing {
 
     /// The cell as a number, unless `--missing` lists it.
     #[inline(always)]
-    pub fn number(&self, cell: &str) -> Option<Number> {
-        Number::parse(cell).filter(|_| !has(&self.added, cell))
+    pub fn number(&self, cell: &str) -> Option<Numeral> {
+        Numeral::parse(cell).filter(|_| !has(&self.added, cell))
     }
 }
 

@@ -1,11 +1,14 @@
-//! Wording for messages, and counts of what a reader left out or filled in.
+//! Wording for messages, and notes on what a reader left out or filled in.
 
-use trainyard::{Error, Result};
+use std::fmt;
 
-/// Fails with a message about one line of a file.
-pub fn refuse<T>(line: u64, cause: impl std::fmt::Display) -> Result<T> {
-    Err(Error::other(format!("line {line}: {cause}")))
+/// Returns an error with this formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err(trainyard::Error::other(format!($($message)*)))
+    };
 }
+pub(super) use refuse;
 
 /// A user's text in quotes, cut short, with its control characters made visible.
 pub fn quoted(text: &str) -> String {
@@ -16,10 +19,10 @@ pub fn quoted(text: &str) -> String {
 }
 
 /// The first few of `names`, quoted.
-pub fn listed(names: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 10;
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| quoted(name.as_ref())).collect();
-    match names.len() - shown.len() {
+pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names.by_ref().take(10).map(|name| quoted(name.as_ref())).collect();
+    match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
@@ -37,23 +40,71 @@ impl Tally {
     #[inline]
     pub fn add(&mut self, line: u64, text: &str) {
         if self.count == 0 {
-            (self.line, self.text) = (line, text.to_owned());
+            self.line = line;
+            self.text = text.to_owned();
         }
         self.count += 1;
     }
 
     /// Takes in another count of the same thing.
     pub fn merge(&mut self, other: &Self) {
+        let count = self.count + other.count;
         if other.count > 0 && (self.count == 0 || other.line < self.line) {
-            (self.line, self.text) = (other.line, other.text.clone());
+            self.clone_from(other);
         }
-        self.count += other.count;
+        self.count = count;
+    }
+}
+
+/// Shows the first case, as in `line 4: "NA"`.
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.text.as_str() {
+            "" => write!(out, "line {}", self.line),
+            text => write!(out, "line {}: {}", self.line, quoted(text)),
+        }
+    }
+}
+
+/// What the user is told about a file. A plain statement has an empty tally.
+#[derive(Default)]
+pub struct Notes {
+    notes: Vec<(String, Tally)>,
+    /// The flags that undo what was decided unasked about the features and the split.
+    pub undoing_flags: Vec<String>,
+}
+
+impl Notes {
+    pub fn say(&mut self, statement: impl Into<String>) {
+        self.notes.push((statement.into(), Tally::default()));
     }
 
-    /// A note on it, if it happened at all.
-    pub fn note(&self, what: &str) -> Option<String> {
-        let Self { count, line, text } = self;
-        let example = if text.is_empty() { String::new() } else { format!(": {}", quoted(text)) };
-        (*count > 0).then(|| format!("{what}: {count} (first on line {line}{example})"))
+    /// Says `what` of `names`, unless there are none.
+    pub fn list(&mut self, what: &str, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        let names = listed(names);
+        if !names.is_empty() {
+            self.say(format!("{what}: {names}"));
+        }
+    }
+
+    /// The count of the cases of `what`, to add to.
+    pub fn tally(&mut self, what: &str) -> &mut Tally {
+        let place = self.notes.iter().position(|(known, _)| known == what);
+        let place = place.unwrap_or(self.notes.len());
+        if place == self.notes.len() {
+            self.say(what);
+        }
+        &mut self.notes[place].1
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.notes.extend(other.notes);
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        self.notes.iter().map(|(what, tally)| match tally.count {
+            0 => what.clone(),
+            count => format!("{what}: {count} (first on {tally})"),
+        })
     }
 }

@@ -26,91 +26,43 @@ impl Decimal {
     }
 }
 
-/// What a number's spelling says about the decimal mark.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mark {
-    /// It has neither a point nor a comma.
-    Absent,
-    /// It is a number only under this decimal mark, as `0.5` and `1,234,567` are under a point.
-    Shown(Decimal),
-    /// It has this mark once, where that could also set thousands apart, as in `1.234`.
-    Ambiguous(Decimal),
-}
-
-/// A number, parsed before its file's decimal mark is known.
+/// A number as it is spelt, parsed before its file's decimal mark is known.
 #[derive(Clone, Copy)]
-pub struct Number {
-    /// If the mark is ambiguous, this takes it for a decimal mark.
+pub struct Numeral {
     value: f64,
-    pub mark: Mark,
+    /// The decimal mark under which it has that value, or None if it has no point or comma. `0.5`
+    /// and `1,234,567` both imply a point.
+    pub mark: Option<Decimal>,
+    /// Whether that mark could also set thousands apart, as in `1.234`.
+    pub is_ambiguous: bool,
 }
 
-impl Number {
+impl Numeral {
     #[inline(always)]
     pub fn parse(cell: &str) -> Option<Self> {
         // Pixels and flags make the most cells for a file's size, so they get the shortest path.
         if let [digit @ b'0'..=b'9'] = cell.as_bytes() {
-            return Some(Self { value: (digit - b'0').into(), mark: Mark::Absent });
+            return Some(Self { value: (digit - b'0').into(), mark: None, is_ambiguous: false });
         }
-        match Self::parse_prefix(cell.as_bytes()) {
-            Some((number, [])) => Some(number),
-            _ => Self::parse_slowly(cell),
+        let digits = cell.strip_prefix(['+', '-', '−']).unwrap_or(cell);
+        if !digits.starts_with(|c: char| c.is_ascii_digit() || matches!(c, '.' | ',')) {
+            return None;
         }
+        let (size, decimal) = (digits.parse().ok().map(|size| (size, Decimal::Point)))
+            .or_else(|| Some((parse_separated(digits, ',', '.')?, Decimal::Comma)))
+            .or_else(|| Some((parse_separated(digits, '.', ',')?, Decimal::Point)))?;
+        let is_ambiguous = matches!(digits.as_bytes(), [b'1'..=b'9', lead @ .., b'.' | b',', a, b, c]
+            if lead.len() < 3 && lead.iter().chain([a, b, c]).all(u8::is_ascii_digit));
+        let mark = digits.bytes().any(|byte| matches!(byte, b'.' | b',')).then_some(decimal);
+        let value = if cell.starts_with(['-', '−']) { -size } else { size };
+        (size <= LARGEST).then_some(Self { value, mark, is_ambiguous })
     }
 
     /// The value, where `decimal` is used only to resolve an ambiguous mark.
     #[inline(always)]
     pub fn value(self, decimal: Decimal) -> f64 {
-        match self.mark {
-            Mark::Ambiguous(mark) if mark != decimal => (self.value * 1000.0).round(),
-            _ => self.value,
-        }
-    }
-
-    /// Parses the start of `text` if that is up to 15 digits with at most a minus and one mark, and
-    /// returns the text after it too. So few digits and their power of ten are exact in `f64`, so
-    /// one division rounds correctly.
-    #[inline(always)]
-    pub fn parse_prefix(text: &[u8]) -> Option<(Self, &[u8])> {
-        const TENS: [f64; 16] =
-            [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
-        // Signs come at random, so arithmetic is quicker than a branch.
-        let minus = usize::from(text.first() == Some(&b'-'));
-        let (sign, text) = ([1.0, -1.0][minus], &text[minus..]);
-        let (whole, rest) = leading_digits(text, 0);
-        let digits = text.len() - rest.len();
-        let (decimal, fraction) = match rest {
-            [b'.', fraction @ ..] => (Decimal::Point, fraction),
-            [b',', fraction @ ..] => (Decimal::Comma, fraction),
-            _ => {
-                let number = Self { value: sign * whole as f64, mark: Mark::Absent };
-                return (1..TENS.len()).contains(&digits).then_some((number, rest));
-            }
-        };
-        let (all, rest) = leading_digits(fraction, whole);
-        let places = fraction.len() - rest.len();
-        let is_ambiguous = places == 3 && (1..=3).contains(&digits) && text[0] != b'0';
-        let mark = if is_ambiguous { Mark::Ambiguous(decimal) } else { Mark::Shown(decimal) };
-        (1..TENS.len())
-            .contains(&(digits + places))
-            .then(|| (Self { value: sign * all as f64 / TENS[places], mark }, rest))
-    }
-
-    /// Parses what `parse_prefix` cannot: other signs, exponents, many digits and separators.
-    /// Apart from the sign, none of these can be ambiguous.
-    fn parse_slowly(cell: &str) -> Option<Self> {
-        let unsigned = cell.strip_prefix(['+', '-', '−']).unwrap_or(cell);
-        if !unsigned.starts_with(|c: char| c.is_ascii_digit() || matches!(c, '.' | ',')) {
-            return None;
-        } else if unsigned.len() < cell.len() {
-            let sign = if cell.starts_with('+') { 1.0 } else { -1.0 };
-            return Self::parse(unsigned).map(|n| Self { value: sign * n.value, ..n });
-        }
-        let (value, decimal) = (cell.parse().ok().map(|value| (value, Decimal::Point)))
-            .or_else(|| Some((parse_separated(cell, '.', ',')?, Decimal::Point)))
-            .or_else(|| Some((parse_separated(cell, ',', '.')?, Decimal::Comma)))?;
-        let mark = if cell.contains(['.', ',']) { Mark::Shown(decimal) } else { Mark::Absent };
-        (value <= LARGEST).then_some(Self { value, mark })
+        let is_thousands = self.is_ambiguous && self.mark != Some(decimal);
+        if is_thousands { (self.value * 1000.0).round() } else { self.value }
     }
 }
 
@@ -131,22 +83,13 @@ fn parse_separated(cell: &str, decimal_mark: char, other_mark: char) -> Option<f
 
 /// Whether a cell is a number under either decimal mark.
 pub fn is_number(cell: &str) -> bool {
-    Number::parse(cell).is_some()
+    Numeral::parse(cell).is_some()
 }
 
 /// The cell's value, if it is a number under this decimal mark.
 pub fn parse_as(cell: &str, decimal: Decimal) -> Option<f64> {
-    let number = Number::parse(cell).filter(|n| n.mark != Mark::Shown(decimal.other()))?;
-    Some(number.value(decimal))
-}
-
-/// `value` with the digits that `text` starts with appended, and the text after them. It may wrap.
-#[inline(always)]
-pub fn leading_digits(mut text: &[u8], mut value: i64) -> (i64, &[u8]) {
-    while let [digit @ b'0'..=b'9', rest @ ..] = text {
-        (value, text) = (value.wrapping_mul(10).wrapping_add((digit - b'0').into()), rest);
-    }
-    (value, text)
+    let number = Numeral::parse(cell)?;
+    (number.is_ambiguous || number.mark != Some(decimal.other())).then(|| number.value(decimal))
 }
 
 /// The currency or unit of an amount such as `$5` or `72 kg`. The month of a date is no unit.
@@ -155,9 +98,8 @@ pub fn unit(cell: &str) -> Option<&str> {
         "january february march april may june july august september october november december";
     let unprefixed = cell.trim_start_matches(['$', '€', '£', '¥', '(', '-', ' ']);
     let digits = unprefixed.trim_end_matches(|c: char| !c.is_ascii_digit());
-    let (prefix, suffix) = (&cell[..cell.len() - unprefixed.len()], &unprefixed[digits.len()..]);
-    let mut words =
-        [suffix, prefix].into_iter().flat_map(|text| text.rsplit([' ', '-', '/', '.', '(', ')']));
+    let affixes = [&unprefixed[digits.len()..], &cell[..cell.len() - unprefixed.len()]];
+    let mut words = affixes.iter().flat_map(|text| text.rsplit([' ', '-', '/', '.', '(', ')']));
     let unit = words.find(|word| !word.is_empty())?;
     let is_month = |month: &str| unit.len() >= 3 && month.starts_with(&unit.to_lowercase());
     (is_number(digits) && !MONTHS.split(' ').any(is_month)).then_some(unit)

@@ -1,6 +1,8 @@
 //! Finding a column that only numbers the rows. In a file that is sorted by class, such a column
 //! gives the class away, and a model of pure noise would seem perfect.
 
+use super::notes::Notes;
+
 /// The whole numbers of a column, kept for as long as they could be row numbers.
 #[derive(Default)]
 pub struct Numbering {
@@ -24,10 +26,23 @@ impl Numbering {
         }
     }
 
+    /// Whether the column is to be left out, which then gets a note. `what` is its name in
+    /// messages, and `value` its name for `--keep`.
+    pub fn leaves_out(&self, rows: usize, what: &str, value: &str, notes: &mut Notes) -> bool {
+        let is_left_out = self.is_consecutive(rows);
+        if is_left_out {
+            notes.say(format!(
+                "{what} only numbers the rows, and is left out; --keep {value} trains on it"
+            ));
+            notes.undoing_flags.push(format!("--keep {value}"));
+        }
+        is_left_out
+    }
+
     /// Whether nearly all `rows` have a number, and these are consecutive in any order. From 20
     /// numbers on, a third may be gone and one in 50 may repeat, as after deleting and copying rows.
     /// Measurements would hardly fill their range so well without many more repeats.
-    pub fn is_consecutive(&self, rows: usize) -> bool {
+    fn is_consecutive(&self, rows: usize) -> bool {
         let distinct = self.distinct();
         let [least, .., most] = distinct[..] else { return false };
         let count = self.values.len();

@@ -1,7 +1,29 @@
 //! Which rows of a training file are kept for testing when there is no test file.
 
+use super::notes::{Notes, listed};
+use crate::data::Dataset;
+
+/// The labelled rows that are kept for testing.
+#[derive(Clone, Default)]
+pub enum HeldOut {
+    #[default]
+    Nothing,
+    Fifths,
+    Listed(Vec<bool>),
+}
+
+impl HeldOut {
+    pub fn contains(&self, row: usize) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Fifths => is_fifth(row),
+            Self::Listed(rows) => rows.get(row) == Some(&true),
+        }
+    }
+}
+
 /// Whether the row of this number, from 0, is one of every fifth.
-pub fn is_fifth(row: usize) -> bool {
+fn is_fifth(row: usize) -> bool {
     row % 5 == 4
 }
 
@@ -30,16 +52,35 @@ pub fn is_in_step(labels: &[u16], classes: usize) -> bool {
         || (!surprises.is_empty() && periods.any(|period| labels.starts_with(&labels[period..])))
 }
 
-/// For each row, whether it is one of every fifth of its class. Each class starts counting at its
+/// Every fifth row of each class. Each class starts counting at its
 /// own number, so that classes of fewer than five rows are tested too.
-pub fn fifths_of_classes(labels: &[u16], classes: usize) -> Vec<bool> {
+pub fn fifths_of_classes(labels: &[u16], classes: usize) -> HeldOut {
     let mut counts: Vec<_> = (0..classes).collect();
     let mut held_out = Vec::new();
     for &class in labels {
         held_out.push(is_fifth(counts[usize::from(class)]));
         counts[usize::from(class)] += 1;
     }
-    held_out
+    HeldOut::Listed(held_out)
+}
+
+/// Notes the classes that the split leaves on one side only, as can happen to rare ones.
+pub fn note_one_sided_classes(data: &Dataset, classes: &[String], notes: &mut Notes) {
+    for (examples, others) in [
+        (&data.train, "test rows, so the model cannot learn them"),
+        (&data.test, "training rows, so the test says nothing of them"),
+    ] {
+        let mut absent: Vec<_> = classes.iter().map(Some).collect();
+        for row in 0..examples.len() {
+            absent[examples.label(row)] = None;
+        }
+        let absent = listed(absent.into_iter().flatten());
+        if !absent.is_empty() {
+            notes.say(format!(
+                "classes that fall only in the {others}: {absent}; shuffle the rows, or give --test"
+            ));
+        }
+    }
 }
 
 #[cfg(test)]

@@ -26,7 +26,8 @@ const LOSS_ROWS: usize = 512;
 /// What one row's gradient costs a simulated worker, unless the user says.
 const ROW_TIME: Duration = Duration::from_micros(50);
 
-/// The simulator scales no payload of up to 64 bytes, so a smaller model gets rows of zeros.
+/// Under `--model-size`, a smaller model gets rows of zeros. Stored checkpoints have those rows, and
+/// resume only with the same shape.
 const FEWEST_SCALED_WEIGHTS: usize = 17;
 
 /// What a job needs to know of the simulated cluster.
@@ -58,7 +59,7 @@ pub struct Job {
     /// The first step's rate if the user gives none.
     default_rate: f32,
     first_rate: f32,
-    /// Of the training rows, before they are shuffled.
+    /// The checksum of the training rows, before they are shuffled.
     checksum: u32,
 }
 
@@ -116,7 +117,7 @@ impl Job {
     /// The settings in words, a line each.
     pub fn describe(&self, workers: usize) -> Vec<String> {
         let Settings { steps, batch, checkpoint_every, .. } = self.settings;
-        // Four significant digits, without an exponent.
+        // The rate is shown with four significant digits, and without an exponent.
         let rate = format!("{:.3e}", self.first_rate).parse().unwrap_or(self.first_rate);
         let mut lines = vec![
             format!("softmax classifier of {}", show_bytes(self.model_bytes())),
@@ -155,7 +156,7 @@ impl Job {
         worker.share(self.settings.batch).len()
     }
 
-    /// Of the workers that get rows in a cluster of `workers`, the first of the quickest.
+    /// The rank of the quickest worker that gets rows, in a cluster of `workers`. The lowest wins a tie.
     pub fn quickest_worker(&self, workers: usize) -> usize {
         let slowdown = |rank: &usize| self.slowdowns.get(rank).copied().unwrap_or(1.0);
         let ranks = 0..workers.min(self.settings.batch);
@@ -218,7 +219,8 @@ impl Job {
 }
 
 fn checksum(examples: &Examples) -> u32 {
-    let (mut hasher, mut words) = (crc32fast::Hasher::new(), Vec::new());
+    let mut hasher = crc32fast::Hasher::new();
+    let mut words = Vec::new();
     for row in 0..examples.len() {
         words.clear();
         words.push((examples.label(row) as u32).to_le());

@@ -14,7 +14,7 @@ use crate::{output, units};
 /// of the run. A point's step is the number of steps that the model has taken.
 pub const LOSS: &str = "training loss";
 
-/// Shared by the workers of one run in this process. Nothing here takes simulated time.
+/// The workers of one run in this process share one monitor. Nothing here takes simulated time.
 pub struct Monitor<'a> {
     job: &'a Job,
     /// The one worker that reports.
@@ -34,7 +34,7 @@ impl<'a> Monitor<'a> {
     /// Notes where `worker` starts. Only its first start can be from the checkpoint directory; later
     /// ones follow simulated crashes.
     pub fn start(&self, worker: &Worker, rounds: &Rounds<'_>) {
-        let steps_done = rounds.steps_done();
+        let steps_done = rounds.steps_done;
         if worker.rank() == self.rank && self.first_step.set(steps_done).is_ok() && steps_done > 0 {
             let resized = rounds.resized_from.map(|stored| {
                 format!(" by {}, on {} now", units::show_workers(stored), worker.world_size())
@@ -56,7 +56,7 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// [`record`](Self::record), for a model in a table. `peek` overtakes the worker's own adds, so
+    /// Does what [`record`](Self::record) does, for a model in a table. `peek` overtakes the worker's own adds, so
     /// call this after a read, which has waited for them.
     pub async fn record_table(
         &self,

@@ -6,7 +6,7 @@ use trainyard::{Result, Table};
 /// A part of the model. An array that holds a part has those rows alone, in order.
 pub enum Part {
     Whole,
-    /// In rising order, without repeats.
+    /// The rows rise, and none repeats.
     Rows(Vec<usize>),
 }
 
@@ -59,7 +59,7 @@ impl Part {
         }
     }
 
-    /// [`add`](Self::add), to a parameter server. Returns once the update is on its way.
+    /// Adds `update` to the model of a parameter server. Returns once the update is on its way.
     pub async fn send(&self, model: &Table<f32>, update: Array2<f32>) -> Result<()> {
         match self {
             Self::Whole => model.add_async(update).await,

@@ -9,16 +9,16 @@ use trainyard::ndarray::{ArcArray2, Array2};
 
 use super::part::Part;
 
-pub struct Replica(Mutex<State>);
+pub struct Replica(Mutex<Stepped>);
 
-struct State {
+struct Stepped {
     weights: ArcArray2<f32>,
     steps_done: usize,
 }
 
 impl Replica {
     pub fn new(weights: Array2<f32>, steps_done: usize) -> Self {
-        Self(Mutex::new(State { weights: weights.into_shared(), steps_done }))
+        Self(Mutex::new(Stepped { weights: weights.into_shared(), steps_done }))
     }
 
     /// A snapshot that shares the replica's memory. Drop it before the next allreduce, or `apply`

@@ -7,17 +7,8 @@ use trainyard::ndarray::{Array2, ArrayView2};
 use trainyard::{Error, Result, Worker};
 
 use super::job::Job;
+use super::settings::Settings;
 use super::strategy::Strategy;
-
-/// What a trainer saves besides its tables, which the library saves by itself. All strategies use
-/// this one type, so that a checkpoint of another strategy can be read, and refused by name.
-#[derive(Default)]
-pub struct State {
-    /// The model, where every worker holds a copy.
-    pub weights: Option<Array2<f32>>,
-    /// The steps that this worker has taken, where each goes at its own pace.
-    pub own_steps: usize,
-}
 
 /// The strategy, data and settings that a checkpoint is of.
 #[derive(Serialize, Deserialize, PartialEq)]
@@ -28,27 +19,33 @@ pub struct Rounds<'a> {
     worker: &'a Worker,
     job: &'a Job,
     identity: JobIdentity,
-    steps_done: usize,
+    /// The steps that the checkpoint held, or 0 if there was none.
+    pub steps_done: usize,
+    /// The steps that this worker had taken then, where each goes at its own pace.
+    pub own_steps: usize,
     /// The number of workers that wrote the checkpoint, if that is another than now.
     pub resized_from: Option<usize>,
 }
 
 impl<'a> Rounds<'a> {
-    /// Starts after the newest checkpoint, if there is one.
+    /// Starts after the newest checkpoint, if there is one. Returns its model too, unless that is
+    /// in a table, which the library restores by itself. All strategies save the same types, so
+    /// that the checkpoint of another strategy can be read, and refused by name.
     pub async fn start(
         worker: &'a Worker,
         job: &'a Job,
         strategy: Strategy,
-    ) -> Result<(Self, State)> {
+    ) -> Result<(Self, Option<Array2<f32>>)> {
         let identity = JobIdentity(format!("{strategy} on {}", job.identity()));
-        let mut rounds = Self { worker, job, identity, steps_done: 0, resized_from: None };
+        let mut rounds =
+            Self { worker, job, identity, steps_done: 0, own_steps: 0, resized_from: None };
         if job.settings.checkpoint_every.is_none() {
-            return Ok((rounds, State::default()));
+            return Ok((rounds, None));
         }
         let Some(((identity, steps_done, weights), all_steps)) =
             worker.load_checkpoint_all::<(JobIdentity, _, _), _>().await?
         else {
-            return Ok((rounds, State::default()));
+            return Ok((rounds, None));
         };
         if identity != rounds.identity {
             let hint = match job.data.undoing_flags.join(" ").as_str() {
@@ -64,19 +61,14 @@ impl<'a> Rounds<'a> {
         rounds.steps_done = steps_done;
         rounds.resized_from = Some(all_steps.len()).filter(|&stored| stored != worker.world_size());
         // Other workers have other shares of each batch, so all go on from the same step.
-        let own_steps =
+        rounds.own_steps =
             rounds.resized_from.map_or_else(|| all_steps[worker.rank()], |_| steps_done);
-        Ok((rounds, State { weights, own_steps }))
-    }
-
-    /// The steps that the checkpoint held, or 0 if there was none.
-    pub fn steps_done(&self) -> usize {
-        self.steps_done
+        Ok((rounds, weights))
     }
 
     /// The steps of each round that is still to do.
     pub fn remaining(&self) -> impl Iterator<Item = Range<usize>> {
-        let (steps, round) = (self.job.settings.steps, self.job.settings.round);
+        let Settings { steps, round, .. } = self.job.settings;
         (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
     }
 

@@ -31,7 +31,7 @@ pub enum At<'a> {
     Part(&'a ArrayRef2<f32>),
 }
 
-/// The gradient of the log-loss, summed over `rows`. Zero if there are none.
+/// The gradient of the log-loss, summed over `rows`. It is zero if there are none.
 /// The result holds `part` of the model, which must cover all that those rows touch.
 pub fn gradient(
     at: At,
@@ -43,11 +43,11 @@ pub fn gradient(
         At::Model(weights) => (weights, &Part::Whole),
         At::Part(weights) => (weights, part),
     };
-    let (height, classes) = (part.len(weights.nrows()), weights.ncols());
+    let height = part.len(weights.nrows());
+    let classes = weights.ncols();
     let mut gradient = vec![0.0; height * classes];
-    predict(weights, held, examples, rows, |row, log_p| {
+    predict(weights, held, examples, rows, |row, errors| {
         // The slope at each logit is its probability, less 1 for the true class.
-        let errors = log_p;
         for error in errors.iter_mut() {
             *error = libm::expf(*error);
         }
@@ -67,7 +67,8 @@ pub fn score(
     rows: impl ExactSizeIterator<Item = usize>,
 ) -> Score {
     let count = rows.len() as f64;
-    let (mut correct, mut loss) = (0.0, 0.0);
+    let mut correct = 0.0;
+    let mut loss = 0.0;
     predict(weights, &Part::Whole, examples, rows, |row, log_p| {
         let label = examples.label(row);
         let best = (0..log_p.len())
@@ -121,11 +122,12 @@ mod tests {
     use trainyard::ndarray::array;
 
     use super::*;
-    use crate::data::Store;
+    use crate::data::StoredRows;
 
     #[test]
     fn the_gradient_matches_finite_differences_of_the_loss() {
-        let examples = Store::of([([0.5, -1.0], 2), ([2.0, 0.25], 0), ([-0.75, 1.5], 1)]).into();
+        let examples =
+            StoredRows::of([([0.5, -1.0], 2), ([2.0, 0.25], 0), ([-0.75, 1.5], 1)]).into();
         let weights = array![[0.1, -0.4, 0.3], [0.7, 0.2, -0.5], [-0.2, 0.0, 0.6]];
         for (index, &slope) in
             gradient(At::Model(&weights), &Part::Whole, &examples, 0..3).indexed_iter()
@@ -145,7 +147,7 @@ mod tests {
 
     #[test]
     fn a_confident_mistake_costs_its_margin_and_does_not_overflow() {
-        let examples = Store::of([([1.0], 0), ([1.0], 1)]).into();
+        let examples = StoredRows::of([([1.0], 0), ([1.0], 1)]).into();
         let score = score(&array![[500.0, -500.0], [0.0, 0.0]], &examples, 0..2);
         assert_eq!((score.accuracy, score.log_loss), (0.5, 500.0));
     }

@@ -8,7 +8,7 @@ use trainyard::{Consistency, Op, Result, Table, Worker};
 use super::job::Job;
 use super::monitor::Monitor;
 use super::replica::Replica;
-use super::rounds::{Rounds, State};
+use super::rounds::Rounds;
 use super::softmax::At;
 use super::strategy::Strategy;
 
@@ -32,14 +32,13 @@ impl<'a> Trainer<'a> {
     /// One worker's part in training. Every worker returns the same final weights.
     pub async fn train(&self, worker: &Worker) -> Result<Weights> {
         let job = self.job;
-        let (rounds, State { weights, own_steps }) =
-            Rounds::start(worker, job, self.strategy).await?;
+        let (rounds, weights) = Rounds::start(worker, job, self.strategy).await?;
         self.monitor.start(worker, &rounds);
         let first_weights = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
         let stale = Consistency::Ssp(job.settings.staleness);
         let weights = match self.strategy {
             Strategy::Allreduce => {
-                let new = || Arc::new(Replica::new(first_weights(), rounds.steps_done()));
+                let new = || Arc::new(Replica::new(first_weights(), rounds.steps_done));
                 // A worker that has crashed redoes steps that the others have behind them, so it
                 // cannot share their weights.
                 let replica = if job.has_crashes {
@@ -51,7 +50,7 @@ impl<'a> Trainer<'a> {
             }
             Strategy::Bsp => self.keep_in_step(worker, &rounds, Consistency::Bsp).await,
             Strategy::Ssp => self.keep_in_step(worker, &rounds, stale).await,
-            Strategy::Async => self.run_freely(worker, &rounds, own_steps).await,
+            Strategy::Async => self.run_freely(worker, &rounds).await,
             Strategy::Local => self.average_models(worker, &rounds, first_weights()).await,
         }?;
         self.monitor.record(worker, &weights, job.settings.steps);
@@ -70,7 +69,8 @@ impl<'a> Trainer<'a> {
             monitor.record(worker, &replica.weights(), round.start);
             for step in round.clone() {
                 // Every worker knows the whole batch, so all find the same part without a message.
-                let (part, weights) = (job.batch_part(step), replica.weights());
+                let part = job.batch_part(step);
+                let weights = replica.weights();
                 let mut update =
                     job.update(worker, &part, At::Model(&weights), step, job.rate(step)).await;
                 drop(weights);
@@ -96,12 +96,13 @@ impl<'a> Trainer<'a> {
             if share > 0.0 {
                 for step in round.clone() {
                     // Until the round ends, this worker's rows stand for the whole batch.
-                    let (part, rate) = (job.own_part(worker, step), job.rate(step) / share);
+                    let part = job.own_part(worker, step);
+                    let rate = job.rate(step) / share;
                     let update = job.update(worker, &part, At::Model(&weights), step, rate).await;
                     part.add(&mut weights, &update);
                 }
             }
-            // A mean weighted by rows, so that a worker without any does not hold the model back.
+            // The mean is weighted by rows, so that a worker without any does not hold the model back.
             weights *= share;
             worker.allreduce(&mut weights, Op::Sum).await?;
             rounds.checkpoint_if_due(&round, Some(weights.view()), 0).await?;
@@ -138,16 +139,12 @@ impl<'a> Trainer<'a> {
 
     /// Nobody waits for anybody. A second table counts the rows done, and training ends when they come
     /// to as many as the other strategies do, whoever did them.
-    async fn run_freely(
-        &self,
-        worker: &Worker,
-        rounds: &Rounds<'_>,
-        mut own_step: usize,
-    ) -> Result<Weights> {
+    async fn run_freely(&self, worker: &Worker, rounds: &Rounds<'_>) -> Result<Weights> {
         let Self { job, monitor, .. } = self;
         let model = worker.table("weights", job.shape()).open().await?;
         let rows_done = worker.table::<usize>("rows done", (1, 1)).open().await?;
         let rows = job.rows_per_step(worker);
+        let mut own_step = rounds.own_steps;
         // The read that shows a round to be over serves the next round's first step.
         let mut unused = None;
         for round in rounds.remaining() {
@@ -158,7 +155,8 @@ impl<'a> Trainer<'a> {
                         Some(read) => read,
                         None => {
                             // A call starts when it is made, so the two reads share one round trip.
-                            let (part, done) = (job.own_part(worker, own_step), rows_done.get());
+                            let done = rows_done.get();
+                            let part = job.own_part(worker, own_step);
                             let weights = part.fetch(&model).await?;
                             (part, weights, done.await?[[0, 0]] / job.settings.batch)
                         }
@@ -198,7 +196,7 @@ mod tests {
     use trainyard::Cluster;
 
     use super::*;
-    use crate::data::{Dataset, Store};
+    use crate::data::{Dataset, StoredRows};
     use crate::training::job::Simulation;
     use crate::training::settings::Settings;
     use crate::training::softmax;
@@ -208,7 +206,7 @@ mod tests {
         let features = |row: u16| {
             [0, 1, 2].map(|class| f32::from(row / 5 == class) + f32::from(row) / 50.0 - 0.5)
         };
-        let store = Store::of((0..15).map(|row| (features(row), row / 5)));
+        let store = StoredRows::of((0..15).map(|row| (features(row), row / 5)));
         let settings = Settings {
             steps: 20,
             batch: 8,

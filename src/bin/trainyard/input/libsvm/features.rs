@@ -2,171 +2,129 @@
 
 use std::collections::HashMap;
 
-use trainyard::{Error, Result};
+use trainyard::Result;
 
-use super::rows::{Row, each_row};
+use super::rows::{SparseRow, each_row};
 use super::shift;
-use crate::input::args::{DataArgs, Purpose};
+use crate::input::args::DataArgs;
 use crate::input::classes::LabelSurvey;
-use crate::input::collector::{Collector, Findings};
-use crate::input::encoder::{Encoder, Features, Indices};
-use crate::input::limits;
-use crate::input::notes::{Tally, refuse};
+use crate::input::collector::Collector;
+use crate::input::encoder::{Features, SparseFeatures};
+use crate::input::limits::FEATURES;
+use crate::input::notes::{Notes, refuse};
 use crate::input::number::Decimal;
 use crate::input::numbering::Numbering;
 use crate::input::source::Source;
 
-/// Indices below this are looked up in a list, and higher ones in a map.
-const FIRST_MAPPED_INDEX: u32 = 1 << 22;
 /// If no index is higher than this, every index is a feature, used or not.
 const LAST_DENSE_INDEX: u32 = 1 << 16;
+const UNSEEN: &str = "values at indices that training never saw, left out";
 
-/// A value for each index, in little memory however high the indices are.
-#[derive(Default)]
-struct ByIndex<T> {
-    low: Vec<T>,
-    high: HashMap<u32, T, foldhash::fast::RandomState>,
-}
+type ByIndex<T> = HashMap<u32, T, foldhash::fast::RandomState>;
 
-impl<T: Copy + Default> ByIndex<T> {
-    fn slot(&mut self, index: u32) -> &mut T {
-        if index >= FIRST_MAPPED_INDEX {
-            return self.high.entry(index).or_default();
-        } else if index as usize >= self.low.len() {
-            self.low.resize(index as usize + 1, T::default());
-        }
-        &mut self.low[index as usize]
-    }
-
-    fn get(&self, index: u32) -> T {
-        self.low.get(index as usize).or_else(|| self.high.get(&index)).copied().unwrap_or_default()
-    }
-
-    /// Every index that has a slot, in no particular order.
-    fn indices(&self) -> impl Iterator<Item = u32> {
-        (0..self.low.len() as u32).chain(self.high.keys().copied())
-    }
-}
-
-/// The first pass over a training file: its classes, its indices and their largest values.
+/// The first pass over a training file: its labels, its indices and their largest values.
 pub fn survey(
     source: &Source,
     args: &DataArgs,
-    is_held_out: &(dyn Fn(usize) -> bool + Sync),
-) -> Result<(Encoder, Findings)> {
-    let is_label = |column: &String| column == "1";
-    if !args.ignore.is_empty() || !args.label.iter().chain(&args.text).all(is_label) {
-        return Err(Error::other(
-            "a LIBSVM file has its label first and no columns for --label, --ignore or --text to choose",
-        ));
+    labels: &mut LabelSurvey,
+    notes: &mut Notes,
+) -> Result<Features> {
+    if !args.ignore.is_empty() || args.label.iter().chain(&args.text).any(|column| column != "1") {
+        refuse!(
+            "a LIBSVM file has its label first and no columns for --label, --ignore or --text to choose"
+        );
     }
-    let missing = &args.missing();
-    let mut findings = Findings::default();
-    let mut labels = LabelSurvey::new("the label".to_owned(), !args.text.is_empty(), args);
-    // Each index has its largest magnitude and its number of rows.
+    labels.classes.as_text = !args.text.is_empty();
+    // Each index has its largest magnitude and its number of rows, both in training.
     let mut seen = ByIndex::<(f32, u32)>::default();
     // A table that was converted to LIBSVM has its row numbers, if any, at index 0 or 1.
     let mut numberings = <[Numbering; 2]>::default();
-    let (mut first, mut last) = (1, 0);
-    each_row(source, Purpose::Learn, missing, |&Row { line, ref label, ref pairs }| {
-        let Some(place) = labels.add(line, label, Decimal::Point)? else { return Ok(()) };
-        let trains = !is_held_out(place);
-        findings.entries += pairs.len();
+    each_row(source, &args.missing(), |&SparseRow { line, ref label, ref pairs, .. }| {
+        let Some(trains) = labels.add(line, label, Decimal::Point)? else { return Ok(()) };
         for &(index, value) in pairs {
-            (first, last) = (first.min(index), last.max(index));
             if let Some(numbering) = numberings.get_mut(index as usize) {
                 numbering.add(value.into());
             }
+            let (largest, uses) = seen.entry(index).or_default();
             if trains {
-                let (largest, uses) = seen.slot(index);
                 *largest = largest.max(value.abs());
                 *uses += 1;
             }
         }
-        if seen.high.len() > limits::FEATURES {
-            return refuse(line, format!("the features pass the limit of {}", limits::FEATURES));
+        if seen.len() > FEATURES {
+            refuse!("line {line}: the features pass the limit of {FEATURES}");
         }
         Ok(())
     })?;
 
-    let notes = &mut findings.notes;
-    let indices: Vec<_> = if last <= LAST_DENSE_INDEX {
-        (first..=last).collect()
+    let mut features = SparseFeatures::default();
+    let last = seen.keys().copied().max().unwrap_or(0);
+    if last <= LAST_DENSE_INDEX {
+        features.indices.extend(u32::from(!seen.contains_key(&0))..=last);
     } else {
         // Otherwise one high index in a small file would make a huge model.
-        notes.push(format!(
+        notes.say(format!(
             "of the indices up to {last}, only those that training uses are features"
         ));
-        let mut used: Vec<_> = seen.indices().filter(|&index| seen.get(index).0 > 0.0).collect();
-        used.sort_unstable();
-        used
-    };
-    let mut scales = Vec::new();
-    for &index in &indices {
-        let numbering = numberings.get(index as usize);
-        if numbering.is_some_and(|numbering| numbering.is_consecutive(labels.rows))
-            && !args.keep.contains(&index.to_string())
+        features.indices.extend(seen.keys().filter(|index| seen[index].0 > 0.0));
+        features.indices.sort_unstable();
+    }
+    for index in &features.indices {
+        let (largest, uses) = seen.get(index).copied().unwrap_or_default();
+        features.scales.push(if largest > 0.0 { largest } else { 1.0 });
+        features.uses.push(uses);
+    }
+    for (numbering, index) in numberings.iter().zip(0..) {
+        let value = index.to_string();
+        if let Ok(feature) = features.indices.binary_search(&index)
+            && !args.keep.contains(&value)
+            && numbering.leaves_out(labels.rows, &format!("index {index}"), &value, notes)
         {
-            notes.push(format!(
-                "index {index} only numbers the rows, and is left out; --keep {index} trains on it"
-            ));
-            findings.undoing_flags.push(format!("--keep {index}"));
-            scales.push(0.0);
-        } else {
-            scales.push(Some(seen.get(index).0).filter(|&x| x > 0.0).unwrap_or(1.0));
+            features.scales[feature] = 0.0;
         }
     }
-    let uses = indices.iter().map(|&index| seen.get(index).1).collect();
-    let features = Features::Libsvm(Indices { indices, scales, uses });
-    findings.rows = labels.rows;
-    Ok((Encoder::new(labels.finish(notes)?, features, None, args), findings))
+    Ok(Features::Libsvm(features))
 }
 
 /// Encodes all rows, with `shift` added to their indices. Without one, it fails if one seems needed.
 pub fn encode(
-    indices: &Indices,
+    features: &SparseFeatures,
     source: &Source,
     shift: Option<i32>,
     collector: &mut Collector,
 ) -> Result<()> {
-    // Features are counted from 1 here, which leaves 0 for an index that is not a feature.
-    let mut features = ByIndex::<(u32, f32)>::default();
-    for ((&index, &scale), feature) in indices.indices.iter().zip(&indices.scales).zip(1..) {
-        if let Some(index) = index.checked_add_signed(-shift.unwrap_or(0)) {
-            *features.slot(index) = (feature, scale);
-        }
-    }
+    let known = features.indices.iter().copied().zip((0..).zip(features.scales.iter().copied()));
+    let known: ByIndex<(u32, f32)> = known.collect();
     let mut uses = ByIndex::<u32>::default();
-    let (missing, mut unseen) = (collector.missing.clone(), Tally::default());
-    let notes =
-        each_row(source, collector.purpose, &missing, |&Row { line, ref label, ref pairs }| {
-            let Some(class) = collector.class(line, label)? else { return Ok(()) };
-            for &(index, value) in pairs {
-                if shift.is_none() {
-                    *uses.slot(index) += 1;
-                }
-                match features.get(index) {
-                    _ if value == 0.0 => {}
-                    (0, _) => unseen.add(line, ""),
-                    (_, 0.0) => {}
-                    (feature, scale) if (value / scale).is_finite() => {
-                        collector.store.push(feature - 1, value / scale);
-                    }
-                    _ => {
-                        let cause =
-                            format!("the value at index {index} is far out of the training range");
-                        return refuse(line, cause);
-                    }
-                }
+    let notes = each_row(source, &collector.missing.clone(), |row| {
+        let line = row.line;
+        for blank in (line - row.blank_lines..line).filter(|_| source.is_predicted) {
+            // Among rows without labels, a blank line is a row whose values are all zero.
+            match row.label.as_str() {
+                "" => collector.rows.end_row(0),
+                _ => collector.notes.tally("blank lines, given no prediction").add(blank, ""),
             }
-            collector.store.end_row(class);
-            Ok(())
-        })?;
-    let mut used: Vec<_> = uses.indices().map(|index| (index, uses.get(index))).collect();
-    used.retain(|&(_, rows)| rows > 0);
+        }
+        let Some(class) = collector.start_row(line, &row.label)? else { return Ok(()) };
+        for &(index, value) in &row.pairs {
+            if shift.is_none() {
+                *uses.entry(index).or_default() += 1;
+            }
+            match index.checked_add_signed(shift.unwrap_or(0)).and_then(|index| known.get(&index)) {
+                _ if value == 0.0 => {}
+                Some((_, 0.0)) => {}
+                Some(&(feature, scale)) if (value / scale).is_finite() => {
+                    collector.rows.push(feature, value / scale);
+                }
+                Some(_) => refuse!("line {line}: the value at index {index} is far out of range"),
+                None => collector.notes.tally(UNSEEN).add(line, ""),
+            }
+        }
+        collector.rows.end_row(class);
+        Ok(())
+    })?;
+    collector.notes.append(notes);
+    let mut used: Vec<_> = uses.into_iter().collect();
     used.sort_unstable();
-    shift::check(indices, &used)?;
-    collector.notes.extend(notes);
-    collector.notes.extend(unseen.note("values at indices that training never saw, left out"));
-    Ok(())
+    shift::check(features, &used)
 }

@@ -1,246 +1,168 @@
 //! The text of a LIBSVM file: a label and then `index:value` pairs on each line.
 
-use std::{iter, mem};
+use std::borrow::Cow;
+use std::num::IntErrorKind;
 
-use trainyard::{Error, Result};
+use trainyard::Result;
 
-use crate::input::args::Purpose;
 use crate::input::missing::Missing;
-use crate::input::notes::{Tally, quoted, refuse};
-use crate::input::number::{self, Decimal, Mark, Number};
-use crate::input::pipeline::{self, Producer};
-use crate::input::source::{Source, each_line};
+use crate::input::notes::{Notes, quoted, refuse};
+use crate::input::number::{Decimal, is_number};
+use crate::input::pipeline;
+use crate::input::source::Source;
 
 /// What SVMlight allows in place of an index: a query id, a slack id and the row's weight.
 const SVMLIGHT_KEYS: [&str; 3] = ["qid", "sid", "cost"];
 const LABEL_WEIGHT: &str =
     "if the row starts with XGBoost's label:weight, remove the colon and the weight";
 
-/// The line without its comment and the spaces round it.
-fn data_of(line: &str) -> &str {
-    line.split_once('#').map_or(line, |(data, _)| data).trim_ascii()
-}
-
-/// A word, or two words with a colon between them. The colon may have spaces round it.
-struct Field<'a> {
-    text: &'a str,
-    key: &'a str,
-    value: Option<&'a str>,
-}
-
-/// The field that `text` starts with, and the text from the next field on.
-fn split_field(text: &str) -> (Field<'_>, &str) {
-    let is_space = |c: char| c.is_ascii_whitespace();
-    let (key, rest) = text.split_at(text.find(|c| is_space(c) || c == ':').unwrap_or(text.len()));
-    let (value, rest) = match rest.trim_ascii_start().strip_prefix(':').map(str::trim_ascii_start) {
-        Some(after) => {
-            let (value, rest) = after.split_at(after.find(is_space).unwrap_or(after.len()));
-            (Some(value), rest)
-        }
-        None => (None, rest),
-    };
-    (Field { text: &text[..text.len() - rest.len()], key, value }, rest.trim_ascii_start())
+/// The line without its comment and without spaces round its colons, so that each word is a field.
+fn data_of(line: &str) -> Cow<'_, str> {
+    let data = line.split_once('#').map_or(line, |(data, _)| data);
+    if data.contains(" :") || data.contains(": ") || data.contains('\t') {
+        data.split(':').map(str::trim_ascii).collect::<Vec<_>>().join(":").into()
+    } else {
+        data.into()
+    }
 }
 
 /// Whether most lines that have more than a label go on with nothing but pairs. Pairs that the
 /// parser will refuse count too, so that their file gets a message and is not read as a table.
-pub fn is_libsvm(head: &str) -> bool {
-    let (mut with_pairs, mut others) = (0, 0);
-    for line in head.lines() {
-        let (first, mut rest) = split_field(data_of(line));
-        let is_pair = |field: &Field| {
-            let Some(value) = field.value.filter(|value| !value.is_empty()) else { return false };
+pub fn is_libsvm<'a>(head: impl Iterator<Item = &'a str>) -> bool {
+    let mut with_pairs = 0;
+    let mut others = 0;
+    for data in head.map(data_of) {
+        let fields: Vec<_> = data.split_ascii_whitespace().take(5).collect();
+        let Some((first, rest)) = fields.split_first() else { continue };
+        let has_label = first.split(':').next().is_some_and(is_number);
+        let is_pair = |field: &&str| {
+            let Some((key, value)) = field.split_once(':') else { return false };
             // After a date, `12:30,5` is a time and the next cell of a table.
-            let has_commas =
-                number::is_number(first.key) && number::is_number(value.trim_end_matches(','));
-            (SVMLIGHT_KEYS.contains(&field.key) || field.key.parse::<i128>().is_ok())
-                && (value.parse::<f64>().is_ok()
-                    || has_commas
-                    || Missing::default().is_missing(value))
+            let has_commas = has_label && is_number(value.trim_end_matches(','));
+            let is_missing = !value.is_empty() && Missing::default().is_missing(value);
+            (SVMLIGHT_KEYS.contains(&key) || key.parse::<i128>().is_ok())
+                && (value.parse::<f64>().is_ok() || has_commas || is_missing)
         };
-        let has_cells = first.text.contains([',', ';', '|']);
-        let is_label_list = first.text.split(',').all(number::is_number);
-        if rest.is_empty() {
-            let is_lone_pair = !has_cells && is_pair(&first);
-            with_pairs += usize::from(is_lone_pair);
-            others += usize::from(!is_lone_pair && (has_cells || first.value.is_some()));
-            continue;
-        }
-        let fields = iter::from_fn(|| {
-            let (field, after) = split_field(rest);
-            (!mem::replace(&mut rest, after).is_empty()).then_some(field)
-        });
-        if (!has_cells || is_label_list) && fields.take(4).all(|field| is_pair(&field)) {
-            with_pairs += 1;
-        } else {
-            others += 1;
-        }
+        let has_cells = first.contains([',', ';', '|']);
+        let has_pairs = match rest {
+            [] => !has_cells && is_pair(first),
+            _ => (!has_cells || first.split(',').all(is_number)) && rest.iter().all(is_pair),
+        };
+        with_pairs += usize::from(has_pairs);
+        others += usize::from(!has_pairs && (has_cells || first.contains(':') || !rest.is_empty()));
     }
     with_pairs > 0 && with_pairs >= others
 }
 
 /// A line that holds data.
 #[derive(Default)]
-pub struct Row {
+pub struct SparseRow {
     pub line: u64,
-    /// Empty if it has none.
+    /// How many blank lines there are between the row before and this one.
+    pub blank_lines: u64,
+    /// This is empty if the row has none.
     pub label: String,
-    /// Ascending.
+    /// The indices ascend.
     pub pairs: Vec<(u32, f32)>,
 }
 
-impl Row {
-    fn reset(&mut self, line: u64, label: &str) {
-        self.line = line;
-        label.clone_into(&mut self.label);
+impl SparseRow {
+    /// Parses the fields after the label. Returns the first that is not a pair, if there is one.
+    fn parse_pairs<'a>(
+        &mut self,
+        fields: impl Iterator<Item = &'a str>,
+        missing: &Missing,
+        notes: &mut Notes,
+    ) -> Result<Option<&'a str>> {
+        let line = self.line;
         self.pairs.clear();
-    }
-}
-
-/// Turns lines into rows, and counts what it leaves out.
-struct Parser<'a> {
-    missing: &'a Missing,
-    ids: Tally,
-    costs: Tally,
-    missing_values: Tally,
-}
-
-impl<'a> Parser<'a> {
-    fn new(missing: &'a Missing) -> Self {
-        let [ids, costs, missing_values] = Default::default();
-        Self { missing, ids, costs, missing_values }
-    }
-
-    /// Parses the pairs that make up `text` into `row`, whose line is already set.
-    fn parse_pairs(&mut self, text: &str, row: &mut Row) -> Result<()> {
-        let mut rest = text.as_bytes();
-        while !rest.is_empty() {
-            // The quick way would overlook a number that --missing lists.
-            if let Some((pair, after)) = plain_pair(rest).filter(|_| self.missing.added.is_empty())
-            {
-                row.pairs.push(pair);
-                rest = after.trim_ascii_start();
-            } else {
-                let (field, after) = split_field(&text[text.len() - rest.len()..]);
-                row.pairs.extend(self.any_pair(row.line, &field)?);
-                rest = after.as_bytes();
-            }
-        }
-        if !row.pairs.is_sorted_by(|a, b| a.0 < b.0) {
-            row.pairs.sort_unstable_by_key(|&(index, _)| index);
-            if let Some(twice) = row.pairs.windows(2).find(|two| two[0].0 == two[1].0) {
-                return refuse(row.line, format!("the index {} appears twice", twice[0].0));
-            }
-        }
-        Ok(())
-    }
-
-    /// None for a field that is left out.
-    fn any_pair(&mut self, line: u64, field: &Field) -> Result<Option<(u32, f32)>> {
-        let &Field { text, key, value } = field;
-        // A value with a colon is the next pair, which follows a key that has no value.
-        if let Some(value) = value.filter(|value| !value.is_empty() && !value.contains(':')) {
-            if SVMLIGHT_KEYS.contains(&key) {
-                if key == "cost" { &mut self.costs } else { &mut self.ids }.add(line, text);
-                return Ok(None);
-            } else if !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_digit()) {
-                let Ok(index) = key.parse() else {
-                    let (text, limit) = (quoted(text), u32::MAX);
-                    return refuse(
-                        line,
-                        format!("the index in {text} is over the limit of {limit}"),
-                    );
-                };
-                if self.missing.is_missing_number(value) {
-                    self.missing_values.add(line, text);
-                    return Ok(None);
+        for field in fields {
+            // A field is a few bytes long, so a plain loop finds its colon sooner than `split_once`.
+            let Some(colon) = field.bytes().position(|byte| byte == b':') else {
+                return Ok(Some(field));
+            };
+            let value = &field[colon + 1..];
+            let number = missing.number(value).map(|number| number.value(Decimal::Point) as f32);
+            let key = &field[..colon];
+            let what = match (key.parse::<u32>(), number) {
+                (Ok(index), Some(number)) if number.is_finite() && !value.contains(',') => {
+                    self.pairs.push((index, number));
+                    continue;
                 }
-                let number = number::parse_as(value, Decimal::Point).map(|number| number as f32);
-                if let Some(number) = number.filter(|x| x.is_finite() && !value.contains(',')) {
-                    return Ok(Some((index, number)));
+                // A value with a colon is the next pair, which follows a key that has no value.
+                _ if value.is_empty() || value.contains(':') => return Ok(Some(field)),
+                (Ok(_), _) if missing.is_missing_number(value) => "missing values, read as 0",
+                (Err(error), _) if *error.kind() == IntErrorKind::PosOverflow => {
+                    refuse!(
+                        "line {line}: the index in {} is over the limit of {}",
+                        quoted(field),
+                        u32::MAX
+                    )
                 }
-            }
+                _ if key == "cost" => {
+                    "SVMlight's cost: weights, left out, so that all rows count the same"
+                }
+                _ if SVMLIGHT_KEYS.contains(&key) => "query and slack ids, left out",
+                _ => return Ok(Some(field)),
+            };
+            notes.tally(what).add(line, field);
         }
-        refuse(
-            line,
-            format!(
-                "{} is not a LIBSVM pair of an index and a finite number, such as 3:0.5; mend it, or see --skip and --format",
-                quoted(text)
-            ),
-        )
+        self.pairs.sort_unstable_by_key(|&(index, _)| index);
+        if let Some(twice) = self.pairs.windows(2).find(|two| two[0].0 == two[1].0) {
+            refuse!("line {line}: the index {} appears twice", twice[0].0);
+        }
+        Ok(None)
     }
-}
-
-/// The pair that `text` starts with, if it is as plain as `3:0.5`, and the text after it.
-fn plain_pair(text: &[u8]) -> Option<((u32, f32), &[u8])> {
-    let (index, rest) = number::leading_digits(text, 0);
-    let fits = (1..=9).contains(&(text.len() - rest.len()));
-    let (number, rest) = Number::parse_prefix(rest.strip_prefix(b":")?)?;
-    let has_comma =
-        matches!(number.mark, Mark::Shown(Decimal::Comma) | Mark::Ambiguous(Decimal::Comma));
-    (fits && !has_comma && rest.first().is_none_or(u8::is_ascii_whitespace))
-        .then_some(((index as u32, number.value(Decimal::Point) as f32), rest))
 }
 
 /// Calls `visit` with each row. Returns notes on what was left out.
 pub fn each_row(
     source: &Source,
-    purpose: Purpose,
     missing: &Missing,
-    visit: impl FnMut(&Row) -> Result<()> + Send,
-) -> Result<Vec<String>> {
-    let mut parser = Parser::new(missing);
-    let (mut blank_lines, mut left_out) = (0, Tally::default());
-    let parse = |rows: &mut Producer<Row>| {
-        each_line(source.text()?, source.skip, |line, text| {
-            let data = data_of(text);
-            if data.is_empty() {
-                blank_lines += u64::from(purpose == Purpose::Predict && !text.contains('#'));
-                return Ok(true);
-            }
-            let (first, rest) = split_field(data);
-            let (label, pairs) = if first.value.is_none() { (first.key, rest) } else { ("", data) };
+    visit: impl FnMut(&SparseRow) -> Result<()> + Send,
+) -> Result<Notes> {
+    let mut notes = Notes::default();
+    let mut lines = source.lines()?;
+    let parse = |row: &mut SparseRow| {
+        row.blank_lines = 0;
+        for numbered in &mut lines {
+            let (line, text) = numbered?;
+            let data = data_of(&text);
+            let mut fields = data.split_ascii_whitespace().peekable();
+            let Some(&first) = fields.peek() else {
+                row.blank_lines += u64::from(!text.contains('#'));
+                continue;
+            };
+            row.line = line;
+            fields.next_if(|field| !field.contains(':')).unwrap_or("").clone_into(&mut row.label);
             // Programs that leave a label out still write the space after it.
-            let may_have_weight = label.is_empty() && !text.starts_with([' ', '\t']);
-            if label.contains(',') {
-                let cause = "is several labels, and a row can have only one class";
-                return refuse(line, format!("{} {cause}", quoted(label)));
-            } else if may_have_weight && purpose == Purpose::Learn {
-                let first = quoted(first.text);
-                return refuse(
-                    line,
-                    format!(
-                        "{first} is not a label; {LABEL_WEIGHT}, and if it has no label, start it with a space"
-                    ),
+            let may_have_weight = row.label.is_empty() && !text.starts_with([' ', '\t']);
+            if row.label.contains(',') {
+                refuse!(
+                    "line {line}: {} is several labels, and a row can have only one class",
+                    quoted(first)
+                );
+            } else if may_have_weight && !source.is_predicted {
+                let first = quoted(first);
+                refuse!(
+                    "line {line}: {first} is not a label; {LABEL_WEIGHT}, and if it has no label, start it with a space"
+                );
+            } else if let Some(field) = row.parse_pairs(fields, missing, &mut notes)?.map(quoted) {
+                let fix = if may_have_weight {
+                    LABEL_WEIGHT
+                } else {
+                    "mend it, or see --skip and --format"
+                };
+                refuse!(
+                    "line {line}: {field} is not a LIBSVM pair of an index and a finite number, such as 3:0.5; {fix}"
                 );
             }
-            // Among rows without labels, a blank line is a row whose values are all zero.
-            for blank in line - mem::take(&mut blank_lines)..line {
-                if label.is_empty() {
-                    rows.slot().reset(blank, "");
-                    rows.send(0);
-                } else {
-                    left_out.add(blank, "");
-                }
-            }
-            rows.slot().reset(line, label);
-            match parser.parse_pairs(pairs, rows.slot()) {
-                Ok(()) => Ok(rows.send(data.len())),
-                Err(error) if may_have_weight => {
-                    Err(Error::other(format!("{error}; {LABEL_WEIGHT}")))
-                }
-                Err(error) => Err(error),
-            }
-        })
+            return Ok(Some(data.len()));
+        }
+        Ok(None)
     };
     pipeline::run(parse, visit)?;
-    let notes = [
-        parser.ids.note("query and slack ids, left out"),
-        parser.costs.note("SVMlight's cost: weights, left out, so that all rows count the same"),
-        parser.missing_values.note("missing values, read as 0"),
-        left_out.note("blank lines, given no prediction"),
-    ];
-    Ok(notes.into_iter().flatten().collect())
+    Ok(notes)
 }
 
 #[cfg(test)]
@@ -251,14 +173,15 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_quick_way_to_a_pair_agrees_with_the_standard_parsers(
+        fn a_pair_agrees_with_the_standard_parsers(
             word in "[0-9]{0,11}:-?[0-9]{0,9}\\.?[0-9]{0,9}(e1|x)?"
         ) {
             let (index, value) = word.split_once(':').unwrap();
             let expected = index.parse().ok().zip(value.parse().ok().map(|x: f64| x as f32));
-            let mut row = Row::default();
-            let parsed = Parser::new(&Missing::default()).parse_pairs(&word, &mut row);
-            prop_assert_eq!(parsed.ok().and(row.pairs.first().copied()), expected);
+            let mut row = SparseRow::default();
+            let fields = [word.as_str()].into_iter();
+            let _ = row.parse_pairs(fields, &Missing::default(), &mut Notes::default());
+            prop_assert_eq!(row.pairs.first().copied(), expected);
         }
     }
 }

@@ -1,16 +1,17 @@
 //! Noticing that a file counts its indices from 0 where the training file counted from 1, or the
 //! reverse. Every value would land on its neighbour's feature.
 
-use trainyard::{Error, Result};
+use trainyard::Result;
 
-use crate::input::encoder::Indices;
+use crate::input::encoder::SparseFeatures;
+use crate::input::notes::refuse;
 
 /// A difference between log-likelihoods that chance does not explain.
 const CLEAR_GAIN: f64 = 20.0;
 
 /// Fails if a file's indices fit those of training better once they are shifted by one. `used`
 /// has each index of the file, with the number of rows that have it.
-pub fn check(trained: &Indices, used: &[(u32, u32)]) -> Result<()> {
+pub fn check(trained: &SparseFeatures, used: &[(u32, u32)]) -> Result<()> {
     // The half makes an index that training never saw unlikely, but not impossible. A model of an
     // early format has no counts, so all of its indices are equally likely.
     let log_uses = |index: Option<u32>| {
@@ -37,9 +38,9 @@ pub fn check(trained: &Indices, used: &[(u32, u32)]) -> Result<()> {
         let gain = log_likelihood(shift) - log_likelihood(0);
         let is_clear = used.len() >= 10 && gain > CLEAR_GAIN + pairs / 20.0;
         if is_possible && (is_clear || (sticks_out && gain > -CLEAR_GAIN)) {
-            return Err(Error::other(format!(
+            refuse!(
                 "it seems to count its indices {counts}; if so, give --shift-indices {shift}, and if both count alike, --shift-indices 0"
-            )));
+            );
         }
     }
     Ok(())

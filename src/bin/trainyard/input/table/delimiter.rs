@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use trainyard::Result;
 
-use super::rows::{Row, SPACES, each_row};
+use super::rows::{RowReader, SPACES, TableRow};
 use crate::input::args::Dialect;
 use crate::input::notes::refuse;
 use crate::input::number::is_number;
+use crate::input::source::NumberedLine;
 
 /// The first rows that are not empty, cut at one delimiter.
 pub struct Sample {
     pub delimiter: u8,
-    pub rows: Vec<Row>,
+    pub rows: Vec<TableRow>,
     /// The most common number of cells in a row.
     pub width: usize,
     /// How many rows have that number.
@@ -20,16 +21,20 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn cut(head: &str, delimiter: u8, dialect: &Dialect) -> Result<Self> {
-        let (mut rows, mut lengths) = (Vec::new(), BTreeMap::new());
-        let skip = dialect.skip.unwrap_or(0);
-        each_row(head.as_bytes(), skip, delimiter, dialect.quotes, |row| {
-            if row.used_len() > 0 {
+    pub fn cut(head: &[NumberedLine], delimiter: u8, dialect: &Dialect) -> Result<Self> {
+        let mut reader = RowReader::new(delimiter, dialect);
+        let mut lines = head.iter().cloned().map(Ok);
+        let mut rows = Vec::new();
+        let mut lengths = BTreeMap::new();
+        loop {
+            let mut row = TableRow::default();
+            if reader.read(&mut lines, &mut row)?.is_none() {
+                break;
+            } else if row.used_len() > 0 {
                 *lengths.entry(row.len()).or_insert(0) += usize::from(!row.has_comment_mark());
-                rows.push(row.clone());
+                rows.push(row);
             }
-            Ok(())
-        })?;
+        }
         // In a short file, titles may outnumber the rows; they do not come last.
         if rows.last().is_some_and(|last| last.len() > 1) {
             lengths.remove(&1);
@@ -39,14 +44,11 @@ impl Sample {
     }
 
     /// Takes the delimiter that cuts most rows into the same number of cells.
-    pub fn detect(head: &str, dialect: &Dialect) -> Result<Self> {
-        if let Some(delimiter) = dialect.delimiter {
-            return Self::cut(head, delimiter, dialect);
-        }
+    pub fn detect(head: &[NumberedLine], dialect: &Dialect) -> Result<Self> {
         let best = Self::cut_at_best_character(head, dialect)?;
         // Runs of spaces inside cells mean that the character is not what aligns the columns. It may
         // be one tab among the spaces, or a decimal comma.
-        let has_run = |row: &&Row| row.cells().any(|cell| cell.contains("  "));
+        let has_run = |row: &&TableRow| row.cells().any(|cell| cell.contains("  "));
         if best.width > 1 && 2 * best.rows.iter().filter(has_run).count() <= best.rows.len() {
             return Ok(best);
         }
@@ -58,37 +60,34 @@ impl Sample {
         Ok(if is_better { spaces } else { best })
     }
 
-    fn cut_at_best_character(head: &str, dialect: &Dialect) -> Result<Self> {
+    fn cut_at_best_character(head: &[NumberedLine], dialect: &Dialect) -> Result<Self> {
         let commas = Self::cut(head, b',', dialect)?;
-        let mut best: Option<Self> = None;
-        for delimiter in [b'\t', b';', b'|'].into_iter().filter(|d| head.as_bytes().contains(d)) {
-            let sample = Self::cut(head, delimiter, dialect)?;
-            if sample.width > 1 && best.as_ref().is_none_or(|best| sample.agreeing > best.agreeing)
-            {
-                best = Some(sample);
+        let mut others = Vec::new();
+        // Of equals the last is taken, and that is the tab.
+        for delimiter in [b'|', b';', b'\t'] {
+            if head.iter().any(|(_, text)| text.as_bytes().contains(&delimiter)) {
+                others.push(Self::cut(head, delimiter, dialect)?);
             }
         }
-        match best {
-            Some(other) if commas.width == 1 || other.agreeing > commas.agreeing => Ok(other),
-            Some(other) if 2 * other.agreeing > commas.agreeing && other.has_decimal_commas() => {
-                Ok(other)
-            }
-            Some(other) if other.agreeing == commas.agreeing && other.delimiter == b'\t' => {
-                Ok(other)
-            }
-            Some(other) if other.agreeing == commas.agreeing => refuse(
-                other.rows[0].line,
-                format!(
-                    "both ',' and {:?} could separate the cells; say which with --delimiter",
-                    char::from(other.delimiter)
-                ),
-            ),
-            _ => Ok(commas),
+        let best =
+            others.into_iter().filter(|other| other.width > 1).max_by_key(|other| other.agreeing);
+        let Some(other) = best else { return Ok(commas) };
+        let last_cells = other.rows.last().into_iter().flat_map(TableRow::cells);
+        let has_decimal_commas = last_cells.filter(|cell| cell.contains(',')).all(is_number);
+        let is_tied = other.agreeing == commas.agreeing;
+        if commas.width == 1
+            || other.agreeing > commas.agreeing
+            || (2 * other.agreeing > commas.agreeing && has_decimal_commas)
+            || (is_tied && other.delimiter == b'\t')
+        {
+            return Ok(other);
+        } else if is_tied {
+            let line = other.rows[0].line;
+            let other = char::from(other.delimiter);
+            refuse!(
+                "line {line}: both ',' and {other:?} could separate the cells; say which with --delimiter"
+            );
         }
-    }
-
-    fn has_decimal_commas(&self) -> bool {
-        let cells = self.rows.last().into_iter().flat_map(Row::cells);
-        cells.filter(|cell| cell.contains(',')).all(is_number)
+        Ok(commas)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::rows::Row;
+use super::rows::TableRow;
 use crate::input::missing::Missing;
 use crate::input::number::is_number;
 
-/// Whether `first` names the columns of `rest`. None if the signs are absent or disagree.
-pub fn is_header(first: &Row, rest: &[Row], missing: &Missing) -> Option<bool> {
+/// Whether `first` names the columns of `rest`. Returns None if the signs are absent or disagree.
+pub fn is_header(first: &TableRow, rest: &[TableRow], missing: &Missing) -> Option<bool> {
     let is_value = |cell: &&str| !missing.is_missing_number(cell);
     // Files that were joined end to end repeat their header.
     let rest: Vec<_> = rest.iter().filter(|row| !row.cells().eq(first.cells())).take(500).collect();
@@ -16,7 +16,10 @@ pub fn is_header(first: &Row, rest: &[Row], missing: &Missing) -> Option<bool> {
     }
     // Above a column of numbers, `first` has one of the `words` or of the `numbers`. Above a column
     // of a few categories, it has a word that is `repeated` below or one that is `unique`.
-    let (mut words, mut numbers, mut unique, mut repeated) = (0, 0, 0, 0);
+    let mut words = 0;
+    let mut numbers = 0;
+    let mut unique = 0;
+    let mut repeated = 0;
     for (column, top) in first.cells().enumerate().filter(|(_, top)| is_value(top)) {
         let below: Vec<_> = rest.iter().map(|row| row.cell(column)).filter(is_value).collect();
         if 2 * below.iter().filter(|cell| is_number(cell)).count() > below.len() {
@@ -29,12 +32,8 @@ pub fn is_header(first: &Row, rest: &[Row], missing: &Missing) -> Option<bool> {
         }
     }
     // pandas names columns 0, 1, 2 and so on when they have no names.
-    let counts_from_0 = numbers >= 3
-        && first
-            .cells()
-            .filter(|cell| is_number(cell))
-            .zip(0..)
-            .all(|(cell, n)| cell == n.to_string());
+    let mut tops = first.cells().filter(|cell| is_number(cell)).enumerate();
+    let counts_from_0 = numbers >= 3 && tops.all(|(count, cell)| cell == count.to_string());
     match (words, numbers) {
         (0, 0) if repeated != unique => Some(unique > repeated),
         (0, 0) => None,

@@ -1,8 +1,8 @@
 //! Tables: CSV, TSV and their like. `rows` cuts text into cells, `delimiter` and `header` examine
 //! the first rows, and `layout` tells data from the rest. `survey` then decides the features from
-//! the `column_stats` of a training file, and `encode` makes them.
+//! what each `column` of a training file holds, and `encode` makes them.
 
-mod column_stats;
+mod column;
 mod delimiter;
 pub mod encode;
 mod header;

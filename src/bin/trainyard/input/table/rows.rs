@@ -1,52 +1,41 @@
 //! Cutting a table's text into rows of cells.
 
-use std::io::BufRead;
+use std::collections::VecDeque;
 
-use trainyard::Result;
+use csv::StringRecord;
+use trainyard::{Error, Result};
 
-use crate::input::args::Answer;
-use crate::input::limits;
+use crate::input::args::Dialect;
+use crate::input::limits::COLUMNS;
 use crate::input::notes::refuse;
-use crate::input::pipeline::{self, Producer};
-use crate::input::source::each_line;
+use crate::input::source::NumberedLine;
 
 /// As a delimiter, this stands for any run of spaces and tabs.
 pub const SPACES: u8 = b' ';
 
-/// A row of a table. A blank line is a row without cells.
+/// A row of a table.
 #[derive(Clone, Default)]
-pub struct Row {
+pub struct TableRow {
     /// The line on which it starts.
     pub line: u64,
-    /// Whether a quoted cell goes on past the end of that line.
-    is_multiline: bool,
-    /// All cells, each followed by one byte that is no part of it.
-    text: String,
-    /// Where each cell ends in `text`.
-    ends: Vec<usize>,
+    /// How many blank lines there are between the row before and this one.
+    pub blank_lines: u64,
+    pub record: StringRecord,
 }
 
-impl Row {
-    pub fn blank(line: u64) -> Self {
-        Self { line, ..Self::default() }
-    }
-
+impl TableRow {
     pub fn len(&self) -> usize {
-        self.ends.len()
+        self.record.len()
     }
 
     /// A cell without its padding. Cells past the row's end are empty.
     #[inline(always)]
     pub fn cell(&self, column: usize) -> &str {
-        let Some(&end) = self.ends.get(column) else { return "" };
-        let cell = &self.text[column.checked_sub(1).map_or(0, |before| self.ends[before] + 1)..end];
-        let bytes = cell.as_bytes();
-        let bare = |end: Option<&u8>| end.is_some_and(u8::is_ascii_graphic);
-        if bare(bytes.first()) && bare(bytes.last()) { cell } else { trimmed(cell) }
+        self.record.get(column).unwrap_or("").trim()
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &str> {
-        (0..self.len()).map(|column| self.cell(column))
+        self.record.iter().map(str::trim)
     }
 
     /// The number of cells that are not empty.
@@ -61,7 +50,7 @@ impl Row {
 
     /// Whether quotes enclose as many delimiters as whole rows of `width` cells would have.
     pub fn swallows_rows(&self, delimiter: u8, width: usize) -> bool {
-        self.is_multiline
+        self.record.as_slice().contains('\n')
             && self.cells().any(|cell| {
                 let rows = cell.lines().skip(1).filter(|line| !line.trim().is_empty()).count();
                 rows > 0 && cell.matches(char::from(delimiter)).count() >= rows * (width - 1)
@@ -73,108 +62,90 @@ impl Row {
     }
 }
 
-/// Out of line, which keeps `Row::cell` small enough to inline in the loops over cells.
-#[inline(never)]
-fn trimmed(cell: &str) -> &str {
-    cell.trim()
+/// Where a byte is in its cell.
+#[derive(Clone, Copy, PartialEq)]
+enum InCell {
+    Start,
+    Bare,
+    Quoted,
+    /// The last quote has closed the cell, unless another follows.
+    AfterQuote,
 }
 
-/// Cuts lines into cells as the `csv` crate does, except for three things that it cannot do: a
-/// quote may follow padding, as in `1, "a, b"`; a run of spaces may be one delimiter; and a blank
-/// line is reported.
-struct Splitter {
+/// Gives the `csv` crate one row at a time, after doing the three things that it cannot do. It drops
+/// the padding before a cell, so that a quote may follow, as in `1, "a, b"`. That also makes a run of
+/// spaces one delimiter. And it counts blank lines.
+pub struct RowReader {
+    csv: csv::Reader<VecDeque<u8>>,
     delimiter: u8,
-    quoting: bool,
-    /// Whether the last line ended inside a quoted cell, which leaves its row incomplete.
-    in_quotes: bool,
+    has_quotes: bool,
 }
 
-impl Splitter {
-    /// Starts `row` with a line, or continues it. `text` ends with its line end.
-    fn split(&mut self, line: u64, text: &str, row: &mut Row) -> Result<()> {
-        row.is_multiline = self.in_quotes;
-        if !self.in_quotes {
+impl RowReader {
+    pub fn new(delimiter: u8, dialect: &Dialect) -> Self {
+        let has_quotes = dialect.quotes.unwrap_or(true);
+        let mut builder = csv::ReaderBuilder::new();
+        builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(has_quotes);
+        Self { csv: builder.from_reader(VecDeque::new()), delimiter, has_quotes }
+    }
+
+    /// Overwrites `row` with the next row of `lines`. Returns its bytes, or None at the end.
+    pub fn read(
+        &mut self,
+        lines: &mut impl Iterator<Item = Result<NumberedLine>>,
+        row: &mut TableRow,
+    ) -> Result<Option<usize>> {
+        row.blank_lines = 0;
+        let mut place = InCell::Start;
+        while self.csv.get_ref().is_empty() {
+            let Some((line, text)) = lines.next().transpose()? else { return Ok(None) };
             row.line = line;
-            row.ends.clear();
-            row.text.clear();
+            place = self.feed(&text, place);
+            row.blank_lines += u64::from(self.csv.get_ref().is_empty());
         }
-        let is_plain = !self.in_quotes && self.delimiter != SPACES && !text.contains('"');
-        if is_plain && text.as_bytes().contains(&self.delimiter) {
-            // Most lines need no unquoting, so they are copied whole, which is much quicker.
-            let is_end = |&(_, byte): &(usize, u8)| byte == self.delimiter || byte == b'\n';
-            row.ends.extend(text.bytes().enumerate().filter(is_end).map(|(at, _)| at));
-            row.text.push_str(text);
-        } else {
-            let mut rest = text;
-            while !rest.is_empty() {
-                rest = self.take_cell(rest, row);
-            }
-        }
-        if row.len() > limits::COLUMNS {
-            let (found, limit) = (row.len(), limits::COLUMNS);
-            return refuse(row.line, format!("{found} columns are over the limit of {limit}"));
-        }
-        Ok(())
-    }
-
-    /// Moves one cell from the start of `text` to `row`, and returns the rest of the line.
-    fn take_cell<'a>(&mut self, mut text: &'a str, row: &mut Row) -> &'a str {
-        let delimiter = self.delimiter;
-        if !self.in_quotes {
-            let is_padding = |&byte: &u8| byte == b' ' || (byte == b'\t' && delimiter != b'\t');
-            text = &text[text.bytes().take_while(is_padding).count()..];
-            // A blank line has no cell, and none follows the spaces at the end of a line.
-            if text == "\n" && (row.len() == 0 || delimiter == SPACES) {
-                return "";
-            }
-            self.in_quotes = self.quoting && text.starts_with('"');
-            text = &text[usize::from(self.in_quotes)..];
-        }
-        while self.in_quotes {
-            let Some(quote) = text.bytes().position(|byte| byte == b'"') else {
-                row.text.push_str(text);
-                return "";
-            };
-            // Two quotes stand for one, and a single one closes the cell.
-            self.in_quotes = text[quote + 1..].starts_with('"');
-            let end = quote + usize::from(self.in_quotes);
-            row.text.push_str(&text[..end]);
-            text = &text[end + 1..];
-        }
-        let is_end =
-            |byte| byte == delimiter || byte == b'\n' || (byte, delimiter) == (b'\t', SPACES);
-        let (cell, rest) =
-            text.split_at(text.bytes().position(is_end).map_or(text.len(), |end| end + 1));
-        row.text.push_str(cell);
-        row.ends.push(row.text.len() - 1);
-        rest
-    }
-}
-
-/// Calls `visit` with each row of `text`, which starts after line `skip` of its file.
-pub fn each_row(
-    text: impl BufRead,
-    skip: u64,
-    delimiter: u8,
-    quotes: Option<Answer>,
-    visit: impl FnMut(&Row) -> Result<()> + Send,
-) -> Result<()> {
-    let mut splitter =
-        Splitter { delimiter, quoting: quotes != Some(Answer::No), in_quotes: false };
-    let parse = |rows: &mut Producer<Row>| {
-        each_line(text, skip, |line, text| {
-            splitter.split(line, text, rows.slot())?;
-            let bytes = rows.slot().text.len();
-            Ok(splitter.in_quotes || rows.send(bytes))
-        })?;
-        if splitter.in_quotes {
+        while place == InCell::Quoted {
             // The end of the file closes an open quote.
-            splitter.split(0, "\"\n", rows.slot())?;
-            rows.send(0);
+            let (_, text) = lines.next().transpose()?.unwrap_or((0, "\"".to_owned()));
+            self.csv.get_mut().push_back(b'\n');
+            place = self.feed(&text, place);
         }
-        Ok(())
-    };
-    pipeline::run(parse, visit)
+        self.csv.get_mut().push_back(b'\n');
+        self.csv.read_record(&mut row.record).map_err(Error::other)?;
+        if row.len() > COLUMNS {
+            refuse!("line {}: {} columns are over the limit of {COLUMNS}", row.line, row.len());
+        }
+        Ok(Some(row.record.as_slice().len() + row.len()))
+    }
+
+    /// Hands a line that starts at `place` to `csv`, without padding. Returns where it ends.
+    fn feed(&mut self, text: &str, mut place: InCell) -> InCell {
+        let fed = self.csv.get_mut();
+        let has_runs = self.delimiter == SPACES;
+        if place == InCell::Start && !has_runs && !text.contains('"') && !text.trim().is_empty() {
+            // Padding matters only before a quote, and most lines have none.
+            fed.extend(text.as_bytes());
+            return InCell::Bare;
+        }
+        for byte in text.bytes() {
+            let byte =
+                if has_runs && byte == b'\t' && place != InCell::Quoted { SPACES } else { byte };
+            place = match (place, byte) {
+                (InCell::Quoted, b'"') => InCell::AfterQuote,
+                (InCell::Quoted, _) => InCell::Quoted,
+                (InCell::Start, b' ') => continue,
+                _ if byte == self.delimiter => InCell::Start,
+                (InCell::Start, b'\t') => continue,
+                (InCell::Start | InCell::AfterQuote, b'"') if self.has_quotes => InCell::Quoted,
+                _ => InCell::Bare,
+            };
+            fed.push_back(byte);
+        }
+        if has_runs && place == InCell::Start {
+            // No cell follows the spaces at the end of a line.
+            fed.pop_back();
+        }
+        place
+    }
 }
 
 #[cfg(test)]
@@ -184,14 +155,21 @@ mod tests {
 
     use super::*;
 
+    fn cut(text: &str, delimiter: u8) -> Vec<Vec<String>> {
+        let mut lines = (1..).zip(text.lines().map(str::to_owned)).map(Ok);
+        let mut reader = RowReader::new(delimiter, &Dialect::default());
+        let mut row = TableRow::default();
+        let mut rows = Vec::new();
+        while reader.read(&mut lines, &mut row).unwrap().is_some() {
+            rows.push(row.cells().map(str::to_owned).collect());
+        }
+        rows
+    }
+
     proptest! {
         #[test]
         fn text_without_padding_is_cut_as_the_csv_crate_cuts_it(text in "[a\",\né]{0,24}\n") {
-            let mut found = Vec::new();
-            each_row(text.as_bytes(), 0, b',', None, |row| {
-                found.extend((row.len() > 0).then(|| row.cells().map(str::to_owned).collect::<Vec<_>>()));
-                Ok(())
-            }).unwrap();
+            let found = cut(&text, b',');
             let mut builder = csv::ReaderBuilder::new();
             let reader = builder.has_headers(false).flexible(true);
             let expected: Vec<Vec<String>> =
@@ -209,11 +187,7 @@ mod tests {
         ) {
             let quote = |cell: &String| format!("{padding}\"{}\"{padding}", cell.replace('"', "\"\""));
             let line = |row: &Vec<String>| row.iter().map(quote).collect::<Vec<_>>().join(&delimiter) + "\n";
-            let (text, mut found) = (table.iter().map(line).collect::<String>(), Vec::new());
-            each_row(text.as_bytes(), 0, delimiter.as_bytes()[0], None, |row| {
-                found.push(row.cells().map(str::to_owned).collect::<Vec<_>>());
-                Ok(())
-            }).unwrap();
+            let found = cut(&table.iter().map(line).collect::<String>(), delimiter.as_bytes()[0]);
             let expected: Vec<Vec<_>> =
                 table.iter().map(|row| row.iter().map(|cell| cell.trim()).collect()).collect();
             prop_assert_eq!(found, expected);
