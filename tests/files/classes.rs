@@ -126,3 +126,15 @@ fn a_class_or_category_called_na_can_be_kept() {
     assert_says(&folder.refusal(""), &["--not-missing"]);
     assert_says(&folder.train("--not-missing NA"), &["2 classes: \"-1\", \"NA\""]);
 }
+
+#[test]
+fn a_last_row_of_totals_is_refused_and_a_rare_class_there_is_not() {
+    let numbers = table("town,x,y", 30, |i| format!("t{},{},{}", i % 3, i % 7, i % 2));
+    for (text, cause) in [
+        (numbers.clone() + "Sum,85,15\n", "line 32: \"15\""),
+        (pets() + "1950,85,,Total\n", "line 32: \"Total\""),
+    ] {
+        assert_says(&Folder::with(text).refusal(""), &[cause, "row of totals"]);
+    }
+    assert_says(&Folder::with(numbers + "t0,3,2\n").train(""), &["3 classes"]);
+}

@@ -139,7 +139,19 @@ impl LabelSurvey {
                 "{word} stands among numbers in {what}; mend it, list it with --missing, or make it a class with --text"
             );
         }
+        let sum: f64 =
+            sorted.iter().filter_map(|class| Some(value(class)? * class.count as f64)).sum();
         for class in sorted.iter().filter(|class| class.count == 1) {
+            // As a row of data, the totals would swamp the deviation of every column.
+            let is_sum = rows > 20 && value(class).is_some_and(|value| 2.0 * value == sum);
+            if class.text == self.last_class
+                && sorted.len() > 2
+                && (is_sum || class.text.eq_ignore_ascii_case("total"))
+            {
+                refuse!(
+                    "{class} in {what} seems to belong to a row of totals; remove that row, or if it is data, move it up"
+                );
+            }
             notes.tally("classes with a single row").merge(class);
         }
         Ok(Classes { names, as_text })
