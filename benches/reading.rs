@@ -101,7 +101,8 @@ fn measure(bounds: &mut Bounds, what: &str, row: fn(Below) -> String) -> Result<
 /// The seconds that a file of such rows takes, and the peak memory over the file's size.
 fn read(row: fn(Below) -> String) -> Result<(f64, f64)> {
     let file = tempfile::NamedTempFile::new()?;
-    let (mut writer, mut size) = (BufWriter::new(file.as_file()), 0);
+    let mut writer = BufWriter::new(file.as_file());
+    let mut size = 0;
     let mut random = ChaCha8Rng::seed_from_u64(1);
     while size < BYTES {
         let row = row(&mut |bound| random.next_u32() % bound);

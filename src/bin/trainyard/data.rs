@@ -118,9 +118,10 @@ pub struct Dataset {
 impl Dataset {
     /// Keeps the rows of which `is_held_out` is true for testing.
     pub fn split(store: StoredRows, classes: usize, is_held_out: impl Fn(usize) -> bool) -> Self {
-        let mut train = Examples::from(store);
-        let held_out = train.rows.extract_if(.., |row| is_held_out(*row as usize));
-        let test = Examples { rows: held_out.collect(), store: Arc::clone(&train.store) };
+        let rows = 0..store.labels.len() as u32;
+        let (tested, trained) = rows.partition(|&row| is_held_out(row as usize));
+        let train = Examples { store: Arc::new(store), rows: trained };
+        let test = Examples { store: Arc::clone(&train.store), rows: tested };
         Self { classes, train, test, undoing_flags: Vec::new() }
     }
 }

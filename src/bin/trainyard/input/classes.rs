@@ -12,7 +12,7 @@ use super::limits::CLASSES;
 use super::missing::Missing;
 use super::notes::{Notes, Tally, listed, quoted, refuse};
 use super::number::{self, Decimal, Numeral};
-use super::split::HeldOut;
+use super::split::is_held_out;
 
 const ADVICE: &str =
     "a classifier needs a few values that recur (in a table, --label chooses the column)";
@@ -51,7 +51,7 @@ pub struct LabelSurvey {
     /// The label's name in messages.
     pub what: String,
     pub marks: Marks,
-    pub held_out: HeldOut,
+    split: Vec<bool>,
     pub rows: usize,
     last_class: String,
     /// The number of stretches of rows that share a class.
@@ -59,9 +59,9 @@ pub struct LabelSurvey {
 }
 
 impl LabelSurvey {
-    pub fn new(args: &DataArgs, held_out: HeldOut) -> Self {
+    pub fn new(args: &DataArgs, split: Vec<bool>) -> Self {
         let what = "the label".to_owned();
-        Self { spelling: args.spelling, missing: args.missing(), what, held_out, ..Self::default() }
+        Self { spelling: args.spelling, missing: args.missing(), what, split, ..Self::default() }
     }
 
     /// Counts a row's label. Returns whether the row is trained on, or None if it has no label.
@@ -85,7 +85,7 @@ impl LabelSurvey {
         if self.counts.len() > CLASSES {
             refuse!("line {line}: {} passes the limit of {CLASSES} classes; {ADVICE}", self.what);
         }
-        Ok(Some(!self.held_out.contains(self.rows - 1)))
+        Ok(Some(!is_held_out(&self.split, self.rows - 1)))
     }
 
     /// Whether the rows of each class stand together.

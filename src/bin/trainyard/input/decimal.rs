@@ -113,7 +113,8 @@ impl Marks {
             Some(_) => "--decimal says".to_owned(),
             None => format!("{} on line {} implies", quoted(&right.text), right.line),
         };
-        let [mark, other] = [decimal, decimal.other()].map(Decimal::name);
+        let mark = decimal.name();
+        let other = decimal.other().name();
         refuse!(
             "{wrong} implies a decimal {other}, but {witness} a decimal {mark}; write all numbers in one way, or train with --text or --ignore for its column"
         )

@@ -11,7 +11,7 @@ use super::encoder::{Encoder, Features};
 use super::notes::{Notes, refuse};
 use super::number::Decimal;
 use super::source::Source;
-use super::split::{self, HeldOut};
+use super::split::{self, FIFTHS};
 use super::table::layout::Sheet;
 use super::{format, libsvm, table};
 use crate::data::{Dataset, Examples, StoredRows};
@@ -33,11 +33,11 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     let test_source = args.test.as_deref().map(open).transpose()?;
     let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
     let sheet = source.naming_errors(|| as_sheet(&source, &expected))?;
-    let read = |held_out: &HeldOut| {
-        let labels = LabelSurvey::new(args, held_out.clone());
+    let read = |held_out: &[bool]| {
+        let labels = LabelSurvey::new(args, held_out.to_vec());
         source.naming_errors(|| read_training_file(&source, sheet.as_ref(), args, labels))
     };
-    let mut held_out = if args.test.is_some() { HeldOut::Nothing } else { HeldOut::Fifths };
+    let mut held_out = if args.test.is_some() { vec![false] } else { FIFTHS.to_vec() };
     let mut tested_on = "every fifth row";
     let (mut encoder, mut rows, mut notes) = read(&held_out)?;
 
@@ -54,7 +54,7 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
             notes.undoing_flags.push("--split rows".to_owned());
         }
     }
-    let mut data = Dataset::split(rows, classes, |row| held_out.contains(row));
+    let mut data = Dataset::split(rows, classes, |row| split::is_held_out(&held_out, row));
     if let Some(test_source) = &test_source {
         let (test, more) = read_with(&encoder, test_source)?;
         for note in more.lines() {

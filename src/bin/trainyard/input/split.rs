@@ -3,35 +3,19 @@
 use super::notes::{Notes, listed};
 use crate::data::Dataset;
 
-/// The labelled rows that are kept for testing.
-#[derive(Clone, Default)]
-pub enum HeldOut {
-    #[default]
-    Nothing,
-    Fifths,
-    Listed(Vec<bool>),
-}
+/// A split says of each labelled row whether it is kept for testing. One that is shorter than its
+/// file repeats, as this one does.
+pub const FIFTHS: [bool; 5] = [false, false, false, false, true];
 
-impl HeldOut {
-    pub fn contains(&self, row: usize) -> bool {
-        match self {
-            Self::Nothing => false,
-            Self::Fifths => is_fifth(row),
-            Self::Listed(rows) => rows.get(row) == Some(&true),
-        }
-    }
-}
-
-/// Whether the row of this number, from 0, is one of every fifth.
-fn is_fifth(row: usize) -> bool {
-    row % 5 == 4
+pub fn is_held_out(split: &[bool], row: usize) -> bool {
+    split[row % split.len()]
 }
 
 /// Whether the classes repeat in step with every fifth row, so that those rows are no fair sample.
 pub fn is_in_step(labels: &[u16], classes: usize) -> bool {
     let mut counts = vec![[0.0; 2]; classes];
     for (row, &class) in labels.iter().enumerate() {
-        counts[usize::from(class)][usize::from(is_fifth(row))] += 1.0;
+        counts[usize::from(class)][usize::from(is_held_out(&FIFTHS, row))] += 1.0;
     }
     // A class is skewed if it has at most half or at least twice its share of the test rows. Its
     // surprise is minus the logarithm of Chernoff's bound on the chance of that in shuffled rows.
@@ -54,14 +38,14 @@ pub fn is_in_step(labels: &[u16], classes: usize) -> bool {
 
 /// Every fifth row of each class. Each class starts counting at its
 /// own number, so that classes of fewer than five rows are tested too.
-pub fn fifths_of_classes(labels: &[u16], classes: usize) -> HeldOut {
+pub fn fifths_of_classes(labels: &[u16], classes: usize) -> Vec<bool> {
     let mut counts: Vec<_> = (0..classes).collect();
     let mut held_out = Vec::new();
     for &class in labels {
-        held_out.push(is_fifth(counts[usize::from(class)]));
+        held_out.push(is_held_out(&FIFTHS, counts[usize::from(class)]));
         counts[usize::from(class)] += 1;
     }
-    HeldOut::Listed(held_out)
+    held_out
 }
 
 /// Notes the classes that the split leaves on one side only, as can happen to rare ones.
