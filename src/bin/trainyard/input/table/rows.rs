@@ -85,8 +85,12 @@ impl RowReader {
     pub fn new(delimiter: u8, dialect: &Dialect) -> Self {
         let has_quotes = dialect.quotes.unwrap_or(true);
         let mut builder = csv::ReaderBuilder::new();
-        builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(has_quotes);
-        Self { csv: builder.from_reader(VecDeque::new()), delimiter, has_quotes }
+        builder.flexible(true).delimiter(delimiter).quoting(has_quotes);
+        // `csv` would drop a byte-order mark from its first row, and then disagree with `feed` on
+        // where that row ends. So it first gets a row of ours, which it takes for the header.
+        let mut csv = builder.from_reader(VecDeque::from(*b"first\n"));
+        csv.byte_headers().expect("a row in memory can be read");
+        Self { csv, delimiter, has_quotes }
     }
 
     /// Overwrites `row` with the next row of `lines`. Returns its bytes, or None at the end.
@@ -164,6 +168,12 @@ mod tests {
             rows.push(row.cells().map(str::to_owned).collect());
         }
         rows
+    }
+
+    #[test]
+    fn a_second_byte_order_mark_is_text() {
+        assert_eq!(cut("\u{feff}\na,b\n", b','), [vec!["\u{feff}"], vec!["a", "b"]]);
+        assert_eq!(cut("\u{feff}\"a,b\nc,d\n", b','), [["\u{feff}\"a", "b"], ["c", "d"]]);
     }
 
     proptest! {
