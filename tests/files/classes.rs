@@ -136,5 +136,8 @@ fn a_last_row_of_totals_is_refused_and_a_rare_class_there_is_not() {
     ] {
         assert_says(&Folder::with(text).refusal(""), &[cause, "row of totals"]);
     }
+    let folder = Folder::with(numbers.clone() + "Sum,85,15\n");
+    assert_says(&folder.refusal(""), &["--not-missing=\"15\""]);
+    assert_says(&folder.train("--not-missing=15"), &["3 classes"]);
     assert_says(&Folder::with(numbers + "t0,3,2\n").train(""), &["3 classes"]);
 }

@@ -146,10 +146,12 @@ impl LabelSurvey {
             let is_sum = rows > 20 && value(class).is_some_and(|value| 2.0 * value == sum);
             if class.text == self.last_class
                 && sorted.len() > 2
+                && !self.missing.removed.contains(&class.text)
                 && (is_sum || class.text.eq_ignore_ascii_case("total"))
             {
                 refuse!(
-                    "{class} in {what} seems to belong to a row of totals; remove that row, or if it is data, move it up"
+                    "{class} in {what} seems to belong to a row of totals; remove that row, or keep it as a class with --not-missing={}",
+                    quoted(&class.text)
                 );
             }
             notes.tally("classes with a single row").merge(class);
