@@ -23,6 +23,8 @@ struct Details {
     message: String,
     /// What `explore` says after the message.
     schedule: Option<String>,
+    /// A `Diagnosis`. Its module is built on this one, so the type cannot be named here.
+    diagnosis: Option<Arc<dyn Any + Send + Sync>>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -83,9 +85,27 @@ impl Error {
         Self::wrapping(ErrorKind::Other, error.into())
     }
 
+    /// The same error as one of another kind, for a binding whose own checks find such a failure.
+    #[must_use]
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub(crate) fn attached(&self) -> Option<&(dyn Any + Send + Sync)> {
+        self.0.diagnosis.as_deref()
+    }
+
+    pub(crate) fn attach(mut self, diagnosis: impl Any + Send + Sync) -> Self {
+        self.0.diagnosis = Some(Arc::new(diagnosis));
+        self
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Details { kind, rank: None, message, schedule: None, source: None }))
+        let details =
+            Details { kind, rank: None, message, schedule: None, diagnosis: None, source: None };
+        Self(Box::new(details))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -212,14 +232,16 @@ impl From<anyhow::Error> for Error {
 pub(crate) mod sent {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-    use super::{Details, Error};
+    use super::Error;
 
     pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
         (error.0.kind, error.0.rank, &error.0.message).serialize(serializer)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
-        let (kind, rank, message) = Deserialize::deserialize(deserializer)?;
-        Ok(Error(Box::new(Details { kind, rank, message, schedule: None, source: None })))
+        let (kind, rank, message): (_, _, String) = Deserialize::deserialize(deserializer)?;
+        let mut error = Error::new(kind, message);
+        error.0.rank = rank;
+        Ok(error)
     }
 }

@@ -25,7 +25,7 @@
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Network`] describes the simulated cluster, and [`calibration`] fits one to measurements.
 //! - `report` draws runs as an HTML page, with the Cargo feature of that name.
-//! - [`Error`] says what went wrong, on which ranks and at which line.
+//! - [`Error`] says what went wrong, on which ranks and at which line, and a [`Diagnosis`] has that as data.
 //!
 //! The default feature `cli` builds the `trainyard` program, which a library user turns off with
 //! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, `capi` the C functions, and
@@ -61,6 +61,7 @@ mod worker;
 
 pub use api::{Call, Delay, KeyTable, KeyTableBuilder, Table, TableBuilder, Tensors, Worker};
 pub use cluster::{Cluster, Dynamic, Engine, Explored, Mpi, Run, Sim, Threads};
+pub use diagnosis::{CallInfo, Diagnosis, Difference, RankStatus};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use ndarray;
@@ -72,6 +73,13 @@ pub use sampler::Sampler;
 pub use settings::{
     AllreduceAlgorithm, Consistency, Crash, Network, Noise, Outage, Recovery, Updater,
 };
+
+/// What a binding to another language needs beside a [`Diagnosis`]: the simulator's searches for programs
+/// that are no Rust function, and notes of its own on calls and messages.
+pub mod binding {
+    pub use crate::cluster::{Fingerprint, Purpose, Search, Subject};
+    pub use crate::payload::Note;
+}
 
 /// The code in the manual is compiled and run with the tests.
 #[cfg(doctest)]

@@ -72,6 +72,11 @@ impl Worker {
         self.member.world.size() > 1
     }
 
+    /// How often this worker has been started again. When the whole job restarts, that is the same for all.
+    pub fn restarts(&self) -> u32 {
+        self.incarnation
+    }
+
     /// The machine's host name; in the simulator, `sim-` and the rank.
     pub fn processor_name(&self) -> String {
         self.shared.processor_name()

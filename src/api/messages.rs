@@ -36,8 +36,8 @@ impl Worker {
             Err(why) => self.refuse(signature, Error::invalid(why)),
             Ok(packet) => {
                 let (world, site) = (signature.world, signature.site.clone());
-                let (from, factor) = (self.rank(), signature.factor());
-                let message = Box::new(PeerMessage { world, from, tag, packet, site, factor });
+                let (from, labels) = (self.rank(), signature.labels.clone());
+                let message = Box::new(PeerMessage { world, from, tag, packet, site, labels });
                 self.start(signature, |_| Operation::Send {
                     to: self.member.world.member(to),
                     generation: self.member.world.generation,

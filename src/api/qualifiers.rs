@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::handle::Worker;
+use crate::payload::Note;
 use crate::protocol::{Labels, Site};
 
 /// Each of these gives a cheap handle on the same worker and world, whose calls are qualified. They
@@ -55,6 +56,12 @@ impl Worker {
         let mut handle = self.clone();
         handle.site = Some(Site::from(format!("{file}:{line}")));
         handle
+    }
+
+    /// For bindings to other languages: these calls have the `note` in a [`Diagnosis`](crate::Diagnosis).
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn noted(&self, note: Note) -> Worker {
+        self.clone().labelled(|labels| labels.note = note)
     }
 
     /// The handle that a table keeps. The name and the place were those of its `open` alone.

@@ -151,15 +151,16 @@ impl SharedWorker {
                 rules.submit(id, operation, out);
             }
             if is_call {
-                rules.end_start(out);
+                rules.end_start(id, out);
             }
         });
     }
 
     pub fn refuse(&self, incarnation: u32, signature: Signature, error: Error) -> CallId {
         let start = self.for_trainer(incarnation, |rules, out| rules.refuse(signature, error, out));
-        self.submit(incarnation, CallId::NONE, None, true);
-        start.unwrap_or(Start::DEAD).id()
+        let id = start.unwrap_or(Start::DEAD).id();
+        self.submit(incarnation, id, None, true);
+        id
     }
 
     pub fn set_form(&self, id: CallId, form: Form) {

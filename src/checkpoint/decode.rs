@@ -164,7 +164,7 @@ impl Reader<'_> {
                 tag,
                 packet: self.packet(payload)?,
                 site: Site::earlier_run(),
-                factor: None,
+                labels: None,
             })
         };
         Ok(StoredWorker {

@@ -137,7 +137,7 @@ impl Blobs {
                 stored::Payload::Triple(Box::new(parts.each_ref().map(|part| self.payload(part))))
             }
             Packet::Option(Some(inner)) => stored::Payload::Some(Box::new(self.payload(inner))),
-            Packet::Option(None) => stored::Payload::None,
+            Packet::Option(None) | Packet::Note(_) => stored::Payload::None,
         }
     }
 

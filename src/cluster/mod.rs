@@ -12,4 +12,4 @@ mod trial;
 pub use builder::Cluster;
 pub use engines::{Dynamic, Engine, Mpi, Sim, Threads};
 pub use run::Run;
-pub use search::Explored;
+pub use search::{Explored, Fingerprint, Purpose, Search, Subject};

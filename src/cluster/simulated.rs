@@ -80,6 +80,15 @@ impl Cluster<Sim> {
         self.with(|settings| settings.failure_timeout = Some(nanos(timeout)))
     }
 
+    /// As torchrun's flag: so many times, an error of a trainer's own counts as a crash and restarts the
+    /// job, with a warning. Those are the errors of the kinds `Other` and `Io`. Default: 0.
+    pub fn max_restarts(self, restarts: u32) -> Self {
+        self.with(|settings| {
+            settings.max_restarts = restarts;
+            settings.restarts_on_errors = restarts > 0;
+        })
+    }
+
     /// How long a crashed worker is down. Default: 1 s.
     pub fn restart_delay(self, delay: Duration) -> Self {
         self.with(|settings| settings.restart_delay = nanos(delay))

@@ -1,5 +1,6 @@
 //! One run of a trainer, with all that it leaves, whether it succeeds or not.
 
+use std::collections::BTreeMap;
 use std::future;
 use std::sync::Arc;
 
@@ -12,15 +13,19 @@ use crate::diagnosis;
 use crate::engine::{RunOutput, Trainer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{JournalEntry, Recorder, TraceFile};
-use crate::settings::{Crash, Fault, Outage, Settings};
+use crate::protocol::Signature;
+use crate::settings::{Crash, Fault, Settings};
 use crate::worker::WorkerReport;
 
 pub(super) struct Trial<T> {
+    pub settings: Arc<Settings>,
     pub run: Result<Run<T>>,
     /// The calls that each worker made in its first incarnation.
     pub calls: Vec<u64>,
     /// The planned faults that it did not test.
     pub missed: Vec<Missed>,
+    /// By rank, the call at which a planned crash fired last.
+    pub crashed_at: BTreeMap<usize, Signature>,
     pub journal: Vec<JournalEntry>,
     pub faults: Vec<Fault>,
 }
@@ -28,15 +33,16 @@ pub(super) struct Trial<T> {
 #[derive(Clone, PartialEq)]
 pub(super) enum Missed {
     Crash(Crash),
-    Outage(Outage),
+    /// By its place in the settings.
+    Outage(usize),
 }
 
 impl Missed {
     /// `calls` are as in a `Trial`.
-    pub fn into_error(self, calls: &[u64]) -> Error {
+    pub fn error(&self, settings: &Settings, calls: &[u64]) -> Error {
         match self {
-            Missed::Crash(crash) => diagnosis::never_fired(&crash, calls[crash.rank]),
-            Missed::Outage(outage) => diagnosis::never_met(&outage),
+            Missed::Crash(crash) => diagnosis::never_fired(crash, calls[crash.rank]),
+            Missed::Outage(index) => diagnosis::never_met(&settings.outages[*index]),
         }
     }
 }
@@ -49,7 +55,8 @@ impl<T: Send> Trial<T> {
         trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
         launch: Launcher,
     ) -> Result<Self> {
-        let outputs = Self::no_outputs(settings)?;
+        settings.check()?;
+        let outputs = Vec::from_iter((0..settings.workers).map(|_| Mutex::new(None)));
         let trial = attempt(settings, launch, &|worker: Worker| {
             let output = &outputs[worker.rank()];
             Box::pin(async move {
@@ -58,25 +65,15 @@ impl<T: Send> Trial<T> {
                 Ok(())
             })
         })?;
-        Ok(Self::with_outputs(trial, outputs))
-    }
-
-    /// A place for each worker's output, once the number of workers is known to make sense.
-    fn no_outputs(settings: &Settings) -> Result<Vec<Mutex<Option<T>>>> {
-        settings.check()?;
-        Ok((0..settings.workers).map(|_| Mutex::new(None)).collect())
-    }
-
-    fn with_outputs(trial: Trial<()>, outputs: Vec<Mutex<Option<T>>>) -> Self {
-        let Trial { run, calls, missed, journal, faults } = trial;
+        let Trial { settings, run, calls, missed, crashed_at, journal, faults } = trial;
         let run = run.map(|run| run.with_outputs(|rank| outputs[rank].lock().take()));
-        Trial { run, calls, missed, journal, faults }
+        Ok(Trial { settings, run, calls, missed, crashed_at, journal, faults })
     }
 
     /// The run, unless it missed a planned fault.
     pub fn into_run(self) -> Result<Run<T>> {
         let run = self.run?;
-        self.missed.into_iter().next().map_or(Ok(run), |missed| Err(missed.into_error(&self.calls)))
+        self.missed.first().map_or(Ok(run), |missed| Err(missed.error(&self.settings, &self.calls)))
     }
 }
 
@@ -94,7 +91,7 @@ fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> 
     }
 }
 
-fn conclude(settings: &Settings, output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
+fn conclude(settings: &Arc<Settings>, output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
     let RunOutput { result, mut workers, departed, tables, shards, links, journal, .. } = output;
     let result = result.map_err(|error| with_hint(error, &workers));
     let ranks = workers.len();
@@ -116,12 +113,17 @@ fn conclude(settings: &Settings, output: RunOutput, trace: Option<TraceFile>) ->
         settings.warnings.give(warning);
     }
     let mut calls = vec![0; settings.workers];
-    workers.iter().for_each(|worker| calls[worker.place] = worker.calls);
+    let mut crashed_at = BTreeMap::new();
+    for worker in &mut workers {
+        calls[worker.place] = worker.calls;
+        crashed_at.extend(worker.crashed_at.take().map(|call| (worker.place, *call)));
+    }
     let unfired = workers.iter().flat_map(|worker| &worker.unfired).cloned().map(Missed::Crash);
-    let unmet =
-        output.unmet_outages.iter().map(|&index| Missed::Outage(settings.outages[index].clone()));
+    let unmet = output.unmet_outages.into_iter().map(Missed::Outage);
     Trial {
+        settings: settings.clone(),
         calls,
+        crashed_at,
         missed: unfired.chain(unmet).collect(),
         run: result.and(traced).map(|()| {
             Run::new(workers, ranks, (tables, links, series), settings.process.is_some())

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::data::{CallInfo, RankStatus};
 use super::listing::Listing;
 use super::words::{count, time};
 use crate::error::{Error, ErrorKind};
@@ -15,8 +16,39 @@ pub(crate) struct Status {
     pub activity: Activity,
     /// Its clock on each table that keeps clocks.
     pub clocks: Vec<(WorldId, Arc<str>, u64)>,
-    /// The number of messages that it has not received, and what the oldest is.
-    pub unreceived: Option<(usize, String)>,
+    /// The collectives that it has joined, in all worlds.
+    pub collectives: u64,
+    /// The number of messages that it has not received, and the sender and the `send` of the oldest.
+    pub unreceived: Option<(usize, usize, Signature)>,
+}
+
+impl Status {
+    pub fn public(&self) -> RankStatus {
+        let unreceived = self.unreceived.as_ref();
+        RankStatus {
+            has_returned: matches!(self.activity, Activity::Returned | Activity::Draining(_)),
+            awaited: self
+                .awaited()
+                .iter()
+                .map(|(call, waits_for)| numbered(call, *waits_for))
+                .collect(),
+            collectives: self.collectives,
+            unreceived: unreceived.map(|(_, from, send)| (*from, CallInfo::new(send, None))),
+        }
+    }
+
+    fn awaited(&self) -> &[(Signature, WaitsFor)] {
+        if let Activity::Waiting(calls) = &self.activity { calls } else { &[] }
+    }
+}
+
+fn numbered(call: &Signature, waits_for: WaitsFor) -> CallInfo {
+    match waits_for {
+        WaitsFor::Meeting(number) if !matches!(call.verb, Verb::Group | Verb::Regroup) => {
+            CallInfo::new(call, Some(number))
+        }
+        _ => CallInfo::new(call, None),
+    }
 }
 
 #[derive(Debug)]
@@ -29,9 +61,7 @@ pub(crate) enum Activity {
     Outside(Option<(Verb, Site)>),
     /// It has returned, but adds to this table still wait for room in the window.
     Draining(Arc<str>),
-    Returned {
-        collectives: u64,
-    },
+    Returned,
 }
 
 /// What a call waits for, beyond what its signature says.
@@ -64,20 +94,12 @@ pub(crate) fn time_limit(limit: Nanos, statuses: &[&Status]) -> Error {
 
 fn whereabouts(statuses: &[&Status]) -> String {
     let mut listing = Listing::default();
-    let activities = || statuses.iter().map(|status| &status.activity).enumerate();
-    for (rank, activity) in activities() {
-        match activity {
+    for (rank, status) in statuses.iter().enumerate() {
+        match &status.activity {
             Activity::Waiting(calls) => {
                 for (call, waits_for) in calls {
-                    let number = match waits_for {
-                        WaitsFor::Meeting(number)
-                            if !matches!(call.verb, Verb::Group | Verb::Regroup) =>
-                        {
-                            Some(*number)
-                        }
-                        _ => None,
-                    };
-                    listing.add(rank, ["waits in", "wait in"], call.brief(), call.numbered(number));
+                    let text = numbered(call, *waits_for).to_string();
+                    listing.add(rank, ["waits in", "wait in"], call.brief(), text);
                 }
             }
             Activity::Outside(last) => {
@@ -93,12 +115,12 @@ fn whereabouts(statuses: &[&Status]) -> String {
             Activity::Down => {
                 listing.add(rank, ["is", "are"], "down".to_owned(), "down".to_owned())
             }
-            Activity::Returned { .. } => {}
+            Activity::Returned => {}
         }
     }
-    for (rank, activity) in activities() {
-        if let Activity::Returned { collectives } = activity {
-            let text = format!("returned, after {}", count(*collectives, "collective"));
+    for (rank, status) in statuses.iter().enumerate() {
+        if let Activity::Returned = status.activity {
+            let text = format!("returned, after {}", count(status.collectives, "collective"));
             listing.add(rank, ["has", "have"], "returned".to_owned(), text);
         }
     }
@@ -113,12 +135,7 @@ fn cure(statuses: &[&Status]) -> Option<String> {
                     work in `compute`.";
         return Some(cure.to_owned());
     }
-    let waits = || {
-        statuses.iter().flat_map(|status| match &status.activity {
-            Activity::Waiting(calls) => &calls[..],
-            _ => &[],
-        })
-    };
+    let waits = || statuses.iter().flat_map(|status| status.awaited());
     let on_clock = waits().filter_map(|(call, waits_for)| match (&call.detail, waits_for) {
         (Detail::Table(table), WaitsFor::Clock(needed)) => {
             Some((call.world.of_tables(), table, *needed))
@@ -176,8 +193,11 @@ pub(crate) fn unreceived(statuses: &[&Status]) -> Option<String> {
             .enumerate()
             .filter_map(|(rank, status)| Some((rank, status.unreceived.as_ref()?)))
     };
-    let (rank, (_, oldest)) = inboxes().next()?;
-    let total: usize = inboxes().map(|(_, (count, _))| count).sum();
+    let (rank, (_, from, send)) = inboxes().next()?;
+    let Detail::To(_, tag) = send.detail else { unreachable!("a send has a tag") };
+    let total: usize = inboxes().map(|(_, (count, ..))| count).sum();
     let which = if total == 1 { "was never received:" } else { "were never received, among them" };
-    Some(format!("{} {which} one to rank {rank} {oldest}", count(total, "message")))
+    let oldest =
+        format!("one to rank {rank} from rank {from} with tag {tag}, sent at {}", send.site);
+    Some(format!("{} {which} {oldest}", count(total, "message")))
 }

@@ -1,5 +1,6 @@
 //! The wording of workers that came to one meeting, or one round, with different calls.
 
+use super::data::CallInfo;
 use super::listing::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
@@ -42,7 +43,9 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
     let place = odd_buffers.min().map(|index| format!(" Buffer {index} is the first to differ."));
     let (listing, place) = (listing.render(), place.unwrap_or_default());
     let message = format!("workers disagree on collective #{number}{listing}\n{cure}{place}");
-    Error::new(ErrorKind::Mismatch, message)
+    let info = |call| CallInfo::new(call, Some(number));
+    let disputed = calls.iter().map(|&(rank, call)| (rank, call.map(info))).collect();
+    Error::new(ErrorKind::Mismatch, message).diagnosed(|diagnosis| diagnosis.disputed = disputed)
 }
 
 /// `forms` has each member's rank, in rising order, and what it has under that name.
@@ -74,7 +77,9 @@ pub(crate) fn opposite_order(
     theirs: Option<Vec<&Signature>>,
 ) -> Error {
     let mut listing = Listing::default();
+    let mut disputed = Vec::new();
     for (rank, calls) in [(first, Some(own)), (second, theirs)] {
+        disputed.extend(calls.iter().flatten().map(|call| (rank, Some(CallInfo::new(call, None)))));
         let text = match calls {
             Some(calls) => Vec::from_iter(calls.iter().map(|call| call.brief())).join(", then "),
             None => "them on the same variables in another order, from other lines".to_owned(),
@@ -88,7 +93,7 @@ pub(crate) fn opposite_order(
          one name.",
         listing.render(),
     );
-    Error::new(ErrorKind::Mismatch, message)
+    Error::new(ErrorKind::Mismatch, message).diagnosed(|diagnosis| diagnosis.disputed = disputed)
 }
 
 /// `adds` are those of one round, in rank order.

@@ -1,5 +1,6 @@
-//! The wording of what went wrong among many workers.
+//! What went wrong among many workers, as data and in words.
 
+mod data;
 mod deadlock;
 mod divergence;
 mod faults;
@@ -12,6 +13,9 @@ mod serialised;
 mod trainer;
 mod words;
 
+#[cfg(feature = "mpi")]
+pub(crate) use data::sent;
+pub use data::{CallInfo, Diagnosis, Difference, RankStatus};
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
 pub(crate) use divergence::{buffers_differ, globals_differ, tensors_differ};
 pub(crate) use faults::faults;

@@ -1,5 +1,6 @@
 //! The wording of two runs that should be the same, and are not.
 
+use super::data::{CallInfo, Difference};
 use super::words::time;
 use crate::error::{Error, ErrorKind, Result};
 use crate::observe::{JournalEntry, Point, Series};
@@ -12,7 +13,12 @@ const UNSEEDED: &str = "The usual causes are an unseeded random generator, the o
                         HashSet, and the wall clock.";
 
 /// The cause is often a later symptom, whose own advice misleads, so the crash is named first.
-pub(crate) fn after_crash(crash: &Crash, recovery: Recovery, error: Error) -> Error {
+pub(crate) fn after_crash(
+    crash: &Crash,
+    call: Option<CallInfo>,
+    recovery: Recovery,
+    error: Error,
+) -> Error {
     const STATE: &str = "state that outlasts a round and is not in the checkpoint (an optimiser's, a \
                          counter, a random generator)";
     let (follows, causes) = match recovery {
@@ -26,12 +32,18 @@ pub(crate) fn after_crash(crash: &Crash, recovery: Recovery, error: Error) -> Er
         ),
     };
     let rank = crash.rank;
+    let place = match (crash.call(), &call) {
+        (Some((_, true)), Some(call)) => format!("after {call}"),
+        (_, Some(call)) => format!("before {call}"),
+        (_, None) => "at the trainer's return".to_owned(),
+    };
+    let error = error.diagnosed(|diagnosis| diagnosis.crash = Some((crash.clone(), call)));
     error.reworded(|cause| {
         format!(
             "the trainer passes without a crash, but not when rank {rank} crashes {follows}:\n\
              {cause}\n\
              Since it takes a crash, look first for {causes}.\n\
-             To run it again with this crash, add .crash({crash:?}) to the cluster."
+             The crash comes {place}. To run it again with this crash, add .crash({crash:?}) to the cluster."
         )
     })
 }
@@ -48,9 +60,9 @@ pub(crate) enum Comparison {
 }
 
 /// `texts` show `what` in the two runs.
-pub(crate) fn runs_differ(how: Comparison, what: &str, texts: [String; 2]) -> Error {
+pub(crate) fn runs_differ(how: Comparison, what: String, texts: [String; 2]) -> Error {
     let same = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
-    let [before, after] = texts.map(|text| {
+    let [before, after] = texts.each_ref().map(|text| {
         let skipped = same.saturating_sub(CONTEXT);
         let mut rest = text.chars().skip(skipped);
         let shown: String = rest.by_ref().take(2 * CONTEXT).collect();
@@ -71,7 +83,9 @@ pub(crate) fn runs_differ(how: Comparison, what: &str, texts: [String; 2]) -> Er
              So no crash can be tested yet. {UNSEEDED} check_determinism finds the first call that differs."
         ),
     };
+    let difference = Some(Difference { place: what, values: texts });
     Error::new(ErrorKind::Diverged, message)
+        .diagnosed(|diagnosis| diagnosis.difference = difference)
 }
 
 pub(crate) fn compare_tables(
@@ -86,14 +100,18 @@ pub(crate) fn compare_tables(
                 .map(|TableValues { spec, .. }| format!("{:?} ({spec}) ", spec.name))
                 .collect()
         };
-        return Err(runs_differ(how, "which tables there are", [list(expected), list(found)]));
+        return Err(runs_differ(
+            how,
+            "which tables there are".into(),
+            [list(expected), list(found)],
+        ));
     }
     for (expected, found) in expected.iter().zip(found) {
         let (TableSpec { name, columns, .. }, [(keys, before), (other_keys, after)]) =
             (&expected.spec, [expected, found].map(TableValues::sorted));
         if keys != other_keys {
             let lists = [keys, other_keys].map(|keys| format!("{keys:?}"));
-            return Err(runs_differ(how, &format!("the keys of table {name:?}"), lists));
+            return Err(runs_differ(how, format!("the keys of table {name:?}"), lists));
         }
         if let Some(index) = before.first_difference(&after) {
             let (row, column) = (index / columns, index % columns);
@@ -103,7 +121,7 @@ pub(crate) fn compare_tables(
             );
             return Err(runs_differ(
                 how,
-                &what,
+                what,
                 [before, after].map(|values| values.cell_text(index)),
             ));
         }
@@ -121,26 +139,32 @@ pub(crate) fn compare_series(first: &Series, second: &Series) -> Result<()> {
         texts.chain(["no further point".to_owned()])
     }
     match points(first).zip(points(second)).find(|(a, b)| a != b) {
-        Some(texts) => Err(runs_differ(Comparison::SameSeed, "what they record", texts.into())),
+        Some(texts) => {
+            Err(runs_differ(Comparison::SameSeed, "what they record".into(), texts.into()))
+        }
         None => Ok(()),
     }
 }
 
-pub(crate) fn compare_journals(first: &[JournalEntry], second: &[JournalEntry]) -> Result<()> {
-    let same = first.iter().zip(second).take_while(|(a, b)| a == b).count();
-    let tell = |entry: Option<&JournalEntry>| match entry {
+/// The first calls in which two runs differ. At least one run has made its call.
+pub(crate) fn calls_differ(entries: [Option<&JournalEntry>; 2]) -> Error {
+    let [one, other] = entries.map(|entry| match entry {
         Some(JournalEntry { rank, at, call, .. }) => {
             format!("rank {rank} calls {call}, at {}", time(*at))
         }
         None => "there is no further call".to_owned(),
-    };
-    let difference = match [first.get(same), second.get(same)] {
-        [None, None] => return Ok(()),
-        [a, b] if tell(a) == tell(b) => {
-            format!("in data\n  {}, with other values each time", tell(a))
+    });
+    let difference = match entries {
+        [Some(a), Some(b)] if a.is_like(b) => {
+            format!("in data\n  {one}, with other values each time")
         }
-        [a, b] => format!("in order\n  in one run   {}\n  in the other {}", tell(a), tell(b)),
+        _ => format!("in order\n  in one run   {one}\n  in the other {other}"),
     };
+    let some_rank = entries.iter().flatten().map(|entry| entry.rank).next().unwrap_or(0);
+    let disputed = entries.map(|entry| match entry {
+        Some(entry) => (entry.rank, Some(CallInfo::new(&entry.call, None))),
+        None => (some_rank, None),
+    });
     let message = format!("two runs with the same seed differ, first {difference}\n{UNSEEDED}");
-    Err(Error::new(ErrorKind::Diverged, message))
+    Error::new(ErrorKind::Diverged, message).diagnosed(|own| own.disputed = disputed.into())
 }

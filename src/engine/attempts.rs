@@ -65,6 +65,11 @@ fn repeat(
             return RunOutput { result: Err(error), departed, shards, ..output };
         }
 
+        let has_failed =
+            |worker: &WorkerReport| worker.survivor.as_ref().is_some_and(|own| own.has_failed);
+        if output.workers.iter().any(has_failed) {
+            Arc::make_mut(&mut settings).max_restarts -= 1;
+        }
         (places, survivors) = (Vec::new(), Vec::new());
         for mut worker in output.workers {
             if ready_at(&worker).is_some() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::diagnosis;
+use crate::diagnosis::{self, Status};
 use crate::error::{Error, Result};
 use crate::settings::Nanos;
 use crate::worker::WorkerReport;
@@ -22,7 +22,7 @@ pub(super) struct Verdict {
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Cause {
-    Error(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
+    Error(#[cfg_attr(feature = "mpi", serde(with = "diagnosis::sent"))] Error),
     /// This and the next are put into words once the workers have stopped and said where they stand.
     Deadlock(Nanos),
     TimeLimit(Nanos),
@@ -96,21 +96,28 @@ impl Verdict {
         self.cause.lock().take()
     }
 
-    pub fn result(&self, workers: &[WorkerReport]) -> Result<()> {
-        self.take_cause().map_or(Ok(()), |cause| Err(cause.into_error(workers)))
+    pub fn result(&self, workers: &[WorkerReport], now: Nanos) -> Result<()> {
+        self.take_cause().map_or(Ok(()), |cause| Err(cause.into_error(workers, now)))
     }
 }
 
 impl Cause {
-    pub fn into_error(self, workers: &[WorkerReport]) -> Error {
-        let statuses = || workers.iter().map(|worker| &worker.status).collect::<Vec<_>>();
-        let (error, at) = match self {
-            Cause::Error(error) => return error,
-            Cause::Deadlock(at) => (diagnosis::deadlock(at, &statuses()), at),
-            Cause::TimeLimit(limit) => (diagnosis::time_limit(limit, &statuses()), limit),
+    /// The `workers` have stopped `now`.
+    pub fn into_error(self, workers: &[WorkerReport], now: Nanos) -> Error {
+        let statuses = Vec::from_iter(workers.iter().map(|worker| &worker.status));
+        let logged = |error: Error, at| {
+            log(&error, at);
+            (error, at)
         };
-        log(&error, at);
-        error
+        let (error, at) = match self {
+            Cause::Error(error) => (error, now),
+            Cause::Deadlock(at) => logged(diagnosis::deadlock(at, &statuses), at),
+            Cause::TimeLimit(limit) => logged(diagnosis::time_limit(limit, &statuses), limit),
+        };
+        error.diagnosed(|diagnosis| {
+            diagnosis.time = Duration::from_nanos(at);
+            diagnosis.ranks = statuses.into_iter().map(Status::public).collect();
+        })
     }
 }
 

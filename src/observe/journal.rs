@@ -12,7 +12,7 @@ use crate::settings::Nanos;
 /// The workers of a run share one.
 pub(crate) type Journal = Arc<Mutex<Vec<JournalEntry>>>;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) struct JournalEntry {
     pub rank: usize,
     /// That of the call's id.
@@ -21,6 +21,13 @@ pub(crate) struct JournalEntry {
     pub call: Signature,
     /// A hash of all that the signature does not show.
     pub digest: u64,
+}
+
+impl JournalEntry {
+    /// Whether one worker has made both calls in the same way, whatever their data.
+    pub fn is_like(&self, other: &JournalEntry) -> bool {
+        self.rank == other.rank && self.call == other.call
+    }
 }
 
 pub(super) fn digest(operation: &Operation<'_>) -> u64 {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::buffer::dimension;
-use super::{Data, Form, Shape, value};
+use super::{Data, Form, Note, Shape, value};
 use crate::number::Number;
 
 /// What a message can carry: a number, a `Vec` or an owned or shared array of numbers, a [`Value`],
@@ -44,13 +44,14 @@ pub enum Packet {
     Pair(Box<[Packet; 2]>),
     Triple(Box<[Packet; 3]>),
     Option(Option<Box<Packet>>),
+    Note(#[cfg_attr(feature = "mpi", serde(skip))] Note),
 }
 
 impl Packet {
     /// The packets directly within it.
     pub(crate) fn parts(&self) -> &[Packet] {
         match self {
-            Packet::One(..) | Packet::Option(None) => &[],
+            Packet::One(..) | Packet::Option(None) | Packet::Note(_) => &[],
             Packet::Pair(parts) => &parts[..],
             Packet::Triple(parts) => &parts[..],
             Packet::Option(Some(inner)) => std::slice::from_ref(inner),
@@ -70,6 +71,7 @@ impl Packet {
             Packet::Option(inner) => {
                 Form::Option(Box::new(inner.as_deref().map_or(Form::Nothing, Packet::form)))
             }
+            Packet::Note(_) => Note::packet_form(),
             tuple => Form::Tuple(tuple.parts().iter().map(Packet::form).collect()),
         }
     }
@@ -90,6 +92,7 @@ impl Packet {
             // A value from a checkpoint has no type name, since those change between builds.
             (Packet::One(Form::Value(name), _), Form::Value(_)) if name.is_empty() => true,
             (Packet::One(form, _), _) => form == expected,
+            (Packet::Note(_), _) => *expected == Note::packet_form(),
             _ => false,
         }
     }
@@ -244,5 +247,19 @@ impl<V: Serialize + DeserializeOwned> Pack for Value<V> {
     }
     fn from_packet(packet: Packet) -> Result<Self, String> {
         value::decode(&packet.into_one().1).map(Value)
+    }
+}
+
+impl Payload for Note {}
+impl Pack for Note {
+    /// A checkpoint stores it as a `None`, which fits this form.
+    fn packet_form() -> Form {
+        Form::Option(Box::new(Form::value::<Note>()))
+    }
+    fn into_packet(self) -> Result<Packet, String> {
+        Ok(Packet::Note(self))
+    }
+    fn from_packet(packet: Packet) -> Result<Self, String> {
+        Ok(if let Packet::Note(note) = packet { note } else { Note::default() })
     }
 }

@@ -1,19 +1,29 @@
-//! What a call's handle adds to its signature: a name, a scale, and the world in words.
+//! What a call's handle adds to its signature: a name, a scale, the world in words, and a note.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::world::World;
+use crate::payload::Note;
 
 const MOST_RANGES: usize = 4;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Labels {
     pub name: Option<Arc<str>>,
     pub scale: Option<f64>,
     /// `None` for the world that the trainer was given.
     pub world: Option<NamedWorld>,
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    pub note: Note,
+}
+
+/// Notes are not compared.
+impl PartialEq for Labels {
+    fn eq(&self, other: &Labels) -> bool {
+        (&self.name, self.scale, &self.world) == (&other.name, other.scale, &other.world)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

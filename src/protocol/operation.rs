@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 use super::aggregation::Aggregation;
 use super::clock::Clock;
 use super::ids::{Filter, TableId, WorkerId, WorldId};
-use super::signature::Site;
+use super::labels::Labels;
+use super::signature::{Detail, Signature, Site, Verb};
 use super::tensor::Tensor;
 use super::world::Membership;
 use crate::number::Op;
@@ -197,14 +198,28 @@ pub(crate) struct PeerMessage {
     pub tag: u32,
     pub packet: Packet,
     pub site: Site,
-    /// That of the `scaled` handle that sent it.
-    pub factor: Option<f64>,
+    /// Those of the `send`.
+    pub labels: Option<Arc<Labels>>,
 }
 
 impl PeerMessage {
+    /// The call that sent it to the worker `to`.
+    pub fn send(&self, to: WorkerId) -> Signature {
+        Signature {
+            verb: Verb::Send,
+            detail: Detail::To(to.index(), self.tag),
+            form: self.packet.form(),
+            site: self.site.clone(),
+            world: self.world,
+            variable: None,
+            labels: self.labels.clone(),
+        }
+    }
+
     /// What it counts as, where the sender's handle does not say.
     pub fn bytes(&self, scale: Scale) -> u64 {
-        self.factor.map_or(scale, Scale::Always).of_packet(&self.packet)
+        let factor = self.labels.as_ref().and_then(|labels| labels.scale);
+        factor.map_or(scale, Scale::Always).of_packet(&self.packet)
     }
 }
 

@@ -65,6 +65,20 @@ impl Crash {
         Crash::new(rank, Trigger::AtVersion { version, collective, incarnation: life })
     }
 
+    /// The worker that crashes.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// For a crash at a call, the call's number and whether the crash comes after it.
+    pub fn call(&self) -> Option<(u64, bool)> {
+        match self.trigger {
+            Trigger::AtCall(call) => Some((call, false)),
+            Trigger::AfterCall(call) => Some((call, true)),
+            Trigger::AtReturn | Trigger::AtTime(_) | Trigger::AtVersion { .. } => None,
+        }
+    }
+
     /// The worker never returns. Under [`Restart`](crate::Recovery::Restart) the job goes on with one
     /// worker fewer, renumbered from 0, which needs [`allow_resize`](crate::Cluster::allow_resize).
     /// A survivor keeps its place in the network, its slowdown and its planned crashes. Under

@@ -33,7 +33,8 @@ pub(crate) struct Settings {
     pub(crate) workers: usize,
     pub(crate) threads: Option<usize>,
     pub(crate) parallel_runs: Option<usize>,
-    pub(crate) skips_shrinking: bool,
+    /// The most runs that shrinking may make, if the user has set a number.
+    pub(crate) shrink_budget: Option<u64>,
     /// Under MPI, the rank of the one worker in this process.
     pub(crate) process: Option<usize>,
     pub(crate) seed: u64,
@@ -46,6 +47,10 @@ pub(crate) struct Settings {
     pub(crate) time_between_crashes: Option<Duration>,
     pub(crate) restart_delay: Nanos,
     pub(crate) recovery: Recovery,
+    /// How often a trainer's own error may still restart the job.
+    pub(crate) max_restarts: u32,
+    /// Whether it ever might. Unlike the count, this is the same in all attempts.
+    pub(crate) restarts_on_errors: bool,
     pub(crate) allows_resize: bool,
     pub(crate) allows_new_tables: bool,
     pub(crate) allows_unstored_checkpoints: bool,
@@ -96,6 +101,9 @@ impl Settings {
                 return Err(Error::invalid(format!("{crash:?} needs {lack}")));
             }
         }
+        if self.restarts_on_errors && self.recovery != Recovery::Restart {
+            return Err(Error::invalid("max_restarts needs Recovery::Restart"));
+        }
         self.outages.iter().try_for_each(|outage| outage.check(self.workers))?;
         if self.time_between_crashes == Some(Duration::ZERO) {
             return Err(Error::invalid(
@@ -115,6 +123,7 @@ impl Settings {
 
     pub(crate) fn has_crashes(&self) -> bool {
         !self.crashes.is_empty()
+            || self.restarts_on_errors
             || self.time_between_crashes.is_some()
             || (self.failure_timeout.is_some() && self.has_cuts)
     }

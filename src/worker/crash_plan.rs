@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::protocol::Signature;
 use crate::settings::{Crash, Nanos, Settings, Trigger, nanos};
 
 #[derive(Default)]
@@ -12,6 +13,8 @@ pub(super) struct CrashPlan {
     pub place: usize,
     /// Those that have not fired, each under its trigger and its place in the settings.
     pending: BTreeMap<(Trigger, usize), Crash>,
+    /// The call at which one has fired last.
+    pub fired_at: Option<Box<Signature>>,
     /// The calls of the first incarnation.
     calls: u64,
     /// When the present incarnation began.

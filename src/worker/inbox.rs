@@ -218,7 +218,7 @@ mod tests {
                 match kind {
                     0 | 1 => {
                         let packet = Packet::One(Form::Nothing, Data::from_slice(&[number]));
-                        let message = PeerMessage { world, from: pick % 2, tag: 0, packet, site: Site::caller(), factor: None };
+                        let message = PeerMessage { world, from: pick % 2, tag: 0, packet, site: Site::caller(), labels: None };
                         let message = Arrived { message: Box::new(message), bytes: 1, sender: None };
                         messages.push((pick % 2, number));
                         matched.extend(inbox.deliver(message).map(|taker| taker.0));

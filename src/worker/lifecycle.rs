@@ -10,7 +10,7 @@ use super::report::{self, Survivor, WorkerReport};
 use super::requests::Requests;
 use super::rules::{Phase, TrainerState, WorkerRules};
 use crate::diagnosis::{self, Activity};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::observe::{Event, Journal, Observer};
 use crate::protocol::{Admission, Effect, Outbox, Timer, ToCoordinator, When, WorkerId};
 use crate::settings::{Nanos, Recovery, Settings};
@@ -82,6 +82,7 @@ impl WorkerRules {
             checkpoints: Checkpoints::default(),
             crash_plan,
             has_recorded_set_up: false,
+            has_failed: false,
             settings: settings.clone(),
         }
     }
@@ -182,6 +183,14 @@ impl WorkerRules {
     pub fn on_return(&mut self, result: Result<()>, out: &mut Outbox) {
         let loss = self.trainer.loss.take().map_or(Ok(()), Err);
         if let Err(error) = result.and(loss).and_then(|()| self.calls.check_return()) {
+            if self.settings.max_restarts > 0
+                && matches!(error.kind(), ErrorKind::Other | ErrorKind::Io)
+            {
+                let error = error.on_rank(self.id.index());
+                out.push(Effect::Warn(format!("{error}\nAll ranks start again.")));
+                self.has_failed = true;
+                return self.crash(Reason::Fault, out);
+            }
             return self.fail(error, out);
         }
         if let Some(reason) = self.crash_plan.at_return(self.now) {
@@ -215,13 +224,15 @@ impl WorkerRules {
         };
         let place = self.crash_plan.place;
         let (calls, unfired) = (self.crash_plan.calls(), self.crash_plan.unfired());
+        let crashed_at = self.crash_plan.fired_at.clone();
         let survivor = restarts.then(|| Box::new(self.take_survivor()));
         WorkerReport {
-            status: report::status(activity, &self.requests),
+            status: report::status(self.id, activity, &self.requests),
             observed: self.observer.finish(self.now),
             place,
             calls,
             unfired,
+            crashed_at,
             has_returned: matches!(self.phase, Phase::Returned | Phase::Retired) && !restarts,
             call_after_resume: self.checkpoints.since_resume.take().flatten(),
             survivor,
@@ -245,6 +256,7 @@ impl WorkerRules {
             crash_plan: std::mem::take(&mut self.crash_plan),
             last_call: self.calls.table.last_number,
             ready_at,
+            has_failed: self.has_failed,
         }
     }
 }

@@ -5,7 +5,7 @@ use super::crash_plan::CrashPlan;
 use super::requests::Requests;
 use crate::diagnosis::{Activity, Status};
 use crate::observe::{Observations, Observer};
-use crate::protocol::{Signature, Site, Verb};
+use crate::protocol::{Signature, Site, Verb, WorkerId};
 use crate::settings::{Crash, Nanos};
 
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
@@ -19,6 +19,8 @@ pub(crate) struct WorkerReport {
     /// Its planned crashes that never fired.
     #[cfg_attr(feature = "mpi", serde(skip))]
     pub unfired: Vec<Crash>,
+    /// The call at which its last planned crash fired, unless that was at no call.
+    pub crashed_at: Option<Box<Signature>>,
     /// Whether its trainer has returned.
     pub has_returned: bool,
     /// The call that it made after a replay's load, if no call has ended since.
@@ -35,6 +37,8 @@ pub(crate) struct Survivor {
     pub(super) last_call: u64,
     /// `None` if it has crashed for good. Otherwise it cannot start before then.
     pub ready_at: Option<Nanos>,
+    /// Whether it is its trainer's error that restarts the job.
+    pub has_failed: bool,
 }
 
 impl WorkerReport {
@@ -58,18 +62,16 @@ pub(super) fn running(table: &CallTable, last_call: Option<(Verb, Site)>) -> Act
 pub(super) fn returned(requests: &Requests) -> Activity {
     match requests.tables.opened.iter().find(|table| requests.lanes.is_blocked(table.lane)) {
         Some(table) => Activity::Draining(table.spec.name.clone()),
-        None => Activity::Returned { collectives: requests.collectives },
+        None => Activity::Returned,
     }
 }
 
-pub(super) fn status(activity: Activity, requests: &Requests) -> Status {
+pub(super) fn status(worker: WorkerId, activity: Activity, requests: &Requests) -> Status {
     let clocked = requests.tables.clocks();
     let clocks = clocked
         .map(|table| (table.id.world.of_tables(), table.spec.name.clone(), table.clock.reading()));
-    let unreceived = requests.inbox.messages().next().map(|oldest| {
-        let what =
-            format!("from rank {} with tag {}, sent at {}", oldest.from, oldest.tag, oldest.site);
-        (requests.inbox.messages().len(), what)
-    });
-    Status { activity, clocks: clocks.collect(), unreceived }
+    let mut messages = requests.inbox.messages();
+    let count = messages.len();
+    let unreceived = messages.next().map(|oldest| (count, oldest.from, oldest.send(worker)));
+    Status { activity, clocks: clocks.collect(), collectives: requests.collectives, unreceived }
 }

@@ -40,6 +40,8 @@ pub(crate) struct WorkerRules {
     pub(super) crash_plan: CrashPlan,
     /// Whether the series already have what the set-up records, from an earlier attempt of the job.
     pub(super) has_recorded_set_up: bool,
+    /// Whether its trainer's error has counted as a crash.
+    pub(super) has_failed: bool,
     pub(super) settings: Arc<Settings>,
 }
 
@@ -129,6 +131,7 @@ impl WorkerRules {
             return false;
         }
         if let Some(reason) = self.crash_plan.before_call(self.incarnation, is_collective) {
+            self.crash_plan.fired_at = Some(Box::new(signature.clone()));
             self.crash(reason, out);
             return false;
         }
@@ -234,8 +237,10 @@ impl WorkerRules {
 
     /// The call that was started last has left, or has been refused.
     #[inline]
-    pub fn end_start(&mut self, out: &mut Outbox) {
+    pub fn end_start(&mut self, call: CallId, out: &mut Outbox) {
         if let Some(reason) = self.crash_plan.after_call(self.incarnation) {
+            let signature = self.calls.table.claim(call).map(|claim| claim.signature.clone());
+            self.crash_plan.fired_at = signature.map(Box::new);
             self.crash(reason, out);
         }
     }

@@ -34,7 +34,7 @@ impl Tested {
         if let Start::Submit(id) = start {
             self.rules.submit(id, operation, &mut self.out);
         }
-        self.rules.end_start(&mut self.out);
+        self.rules.end_start(start.id(), &mut self.out);
         start.id()
     }
 
@@ -50,7 +50,7 @@ impl Tested {
             tag: 0,
             packet,
             site: Site::caller(),
-            factor: None,
+            labels: None,
         };
         self.call(
             Verb::Send,

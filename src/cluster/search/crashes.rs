@@ -3,12 +3,18 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use super::driver::{Explored, Searched, run_once};
+use super::driver::{Explored, Search, Searched};
+use super::subject::{Purpose, Subject, TrainerFunction, by_equality};
 use crate::api::Worker;
+use crate::cluster::trial::{Missed, Trial};
 use crate::cluster::{Cluster, Run, Sim};
-use crate::diagnosis::{self, Comparison};
+use crate::diagnosis::{self, CallInfo, Comparison};
+use crate::engine::sim;
 use crate::error::{Error, Result};
 use crate::settings::{Crash, Settings};
+
+/// Runs without a crash that must agree before a crash is blamed. One might agree by chance.
+const REPEATS: usize = 4;
 
 impl Cluster<Sim> {
     /// Crashes each worker before each of its calls, just after it, and before its return, one
@@ -44,81 +50,70 @@ impl Cluster<Sim> {
         F: AsyncFn(Worker) -> Result<T> + Sync,
         T: PartialEq + Debug + Send + Sync,
     {
-        let base = self.searched("crash_everywhere")?;
+        Search::new(self, TrainerFunction { trainer, difference: by_equality }).crash_everywhere()
+    }
+}
+
+impl<S: Subject<Output: Sync>> Search<'_, S> {
+    /// Makes a run for each place where a worker could crash.
+    ///
+    /// # Errors
+    /// As for [`Cluster::crash_everywhere`].
+    pub fn crash_everywhere(&self) -> Result<Explored> {
+        let base = self.base("crash_everywhere")?;
         let harmless = Settings {
             crashes: BTreeMap::new(),
             time_between_crashes: None,
             failure_timeout: None,
             ..base.clone()
         };
-        let unharmed = run_once(
-            Settings { trace: self.settings.trace.clone(), ..harmless.clone() },
-            &trainer,
-        )?;
-        let expected = unharmed.run?;
-        let of_worker = |(rank, &calls): (usize, &u64)| {
-            let at_calls = (0..calls)
-                .flat_map(move |call| [Crash::at_call(rank, call), Crash::after_call(rank, call)]);
-            at_calls.chain([Crash::at_return(rank)])
-        };
-        let crashes: Vec<_> = unharmed.calls.iter().enumerate().flat_map(of_worker).collect();
+        let Trial { run, calls, .. } =
+            self.trial(self.traced(harmless.clone()), Purpose::First, sim::run)?;
+        let expected = run?;
+        let mut crashes = Vec::new();
+        for (rank, &calls) in calls.iter().enumerate() {
+            for call in 0..calls {
+                crashes.extend([Crash::at_call(rank, call), Crash::after_call(rank, call)]);
+            }
+            crashes.push(Crash::at_return(rank));
+        }
         let variant = |index: u64| {
             let mut settings = base.clone();
             settings.plan(crashes[index as usize].clone());
-            settings
+            (settings, Purpose::Later)
         };
-        let judge = |how, run: &Run<T>| compare(how, &expected, run, base.regroups());
-        let variants = (crashes.len() as u64, &variant);
-        match self.search(variants, &trainer, |run| judge(Comparison::WithCrash, run))? {
+        let compare = |how, run: Run<S::Output>| {
+            self.compare_outputs(how, [&expected, &run])?;
+            if base.regroups() {
+                return Ok(());
+            }
+            diagnosis::compare_tables(how, &expected.tables, &run.tables)
+        };
+        let judge = |index: u64, trial: Trial<S::Output>| {
+            let crash = &crashes[index as usize];
+            let call = trial.crashed_at.get(&crash.rank).map(|call| CallInfo::new(call, None));
+            let blame = |error: Error| diagnosis::after_crash(crash, call, base.recovery, error);
+            trial.run.and_then(|run| compare(Comparison::WithCrash, run)).map_err(blame)?;
+            // With no other crash, the run is the first one over again until this crash is due.
+            if !base.has_crashes() && trial.missed.contains(&Missed::Crash(crash.clone())) {
+                let counts = [&calls, &trial.calls].map(|calls| calls[crash.rank].to_string());
+                let place = format!("the number of calls of rank {}", crash.rank);
+                return Err(diagnosis::runs_differ(Comparison::Repeated, place, counts));
+            }
+            Ok(())
+        };
+        match self.try_each(crashes.len() as u64, variant, judge)? {
             Searched::Passed(explored) => Ok(explored),
             Searched::Missed(error) => Err(error),
             Searched::Failed(index, error) => {
                 for _ in 0..REPEATS {
-                    judge(Comparison::Repeated, &run_once(harmless.clone(), &trainer)?.run?)?;
+                    let again = self.trial(harmless.clone(), Purpose::Later, sim::run)?;
+                    compare(Comparison::Repeated, again.run?)?;
                 }
                 // That run fails again, and its error is known.
-                let _ = self.trace(variant(index), &trainer);
-                Err(diagnosis::after_crash(&crashes[index as usize], base.recovery, error))
+                let _ = self.trace(variant(index).0);
+                Err(error)
             }
         }
     }
-}
-
-/// Runs without a crash that must agree before a crash is blamed. One might agree by chance.
-const REPEATS: usize = 4;
-
-pub(super) fn compare<T: PartialEq + Debug>(
-    how: Comparison,
-    expected: &Run<T>,
-    found: &Run<T>,
-    regroups: bool,
-) -> Result<()> {
-    for (rank, expected) in expected.outputs().iter().enumerate() {
-        if let Some(found) = found.output(rank).filter(|&found| expected != found) {
-            compare_texts(how, &format!("the output of rank {rank}"), expected, found)?;
-        }
-    }
-    if regroups { Ok(()) } else { diagnosis::compare_tables(how, &expected.tables, &found.tables) }
-}
-
-/// An output that holds a NaN does not even equal itself, so only its text can show a difference.
-fn compare_texts<T: PartialEq + Debug>(
-    how: Comparison,
-    what: &str,
-    expected: &T,
-    found: &T,
-) -> Result<()> {
-    // With `#`, ndarray prints the middle of a long array too.
-    let words = |output: &T| Vec::from_iter(format!("{output:#?}").split_whitespace()).join(" ");
-    let texts = [expected, found].map(words);
-    if texts[0] != texts[1] || !texts[0].contains("NaN") || T::eq(expected, expected) {
-        return Err(diagnosis::runs_differ(how, what, texts));
-    }
-    if texts[0].split([' ', ',']).any(|word| matches!(word, ".." | "...")) {
-        return Err(Error::invalid(format!(
-            "{what} cannot be compared: it holds a NaN, so it equals nothing, and its Debug text \
-             leaves a part out. Return the bits, or a type that prints in full."
-        )));
-    }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the searches share: many runs of one trainer on all cores, and the first that fails.
+//! What the searches share: many runs of one subject on all cores, and the first that fails.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,9 +6,11 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-use crate::api::Worker;
+use super::subject::{Purpose, Subject};
+use crate::cluster::engines::Launcher;
 use crate::cluster::trial::{Missed, Trial};
 use crate::cluster::{Cluster, Run, Sim};
+use crate::diagnosis::{self, Comparison};
 use crate::engine::{self, sim};
 use crate::error::{Error, Result};
 use crate::observe::TraceFile;
@@ -22,6 +24,14 @@ pub struct Explored {
     pub runs: u64,
 }
 
+/// The simulator's runs and searches for any [`Subject`]. The methods of the same names on
+/// [`Cluster`] are these for a Rust trainer, and have the details.
+#[derive(Debug)]
+pub struct Search<'a, S> {
+    pub(super) settings: &'a Arc<Settings>,
+    pub(super) subject: S,
+}
+
 impl Cluster<Sim> {
     /// The most runs that a search makes at once. Default: the cores available.
     ///
@@ -30,13 +40,38 @@ impl Cluster<Sim> {
     pub fn parallel_runs(self, runs: usize) -> Self {
         self.with(|settings| settings.parallel_runs = Some(runs))
     }
+}
 
-    pub(super) fn search_threads(&self) -> usize {
-        self.settings.parallel_runs.unwrap_or_else(engine::cores)
+impl<'a, S: Subject> Search<'a, S> {
+    /// The runs have the settings of this `cluster`.
+    pub fn new(cluster: &'a Cluster<Sim>, subject: S) -> Self {
+        Search { settings: &cluster.settings, subject }
+    }
+
+    /// Makes one run.
+    ///
+    /// # Errors
+    /// As for [`Cluster::run`].
+    pub fn run(&self) -> Result<Run<S::Output>> {
+        self.trial(Settings::clone(self.settings), Purpose::First, sim::run)?.into_run()
+    }
+
+    /// Fails only if the run cannot start.
+    pub(super) fn trial(
+        &self,
+        settings: Settings,
+        purpose: Purpose,
+        launch: Launcher,
+    ) -> Result<Trial<S::Output>> {
+        let subject = &self.subject;
+        let job = subject.begin(purpose)?;
+        let trainer = async |worker| subject.train(&job, worker).await;
+        let trial = Trial::run(&Arc::new(settings), &trainer, launch)?;
+        Ok(Trial { run: subject.end(job, trial.run), ..trial })
     }
 
     /// The settings that the runs of a search start from. Only one of those runs is traced.
-    pub(super) fn searched(&self, search: &str) -> Result<Settings> {
+    pub(super) fn base(&self, search: &str) -> Result<Settings> {
         self.settings.check()?;
         if self.settings.checkpoint_dir.is_some() {
             let why = "its runs would resume from each other's checkpoints";
@@ -47,48 +82,76 @@ impl Cluster<Sim> {
         // The traced run may be the last, which is too late to learn of a wrong path.
         self.settings.trace.as_deref().map(TraceFile::open).transpose()?;
         let warnings = Warnings::First(Arc::default());
-        Ok(Settings { trace: None, warnings, ..Settings::clone(&self.settings) })
+        Ok(Settings { trace: None, warnings, ..Settings::clone(self.settings) })
     }
 
-    /// Runs `trainer` with each of so many `variants` of the settings, on all cores, and has
-    /// `judge` look at each run.
-    pub(super) fn search<T: Send>(
+    pub(super) fn traced(&self, settings: Settings) -> Settings {
+        Settings { trace: self.settings.trace.clone(), ..settings }
+    }
+
+    /// If a trace is wanted, makes it of one more run with these settings.
+    pub(super) fn trace(&self, settings: Settings) -> Result<()> {
+        if self.settings.trace.is_some() {
+            self.trial(self.traced(settings), Purpose::Later, sim::run)?.run?;
+        }
+        Ok(())
+    }
+
+    /// Makes so many runs on all cores, each with the settings and the purpose that `variant` gives,
+    /// and has `judge` look at each.
+    pub(super) fn try_each(
         &self,
-        (count, variant): (u64, impl Fn(u64) -> Settings + Sync),
-        trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
-        judge: impl Fn(&Run<T>) -> Result<()> + Sync,
+        count: u64,
+        variant: impl Fn(u64) -> (Settings, Purpose) + Sync,
+        judge: impl Fn(u64, Trial<S::Output>) -> Result<()> + Sync,
     ) -> Result<Searched> {
         let crashes = self.settings.crashes.values().flatten().cloned().map(Missed::Crash);
-        let planned = crashes.chain(self.settings.outages.iter().cloned().map(Missed::Outage));
+        let planned = crashes.chain((0..self.settings.outages.len()).map(Missed::Outage));
         // What every run has missed, and the most calls that each worker has made.
         let missed = Mutex::new((Vec::from_iter(planned), vec![0; self.settings.workers]));
-        let failure = first_failure(count, self.search_threads(), &|index| {
-            let trial = Trial::run(&Arc::new(variant(index)), trainer, sim::run_here)?;
+        let threads = self.settings.parallel_runs.unwrap_or_else(engine::cores);
+        let failure = first_failure(count, threads, &|index| {
+            let (settings, purpose) = variant(index);
+            let trial = self.trial(settings, purpose, sim::run_here)?;
             let mut missed = missed.lock();
             missed.0.retain(|fault| trial.missed.contains(fault));
-            missed.1.iter_mut().zip(trial.calls).for_each(|(most, calls)| *most = calls.max(*most));
+            for (most, &calls) in missed.1.iter_mut().zip(&trial.calls) {
+                *most = calls.max(*most);
+            }
             drop(missed);
-            judge(&trial.run?)
+            judge(index, trial)
         })?;
         if let Some((index, error)) = failure {
             return Ok(Searched::Failed(index, error));
         }
-        self.trace(variant(0), trainer)?;
+        self.trace(variant(0).0)?;
         let (missed, calls) = missed.into_inner();
-        Ok(match missed.into_iter().next() {
-            Some(missed) => Searched::Missed(missed.into_error(&calls)),
+        Ok(match missed.first() {
+            Some(missed) => Searched::Missed(missed.error(self.settings, &calls)),
             None => Searched::Passed(Explored { runs: count }),
         })
     }
 
-    /// If a trace is wanted, makes it of one more run with these settings.
-    pub(super) fn trace<T: Send>(
+    /// Fails at the first output that differs. A worker that is lost in either run is passed over.
+    pub(super) fn compare_outputs(
         &self,
-        settings: Settings,
-        trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
+        how: Comparison,
+        runs: [&Run<S::Output>; 2],
     ) -> Result<()> {
-        let Some(file) = self.settings.trace.clone() else { return Ok(()) };
-        run_once(Settings { trace: Some(file), ..settings }, trainer)?.run.map(drop)
+        for rank in 0..self.settings.workers {
+            let [Some(expected), Some(found)] = runs.map(|run| run.output(rank)) else { continue };
+            let output = |rest: &str| format!("the output of rank {rank}{rest}");
+            let difference = self.subject.difference([expected, found]);
+            let blame = |error: Error| error.reworded(|why| output(&format!(" {why}")));
+            if let Some(difference) = difference.map_err(blame)? {
+                return Err(diagnosis::runs_differ(
+                    how,
+                    output(&difference.place),
+                    difference.values,
+                ));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -98,14 +161,6 @@ pub(super) enum Searched {
     Failed(u64, Error),
     /// All pass, but none has met one of the planned faults.
     Missed(Error),
-}
-
-pub(super) fn run_once<T: Send>(
-    settings: Settings,
-    trainer: &(impl AsyncFn(Worker) -> Result<T> + Sync),
-) -> Result<Trial<T>> {
-    let settings = Arc::new(settings);
-    Trial::run(&settings, trainer, sim::run)
 }
 
 /// The lowest of `0..count` for which `attempt` fails. These are plain threads, not a rayon pool's:

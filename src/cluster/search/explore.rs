@@ -2,10 +2,10 @@
 
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
-use super::driver::{Explored, Searched};
+use super::driver::{Explored, Search, Searched};
 use super::shrink::{Failure, Shrunk, shrink};
+use super::subject::{Purpose, Subject, TrainerFunction};
 use crate::api::Worker;
 use crate::cluster::trial::Trial;
 use crate::cluster::{Cluster, Run, Sim};
@@ -19,7 +19,13 @@ impl Cluster<Sim> {
     /// Whether [`explore`](Self::explore) shrinks a failing schedule. That takes up to 1,000 more
     /// runs, which may be too many for a slow trainer. Default: on.
     pub fn shrinking(self, on: bool) -> Self {
-        self.with(|settings| settings.skips_shrinking = !on)
+        self.with(|settings| settings.shrink_budget = (!on).then_some(0))
+    }
+
+    /// The most runs that shrinking may make, beside the three that record and repeat the failure. With 0
+    /// it is off. Default: from 50 to 1,000, the more the fewer calls the trainer makes.
+    pub fn shrink_budget(self, runs: u64) -> Self {
+        self.with(|settings| settings.shrink_budget = Some(runs))
     }
 
     /// Runs `trainer` under so many hostile `schedules`, on all cores, and has `check` look at each
@@ -61,7 +67,22 @@ impl Cluster<Sim> {
         F: AsyncFn(Worker) -> Result<T> + Sync,
         T: Send,
     {
-        let base = self.searched("explore")?;
+        let subject = TrainerFunction { trainer, difference: |_| Ok(None) };
+        Search::new(self, subject).explore(schedules, check)
+    }
+}
+
+impl<S: Subject> Search<'_, S> {
+    /// Makes a run under each of so many hostile `schedules`, and has `check` look at it.
+    ///
+    /// # Errors
+    /// As for [`Cluster::explore`].
+    pub fn explore(
+        &self,
+        schedules: u64,
+        check: impl Fn(&Run<S::Output>) -> Result<()> + Sync,
+    ) -> Result<Explored> {
+        let base = self.base("explore")?;
         if schedules == 0 {
             return Err(Error::invalid(
                 "explore was asked for no schedules, so it would test nothing",
@@ -69,38 +90,33 @@ impl Cluster<Sim> {
         }
         let chosen = chosen_seed()?;
         let (first, count) = chosen.map_or((base.seed, schedules), |seed| (seed, 1));
-        let variant = |index| Settings {
-            seed: first.wrapping_add(index),
-            faults: Faults::Drawn,
-            ..base.clone()
+        let variant = |index| {
+            let seed = first.wrapping_add(index);
+            let purpose = if index == 0 { Purpose::First } else { Purpose::Later };
+            (Settings { seed, faults: Faults::Drawn, ..base.clone() }, purpose)
         };
-        let judge = |run: &Run<T>| {
-            catch_unwind(AssertUnwindSafe(|| check(run))).unwrap_or_else(|panic| {
-                Err(Error::new(
-                    ErrorKind::Panic,
-                    format!("the check failed: {}", panic_message(&*panic)),
-                ))
+        let judge = |run: Run<S::Output>| {
+            catch_unwind(AssertUnwindSafe(|| check(&run))).unwrap_or_else(|panic| {
+                let message = format!("the check failed: {}", panic_message(&*panic));
+                Err(Error::new(ErrorKind::Panic, message))
             })
         };
-        let (index, error) = match self.search((count, &variant), &trainer, judge)? {
+        let (index, error) = match self.try_each(count, variant, |_, trial| judge(trial.run?))? {
             Searched::Passed(explored) => return Ok(explored),
             // A planned fault need not be met under the one seed that is being looked into.
             Searched::Missed(_) if chosen.is_some() => return Ok(Explored { runs: 1 }),
             Searched::Missed(error) => return Err(error),
             Searched::Failed(index, error) => (index, error),
         };
-        let mut settings = variant(index);
+        let (mut settings, _) = variant(index);
         let attempt = |settings: Settings| {
             let Trial { run, calls, journal, faults, .. } =
-                Trial::run(&Arc::new(settings), &trainer, sim::run_here).ok()?;
-            Some(Failure {
-                error: run.and_then(|run| judge(&run)).err()?,
-                calls: calls.iter().sum(),
-                journal,
-                faults,
-            })
+                self.trial(settings, Purpose::Later, sim::run_here).ok()?;
+            let error = run.and_then(judge).err()?;
+            Some(Failure { error, calls: calls.iter().sum(), journal, faults })
         };
-        let shrunk = (!base.skips_shrinking).then(|| shrink(&settings, error.kind(), &attempt));
+        let shrunk =
+            (base.shrink_budget != Some(0)).then(|| shrink(&settings, error.kind(), &attempt));
         let (error, schedule) = match shrunk.flatten() {
             Some(Shrunk { error, faults, lines }) => {
                 settings.faults = Faults::Listed(faults.into());
@@ -109,7 +125,7 @@ impl Cluster<Sim> {
             None => (error, Draws::new(&settings).describe()),
         };
         // That run fails again, and its error is known.
-        let _ = self.trace(settings.clone(), &trainer);
+        let _ = self.trace(settings.clone());
         Err(explain(&settings, &schedule.join("\n  "), error))
     }
 }

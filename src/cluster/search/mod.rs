@@ -6,5 +6,7 @@ mod driver;
 mod explore;
 mod quiet;
 mod shrink;
+mod subject;
 
-pub use driver::Explored;
+pub use driver::{Explored, Search};
+pub use subject::{Fingerprint, Purpose, Subject};

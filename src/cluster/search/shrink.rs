@@ -36,7 +36,8 @@ pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Attempt<'_>)
     quietly(|| {
         let Failure { faults, calls, .. } =
             attempt(Settings { faults: Faults::Recorded, ..settings.clone() })?;
-        let runs_left = (CALL_BUDGET / calls.max(1)).clamp(*RUNS.start(), *RUNS.end());
+        let usual = (CALL_BUDGET / calls.max(1)).clamp(*RUNS.start(), *RUNS.end());
+        let runs_left = settings.shrink_budget.unwrap_or(usual);
         let mut shrinker = Shrinker { settings, kind, attempt, faults, runs_left };
         shrinker.run(&shrinker.faults, false)?;
         shrinker.shrink();

@@ -17,7 +17,8 @@ use crate::engine::task::Trainer;
 use crate::engine::threads::ThreadHost;
 use crate::engine::verdict::Cause;
 use crate::error::{Error, Result};
-use crate::settings::Settings;
+use crate::protocol::Host;
+use crate::settings::{Nanos, Settings};
 
 thread_local! {
     static IS_TRAINER: Cell<bool> = const { Cell::new(false) };
@@ -69,11 +70,11 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     progress.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
     progress.commands.wake_mpi_thread();
     let reports = reports.recv().map_err(|_| Error::other("the MPI thread has stopped"))?;
-    Ok(combine(reports, cause))
+    Ok(combine(reports, cause, host.now()))
 }
 
 /// The first cause to reach rank 0 is in its report, so it comes first.
-fn combine(mut reports: Vec<Report>, own: Option<Cause>) -> RunOutput {
+fn combine(mut reports: Vec<Report>, own: Option<Cause>, now: Nanos) -> RunOutput {
     let cause = match (reports.iter_mut().find_map(|report| report.cause.take()), own) {
         // The copy that never left this process still has its source.
         (Some(Cause::Error(first)), Some(Cause::Error(own)))
@@ -86,6 +87,6 @@ fn combine(mut reports: Vec<Report>, own: Option<Cause>) -> RunOutput {
     let (workers, shards): (Vec<_>, Vec<_>) =
         reports.into_iter().map(|report| (report.worker, report.shards)).unzip();
     let workers: Vec<_> = workers.into_iter().flatten().collect();
-    let result = cause.map_or(Ok(()), |cause| Err(cause.into_error(&workers)));
+    let result = cause.map_or(Ok(()), |cause| Err(cause.into_error(&workers, now)));
     RunOutput { shards: shards.into_iter().flatten().collect(), ..RunOutput::new(result, workers) }
 }

@@ -76,7 +76,7 @@ fn attempt(
         tables,
         shards,
         restarts_at,
-        ..RunOutput::new(sim.verdict.result(&workers), workers)
+        ..RunOutput::new(sim.verdict.result(&workers, sim.now()), workers)
     }
 }
 

@@ -52,6 +52,6 @@ fn attempt(
         tables,
         shards,
         restarts_at,
-        ..RunOutput::new(host.verdict.result(&workers), workers)
+        ..RunOutput::new(host.verdict.result(&workers, host.now()), workers)
     }
 }
