@@ -140,10 +140,10 @@ fn allreduce_and_bsp_train_the_same_model_on_both_engines() {
 
 #[test]
 fn the_table_follows_its_assumptions_and_agrees_with_the_json() {
-    let (folder, line) = (Folder::new(), "compare dense.csv --steps 20 --batch 16 --step-time 8s");
+    let (folder, line) = (Folder::new(), "compare dense.csv --steps 96 --batch 16 --step-time 8s");
     let output = folder.succeed(line);
     let (assumptions, table) = text(&output.stdout).split_once("\nstrategy ").unwrap();
-    for fact in ["8 simulated workers", "worker 3 is 2 times slower", "10 Gbit/s", "20 steps"] {
+    for fact in ["8 simulated workers", "worker 3 is 2 times slower", "10 Gbit/s", "96 steps"] {
         assert!(assumptions.contains(fact), "no {fact:?} in:\n{assumptions}");
     }
     let rows: [Row; 5] = folder.json(line);
@@ -178,11 +178,14 @@ fn a_sweep_takes_the_times_that_the_flags_imply() {
 #[test]
 fn crashes_cost_time_and_leave_the_model_as_it_was() {
     let folder = Folder::new();
-    for file in ["dense.csv", "sparse.svm"] {
+    for (file, recovery) in
+        [("dense.csv", "replay"), ("sparse.svm", "replay"), ("dense.csv", "restart")]
+    {
         let line = format!("compare {file} --steps 60 --batch 16 --workers 4 --step-time 4s");
         let calm: [Row; 5] = folder.json(&line);
-        let rough: [Row; 5] =
-            folder.json(&format!("{line} --crash-every 10s --checkpoint-every 16"));
+        let rough: [Row; 5] = folder.json(&format!(
+            "{line} --crash-every 10s --checkpoint-every 16 --recovery {recovery} --repeats 1"
+        ));
         for (calm, rough) in calm.iter().zip(&rough) {
             assert!(rough.restarts > 0 && rough.seconds > calm.seconds, "{rough:?}");
             let depends_on_timing = ["ssp", "async"].contains(&&*calm.strategy);
@@ -290,7 +293,7 @@ fn a_job_resumes_on_another_number_of_workers_with_a_note() {
 }
 
 #[test]
-fn a_restart_of_the_whole_job_leaves_the_model_as_it_was_and_is_named() {
+fn a_crash_restarts_the_whole_job_by_default_and_leaves_the_model_as_it_was() {
     let folder = Folder::new();
     for strategy in ["allreduce", "bsp", "local"] {
         let line = format!(
@@ -298,7 +301,7 @@ fn a_restart_of_the_whole_job_leaves_the_model_as_it_was_and_is_named() {
         );
         let crashing = format!("{line} --crash-every 4s --checkpoint-every 8");
         let calm: Row = folder.json(&line);
-        let restarted: serde_json::Value = folder.json(&format!("{crashing} --recovery restart"));
+        let restarted: serde_json::Value = folder.json(&crashing);
         let restarts = restarted["restarts"].as_u64().unwrap();
         assert!(
             restarts > 0 && restarts.is_multiple_of(3) && restarted["resumed_steps"] == 0,
@@ -306,7 +309,7 @@ fn a_restart_of_the_whole_job_leaves_the_model_as_it_was_and_is_named() {
         );
         assert_eq!(restarted["test_log_loss"], calm.test_log_loss);
         for (flag, words) in
-            [("", "replays alone"), (" --recovery restart", "the whole job is down")]
+            [(" --recovery replay", "replays alone"), ("", "the whole job is down")]
         {
             assert!(text(&folder.succeed(&format!("{crashing}{flag}")).stdout).contains(words));
         }
@@ -328,7 +331,7 @@ fn a_seed_repeats_its_run_and_logs_come_only_when_asked_for() {
 fn the_report_has_the_verdict_and_the_trace_has_events() {
     let folder = Folder::new();
     let output = folder.succeed(
-        "compare dense.csv --steps 16 --batch 16 --workers 2,4 --report r.html --trace t.json",
+        "compare dense.csv --steps 96 --batch 16 --workers 2,4 --report r.html --trace t.json",
     );
     let (verdict, page) = (text(&output.stdout).lines().last().unwrap(), folder.read("r.html"));
     assert!(verdict.starts_with("Use ") && page.contains(verdict), "{verdict}");
@@ -340,7 +343,12 @@ fn the_report_has_the_verdict_and_the_trace_has_events() {
 #[test]
 fn a_run_that_diverges_suggests_a_lower_rate_and_saves_nothing() {
     let folder = Folder::new();
-    for command in ["compare --lr 1e4", "train --lr 1e4 --save m", "train --lr 3e38 --save m"] {
+    for command in [
+        "compare --lr 1e4",
+        "compare --lr 3e38",
+        "train --lr 1e4 --save m",
+        "train --lr 3e38 --save m",
+    ] {
         folder.refuse(&format!("{command} dense.csv --steps 20 --batch 16"), "a lower rate");
     }
     assert!(!folder.0.path().join("m").exists());

@@ -10,26 +10,42 @@ use crate::{Folder, Row, text};
 /// Sizes, and the microseconds that each took.
 const TIMES: [(u64, f64); 3] = [(1024, 12.5), (1 << 20, 40.25), (1 << 30, 21_000.0)];
 
-/// A run of nccl-tests. A version with groups also names its program, and has a root and a redop
+/// A run of nccl-tests. A `new` version names its program, has groups, and has a root and a redop
 /// in every row.
-fn nccl(program: &str, (nodes, each): (usize, usize), has_groups: bool) -> String {
+pub fn nccl(program: &str, (nodes, each): (usize, usize), is_new: bool) -> String {
     let mut out = String::new();
-    if has_groups {
+    if is_new {
         writeln!(out, "# Collective test starting: {program}_perf").unwrap();
     }
     out += "# nThread 1 nGpus 1 minBytes 1024 maxBytes 1073741824 step: 1024(factor)\n# Using devices\n";
-    let (group, columns) = if has_groups { ("Group 0 ", "sum -1") } else { ("", "") };
+    let group = if is_new { "Group 0 " } else { "" };
     for rank in 0..nodes * each {
         let (host, device) = (rank / each, rank % each);
-        writeln!(out, "#  Rank {rank} {group}Pid 7 on host{host} device {device} [0x10] GPU")
-            .unwrap();
+        writeln!(
+            out,
+            "#  Rank {rank} {group}Pid 7 on host{host} device {device} [0x1{device}] GPU"
+        )
+        .unwrap();
     }
+    let others = 1.0 - 1.0 / (nodes * each) as f64;
+    let (factor, columns) = match (program, is_new) {
+        ("all_reduce", true) => (2.0 * others, "sum -1"),
+        ("all_reduce", false) => (2.0 * others, "sum"),
+        ("reduce_scatter", _) => (others, "sum"),
+        (_, true) => (others, "none -1"),
+        (_, false) => (others, ""),
+    };
     out += "#  size  count  type  time  algbw  busbw  #wrong  time  algbw  busbw  #wrong\n";
     for (bytes, micros) in TIMES {
-        let figures = format!("{micros} {0:.2} {0:.2} 0", bytes as f64 / micros / 1e3);
+        let algbw = bytes as f64 / micros / 1e3;
+        let figures = format!("{micros} {algbw:.2} {:.2} 0", factor * algbw);
         writeln!(out, "{bytes:>12} {} float {columns} {figures} {figures}", bytes / 4).unwrap();
     }
     out + "# Avg bus bandwidth : 25.7\n"
+}
+
+fn without_comments(output: &str) -> String {
+    output.split_inclusive('\n').filter(|line| !line.starts_with('#')).collect()
 }
 
 fn osu(test: &str, column: &str) -> String {
@@ -45,7 +61,7 @@ fn table(pattern: &str, (nodes, each): (usize, usize), parts: u64) -> Value {
 }
 
 impl Folder {
-    fn write(&self, file: &str, contents: &str) {
+    pub fn write(&self, file: &str, contents: &str) {
         fs::write(self.0.path().join(file), contents).unwrap();
     }
 
@@ -83,7 +99,7 @@ fn nccl_tests_are_read_through_prefixes_and_log_lines() {
 #[test]
 fn flags_say_what_a_file_does_not() {
     let folder = Folder::new();
-    let old = nccl("", (2, 2), false);
+    let old = nccl("alltoall", (2, 2), false);
     let tables = json!([table("alltoall", (2, 2), 1)]);
     assert_eq!(folder.calibrate(&old, "--collective alltoall").0["measured"], tables);
     folder
@@ -91,10 +107,103 @@ fn flags_say_what_a_file_does_not() {
     let echoed = format!("+ mpirun -n 4 ./build/alltoall_perf -b 1K\n{old}");
     assert_eq!(folder.calibrate(&echoed, "").0["measured"], tables);
 
-    let rows: String = old.split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
+    let rows = without_comments(&old);
     let flags = "--collective alltoall --nodes 2 --workers-per-node 2";
     assert_eq!(folder.calibrate(&rows, flags).0["measured"], tables);
     folder.refuse("calibrate run.txt --output net.json --collective alltoall", "give --nodes");
+}
+
+#[test]
+fn a_collective_or_a_shape_that_the_rows_contradict_is_refused() {
+    let folder = Folder::new();
+    folder.write("reduce.txt", &nccl("all_reduce", (2, 4), false));
+    folder.write("gather.txt", &nccl("all_gather", (2, 4), false));
+    folder.write("scatter.txt", &nccl("reduce_scatter", (2, 4), false));
+    folder.write("rows.txt", &without_comments(&folder.read("reduce.txt")));
+    for (arguments, cause) in [
+        ("reduce.txt gather.txt --collective allreduce", "0.875 times its algbw, not 1.750"),
+        ("allreduce=gather.txt", "gather.txt, line 12: this table cannot be allreduce"),
+        ("scatter.txt --collective allgather", "it has a redop"),
+        ("rows.txt --collective allreduce --nodes 4 --workers-per-node 4", "not 1.875"),
+        ("algather=gather.txt", "\"algather\" is no label"),
+        ("allreduce=reduce.txt gather.txt", "allreduce=gather.txt"),
+    ] {
+        folder.refuse(&format!("calibrate {arguments} --output net.json"), cause);
+    }
+    folder.refuse("calibrate allreduce=reduce.txt --output reduce.txt", "also uses it");
+}
+
+#[test]
+fn each_file_can_be_labelled_and_flags_merge_only_files_that_confirm_them() {
+    let folder = Folder::new();
+    let measured = |arguments: &str| {
+        folder.succeed(&format!("calibrate {arguments} --output net.json"));
+        serde_json::from_str::<Value>(&folder.read("net.json")).unwrap()["nodes"]["measured"].take()
+    };
+    folder.write("reduce.txt", &nccl("all_reduce", (2, 4), false));
+    folder.write("again=1.txt", &nccl("all_reduce", (2, 4), false));
+    folder.write("gather.txt", &nccl("all_gather", (2, 4), false));
+    folder.write("alltoall.txt", &nccl("alltoall", (2, 4), false));
+    folder.write("rows.txt", &without_comments(&nccl("all_gather", (3, 4), false)));
+    assert_eq!(
+        measured(
+            "reduce.txt again=1.txt allgather=gather.txt all_gather:3x4=rows.txt --collective allreduce"
+        ),
+        json!([
+            table("allreduce", (2, 4), 1),
+            table("allgather", (2, 4), 1),
+            table("allgather", (3, 4), 1)
+        ])
+    );
+    // The rows of an allgather and of an alltoall look alike, and OSU's say nothing of the shape.
+    folder.write("two.txt", &osu("Allreduce Latency", "Avg Latency(us)"));
+    folder.write("four.txt", &osu("Allreduce Latency", "Avg Latency(us)"));
+    for arguments in [
+        "gather.txt alltoall.txt --collective allgather",
+        "two.txt four.txt --nodes 2 --workers-per-node 1",
+    ] {
+        folder.refuse(&format!("calibrate {arguments} --output net.json"), "neither file confirms");
+    }
+    let tables = json!([table("allreduce", (2, 1), 1), table("allreduce", (4, 1), 1)]);
+    assert_eq!(measured("2x1=two.txt 4x1=four.txt"), tables);
+}
+
+#[test]
+fn hosts_whose_names_were_cut_to_the_same_word_are_told_apart_by_their_devices() {
+    let folder = Folder::new();
+    let same_name = |shape| nccl("all_reduce", shape, true).replace("host1", "host0");
+    // A launcher that shows each rank one GPU makes them all device 0, each on its own bus.
+    let bound = |shape| same_name(shape).replace("device 1", "device 0");
+    for shape in [(2, 2), (2, 1), (3, 2), (1, 2)] {
+        for output in [same_name(shape), bound(shape)] {
+            let tables = json!([table("allreduce", shape, 1)]);
+            assert_eq!(folder.calibrate(&output, "").0["measured"], tables, "{output}");
+        }
+    }
+}
+
+#[test]
+fn runs_that_failed_or_that_time_the_cpu_are_left_out() {
+    let folder = Folder::new();
+    let good = nccl("all_gather", (1, 4), true);
+    let bad = nccl("all_reduce", (1, 4), true);
+    // Under -C 1 the rates are still those of the collective.
+    let launches =
+        bad.replace(" 12.5 ", " 9.50 ").replace("40.25", "9.75").replace("21000", "9.85");
+    let validated = osu("Allreduce Latency", "Avg Latency(us) Validation");
+    for (output, cause) in [
+        (launches.replace(" time ", " cputime "), "the CPU's time"),
+        (without_comments(&launches), "as with -C 1"),
+        (bad.replace("# Avg", "# Out of bounds values : 2 FAILED\n# Avg"), "says FAILED"),
+        (bad.replace("25.7", "25.7 FAILED"), "says FAILED"),
+        (bad.replace(" 0 21000", " 512 21000"), "wrong results"),
+        (validated.replace("12.50", "12.50 Pass").replace("40.25", "40.25 Fail"), "validation"),
+    ] {
+        let flags = "--collective allreduce --nodes 1 --workers-per-node 4";
+        let (nodes, printed) = folder.calibrate(&format!("{good}{output}"), flags);
+        assert_eq!(nodes["measured"], json!([table("allgather", (1, 4), 1)]), "{output}");
+        assert!(printed.contains(cause), "{printed}");
+    }
 }
 
 #[test]
@@ -142,10 +251,6 @@ fn the_network_flags_decide_the_time_of_a_step() {
         let [row]: [Row; 1] = folder.json(&format!("compare {job} --strategy allreduce {flags}"));
         row.seconds
     };
-    // `--model-size` leaves a model of 64 bytes or less alone, so this one has 20 features.
-    let wide =
-        (0..100).map(|i| format!("{}{}\n", format!("{},", i % 2 * 4 + i % 7).repeat(20), i % 2));
-    folder.write("dense.csv", &wide.collect::<String>());
     folder.calibrate(&nccl("all_reduce", (2, 2), true), "");
     for (flags, step) in [
         ("--workers 8 --sites 4", 1.5e9 / 1.25e8 + 6.0 * 0.025),

@@ -96,6 +96,37 @@ fn a_redirection_to_an_input_or_from_a_file_is_refused() {
 }
 
 #[test]
+fn on_a_full_disk_the_error_names_the_output_and_the_old_file_stays() {
+    let folder = Folder::new();
+    folder.succeed("train dense.csv --steps 4 --save model");
+    folder.write("run.txt", &crate::networks::nccl("all_reduce", (1, 2), true));
+    folder.write("out", "old");
+    let before = folder.names();
+    let plan = "plan --layers 2 --hidden 128 --gpu a100 --gpus 1 --batch 1 --sequence 8";
+    for flags in [
+        "calibrate run.txt --output",
+        "train dense.csv --steps 4 --trace",
+        "train dense.csv --steps 4 --save",
+        "compare dense.csv --steps 4 --strategy bsp --trace",
+        "compare dense.csv --steps 4 --strategy bsp --report",
+        "predict model dense.csv --output",
+        &format!("{plan} --trace"),
+        &format!("{plan} --report"),
+    ] {
+        for (output, name) in [("out", "out"), ("/dev/stdout >>out", "/dev/stdout")] {
+            // With this limit and its signal ignored, every write to a file fails.
+            let result = folder.shell(&format!("trap '' XFSZ; ulimit -f 0; $0 {flags} {output}"));
+            let message = text(&result.stderr);
+            let is_named = message.contains(&format!("cannot write {name}: File too large"));
+            assert!(is_named && !message.contains(".tmp"), "{flags} {output}: {message}");
+            assert_eq!((&folder.names(), &*folder.read("out")), (&before, "old"));
+        }
+    }
+    let result = folder.shell("trap '' XFSZ; ulimit -f 0; $0 predict model dense.csv >>out");
+    assert!(text(&result.stderr).contains("cannot write standard output"), "{result:?}");
+}
+
+#[test]
 fn a_signal_ends_the_program_and_leaves_the_folder_as_it_was() {
     let folder = Folder::new();
     fs::write(folder.0.path().join("t.json"), "an earlier trace").unwrap();

@@ -79,6 +79,43 @@ fn more_workers_are_recommended_only_if_they_are_clearly_quicker() {
     );
 }
 
+/// A run has about one crash on one worker, and one in five on eight.
+const CRASHING: &str = "compare dense.csv --steps 48 --batch 16 --step-time 100ms --workers 1,8 \
+    --strategy allreduce --straggler none --crash-every 4s --checkpoint-every 8 --restart-delay 4s";
+
+#[test]
+fn a_margin_that_crashes_have_widened_is_no_reason_to_advise_a_far_slower_cluster() {
+    let folder = Folder::new();
+    let mut undecided = 0;
+    for seed in 0..8 {
+        let line = format!("{CRASHING} --seed {seed} --repeats 1");
+        let verdict = verdict(&folder, &line);
+        let rows: [Value; 2] = folder.json(&line);
+        if verdict.starts_with("Undecided between allreduce on 1 worker and allreduce on 8") {
+            undecided += 1;
+            assert!(rows.iter().all(|row| row["undecided"] == true && row["recommended"] == false));
+        } else {
+            assert!(verdict.starts_with("Use allreduce on 8 workers"), "seed {seed}: {verdict}");
+        }
+    }
+    assert!(undecided > 0, "one run should not always be enough");
+    let verdict = verdict(&folder, &format!("{CRASHING} --repeats 40"));
+    assert!(verdict.starts_with("Use allreduce on 8 workers"), "{verdict}");
+}
+
+#[test]
+fn with_crashes_the_times_are_means_over_seeds() {
+    // Six intervals of 0.8 s, with a crash every 4 s and 4 s to restart, take this long on average
+    // (Daly, 2006).
+    let expected = 6.0 * (4.0 + 4.0) * f64::exp_m1(0.8 / 4.0);
+    let folder = Folder::new();
+    let line = CRASHING.replace("1,8", "1") + " --noise none";
+    let [few]: [Value; 1] = folder.json(&line);
+    assert_eq!(few["repeats"], 8);
+    let [many]: [Row; 1] = folder.json(&format!("{line} --repeats 200"));
+    assert!((many.seconds / expected - 1.0).abs() < 0.1, "{many:?} against {expected}");
+}
+
 #[test]
 fn the_loss_of_async_is_not_read_late_when_worker_0_is_the_slow_one() {
     let folder = Folder::new();

@@ -11,6 +11,10 @@ use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::training::strategy::Strategy;
 use crate::units;
 
+/// A few crashes decide the time of a run, so with crashes each run is repeated this often.
+const REPEATS_WITH_CRASHES: usize = 8;
+const MAX_REPEATS: usize = 1000;
+
 const EXAMPLES: &str = "\
 Examples:
   trainyard compare
@@ -29,6 +33,10 @@ pub struct Args {
     /// The strategies to compare [default: all]
     #[arg(long, value_name = "NAME,...", value_enum, value_delimiter = ',', ignore_case = true)]
     strategy: Vec<Strategy>,
+    /// Make each run this many times, with other noise and crashes, and compare the means
+    /// [default: 8 with --crash-every, else 1]
+    #[arg(long, value_name = "N", value_parser = units::count::<MAX_REPEATS>)]
+    repeats: Option<usize>,
     #[command(flatten)]
     common: CommonArgs,
 }
@@ -47,15 +55,24 @@ pub fn run(args: &Args) -> Result<String> {
     sizes.iter().try_for_each(|&workers| common.scenario.network.network(workers).map(drop))?;
     let prepared = common.prepare(sizes[sizes.len() - 1], false)?;
     let job = &prepared.job;
+    let repeats = args.repeats.unwrap_or(if job.has_crashes { REPEATS_WITH_CRASHES } else { 1 });
     let mut outcomes = Vec::new();
     for &workers in &sizes {
         let cluster = common.scenario.cluster(workers, job)?;
         for &strategy in &strategies {
-            let run = run::run(strategy, job, &cluster)?;
-            outcomes.push(Outcome::measure(strategy, job, &run)?);
+            let mut runs = Vec::new();
+            for repeat in 0..repeats as u64 {
+                // The stride keeps the repeats of one --seed apart from those of the next.
+                let cluster = cluster.clone().seed(job.settings.seed.wrapping_add(repeat << 32));
+                runs.push(Outcome::measure(strategy, job, &run::run(strategy, job, &cluster)?)?);
+            }
+            outcomes.push(Outcome::over_seeds(runs));
         }
     }
-    let assumed = common.scenario.describe(&sizes, job);
+    let mut assumed = common.scenario.describe(&sizes, job);
+    if repeats > 1 {
+        assumed.push(format!("times, bytes and restarts are means over {repeats} repeats"));
+    }
     let summary = Summary::new(job, &prepared.understood, assumed, true, outcomes)?;
 
     // The simulator repeats a run exactly, so only the runs that are shown need keep a timeline,

@@ -2,25 +2,28 @@
 //!
 //! Every line goes to both readers, and each passes over what is not its own, such as a log line.
 
+mod benchmark;
+mod label;
 mod nccl;
 mod osu;
-mod table;
 
 use std::io::BufRead;
 use std::path::Path;
 
 use trainyard::{Error, Result};
 
-pub use self::table::{Shape, Subject, Table};
+pub use self::benchmark::{Benchmark, pattern};
+pub use self::label::FileLabel;
 use crate::input::{Dialect, Source};
 
 const MAX_ROWS: usize = 1_000_000;
 
 /// The tables of a file, in their order.
-pub fn read(path: &Path) -> Result<Vec<Table>> {
+pub fn read(path: &Path) -> Result<Vec<Benchmark>> {
     let source = Source::open(path, &Dialect::default())?;
     source.naming_errors(|| {
-        let (mut nccl, mut osu) = (nccl::Reader::default(), osu::Reader::default());
+        let mut nccl = nccl::NcclReader::default();
+        let mut osu = osu::OsuReader::default();
         let mut rows = 0;
         for (number, bytes) in (1..).zip(source.text()?.split(b'\n')) {
             // Only ASCII matters here, and a log line in another encoding is no reason to stop.
@@ -33,8 +36,8 @@ pub fn read(path: &Path) -> Result<Vec<Table>> {
                 )));
             }
         }
-        let mut tables = nccl.into_tables();
-        tables.extend(osu.into_tables());
+        let mut tables = nccl.tables;
+        tables.extend(osu.tables);
         tables.sort_by_key(|table| table.line);
         if tables.is_empty() {
             return Err(Error::other(

@@ -6,18 +6,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use trainyard::calibration::{Library, Pattern};
-
-use super::table::{Shape, Subject, Table, micros};
+use super::benchmark::{Benchmark, Clue, micros, pattern};
 
 /// A time below this is printed with decimals, so a whole number below it is a root.
 const LEAST_WHOLE_TIME: i64 = 10_000;
+const CPU_TIMES: &str = "gives the CPU's time to launch each call (-C 1), not the call's time";
 
 #[derive(Default)]
-pub struct Reader {
-    tables: Vec<Table>,
+pub struct NcclReader {
+    pub tables: Vec<Benchmark>,
     /// Whether a row continues the last table.
     is_open: bool,
+    /// The rows of that table whose time does not suit their `algbw`.
+    misfits: usize,
     /// What the lines since the last table say of the next.
     preamble: Preamble,
 }
@@ -27,47 +28,73 @@ struct Preamble {
     /// Programs such as `all_reduce_perf`. New versions name theirs; for old ones a script may have
     /// echoed its command.
     programs: BTreeSet<String>,
-    hosts_by_rank: BTreeMap<usize, String>,
-    has_groups: bool,
+    /// For each rank, its host, the number of its device and that device's bus.
+    devices: BTreeMap<usize, [String; 3]>,
+    flaw: Option<String>,
 }
 
-impl Reader {
+impl NcclReader {
     /// Says whether the line was a row.
     pub fn read(&mut self, number: u64, line: &str) -> bool {
         let words: Vec<_> = line.split_whitespace().collect();
         if let Some((bytes, rest)) = row_start(&words) {
-            if !std::mem::replace(&mut self.is_open, true) {
-                self.tables.push(std::mem::take(&mut self.preamble).into_table(number));
-            }
-            let table = self.tables.last_mut().expect("a table is open");
-            match row_time(bytes, rest) {
-                // Sizes too small to divide among the workers are printed as 0, and move nothing.
-                _ if bytes == 0 => {}
-                Some(time) => table.rows.push((bytes, time)),
-                None => table.broken.push(number),
-            }
+            self.read_row(number, bytes, rest);
             return true;
         }
         let is_device = self.preamble.note_device(&words).is_some();
         let is_header = words.contains(&"algbw") || words.contains(&"nThread");
+        let is_footer = line.contains("Avg bus bandwidth") || line.contains("Out of bounds");
         let starts = line.contains("test starting");
-        if is_device || is_header || starts || line.contains("Avg bus bandwidth") {
+        if is_device || is_header || is_footer || starts {
             self.is_open = false;
         }
         if starts {
             self.preamble = Preamble::default();
+        } else if words.contains(&"cputime") {
+            self.preamble.flaw = Some(CPU_TIMES.into());
+        } else if is_footer
+            && words.contains(&"FAILED")
+            && let Some(table) = self.tables.last_mut()
+        {
+            table.flaw = Some(format!("says FAILED on line {number}"));
         }
         // NCCL's log and a launcher's last words may name a program that has already run.
-        let is_settled =
-            !self.preamble.hosts_by_rank.is_empty() && !self.preamble.programs.is_empty();
+        let is_settled = !self.preamble.devices.is_empty() && !self.preamble.programs.is_empty();
         if !is_settled && !line.contains("test concluded") && !line.contains("NCCL INFO") {
             self.preamble.programs.extend(programs(line));
         }
         false
     }
 
-    pub fn into_tables(self) -> Vec<Table> {
-        self.tables
+    fn read_row(&mut self, number: u64, bytes: u64, words: &[&str]) {
+        if !std::mem::replace(&mut self.is_open, true) {
+            self.tables.push(std::mem::take(&mut self.preamble).into_table(number));
+            self.misfits = 0;
+        }
+        // Sizes too small to divide among the workers are printed as 0, and move nothing.
+        let Some(table) = self.tables.last_mut().filter(|_| bytes > 0) else { return };
+        let Some((time, algbw, wrong, clue)) = figures(bytes, words) else {
+            return table.broken.push(number);
+        };
+        // Old versions print the largest error here, which stays below 1 in a sound run.
+        if wrong >= 1.0 {
+            table.flaw = Some(format!("has wrong results on line {number}"));
+        }
+        // Old versions leave a worker's own part out of `algbw`, which is half of the size at most.
+        // If the rate is further off, the time is in another unit or is of something else.
+        if clue.rate > 2.02 * (algbw + 0.01) || algbw > 1.1 * clue.rate + 0.01 {
+            self.misfits += 1;
+            if self.misfits > 1 {
+                table
+                    .flaw
+                    .get_or_insert("has times that do not suit its algbw, as with -C 1".into());
+            }
+            return table.broken.push(number);
+        }
+        table.rows.push((bytes, time));
+        if table.clue.is_none_or(|best| best.rate < clue.rate) {
+            table.clue = Some(clue);
+        }
     }
 }
 
@@ -76,19 +103,7 @@ fn programs(line: &str) -> impl Iterator<Item = String> {
     const OTHERS: [&str; 5] = ["reduce", "gather", "scatter", "hypercube", "alltoallv"];
     let words = line.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let names = words.filter_map(|word| Some(word.split_once("_perf")?.0));
-    names.filter(|name| pattern(name).is_some() || OTHERS.contains(name)).map(str::to_owned)
-}
-
-fn pattern(program: &str) -> Option<Pattern> {
-    match program {
-        "all_reduce" => Some(Pattern::Allreduce),
-        "all_gather" => Some(Pattern::Allgather),
-        "reduce_scatter" => Some(Pattern::ReduceScatter),
-        "alltoall" => Some(Pattern::Alltoall),
-        "broadcast" => Some(Pattern::Broadcast),
-        "sendrecv" => Some(Pattern::Message),
-        _ => None,
-    }
+    names.filter(|name| pattern(name).is_ok() || OTHERS.contains(name)).map(str::to_owned)
 }
 
 /// The size, and the words after the type. A launcher's prefix may come before the size, even
@@ -106,59 +121,69 @@ fn row_start<'a>(words: &'a [&'a str]) -> Option<(u64, &'a [&'a str])> {
     })
 }
 
-/// The time out of place.
-fn row_time(bytes: u64, mut words: &[&str]) -> Option<Duration> {
+/// The time, the `algbw` and the number of wrong results out of place, and the row's clue.
+fn figures(bytes: u64, mut words: &[&str]) -> Option<(Duration, f64, f64, Clue)> {
+    let mut reduces = None;
     if words.first()?.chars().all(|c| c.is_ascii_alphabetic()) {
-        words = &words[1..];
+        reduces = Some(words.split_off_first()? != &"none");
     }
     if words.first()?.parse::<i64>().is_ok_and(|root| root < LEAST_WHOLE_TIME) {
         words = &words[1..];
     }
-    let [time, algbw, busbw, ..] = words else { return None };
-    let (time, algbw) = (micros(time)?, busbw.parse::<f64>().and(algbw.parse::<f64>()).ok()?);
-    // The rate in GB/s is about the size over the time. If it is far from that, the time is in
-    // another unit or is another column.
+    let [time, algbw, busbw, rest @ ..] = words else { return None };
+    let time = micros(time)?;
+    let wrong = rest.first().and_then(|count| count.parse().ok()).unwrap_or(0.0);
     let rate = bytes as f64 / time.as_nanos() as f64;
-    (rate < 10.0 * (algbw + 0.01) && algbw < 10.0 * (rate + 0.01)).then_some(time)
+    Some((time, algbw.parse().ok()?, wrong, Clue { rate, busbw: busbw.parse().ok()?, reduces }))
 }
 
 impl Preamble {
-    /// Takes in `Rank 3 [Group 0] Pid 1887 on HOST device ...`, if the line is that.
+    /// Takes in `Rank 3 [Group 0] Pid 1887 on HOST device 3 [BUS] ...`, if the line is that.
     fn note_device(&mut self, words: &[&str]) -> Option<()> {
         let words = &words[words.iter().position(|word| word.ends_with("Rank"))?..];
-        let (rank, group, host) = match *words {
-            [_, rank, "Group", group, "Pid", _, "on", host, "device", ..] => (rank, group, host),
-            [_, rank, "Pid", _, "on", host, "device", ..] => (rank, "0", host),
-            _ => return None,
-        };
-        self.hosts_by_rank.insert(rank.parse().ok()?, host.to_owned());
-        self.has_groups |= group != "0";
+        let on = words.iter().position(|&word| word == "on")?;
+        let [_, host, "device", device, bus, ..] = words[on..] else { return None };
+        self.devices.insert(words[1].parse().ok()?, [host, device, bus].map(str::to_owned));
+        if matches!(*words, [_, _, "Group", group, ..] if group != "0") {
+            self.flaw = Some("times several groups at once".into());
+        }
         Some(())
     }
 
-    fn into_table(self, line: u64) -> Table {
-        let subject = match Vec::from_iter(&self.programs)[..] {
-            [program] => pattern(program).map_or_else(
-                || Subject::Unusable(format!("times {program}, which the model does not have")),
-                Subject::Known,
-            ),
-            _ => Subject::Unstated,
-        };
-        let mut table = Table::new(line, Library::Nccl, subject);
-        let mut counts = BTreeMap::new();
-        self.hosts_by_rank.values().for_each(|host| *counts.entry(host).or_insert(0) += 1);
-        let ranks = self.hosts_by_rank.len();
-        // A list with gaps has lost lines, and does not tell the shape.
-        if self.hosts_by_rank.last_key_value().is_some_and(|(&last, _)| last == ranks - 1) {
-            let shape = Shape { nodes: counts.len(), workers_per_node: ranks / counts.len() };
-            table.shape = Some(shape);
-            if counts.values().any(|&count| count != shape.workers_per_node) {
-                table.subject =
-                    Subject::Unusable("has more workers in some nodes than in others".into());
+    /// The number of workers in each node.
+    ///
+    /// nccl-tests cuts a host's name at its first dot, so `gpu.a` and `gpu.b` look alike. But no two
+    /// ranks share a device, so one that comes again under the same name is in another node.
+    fn workers_by_node(&self) -> Vec<usize> {
+        // A launcher that shows each rank only its own GPU makes them all device 0.
+        let are_numbered = self.devices.values().any(|[_, device, _]| device != "0");
+        let mut uses = BTreeMap::new();
+        let mut workers = BTreeMap::new();
+        for [host, device, bus] in self.devices.values() {
+            let used = uses.entry((host, if are_numbered { device } else { bus })).or_insert(0);
+            *used += 1;
+            *workers.entry((host, *used)).or_insert(0) += 1;
+        }
+        workers.into_values().collect()
+    }
+
+    fn into_table(self, line: u64) -> Benchmark {
+        let mut table = Benchmark { line, flaw: self.flaw.clone(), ..Benchmark::default() };
+        if let [program] = Vec::from_iter(&self.programs)[..] {
+            match pattern(program) {
+                Ok(pattern) => table.pattern = Some(pattern),
+                Err(_) => {
+                    table.flaw = Some(format!("times {program}, which the model does not have"))
+                }
             }
         }
-        if self.has_groups {
-            table.subject = Subject::Unusable("times several groups at once".into());
+        // A list with gaps has lost lines, and does not tell the shape.
+        if self.devices.last_key_value().is_some_and(|(&last, _)| last == self.devices.len() - 1) {
+            let workers = self.workers_by_node();
+            table.shape = Some((workers.len(), workers[0]));
+            if workers.iter().any(|&count| count != workers[0]) {
+                table.flaw.get_or_insert("has more workers in some nodes than in others".into());
+            }
         }
         table
     }

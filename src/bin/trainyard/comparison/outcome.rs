@@ -1,12 +1,12 @@
-//! The figures of one finished run, and the loss that several runs are timed to.
+//! The figures of a finished run, and the loss that several runs are timed to.
 
 use std::time::Duration;
 
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
-use trainyard::{Error, Result, Run};
+use trainyard::{Error, Point, Result, Run};
 
-use super::time_to_loss::{Reading, TimeToLoss};
+use super::time_to_loss::{Reading, TimeToLoss, mean};
 use crate::training::job::Job;
 use crate::training::monitor::LOSS;
 use crate::training::softmax;
@@ -17,7 +17,7 @@ use crate::training::trainer::Weights;
 /// nothing to learn ends near where it began.
 const DIVERGED: f64 = 2.0;
 
-/// What came of one run. The field names are those of the JSON output.
+/// What came of one run, under one seed or several. The field names are those of the JSON output.
 #[derive(Serialize)]
 pub struct Outcome {
     pub strategy: Strategy,
@@ -35,8 +35,12 @@ pub struct Outcome {
     pub bytes_sent: u64,
     pub restarts: u64,
     pub diverged: bool,
-    /// Whether the verdict names this run.
+    /// Whether the verdict advises this run.
     pub recommended: bool,
+    /// Whether the verdict is undecided between this run and others.
+    pub undecided: bool,
+    /// The number of seeds. Times, bytes and restarts are means over them.
+    pub repeats: usize,
     /// The steps that a checkpoint already held. Times and bytes cover the other steps only.
     pub resumed_steps: usize,
     /// Whether the training loss ended below that of an untrained model.
@@ -45,7 +49,7 @@ pub struct Outcome {
     #[serde(skip)]
     final_loss: f64,
     #[serde(skip)]
-    curve: Vec<Reading>,
+    curves: Vec<Vec<Reading>>,
 }
 
 impl Outcome {
@@ -59,6 +63,7 @@ impl Outcome {
         let final_loss = losses.last().map_or(f64::NAN, |point| point.value);
         let is_sound = final_loss <= DIVERGED * job.first_loss()
             && weights.iter().all(|weight| weight.is_finite());
+        let reading = |point: &Point| Reading { time: point.time, loss: point.value };
         let stats = run.workers();
         let waiting: Duration = stats.iter().map(|worker| worker.waiting).sum();
         let busy = waiting + stats.iter().map(|worker| worker.computing).sum();
@@ -75,14 +80,31 @@ impl Outcome {
             restarts: stats.iter().map(|worker| u64::from(worker.restarts)).sum(),
             diverged: !is_sound,
             recommended: false,
+            undecided: false,
+            repeats: 1,
             resumed_steps: losses.first().map_or(0, |point| point.step as usize),
             has_learnt: is_sound && final_loss < job.first_loss(),
             final_loss,
-            curve: losses
-                .iter()
-                .map(|point| Reading { time: point.time, loss: point.value })
-                .collect(),
+            curves: vec![losses.iter().map(reading).collect()],
         })
+    }
+
+    /// Joins the outcomes of one run under one or more seeds. The model is the first seed's.
+    pub fn over_seeds(mut runs: Vec<Self>) -> Self {
+        let mean = |of: fn(&Self) -> f64| mean(runs.iter().map(of));
+        Self {
+            seconds: mean(|run| run.seconds),
+            waiting_share: mean(|run| run.waiting_share),
+            bytes_sent: mean(|run| run.bytes_sent as f64).round() as u64,
+            // Rounding up keeps a rare crash from showing as none.
+            restarts: mean(|run| run.restarts as f64).ceil() as u64,
+            repeats: runs.len(),
+            diverged: runs.iter().any(|run| run.diverged),
+            has_learnt: runs.iter().all(|run| run.has_learnt),
+            final_loss: runs.iter().map(|run| run.final_loss).fold(f64::NAN, f64::max),
+            curves: runs.iter_mut().flat_map(|run| std::mem::take(&mut run.curves)).collect(),
+            ..runs.swap_remove(0)
+        }
     }
 
     pub fn title(&self) -> String {
@@ -118,7 +140,7 @@ pub fn set_common_target(outcomes: &mut [Outcome], job: &Job) {
     let target = highest + (0.25 * highest).min(0.02 * (job.first_loss() - highest)).max(0.0);
     for run in outcomes {
         run.target_loss = target;
-        run.time_to_target = TimeToLoss::measure(&run.curve, target).filter(|_| !run.diverged);
+        run.time_to_target = TimeToLoss::measure(&run.curves, target).filter(|_| !run.diverged);
     }
 }
 

@@ -32,14 +32,10 @@ impl<'a> Summary<'a> {
         mut outcomes: Vec<Outcome>,
     ) -> Result<Self> {
         outcome::set_common_target(&mut outcomes, job);
-        let recommended = verdict::recommended(&outcomes);
-        let Some(&best) = recommended.first() else {
+        let Some(best) = verdict::decide(&mut outcomes) else {
             let causes: Vec<_> = outcomes.iter().filter_map(|run| run.divergence(job)).collect();
             return Err(Error::other(causes.join("\n")));
         };
-        for index in recommended {
-            outcomes[index].recommended = outcomes[index].has_learnt;
-        }
         Ok(Self { job, data, cluster, is_simulated, outcomes, best })
     }
 

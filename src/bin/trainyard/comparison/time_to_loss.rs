@@ -7,11 +7,15 @@
 
 use std::time::Duration;
 
-/// In seconds.
+/// Times that differ by less than this share are as good as each other.
+const LEAST_GAP: f64 = 0.05;
+/// A run is called level with another only if it is known to take at most this share longer.
+const WIDEST_TIE: f64 = 0.5;
+
 #[derive(Clone, Copy, Debug)]
 pub struct TimeToLoss {
     pub seconds: f64,
-    /// Two standard errors of `seconds`, estimated from the run's own curve.
+    /// How far chance may have moved `seconds`: about two standard errors.
     pub margin: f64,
 }
 
@@ -22,16 +26,25 @@ pub struct Reading {
     pub loss: f64,
 }
 
-impl TimeToLoss {
-    /// `None` if `curve` ends above `target`. Its readings are in time order, and are taken to be
-    /// joined by straight lines.
-    pub fn measure(curve: &[Reading], target: f64) -> Option<Self> {
+/// What one curve gives.
+struct Descent {
+    seconds: f64,
+    /// The time is a random number of rounds, each of a random length. Each adds to its variance.
+    variance_of_count: f64,
+    variance_of_lengths: f64,
+}
+
+impl Descent {
+    /// The readings are in time order, and are taken to be joined by straight lines.
+    fn of(curve: &[Reading], target: f64) -> Option<Self> {
         curve.last().filter(|last| last.loss <= target)?;
         let length = |[from, to]: &[Reading; 2]| (to.time - from.time).as_secs_f64();
-        let (mut seconds, mut rounds_above, mut crossings) =
-            (curve[0].time.as_secs_f64(), 0.0, 0.0);
+        let mut seconds = curve[0].time.as_secs_f64();
+        let mut rounds_above = 0.0;
+        let mut crossings = 0.0;
         for round @ [from, to] in curve.array_windows() {
-            let (low, high) = (from.loss.min(to.loss), from.loss.max(to.loss));
+            let low = from.loss.min(to.loss);
+            let high = from.loss.max(to.loss);
             let share_above = if high <= target {
                 0.0
             } else if low > target {
@@ -43,29 +56,65 @@ impl TimeToLoss {
             seconds += share_above * length(round);
             rounds_above += share_above;
         }
-
-        // The time is a random number of rounds, each of a random length.
-        let rounds = (curve.len() - 1).max(1) as f64;
         let lengths = curve.array_windows().map(length);
-        let mean_length = lengths.clone().sum::<f64>() / rounds;
-        let length_variance =
-            lengths.map(|length| (length - mean_length).powi(2)).sum::<f64>() / rounds;
+        let mean_length = mean(lengths.clone());
+        let length_variance = mean(lengths.map(|length| (length - mean_length).powi(2)));
         // A reading that is above the target with probability p adds p(1 - p) to the variance of
         // the number, and differs from the next reading with probability 2p(1 - p). So each crossing
         // adds a half, except for the one that every curve makes. That one may lie anywhere in its
         // round, which adds the variance of a uniform distribution.
         let count_variance = f64::max(crossings - 1.0, 0.0) / 2.0 + 1.0 / 12.0;
-        let variance = count_variance * mean_length.powi(2) + rounds_above * length_variance;
-        Some(Self { seconds, margin: 2.0 * variance.sqrt() })
+        Some(Self {
+            seconds,
+            variance_of_count: count_variance * mean_length.powi(2),
+            variance_of_lengths: rounds_above * length_variance,
+        })
+    }
+}
+
+impl TimeToLoss {
+    /// The mean over the `curves` of one run under several seeds, or `None` if one of them ends
+    /// above `target`.
+    pub fn measure(curves: &[Vec<Reading>], target: f64) -> Option<Self> {
+        let runs: Vec<_> =
+            curves.iter().map(|curve| Descent::of(curve, target)).collect::<Option<_>>()?;
+        let seconds = mean(runs.iter().map(|run| run.seconds));
+        let pace = match runs.len() - 1 {
+            0 => 2.0 * runs[0].variance_of_lengths.sqrt(),
+            // One curve says little of rare crashes, so the spread of the times stands for them.
+            freedom => {
+                let squares = mean(runs.iter().map(|run| (run.seconds - seconds).powi(2)));
+                student_t(freedom as f64) * (squares / freedom as f64).sqrt()
+            }
+        };
+        // All seeds see the rows in one order, so the loss's own jumps do not average out.
+        let count = 2.0 * mean(runs.iter().map(|run| run.variance_of_count)).sqrt();
+        Some(Self { seconds, margin: libm::hypot(pace, count) })
     }
 
     /// Whether this time is longer than `other` by more than chance explains, and by enough to
     /// matter.
     pub fn is_clearly_longer_than(self, other: Self) -> bool {
-        const LEAST_SHARE: f64 = 0.05;
         let chance = libm::hypot(self.margin, other.margin);
-        self.seconds - other.seconds > chance.max(LEAST_SHARE * self.seconds)
+        self.seconds - other.seconds > chance.max(LEAST_GAP * self.seconds)
     }
+
+    /// Whether the margins leave it open that this time is far longer than `other`.
+    pub fn may_be_far_longer_than(self, other: Self) -> bool {
+        let chance = libm::hypot(self.margin, other.margin);
+        self.seconds - other.seconds + chance > WIDEST_TIE * other.seconds
+    }
+}
+
+/// The mean of no values is 0.
+pub fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len().max(1);
+    values.sum::<f64>() / count as f64
+}
+
+/// The standard errors that hold 95% of a mean's chance, to within 5%.
+fn student_t(degrees_of_freedom: f64) -> f64 {
+    1.96 + 2.4 / degrees_of_freedom + 8.3 / degrees_of_freedom.powi(3)
 }
 
 #[cfg(test)]
@@ -78,7 +127,7 @@ mod tests {
     /// One reading a second.
     fn measure(losses: &[f64], target: f64) -> Option<TimeToLoss> {
         let reading = |(second, &loss)| Reading { time: Duration::from_secs(second), loss };
-        TimeToLoss::measure(&(0..).zip(losses).map(reading).collect::<Vec<_>>(), target)
+        TimeToLoss::measure(&[(0..).zip(losses).map(reading).collect()], target)
     }
 
     #[test]
@@ -98,6 +147,14 @@ mod tests {
     }
 
     #[test]
+    fn students_t_agrees_with_its_table() {
+        for (freedom, t) in [(1.0, 12.706), (2.0, 4.303), (3.0, 3.182), (7.0, 2.365), (30.0, 2.042)]
+        {
+            assert!((student_t(freedom) / t - 1.0).abs() < 0.05, "{freedom}");
+        }
+    }
+
+    #[test]
     fn the_margin_is_two_standard_deviations_of_repeated_runs() {
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let mut uniform = || f64::from(random.next_u32()) / f64::from(u32::MAX);
@@ -110,7 +167,7 @@ mod tests {
                     let loss = 1.0 - f64::from(round) / 200.0 + loss_noise * (uniform() - 0.5);
                     Reading { time, loss }
                 };
-                TimeToLoss::measure(&(0..200).map(reading).collect::<Vec<_>>(), 0.5).unwrap()
+                TimeToLoss::measure(&[(0..200).map(reading).collect()], 0.5).unwrap()
             };
             let runs: Vec<_> = (0..400).map(|_| run()).collect();
             let mean = |of: &dyn Fn(&TimeToLoss) -> f64| runs.iter().map(of).sum::<f64>() / 400.0;

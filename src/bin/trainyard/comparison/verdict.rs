@@ -1,26 +1,34 @@
 //! Which runs of a comparison to recommend, and the sentence that says so.
 
 use super::outcome::Outcome;
-use super::time_to_loss::TimeToLoss;
 use crate::units::{show_seconds, show_workers};
 
-/// The indices of the runs to recommend, quickest first. Empty if all diverged.
+/// Marks the runs that are recommended, or else those between which the verdict is undecided.
+/// Returns the index of the quickest of them, unless all runs diverged.
 ///
-/// They are on the smallest cluster that is not clearly slower than any other: the quickest run
-/// there, and those that cannot be told apart from it.
-pub fn recommended(outcomes: &[Outcome]) -> Vec<usize> {
-    let timed = |(index, run): (usize, &Outcome)| Some((index, run.workers, run.time_to_target?));
+/// The contenders are the runs that are not clearly slower than the quickest of all. Those on the
+/// smallest cluster are recommended, but only if no contender can be far slower than the quickest:
+/// a wide margin shows that little is known, not that two runs are alike.
+pub fn decide(outcomes: &mut [Outcome]) -> Option<usize> {
+    let timed = |(index, run): (usize, &Outcome)| Some((index, run.time_to_target?));
     let mut runs: Vec<_> = outcomes.iter().enumerate().filter_map(timed).collect();
-    runs.sort_by(|a, b| a.2.seconds.total_cmp(&b.2.seconds));
-    let level_with_first = |runs: &[(usize, usize, TimeToLoss)]| -> Vec<_> {
-        runs.iter().copied().filter(|run| !run.2.is_clearly_longer_than(runs[0].2)).collect()
-    };
-    let fewest_workers = level_with_first(&runs).iter().map(|run| run.1).min();
-    runs.retain(|run| Some(run.1) == fewest_workers);
-    level_with_first(&runs).iter().map(|run| run.0).collect()
+    runs.sort_by(|(_, a), (_, b)| a.seconds.total_cmp(&b.seconds));
+    let (_, quickest) = *runs.first()?;
+    runs.retain(|(_, time)| !time.is_clearly_longer_than(quickest));
+    let is_undecided = runs[1..].iter().any(|(_, time)| time.may_be_far_longer_than(quickest));
+    if !is_undecided {
+        let fewest_workers = runs.iter().map(|&(index, _)| outcomes[index].workers).min()?;
+        runs.retain(|&(index, _)| outcomes[index].workers == fewest_workers);
+    }
+    for &(index, _) in &runs {
+        let run = &mut outcomes[index];
+        run.undecided = run.has_learnt && is_undecided;
+        run.recommended = run.has_learnt && !is_undecided;
+    }
+    Some(runs[0].0)
 }
 
-/// The verdict on several runs. `best` is the first of those that are recommended.
+/// The verdict on several runs. `best` is the one that [`decide`] returned.
 pub fn sentence(outcomes: &[Outcome], best: &Outcome) -> String {
     if !outcomes.iter().any(|run| run.has_learnt) {
         return "No winner: no run lowered the training loss. \
@@ -31,6 +39,15 @@ pub fn sentence(outcomes: &[Outcome], best: &Outcome) -> String {
     let by_time = |a: &&Outcome, b: &&Outcome| seconds(a).total_cmp(&seconds(b));
     let goal =
         format!("a training loss of {:.3} in {}", best.target_loss, show_seconds(seconds(best)));
+    let open: Vec<_> = outcomes.iter().filter(|run| run.undecided).map(Outcome::title).collect();
+    if let [first @ .., last] = &open[..] {
+        return format!(
+            "Undecided between {} and {last}: {} reaches {goal}, but the margins are too wide to \
+             rank them. More --repeats or --steps, or a larger --batch, may decide it.",
+            first.join(", "),
+            best.title()
+        );
+    }
     let others = outcomes.iter().filter(|run| !run.recommended && run.time_to_target.is_some());
     let against = others.min_by(by_time).map_or_else(String::new, |run| {
         format!(", against {} for {}", show_seconds(seconds(run)), run.title())

@@ -5,6 +5,10 @@ use std::io;
 use std::iter::successors;
 use std::path::{Path, PathBuf};
 
+use tempfile::NamedTempFile;
+
+use super::temporary;
+
 pub enum Destination {
     /// A file to create or replace.
     File {
@@ -49,6 +53,23 @@ impl Destination {
         let folder = target.parent().and_then(|folder| folder.canonicalize().ok());
         let folder = folder.ok_or_else(|| io::Error::other("its folder does not exist"))?;
         Ok(Self::File { path: folder.join(name), permissions })
+    }
+
+    /// An empty file that holds the output until it is whole. A pipe or a device is written
+    /// directly, and has none.
+    pub fn draft(&self) -> io::Result<Option<NamedTempFile>> {
+        match self {
+            Self::File { path, permissions } => {
+                // Only within one file system is a rename atomic.
+                let draft = temporary::beside_output(path.parent().unwrap_or(path))?;
+                if let Some(permissions) = permissions {
+                    draft.as_file().set_permissions(permissions.clone())?;
+                }
+                Ok(Some(draft))
+            }
+            Self::Redirection(_) => temporary::private().map(Some),
+            Self::Stream => Ok(None),
+        }
     }
 }
 

@@ -3,77 +3,52 @@
 mod destination;
 mod temporary;
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
 use trainyard::{Error, Result};
 
 use self::destination::Destination;
 
-/// An output that is being written. If it is dropped unfinished, it leaves nothing behind.
-pub struct Draft<'a> {
-    path: &'a Path,
-    destination: Destination,
-    /// Holds the output until it is finished. A pipe or a device is written directly, and has none.
-    temporary: Option<NamedTempFile>,
-}
-
-impl<'a> Draft<'a> {
-    pub fn new(path: &'a Path) -> Result<Self> {
-        Self::open(path).map_err(|error| failure(path, error))
+/// Has `write` make the output at the path that it is given, which then takes the place of `path`.
+/// If it fails, nothing is left behind.
+pub fn replace_with<T>(path: &Path, write: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    let failed = |cause| failure(path, cause);
+    let destination = Destination::of(path).map_err(failed)?;
+    let Some(mut draft) = destination.draft().map_err(failed)? else { return write(path) };
+    let written = write(draft.path()).map_err(|error| {
+        // The user has never heard of the draft, so an error that names it must name the output.
+        let is_of_draft = error.to_string().contains(&*draft.path().to_string_lossy());
+        match std::error::Error::source(&error) {
+            Some(cause) if is_of_draft => failure(path, cause),
+            _ => error,
+        }
+    })?;
+    match destination {
+        Destination::File { path, .. } => {
+            draft.as_file().sync_all().map_err(failed)?;
+            draft.persist(path).map_err(|refusal| failed(refusal.error))?;
+        }
+        Destination::Redirection(mut target) => {
+            io::copy(draft.as_file_mut(), &mut target).map_err(failed)?;
+        }
+        Destination::Stream => {}
     }
-
-    fn open(path: &'a Path) -> io::Result<Self> {
-        let destination = Destination::of(path)?;
-        let temporary = match &destination {
-            Destination::File { path, permissions } => {
-                // Only within one file system is a rename atomic.
-                let file = temporary::beside_output(path.parent().unwrap_or(path))?;
-                if let Some(permissions) = permissions {
-                    file.as_file().set_permissions(permissions.clone())?;
-                }
-                Some(file)
-            }
-            Destination::Redirection(_) => Some(temporary::private()?),
-            Destination::Stream => None,
-        };
-        Ok(Self { path, destination, temporary })
-    }
-
-    /// Where to write.
-    pub fn path(&self) -> &Path {
-        self.temporary.as_ref().map_or(self.path, NamedTempFile::path)
-    }
-
-    /// Moves what was written to its destination.
-    pub fn finish(self) -> Result<()> {
-        let moved = match (self.temporary, self.destination) {
-            (Some(file), Destination::File { path, .. }) => {
-                file.as_file().sync_all().and_then(|()| Ok(file.persist(path).map(drop)?))
-            }
-            (Some(mut file), Destination::Redirection(mut target)) => {
-                io::copy(file.as_file_mut(), &mut target).map(drop)
-            }
-            _ => Ok(()),
-        };
-        moved.map_err(|error| failure(self.path, error))
-    }
+    Ok(written)
 }
 
 /// Puts `bytes` at `path`.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = Draft::new(path)?;
-    let file = OpenOptions::new().write(true).open(draft.path());
-    forgive_closed_pipe(file.and_then(|mut file| file.write_all(bytes)))
-        .map_err(|error| failure(path, error))?;
-    draft.finish()
+    replace_with(path, |draft| {
+        forgive_closed_pipe(fs::write(draft, bytes)).map_err(|cause| failure(path, cause))
+    })
 }
 
 /// Writes `bytes` to standard output.
 pub fn print(bytes: &[u8]) -> Result<()> {
-    Ok(forgive_closed_pipe(io::stdout().write_all(bytes))?)
+    let written = forgive_closed_pipe(io::stdout().write_all(bytes));
+    written.map_err(|cause| failure(Path::new("standard output"), cause))
 }
 
 /// Writes a line to standard error. If that is closed, it is no reason to withhold a result.
@@ -84,13 +59,15 @@ pub fn remark(line: impl std::fmt::Display) {
 /// Fails now if one of `outputs` could not be written later, or would replace another file in use.
 pub fn check<'a>(
     outputs: impl IntoIterator<Item = &'a PathBuf>,
-    inputs: impl IntoIterator<Item = &'a PathBuf>,
+    inputs: impl IntoIterator<Item = impl AsRef<Path>>,
 ) -> Result<()> {
     let mut taken: Vec<_> = inputs.into_iter().flat_map(fs::canonicalize).collect();
     // Several outputs may follow each other in one redirection, as they may in a pipe.
     let mut redirected = Vec::new();
     for path in outputs {
-        let is_taken = match Draft::new(path)?.destination {
+        let destination = Destination::of(path).map_err(|cause| failure(path, cause))?;
+        destination.draft().map_err(|cause| failure(path, cause))?;
+        let is_taken = match destination {
             Destination::File { path, .. } => {
                 let is_taken = taken.contains(&path) || redirected.contains(&path);
                 taken.push(path);

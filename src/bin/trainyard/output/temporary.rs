@@ -18,7 +18,11 @@ pub fn beside_output(folder: &Path) -> io::Result<NamedTempFile> {
 
 /// An empty file in the system's temporary folder, which only its owner can read.
 pub fn private() -> io::Result<NamedTempFile> {
-    listed(NamedTempFile::new)
+    // The error of `tempfile` names the file that it could not make, which means nothing to a user.
+    listed(NamedTempFile::new).map_err(|error| {
+        let folder = std::env::temp_dir();
+        io::Error::other(format!("no draft can be made in {}: {}", folder.display(), error.kind()))
+    })
 }
 
 fn listed(create: impl FnOnce() -> io::Result<NamedTempFile>) -> io::Result<NamedTempFile> {

@@ -11,7 +11,7 @@ use super::outcome::{self, Outcome};
 use super::search::search;
 use super::simulation::Simulation;
 use super::traffic::{Probe, Traffic};
-use crate::output::{self, Draft};
+use crate::output;
 use crate::progress::Progress;
 
 /// Plans, and returns what belongs on standard output.
@@ -73,11 +73,13 @@ fn draw(args: &Args, answer: &Answer, clusters: &[Machines]) -> Result<Report> {
     };
     let machines = clusters.iter().find(|machines| machines.gpus == best.gpus);
     let machines = machines.expect("a layout is for one of the clusters");
-    let trace = args.trace.as_deref().map(Draft::new).transpose()?;
-    let cluster = trace.iter().map(Draft::path).fold(machines.cluster(), |c, to| c.trace_to(to));
     let simulation = simulation(answer.job, machines, best.layout, &mut Probe::new(machines))?;
-    let (run, shown) = simulation.picture(cluster)?;
-    trace.map(Draft::finish).transpose()?;
+    let (run, shown) = match &args.trace {
+        Some(file) => output::replace_with(file, |draft| {
+            simulation.picture(machines.cluster().trace_to(draft))
+        })?,
+        None => simulation.picture(machines.cluster())?,
+    };
 
     let mut title = "A step of layout A".to_owned();
     if shown < best.layout.micro_batches {

@@ -7,7 +7,7 @@ use trainyard::{Cluster, Engine, Error, ErrorKind, Result, Run};
 use super::job::Job;
 use super::strategy::Strategy;
 use super::trainer::{Trainer, Weights};
-use crate::output::Draft;
+use crate::output;
 
 /// Trains with `strategy`, behind a progress bar.
 pub fn run(strategy: Strategy, job: &Job, cluster: &Cluster<impl Engine>) -> Result<Run<Weights>> {
@@ -33,7 +33,5 @@ pub fn run_traced(
     cluster: Cluster<impl Engine>,
     file: &Path,
 ) -> Result<Run<Weights>> {
-    let draft = Draft::new(file)?;
-    let run = run(strategy, job, &cluster.trace_to(draft.path()))?;
-    draft.finish().map(|()| run)
+    output::replace_with(file, |draft| run(strategy, job, &cluster.trace_to(draft)))
 }

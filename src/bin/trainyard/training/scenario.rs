@@ -35,7 +35,7 @@ pub struct Scenario {
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
     #[arg(requires = "crash_every")]
     restart_delay: Option<Duration>,
-    /// What follows a crash [default: replay]
+    /// What follows a crash [default: restart]
     #[arg(long, value_name = "KIND", ignore_case = true)]
     recovery: Option<AfterCrash>,
     /// The time that one worker alone needs for a whole batch; N workers need 1/N of it each
@@ -49,11 +49,11 @@ pub struct Scenario {
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 enum AfterCrash {
-    /// That worker alone redoes its steps since the last checkpoint
-    #[default]
-    Replay,
     /// The whole job starts again from the last checkpoint, as under mpirun or torchrun
+    #[default]
     Restart,
+    /// That worker alone redoes its steps since the last checkpoint
+    Replay,
 }
 
 #[derive(Clone, Copy)]
@@ -117,6 +117,8 @@ impl Scenario {
     pub fn cluster(&self, workers: usize, job: &Job) -> Result<Cluster<Sim>> {
         let mut cluster = Cluster::simulated(workers)
             .seed(job.settings.seed)
+            // A run that diverges is reported by its loss, beside the runs that do not.
+            .check_finite(false)
             .network(self.network.network(workers)?)
             .restart_delay(self.restart_delay.unwrap_or(RESTART_DELAY))
             .payload_scale(self.model_size.map_or(1.0, |size| size / job.model_bytes()));

@@ -1,0 +1,92 @@
+//! One run of a benchmark, as far as its output describes it.
+
+use std::time::Duration;
+
+use trainyard::calibration::Pattern;
+
+/// The names of the patterns, in lower case and without `-` or `_`.
+const NAMES: [(Pattern, &[&str]); 6] = [
+    (Pattern::Allreduce, &["allreduce"]),
+    (Pattern::Allgather, &["allgather"]),
+    (Pattern::ReduceScatter, &["reducescatter"]),
+    (Pattern::Alltoall, &["alltoall", "alltoall personalized exchange"]),
+    (Pattern::Broadcast, &["broadcast", "bcast"]),
+    (Pattern::Message, &["message", "sendrecv", "p2p"]),
+];
+
+/// A table of times by size, and what the lines round it say.
+#[derive(Default)]
+pub struct Benchmark {
+    /// The line of its first row.
+    pub line: u64,
+    /// Whether it timed MPI, and not NCCL.
+    pub is_mpi: bool,
+    pub pattern: Option<Pattern>,
+    /// The number of nodes, and of workers in each.
+    pub shape: Option<(usize, usize)>,
+    /// Why its times cannot be used, in words that follow "it".
+    pub flaw: Option<String>,
+    /// Whether the size of an allgather or an alltoall is that of one worker's part.
+    pub sizes_are_parts: bool,
+    /// Each size in bytes, with its time.
+    pub rows: Vec<(u64, Duration)>,
+    /// The lines of rows that are cut short or have other output in them.
+    pub broken: Vec<u64>,
+    /// The clue of the row with the highest rate, which has the most digits.
+    pub clue: Option<Clue>,
+}
+
+/// What a row of nccl-tests gives away of its collective and of the number of workers.
+#[derive(Clone, Copy)]
+pub struct Clue {
+    /// The size over the time, in GB/s. Only new versions print this as `algbw` for all collectives.
+    pub rate: f64,
+    pub busbw: f64,
+    /// Whether its `redop` column names an operation, if it has that column.
+    pub reduces: Option<bool>,
+}
+
+impl Clue {
+    /// Why the row cannot come from `pattern` on so many workers, if it cannot.
+    pub fn contradiction(self, pattern: Pattern, workers: usize) -> Option<String> {
+        let others = (workers as f64 - 1.0) / workers as f64;
+        let factor = match pattern {
+            Pattern::Allreduce => 2.0 * others,
+            Pattern::Allgather | Pattern::ReduceScatter | Pattern::Alltoall => others,
+            _ => 1.0,
+        };
+        // The margin allows for the rounding of `busbw` and of the time.
+        if (self.busbw - factor * self.rate).abs() > 0.006 + 0.002 * self.busbw {
+            let found = self.busbw / self.rate;
+            return Some(format!("its busbw is {found:.3} times its algbw, not {factor:.3} times"));
+        }
+        match (pattern, self.reduces?) {
+            (Pattern::Allreduce | Pattern::ReduceScatter, false) => Some("it has no redop".into()),
+            (Pattern::Allgather | Pattern::Alltoall | Pattern::Broadcast, true) => {
+                Some("it has a redop".into())
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether the row suits only one pattern on so many workers.
+    pub fn is_conclusive(self, workers: usize) -> bool {
+        let suits = |(pattern, _): &&(Pattern, _)| self.contradiction(*pattern, workers).is_none();
+        NAMES.iter().filter(suits).count() == 1
+    }
+}
+
+/// The pattern that a user, a program's name or a title calls `name`.
+pub fn pattern(name: &str) -> Result<Pattern, &'static str> {
+    let name = name.to_lowercase().replace(['-', '_'], "");
+    let found = NAMES.iter().find(|(_, names)| names.contains(&&*name));
+    found.map(|(pattern, _)| *pattern).ok_or(
+        "a collective is allreduce, allgather, reduce-scatter, alltoall, broadcast or message",
+    )
+}
+
+/// A time in microseconds, if it is one that a benchmark can have measured.
+pub fn micros(word: &str) -> Option<Duration> {
+    let time = Duration::try_from_secs_f64(word.parse::<f64>().ok()? / 1e6).ok();
+    time.filter(|time| !time.is_zero())
+}
