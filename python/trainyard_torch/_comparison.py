@@ -52,8 +52,7 @@ def _difference(one: Any, other: Any, path: str, seen: set[int]) -> Difference |
     if type(one).__qualname__ != type(other).__qualname__:
         return here
     if isinstance(one, torch.Tensor):
-        one, other = (getattr(each, "_local_tensor", each).to_dense() for each in (one, other))
-        return _between_arrays(one, other, path, torch)
+        return _between_arrays(_local_values(one), _local_values(other), path, torch)
     if numpy and isinstance(one, numpy.ndarray):
         return _between_arrays(one, other, path, numpy)
     if isinstance(one, Mapping) and one.keys() == other.keys():
@@ -74,6 +73,11 @@ def _difference(one: Any, other: Any, path: str, seen: set[int]) -> Difference |
         return None  # The value holds itself.
     seen = seen | {id(one)}
     return next(filter(None, (_difference(*part, seen) for part in parts)), None)
+
+
+def _local_values(tensor: Any) -> Any:
+    """Of a DTensor, only the rank's own shard is here."""
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).to_dense()
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -2,10 +2,10 @@
 
 import enum
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Iterable
-from types import FrameType
 
 from ._protocol import Frame, Origin
 
@@ -38,6 +38,15 @@ def owner(file: str) -> Owner:
     return Owner.USER
 
 
+def owner_of_caller() -> Owner:
+    """Whose code has called the function that asks."""
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame and frame.f_back
+    # A thread that was started from C has no further frame.
+    return owner(frame.f_code.co_filename) if frame else Owner.LIBRARY
+
+
 def most_telling(stack: Iterable[Frame]) -> tuple[Frame, ...]:
     """The user's innermost frames or, if there are none, those of the next best owner."""
     owned = [(owner(frame.file), frame) for frame in stack]
@@ -48,20 +57,22 @@ def most_telling(stack: Iterable[Frame]) -> tuple[Frame, ...]:
 def here() -> Origin:
     """The origin of whatever the calling thread is doing."""
     stack = []
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame:
         code = frame.f_code
         if owner(code.co_filename) != Owner.TRAINYARD:
             stack.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
-    api, is_direct, is_in_pass = "", False, False
+    api = ""
+    is_direct = False
+    is_in_pass = False
     for file, _, function in stack:
         if owner(file) < Owner.TORCH:
             is_direct = is_direct and owner(file) == Owner.USER
             break
         if file.endswith("distributed_c10d.py") and not function.startswith("_"):
             api, is_direct = function, True
-        elif function not in ("wrapper", "_fn", "__torch_function__", "handle_torch_function"):
+        elif function not in ("wrapper", "__torch_function__", "handle_torch_function"):
             is_direct = False
             is_in_pass |= file.endswith(("nn/parallel/distributed.py", "autograd/graph.py"))
     return Origin(most_telling(stack), api, is_direct, is_in_pass)

@@ -16,7 +16,7 @@ from .. import _coverage
 from .._errors import Error, InvalidInput, RankFailed
 from .._native import Simulator, SimulatorError
 from .._protocol import Reply, Turn
-from .._rank import internals
+from .._rank import patches
 from .._rank.main import Program
 from .._results import RankStats, Run
 from .._settings import Settings
@@ -230,7 +230,7 @@ def _pickle(function: Callable[[], object]) -> bytes:
 
 def _warn_of_untested_version() -> None:
     version = ".".join(torch.__version__.split(".")[:2])
-    if version not in internals.TESTED_VERSIONS:
-        tested = ", ".join(internals.TESTED_VERSIONS)
+    if version not in patches.TESTED_VERSIONS:
+        tested = ", ".join(patches.TESTED_VERSIONS)
         message = f"trainyard is tested with PyTorch {tested}, and not with {torch.__version__}"
         warnings.warn(message, stacklevel=5)

@@ -2,15 +2,14 @@
 
 import functools
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable
 
 from .._errors import InvalidInput
-from .._frames import Owner, owner
+from .._frames import Owner, owner_of_caller
 from . import scheduler
-from .patches import Patches
+from .patching import Replacement
 
 _real_sleep = time.sleep
 
@@ -27,9 +26,9 @@ def spend(seconds: float) -> None:
         rank.wait([rank.start("spend", "spend", seconds=float(seconds))])
 
 
-def _sleep(seconds: float, /) -> None:
+def sleep(seconds: float, /) -> None:
     rank = scheduler.active
-    if not rank or not 0 <= seconds < math.inf or not _is_simulated(rank):
+    if not rank or not 0 <= seconds < math.inf or not _is_simulated(rank, owner_of_caller()):
         return _real_sleep(seconds)
     from . import work
 
@@ -37,28 +36,22 @@ def _sleep(seconds: float, /) -> None:
     work.complete_finished_futures()
 
 
-def _is_simulated(rank: scheduler.Scheduler) -> bool:
+def _is_simulated(rank: scheduler.Scheduler, caller: Owner) -> bool:
     """The standard library sleeps for real things, such as a subprocess. So does a daemon thread
     that makes no calls, such as a monitor, whose endless sleeps would hide every deadlock."""
-    caller = sys._getframe(1).f_back
-    if not rank.is_own_process() or caller and owner(caller.f_code.co_filename) == Owner.PYTHON:
+    if not rank.is_own_process() or caller == Owner.PYTHON:
         return False
     return not threading.current_thread().daemon or rank.knows_this_thread()
 
 
-def _advanced(clock: Callable[[], float], unit: Callable[[float], float]) -> Callable[[], float]:
-    @functools.wraps(clock)
-    def read() -> float:
-        return clock() + unit(scheduler.active.clock if scheduler.active else 0.0)
+def advanced(unit: Callable[[float], float]) -> Replacement:
+    """Adds simulated time to a clock. `unit` converts seconds to what that clock counts."""
 
-    return staticmethod(read)
+    def replace(clock: Callable[[], float]) -> Callable[[], float]:
+        @functools.wraps(clock)
+        def read() -> float:
+            return clock() + unit(scheduler.active.clock if scheduler.active else 0.0)
 
+        return staticmethod(read)
 
-def install(patches: Patches) -> None:
-    # Like a built-in function, a `staticmethod` does not get `self` when a class holds it.
-    patches.replace(time, "sleep", staticmethod(_sleep))
-    # A loop that sleeps until a deadline has to see its sleeps on the clock.
-    for name in ("time", "monotonic", "perf_counter"):
-        patches.replace(time, name, _advanced(getattr(time, name), float))
-        in_nanoseconds = _advanced(getattr(time, f"{name}_ns"), lambda time: round(time * 1e9))
-        patches.replace(time, f"{name}_ns", in_nanoseconds)
+    return replace

@@ -1,46 +1,67 @@
-"""Points `torch.distributed` at the simulator."""
+"""The replacements that point `torch.distributed` at the simulator."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from . import internals, scheduler, store, work
+from . import patches, scheduler, store
 from .group import Group, meet_at_start
-from .patches import Patches
+from .group_identity import BACKEND
 
 _default_groups = itertools.count()
 _rendezvous = itertools.count()
 
 
-def install(patches: Patches) -> None:
-    internals.use_group_for_every_backend(patches, Group, _start_default_group)
-    internals.replace_rendezvous(patches, _meet)
-    internals.before_future_methods(work.complete_futures, work.poll_futures)
-    internals.use_python_comm_hooks()
-    patches.replace(dist, "TCPStore", store.TCPStore)
-    patches.replace(dist, "FileStore", store.FileStore)
-    # These would wait for real for a rank that is not running.
-    patches.replace(dist.rpc, "init_rpc", _unsupported("torch.distributed.rpc"))
-    for name in ("ProcessGroupGloo", "ProcessGroupNCCL"):
-        if hasattr(dist, name):
-            getattr(dist, name).__init__ = _unsupported(f"{name}(); use new_group")
+def register_backend() -> None:
+    dist.Backend.register_backend(BACKEND, Group, extended_api=True, devices=["cpu"])
 
 
-def _meet(
+def making_simulated_groups(original: Callable[..., Any]) -> Callable[..., Any]:
+    def new_group(
+        size: int, rank: int, members: list[int], backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not members:
+            rank, size = _true_place(rank, size)
+            meet_at_start(next(_default_groups))
+        kwargs["device_id"] = None
+        made, store = original(size, rank, members, dist.Backend(BACKEND), *args, **kwargs)
+        if isinstance(made, Group):
+            made.name_device()
+            # Programs branch on `get_backend()`, so it says what they asked for.
+            asked = dist.Backend("gloo" if backend == "undefined" else backend)
+            patches.record_backend(made, asked, asked if ":" in asked else f"cpu:{asked}", store)
+        return made, store
+
+    return new_group
+
+
+def rendezvous(
     url: str, rank: int = -1, world_size: int = -1, **_: object
 ) -> Iterator[tuple[store.SharedStore, int, int]]:
-    yield store.SharedStore(f"rendezvous {next(_rendezvous)}").kept(), *_check(rank, world_size)
+    shared = store.SharedStore(f"rendezvous {next(_rendezvous)}").kept()
+    yield shared, *_true_place(rank, world_size)
 
 
-def _start_default_group(rank: int, size: int) -> tuple[int, int]:
-    place = _check(rank, size)
-    meet_at_start(next(_default_groups))
-    return place
+def register_python_comm_hook(model: Any, kind: Any) -> None:
+    """These compute the same as DDP's hooks in C++."""
+    hooks = {
+        "ALLREDUCE": default_hooks.allreduce_hook,
+        "FP16_COMPRESS": default_hooks.fp16_compress_hook,
+    }
+    model.register_comm_hook(model.process_group, hooks[kind.name])
 
 
-def _check(rank: int, size: int) -> tuple[int, int]:
+def unsupported(what: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"trainyard does not support {what}")
+
+    return refuse
+
+
+def _true_place(rank: int, size: int) -> tuple[int, int]:
     own = scheduler.current()
     if rank not in (-1, own.rank) or size not in (-1, own.size):
         raise ValueError(
@@ -48,10 +69,3 @@ def _check(rank: int, size: int) -> tuple[int, int]:
             f"{own.rank} of {own.size}. Take them from the variables RANK and WORLD_SIZE."
         )
     return own.rank, own.size
-
-
-def _unsupported(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"trainyard does not support {what}")
-
-    return refuse

@@ -11,18 +11,19 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from . import internals, scheduler
+from . import patches, scheduler
 from .collectives import Collectives, concatenated
+from .group_identity import GroupIdentity
 from .store import SharedStore
-from .work import Step, Work
+from .work import Step, Work, hidden_from_dynamo
 
 Tensors = Sequence[Tensor]
 
 
-@internals.hidden_from_dynamo
-@internals.with_older_method_names
-class Group(internals.PythonProcessGroup):
-    def __init__(self, options: Any, _backend_options: object) -> None:
+@hidden_from_dynamo
+@patches.with_private_names_of_group
+class Group(GroupIdentity):
+    def __init__(self, options: Any, backend_options: object) -> None:
         super().__init__(options)
         self._calls = Collectives(options.global_ranks_in_group, options.group_id)
         self._monitored_barriers = 0
@@ -103,7 +104,9 @@ class Group(internals.PythonProcessGroup):
     def reduce_scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
-        output, inputs, op = _only(outputs), _only_list(inputs), _op(op or opts)
+        output = _only(outputs)
+        inputs = _only_list(inputs)
+        op = _op(op or opts)
         if len(inputs) != self.size() or inputs[self.rank()].numel() != output.numel():
             raise RuntimeError(
                 f"reduce_scatter needs a list of {self.size()} tensors, in which this rank's has "
@@ -149,11 +152,12 @@ class Group(internals.PythonProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._work([self._calls.recv(_only(tensors), None, tag)], tensors)
 
-    def _start_coalescing(self, device: object) -> None:
+    def begin_batch(self, device: object) -> None:
         self._coalesced = []
 
-    def _end_coalescing(self, device: object) -> Work:
-        works, self._coalesced = self._coalesced or [], None
+    def end_batch(self, device: object) -> Work:
+        works = self._coalesced or []
+        self._coalesced = None
         return Work([step for work in works for step in work.give_up_steps()], [])
 
     def _work(self, steps: Sequence[Step], result: Tensors) -> Work:

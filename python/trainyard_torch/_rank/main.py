@@ -1,5 +1,6 @@
 """A rank from its start to its last message."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -18,8 +19,7 @@ from .._channel import Channel
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
-from . import clock, distributed, fake_cuda, internals, process, scheduler, work
-from .patches import Patches
+from . import distributed, fake_cuda, patches, patching, process, scheduler, work
 
 
 class Program(NamedTuple):
@@ -31,12 +31,11 @@ class Program(NamedTuple):
 
 def prepare(program: Program) -> None:
     """The part of a rank's start that is the same for all, and so can come before their fork."""
-    patches = Patches()
-    distributed.install(patches)
-    clock.install(patches)
+    distributed.register_backend()
+    patching.apply(patches.table(program.fakes_cuda))
     if program.fakes_cuda:
-        fake_cuda.install(patches)
-    patches.spread()
+        # The compiler would take minutes to build kernels that are not those of the real run.
+        torch.compiler.set_stance("force_eager")
 
 
 def run(program: Program, setup: Setup, host: Channel) -> None:
@@ -51,7 +50,7 @@ def run(program: Program, setup: Setup, host: Channel) -> None:
     # As under torchrun, so that results do not depend on the number of cores. It cannot come before
     # the fork, at which LLVM's OpenMP forgets it.
     torch.set_num_threads(1)
-    internals.start_autograd()
+    _start_autograd()
     _seed_generators(setup.seed)
     rank = scheduler.active = scheduler.Scheduler(setup, host)
     measurement = _coverage.Measurement()
@@ -68,6 +67,17 @@ def run(program: Program, setup: Setup, host: Channel) -> None:
         last = Raised(*_describe(error), work.unwaited_calls(), measurement.finish())
     scheduler.flush_output()
     rank.tell(last)
+
+
+def _start_autograd() -> None:
+    """Has autograd count the devices now, while there are none.
+
+    In a build for CUDA without a GPU, the first fake tensor, as `torch.compile` and DTensor make
+    them, leaves eight fake devices behind. Autograd would start a thread for each, which can abort.
+    """
+    if torch.version.cuda:
+        with contextlib.suppress(RuntimeError):  # The program's own backward pass will say why.
+            torch.zeros((), requires_grad=True).backward()
 
 
 def _seed_generators(seed: int) -> None:

@@ -1,4 +1,4 @@
-"""`SyncBatchNorm` on the processor, for `fake_cuda`. PyTorch has it only for GPUs."""
+"""`SyncBatchNorm` on the CPU, for `fake_cuda`. PyTorch has it only for GPUs."""
 
 from typing import Any
 

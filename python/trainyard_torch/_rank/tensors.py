@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import internals
+from . import patches
 
 
 def plain(tensor: Tensor, operation: str) -> Tensor:
     """A view of `tensor` that autograd does not see, if it is one whose memory can be copied."""
-    tensor = internals.without_wrapper(tensor)
+    tensor = patches.without_wrapper(tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{operation} takes tensors, and was given a {type(tensor).__name__}")
-    if internals.has_own_dispatch(tensor):
+    # Such a subclass may have no memory of its own, as a DTensor or a fake tensor.
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         kind = f"a {type(tensor).__name__}; give it a plain tensor, such as a DTensor's to_local()"
     elif tensor.device.type != "cpu":
         kind = f"a tensor on the device {tensor.device}; ranks compute on the processor"

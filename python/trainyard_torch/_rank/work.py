@@ -4,6 +4,7 @@ A result lands in its tensors as late as PyTorch's contract allows: at `wait`, w
 gives True, or before the future's callbacks. A missing `wait` therefore always shows.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from .._protocol import Call
-from . import internals, scheduler, threads
+from . import patches, scheduler, threads
 from .scheduler import Pending
 
 # The real seconds between two looks of the thread that completes forgotten futures.
@@ -36,7 +37,16 @@ _lock = threading.RLock()
 _helper: threading.Thread | None = None
 
 
-@internals.hidden_from_dynamo
+def hidden_from_dynamo(cls: patches.Class) -> patches.Class:
+    """Without this, `torch.compile` would trace into the methods."""
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.startswith("__"):
+            setattr(cls, name, torch.compiler.disable(method))
+    return cls
+
+
+@hidden_from_dynamo
+@patches.with_private_names_of_work
 class Work(dist.Work):
     def __init__(self, steps: Sequence[Step], result: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -80,8 +90,6 @@ class Work(dist.Work):
             raise RuntimeError("only a receive that has been waited for has a source rank")
         return self._first.sender
 
-    _source_rank = source_rank
-
     def get_future(self) -> Any:
         if self._future is None:
             self._future = torch.futures.Future()
@@ -90,10 +98,10 @@ class Work(dist.Work):
             # DDP waits for its futures in C++, where the rank cannot hand over. It does so in a
             # callback at the end of the backward pass, so they are completed in an earlier one.
             # With `static_graph` it asks from inside such a callback, and that is too late.
-            if not self.steps or internals.is_at_end_of_backward():
+            if not self.steps or patches.is_at_end_of_backward():
                 self.wait()
-            elif internals.is_in_backward():
-                internals.at_end_of_backward(_complete_futures_of_backward)
+            elif patches.is_in_backward():
+                patches.at_end_of_backward(_complete_futures_of_backward)
             else:
                 _start_helper()
         return self._future
@@ -118,6 +126,23 @@ class Work(dist.Work):
                     land(parts)
         if was_promised:
             self._future.set_result(self._result)
+
+
+def completing_futures_first(wait: Callable[[Any], object]) -> Callable[[Any], object]:
+    def waiting(future: Any) -> object:
+        complete_futures(until=lambda: patches.is_future_done(future))
+        return wait(future)
+
+    return torch.compiler.disable(waiting)
+
+
+def polling_futures_first(done: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def polling(future: Any) -> bool:
+        if not done(future):
+            poll_futures()
+        return done(future)
+
+    return torch.compiler.disable(polling)
 
 
 def unwaited_calls() -> list[Call]:
