@@ -3,16 +3,19 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::future::ready;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
+use bytemuck::Pod;
 use futures_channel::oneshot;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 use trainyard::half::{bf16, f16};
+use trainyard::ndarray::ArcArray1;
 use trainyard::{Error, Number, Op, Result, Worker};
+
+use crate::memory::{MemoryFile, Received};
 
 pub type CallId = u64;
 
@@ -27,7 +30,8 @@ pub struct Call {
     name: String,
     world: CallId,
     site: (String, u32),
-    parts: Vec<PyBackedBytes>,
+    offset: u64,
+    sizes: Vec<usize>,
     dtype: String,
     op: String,
     peer: Option<usize>,
@@ -41,7 +45,7 @@ pub struct Call {
 #[derive(Default)]
 pub struct Outcome {
     pub sender: Option<usize>,
-    pub parts: Arc<[Vec<u8>]>,
+    pub received: Received,
 }
 
 type Pending<'a> = LocalBoxFuture<'a, Result<Outcome>>;
@@ -81,10 +85,10 @@ fn take<T>(slot: &Mutex<Option<T>>) -> Option<T> {
 }
 
 impl Call {
-    pub fn start(self, worlds: &Worlds) -> Result<Pending<'_>> {
+    pub fn start<'a>(self, worlds: &'a Worlds, memory: &MemoryFile) -> Result<Pending<'a>> {
         let world = worlds.0.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
         let w = world.named(&self.name).called_at(&self.site.0, self.site.1);
-        let mut pending = self.pending(w, worlds)?;
+        let mut pending = self.pending(w, worlds, memory)?;
         // An `async` block makes its call when it is first polled, and calls must keep their order.
         Ok(match pending.as_mut().now_or_never() {
             Some(outcome) => ready(outcome).boxed_local(),
@@ -92,31 +96,42 @@ impl Call {
         })
     }
 
-    fn pending<'a>(&self, w: Worker, worlds: &'a Worlds) -> Result<Pending<'a>> {
-        let parts = || Vec::from_iter(self.parts.iter().map(|part| part.to_vec()));
-        let part = || self.parts.first().map_or_else(Vec::new, |part| part.to_vec());
+    fn pending<'a>(
+        &self,
+        w: Worker,
+        worlds: &'a Worlds,
+        memory: &MemoryFile,
+    ) -> Result<Pending<'a>> {
+        let parts = || self.parts::<u8>(memory);
+        let part = || self.part::<u8>(memory).map(ArcArray1::from);
         let peer = || self.peer.ok_or_else(|| self.malformed());
         let time = Duration::try_from_secs_f64(self.seconds).unwrap_or(Duration::MAX);
         Ok(match self.verb.as_str() {
             "spend" => w.spend(time).map(|()| Ok(nothing(()))).boxed_local(),
             "sleep" | "poll" => w.sleep(time).map(|()| Ok(nothing(()))).boxed_local(),
             "barrier" => w.barrier().map_value(nothing).boxed_local(),
-            "allreduce" | "reduce" | "reduce_scatter" => self.reduction(w)?,
+            "allreduce" | "reduce" | "reduce_scatter" => self.reduction(w, memory)?,
             "broadcast" => {
-                let (mut bytes, root) = (part(), peer()?);
-                async move { w.broadcast(&mut bytes, root).await.map(|()| one(bytes)) }
-                    .boxed_local()
+                let mut bytes = self.part::<u8>(memory)?;
+                let root = peer()?;
+                async move {
+                    w.broadcast(&mut bytes, root).await?;
+                    Ok(many((w.rank() != root).then(|| bytes.into())))
+                }
+                .boxed_local()
             }
-            "allgather" => w.allgather(part()).map_value(many).boxed_local(),
-            "alltoall" => w.alltoall(parts()).map_value(many).boxed_local(),
-            "gather" => w.gather(part(), peer()?).map_value(many).boxed_local(),
-            "scatter" => w.scatter(parts(), peer()?).map_value(one).boxed_local(),
-            "send" => w.send(peer()?, self.tag, part()).map_value(nothing).boxed_local(),
+            "allgather" => {
+                w.allgather(part()?).map_value(|all| many(all.iter().cloned())).boxed_local()
+            }
+            "alltoall" => w.alltoall(parts()?).map_value(many).boxed_local(),
+            "gather" => w.gather(part()?, peer()?).map_value(many).boxed_local(),
+            "scatter" => w.scatter(parts()?, peer()?).map_value(one).boxed_local(),
+            "send" => w.send(peer()?, self.tag, part()?).map_value(nothing).boxed_local(),
             "recv" => match self.peer {
                 Some(peer) => w.recv(peer, self.tag).map_value(move |bytes| (peer, bytes)),
                 None => w.recv_any(self.tag),
             }
-            .map_value(|(sender, bytes)| Outcome { sender: Some(sender), ..one(bytes) })
+            .map_value(|(sender, bytes)| Outcome { sender: Some(sender), ..one::<u8>(bytes) })
             .boxed_local(),
             "group" => {
                 let id = self.id;
@@ -137,22 +152,35 @@ impl Call {
         })
     }
 
-    fn reduction(&self, w: Worker) -> Result<Pending<'static>> {
+    fn parts<E: Pod>(&self, memory: &MemoryFile) -> Result<Vec<ArcArray1<E>>> {
+        Ok(memory.read(self.offset, &self.sizes)?.into_iter().map(ArcArray1::from).collect())
+    }
+
+    /// The only part, or an empty one if the call sends none.
+    fn part<E: Pod>(&self, memory: &MemoryFile) -> Result<Vec<E>> {
+        Ok(memory.read(self.offset, &self.sizes)?.pop().unwrap_or_default())
+    }
+
+    fn reduction(&self, w: Worker, memory: &MemoryFile) -> Result<Pending<'static>> {
         match self.dtype.as_str() {
-            "float16" => self.reduction_of::<f16>(w),
-            "bfloat16" => self.reduction_of::<bf16>(w),
-            "float32" => self.reduction_of::<f32>(w),
-            "float64" => self.reduction_of::<f64>(w),
-            "int8" => self.reduction_of::<i8>(w),
-            "int16" => self.reduction_of::<i16>(w),
-            "int32" => self.reduction_of::<i32>(w),
-            "int64" => self.reduction_of::<i64>(w),
-            "uint8" => self.reduction_of::<u8>(w),
+            "float16" => self.reduction_of::<f16>(w, memory),
+            "bfloat16" => self.reduction_of::<bf16>(w, memory),
+            "float32" => self.reduction_of::<f32>(w, memory),
+            "float64" => self.reduction_of::<f64>(w, memory),
+            "int8" => self.reduction_of::<i8>(w, memory),
+            "int16" => self.reduction_of::<i16>(w, memory),
+            "int32" => self.reduction_of::<i32>(w, memory),
+            "int64" => self.reduction_of::<i64>(w, memory),
+            "uint8" => self.reduction_of::<u8>(w, memory),
             _ => Err(self.malformed()),
         }
     }
 
-    fn reduction_of<E: Number + bytemuck::Pod>(&self, w: Worker) -> Result<Pending<'static>> {
+    fn reduction_of<E: Number + Pod>(
+        &self,
+        w: Worker,
+        memory: &MemoryFile,
+    ) -> Result<Pending<'static>> {
         let op = match self.op.as_str() {
             "SUM" => Op::Sum,
             "PRODUCT" => Op::Product,
@@ -163,9 +191,8 @@ impl Call {
             "BXOR" => Op::BitXor,
             _ => return Err(self.malformed()),
         };
-        let bytes = self.parts.first().ok_or_else(|| self.malformed())?;
-        let mut cells: Vec<E> = bytemuck::pod_collect_to_vec(bytes);
-        let as_bytes = |cells: Vec<E>| one(bytemuck::cast_slice(&cells).to_vec());
+        let mut cells = self.part::<E>(memory)?;
+        let as_bytes = |cells: Vec<E>| one(cells.into());
         Ok(match (self.verb.as_str(), self.peer) {
             ("reduce", Some(root)) => async move {
                 w.reduce(&mut cells, op, root).await?;
@@ -187,10 +214,10 @@ fn nothing((): ()) -> Outcome {
     Outcome::default()
 }
 
-fn one(part: Vec<u8>) -> Outcome {
+fn one<E: Pod + Send + Sync>(part: ArcArray1<E>) -> Outcome {
     many([part])
 }
 
-fn many(parts: impl Into<Arc<[Vec<u8>]>>) -> Outcome {
-    Outcome { sender: None, parts: parts.into() }
+fn many<E: Pod + Send + Sync>(parts: impl IntoIterator<Item = ArcArray1<E>>) -> Outcome {
+    Outcome { sender: None, received: parts.into_iter().collect() }
 }

@@ -3,6 +3,7 @@
 //! `trainyard_torch/_native.pyi` has the signatures as Python sees them.
 
 mod calls;
+mod memory;
 mod simulator;
 mod trainer;
 
@@ -10,6 +11,8 @@ mod trainer;
 mod _native {
     #[pymodule_export]
     use crate::calls::Signal;
+    #[pymodule_export]
+    use crate::memory::{MemoryFile, Received};
     #[pymodule_export]
     use crate::simulator::{Simulator, SimulatorError};
 }

@@ -9,10 +9,10 @@ use std::collections::HashMap;
 use futures_util::stream::{AbortHandle, Abortable, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 use trainyard::{Error, Result, Worker};
 
 use crate::calls::{Call, CallId, Outcome, Worlds};
+use crate::memory::MemoryFile;
 
 /// What a rank hands over with: `Turn` in `_protocol.py`.
 #[derive(FromPyObject)]
@@ -24,8 +24,10 @@ struct Turn {
 }
 
 pub async fn act_for_rank(host: &Py<PyAny>, w: Worker) -> Result<()> {
-    Python::attach(|py| host.call_method1(py, "start", (w.rank(),)).map(drop))
-        .map_err(Error::other)?;
+    let memory: Py<MemoryFile> = Python::attach(|py| {
+        PyResult::Ok(host.call_method1(py, "start", (w.rank(),))?.extract(py)?)
+    })
+    .map_err(Error::other)?;
     let worlds = Worlds::new(&w);
     let mut unfinished = FuturesUnordered::new();
     let mut cancellers = HashMap::new();
@@ -35,7 +37,7 @@ pub async fn act_for_rank(host: &Py<PyAny>, w: Worker) -> Result<()> {
             let id = call.id;
             let (canceller, registration) = AbortHandle::new_pair();
             cancellers.insert(id, canceller);
-            let outcome = Abortable::new(call.start(&worlds)?, registration);
+            let outcome = Abortable::new(call.start(&worlds, memory.get())?, registration);
             unfinished.push(outcome.map(move |outcome| (id, outcome.ok())));
         }
         turn.cancelled.iter().filter_map(|id| cancellers.get(id)).for_each(AbortHandle::abort);
@@ -54,10 +56,9 @@ pub async fn act_for_rank(host: &Py<PyAny>, w: Worker) -> Result<()> {
 /// Gives `None` once the rank has returned.
 fn resume(host: &Py<PyAny>, w: &Worker, finished: Vec<(CallId, Outcome)>) -> Result<Option<Turn>> {
     Python::attach(|py| {
-        let replies = Vec::from_iter(finished.into_iter().map(|(id, outcome)| {
-            let parts = outcome.parts.iter().map(|part| PyBytes::new(py, part));
-            (id, outcome.sender, Vec::from_iter(parts))
-        }));
+        let replies = Vec::from_iter(
+            finished.into_iter().map(|(id, outcome)| (id, outcome.sender, outcome.received)),
+        );
         let arguments = (w.rank(), w.now().as_secs_f64(), replies);
         host.call_method1(py, "resume", arguments)?.extract::<Option<Turn>>(py)
     })

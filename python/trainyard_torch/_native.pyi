@@ -2,18 +2,32 @@ import os
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, final
 
-from ._protocol import Reply, Turn
+from ._protocol import Turn
 
 # The seconds of a run, and each rank's seconds computing and waiting, and bytes sent and received.
 Totals: TypeAlias = tuple[float, list[tuple[float, float, int, int]]]
 
+Finished: TypeAlias = tuple[int, int | None, Received]
+
 class _Host(Protocol):
-    def start(self, rank: int) -> None: ...
-    def resume(self, rank: int, now: float, replies: list[Reply]) -> Turn | None: ...
+    def start(self, rank: int) -> MemoryFile: ...
+    def resume(self, rank: int, now: float, replies: list[Finished]) -> Turn | None: ...
     def check(self, totals: Totals) -> None: ...
 
 class SimulatorError(Exception):
     args: tuple[str, str, str | None]
+
+@final
+class Received:
+    @property
+    def sizes(self) -> list[int]: ...
+
+@final
+class MemoryFile:
+    def __new__(cls) -> MemoryFile: ...
+    @property
+    def descriptor(self) -> int: ...
+    def write(self, received: Received, offset: int) -> None: ...
 
 @final
 class Signal:

@@ -1,8 +1,11 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
-simulated time and a list of `Reply`. In between it may send a `StoreRequest`, which is answered at
-once. Its last message is `Returned`, `Raised` or `Crashed`.
+simulated time and a list of `Reply`. In between it may send a `StoreRequest` or a `Fetch`, which
+are answered at once. Its last message is `Returned`, `Raised` or `Crashed`.
+
+Tensors are not in these messages. They pass through one file in memory, which the host shares with
+all ranks, and which belongs to the rank that is running.
 """
 
 import signal
@@ -66,7 +69,9 @@ class Call(NamedTuple):
     name: str
     # The id of the call that made the group, or 0 for the default group.
     world: int = 0
-    parts: Sequence[bytes] = ()
+    # The parts that it sends lie in the shared memory from this offset on, with these sizes.
+    offset: int = 0
+    sizes: Sequence[int] = ()
     dtype: str = ""
     op: str = ""
     # A root, a receiver or a sender, as a rank of the group.
@@ -95,8 +100,8 @@ class Call(NamedTuple):
         return (frames[0].file, frames[0].line) if frames else ("", 0)
 
 
-# The call's id, the sender if it was a receive, and the parts that came.
-Reply: TypeAlias = tuple[int, int | None, list[bytes]]
+# The call's id, the sender if it was a receive, and the bytes that the host keeps for a `Fetch`.
+Reply: TypeAlias = tuple[int, int | None, int]
 
 
 class Wait(NamedTuple):
@@ -122,6 +127,13 @@ class StoreRequest(NamedTuple):
     store: str
     method: str
     arguments: tuple[Any, ...]
+
+
+class Fetch(NamedTuple):
+    """Has the host write the parts that a call has received to the shared memory, in a row."""
+
+    call: int
+    offset: int
 
 
 class Returned(NamedTuple):

@@ -35,7 +35,8 @@ class ForkServer:
     """The caller's end. With `is_fresh`, a rank becomes a new interpreter after its fork."""
 
     def __init__(self, program: main.Program, is_fresh: bool) -> None:
-        self._program, self._is_fresh = program, is_fresh
+        self._program = program
+        self._is_fresh = is_fresh
         self._socket, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._pid: int | None = None
         self.folder = tempfile.mkdtemp(prefix="trainyard-")
@@ -58,7 +59,7 @@ class ForkServer:
                 _in_child(lambda: _serve(self._far_end, self._program, self._is_fresh, self.folder))
 
     def start(self, setup: Setup, descriptors: Sequence[int]) -> int:
-        """Forks a rank with this socket, output and error output. Gives its process id."""
+        """Forks a rank with this socket, shared memory, output and error output. Gives its pid."""
         return self._ask(setup, descriptors)
 
     def stop(self, pid: int) -> int:
@@ -121,7 +122,7 @@ def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder:
         gc.freeze()
         with contextlib.suppress(ConnectionError):
             while True:
-                message, descriptors, _, _ = socket.recv_fds(caller, _MOST_BYTES, 3)
+                message, descriptors, _, _ = socket.recv_fds(caller, _MOST_BYTES, 4)
                 if not message:
                     break
                 request = pickle.loads(message)
@@ -148,18 +149,20 @@ def _become_rank(
     def body() -> None:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        host, output, errors = descriptors
+        host, memory, output, errors = descriptors
         for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
             os.dup2(source, target)
             os.close(source)
         os.set_inheritable(host, is_fresh)
+        os.set_inheritable(memory, is_fresh)
         if not is_fresh:
-            return main.run(program, setup, Channel(host))
+            return main.run(program, setup, Channel(host), memory)
         environment = os.environ | setup.environment
         environment["PYTHONHASHSEED"] = str(setup.seed)
         # The path comes first, as this package itself may be found only through it.
         start = f"import sys; sys.path[:] = {sys.path!r}; from {main.__package__}.fresh import run"
-        os.execve(sys.executable, [sys.executable, "-c", f"{start}; run({host})"], environment)
+        command = [sys.executable, "-c", f"{start}; run({host}, {memory})"]
+        os.execve(sys.executable, command, environment)
 
     _in_child(body)
 

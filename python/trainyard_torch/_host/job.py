@@ -2,21 +2,23 @@
 
 import contextlib
 import hashlib
+import os
 import pickle
 import re
 import sys
 import time
 import zlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._errors import Error
+from .._native import MemoryFile, Received
 from .._protocol import (
     IDLE_VERBS,
     Call,
     Crashed,
+    Fetch,
     Raised,
-    Reply,
     Returned,
     Setup,
     StoreRequest,
@@ -30,6 +32,9 @@ from .output import Printer
 from .rank_process import RankProcess, parse_stacks
 from .stores import Stores
 from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from .._native import Finished
 
 _ADDRESS = re.compile(rb"[0-9]{8,15}")
 
@@ -78,9 +83,11 @@ class Job:
         self._server, self._settings, self._plan, self._pickled = server, settings, plan, pickled
         self._processes: dict[int, RankProcess] = {}
         self._stores = Stores()
+        self.memory = MemoryFile()
+        self._received: dict[tuple[int, int], Received] = {}
         self._watchdog = Watchdog(self.ledger, settings.wall_limit)
 
-    def resume(self, rank: int, now: float, replies: list[Reply]) -> Turn | None:
+    def resume(self, rank: int, now: float, replies: list["Finished"]) -> Turn | None:
         """Runs a rank until it has to wait, or with None until it has returned."""
         self.ledger.now = now
         state = self.ledger.ranks[rank]
@@ -89,8 +96,12 @@ class Job:
                 self._watchdog.note_progress()
             if calls := self.ledger.note_reply(rank, reply):
                 raise diagnosis.wrong_size(calls)
+            if any(reply[2].sizes):
+                self._received[rank, reply[0]] = reply[2]
         if rank in self._processes:
-            self._processes[rank].send((now, replies))
+            self._processes[rank].send(
+                (now, [(*reply[:2], sum(reply[2].sizes)) for reply in replies])
+            )
         else:
             self._start(rank)
         message = self._next_message(rank)
@@ -125,6 +136,8 @@ class Job:
                 for process in processes:
                     process.stop()
         finally:
+            self._received.clear()
+            vars(self).pop("memory", None)
             for process in processes:
                 process.close()
 
@@ -140,7 +153,9 @@ class Job:
             plan.crash[1] if plan.crash and plan.crash[0] == rank else None,
         )
         try:
-            process = self._processes[rank] = RankProcess(self._server, setup, self.printer)
+            process = self._processes[rank] = RankProcess(
+                self._server, setup, self.memory.descriptor, self.printer
+            )
         except OSError as error:
             raise Error(
                 f"rank {rank} cannot be started: {error}. Each rank takes a process and three "
@@ -153,7 +168,11 @@ class Job:
         process, limit = self._processes[rank], self._settings.wall_limit
         deadline = time.monotonic() + limit
         try:
-            while isinstance(message := process.receive(deadline), StoreRequest):
+            while isinstance(message := process.receive(deadline), StoreRequest | Fetch):
+                if isinstance(message, Fetch):
+                    self.memory.write(self._received.pop((rank, message.call)), message.offset)
+                    process.send(None)
+                    continue
                 process.send(self._stores.serve(message))
                 if time.monotonic() > deadline:
                     raise TimeoutError
@@ -175,13 +194,13 @@ class Job:
             if call.key:
                 turn.calls[index] = call._replace(signal=self._stores.signal_for(*call.key))
             elif self._plan.keeps_journal and call.verb not in IDLE_VERBS:
-                self.journal.append(JournalEntry(rank, call._replace(parts=()), _digest(call)))
+                self.journal.append(JournalEntry(rank, call, _digest(call, self.memory.descriptor)))
         return turn
 
 
-def _digest(call: Call) -> int:
+def _digest(call: Call, memory: int) -> int:
     """A hash of the data of a call, without what rightly differs from run to run."""
-    parts = call.parts
+    parts = [os.pread(memory, sum(call.sizes), call.offset)]
     if "object" in call.origin.api:
         # A pickled tensor names its storage by its address. Libraries send ids and paths.
         parts = [_ADDRESS.sub(b"", part) for part in parts if call.origin.is_direct]

@@ -2,8 +2,12 @@
 
 import collections
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from .._protocol import IDLE_VERBS, Call, GroupInfo, Reply, Turn, Wait
+from .._protocol import IDLE_VERBS, Call, GroupInfo, Turn, Wait
+
+if TYPE_CHECKING:
+    from .._native import Finished
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Ledger:
         state = self.ranks[rank]
         state.waits = turn.waits
         for call in turn.calls:
-            call = state.unfinished[call.id] = call._replace(parts=(), signal=None)
+            call = state.unfinished[call.id] = call._replace(signal=None)
             if call.verb not in IDLE_VERBS:
                 state.last_call = call
             if call.number is not None:
@@ -46,9 +50,10 @@ class Ledger:
         for cancelled in turn.cancelled:
             state.unfinished.pop(cancelled, None)
 
-    def note_reply(self, rank: int, reply: Reply) -> dict[int, Call] | None:
+    def note_reply(self, rank: int, reply: "Finished") -> dict[int, Call] | None:
         """Gives the calls at both ends, by rank, if what has come is not what `rank` expects."""
-        call_id, sender, parts = reply
+        call_id, sender, received = reply
+        sizes = received.sizes
         call = self.ranks[rank].unfinished.pop(call_id, None)
         if call is None or call.group is None:
             return None
@@ -58,14 +63,14 @@ class Ledger:
             send = self._sends[route].popleft()
             if not self._sends[route]:
                 del self._sends[route]
-            fits = send.dtype == call.dtype and [len(parts[0])] == call.expected
+            fits = send.dtype == call.dtype and sizes == call.expected
             return None if fits else {members[sender]: send, rank: call}
         if call.number is None:
             return None
         key = (call.group, call.number)
         meeting = self._meetings[key]
-        for member, part, expected in zip(members, parts, call.expected or (), strict=False):
-            if len(part) != expected:
+        for member, size, expected in zip(members, sizes, call.expected or (), strict=False):
+            if size != expected:
                 return {member: meeting[member], rank: call}
         self._leavers[key] += 1
         if self._leavers[key] == len(members):

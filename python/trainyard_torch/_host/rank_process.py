@@ -17,7 +17,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class RankProcess:
-    def __init__(self, server: ForkServer, setup: Setup, printer: Printer) -> None:
+    def __init__(self, server: ForkServer, setup: Setup, memory: int, printer: Printer) -> None:
         self._server = server
         self._status: int | None = None
         with contextlib.ExitStack() as near_ends, contextlib.ExitStack() as far_ends:
@@ -30,7 +30,8 @@ class RankProcess:
                 self._pipes.append(pipe := Pipe(setup.rank, stream, printer))
                 near_ends.callback(os.close, pipe.descriptor)
                 far_ends.callback(os.close, pipe.far_end)
-            self._pid = server.start(setup, [far_end.fileno(), *(p.far_end for p in self._pipes)])
+            outputs = [pipe.far_end for pipe in self._pipes]
+            self._pid = server.start(setup, [far_end.fileno(), memory, *outputs])
             self._near_ends = near_ends.pop_all()
         self._poll = select.poll()
         for descriptor in (self._channel.descriptor, *(pipe.descriptor for pipe in self._pipes)):

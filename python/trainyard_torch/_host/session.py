@@ -14,8 +14,8 @@ import torch
 
 from .. import _coverage
 from .._errors import Error, InvalidInput, RankFailed
-from .._native import Simulator, SimulatorError
-from .._protocol import Reply, Turn
+from .._native import MemoryFile, Simulator, SimulatorError
+from .._protocol import Turn
 from .._rank import patches
 from .._rank.main import Program
 from .._results import RankStats, Run
@@ -25,7 +25,7 @@ from .fork_server import ForkServer
 from .job import Job, Plan, PlannedCrash
 
 if TYPE_CHECKING:
-    from .._native import Totals
+    from .._native import Finished, Totals
 
 T = TypeVar("T")
 
@@ -151,7 +151,7 @@ class _Host:
         self._suspect: Job | None = None
         self._exception: BaseException | None = None
 
-    def start(self, rank: int) -> None:
+    def start(self, rank: int) -> MemoryFile:
         if self.is_interrupted:
             raise KeyboardInterrupt
         if self._job is None or rank in self._started:
@@ -159,8 +159,9 @@ class _Host:
             self._job, self._started = self._next_job(), set()
             self._suspect = self._suspect or self._job
         self._started.add(rank)
+        return self._job.memory
 
-    def resume(self, rank: int, now: float, replies: list[Reply]) -> Turn | None:
+    def resume(self, rank: int, now: float, replies: list["Finished"]) -> Turn | None:
         assert self._job
         try:
             return self._job.resume(rank, now, replies)

@@ -1,17 +1,16 @@
 """Starts the calls of one process group, each on plain tensors, and puts them into words."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._protocol import GroupInfo
 from . import reductions, scheduler
 from .reductions import Reduction
-from .tensors import describe, describe_flat, fill, plain, to_bytes
-from .work import Step
+from .tensors import describe, describe_flat, fill, parts, plain
+from .work import Land, Step
 
 _MOST_TAG = 2**31 - 1
 
@@ -23,7 +22,7 @@ _collectives_made: collections.Counter[int] = collections.Counter()
 
 class Collectives:
     def __init__(self, members: Sequence[int], name: str) -> None:
-        """No `members` stand for the default group. Any other is a meeting of its members."""
+        """No `members` stand for the default group. Making any other is a collective."""
         rank = scheduler.current()
         self._world = 0
         self.info = GroupInfo(range(rank.size), 0, "the default group")
@@ -31,7 +30,8 @@ class Collectives:
             members = tuple(members)
             _groups_made[members] += 1
             self.info = GroupInfo(members, _groups_made[members], f"group {name!r}")
-            title, arguments = "new_group", f"to be named {name!r}"
+            title = "new_group"
+            arguments = f"to be named {name!r}"
             made = rank.start(
                 "group",
                 f"{title}({arguments})",
@@ -53,26 +53,35 @@ class Collectives:
         if isinstance(tensor, Tensor) and tensor.is_sparse:
             return self._sparse_all_reduce(tensor, op)
         tensor = plain(tensor, "all_reduce")
-        return self._reduction("allreduce", "all_reduce", tensor, tensor, op)
+        return self._reduction("allreduce", "all_reduce", tensor, [tensor], op)
 
     def reduce(self, output: Tensor, tensor: Tensor, op: Any, root: int) -> Step:
-        output, tensor = plain(output, "reduce"), plain(tensor, "reduce")
-        return self._reduction("reduce", "reduce", output, tensor, op, root)
+        output = plain(output, "reduce")
+        tensor = plain(tensor, "reduce")
+        return self._reduction("reduce", "reduce", output, [tensor], op, root)
 
     def reduce_scatter(self, output: Tensor, whole: Tensor, op: Any) -> Step:
-        output, whole = plain(output, "reduce_scatter"), plain(whole, "reduce_scatter")
+        output = plain(output, "reduce_scatter")
+        whole = plain(whole, "reduce_scatter")
         self._check_whole("reduce_scatter", whole, output)
-        return self._reduction("reduce_scatter", "reduce_scatter", output, whole, op)
+        return self._reduction("reduce_scatter", "reduce_scatter", output, [whole], op)
+
+    def reduce_scatter_list(self, output: Tensor, inputs: Sequence[Tensor], op: Any) -> Step:
+        """Each of the `inputs` has the size of the output."""
+        output = plain(output, "reduce_scatter")
+        inputs = self._one_each("reduce_scatter", inputs, output)
+        return self._reduction("reduce_scatter", "reduce_scatter", output, inputs, op)
 
     def broadcast(self, tensor: Tensor, root: int) -> Step:
-        tensor, source = plain(tensor, "broadcast"), f"src={self._global(root)}"
+        tensor = plain(tensor, "broadcast")
+        source = f"src={self._global(root)}"
         return self._collective(
             "broadcast",
             "broadcast",
             [source, describe_flat([tensor])],
             [source, describe(tensor)],
             None if root == self.rank else _into([tensor]),
-            parts=[to_bytes(tensor)] if root == self.rank else [],
+            operands=parts([tensor] if root == self.rank else []),
             peer=root,
         )
 
@@ -83,45 +92,54 @@ class Collectives:
         return self._all_gather(tensor, describe_flat(outputs), _into(outputs))
 
     def all_gather_single(self, whole: Tensor, tensor: Tensor) -> Step:
-        whole, tensor = plain(whole, "all_gather"), plain(tensor, "all_gather")
+        whole = plain(whole, "all_gather")
+        tensor = plain(tensor, "all_gather")
         self._check_whole("all_gather", whole, tensor)
-        return self._all_gather(tensor, describe_flat([tensor]), _into_one(whole))
+        return self._all_gather(tensor, describe_flat([tensor]), _into([whole]))
 
     def gather(self, outputs: Sequence[Tensor] | Tensor, tensor: Tensor, root: int) -> Step:
         """The root's `outputs` are a tensor for each rank, or one for all."""
-        tensor, target, land = plain(tensor, "gather"), f"dst={self._global(root)}", None
+        tensor = plain(tensor, "gather")
+        target = f"dst={self._global(root)}"
+        land = None
         if root == self.rank and isinstance(outputs, Tensor):
             self._check_whole("gather", outputs, tensor)
-            land = _into_one(plain(outputs, "gather"))
+            land = _into([plain(outputs, "gather")])
         elif root == self.rank:
             outputs = self._one_each("gather", outputs, tensor)
             for output in outputs:
                 _check_fit("gather", output, tensor)
             land = _into(outputs)
-        agreed, shown = [target, describe_flat([tensor])], [target, describe(tensor)]
-        parts = [to_bytes(tensor)]
-        return self._collective("gather", "gather", agreed, shown, land, parts=parts, peer=root)
+        agreed = [target, describe_flat([tensor])]
+        shown = [target, describe(tensor)]
+        return self._collective(
+            "gather", "gather", agreed, shown, land, operands=parts([tensor]), peer=root
+        )
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> Step:
-        output, source = plain(output, "scatter"), f"src={self._global(root)}"
+        output = plain(output, "scatter")
+        source = f"src={self._global(root)}"
         inputs = self._one_each("scatter", inputs, output) if root == self.rank else []
         for tensor in inputs:
             _check_fit("scatter", tensor, output)
-        agreed, shown = [source, describe_flat([output])], [source, describe(output)]
-        parts, land = [to_bytes(tensor) for tensor in inputs], _into([output])
-        return self._collective("scatter", "scatter", agreed, shown, land, parts=parts, peer=root)
+        agreed = [source, describe_flat([output])]
+        shown = [source, describe(output)]
+        return self._collective(
+            "scatter", "scatter", agreed, shown, _into([output]), operands=parts(inputs), peer=root
+        )
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Step:
         inputs = self._one_each("all_to_all", inputs, inputs[0] if inputs else None)
         outputs = self._one_each("all_to_all", outputs, inputs[0])
-        sent, received = ([tensor.numel() for tensor in each] for each in (inputs, outputs))
+        sent = [tensor.numel() for tensor in inputs]
+        received = [tensor.numel() for tensor in outputs]
         return self._collective(
             "alltoall",
             "all_to_all",
             [str(inputs[0].dtype)],
             [str(inputs[0].dtype), f"sending {sent} elements and receiving {received}"],
             _into(outputs),
-            parts=[to_bytes(tensor) for tensor in inputs],
+            operands=parts(inputs),
             expected=[tensor.nbytes for tensor in outputs],
         )
 
@@ -138,14 +156,20 @@ class Collectives:
 
     def send(self, tensor: Tensor, to: int, tag: int) -> Step:
         tensor = plain(tensor, "send")
-        return self._message("send", tensor, to, tag, None, parts=[to_bytes(tensor)])
+        return self._message("send", tensor, to, tag, None, operands=parts([tensor]))
 
     def recv(self, tensor: Tensor, source: int | None, tag: int) -> Step:
         tensor = plain(tensor, "recv")
         return self._message("recv", tensor, source, tag, _into([tensor]), expected=[tensor.nbytes])
 
     def _message(
-        self, verb: str, tensor: Tensor, peer: int | None, tag: int, land: Any, **fields: Any
+        self,
+        verb: str,
+        tensor: Tensor,
+        peer: int | None,
+        tag: int,
+        land: Land | None,
+        **fields: Any,
     ) -> Step:
         if not 0 <= tag <= _MOST_TAG:
             raise RuntimeError(f"Tag must be nonnegative and below 2**31, and is {tag}")
@@ -157,30 +181,33 @@ class Collectives:
         )
         return Step(pending, land)
 
-    def _all_gather(self, tensor: Tensor, agreed: str, land: Any) -> Step:
+    def _all_gather(self, tensor: Tensor, agreed: str, land: Land | None) -> Step:
         shown = [describe(tensor)] + ([f"into {agreed}"] if "," in agreed else [])
-        parts = [to_bytes(tensor)]
-        return self._collective("allgather", "all_gather", [agreed], shown, land, parts=parts)
+        return self._collective(
+            "allgather", "all_gather", [agreed], shown, land, operands=parts([tensor])
+        )
 
     def _reduction(
         self,
         verb: str,
         title: str,
         output: Tensor,
-        tensor: Tensor,
+        pieces: Sequence[Tensor],
         op: Any,
         root: int | None = None,
     ) -> Step:
-        reduction = Reduction(op, tensor.dtype, self.size)
+        """The `pieces` in a row are what is reduced."""
+        reduction = Reduction(op, pieces[0].dtype, self.size)
+        flat = f"{pieces[0].dtype}[{sum(piece.numel() for piece in pieces)}]"
         how = [reduction.name] + ([] if root is None else [f"dst={self._global(root)}"])
         gets_result = root in (None, self.rank)
         return self._collective(
             verb,
             title,
-            [*how, describe_flat([tensor])],
-            [*how, describe(tensor)],
-            (lambda parts: reduction.land(output, parts[0])) if gets_result else None,
-            parts=[reduction.operand(tensor)],
+            [*how, flat],
+            [*how, flat if pieces[1:] else describe(pieces[0])],
+            (lambda total: reduction.land(output, total)) if gets_result else None,
+            operands=reduction.operand(pieces),
             dtype=reduction.dtype,
             op=reduction.op,
             peer=root,
@@ -195,12 +222,18 @@ class Collectives:
             "all_reduce",
             words,
             words,
-            lambda parts: reductions.land_sparse_sum(tensor, parts),
-            parts=[reductions.sparse_operand(tensor)],
+            lambda operands: reductions.land_sparse_sum(tensor, operands),
+            operands=reductions.sparse_operand(tensor),
         )
 
     def _collective(
-        self, verb: str, title: str, agreed: list[str], shown: list[str], land: Any, **fields: Any
+        self,
+        verb: str,
+        title: str,
+        agreed: list[str],
+        shown: list[str],
+        land: Land | None,
+        **fields: Any,
     ) -> Step:
         """Members must give the same `agreed`. A diagnosis gives `shown`."""
         name = f"{title}({', '.join(agreed)})"
@@ -244,17 +277,5 @@ def _check_fit(title: str, tensor: Tensor, like: Tensor) -> None:
         raise RuntimeError(f"{title} has {describe(tensor)} in its list for {describe(like)}")
 
 
-def _into(outputs: Sequence[Tensor]) -> Callable[[list[bytes]], None]:
-    def land(parts: list[bytes]) -> None:
-        for output, part in zip(outputs, parts, strict=True):
-            fill(output, part)
-
-    return land
-
-
-def _into_one(whole: Tensor) -> Callable[[list[bytes]], None]:
-    return lambda parts: fill(whole, b"".join(parts))
-
-
-def concatenated(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([plain(tensor, "reduce_scatter").reshape(-1) for tensor in tensors])
+def _into(outputs: Sequence[Tensor]) -> Land:
+    return lambda received: fill(outputs, received)

@@ -8,12 +8,13 @@ from .._channel import Channel
 from . import main
 
 
-def run(descriptor: int) -> None:
+def run(descriptor: int, memory: int) -> None:
     host = Channel(descriptor)
     os.set_inheritable(descriptor, False)
+    os.set_inheritable(memory, False)
     setup, sys.argv, pickled, fakes_cuda = host.receive()
     # Unpickling imports the user's modules, whose errors are the rank's like any other.
     program = main.Program(lambda: pickle.loads(pickled)(), fakes_cuda)
     main.prepare(program)
-    main.run(program, setup, host)
+    main.run(program, setup, host, memory)
     os._exit(0)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import patches, scheduler
-from .collectives import Collectives, concatenated
+from .collectives import Collectives
 from .group_identity import GroupIdentity
 from .store import SharedStore
 from .work import Step, Work, hidden_from_dynamo
@@ -113,7 +113,7 @@ class Group(GroupIdentity):
                 "the size of the output"
             )
         if all(tensor.numel() == output.numel() for tensor in inputs):
-            steps = [self._calls.reduce_scatter(output, concatenated(inputs), op)]
+            steps = [self._calls.reduce_scatter_list(output, inputs, op)]
         else:
             steps = [self._calls.reduce(output, part, op, root) for root, part in enumerate(inputs)]
         return self._work(steps, [output])

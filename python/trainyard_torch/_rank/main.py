@@ -20,6 +20,7 @@ from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
 from . import distributed, fake_cuda, patches, patching, process, scheduler, work
+from .shared_memory import SharedMemory
 
 
 class Program(NamedTuple):
@@ -38,7 +39,8 @@ def prepare(program: Program) -> None:
         torch.compiler.set_stance("force_eager")
 
 
-def run(program: Program, setup: Setup, host: Channel) -> None:
+def run(program: Program, setup: Setup, host: Channel, memory: int) -> None:
+    """`memory` is the descriptor of the shared memory."""
     os.environ.update(setup.environment)
     process.open_standard_streams()
     process.keep_temporary_files_in(os.path.dirname(os.environ["TRAINYARD_DIR"]))
@@ -52,7 +54,7 @@ def run(program: Program, setup: Setup, host: Channel) -> None:
     torch.set_num_threads(1)
     _start_autograd()
     _seed_generators(setup.seed)
-    rank = scheduler.active = scheduler.Scheduler(setup, host)
+    rank = scheduler.active = scheduler.Scheduler(setup, host, SharedMemory(memory))
     measurement = _coverage.Measurement()
     last: Returned | Raised
     try:

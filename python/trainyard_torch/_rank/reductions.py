@@ -1,12 +1,15 @@
 """PyTorch's reduce operations, in terms of the simulator's."""
 
-import pickle
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import tensors
+from .scheduler import Operands
+from .shared_memory import ALIGNMENT
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
@@ -30,37 +33,48 @@ class Reduction:
         if dtype == torch.bool:
             if self.name == "AVG":
                 raise RuntimeError(f"Cannot use ReduceOp.AVG with {dtype}")
-            self.dtype, self.op = "uint8", "MAX" if self.op == "SUM" else self.op
+            self.dtype = "uint8"
+            self.op = "MAX" if self.op == "SUM" else self.op
 
-    def operand(self, tensor: Tensor) -> bytes:
+    def operand(self, pieces: Sequence[Tensor]) -> Operands:
         if self._factor is not None:
-            tensor = (tensor * self._factor).to(tensor.dtype)
-        return tensors.to_bytes(tensor)
+            pieces = [(piece * self._factor).to(piece.dtype) for piece in pieces]
+        return tensors.one_part(pieces)
 
-    def land(self, tensor: Tensor, data: bytes) -> None:
+    def land(self, tensor: Tensor, total: memoryview) -> None:
         if self.name == "AVG":
-            total = tensors.from_bytes(data, tensor.dtype)
             rounding = "trunc" if tensor.dtype in _INTEGERS else None
-            data = tensors.to_bytes(total.div(self._size, rounding_mode=rounding))
-        tensors.fill(tensor, data)
+            tensors.viewed(total, tensor.dtype).div_(self._size, rounding_mode=rounding)
+        tensors.fill([tensor], total)
 
 
-def sparse_operand(tensor: Tensor) -> bytes:
+def sparse_operand(tensor: Tensor) -> Operands:
+    """The number of entries, their indices and their values, each padded to the alignment."""
     tensor = tensor.detach().coalesce()
-    parts = [tensors.to_bytes(part) for part in (tensor.indices(), tensor.values())]
-    return pickle.dumps((len(tensor.values()), *parts))
+    count = torch.tensor(len(tensor.values()), device="cpu")
+    pieces = []
+    for piece in (count, tensor.indices(), tensor.values()):
+        pieces += [piece, count.new_zeros(-piece.nbytes % ALIGNMENT, dtype=torch.uint8)]
+    return tensors.one_part(pieces)
 
 
-def land_sparse_sum(tensor: Tensor, operands: list[bytes]) -> None:
+def land_sparse_sum(tensor: Tensor, operands: memoryview) -> None:
     """Adds up the ranks' entries in rank order, as gloo does."""
-    axes, total = tensor.sparse_dim(), None
-    for count, indices, values in map(pickle.loads, operands):
-        term = torch.sparse_coo_tensor(
-            tensors.from_bytes(indices, torch.int64).view(axes, count),
-            tensors.from_bytes(values, tensor.dtype).view(count, *tensor.shape[axes:]),
-            tensor.shape,
-            check_invariants=False,
-        )
+
+    def take(dtype: torch.dtype, *shape: int) -> Tensor:
+        nonlocal operands
+        size = math.prod(shape) * dtype.itemsize
+        piece = tensors.viewed(operands[:size], dtype).view(shape)
+        operands = operands[size + -size % ALIGNMENT :]
+        return piece
+
+    axes = tensor.sparse_dim()
+    total = None
+    while operands:
+        count = int(take(torch.int64))
+        indices = take(torch.int64, axes, count)
+        values = take(tensor.dtype, count, *tensor.shape[axes:])
+        term = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
         total = term if total is None else total + term
     assert total is not None
     with torch.no_grad():

@@ -3,13 +3,14 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from .. import _frames
 from .._channel import Channel
-from .._protocol import IDLE_VERBS, Call, Crashed, Setup, Turn, Wait
+from .._protocol import IDLE_VERBS, Call, Crashed, Fetch, Setup, Turn, Wait
 from . import threads
+from .shared_memory import SharedMemory
 
 # A poll pauses for this share of the time for which the rank has been idle, within these bounds.
 # A long wait then takes few polls, and ends at most a hundredth late.
@@ -29,14 +30,23 @@ _SETTLING_TIME = 1.0
 _SETTLING_TIME_AGAIN = 0.02
 
 
+class Operands(NamedTuple):
+    """What a call sends."""
+
+    # The bytes of each part.
+    sizes: Sequence[int]
+    # It writes all parts, in a row.
+    write: Callable[[memoryview], None]
+
+
 class Pending:
     """A call that has been made, and its reply once that has come."""
 
     def __init__(self, call: Call) -> None:
-        self.call = call._replace(parts=())
+        self.call = call
         self.is_finished = False
         self.sender: int | None = None
-        self.parts: list[bytes] = []
+        self.received_bytes = 0
 
 
 class Scheduler:
@@ -46,7 +56,7 @@ class Scheduler:
     may have calls to make, and then hands over for all of them.
     """
 
-    def __init__(self, setup: Setup, host: Channel) -> None:
+    def __init__(self, setup: Setup, host: Channel, memory: SharedMemory) -> None:
         self.rank = setup.rank
         self.size = setup.size
         self.calls = 0
@@ -55,6 +65,7 @@ class Scheduler:
         self.clock = 0.0
         self._setup = setup
         self._host = host
+        self._memory = memory
         self._pid = os.getpid()
         # It is held during a hand-over, so no thread makes a call while the rank is not running.
         self._lock = threading.Condition()
@@ -78,11 +89,17 @@ class Scheduler:
         """Whether no thread is waiting for a call."""
         return not self._waits
 
-    def start(self, verb: str, name: str, **fields: Any) -> Pending:
+    def start(
+        self, verb: str, name: str, operands: Operands | None = None, **fields: Any
+    ) -> Pending:
         """Makes a call. The simulator hears of it at the next hand-over, at the same instant."""
         self._refuse_child_process(name)
         self._callers.has_called = True
         with self._lock:
+            if operands:
+                fields.update(offset=self._memory.free, sizes=operands.sizes)
+                operands.write(self._memory.view(sum(operands.sizes)))
+                self._memory.keep(sum(operands.sizes))
             self._last_id += 1
             call = Call(self._last_id, verb, name, origin=_frames.here(), **fields)
             if verb not in (*IDLE_VERBS, "store"):
@@ -92,10 +109,18 @@ class Scheduler:
             pending = self._unfinished[call.id] = Pending(call)
             return pending
 
+    def land(self, pending: Pending, read: Callable[[memoryview], object]) -> None:
+        """Shows `read` what a finished call has received. That can be done only once."""
+        with self._lock:
+            received = self._memory.view(pending.received_bytes)
+            if received:
+                self.ask(Fetch(pending.call.id, self._memory.free))
+            read(received)
+
     def count_call(self, call: Call | None) -> None:
         """Counts a call, or with None the return, and crashes if that is planned here."""
         if self.calls == self._setup.crash_at:
-            self.ask(Crashed(call and call._replace(parts=())))
+            self.ask(Crashed(call))
         self.calls += 1
 
     def cancel(self, pending: Pending) -> None:
@@ -203,13 +228,17 @@ class Scheduler:
             return  # A thread has its reply, and has not yet woken up to it.
         flush_output()
         turn = Turn(self._queued, self._cancelled, waits)
-        self._queued, self._cancelled = [], []
+        self._queued = []
+        self._cancelled = []
         now, replies = self.ask(turn)
+        self._memory.free = 0
         if not self._setup.is_exploring:
             self.clock = now
-        for call, sender, parts in replies:
+        for call, sender, received_bytes in replies:
             if pending := self._unfinished.pop(call, None):
-                pending.is_finished, pending.sender, pending.parts = True, sender, parts
+                pending.is_finished = True
+                pending.sender = sender
+                pending.received_bytes = received_bytes
                 if pending.call.verb not in IDLE_VERBS:
                     self._idle_time = 0.0
 

@@ -22,11 +22,15 @@ from .scheduler import Pending
 _FORGOTTEN_AFTER = 0.25
 
 
+# It puts what a call has received into the call's tensors.
+Land = Callable[[memoryview], object]
+
+
 class Step(NamedTuple):
-    """One call, and what puts its reply into the tensors."""
+    """One of the calls of a `Work`."""
 
     pending: Pending
-    land: Callable[[list[bytes]], object] | None = None
+    land: Land | None = None
 
 
 # The works whose futures have been asked for and are not complete, oldest first.
@@ -110,20 +114,18 @@ class Work(dist.Work):
         return [step.pending for step in self.steps if not step.pending.is_finished]
 
     def give_up_steps(self) -> list[Step]:
-        """For a work that stands for several."""
         _unwaited.pop(self, None)
-        steps, self.steps = self.steps, []
+        steps = self.steps
+        self.steps = []
         return steps
 
     def _land(self) -> None:
         with _lock:
-            steps, self.steps = self.steps, []
-            _unwaited.pop(self, None)
+            steps = self.give_up_steps()
             was_promised = _promised.pop(self, False) is None
             for pending, land in steps:
-                parts, pending.parts = pending.parts, []
                 if land:
-                    land(parts)
+                    scheduler.current().land(pending, land)
         if was_promised:
             self._future.set_result(self._result)
 
