@@ -37,6 +37,7 @@ mod api;
 mod capi;
 mod checkpoint;
 mod cluster;
+mod collective;
 mod coordinator;
 mod diagnosis;
 mod engine;

@@ -11,7 +11,7 @@ use super::tensors::Tensors;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Form, value};
-use crate::protocol::{Collective, Detail, Saved, TrainerState, Verb};
+use crate::protocol::{Contribution, Detail, Saved, TrainerState, Verb};
 
 /// Checkpoints. A trainer that uses them has this shape, so that it can resume after a crash:
 ///
@@ -93,7 +93,7 @@ impl Worker {
     ) -> Call<'static, ()> {
         let signature = self.signature(verb, Detail::None, Form::Nothing);
         let state = || {
-            Ok(Collective::Checkpoint(Box::new(TrainerState {
+            Ok(Contribution::State(Box::new(TrainerState {
                 global: value::encode(global)?,
                 local: value::encode(local)?,
                 tensors: tensors.into_list()?,
@@ -166,7 +166,7 @@ impl Worker {
             let why = "the first load_checkpoint has not been awaited";
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Collective::LoadCheckpoint).then(|saved: Option<Arc<Saved>>| {
+        self.meet(signature, || Contribution::Nothing).then(|saved: Option<Arc<Saved>>| {
             let Some(saved) = saved else { return Ok(None) };
             complete(read(&saved.global, "global", saved.version)?, &saved).map(Some)
         })

@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::kernels::memory;
 use crate::number::{Element, Number, Op};
 use crate::payload::{Buffer, Data, Form, Shape, value};
-use crate::protocol::{Collective, Detail, Operation, Verb};
+use crate::protocol::{Contribution, Detail, Operation, Verb};
 use crate::settings::check_rank;
 
 /// Collectives. Each is a meeting of all workers, matched by order. Workers that disagree on its
@@ -19,7 +19,7 @@ impl Worker {
     #[track_caller]
     pub fn barrier(&self) -> Call<'static, ()> {
         let signature = self.signature(Verb::Barrier, Detail::None, Form::Nothing);
-        self.meet(signature, || Collective::Barrier).done()
+        self.meet(signature, || Contribution::Nothing).done()
     }
 
     /// Replaces every worker's `buffer` with the element-wise reduction of all, in rank order.
@@ -91,7 +91,7 @@ impl Worker {
         }
         let joined = || {
             let parts = Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
-            Collective::Allreduce(op, Data::from_vec(memory::joined(&parts)))
+            Contribution::Buffer(Data::from_vec(memory::joined(&parts)))
         };
         self.meet(signature, joined).then_fill(move |data: Data| {
             let mut rest = data.cells::<E>();
@@ -118,7 +118,7 @@ impl Worker {
             Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent)),
         );
         match op.check(B::Cell::DTYPE) {
-            Ok(()) => self.meet(signature, || Collective::Allreduce(op, buffer.lend())),
+            Ok(()) => self.meet(signature, || Contribution::Buffer(buffer.lend())),
             Err(why) => self.start_refused(signature, Error::invalid(why)),
         }
     }
@@ -146,7 +146,7 @@ impl Worker {
             prepare(buffer);
             extent = buffer.extent();
             self.shared.set_form(call, Form::Cells(B::Cell::DTYPE, extent.clone()));
-            Operation::Collective(&self.member, Collective::Allreduce(op, buffer.lend()))
+            Operation::Collective(&self.member, Contribution::Buffer(buffer.lend()))
         });
         ticket.then_fill(move |data: Data| {
             if !B::RESIZES && data.len() != extent.iter().product::<usize>() {
@@ -178,15 +178,13 @@ impl Worker {
             return self.refuse(signature, Error::invalid(why));
         }
         if self.rank() != root {
-            let copy = || Collective::Reduce { op, root, data: buffer.copy_out() };
+            let copy = || Contribution::Buffer(buffer.copy_out());
             return self.meet(signature, copy).done();
         }
-        self.meet(signature, || Collective::Reduce { op, root, data: buffer.lend() }).then_fill(
-            move |data: Data| {
-                buffer.take_back(data, &extent);
-                Ok(())
-            },
-        )
+        self.meet(signature, || Contribution::Buffer(buffer.lend())).then_fill(move |data: Data| {
+            buffer.take_back(data, &extent);
+            Ok(())
+        })
     }
 
     /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
@@ -195,7 +193,7 @@ impl Worker {
     pub fn ensure_same<B: Buffer + ?Sized>(&self, name: &str, buffer: &B) -> Call<'static, ()> {
         let form = Form::Cells(B::Cell::DTYPE, buffer.extent());
         let signature = self.signature(Verb::EnsureSame, Detail::Name(name.into()), form);
-        self.meet(signature, || Collective::EnsureSame(buffer.copy_out())).done()
+        self.meet(signature, || Contribution::Buffer(buffer.copy_out())).done()
     }
 
     /// Replaces every worker's `buffer` with that of `root`.
@@ -226,11 +224,10 @@ impl Worker {
         if let Err(why) = check_rank(root, self.world_size()) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Collective::Broadcast { root, data: Some(buffer.lend()) })
-            .then_fill(move |data: Data| {
-                buffer.take_back(data, &extent);
-                Ok(())
-            })
+        self.meet(signature, || Contribution::Buffer(buffer.lend())).then_fill(move |data: Data| {
+            buffer.take_back(data, &extent);
+            Ok(())
+        })
     }
 
     /// Replaces every worker's `value` with that of `root`, through serde.
@@ -251,7 +248,7 @@ impl Worker {
         match part {
             Err(why) => self.refuse(signature, Error::invalid(why)),
             Ok(part) => self
-                .meet(signature, || Collective::Broadcast { root, data: part })
+                .meet(signature, || part.map_or(Contribution::Nothing, Contribution::Buffer))
                 .then_fill(|data: Data| {
                     let unreadable =
                         |why| Error::new(ErrorKind::Mismatch, format!("the root's value {why}"));

@@ -6,8 +6,8 @@ use super::call::Call;
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::{Number, Op};
-use crate::payload::{Bundle, Data, Form, Gathered, Payload, Shape};
-use crate::protocol::{Collective, Detail, Verb};
+use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, Shape};
+use crate::protocol::{Contribution, Detail, Verb};
 use crate::settings::check_rank;
 
 /// Collectives that return something new: parts and shares.
@@ -31,7 +31,7 @@ impl Worker {
         match part.into_packet() {
             Err(why) => self.refuse(signature, Error::invalid(why)),
             Ok(packet) => self
-                .meet(signature, || Collective::Allgather(packet))
+                .meet(signature, || Contribution::Part(packet))
                 .then(|gathered: Arc<Gathered>| gathered.unpack().map_err(unreadable)),
         }
     }
@@ -48,7 +48,7 @@ impl Worker {
         if let Err(why) = op.check(E::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        self.meet(signature, || Collective::ReduceScatter(op, Data::from_vec(whole)))
+        self.meet(signature, || Contribution::Buffer(Data::from_vec(whole)))
             .then(|own: Data| Ok(own.into_vec()))
     }
 
@@ -62,7 +62,9 @@ impl Worker {
         let signature = self.signature(Verb::Alltoall, Detail::None, P::packet_form());
         match self.pack(parts) {
             Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(parts) => self.meet(signature, || Collective::Alltoall(parts)).then(unpack),
+            Ok(parts) => self
+                .meet(signature, || Contribution::Parts(parts))
+                .then(|own: Bundle| unpack(own.into_packets())),
         }
     }
 
@@ -76,7 +78,9 @@ impl Worker {
         let signature = self.signature(Verb::Gather, Detail::Root(root), P::packet_form());
         match check_rank(root, self.world_size()).and_then(|()| part.into_packet()) {
             Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(part) => self.meet(signature, || Collective::Gather { root, part }).then(unpack),
+            Ok(part) => self
+                .meet(signature, || Contribution::Part(part))
+                .then(|all: Arc<Gathered>| unpack(all.into_parts().into_iter())),
         }
     }
 
@@ -104,9 +108,9 @@ impl Worker {
         });
         match bundle {
             Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(parts) => self
-                .meet(signature, || Collective::Scatter { root, parts })
-                .then(|own| Ok(unpack(own)?.pop().expect("each member gets one part"))),
+            Ok(parts) => self.meet(signature, || Contribution::Parts(parts)).then(|own: Bundle| {
+                Ok(unpack(own.into_packets())?.pop().expect("each member gets one part"))
+            }),
         }
     }
 
@@ -121,12 +125,8 @@ impl Worker {
     }
 }
 
-fn unpack<P: Payload>(bundle: Bundle) -> Result<Vec<P>> {
-    let mut parts = Vec::with_capacity(bundle.sizes().count());
-    for packet in bundle.into_packets() {
-        parts.push(packet.unpack().map_err(unreadable)?);
-    }
-    Ok(parts)
+fn unpack<P: Payload>(parts: impl Iterator<Item = Packet>) -> Result<Vec<P>> {
+    parts.map(|part| part.unpack().map_err(unreadable)).collect()
 }
 
 fn unreadable(why: String) -> Error {

@@ -14,7 +14,7 @@ use super::shared::SharedWorker;
 use crate::error::{Error, panic_message};
 use crate::payload::Form;
 use crate::protocol::{
-    CallId, Collective, Detail, Labels, Membership, NamedWorld, Operation, Signature, Site, Verb,
+    CallId, Contribution, Detail, Labels, Membership, NamedWorld, Operation, Signature, Site, Verb,
 };
 use crate::settings::{check_factor, nanos, share};
 
@@ -200,7 +200,7 @@ impl Worker {
 
     /// Starts a collective. `part` runs only if the call is really sent.
     #[inline]
-    pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Collective) -> Ticket {
+    pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Contribution) -> Ticket {
         self.start(signature, |_| Operation::Collective(&self.member, part()))
     }
 

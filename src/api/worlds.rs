@@ -6,7 +6,7 @@ use super::call::{Call, Ticket};
 use super::handle::Worker;
 use crate::error::Error;
 use crate::payload::Form;
-use crate::protocol::{Collective, Detail, Membership, Operation, Verb};
+use crate::protocol::{Contribution, Detail, Membership, Operation, Verb};
 use crate::settings::check_rank;
 
 /// Collectives that make new worlds.
@@ -28,7 +28,7 @@ impl Worker {
     #[track_caller]
     pub fn split(&self, color: usize) -> Call<'static, Worker> {
         let signature = self.signature(Verb::Split, Detail::None, Form::Nothing);
-        self.enter(self.meet(signature, || Collective::Split { color, split: 0 }))
+        self.enter(self.meet(signature, || Contribution::Choice { color, split: 0 }))
     }
 
     /// A world of these ranks of this one, in the order given. Only they call it, and it waits for
@@ -53,7 +53,8 @@ impl Worker {
             Err(why) => self.refuse(signature, Error::invalid(why)),
             Ok(rank) => {
                 let member = Membership::new(self.member.world.part(members), rank);
-                let group = |_| Operation::Collective(&member, Collective::Group { split: 0 });
+                let group =
+                    |_| Operation::Collective(&member, Contribution::Choice { color: 0, split: 0 });
                 self.enter(self.start(signature, group))
             }
         }
@@ -87,7 +88,7 @@ impl Worker {
     #[track_caller]
     pub fn regroup(&self) -> Call<'static, Worker> {
         let signature = self.signature(Verb::Regroup, Detail::None, Form::Nothing);
-        self.enter(self.meet(signature, || Collective::Regroup(Vec::new())))
+        self.enter(self.meet(signature, || Contribution::Clocks(Vec::new())))
     }
 
     fn place_among(&self, members: &[usize]) -> Result<usize, String> {

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::meeting::Agreed;
+use super::meeting::Meeting;
 use super::newest::Newest;
-use super::outcome::Outcome;
 use super::resizing;
-use super::tensors::Brought;
+use super::tensors::MembersTensors;
+use crate::collective::Received;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{
-    Checkpoint, Clock, Collective, Effect, Envelope, Loaded, MeetingId, Outbox, PeerMessage, Reply,
-    Route, RowsSnapshot, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker,
-    TrainerState, Verb, WorkerId, WorkerSnapshot, World, WorldId,
+    Checkpoint, Clock, Contribution, Effect, Loaded, MeetingId, Outbox, PeerMessage, Reply,
+    RowsSnapshot, ShardId, Signature, StoredTable, StoredWorker, TableId, ToShard, ToWorker, Verb,
+    WorkerId, WorkerSnapshot, World, WorldId,
 };
 use crate::settings::{Settings, TableSpec};
 
@@ -21,14 +21,8 @@ use crate::settings::{Settings, TableSpec};
 pub(super) type OpenTables = BTreeMap<TableId, (Arc<TableSpec>, World)>;
 
 #[derive(Default)]
-pub(super) struct Checkpoints {
-    /// Without a storage, a checkpoint keeps the trainers' states alone.
-    has_storage: bool,
-    allows_resize: bool,
-    allows_new_tables: bool,
-    /// Whether a checkpoint is an error, since a failure would end the job and all that it holds.
-    lacks_directory: bool,
-    workers: usize,
+pub(super) struct Checkpointer {
+    settings: Arc<Settings>,
     pub newest: Newest,
     /// The worlds that were made before the first load, which a later run will make again.
     set_up_worlds: BTreeMap<WorldId, World>,
@@ -56,26 +50,20 @@ struct Collecting {
     missing: usize,
 }
 
-impl Checkpoints {
-    pub fn new(settings: &Settings) -> Checkpoints {
-        let set_up_worlds = BTreeMap::from([(WorldId::WHOLE, World::whole(settings.workers))]);
-        Checkpoints {
-            has_storage: settings.stores_checkpoints(),
-            allows_resize: settings.allows_resize,
-            allows_new_tables: settings.allows_new_tables,
-            lacks_directory: settings.process.is_some()
-                && settings.checkpoint_dir.is_none()
-                && !settings.allows_unstored_checkpoints,
-            workers: settings.workers,
+impl Checkpointer {
+    pub fn new(settings: &Arc<Settings>) -> Checkpointer {
+        Checkpointer {
+            settings: settings.clone(),
             newest: Newest::new(settings),
-            set_up_worlds,
-            ..Checkpoints::default()
+            set_up_worlds: BTreeMap::from([(WorldId::WHOLE, World::whole(settings.workers))]),
+            ..Checkpointer::default()
         }
     }
 
-    pub fn note_new_worlds(&mut self, outcome: &Outcome) {
-        if self.has_storage && !self.is_set_up_over {
-            for (reply, _) in &outcome.replies {
+    #[inline]
+    pub fn note_new_worlds(&mut self, replies: &[Received]) {
+        if !self.is_set_up_over && self.settings.stores_checkpoints() {
+            for (reply, _) in replies {
                 if let Reply::World(member) = reply
                     && member.world.id.is_split()
                 {
@@ -85,74 +73,72 @@ impl Checkpoints {
         }
     }
 
-    /// All have come to a `checkpoint`. Returns its outcome, and how many answers that waits for.
+    /// All have come to a `checkpoint`. Returns how many answers it waits for.
     pub fn save(
         &mut self,
-        meeting: MeetingId,
-        Agreed { world, signature: call, parts, .. }: &mut Agreed,
+        id: MeetingId,
+        meeting: &Meeting,
+        brought: Vec<Contribution>,
         is_after_loss: bool,
         tables: &OpenTables,
         out: &mut Outbox,
-    ) -> Result<(Outcome, usize)> {
-        if self.lacks_directory {
+    ) -> Result<usize> {
+        let (call, writers, settings) = (meeting.call(), &meeting.world, &self.settings);
+        let is_stored = settings.stores_checkpoints();
+        if settings.process.is_some() && !is_stored && !settings.allows_unstored_checkpoints {
             return Err(diagnosis::checkpoint_not_stored(call));
         }
-        let states = parts.drain(..).filter_map(|part| match part {
-            Collective::Checkpoint(state) => {
-                let TrainerState { global, local, tensors } = *state;
-                Some((global, StoredWorker { local, messages: Vec::new() }, tensors))
-            }
-            _ => None,
-        });
-        let (globals, workers, tensors): (Vec<_>, Vec<_>, Vec<_>) = states.collect();
-        let states = Vec::from_iter(
-            world.members().zip(&globals).map(|(id, global)| (id.index(), global.bytes())),
-        );
+        let mut globals = Vec::new();
+        let mut workers = Vec::new();
+        let mut tensors = MembersTensors(Vec::new());
+        for (member, own) in writers.members().zip(brought) {
+            let Contribution::State(state) = own else {
+                unreachable!("a checkpoint brings a state")
+            };
+            globals.push((member.index(), state.global));
+            workers.push(StoredWorker { local: state.local, messages: Vec::new() });
+            tensors.0.push((member.index(), state.tensors));
+        }
+        let states = Vec::from_iter(globals.iter().map(|(rank, global)| (*rank, global.bytes())));
         if states.iter().any(|state| state.1 != states[0].1) {
             return Err(diagnosis::globals_differ(call, &states));
         }
-        let brought = Brought(world.members().map(|id| id.index()).zip(tensors).collect());
-        brought.check_forms(call)?;
-        if let Some(cause) = brought.divergence(call) {
+        tensors.check_forms(call)?;
+        if let Some(cause) = tensors.divergence(call) {
             out.push(Effect::Diagnose(cause));
             // The run ends while the meeting still waits.
-            return Ok((Outcome::same_for_all(world, Reply::Done), 1));
+            return Ok(1);
         }
         self.check_for_renaming().map_err(|error| call.blame(error))?;
-        let tensors = brought.combine();
-        let (version, global) = (self.newest.version + 1, globals[0].clone());
         let checkpoint = Checkpoint {
-            version,
-            global,
+            version: self.newest.version + 1,
+            global: globals.swap_remove(0).1,
             workers,
             worlds: Vec::new(),
             tables: Vec::new(),
-            tensors,
+            tensors: tensors.combine(),
         };
-        self.newest.replace(&checkpoint, Some(world), self.workers);
-        let outcome = self.hand_out(world, Verb::Checkpoint);
-        if !self.has_storage {
-            return Ok((outcome, 0));
+        self.newest.replace(&checkpoint, Some(writers), self.settings.workers);
+        if !is_stored {
+            return Ok(0);
         }
-        let workers = world.members().map(|member| Envelope::Worker(member, ToWorker::Snapshot));
-        let shards = tables.iter().flat_map(|(&table, (spec, _))| {
-            (0..spec.shard_count())
-                .map(move |index| Envelope::Shard(ShardId { table, index }, ToShard::Snapshot))
-        });
-        let missing = send_all(workers.chain(shards), out);
-        let (call, (shards, clocks)) = (call.clone(), Default::default());
+        let first = out.len();
+        out.extend(writers.members().map(|member| Effect::to_worker(member, ToWorker::Snapshot)));
+        for (&table, (spec, _)) in tables {
+            tell_shards(table, spec, |_| ToShard::Snapshot, out);
+        }
         let earlier = self.collecting.replace(Collecting {
-            meeting,
-            call,
-            writers: world.clone(),
+            meeting: id,
+            call: call.clone(),
+            writers: writers.clone(),
             is_after_loss,
             checkpoint,
-            shards,
-            clocks,
-            missing,
+            shards: BTreeMap::new(),
+            clocks: BTreeMap::new(),
+            missing: out.len() - first,
         });
         assert!(earlier.is_none(), "workers take one checkpoint at a time");
-        Ok((outcome, 1))
+        Ok(1)
     }
 
     fn collecting(&mut self) -> &mut Collecting {
@@ -195,17 +181,8 @@ impl Checkpoints {
         let Some(collected) = self.collecting.take_if(|collecting| collecting.missing == 0) else {
             return Ok(());
         };
-        let Collecting {
-            meeting,
-            call,
-            writers,
-            is_after_loss,
-            mut checkpoint,
-            shards,
-            clocks,
-            ..
-        } = collected;
-        let shards = Vec::from_iter(shards);
+        let Collecting { call, writers, mut checkpoint, clocks, .. } = collected;
+        let shards = Vec::from_iter(collected.shards);
         for shards in shards.chunk_by(|a, b| a.0.table == b.0.table) {
             let id = shards[0].0.table;
             let (spec, world) = &tables[&id];
@@ -222,8 +199,8 @@ impl Checkpoints {
                 parts: shards.iter().map(|(_, rows)| rows.clone()).collect(),
             });
         }
-        let is_everybody = writers.size() == self.workers;
-        if is_after_loss || !is_everybody {
+        let is_everybody = writers.size() == self.settings.workers;
+        if collected.is_after_loss || !is_everybody {
             // No later run has the worlds that these were sent in.
             let is_kept = |message: &PeerMessage| {
                 is_everybody && self.set_up_worlds.contains_key(&message.world)
@@ -254,63 +231,62 @@ impl Checkpoints {
                 Error::new(ErrorKind::Checkpoint, why)
             })?;
         }
-        out.push(Effect::WriteCheckpoint(meeting, Box::new(checkpoint)));
+        out.push(Effect::WriteCheckpoint(collected.meeting, Box::new(checkpoint)));
         Ok(())
     }
 
-    /// All have come to the first `load_checkpoint`. Returns its outcome if there is nothing to
-    /// load, and how many answers that waits for.
-    pub fn begin_load(
-        &mut self,
-        meeting: MeetingId,
-        world: &World,
-        out: &mut Outbox,
-    ) -> (Outcome, usize) {
+    /// Asks the storage for the newest checkpoint, if the run has one. Returns how many answers the
+    /// load waits for.
+    pub fn begin_load(&mut self, meeting: MeetingId, out: &mut Outbox) -> usize {
         self.is_set_up_over = true;
-        out.extend(self.has_storage.then_some(Effect::LoadCheckpoint(meeting)));
-        (Outcome::same_for_all(world, Reply::Saved(None)), usize::from(self.has_storage))
+        let is_stored = self.settings.stores_checkpoints();
+        out.extend(is_stored.then_some(Effect::LoadCheckpoint(meeting)));
+        is_stored.into()
     }
 
-    /// The storage has found a checkpoint. Returns the load's outcome, and how many further answers
-    /// that waits for.
+    /// The storage has found a checkpoint. Returns how many further answers the load waits for.
     pub fn restore(
         &mut self,
         Loaded { mut checkpoint, source }: Loaded,
-        (meeting, world, verb): (MeetingId, &World, Verb),
+        meeting: MeetingId,
         tables: &OpenTables,
         out: &mut Outbox,
-    ) -> Result<(Outcome, usize)> {
+    ) -> Result<usize> {
         self.source = source;
-        let (workers, everybody) = (self.workers, World::whole(self.workers));
+        let Settings { workers, allows_resize, .. } = *self.settings;
+        let everybody = World::whole(workers);
         let is_resized = checkpoint.workers.len() != workers;
         let is_other_split =
             !checkpoint.worlds.iter().map(members).eq(self.set_up_worlds.values().map(members));
         let stored = diagnosis::count(checkpoint.workers.len(), "worker");
         let sizes = format!("was written by {stored}, and this run has {workers}");
-        if is_resized && !self.allows_resize {
+        if is_resized && !allows_resize {
             return Err(self.unfit(&format!("{sizes}; allow_resize lets it resume")));
         } else if is_resized {
             let resized = resizing::resize(&mut checkpoint, workers);
             resized.map_err(|what| self.unfit(&format!("{sizes}, but it holds {what}")))?;
-        } else if is_other_split && !(self.allows_resize && checkpoint.worlds.len() == 1) {
+        } else if is_other_split && !(allows_resize && checkpoint.worlds.len() == 1) {
             return Err(
                 self.unfit("was written after another split of the workers than this run has made")
             );
         }
         self.newest.replace(&checkpoint, (!is_resized).then_some(&everybody), workers);
-        let outcome = self.hand_out(world, verb);
         let by_name = |table: StoredTable| ((table.world, table.spec.name.clone()), table);
         self.unopened = checkpoint.tables.into_iter().map(by_name).collect();
         let mut stored = checkpoint.workers.into_iter().map(|worker| worker.messages);
-        let inboxes = everybody.members().map(|worker| {
+        for worker in everybody.members() {
             let messages = Some(stored.next().unwrap_or_default());
-            restore_worker(worker, WorkerSnapshot { clocks: Vec::new(), messages }, meeting)
-        });
-        let mut missing = send_all(inboxes, out);
+            out.push(restore_worker(
+                worker,
+                WorkerSnapshot { clocks: Vec::new(), messages },
+                meeting,
+            ));
+        }
+        let mut missing = workers;
         for (&table, (spec, world)) in tables {
             missing += self.restore_table(table, spec, world, meeting, out)?;
         }
-        Ok((outcome, missing))
+        Ok(missing)
     }
 
     /// Restores a table if it is stored. Returns the number of answers to wait for.
@@ -335,28 +311,24 @@ impl Checkpoints {
             )));
         }
         let clocks: Arc<[u64]> = stored.clocks.iter().map(|clock| clock.reading()).collect();
-        let shards = (0..spec.shard_count()).map(|index| {
+        let restore = |index| {
             let snapshot = Box::new(stored.parts[0].part(spec, index));
-            Envelope::Shard(
-                ShardId { table, index },
-                ToShard::Restore { snapshot, clocks: clocks.clone(), answer_to },
-            )
-        });
-        let workers = world.members().zip(&stored.clocks).map(|(member, &clock)| {
-            restore_worker(
-                member,
-                WorkerSnapshot { clocks: vec![(table, clock)], messages: None },
-                answer_to,
-            )
-        });
-        Ok(send_all(shards.chain(workers), out))
+            ToShard::Restore { snapshot, clocks: clocks.clone(), answer_to }
+        };
+        let first = out.len();
+        tell_shards(table, spec, restore, out);
+        for (member, &clock) in world.members().zip(&stored.clocks) {
+            let snapshot = WorkerSnapshot { clocks: vec![(table, clock)], messages: None };
+            out.push(restore_worker(member, snapshot, answer_to));
+        }
+        Ok(out.len() - first)
     }
 
     /// A stored table may be opened at any point of a round, so only the round's end, or the run's,
     /// shows that one was left out while a new one was opened.
     pub fn check_for_renaming(&mut self) -> Result<()> {
         let new = std::mem::take(&mut self.not_stored);
-        if new.is_empty() || self.unopened.is_empty() || self.allows_new_tables {
+        if new.is_empty() || self.unopened.is_empty() || self.settings.allows_new_tables {
             return Ok(());
         }
         let unopened = self.unopened.keys().map(|key| &key.1);
@@ -364,9 +336,9 @@ impl Checkpoints {
     }
 
     /// Gives each member its state.
-    fn hand_out(&self, world: &World, verb: Verb) -> Outcome {
+    pub fn hand_out(&self, world: &World, verb: Verb) -> Vec<Received> {
         let saved = |member| Reply::Saved(self.newest.for_worker(member, verb).map(Arc::new));
-        Outcome::meeting(world.members().map(saved))
+        world.members().map(|member| (saved(member), 0)).collect()
     }
 
     fn unfit(&self, why: &str) -> Error {
@@ -378,11 +350,18 @@ fn members(world: &World) -> (WorldId, Vec<WorkerId>) {
     (world.id, world.members().collect())
 }
 
-fn restore_worker(worker: WorkerId, snapshot: WorkerSnapshot, answer_to: MeetingId) -> Envelope {
-    Envelope::Worker(worker, ToWorker::Restore { snapshot: Box::new(snapshot), answer_to })
+fn restore_worker(worker: WorkerId, snapshot: WorkerSnapshot, answer_to: MeetingId) -> Effect {
+    Effect::to_worker(worker, ToWorker::Restore { snapshot: Box::new(snapshot), answer_to })
 }
 
-/// Returns their number.
-fn send_all(envelopes: impl Iterator<Item = Envelope>, out: &mut Outbox) -> usize {
-    envelopes.map(|envelope| out.push(Effect::Send(envelope, Route::Control))).count()
+/// Sends each shard of a table the message that is made for its index.
+pub(super) fn tell_shards(
+    table: TableId,
+    spec: &TableSpec,
+    message: impl Fn(usize) -> ToShard,
+    out: &mut Outbox,
+) {
+    for index in 0..spec.shard_count() {
+        out.push(Effect::to_shard(ShardId { table, index }, message(index)));
+    }
 }

@@ -1,85 +1,86 @@
-//! One collective while its members arrive, and the rule of what they must agree on.
+//! One collective while its members arrive, and its replies once all have.
 
 use smallvec::SmallVec;
 
-use super::line_order::{LineOrder, OutOfOrder};
+use crate::collective::{LineOrder, OutOfOrder, Received};
 use crate::diagnosis;
 use crate::error::{Error, Result};
 use crate::payload::Shape;
-use crate::protocol::{CallId, Caller, Collective, Join, Signature, World};
+use crate::protocol::{
+    CallId, Caller, Contribution, Effect, Join, Reply, Signature, ToWorker, Traffic, World,
+};
 
 pub(super) struct Meeting {
-    world: World,
+    pub world: World,
     /// In rank order. A member that has not come has the call `NONE`.
     calls: Vec<CallId>,
-    parts: Vec<Collective>,
-    /// A member that has only given notice is not among them.
+    pub brought: Vec<Contribution>,
+    /// A member that has withheld its data has only given notice, and is not counted.
     arrivals: usize,
     /// The first signature to come, then those that are not just the same, with their ranks.
     signatures: SmallVec<[(usize, Signature); 1]>,
     /// The shape of a broadcast, once the root or a buffer of a fixed shape has come.
     shape: Option<Shape>,
-    checks_lines: bool,
     pub is_mismatched: bool,
 }
 
-/// A meeting to which all have come, with the same call.
-pub(super) struct Agreed {
-    pub world: World,
-    pub calls: Vec<CallId>,
-    /// That of the lowest rank.
-    pub signature: Signature,
-    pub parts: Vec<Collective>,
-}
-
 impl Meeting {
-    pub fn new(world: World, checks_lines: bool) -> Meeting {
+    pub fn new(world: World) -> Meeting {
         Meeting {
             calls: vec![CallId::NONE; world.size()],
-            parts: (0..world.size()).map(|_| Collective::Barrier).collect(),
+            brought: (0..world.size()).map(|_| Contribution::Nothing).collect(),
             world,
             arrivals: 0,
             signatures: SmallVec::new(),
             shape: None,
-            checks_lines,
             is_mismatched: false,
         }
     }
 
+    /// A meeting without members, in which the coordinator does for itself what `call` asks.
+    pub fn unattended(world: World, call: &Signature) -> Meeting {
+        Meeting { signatures: smallvec::smallvec![(0, call.clone())], ..Meeting::new(world) }
+    }
+
     #[inline]
-    pub fn admit(&mut self, mut join: Box<Join>) {
+    pub fn admit(&mut self, mut join: Box<Join>, checks_lines: bool) {
         join.fix_root_length();
-        let (rank, signature) = (join.rank, &join.signature);
-        let is_new = self.calls[rank] == CallId::NONE || self.parts[rank].is_notice();
+        let rank = join.rank;
+        let is_new = !self.has_come(rank) || self.brought[rank].is_withheld();
         assert!(is_new, "rank {rank} joins a meeting twice");
-        if let Some(shape) = signature.fixed_shape() {
+        if let Some(shape) = join.signature.fixed_shape() {
             self.is_mismatched |= self.shape.get_or_insert_with(|| shape.clone()) != shape;
         }
         let first = self.signatures.first().map(|(_, first)| first);
-        if first != Some(signature) {
-            self.is_mismatched |= first.is_some_and(|first| {
-                first.agreement(self.checks_lines) != signature.agreement(self.checks_lines)
-            });
+        if first != Some(&join.signature) {
+            let own = join.signature.agreement(checks_lines);
+            self.is_mismatched |= first.is_some_and(|first| first.agreement(checks_lines) != own);
             self.signatures.push((rank, join.signature));
         }
-        self.arrivals += usize::from(!join.collective.is_notice());
+        self.arrivals += usize::from(!join.contribution.is_withheld());
         self.calls[rank] = join.call;
-        self.parts[rank] = join.collective;
+        self.brought[rank] = join.contribution;
     }
 
-    pub fn world(&self) -> &World {
-        &self.world
+    /// That of rank 0 if it has come, so that a message does not depend on who came first.
+    pub fn call(&self) -> &Signature {
+        let of_rank_0 = self.signatures.iter().find(|(rank, _)| *rank == 0);
+        &of_rank_0.unwrap_or(&self.signatures[0]).1
     }
 
-    /// Those who have come, each with a signature that agrees with its own.
-    pub fn callers(&self) -> impl Iterator<Item = (Caller, &Signature)> {
-        let calls =
-            self.world.members().zip(&self.calls).filter(|(_, call)| **call != CallId::NONE);
-        calls.map(|(worker, &call)| (Caller { worker, call }, &self.signatures[0].1))
+    /// Those who have come.
+    pub fn callers(&self) -> impl Iterator<Item = Caller> {
+        let callers =
+            self.world.members().zip(&self.calls).map(|(worker, &call)| Caller { worker, call });
+        callers.filter(|caller| caller.call != CallId::NONE)
     }
 
     pub fn has_come(&self, rank: usize) -> bool {
         self.calls[rank] != CallId::NONE
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.arrivals == self.calls.len()
     }
 
     /// All have come and agree. Fails if two of them have reached lines in different orders.
@@ -99,27 +100,29 @@ impl Meeting {
         noted.map_err(|OutOfOrder(why)| why.expect("the coordinator knows every call"))
     }
 
-    pub fn is_full(&self) -> bool {
-        self.arrivals == self.calls.len()
-    }
-
-    pub fn into_agreed(self) -> Agreed {
-        let Meeting { world, calls, parts, mut signatures, .. } = self;
-        let lowest = signatures.iter().position(|(rank, _)| *rank == 0).unwrap_or(0);
-        Agreed { world, calls, signature: signatures.swap_remove(lowest).1, parts }
-    }
-
     pub fn mismatch(&self, number: u64) -> Error {
-        diagnosis::mismatch(number, &self.calls_by_worker())
-    }
-
-    /// Each member's rank in the whole run, in rising order, and its call if it has come.
-    fn calls_by_worker(&self) -> Vec<(usize, Option<&Signature>)> {
         let first = |call: &CallId| (*call != CallId::NONE).then_some(&self.signatures[0].1);
         let members = self.world.members().map(|member| member.index());
         let mut calls = Vec::from_iter(members.zip(self.calls.iter().map(first)));
-        self.signatures.iter().for_each(|(rank, call)| calls[*rank].1 = Some(call));
+        for (rank, call) in &self.signatures {
+            calls[*rank].1 = Some(call);
+        }
         calls.sort_unstable_by_key(|call| call.0);
-        calls
+        diagnosis::mismatch(number, &calls)
+    }
+
+    /// The same reply for every member.
+    pub fn all_get(&self, reply: Reply) -> Vec<Received> {
+        vec![(reply, 0); self.calls.len()]
+    }
+
+    /// Gives each member its reply, once so many `bytes` have moved.
+    pub fn conclude(&self, replies: Vec<Received>, bytes: u64) -> Effect {
+        assert_eq!(replies.len(), self.calls.len(), "every member gets a reply");
+        let pattern = self.call().verb.spec().expect("the call is a collective").pattern;
+        let messages = self.calls.iter().zip(replies);
+        let messages =
+            messages.map(|(&call, (reply, bytes))| ToWorker::Reply { call, reply, bytes });
+        Effect::Conclude(Traffic { pattern, bytes }, self.world.members().zip(messages).collect())
     }
 }

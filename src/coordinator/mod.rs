@@ -2,11 +2,9 @@
 
 mod checkpoints;
 mod groups;
-mod line_order;
 mod meeting;
 mod members;
 mod newest;
-mod outcome;
 mod regrouping;
 mod resizing;
 mod rules;
@@ -14,6 +12,4 @@ mod tensors;
 #[cfg(test)]
 mod tests;
 
-#[cfg(feature = "mpi")]
-pub(crate) use line_order::{LineOrder, OutOfOrder};
 pub(crate) use rules::Coordinator;

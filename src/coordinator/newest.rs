@@ -39,22 +39,21 @@ impl Newest {
         self.own.resize(workers, None);
         match writers {
             Some(world) => {
-                world
-                    .members()
-                    .zip(&*locals)
-                    .for_each(|(id, local)| self.own[id.index()] = Some(local.clone()));
+                for (id, local) in world.members().zip(&*locals) {
+                    self.own[id.index()] = Some(local.clone());
+                }
             }
             None => self.own.fill(common(&locals)),
         }
-        (self.version, self.states) =
-            (checkpoint.version, Some((checkpoint.global.clone(), locals)));
+        self.version = checkpoint.version;
+        self.states = Some((checkpoint.global.clone(), locals));
     }
 
     pub fn for_worker(&self, worker: WorkerId, verb: Verb) -> Option<Saved> {
         let (global, locals) = self.states.as_ref()?;
         let locals =
             (self.shares_memory || verb == Verb::LoadCheckpointAll).then(|| locals.clone());
-        let (version, local) = (self.version, self.own[worker.index()].clone());
+        let local = self.own[worker.index()].clone();
         let own = |tensor: &Tensor| tensor.for_worker(worker.index(), self.own.len());
         let tensors = match verb {
             _ if self.may_crash => SavedTensors::Whole(self.tensors.clone()),
@@ -66,7 +65,7 @@ impl Newest {
             }
             _ => SavedTensors::Own(Vec::new()),
         };
-        Some(Saved { version, global: global.clone(), local, locals, tensors })
+        Some(Saved { version: self.version, global: global.clone(), local, locals, tensors })
     }
 
     /// A worker that was lost before it ever stored a local state gets the one that all have in

@@ -5,23 +5,25 @@
 
 use rustc_hash::FxHashMap;
 
+use super::checkpoints::tell_shards;
 use super::members::Regrouping;
 use super::rules::Coordinator;
 use crate::diagnosis;
 use crate::error::Result;
 use crate::protocol::{
-    Admission, Caller, Collective, Effect, Join, Loss, MeetingId, Outbox, Reply, ShardId,
-    Signature, TableId, ToShard, ToWorker, Verb, WorkerId, WorldId,
+    Admission, Caller, Contribution, Effect, Join, Loss, MeetingId, Outbox, Reply, Signature,
+    ToShard, ToWorker, Verb, WorkerId, WorldId,
 };
-use crate::settings::{Nanos, TableSpec};
+use crate::settings::Nanos;
 
 impl Coordinator {
     pub(super) fn on_loss(&mut self, loss: Loss, out: &mut Outbox) {
         let Loss { worker, last_call, clocks, sent } = loss;
         let generation = self.members.lose(worker, last_call);
         let mut by_receiver = FxHashMap::<_, Vec<_>>::default();
-        sent.into_iter()
-            .for_each(|message| by_receiver.entry(message.to).or_default().push(message));
+        for message in sent {
+            by_receiver.entry(message.to).or_default().push(message);
+        }
         for to in (0..self.settings.workers).map(WorkerId::new) {
             let sent = by_receiver.remove(&to).unwrap_or_default();
             out.push(Effect::to_worker(to, ToWorker::Lost { worker, generation, sent }));
@@ -29,18 +31,20 @@ impl Coordinator {
         let clocks = FxHashMap::from_iter(clocks);
         for (table, (spec, _)) in self.tables.iter().filter(|(_, (spec, _))| spec.keeps_clocks()) {
             let clock = clocks.get(table).copied().unwrap_or(0);
-            tell_shards(*table, spec, || ToShard::Lost { worker, clock }, out);
+            tell_shards(*table, spec, |_| ToShard::Lost { worker, clock }, out);
         }
         out.push(Effect::Abort(worker));
         // A mismatch ends the run, whoever is lost.
         let is_broken = |id: &MeetingId| self.mismatched != Some(*id);
         let broken =
-            self.gathering.extract_if(|id, meeting| is_broken(id) && meeting.world().holds(worker));
+            self.gathering.extract_if(|id, meeting| is_broken(id) && meeting.world.holds(worker));
         let mut broken = Vec::from_iter(broken);
         broken.sort_unstable_by_key(|meeting| meeting.0);
         for (id, meeting) in broken {
-            self.groups.on_end(id, meeting.world());
-            meeting.callers().for_each(|(caller, call)| self.refuse(caller, call, worker, out));
+            self.groups.on_end(id, &meeting.world);
+            for caller in meeting.callers() {
+                self.refuse(caller, meeting.call(), worker, out);
+            }
         }
     }
 
@@ -64,7 +68,9 @@ impl Coordinator {
             self.admit(&joins, &admitted, out);
             let number = u64::from(joins[0].world.generation) - 1;
             let id = MeetingId { world: WorldId::REGROUPING, number };
-            joins.into_iter().try_for_each(|join| self.gather(id, Box::new(join), out))?;
+            for join in joins {
+                self.gather(id, Box::new(join), out)?;
+            }
         }
         if self.members.is_over() && self.members.has_lost_any() {
             if self.members.is_lost_whole() {
@@ -83,7 +89,7 @@ impl Coordinator {
         }
         let mut slowest = FxHashMap::default();
         for join in joins {
-            let Collective::Regroup(clocks) = &join.collective else { continue };
+            let Contribution::Clocks(clocks) = &join.contribution else { continue };
             for (table, clock) in clocks {
                 let own = (clock.is_finished, clock.adds);
                 slowest.entry(*table).and_modify(|least| *least = own.min(*least)).or_insert(own);
@@ -99,7 +105,7 @@ impl Coordinator {
         for &(rank, last_call) in admitted {
             let Caller { worker, call } = joins[rank].caller();
             for &(table, ref spec, clock) in &clocks {
-                tell_shards(table, spec, || ToShard::Rejoined { worker, clock, last_call }, out);
+                tell_shards(table, spec, |_| ToShard::Rejoined { worker, clock, last_call }, out);
             }
             let newest = &self.checkpoints.newest;
             let (version, saved) =
@@ -108,10 +114,4 @@ impl Coordinator {
             out.push(Effect::to_worker(worker, ToWorker::Admitted(Box::new(admission))));
         }
     }
-}
-
-fn tell_shards(table: TableId, spec: &TableSpec, message: impl Fn() -> ToShard, out: &mut Outbox) {
-    out.extend(
-        (0..spec.shard_count()).map(|index| Effect::to_shard(ShardId { table, index }, message())),
-    );
 }

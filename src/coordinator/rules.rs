@@ -4,18 +4,17 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::checkpoints::{Checkpoints, OpenTables};
+use super::checkpoints::{Checkpointer, OpenTables};
 use super::groups::Groups;
-use super::line_order::LineOrder;
-use super::meeting::{Agreed, Meeting};
+use super::meeting::Meeting;
 use super::members::Members;
-use super::outcome::{Outcome, Resolver};
+use crate::collective::{LineOrder, Received, Resolver};
 use crate::error::Result;
 use crate::payload::Data;
 use crate::protocol::{
-    Address, CallId, Caller, Collective, Effect, Envelope, Join, MeetingId, NewShard, Outbox,
-    Reply, Route, Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, Verb, When,
-    World, WorldId,
+    Address, Caller, Contribution, Duty, Effect, Envelope, Join, MeetingId, Membership, NewShard,
+    Outbox, Reply, Route, Rules, ShardId, Signature, TableId, Timer, ToCoordinator, ToWorker, Verb,
+    When, World, WorldId,
 };
 use crate::settings::{FiniteCheck, Nanos, Settings, TableSpec};
 
@@ -36,14 +35,12 @@ pub(crate) struct Coordinator {
     waiting_loads: Vec<(Caller, Verb)>,
     line_order: LineOrder,
     pub(super) tables: OpenTables,
-    pub(super) checkpoints: Checkpoints,
+    pub(super) checkpoints: Checkpointer,
 }
 
 struct Preparing {
-    world: World,
-    calls: Vec<CallId>,
-    signature: Signature,
-    outcome: Outcome,
+    meeting: Meeting,
+    replies: Vec<Received>,
     /// The answers that it still waits for.
     missing: usize,
 }
@@ -60,7 +57,7 @@ impl Coordinator {
             mismatched: None,
             preparing: FxHashMap::default(),
             tables: OpenTables::new(),
-            checkpoints: Checkpoints::new(settings),
+            checkpoints: Checkpointer::new(settings),
         }
     }
 
@@ -71,27 +68,23 @@ impl Coordinator {
 
     #[inline]
     fn join(&mut self, now: Nanos, join: Box<Join>, out: &mut Outbox) -> Result<()> {
-        let id = MeetingId { world: join.world.id, number: join.number };
-        let is_group = match join.collective {
-            Collective::Regroup(_) => {
-                self.members.wait(*join);
-                return self.on_change_of_members(now, out);
-            }
-            Collective::LoadAlone => {
-                self.load_alone(join.caller(), &join.signature, out);
-                return Ok(());
-            }
-            ref other => matches!(other, Collective::Group { .. }),
-        };
+        let verb = join.signature.verb;
+        if verb == Verb::Regroup {
+            self.members.wait(*join);
+            return self.on_change_of_members(now, out);
+        }
         // A loss ends the meetings that it breaks, so one that is gathering is whole.
         if self.members.has_lost_any()
-            && (is_group || !self.gathering.contains_key(&id))
+            && (verb == Verb::Group || !self.gathering.contains_key(&join.meeting()))
             && let Some(lost) = self.members.lost_to(&join.world)
         {
             self.refuse(join.caller(), &join.signature, lost, out);
             return Ok(());
         }
-        let id = if is_group { self.groups.meeting_of(&join, &self.gathering) } else { id };
+        let id = match verb {
+            Verb::Group => self.groups.meeting_of(&join, &self.gathering),
+            _ => join.meeting(),
+        };
         self.gather(id, join, out)
     }
 
@@ -100,22 +93,19 @@ impl Coordinator {
         self.waiting_loads.push((caller, call.verb));
         if !self.checkpoints.is_set_up_over {
             let id = MeetingId { world: WorldId::LOADING, number: 0 };
-            let (world, calls, signature) = (World::new(id.world, &[]), Vec::new(), call.clone());
-            let (outcome, missing) = self.checkpoints.begin_load(id, &world, out);
-            self.prepare(id, Preparing { world, calls, signature, outcome, missing }, out);
+            let meeting = Meeting::unattended(World::new(id.world, &[]), call);
+            let missing = self.checkpoints.begin_load(id, out);
+            self.prepare(id, Preparing { meeting, replies: Vec::new(), missing }, out);
         }
         self.answer_loads(out);
     }
 
     fn answer_loads(&mut self, out: &mut Outbox) {
-        if !self.waiting_loads.is_empty()
-            && !self.preparing.values().any(|meeting| meeting.signature.verb.loads())
-        {
+        let is_loading = |preparing: &Preparing| preparing.meeting.call().verb.loads();
+        if !self.waiting_loads.is_empty() && !self.preparing.values().any(is_loading) {
             for (caller, verb) in self.waiting_loads.drain(..) {
-                out.push(Effect::reply(
-                    caller,
-                    Reply::Saved(self.checkpoints.newest.after_loss(caller.worker, verb)),
-                ));
+                let saved = self.checkpoints.newest.after_loss(caller.worker, verb);
+                out.push(Effect::reply(caller, Reply::Saved(saved)));
             }
         }
     }
@@ -127,14 +117,12 @@ impl Coordinator {
         join: Box<Join>,
         out: &mut Outbox,
     ) -> Result<()> {
-        let begin = || Meeting::new(join.world.clone(), self.settings.checks_call_lines);
-        let meeting = self.gathering.entry(id).or_insert_with(begin);
-        meeting.admit(join);
+        let meeting = self.gathering.entry(id).or_insert_with(|| Meeting::new(join.world.clone()));
+        meeting.admit(join, self.settings.checks_call_lines);
         let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {
             let meeting = self.gathering.remove(&id).expect("it was just there");
-            meeting.check_order(&mut self.line_order)?;
-            return self.carry_out(id, meeting.into_agreed(), out);
+            return self.carry_out(id, meeting, out);
         }
         if meeting.is_mismatched && self.mismatched.is_none() {
             self.mismatched = Some(id);
@@ -150,59 +138,72 @@ impl Coordinator {
         Err(error)
     }
 
-    fn carry_out(&mut self, id: MeetingId, mut agreed: Agreed, out: &mut Outbox) -> Result<()> {
-        self.groups.on_end(id, &agreed.world);
-        let Agreed { world, signature, parts, .. } = &mut agreed;
-        let (outcome, missing) = match &parts[0] {
-            Collective::Checkpoint(_) => self.checkpoints.save(
-                id,
-                &mut agreed,
-                self.members.has_lost_any(),
-                &self.tables,
-                out,
-            )?,
-            Collective::LoadCheckpoint => self.checkpoints.begin_load(id, world, out),
-            Collective::Open { spec, init } => {
-                let missing = self.open(id, world, spec, init.as_ref(), out);
-                (
-                    Outcome::same_for_all(world, Reply::Done),
-                    missing.map_err(|error| signature.blame(error))?,
-                )
+    /// All have come, with the same call.
+    fn carry_out(&mut self, id: MeetingId, mut meeting: Meeting, out: &mut Outbox) -> Result<()> {
+        meeting.check_order(&mut self.line_order)?;
+        let brought = std::mem::take(&mut meeting.brought);
+        let (call, world) = (meeting.call(), &meeting.world);
+        let members_of = |world: World| {
+            let member = |rank| (Reply::World(Membership::new(world.clone(), rank)), 0);
+            Vec::from_iter((0..world.size()).map(member))
+        };
+        let (replies, missing) = match call.verb.duty() {
+            None => {
+                let resolver = Resolver::new(call, world, 0..world.size(), &self.settings);
+                let (replies, bytes) = resolver.resolve(brought)?;
+                self.checkpoints.note_new_worlds(&replies);
+                out.push(meeting.conclude(replies, bytes));
+                return Ok(());
             }
-            _ => {
-                // Replies that are kept for a replay need not be each worker's own.
-                let shares_results = self.settings.replays();
-                let scale = signature.scale(self.settings.scale);
-                // The workers look at their own results if all must be finite.
-                let checks_overflow = self.settings.finite_check == FiniteCheck::Overflows;
-                let outcome =
-                    Resolver { call: signature, world, shares_results, scale, checks_overflow }
-                        .resolve(std::mem::take(parts))?;
-                self.checkpoints.note_new_worlds(&outcome);
-                (outcome, 0)
+            Some(Duty::Group) => {
+                self.groups.on_end(id, world);
+                let (_, split) = brought[0].choice();
+                (members_of(world.with_id(WorldId { leader: world.member(0).0, split })), 0)
+            }
+            Some(Duty::Regroup) => (members_of(world.clone()), 0),
+            Some(Duty::Open) => {
+                let Contribution::Table { spec, init } = &brought[0] else {
+                    unreachable!("an open brings a table")
+                };
+                let missing = self.open(id, world, spec, init.as_ref(), out);
+                (meeting.all_get(Reply::Done), missing.map_err(|error| call.blame(error))?)
+            }
+            Some(Duty::Save) => {
+                let is_after_loss = self.members.has_lost_any();
+                let missing = self.checkpoints.save(
+                    id,
+                    &meeting,
+                    brought,
+                    is_after_loss,
+                    &self.tables,
+                    out,
+                )?;
+                (self.checkpoints.hand_out(world, Verb::Checkpoint), missing)
+            }
+            Some(Duty::Load) => {
+                (meeting.all_get(Reply::Saved(None)), self.checkpoints.begin_load(id, out))
             }
         };
-        let Agreed { world, calls, signature, .. } = agreed;
-        self.prepare(id, Preparing { world, calls, signature, outcome, missing }, out);
+        self.checkpoints.note_new_worlds(&replies);
+        self.prepare(id, Preparing { meeting, replies, missing }, out);
         Ok(())
     }
 
     /// Concludes the meeting, unless it waits for answers.
-    #[inline]
-    fn prepare(&mut self, id: MeetingId, meeting: Preparing, out: &mut Outbox) {
-        if meeting.missing > 0 {
-            self.preparing.insert(id, meeting);
+    fn prepare(&mut self, id: MeetingId, preparing: Preparing, out: &mut Outbox) {
+        if preparing.missing > 0 {
+            self.preparing.insert(id, preparing);
             return;
         }
         if self.settings.regroups()
             && let Some((spec, world)) = self.tables.get(&id).filter(|_| !id.world.is_split())
         {
-            let opened =
-                |worker| Effect::to_worker(worker, ToWorker::TableOpened(id, spec.clone()));
-            out.extend(world.members().map(opened));
+            for worker in world.members() {
+                out.push(Effect::to_worker(worker, ToWorker::TableOpened(id, spec.clone())));
+            }
         }
-        if !meeting.calls.is_empty() {
-            meeting.conclude(out);
+        if !preparing.replies.is_empty() {
+            out.push(preparing.meeting.conclude(preparing.replies, 0));
         }
     }
 
@@ -211,119 +212,108 @@ impl Coordinator {
     fn open(
         &mut self,
         table: TableId,
-        world: &World,
+        present: &World,
         spec: &Arc<TableSpec>,
         init: Option<&Data>,
         out: &mut Outbox,
     ) -> Result<usize> {
-        let present = world;
-        let world =
-            &if world.id.is_split() { world.clone() } else { World::whole(self.settings.workers) };
+        let whole = World::whole(self.settings.workers);
+        let world = if present.id.is_split() { present } else { &whole };
         let absent = (self.settings.regroups() || present.size() < world.size()).then(|| {
             let present = FxHashSet::from_iter(present.members());
             Vec::from_iter(world.members().filter(|member| !present.contains(member)))
         });
         for index in 0..spec.shard_count() {
-            let values = init.map(|values| values.slice(spec.cells_of(index)));
             let new = Box::new(NewShard {
                 spec: spec.clone(),
                 world: world.clone(),
                 absent: absent.clone(),
-                values,
+                values: init.map(|values| values.slice(spec.cells_of(index))),
                 keeps_timeline: self.settings.keeps_timeline(),
                 checks_finite: self.settings.finite_check != FiniteCheck::Off,
             });
-            out.push(Effect::Send(
-                Envelope::NewShard(ShardId { table, index }, new),
-                Route::Control,
-            ));
+            let envelope = Envelope::NewShard(ShardId { table, index }, new);
+            out.push(Effect::Send(envelope, Route::Control));
         }
         self.tables.insert(table, (spec.clone(), world.clone()));
         Ok(spec.shard_count() + self.checkpoints.restore_table(table, spec, world, table, out)?)
     }
 
-    fn preparing(&mut self, id: MeetingId) -> &mut Preparing {
-        self.preparing.get_mut(&id).expect("only a meeting in preparation is answered")
-    }
-
-    /// Takes in an answer that a meeting in preparation waits for, or any other message.
-    #[inline]
-    fn try_handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
-        let id = match message {
-            ToCoordinator::Join(join) => return self.join(now, join, out),
-            ToCoordinator::Finished(worker) => {
-                self.members.finish(worker);
-                return self.on_change_of_members(now, out);
-            }
-            ToCoordinator::Lost(loss) => {
-                self.on_loss(*loss, out);
-                return self.on_change_of_members(now, out);
-            }
-            ToCoordinator::GiveUp(id) => return self.give_up(id, out),
-            #[cfg(feature = "mpi")]
-            ToCoordinator::Agreed(id) => {
-                self.gathering.remove(&id);
-                return Ok(());
-            }
-            ToCoordinator::Ready(id) => id,
-            ToCoordinator::NotAllocated(table) => {
-                if let Some((spec, _)) = self.tables.remove(&table) {
-                    let refusal = Reply::Refused(spec.too_large("the allocator refused it"));
-                    self.preparing(table).outcome.replies.fill((refusal, 0));
-                }
-                table
-            }
-            // A checkpoint's one answer is the storage's, which comes after all snapshots.
-            ToCoordinator::ShardSnapshot(shard, rows) => {
-                return self.checkpoints.add_shard(shard, *rows, &self.tables, out);
-            }
-            ToCoordinator::WorkerSnapshot(id, own) => {
-                return self.checkpoints.add_worker(id, *own, &self.tables, out);
-            }
-            ToCoordinator::Written(id, result) => {
-                let in_file = result.map_err(|error| self.preparing(id).signature.blame(error))?;
-                if let Some(tensors) = in_file {
-                    self.checkpoints.newest.tensors = tensors;
-                }
-                id
-            }
-            ToCoordinator::Loaded(id, Ok(None)) => id,
-            ToCoordinator::Loaded(id, loaded) => {
-                let meeting = self.preparing.get_mut(&id).expect("a load is in preparation");
-                let load = (id, &meeting.world, meeting.signature.verb);
-                let restored = loaded.and_then(|loaded| {
-                    let loaded = loaded.expect("`None` is handled above");
-                    self.checkpoints.restore(*loaded, load, &self.tables, out)
-                });
-                let (outcome, missing) =
-                    restored.map_err(|error| meeting.signature.blame(error))?;
-                meeting.outcome = outcome;
-                meeting.missing += missing;
-                id
-            }
-        };
-        self.preparing(id).missing -= 1;
-        if self.preparing(id).missing == 0 {
-            self.preparing
-                .remove(&id)
-                .into_iter()
-                .for_each(|meeting| self.prepare(id, meeting, out));
+    /// One of the answers has come that a meeting in preparation waits for. `take_in` gets it first.
+    fn on_answer(
+        &mut self,
+        id: MeetingId,
+        out: &mut Outbox,
+        take_in: impl FnOnce(&mut Self, &mut Preparing, &mut Outbox) -> Result<()>,
+    ) -> Result<()> {
+        let mut preparing = self.preparing.remove(&id).expect("the meeting is in preparation");
+        take_in(self, &mut preparing, out)
+            .map_err(|error| preparing.meeting.call().blame(error))?;
+        preparing.missing -= 1;
+        let is_last = preparing.missing == 0;
+        self.prepare(id, preparing, out);
+        if is_last {
             self.answer_loads(out);
         }
         Ok(())
     }
-}
 
-impl Preparing {
-    fn conclude(self, out: &mut Outbox) {
-        let Outcome { traffic, replies } = self.outcome;
-        assert_eq!(replies.len(), self.calls.len(), "every member gets a reply");
-        let messages = self
-            .calls
-            .into_iter()
-            .zip(replies)
-            .map(|(call, (reply, bytes))| ToWorker::Reply { call, reply, bytes });
-        out.push(Effect::Conclude(traffic, self.world.members().zip(messages).collect()));
+    #[inline]
+    fn try_handle(&mut self, now: Nanos, message: ToCoordinator, out: &mut Outbox) -> Result<()> {
+        match message {
+            ToCoordinator::Join(join) => self.join(now, join, out),
+            ToCoordinator::LoadAlone(join) => {
+                self.load_alone(join.caller(), &join.signature, out);
+                Ok(())
+            }
+            ToCoordinator::Finished(worker) => {
+                self.members.finish(worker);
+                self.on_change_of_members(now, out)
+            }
+            ToCoordinator::Lost(loss) => {
+                self.on_loss(*loss, out);
+                self.on_change_of_members(now, out)
+            }
+            ToCoordinator::GiveUp(id) => self.give_up(id, out),
+            #[cfg(feature = "mpi")]
+            ToCoordinator::Agreed(id) => {
+                self.gathering.remove(&id);
+                Ok(())
+            }
+            ToCoordinator::Ready(id) => self.on_answer(id, out, |_, _, _| Ok(())),
+            ToCoordinator::NotAllocated(id) => self.on_answer(id, out, |rules, preparing, _| {
+                if let Some((spec, _)) = rules.tables.remove(&id) {
+                    let refusal = Reply::Refused(spec.too_large("the allocator refused it"));
+                    preparing.replies.fill((refusal, 0));
+                }
+                Ok(())
+            }),
+            // A checkpoint's one answer is the storage's, which comes after all snapshots.
+            ToCoordinator::ShardSnapshot(shard, rows) => {
+                self.checkpoints.add_shard(shard, *rows, &self.tables, out)
+            }
+            ToCoordinator::WorkerSnapshot(id, own) => {
+                self.checkpoints.add_worker(id, *own, &self.tables, out)
+            }
+            ToCoordinator::Written(id, result) => self.on_answer(id, out, |rules, _, _| {
+                if let Some(tensors) = result? {
+                    rules.checkpoints.newest.tensors = tensors;
+                }
+                Ok(())
+            }),
+            ToCoordinator::Loaded(id, result) => {
+                self.on_answer(id, out, |rules, preparing, out| {
+                    if let Some(loaded) = result? {
+                        let meeting = &preparing.meeting;
+                        preparing.missing +=
+                            rules.checkpoints.restore(*loaded, id, &rules.tables, out)?;
+                        preparing.replies =
+                            rules.checkpoints.hand_out(&meeting.world, meeting.call().verb);
+                    }
+                    Ok(())
+                })
+            }
+        }
     }
 }
 

@@ -13,9 +13,9 @@ use crate::protocol::{Signature, Tensor};
 const COMPARED_BYTES: usize = 128 << 10;
 
 /// Each member's rank in the whole run, and its tensors in the order of their names.
-pub(super) struct Brought(pub Vec<(usize, Vec<Tensor>)>);
+pub(super) struct MembersTensors(pub Vec<(usize, Vec<Tensor>)>);
 
-impl Brought {
+impl MembersTensors {
     /// Fails unless all have the same names, and for each the same type and shape.
     pub fn check_forms(&self, call: &Signature) -> Result<()> {
         let first = &self.0[0].1;

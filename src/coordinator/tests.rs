@@ -4,7 +4,7 @@ use super::Coordinator;
 use crate::number::Op;
 use crate::payload::Data;
 use crate::protocol::{
-    CallId, Collective, Effect, Envelope, Join, MeetingId, Outbox, Pattern, Reply, Rules,
+    CallId, Contribution, Detail, Effect, Envelope, Join, MeetingId, Outbox, Pattern, Reply, Rules,
     Signature, Timer, ToCoordinator, ToWorker, Verb, World, WorldId,
 };
 use crate::settings::{Consistency, Settings, TableSpec};
@@ -21,14 +21,14 @@ fn tell(coordinator: &mut Coordinator, message: ToCoordinator) -> Outbox {
     out
 }
 
-fn join(rank: usize, number: u64, verb: Verb, collective: Collective) -> ToCoordinator {
+fn join(rank: usize, number: u64, verb: Verb, contribution: Contribution) -> ToCoordinator {
     let (world, call) = (World::whole(WORKERS), CallId { number: number + 1, slot: 0 });
-    let signature = Signature::plain(verb);
-    ToCoordinator::Join(Box::new(Join { world, number, rank, call, signature, collective }))
+    let signature = Signature { detail: Detail::Op(Op::Sum), ..Signature::plain(verb) };
+    ToCoordinator::Join(Box::new(Join { world, number, rank, call, signature, contribution }))
 }
 
 fn sum(rank: usize, number: u64, value: f32) -> ToCoordinator {
-    join(rank, number, Verb::Allreduce, Collective::Allreduce(Op::Sum, Data::from_slice(&[value])))
+    join(rank, number, Verb::Allreduce, Contribution::Buffer(Data::from_slice(&[value])))
 }
 
 /// Each member's result, in rank order.
@@ -65,7 +65,7 @@ fn meetings_are_matched_by_number() {
 fn a_mismatch_waits_a_while_for_the_others_and_then_fails_the_run() {
     let coordinator = &mut coordinator();
     tell(coordinator, sum(0, 0, 1.0));
-    let effects = tell(coordinator, join(1, 0, Verb::Barrier, Collective::Barrier));
+    let effects = tell(coordinator, join(1, 0, Verb::Barrier, Contribution::Nothing));
     let [Effect::Suspect(_), Effect::SetTimer(Timer::GiveUp(meeting), _)] = effects[..] else {
         panic!("the mismatch was not noticed")
     };
@@ -79,7 +79,7 @@ fn an_open_ends_only_when_its_shard_exists() {
     let coordinator = &mut coordinator();
     let spec = TableSpec::counter(Consistency::Async);
     let open =
-        |rank| join(rank, 0, Verb::Open, Collective::Open { spec: spec.clone(), init: None });
+        |rank| join(rank, 0, Verb::Open, Contribution::Table { spec: spec.clone(), init: None });
     let effects = Vec::from_iter((0..WORKERS).flat_map(|rank| tell(coordinator, open(rank))));
     assert!(matches!(effects[..], [Effect::Send(Envelope::NewShard(..), _)]));
     let ready = ToCoordinator::Ready(MeetingId { world: WorldId::WHOLE, number: 0 });

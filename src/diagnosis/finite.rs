@@ -3,7 +3,7 @@
 use super::divergence::element;
 use crate::error::{Error, ErrorKind};
 use crate::payload::{Data, Form};
-use crate::protocol::{Add, Collective, Delta, Operation, Signature, ranks};
+use crate::protocol::{Add, Combine, Contribution, Delta, Operation, Signature, ranks};
 use crate::settings::FiniteCheck;
 
 const IF_MEANT: &str = "If it is meant, use check_finite(false).";
@@ -23,17 +23,20 @@ pub(crate) fn not_finite(
             let is_forbidden = |&index: &usize| check == FiniteCheck::All || data.is_nan(index);
             (data, data.non_finite().find(is_forbidden)?)
         }
-        (FiniteCheck::All, Operation::Collective(_, collective))
-            if call.verb.reduces() || matches!(collective, Collective::Open { .. }) =>
+        (
+            FiniteCheck::All,
+            Operation::Collective(_, Contribution::Table { init: Some(data), .. }),
+        ) => (data, data.non_finite().next()?),
+        (FiniteCheck::All, Operation::Collective(_, Contribution::Buffer(data)))
+            if call.verb.combine() == Some(Combine::Fold) =>
         {
-            let data = collective.buffer()?;
             (data, data.non_finite().next()?)
         }
         _ => return None,
     };
     let form = match operation {
         Operation::Add { delta: Delta::EveryRow(_) | Delta::EveryColumn(_), .. } => Form::Nothing,
-        Operation::Collective(_, Collective::Open { spec, .. }) => {
+        Operation::Collective(_, Contribution::Table { spec, .. }) => {
             Form::matrix(spec.dtype, spec.shape())
         }
         _ => call.form.clone(),

@@ -4,7 +4,7 @@ use super::data::CallInfo;
 use super::listing::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
-use crate::protocol::{Add, Signature, Verb};
+use crate::protocol::{Add, Lines, Signature, Verb};
 
 /// `calls` has each member's rank, in rising order, and its call if it has come.
 pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Error {
@@ -26,7 +26,7 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
          their order: look for ranks that make them in different orders."
     } else if first.verb == Verb::Open {
         "Every worker must open the same tables in the same order, with the same settings."
-    } else if first.needs_one_line()
+    } else if first.lines() == Lines::Checked
         && all(|a, b| (&a.detail, &a.form, a.factor()) == (&b.detail, &b.form, b.factor()))
     {
         "They call it from different lines, which check_call_lines forbids. Look for ranks that \

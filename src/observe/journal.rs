@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::payload::{Data, Packet};
-use crate::protocol::{Collective, Operation, Query, Signature};
+use crate::protocol::{Contribution, Operation, Query, Signature};
 use crate::settings::Nanos;
 
 /// The workers of a run share one.
@@ -33,7 +33,7 @@ impl JournalEntry {
 pub(super) fn digest(operation: &Operation<'_>) -> u64 {
     let hasher = &mut DefaultHasher::new();
     match operation {
-        Operation::Collective(_, collective) => hash_collective(collective, hasher),
+        Operation::Collective(_, contribution) => hash_contribution(contribution, hasher),
         Operation::Add { delta, rate, .. } => {
             (rate.to_bits(), delta.rows(), delta.data().map(Data::bytes)).hash(hasher);
         }
@@ -43,6 +43,7 @@ pub(super) fn digest(operation: &Operation<'_>) -> u64 {
         Operation::Receive(receive) => receive.deadline.hash(hasher),
         Operation::Work { cost: time, .. } | Operation::Sleep(time) => time.hash(hasher),
         Operation::Read { .. }
+        | Operation::LoadAlone(_)
         | Operation::Peek { .. }
         | Operation::Flush { .. }
         | Operation::Finish { .. } => {}
@@ -50,20 +51,23 @@ pub(super) fn digest(operation: &Operation<'_>) -> u64 {
     hasher.finish()
 }
 
-fn hash_collective(collective: &Collective, hasher: &mut DefaultHasher) {
-    match collective {
-        Collective::Allgather(part) | Collective::Gather { part, .. } => hash_packet(part, hasher),
-        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => {
-            parts.clone().into_packets().for_each(|part| hash_packet(&part, hasher))
+fn hash_contribution(contribution: &Contribution, hasher: &mut DefaultHasher) {
+    match contribution {
+        Contribution::Buffer(data) => data.bytes().hash(hasher),
+        Contribution::Part(_) | Contribution::Parts(_) => {
+            for part in contribution.clone().into_parts(1) {
+                hash_packet(&part, hasher);
+            }
         }
-        Collective::Checkpoint(state) => {
+        Contribution::Choice { color, .. } => color.hash(hasher),
+        Contribution::Table { init, .. } => init.as_ref().map(Data::bytes).hash(hasher),
+        Contribution::State(state) => {
             (state.global.bytes(), state.local.bytes()).hash(hasher);
             for tensor in &state.tensors {
                 (&tensor.name, &tensor.shape, tensor.piece().data().bytes()).hash(hasher);
             }
         }
-        Collective::Split { color, .. } => color.hash(hasher),
-        other => other.buffer().map(Data::bytes).hash(hasher),
+        Contribution::Nothing | Contribution::Clocks(_) | Contribution::Withheld(_) => {}
     }
 }
 
@@ -72,7 +76,9 @@ fn hash_packet(packet: &Packet, hasher: &mut DefaultHasher) {
         Packet::One(form, data) => (form.to_string(), data.bytes()).hash(hasher),
         compound => {
             compound.parts().len().hash(hasher);
-            compound.parts().iter().for_each(|part| hash_packet(part, hasher));
+            for part in compound.parts() {
+                hash_packet(part, hasher);
+            }
         }
     }
 }

@@ -34,10 +34,6 @@ impl Bundle {
         self.packed.extend_from_slice(data.bytes());
     }
 
-    pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        self.measure(|size, _| size, Packet::size)
-    }
-
     /// Measures each part without unpacking it. `of_packed` gets the size, and whether it is a `Vec`.
     pub fn measure<T>(
         &self,

@@ -129,6 +129,11 @@ impl Gathered {
         Gathered { parts, unpacked: OnceLock::new() }
     }
 
+    /// It copies no more than the list, and that only if it is shared.
+    pub fn into_parts(self: Arc<Self>) -> Vec<Packet> {
+        Arc::try_unwrap(self).map_or_else(|shared| shared.parts.clone(), |own| own.parts)
+    }
+
     pub fn unpack<P: Payload>(mut self: Arc<Self>) -> Result<Arc<[P]>, String> {
         // A worker that shares the parts with no other needs no copy of them.
         if let Some(own) = Arc::get_mut(&mut self).filter(|own| own.unpacked.get().is_none()) {

@@ -2,7 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::signature::{Detail, Line, Signature, Verb};
+use super::signature::{Detail, Line, Signature};
+use super::verb::{Combine, Lines, Verb};
 use crate::number::Dtype;
 use crate::payload::{Form, Shape};
 
@@ -41,8 +42,8 @@ pub(crate) type Key = [u8; 8];
 
 impl Signature {
     pub fn agreement(&self, checks_lines: bool) -> Agreement<'_> {
-        let contents = match (self.verb, &self.form) {
-            (Verb::Broadcast, Form::Cells(dtype, _) | Form::Vector(dtype)) => {
+        let contents = match (self.verb.combine(), &self.form) {
+            (Some(Combine::Copy), Form::Cells(dtype, _) | Form::Vector(dtype)) => {
                 AgreedForm::AnyShape(*dtype)
             }
             (_, form) => AgreedForm::Exactly(form),
@@ -54,32 +55,27 @@ impl Signature {
             // Adding zero makes −0 into +0, which it equals.
             factor: self.factor().map(|factor| (factor + 0.0).to_bits()),
             contents,
-            line: (checks_lines && self.needs_one_line()).then(|| self.site.line()),
+            line: (checks_lines && self.lines() == Lines::Checked).then(|| self.site.line()),
         }
     }
 
     /// The shape of a broadcast, which all members that have one must agree on.
+    #[inline]
     pub fn fixed_shape(&self) -> Option<&Shape> {
-        match (self.verb, &self.form) {
-            (Verb::Broadcast, Form::Cells(_, shape)) => Some(shape),
+        match (self.verb.combine(), &self.form) {
+            (Some(Combine::Copy), Form::Cells(_, shape)) => Some(shape),
             _ => None,
         }
     }
 
-    /// Whether `check_call_lines` applies to it.
-    pub fn needs_one_line(&self) -> bool {
-        (self.verb.reduces() || self.verb == Verb::Split) && self.name().is_none()
+    /// A name tells a call from all others, so its line does not matter.
+    pub fn lines(&self) -> Lines {
+        self.verb.spec().filter(|_| self.name().is_none()).map_or(Lines::Any, |spec| spec.lines)
     }
 
     /// `None` unless only its origin tells it from another collective of its kind.
     pub fn origin(&self) -> Option<Origin> {
-        use Verb::*;
-        let moves_data = matches!(
-            self.verb,
-            Broadcast | BroadcastValue | Allgather | Alltoall | Gather | Scatter
-        );
-        let is_known_by_line = self.needs_one_line() || (moves_data && self.name().is_none());
-        is_known_by_line.then(|| {
+        (self.lines() != Lines::Any).then(|| {
             let agreed = hash(&self.agreement(false));
             let line = agreed ^ hash(&self.site.line());
             let variable = self.variable.map_or(line, |place| agreed ^ hash(&place));

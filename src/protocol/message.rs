@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use super::contribution::Contribution;
 use super::ids::{Address, CallId, Caller, MeetingId, ShardId, TableId, WorkerId};
 use super::loss::{Admission, Loss, SentMessage};
-use super::operation::{Collective, Delta, PeerMessage, Query, Wait};
+use super::operation::{Delta, PeerMessage, Query, Wait};
 use super::reply::Reply;
 use super::signature::{Signature, Site};
 use super::snapshot::{Loaded, RowsSnapshot, WorkerSnapshot};
 use super::tensor::Tensor;
+use super::verb::Combine;
 use super::world::World;
 use crate::error::Result;
 use crate::payload::{Data, Form, Shape};
@@ -188,6 +190,8 @@ pub(crate) struct Read {
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ToCoordinator {
     Join(Box<Join>),
+    /// A load that is answered without the other members.
+    LoadAlone(Box<Join>),
     /// The worker's trainer has returned, so no `regroup` waits for it.
     Finished(WorkerId),
     Lost(Box<Loss>),
@@ -210,7 +214,7 @@ pub(crate) enum ToCoordinator {
 }
 
 /// One worker's arrival at a meeting.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Join {
     pub world: World,
@@ -220,7 +224,7 @@ pub(crate) struct Join {
     pub rank: usize,
     pub call: CallId,
     pub signature: Signature,
-    pub collective: Collective,
+    pub contribution: Contribution,
 }
 
 /// What an answer counts as on the network.
@@ -238,11 +242,17 @@ impl Join {
     /// Gives the root's signature of a broadcast its length. Only the others' `Vec`s may change theirs.
     #[inline]
     pub fn fix_root_length(&mut self) {
-        if let Collective::Broadcast { root, data: Some(data) } = &self.collective
-            && let (&Form::Vector(dtype), true) = (&self.signature.form, *root == self.rank)
+        if let Form::Vector(dtype) = self.signature.form
+            && self.signature.verb.combine() == Some(Combine::Copy)
+            && self.signature.root() == self.rank
+            && let Contribution::Buffer(data) = &self.contribution
         {
             self.signature.form = Form::Cells(dtype, Shape::from_slice(&[data.len()]));
         }
+    }
+
+    pub fn meeting(&self) -> MeetingId {
+        MeetingId { world: self.world.id, number: self.number }
     }
 
     pub fn caller(&self) -> Caller {
@@ -251,6 +261,9 @@ impl Join {
 
     /// Roughly the bytes that the whole collective touches.
     pub fn work(&self) -> usize {
-        self.collective.size().saturating_mul(self.world.size())
+        let init =
+            if let Contribution::Table { init, .. } = &self.contribution { init } else { &None };
+        let size = init.as_ref().map_or_else(|| self.contribution.size(), Data::size);
+        size.saturating_mul(self.world.size())
     }
 }

@@ -1,10 +1,11 @@
 //! The one protocol: what a trainer asks, what the actors say to each other, and what they ask of
-//! an engine. All of it is plain data.
+//! an engine. It is plain data, except that a `compute`, an aggregate and a late diagnosis carry code.
 
 mod aggregation;
 mod agreement;
 mod changes;
 mod clock;
+mod contribution;
 mod effect;
 mod entries;
 mod ids;
@@ -16,6 +17,7 @@ mod reply;
 mod signature;
 mod snapshot;
 mod tensor;
+mod verb;
 mod world;
 
 pub(crate) use aggregation::Aggregation;
@@ -24,6 +26,7 @@ pub(crate) use agreement::hash;
 pub(crate) use agreement::{Key, Origin};
 pub(crate) use changes::{Changes, Rows};
 pub(crate) use clock::{Clock, FINISHED};
+pub(crate) use contribution::{Contribution, TrainerState};
 pub(crate) use effect::*;
 pub(crate) use entries::TableValues;
 pub(crate) use ids::*;
@@ -32,9 +35,10 @@ pub(crate) use loss::*;
 pub(crate) use message::*;
 pub(crate) use operation::*;
 pub(crate) use reply::*;
-pub(crate) use signature::{Detail, Signature, Site, Verb};
+pub(crate) use signature::{Detail, Signature, Site};
 pub(crate) use snapshot::*;
 pub(crate) use tensor::Tensor;
+pub(crate) use verb::*;
 pub(crate) use world::{Membership, World};
 
 pub(crate) use crate::network::{Pattern, Traffic};

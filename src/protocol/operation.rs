@@ -5,19 +5,20 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::aggregation::Aggregation;
-use super::clock::Clock;
-use super::ids::{Filter, TableId, WorkerId, WorldId};
+use super::contribution::Contribution;
+use super::ids::{Filter, WorkerId, WorldId};
 use super::labels::Labels;
-use super::signature::{Detail, Signature, Site, Verb};
-use super::tensor::Tensor;
+use super::signature::{Detail, Signature, Site};
+use super::verb::Verb;
 use super::world::Membership;
-use crate::number::Op;
-use crate::payload::{Bundle, Data, Packet};
+use crate::payload::{Data, Packet};
 use crate::settings::{Nanos, Scale, TableSpec};
 
 /// A `table` here is a place among the tables that the worker has opened.
 pub(crate) enum Operation<'a> {
-    Collective(&'a Membership, Collective),
+    Collective(&'a Membership, Contribution),
+    /// A load that the coordinator answers without the other members.
+    LoadAlone(&'a Membership),
     Add {
         table: usize,
         delta: Delta,
@@ -73,120 +74,6 @@ pub(crate) enum Wait {
 
 /// The work of a `compute`. It catches its own panic, and returns the panic's message.
 pub(crate) type ComputeJob = Box<dyn FnOnce() -> Option<String> + Send>;
-
-/// What one member brings to a collective.
-#[derive(Debug)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) enum Collective {
-    Barrier,
-    Allreduce(Op, Data),
-    ReduceScatter(Op, Data),
-    Reduce {
-        op: Op,
-        root: usize,
-        data: Data,
-    },
-    /// The root's data, or another member's buffer for the coordinator to fill.
-    Broadcast {
-        root: usize,
-        data: Option<Data>,
-    },
-    Allgather(Packet),
-    /// A part for each member.
-    Alltoall(Bundle),
-    Gather {
-        root: usize,
-        part: Packet,
-    },
-    /// Only the root brings parts.
-    Scatter {
-        root: usize,
-        parts: Bundle,
-    },
-    EnsureSame(Data),
-    /// The worker's rules fill in `split`: which of the worker's splits this is, from 1.
-    Split {
-        color: usize,
-        split: u32,
-    },
-    /// Its members are those of the world that it is made in. `split` is as above.
-    Group {
-        split: u32,
-    },
-    /// Only rank 0 brings the initial value.
-    Open {
-        spec: Arc<TableSpec>,
-        init: Option<Data>,
-    },
-    Checkpoint(Box<TrainerState>),
-    LoadCheckpoint,
-    /// A load that is answered without a meeting.
-    LoadAlone,
-    /// The worker's rules fill in its clocks, for those who rejoin.
-    Regroup(Vec<(TableId, Clock)>),
-    /// The member waits in a meeting that is held without the coordinator, which only checks the call.
-    #[cfg(feature = "mpi")]
-    Notice,
-}
-
-/// What a trainer gives to `checkpoint`.
-#[derive(Debug)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) struct TrainerState {
-    pub global: Data,
-    pub local: Data,
-    /// In the order of their names.
-    pub tensors: Vec<Tensor>,
-}
-
-impl Collective {
-    /// Whether the worker's earlier adds and messages must have arrived before it joins.
-    pub fn is_fence(&self) -> bool {
-        matches!(self, Self::Barrier | Self::Checkpoint(_) | Self::LoadCheckpoint)
-    }
-
-    #[inline]
-    pub fn is_notice(&self) -> bool {
-        match self {
-            #[cfg(feature = "mpi")]
-            Self::Notice => true,
-            _ => false,
-        }
-    }
-
-    /// The bytes of payload in it. A checkpoint's state is no payload.
-    #[inline]
-    pub fn size(&self) -> usize {
-        match self {
-            Self::Allgather(part) | Self::Gather { part, .. } => part.size(),
-            Self::Alltoall(parts) | Self::Scatter { parts, .. } => parts.sizes().sum(),
-            other => other.buffer().map_or(0, Data::size),
-        }
-    }
-
-    /// The member's one array of numbers, if it brings one.
-    pub fn buffer(&self) -> Option<&Data> {
-        match self {
-            Self::Allreduce(_, data)
-            | Self::ReduceScatter(_, data)
-            | Self::Reduce { data, .. }
-            | Self::EnsureSame(data) => Some(data),
-            Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data.as_ref(),
-            _ => None,
-        }
-    }
-
-    pub fn into_buffer(self) -> Option<Data> {
-        match self {
-            Self::Allreduce(_, data)
-            | Self::ReduceScatter(_, data)
-            | Self::Reduce { data, .. }
-            | Self::EnsureSame(data) => Some(data),
-            Self::Broadcast { data, .. } | Self::Open { init: data, .. } => data,
-            _ => None,
-        }
-    }
-}
 
 /// What `send` sends.
 #[derive(Clone, Debug)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::ids::WorldId;
 use super::labels::Labels;
+use super::verb::Verb;
 use crate::error::Error;
 use crate::number::Op;
 use crate::payload::Form;
@@ -73,77 +74,6 @@ impl fmt::Display for Site {
     }
 }
 
-macro_rules! verbs {
-    ($($verb:ident $name:literal)*) => {
-        /// The kind of a call or a delay.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-        pub(crate) enum Verb { $($verb),* }
-
-        impl Verb {
-            /// The name of the method that the trainer called.
-            pub fn name(self) -> &'static str {
-                match self { $(Verb::$verb => $name),* }
-            }
-        }
-    };
-}
-
-verbs! {
-    Spend "spend" Compute "compute" Sleep "sleep"
-    Barrier "barrier" Allreduce "allreduce" Broadcast "broadcast" BroadcastValue "broadcast_value"
-    Allgather "allgather" ReduceScatter "reduce_scatter" Alltoall "alltoall" Split "split"
-    Reduce "reduce" Gather "gather" Scatter "scatter" Group "group" Regroup "regroup"
-    EnsureSame "ensure_same" Checkpoint "checkpoint" LoadCheckpoint "load_checkpoint"
-    LoadCheckpointAll "load_checkpoint_all" AllreduceEach "allreduce_each"
-    CheckpointTensors "checkpoint_tensors" LoadCheckpointTensors "load_checkpoint_tensors"
-    Send "send" Recv "recv" RecvAny "recv_any" RecvAnyUntil "recv_any_until"
-    Open "open" Get "get" GetInto "get_into" GetRows "get_rows" Peek "peek"
-    Refresh "refresh" Entries "entries"
-    Add "add" AddRows "add_rows" AddAsync "add_async" AddRowsAsync "add_rows_async"
-    AddReplicated "add_replicated" Flush "flush" Finish "finish"
-    Aggregate "aggregate" AggregateAxis "aggregate_axis" SelectPerRow "select_per_row"
-}
-
-impl Verb {
-    /// Whether it talks to others, as `spend`, `compute` and `sleep` do not.
-    pub fn is_call(self) -> bool {
-        !matches!(self, Verb::Spend | Verb::Compute | Verb::Sleep)
-    }
-
-    pub fn is_collective(self) -> bool {
-        use Verb::*;
-        self.reduces()
-            || self.loads()
-            || self.saves()
-            || matches!(self, Barrier | Split | Group | Regroup | Open)
-            || matches!(self, Broadcast | BroadcastValue | EnsureSame)
-            || matches!(self, Allgather | Alltoall | Gather | Scatter)
-    }
-
-    pub fn loads(self) -> bool {
-        matches!(self, Verb::LoadCheckpoint | Verb::LoadCheckpointAll | Verb::LoadCheckpointTensors)
-    }
-
-    pub fn saves(self) -> bool {
-        matches!(self, Verb::Checkpoint | Verb::CheckpointTensors)
-    }
-
-    pub fn reduces(self) -> bool {
-        matches!(self, Verb::Allreduce | Verb::AllreduceEach | Verb::ReduceScatter | Verb::Reduce)
-    }
-
-    pub fn receives(self) -> bool {
-        matches!(self, Verb::Recv | Verb::RecvAny | Verb::RecvAnyUntil)
-    }
-
-    /// Whether it is a send or an add.
-    pub fn writes(self) -> bool {
-        use Verb::*;
-        matches!(self, Send | Add | AddRows | AddAsync | AddRowsAsync | AddReplicated)
-    }
-}
-
 /// The argument that tells calls of one kind apart.
 #[derive(Clone, Debug, PartialEq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
@@ -196,6 +126,16 @@ impl Signature {
     /// Whether it is the `earlier` call again, though perhaps with another variable.
     pub fn repeats(&self, earlier: &Signature) -> bool {
         self == earlier || Signature { variable: earlier.variable, ..self.clone() } == *earlier
+    }
+
+    /// The root of a collective, or rank 0 if it has none.
+    #[inline]
+    pub fn root(&self) -> usize {
+        if let Detail::Root(root) | Detail::OpAndRoot(_, root) = self.detail { root } else { 0 }
+    }
+
+    pub fn op(&self) -> Option<Op> {
+        if let Detail::Op(op) | Detail::OpAndRoot(op, _) = self.detail { Some(op) } else { None }
     }
 
     pub fn table(&self) -> Option<&Arc<str>> {

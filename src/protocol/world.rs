@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
 
-use super::ids::{MeetingId, WorkerId, WorldId};
+use super::ids::{WorkerId, WorldId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
@@ -122,10 +122,10 @@ impl Membership {
     }
 
     /// Numbers the worker's next collective.
-    pub fn next_meeting(&self) -> MeetingId {
+    pub fn next_meeting(&self) -> u64 {
         let number = self.joined.load(Ordering::Relaxed);
         self.joined.store(number + 1, Ordering::Relaxed);
-        MeetingId { world: self.world.id, number }
+        number
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::protocol::{Effect, Join, Outbox, ToCoordinator};
+use crate::protocol::{Effect, Outbox};
 
 #[derive(Default)]
 pub(super) struct Fences {
@@ -40,9 +40,7 @@ impl Fences {
 
     /// Sends `join` to the coordinator, now or when its turn has come.
     #[inline]
-    pub fn send(&mut self, join: Box<Join>, out: &mut Outbox) {
-        let is_fence = join.collective.is_fence();
-        let join = Effect::to_coordinator(ToCoordinator::Join(join));
+    pub fn send(&mut self, join: Effect, is_fence: bool, out: &mut Outbox) {
         if self.unarrived > 0 && is_fence {
             let unarrived = std::mem::take(&mut self.unarrived);
             self.held.push_back(Fence { unarrived, joins: vec![join] });

@@ -9,12 +9,13 @@ use super::inbox::Inbox;
 use super::lanes::Lanes;
 use super::losses::Losses;
 use super::tables::Tables;
+use crate::collective::Roles;
 use crate::observe::Event;
+use crate::payload::Form;
 use crate::protocol::{
-    CallId, Collective, Effect, Join, Loss, MeetingId, Membership, Operation, Reply, SentMessage,
+    CallId, Contribution, Effect, Join, Loss, MeetingId, Membership, Operation, Reply, SentMessage,
     Signature, Timer, ToCoordinator, Verb, When, WorkerId, WorkerSnapshot,
 };
-use crate::settings::Scale;
 
 #[derive(Default)]
 pub(super) struct Requests {
@@ -35,7 +36,10 @@ impl Requests {
     pub fn submit(&mut self, call: CallId, operation: Operation<'_>, cx: &mut Context<'_>) {
         let (tables, lanes) = (&mut self.tables.opened, &mut self.lanes);
         match operation {
-            Operation::Collective(member, collective) => self.join(call, member, collective, cx),
+            Operation::Collective(member, own) => self.join(call, member, own, false, cx),
+            Operation::LoadAlone(member) => {
+                self.join(call, member, Contribution::Nothing, true, cx)
+            }
             Operation::Add { table, delta, rate, wait } => {
                 let site = signature(call, cx).site.clone();
                 tables[table].add(call, delta, (rate, wait, site), lanes, cx);
@@ -65,47 +69,60 @@ impl Requests {
         &mut self,
         call: CallId,
         member: &Membership,
-        mut collective: Collective,
+        mut contribution: Contribution,
+        is_alone: bool,
         cx: &mut Context<'_>,
     ) {
-        if let Collective::Open { spec, .. } = &collective
+        if let Contribution::Table { spec, .. } = &contribution
             && let Some(place) = self.tables.find(member.world.id, &spec.name)
         {
             return self.reopen(call, place, cx);
         }
+        let signature = signature(call, cx).clone();
+        let (verb, rank) = (signature.verb, member.rank);
         // These two are not matched with the world's other collectives.
-        let meeting = match collective {
-            Collective::Regroup(_) | Collective::LoadAlone => {
-                MeetingId { world: member.world.id, number: 0 }
-            }
-            _ => member.next_meeting(),
-        };
-        let (number, rank, verb) = (meeting.number, member.rank, signature(call, cx).verb);
+        let number = if is_alone || verb == Verb::Regroup { 0 } else { member.next_meeting() };
         self.collectives += 1;
         let may_fail = self.losses.is_some() && cx.settings.has_crashes();
-        let lends = matches!(verb, Verb::Allreduce | Verb::Reduce | Verb::Broadcast);
-        let lent =
-            (may_fail && lends).then(|| collective.buffer().cloned().map(Box::new)).flatten();
-        cx.expect(call, Progress::Meeting { number, verb, lent });
-        match &mut collective {
-            Collective::Open { spec, .. } => {
-                let table =
-                    self.tables.enter(Some(call), meeting, spec.clone(), self.lanes.add_lane());
-                cx.expect(call, Progress::Opening { number, table, others: Vec::new() });
+        let mut progress = Progress::Meeting { number, verb, lent: None };
+        match &mut contribution {
+            // A serde value has not left the trainer.
+            Contribution::Buffer(data) if may_fail && !matches!(signature.form, Form::Value(_)) => {
+                progress = Progress::Meeting { number, verb, lent: Some(Box::new(data.clone())) };
             }
-            Collective::Regroup(clocks) if may_fail => {
+            Contribution::Table { spec, .. } => {
+                let id = MeetingId { world: member.world.id, number };
+                let table = self.tables.enter(Some(call), id, spec.clone(), self.lanes.add_lane());
+                progress = Progress::Opening { number, table, others: Vec::new() };
+            }
+            Contribution::Clocks(clocks) if may_fail => {
                 clocks.extend(self.tables.clocks().map(|table| (table.id, table.clock)));
             }
-            Collective::Split { split, .. } | Collective::Group { split } => {
+            Contribution::Choice { split, .. } => {
                 self.splits += 1;
                 *split = self.splits;
             }
             _ => {}
         }
-        cx.note(Event::Sent(bytes_sent(&collective, rank, cx.scale)));
-        let (world, signature) = (member.world.clone(), signature(call, cx).clone());
-        let join = Box::new(Join { world, number, rank, call, signature, collective });
-        self.lanes.fences.send(join, cx.out);
+        cx.expect(call, progress);
+        if Roles::of(&signature, member.world.size(), cx.scale).sends(rank) {
+            cx.note(Event::Sent(contribution.bytes(cx.scale)));
+        }
+        let join = Box::new(Join {
+            world: member.world.clone(),
+            number,
+            rank,
+            call,
+            signature,
+            contribution,
+        });
+        let message =
+            if is_alone { ToCoordinator::LoadAlone(join) } else { ToCoordinator::Join(join) };
+        self.lanes.fences.send(
+            Effect::to_coordinator(message),
+            verb.is_fence() && !is_alone,
+            cx.out,
+        );
     }
 
     /// Opening a table again needs no meeting, but ends no sooner than the first `open`.
@@ -184,16 +201,4 @@ impl Requests {
 #[inline]
 fn signature<'a>(call: CallId, cx: &'a mut Context<'_>) -> &'a Signature {
     &cx.calls.table.claim(call).expect("the call is being made").signature
-}
-
-/// Neither a buffer that a broadcast is to fill nor a table's initial value counts as traffic.
-#[inline]
-fn bytes_sent(collective: &Collective, rank: usize, scale: Scale) -> u64 {
-    match collective {
-        Collective::Broadcast { root, .. } if *root != rank => 0,
-        Collective::Open { .. } => 0,
-        Collective::Alltoall(parts) | Collective::Scatter { parts, .. } => scale.of_bundle(parts),
-        Collective::Allgather(part) | Collective::Gather { part, .. } => scale.of_packet(part),
-        _ => scale.of(collective.size()),
-    }
 }

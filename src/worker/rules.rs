@@ -17,8 +17,8 @@ use crate::error::{Error, ErrorKind};
 use crate::observe::{Event, Observer};
 use crate::payload::Form;
 use crate::protocol::{
-    CallId, Collective, Effect, Membership, Operation, Outbox, Receive, Reply, Signature, Site,
-    Spinning, ToWorker, Verb, WorkerId, WorldId,
+    CallId, Combine, Contribution, Effect, Membership, Operation, Outbox, Receive, Reply,
+    Signature, Site, Spinning, ToWorker, Verb, WorkerId, WorldId,
 };
 use crate::settings::{FiniteCheck, Nanos, Settings, TableSpec};
 
@@ -81,7 +81,7 @@ impl WorkerRules {
     pub fn start(&mut self, signature: Signature, out: &mut Outbox) -> Start {
         let (verb, is_local) = (signature.verb, self.is_local(&signature));
         if verb.is_call() {
-            if !self.admit(&signature, !is_local && verb.is_collective(), out) {
+            if !self.admit(&signature, !is_local && verb.spec().is_some(), out) {
                 return Start::DEAD;
             }
             if let Err(error) =
@@ -102,7 +102,19 @@ impl WorkerRules {
         self.note_start(start.id());
         match start {
             _ if !verb.is_call() => self.count_spin(Repetition::Steps(1), out),
-            Start::Submit(_) if verb.writes() => self.count_spin(Repetition::Steps(1), out),
+            Start::Submit(_)
+                if matches!(
+                    verb,
+                    Verb::Send
+                        | Verb::Add
+                        | Verb::AddRows
+                        | Verb::AddAsync
+                        | Verb::AddRowsAsync
+                        | Verb::AddReplicated
+                ) =>
+            {
+                self.count_spin(Repetition::Steps(1), out)
+            }
             Start::Submit(_) if !verb.receives() => self.count_spin(Repetition::Poll, out),
             _ => {}
         }
@@ -176,7 +188,13 @@ impl WorkerRules {
             Operation::Receive(receive) if self.calls.is_replaying() => {
                 self.trainer.deferred_receives.push((call, receive));
             }
-            Operation::Collective(member, Collective::LoadCheckpoint) => {
+            Operation::Collective(member, _)
+                if self
+                    .calls
+                    .table
+                    .claim(call)
+                    .is_some_and(|claim| claim.signature.verb.loads()) =>
+            {
                 self.load(call, member, at_once, out)
             }
             operation => self.send(call, operation, at_once, out),
@@ -204,8 +222,11 @@ impl WorkerRules {
         }
         let is_alone =
             is_again || self.requests.losses.as_ref().is_some_and(|losses| losses.knows_of_any());
-        let load = if is_alone { Collective::LoadAlone } else { Collective::LoadCheckpoint };
-        self.send(call, Operation::Collective(member, load), at_once, out);
+        let load = match is_alone {
+            true => Operation::LoadAlone(member),
+            false => Operation::Collective(member, Contribution::Nothing),
+        };
+        self.send(call, load, at_once, out);
     }
 
     #[inline]
@@ -361,7 +382,7 @@ impl WorkerRules {
         if self.settings.finite_check == FiniteCheck::All
             && let ToWorker::Reply { call, reply: Reply::Data(result), .. } = &message
             && let Some(claim) = self.calls.table.claim(*call)
-            && claim.signature.verb.reduces()
+            && claim.signature.verb.combine() == Some(Combine::Fold)
             && let Some(index) = result.non_finite().next()
         {
             let is_share = claim.signature.verb == Verb::ReduceScatter;

@@ -7,7 +7,7 @@ use super::{Release, Start, WorkerRules};
 use crate::error::ErrorKind;
 use crate::payload::{Data, Form, Packet};
 use crate::protocol::{
-    CallId, Collective, Effect, Envelope, Membership, Operation, Outbox, PeerMessage, Receipt,
+    CallId, Contribution, Effect, Envelope, Membership, Operation, Outbox, PeerMessage, Receipt,
     Reply, Signature, Site, ToCoordinator, ToWorker, Verb, WorkerId, World, WorldId,
 };
 use crate::settings::{Crash, Recovery, Settings};
@@ -39,7 +39,7 @@ impl Tested {
     }
 
     fn barrier(&mut self) -> CallId {
-        self.call(Verb::Barrier, Operation::Collective(&self.member.clone(), Collective::Barrier))
+        self.call(Verb::Barrier, Operation::Collective(&self.member.clone(), Contribution::Nothing))
     }
 
     fn send(&mut self) -> CallId {

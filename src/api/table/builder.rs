@@ -10,7 +10,7 @@ use crate::api::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
-use crate::protocol::{Collective, Detail, Verb};
+use crate::protocol::{Contribution, Detail, Verb};
 use crate::settings::{Consistency, TableSpec, Uniform, Updater};
 
 /// The settings of a table that is about to be opened, from [`Worker::table`].
@@ -121,7 +121,7 @@ impl<E: Number> TableBuilder<E> {
         }
         let TableBuilder { worker, init, element, .. } = self;
         let init = init.unwrap_or_default();
-        let ticket = worker.meet(signature, || Collective::Open { spec: spec.clone(), init });
+        let ticket = worker.meet(signature, || Contribution::Table { spec: spec.clone(), init });
         ticket.then(move |index| {
             Ok(Table { worker: worker.for_table(), index, spec, rate: None, element })
         })

@@ -1,135 +1,134 @@
 //! What one member does once it has every member's entry, and they agree.
 
-use std::mem;
+#![deny(clippy::wildcard_enum_match_arm)]
 
-use super::exchange::{Exchange, Kind};
-use super::frame::{Brought, Entry, Frame};
-use super::parts::{Parts, Wanted};
-use super::results::{Ending, Packing, Receivers};
-use crate::error::{Error, ErrorKind};
-use crate::number::Op;
+use rustc_hash::FxHashMap;
+
+use super::exchange::Exchange;
+use super::frame::{Entry, Frame};
+use crate::collective::{Received, Resolver, Roles};
+use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Packet};
-use crate::protocol::{Collective, Effect, MeetingId, Reply, ToWorker, World};
+use crate::protocol::{CallId, Combine, Contribution, Effect, Join, MeetingId};
+use crate::settings::Settings;
 
 /// What the rules of meetings ask of the session.
 pub(super) enum Step {
-    /// To the process of this number.
+    /// Sends a frame to the process of this number.
     Send(usize, Frame),
-    Reply(ToWorker),
+    Reply(CallId, Received),
     Exchange(Exchange),
-    /// A message to the coordinator, a warning or a failure.
+    /// A message to the coordinator, or a failure.
     Effect(Effect),
 }
 
-/// A meeting whose members have all come, with the same call.
-pub(super) struct Agreed<'a> {
-    pub id: MeetingId,
-    pub world: World,
-    /// In rank order.
-    pub entries: Vec<Entry>,
-    pub ending: Ending,
-    pub steps: &'a mut Vec<Step>,
+/// The parts that were too large for the entries, while they come to this member.
+#[derive(Default)]
+pub(super) struct IncomingParts(FxHashMap<MeetingId, Incoming>);
+
+#[derive(Default)]
+struct Incoming {
+    /// Each with its sender's rank.
+    parts: Vec<(usize, Packet)>,
+    /// `None` until this member knows that all agree, which others may know sooner.
+    call: Option<(CallId, Roles)>,
 }
 
-impl Agreed<'_> {
-    pub fn carry_out(self, collective: Collective, parts: &mut Parts) {
-        let Ending { rank, members, .. } = self.ending;
-        let at_root = |root| if rank == root { members } else { 0 };
-        match collective {
-            Collective::Allreduce(op, data) => self.reduce(data, op, Receivers::All),
-            Collective::ReduceScatter(op, data) => self.reduce(data, op, Receivers::EachItsShare),
-            Collective::Reduce { op, root, data } => self.reduce(data, op, Receivers::Root(root)),
-            Collective::Broadcast { root, data } => self.broadcast(data, root),
-            Collective::Allgather(part) => self.swap_parts(
-                std::iter::repeat_n(part, members).enumerate(),
-                members,
-                Packing::Gathered,
-                parts,
-            ),
-            Collective::Gather { root, part } => {
-                self.swap_parts([(root, part)], at_root(root), Packing::Bundle, parts)
-            }
-            Collective::Alltoall(own) => {
-                self.swap_parts(own.into_packets().enumerate(), members, Packing::Bundle, parts)
-            }
-            Collective::Scatter { parts: own, .. } => {
-                self.swap_parts(own.into_packets().enumerate(), 1, Packing::Bundle, parts)
-            }
-            Collective::Split { .. } => {
-                let choices = self.entries.iter().filter_map(|entry| match entry.brought {
-                    Brought::Choice(color, split) => Some((color, split)),
-                    _ => None,
-                });
-                let own = self.world.split(choices).swap_remove(rank);
-                self.steps.push(Step::Reply(self.ending.with(Reply::World(own))));
-            }
-            _ => self.steps.push(Step::Reply(self.ending.with(Reply::Done))),
-        }
+impl IncomingParts {
+    /// Returns the member's reply, if it now has all its parts.
+    pub fn add(&mut self, meeting: MeetingId, from: usize, part: Packet) -> Option<Step> {
+        self.0.entry(meeting).or_default().parts.push((from, part));
+        self.end_if_complete(meeting)
     }
 
-    fn reduce(self, own: Data, op: Op, receivers: Receivers) {
-        if let Brought::Kept(_) = self.entries[0].brought {
-            return self.exchange(Kind::Reduction(op, receivers), own);
-        }
-        // This member's entry shares the buffer, and can be folded in place only as its one owner.
-        drop(own);
-        let mut operands = Vec::from_iter(self.entries.into_iter().filter_map(Entry::into_numbers));
-        Data::fold(&mut operands, op, 1);
-        self.steps.push(Step::Reply(self.ending.of_reduction(operands.swap_remove(0), receivers)));
+    fn end_if_complete(&mut self, meeting: MeetingId) -> Option<Step> {
+        let incoming = self.0.get(&meeting)?;
+        let (call, roles) =
+            incoming.call.filter(|(_, roles)| roles.senders() == incoming.parts.len())?;
+        let mut parts = self.0.remove(&meeting)?.parts;
+        parts.sort_unstable_by_key(|(from, _)| *from);
+        Some(Step::Reply(call, roles.hand_parts(parts.into_iter().map(|(_, part)| part).collect())))
     }
 
-    fn broadcast(mut self, own: Option<Data>, root: usize) {
-        let size = match mem::take(&mut self.entries[root].brought) {
-            Brought::Numbers(data) => {
-                return self.steps.push(Step::Reply(self.ending.of_broadcast(data, root)));
-            }
-            Brought::Kept(size) => size,
-            _ => unreachable!("the root brings data"),
-        };
-        // Only a serde value, which is bytes, has no buffer.
-        let own = own.unwrap_or_else(|| Data::from_slice::<u8>(&[]));
-        let (dtype, fits) = (own.dtype(), own.size() == size);
-        match fits.then_some(own).or_else(|| Data::zeroed(dtype, size / dtype.size())) {
-            Some(data) => self.exchange(Kind::Broadcast { root }, data),
-            None => {
-                let why = format!("a broadcast of {size} bytes cannot be allocated");
-                self.steps.push(Step::Effect(Effect::Fail(Error::new(ErrorKind::Limit, why))));
-            }
-        }
-    }
-
-    fn exchange(self, kind: Kind, data: Data) {
-        let Agreed { world, entries, ending, steps, .. } = self;
-        let tags = entries.iter().map(|entry| entry.tag).collect();
-        steps.push(Step::Exchange(Exchange { world, tags, kind, data, ending }));
-    }
-
-    /// Sends each of `own` to its rank, unless this member's entry has carried them. The call ends when
-    /// `count` parts have come to this member.
-    fn swap_parts(
-        self,
-        own: impl IntoIterator<Item = (usize, Packet)>,
-        count: usize,
-        packing: Packing,
-        parts: &mut Parts,
-    ) {
-        let (Agreed { id, world, entries, ending, steps }, mut here) = (self, Vec::new());
-        let rank = ending.rank;
-        if let Brought::Kept(_) = entries[rank].brought {
-            let mut own = Vec::from_iter(own);
+    /// Sends this member's parts if its entry has withheld them, and begins to wait for the others'.
+    fn swap(&mut self, join: Join, entries: Vec<Entry>, roles: Roles, steps: &mut Vec<Step>) {
+        let (id, rank, members) = (join.meeting(), join.rank, roles.members);
+        let mut here = Vec::new();
+        if entries[rank].brought.is_withheld() {
+            let own = join.contribution.into_parts(members).enumerate();
+            let mut own = Vec::from_iter(own.filter(|(to, _)| roles.receives(*to)));
             // Each member starts with another receiver, so that not all send to one at a time.
-            own.sort_by_key(|(to, _)| (to + ending.members - rank) % ending.members);
+            own.sort_by_key(|(to, _)| (to + members - rank) % members);
             for (to, part) in own {
                 match to == rank {
                     true => here.push((rank, part)),
-                    false => steps
-                        .push(Step::Send(world.member(to).index(), Frame::Part(id, rank, part))),
+                    false => steps.push(Step::Send(
+                        join.world.member(to).index(),
+                        Frame::Part(id, rank, part),
+                    )),
                 }
             }
         }
-        let carried = entries.into_iter().enumerate().filter(|_| count > 0);
-        here.extend(carried.filter_map(|(from, entry)| Some((from, entry.into_part_for(rank)?))));
-        let reply = parts.add(id, here, Some(Wanted { count, packing, ending }));
-        steps.extend(reply.map(Step::Reply));
+        if !roles.receives(rank) {
+            return steps.push(Step::Reply(join.call, roles.hand_parts(Default::default())));
+        }
+        for (from, entry) in entries.into_iter().enumerate() {
+            here.extend(entry.brought.into_parts(members).nth(rank).map(|part| (from, part)));
+        }
+        let incoming = self.0.entry(id).or_default();
+        incoming.parts.extend(here);
+        incoming.call = Some((join.call, roles));
+        steps.extend(self.end_if_complete(id));
     }
+}
+
+/// `entries` is in rank order. If they carry all the data, the member works out its reply as the
+/// coordinator would. Otherwise the data has to move first.
+pub(super) fn carry_out(
+    join: Join,
+    entries: Vec<Entry>,
+    settings: &Settings,
+    parts: &mut IncomingParts,
+    steps: &mut Vec<Step>,
+) -> Result<()> {
+    let roles = Roles::of(&join.signature, join.world.size(), settings.scale);
+    let withheld = entries.iter().find_map(|entry| {
+        if let Contribution::Withheld(size) = entry.brought { Some(size) } else { None }
+    });
+    let Some(size) = withheld else {
+        // This member's entry shares its buffer, which can be folded in place only by its one owner.
+        drop(join.contribution);
+        let resolver =
+            Resolver::new(&join.signature, &join.world, join.rank..join.rank + 1, settings);
+        let (replies, _) =
+            resolver.resolve(entries.into_iter().map(|entry| entry.brought).collect())?;
+        steps.extend(replies.into_iter().map(|reply| Step::Reply(join.call, reply)));
+        return Ok(());
+    };
+    match roles.spec.combine {
+        Combine::Collect | Combine::Deal => parts.swap(join, entries, roles, steps),
+        Combine::Fold | Combine::Copy => {
+            // Only a serde value, which is bytes, comes to a broadcast without a buffer.
+            let own =
+                join.contribution.into_buffer().unwrap_or_else(|| Data::from_slice::<u8>(&[]));
+            let dtype = own.dtype();
+            let data = (own.size() == size)
+                .then_some(own)
+                .or_else(|| Data::zeroed(dtype, size / dtype.size()));
+            let why = || format!("a broadcast of {size} bytes cannot be allocated");
+            steps.push(Step::Exchange(Exchange {
+                data: data.ok_or_else(|| Error::new(ErrorKind::Limit, why()))?,
+                tags: entries.iter().map(|entry| entry.tag).collect(),
+                op: join.signature.op().filter(|_| roles.spec.combine == Combine::Fold),
+                world: join.world,
+                rank: join.rank,
+                call: join.call,
+                roles,
+            }));
+        }
+        Combine::Nothing | Combine::Compare | Combine::Split | Combine::Coordinator(_) => {
+            unreachable!("no member withholds anything of such a collective")
+        }
+    }
+    Ok(())
 }

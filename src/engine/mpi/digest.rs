@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::payload::Data;
-use crate::protocol::{Collective, Join, Key, Origin, hash};
+use crate::protocol::{Combine, Join, Key, Origin, hash};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Digest {
@@ -14,9 +14,9 @@ pub(super) struct Digest {
 }
 
 impl Digest {
-    pub fn of(Join { signature, collective, .. }: &Join, checks_lines: bool) -> Digest {
+    pub fn of(Join { signature, contribution, .. }: &Join, checks_lines: bool) -> Digest {
         let compared =
-            collective.buffer().filter(|_| matches!(collective, Collective::EnsureSame(_)));
+            contribution.buffer().filter(|_| signature.verb.combine() == Some(Combine::Compare));
         Digest {
             call: hash(&(signature.agreement(checks_lines), compared.map(Data::bytes)))
                 .to_ne_bytes(),

@@ -7,12 +7,12 @@ use std::task::{Context, Poll, Waker};
 
 use bytemuck::cast_slice_mut;
 
-use super::results::{Ending, Receivers};
 use super::slices::{Abandoned, Port, Slices};
+use crate::collective::{Received, Roles};
 use crate::kernels::fold::fold;
 use crate::number::{Number, Op, with_dtype};
 use crate::payload::Data;
-use crate::protocol::{ToWorker, World, WorldId};
+use crate::protocol::{CallId, Receivers, World, WorldId};
 use crate::settings::share;
 
 /// Shares travel in segments, which together stay in the cache from arrival to departure.
@@ -26,18 +26,15 @@ pub(super) struct Exchange {
     pub world: World,
     /// In rank order, the tag under which each member receives.
     pub tags: Vec<u32>,
-    pub kind: Kind,
+    pub rank: usize,
+    pub call: CallId,
+    pub roles: Roles,
+    /// `None` for a broadcast.
+    pub op: Option<Op>,
     pub data: Data,
-    pub ending: Ending,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Reduction(Op, Receivers),
-    Broadcast { root: usize },
-}
-
-type Running = Pin<Box<dyn Future<Output = Result<ToWorker, Abandoned>> + Send>>;
+type Running = Pin<Box<dyn Future<Output = Result<(CallId, Received), Abandoned>> + Send>>;
 
 /// The exchanges of each world, oldest first. Only a world's oldest makes progress. Members agree on
 /// its meetings in one order, so none waits for another that is busy with a later one.
@@ -55,14 +52,16 @@ impl Exchanges {
     }
 
     /// Passes on the reply of each that ends.
-    pub fn move_on(&mut self, mut reply: impl FnMut(ToWorker)) {
+    pub fn move_on(&mut self, mut reply: impl FnMut(CallId, Received)) {
         let context = &mut Context::from_waker(Waker::noop());
         self.0.retain(|_, queue| {
             while let Some(Poll::Ready(result)) =
                 queue.front_mut().map(|oldest| oldest.as_mut().poll(context))
             {
                 queue.pop_front();
-                result.into_iter().for_each(&mut reply);
+                if let Ok((call, received)) = result {
+                    reply(call, received);
+                }
             }
             !queue.is_empty()
         });
@@ -70,21 +69,18 @@ impl Exchanges {
 }
 
 impl Exchange {
-    async fn run(self, slices: Arc<Slices>) -> Result<ToWorker, Abandoned> {
-        let Exchange { world, tags, kind, mut data, ending } = self;
-        let members = Members { slices: &slices, world: &world, tags: &tags, own: ending.rank };
-        Ok(match kind {
-            Kind::Reduction(op, receivers) => {
+    async fn run(self, slices: Arc<Slices>) -> Result<(CallId, Received), Abandoned> {
+        let Exchange { world, tags, rank, call, roles, op, mut data } = self;
+        let peers = Peers { slices: &slices, world: &world, tags: &tags, own: rank };
+        match op {
+            Some(op) => {
                 let fold: Fold = with_dtype!(data.dtype(), E => fold_bytes::<E>);
                 let element = data.dtype().size();
-                members.reduce(data.bytes_mut(), element, (fold, op), receivers).await?;
-                ending.of_reduction(data, receivers)
+                peers.reduce(data.bytes_mut(), element, (fold, op), roles).await?;
             }
-            Kind::Broadcast { root } => {
-                members.broadcast(&mut data, root).await?;
-                ending.of_broadcast(data, root)
-            }
-        })
+            None => peers.broadcast(&mut data, roles.root).await?,
+        }
+        Ok((call, roles.hand_buffer(rank, data)))
     }
 }
 
@@ -94,14 +90,14 @@ fn fold_bytes<E: Number>(operands: Vec<&mut [u8]>, op: Op) {
     fold(operands.into_iter().map(cast_slice_mut::<u8, E>).collect(), op, 1);
 }
 
-struct Members<'a> {
+struct Peers<'a> {
     slices: &'a Slices,
     world: &'a World,
     tags: &'a [u32],
     own: usize,
 }
 
-impl Members<'_> {
+impl Peers<'_> {
     /// Each member folds its share of every buffer in rank order, as the coordinator would, and sends
     /// the result to those that want more than their own share.
     async fn reduce(
@@ -109,9 +105,11 @@ impl Members<'_> {
         mut bytes: &mut [u8],
         element: usize,
         (fold, op): (Fold, Op),
-        receivers: Receivers,
+        roles: Roles,
     ) -> Result<(), Abandoned> {
         let (count, len) = (self.world.size(), bytes.len() / element);
+        let wants_whole =
+            |rank| roles.receives(rank) && roles.spec.receivers != Receivers::EachItsShare;
         let others = || (0..count).filter(|&rank| rank != self.own);
         let longest = len.div_ceil(count) * element;
         let segment = (ALL_SEGMENTS_BYTES / count).max(LEAST_SEGMENT_BYTES).min(longest);
@@ -142,10 +140,10 @@ impl Members<'_> {
                     own.copy_from_slice(operands[0]);
                 }
             }
-            let wanting = others().filter(|&rank| receivers.wants_whole(rank));
+            let wanting = others().filter(|&rank| wants_whole(rank));
             self.swap(
                 wanting.map(|rank| (rank, &*own)).collect(),
-                others().zip(theirs).filter(|_| receivers.wants_whole(self.own)).collect(),
+                others().zip(theirs).filter(|_| wants_whole(self.own)).collect(),
             )
             .await?;
         }

@@ -9,8 +9,8 @@ use super::quiescence::Counts;
 use crate::engine::verdict::Cause;
 use crate::number::Dtype;
 use crate::observe::ShardTrack;
-use crate::payload::{Bundle, Data, Packet};
-use crate::protocol::{Envelope, MeetingId};
+use crate::payload::{Data, Packet};
+use crate::protocol::{Contribution, Envelope, MeetingId};
 use crate::worker::WorkerReport;
 
 #[derive(Serialize, Deserialize)]
@@ -60,36 +60,7 @@ pub(super) struct Entry {
     pub digest: Digest,
     /// The tag under which the member receives slices, if the meeting leads to an exchange.
     pub tag: u32,
-    pub brought: Brought,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) enum Brought {
-    #[default]
-    Nothing,
-    Numbers(Data),
-    /// The same part for whoever gets one.
-    Part(Packet),
-    /// A part for each member.
-    Parts(Bundle),
-    /// A colour, and which of the member's splits this is.
-    Choice(usize, u32),
-    /// The size of data that is too large to carry, and stays with the member for now.
-    Kept(usize),
-}
-
-impl Entry {
-    pub fn into_numbers(self) -> Option<Data> {
-        if let Brought::Numbers(data) = self.brought { Some(data) } else { None }
-    }
-
-    pub fn into_part_for(self, rank: usize) -> Option<Packet> {
-        match self.brought {
-            Brought::Part(part) => Some(part),
-            Brought::Parts(parts) => parts.into_packets().nth(rank),
-            _ => None,
-        }
-    }
+    pub brought: Contribution,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -18,7 +18,7 @@ use crate::engine::spawn::spawn_detached;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Parcel, Piece, Source};
 use crate::protocol::{
-    Collective, Envelope, Reply, RowsSnapshot, SavedTensors, Tensor, ToCoordinator, ToShard,
+    Contribution, Envelope, Reply, RowsSnapshot, SavedTensors, Tensor, ToCoordinator, ToShard,
     ToWorker,
 };
 
@@ -138,8 +138,8 @@ fn pieces(envelope: &mut Envelope) -> Vec<&mut Piece> {
     match envelope {
         Envelope::Coordinator(ToCoordinator::ShardSnapshot(_, rows))
         | Envelope::Shard(_, ToShard::Restore { snapshot: rows, .. }) => of_rows(rows),
-        Envelope::Coordinator(ToCoordinator::Join(join)) => match &mut join.collective {
-            Collective::Checkpoint(state) => of_tensors(&mut state.tensors),
+        Envelope::Coordinator(ToCoordinator::Join(join)) => match &mut join.contribution {
+            Contribution::State(state) => of_tensors(&mut state.tensors),
             _ => Vec::new(),
         },
         Envelope::Worker(_, ToWorker::Reply { reply: Reply::Saved(Some(saved)), .. }) => {

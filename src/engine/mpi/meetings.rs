@@ -9,31 +9,32 @@
 //! any engine. The rounds may also never end, because a member has not come or has made a call that
 //! only the coordinator answers. So the coordinator is *notified* of every call that has waited long.
 
+#![deny(clippy::wildcard_enum_match_arm)]
+
 use std::collections::hash_map::Entry::Occupied;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::agreed::{Agreed, Step};
+use super::agreed::{self, IncomingParts, Step};
 use super::digest::Digest;
-use super::frame::{Brought, Entry, Frame};
-use super::parts::Parts;
-use super::results::Ending;
-use crate::coordinator::{LineOrder, OutOfOrder};
+use super::frame::{Entry, Frame};
+use crate::collective::{LineOrder, OutOfOrder, Roles};
 use crate::payload::Packet;
-use crate::protocol::{Collective, Effect, Join, MeetingId, ToCoordinator};
-use crate::settings::{Scale, Settings};
+use crate::protocol::{Combine, Contribution, Effect, Join, MeetingId, ToCoordinator};
+use crate::settings::Settings;
 
 /// Data travels in the entries if it comes to at most this for all members together.
 const CARRIED_BYTES: usize = 64 << 10;
 
+#[derive(Default)]
 pub(super) struct Meetings {
-    checks_lines: bool,
-    scale: Scale,
+    settings: Arc<Settings>,
     /// Those that this member has joined, and whose rounds are not over.
     open: FxHashMap<MeetingId, Open>,
     /// Rounds that have come before their turn, by their distance.
     early: FxHashMap<(MeetingId, usize), Vec<Entry>>,
-    parts: Parts,
+    parts: IncomingParts,
     line_order: LineOrder,
 }
 
@@ -54,33 +55,43 @@ enum Notice {
 }
 
 impl Meetings {
-    pub fn new(settings: &Settings) -> Meetings {
-        let (open, early, parts, line_order) = Default::default();
-        let (checks_lines, scale) = (settings.checks_call_lines, settings.scale);
-        Meetings { checks_lines, scale, open, early, parts, line_order }
+    pub fn new(settings: &Arc<Settings>) -> Meetings {
+        Meetings { settings: settings.clone(), ..Meetings::default() }
     }
 
     /// Whether the members can do without the coordinator.
-    pub fn can_hold(collective: &Collective, settings: &Settings) -> bool {
-        use Collective::*;
-        match collective {
-            Barrier | Allreduce(..) | ReduceScatter(..) | Reduce { .. } | EnsureSame(_) => true,
-            Broadcast { .. } | Allgather(_) | Alltoall(_) | Gather { .. } | Scatter { .. } => true,
+    pub fn can_hold(join: &Join, settings: &Settings) -> bool {
+        match join.signature.verb.combine().expect("the call is a collective") {
+            Combine::Nothing | Combine::Fold | Combine::Copy | Combine::Compare => true,
+            Combine::Collect | Combine::Deal => true,
             // A checkpoint lists the worlds.
-            Split { .. } => !settings.stores_checkpoints(),
-            Group { .. } | Regroup(_) | Open { .. } => false,
-            Checkpoint(_) | LoadCheckpoint | LoadAlone | Notice => false,
+            Combine::Split => !settings.stores_checkpoints(),
+            Combine::Coordinator(_) => false,
         }
     }
 
     pub fn join(&mut self, mut join: Box<Join>, steps: &mut Vec<Step>) {
         join.fix_root_length();
-        let id = MeetingId { world: join.world.id, number: join.number };
-        let digest = Digest::of(&join, self.checks_lines);
+        let digest = Digest::of(&join, self.settings.checks_call_lines);
         let mut entries = Vec::with_capacity(join.world.size());
         // The call keeps its slot until all its slices have come, so no two exchanges share a tag.
-        entries.push(Entry { digest, tag: join.call.slot, brought: brought(&join) });
-        self.go_on(id, Open { join, entries, notice: Notice::NotDue }, steps);
+        entries.push(Entry { digest, tag: join.call.slot, brought: self.carried(&join) });
+        self.go_on(join.meeting(), Open { join, entries, notice: Notice::NotDue }, steps);
+    }
+
+    /// What a member's entry carries of its contribution.
+    fn carried(&self, join: &Join) -> Contribution {
+        let roles = Roles::of(&join.signature, join.world.size(), self.settings.scale);
+        let size = join.contribution.size();
+        // Even an empty part takes a byte.
+        let heads = if roles.spec.combine == Combine::Deal { roles.members } else { 0 };
+        if !roles.sends(join.rank) || is_compared(join) {
+            Contribution::Nothing
+        } else if (size + heads).saturating_mul(roles.senders()) <= CARRIED_BYTES {
+            join.contribution.clone()
+        } else {
+            Contribution::Withheld(size)
+        }
     }
 
     /// `entries` starts with that of the member `distance` ranks after this one.
@@ -102,7 +113,7 @@ impl Meetings {
     }
 
     pub fn on_part(&mut self, id: MeetingId, from: usize, part: Packet, steps: &mut Vec<Step>) {
-        steps.extend(self.parts.add(id, [(from, part)], None).map(Step::Reply));
+        steps.extend(self.parts.add(id, from, part));
     }
 
     /// Starts the next round, and takes in those that have come already.
@@ -123,8 +134,8 @@ impl Meetings {
         let digests = entries.iter().map(|entry| entry.digest);
         if !Digest::all_agree(digests.clone()) {
             // A mismatch is worded from the signatures. Only `ensure_same` needs the data too.
-            if !matches!(join.collective, Collective::EnsureSame(_)) {
-                join.collective = Collective::Barrier;
+            if !is_compared(&join) {
+                join.contribution = Contribution::Nothing;
             }
             let join = (notice != Notice::GivenWithData).then_some(ToCoordinator::Join(join));
             return steps.extend(join.map(to_coordinator));
@@ -137,10 +148,11 @@ impl Meetings {
         if let Err(OutOfOrder(why)) = self.line_order.note(&join.world, origins, own.into_iter()) {
             return steps.extend(why.map(Effect::Fail).map(Step::Effect));
         }
-        let scale = join.signature.scale(self.scale);
-        let ending = Ending { call: join.call, rank, members, scale };
-        Agreed { id, world: join.world, entries, ending, steps }
-            .carry_out(join.collective, &mut self.parts);
+        if let Err(error) =
+            agreed::carry_out(*join, entries, &self.settings, &mut self.parts, steps)
+        {
+            steps.push(Step::Effect(Effect::Fail(error)));
+        }
     }
 
     /// Notifies the coordinator of the calls that were open at the last tick too.
@@ -148,7 +160,7 @@ impl Meetings {
         for open in self.oldest_first() {
             match open.notice {
                 Notice::NotDue => open.notice = Notice::Due,
-                Notice::Due => steps.push(open.notify(Collective::Notice)),
+                Notice::Due => steps.push(open.notify(Notice::Given)),
                 Notice::Given | Notice::GivenWithData => {}
             }
         }
@@ -158,13 +170,10 @@ impl Meetings {
     /// it is for the coordinator to find a mismatch, or buffers that differ.
     pub fn retire(&mut self, steps: &mut Vec<Step>) {
         for open in self.oldest_first() {
-            match &open.join.collective {
-                Collective::EnsureSame(data) => {
-                    steps.push(open.notify(Collective::EnsureSame(data.clone())));
-                    open.notice = Notice::GivenWithData;
-                }
-                _ if open.notice == Notice::Given => {}
-                _ => steps.push(open.notify(Collective::Notice)),
+            if is_compared(&open.join) {
+                steps.push(open.notify(Notice::GivenWithData));
+            } else if open.notice != Notice::Given {
+                steps.push(open.notify(Notice::Given));
             }
         }
     }
@@ -184,12 +193,13 @@ impl Meetings {
 }
 
 impl Open {
-    fn notify(&mut self, collective: Collective) -> Step {
-        self.notice = Notice::Given;
-        let Join { world, number, rank, call, signature, .. } = &*self.join;
-        let (world, signature) = (world.clone(), signature.clone());
-        let join = Join { world, number: *number, rank: *rank, call: *call, signature, collective };
-        to_coordinator(ToCoordinator::Join(Box::new(join)))
+    fn notify(&mut self, notice: Notice) -> Step {
+        self.notice = notice;
+        let mut join = self.join.clone();
+        if notice != Notice::GivenWithData {
+            join.contribution = Contribution::Withheld(0);
+        }
+        to_coordinator(ToCoordinator::Join(join))
     }
 }
 
@@ -197,46 +207,23 @@ fn to_coordinator(message: ToCoordinator) -> Step {
     Step::Effect(Effect::to_coordinator(message))
 }
 
-fn brought(Join { collective, rank, world, .. }: &Join) -> Brought {
-    let members = world.size();
-    let if_small = |size: usize, carriers: usize, brought: &dyn Fn() -> Brought| {
-        if size.saturating_mul(carriers) <= CARRIED_BYTES { brought() } else { Brought::Kept(size) }
-    };
-    match collective {
-        Collective::Allreduce(_, data)
-        | Collective::ReduceScatter(_, data)
-        | Collective::Reduce { data, .. } => {
-            if_small(data.size(), members, &|| Brought::Numbers(data.clone()))
-        }
-        Collective::Broadcast { root, data: Some(data) } if root == rank => {
-            if_small(data.size(), 1, &|| Brought::Numbers(data.clone()))
-        }
-        Collective::Allgather(part) | Collective::Gather { part, .. } => {
-            if_small(part.size(), members, &|| Brought::Part(part.clone()))
-        }
-        // Even an empty part takes a byte.
-        Collective::Alltoall(parts) => {
-            if_small(collective.size() + members, members, &|| Brought::Parts(parts.clone()))
-        }
-        Collective::Scatter { root, parts } if root == rank => {
-            if_small(collective.size(), 1, &|| Brought::Parts(parts.clone()))
-        }
-        &Collective::Split { color, split } => Brought::Choice(color, split),
-        _ => Brought::Nothing,
-    }
+/// Whether the members only compare their buffers, which their digests do for them.
+fn is_compared(join: &Join) -> bool {
+    join.signature.verb.combine() == Some(Combine::Compare)
 }
 
 #[cfg(test)]
+#[allow(clippy::wildcard_enum_match_arm)]
 mod tests {
     use std::collections::{BTreeMap, VecDeque};
 
     use super::*;
     use crate::number::Op;
     use crate::payload::{Data, Parcel};
-    use crate::protocol::{CallId, Envelope, Reply, Signature, ToWorker, Verb, World};
+    use crate::protocol::{CallId, Detail, Envelope, Reply, Signature, Verb, World};
 
     /// Members, and the frames between them.
-    struct Job {
+    struct TestedMembers {
         members: Vec<Meetings>,
         under_way: BTreeMap<(usize, usize), VecDeque<Parcel>>,
         /// The frames that each has sent and received.
@@ -245,10 +232,10 @@ mod tests {
         to_coordinator: Vec<ToCoordinator>,
     }
 
-    impl Job {
-        fn new(size: usize) -> Job {
-            Job {
-                members: (0..size).map(|_| Meetings::new(&Settings::default())).collect(),
+    impl TestedMembers {
+        fn new(size: usize) -> TestedMembers {
+            TestedMembers {
+                members: (0..size).map(|_| Meetings::default()).collect(),
                 under_way: BTreeMap::new(),
                 handled: vec![0; size],
                 replies: vec![Vec::new(); size],
@@ -265,7 +252,7 @@ mod tests {
                         self.handled[rank] += 1;
                         self.under_way.entry((rank, to)).or_default().push_back(Parcel::of(&frame));
                     }
-                    Step::Reply(ToWorker::Reply { reply, .. }) => self.replies[rank].push(reply),
+                    Step::Reply(_, (reply, _)) => self.replies[rank].push(reply),
                     Step::Effect(Effect::Send(Envelope::Coordinator(message), _)) => {
                         self.to_coordinator.push(message)
                     }
@@ -274,11 +261,11 @@ mod tests {
             }
         }
 
-        fn join(&mut self, rank: usize, number: u64, verb: Verb, collective: Collective) {
+        fn join(&mut self, rank: usize, number: u64, verb: Verb, contribution: Contribution) {
             let (world, call) =
                 (World::whole(self.members.len()), CallId { number: number + 1, slot: 0 });
-            let join =
-                Join { world, number, rank, call, signature: Signature::plain(verb), collective };
+            let signature = Signature { detail: Detail::Op(Op::Sum), ..Signature::plain(verb) };
+            let join = Join { world, number, rank, call, signature, contribution };
             self.run(rank, |meetings, steps| meetings.join(Box::new(join), steps));
         }
 
@@ -302,12 +289,12 @@ mod tests {
     fn a_small_allreduce_takes_every_member_log_p_rounds_and_the_coordinator_nothing() {
         let own = |rank: usize, number: u64| (1 + number) as f32 / (3 + rank) as f32;
         for size in (1..=17).chain([100]) {
-            let mut job = Job::new(size);
+            let mut job = TestedMembers::new(size);
             for (rank, number) in
                 (0..size).flat_map(|rank| (0..3).map(move |number| (rank, number)))
             {
                 let data = Data::from_slice(&[own(rank, number)]);
-                job.join(rank, number, Verb::Allreduce, Collective::Allreduce(Op::Sum, data));
+                job.join(rank, number, Verb::Allreduce, Contribution::Buffer(data));
                 if rank == size / 2 {
                     job.settle();
                 }
@@ -333,13 +320,13 @@ mod tests {
     #[test]
     fn one_odd_call_sends_every_member_to_the_coordinator() {
         for (size, odd) in (2..=9).flat_map(|size| (0..size).map(move |odd| (size, odd))) {
-            let mut job = Job::new(size);
+            let mut job = TestedMembers::new(size);
             for rank in 0..size {
                 let data = Data::from_slice(&[u8::from(rank == odd)]);
-                job.join(rank, 0, Verb::EnsureSame, Collective::EnsureSame(data));
+                job.join(rank, 0, Verb::EnsureSame, Contribution::Buffer(data));
             }
             job.settle();
-            let has_data = |message: &&ToCoordinator| matches!(message, ToCoordinator::Join(join) if join.collective.size() == 1);
+            let has_data = |message: &&ToCoordinator| matches!(message, ToCoordinator::Join(join) if join.contribution.size() == 1);
             assert_eq!(job.to_coordinator.iter().filter(has_data).count(), size);
             assert!(job.replies.iter().all(Vec::is_empty));
         }
@@ -347,8 +334,8 @@ mod tests {
 
     #[test]
     fn a_long_wait_is_notified_once_and_the_notice_is_taken_back() {
-        let mut job = Job::new(2);
-        job.join(0, 0, Verb::Barrier, Collective::Barrier);
+        let mut job = TestedMembers::new(2);
+        job.join(0, 0, Verb::Barrier, Contribution::Nothing);
         for notices in [0, 1, 1] {
             job.run(0, Meetings::tick);
             assert_eq!(
@@ -356,7 +343,7 @@ mod tests {
                 (notices, notices > 0)
             );
         }
-        job.join(1, 0, Verb::Barrier, Collective::Barrier);
+        job.join(1, 0, Verb::Barrier, Contribution::Nothing);
         job.settle();
         assert!(matches!(
             job.to_coordinator[..],

@@ -12,7 +12,7 @@ use crate::engine::verdict::Cause;
 use crate::engine::wake::ReadyQueue;
 use crate::payload::Parcel;
 use crate::protocol::{
-    Address, Collective, Effect, Envelope, Join, ToCoordinator, ToWorker, WorkerId,
+    Address, Contribution, Effect, Envelope, Join, ToCoordinator, ToWorker, WorkerId,
 };
 use crate::settings::Settings;
 
@@ -62,7 +62,7 @@ impl Router {
 
 /// The coordinator compares a checkpoint's tensors by their digests, since it does not get them.
 fn digest_tensors(join: &mut Join) {
-    if let Collective::Checkpoint(state) = &mut join.collective {
+    if let Contribution::State(state) = &mut join.contribution {
         for tensor in state.tensors.iter_mut().filter(|tensor| !tensor.is_divided) {
             tensor.digest = Some(crc32fast::hash(tensor.piece().data().bytes()));
         }
@@ -75,7 +75,7 @@ impl Remote for Router {
             // A join that `Meetings` hands to the coordinator comes this way too, but from no worker.
             Effect::Send(Envelope::Coordinator(ToCoordinator::Join(join)), _)
                 if matches!(from, Address::Worker(_))
-                    && Meetings::can_hold(&join.collective, &self.settings) =>
+                    && Meetings::can_hold(&join, &self.settings) =>
             {
                 self.progress.command(Command::Join(join));
                 None

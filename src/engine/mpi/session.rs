@@ -17,11 +17,12 @@ use super::pipe::Pipe;
 use super::quiescence::{Counts, Waves};
 use super::requests::Channel;
 use super::slices::Slices;
+use crate::collective::Received;
 use crate::engine::threads::ThreadHost;
 use crate::engine::verdict::Cause;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Parcel;
-use crate::protocol::{Address, Envelope, Host, WorkerId};
+use crate::protocol::{Address, CallId, Envelope, Host, ToWorker, WorkerId};
 use crate::settings::Settings;
 
 /// Separate communicators, so that a receive from any sender meets only what it looks for.
@@ -78,7 +79,7 @@ pub(super) struct Session {
 impl Session {
     pub fn new(
         (rank, channels): (usize, Channels),
-        settings: &Settings,
+        settings: &Arc<Settings>,
         host: ThreadHost,
         commands: Arc<Commands>,
         loans: Arc<Loans>,
@@ -156,10 +157,10 @@ impl Session {
     /// Says whether an exchange has got further.
     fn move_data_on(&mut self) -> bool {
         self.pipe.move_sends_on();
-        let (worker, received, mut has_replied) =
-            (WorkerId::new(self.rank), self.slices.received(), false);
-        self.exchanges.move_on(|reply| {
-            self.host.directory.deliver_to_worker(worker, reply);
+        let received = self.slices.received();
+        let mut has_replied = false;
+        self.exchanges.move_on(|call, received| {
+            reply(&self.host, self.rank, call, received);
             has_replied = true;
         });
         has_replied || self.slices.received() > received
@@ -176,9 +177,7 @@ impl Session {
                     self.counts.sent += 1;
                     self.pipe.send(to, Parcel::of(&frame));
                 }
-                Step::Reply(reply) => {
-                    self.host.directory.deliver_to_worker(WorkerId::new(self.rank), reply)
-                }
+                Step::Reply(call, received) => reply(&self.host, self.rank, call, received),
                 Step::Exchange(exchange)
                     if exchange.tags.iter().any(|&tag| tag > self.largest_tag) =>
                 {
@@ -306,6 +305,13 @@ impl Session {
 
     fn tell_all(&mut self, frame: &Frame) {
         let parcel = Parcel::of(frame);
-        (0..self.size).for_each(|rank| self.pipe.send(rank, parcel.clone()));
+        for rank in 0..self.size {
+            self.pipe.send(rank, parcel.clone());
+        }
     }
+}
+
+/// Ends a collective of this process's worker.
+fn reply(host: &ThreadHost, rank: usize, call: CallId, (reply, bytes): Received) {
+    host.directory.deliver_to_worker(WorkerId::new(rank), ToWorker::Reply { call, reply, bytes });
 }

@@ -10,7 +10,7 @@ use super::ports::{Flight, Ports};
 use super::queue::{Event, Parcel, Queue};
 use crate::network::LinkUsage;
 use crate::protocol::{
-    Address, Collective, Envelope, Join, Route, ToCoordinator, ToWorker, Traffic, WorkerId,
+    Address, Duty, Envelope, Join, Route, ToCoordinator, ToWorker, Traffic, Verb, WorkerId,
 };
 use crate::settings::{Nanos, Settings};
 
@@ -122,8 +122,8 @@ impl Transport {
             Envelope::Coordinator(ToCoordinator::Join(join)) if !needs_servers(join) => {
                 let mut cuts = self.outages.cuts_of(self.place(join.caller().worker), now);
                 if !cuts.is_empty() {
-                    let members: Ends = match join.collective {
-                        Collective::Regroup(_) => self.places.iter().copied().map(Some).collect(),
+                    let members: Ends = match join.signature.verb {
+                        Verb::Regroup => self.places.iter().copied().map(Some).collect(),
                         _ => self.ends_of_collective(join.world.members()),
                     };
                     let parting = self.outages.crossed(&members, now);
@@ -274,6 +274,5 @@ fn ends_of_message(outages: &Outages, (from, to): (Address, Address)) -> Ends {
 }
 
 fn needs_servers(join: &Join) -> bool {
-    use Collective::{Checkpoint, LoadAlone, LoadCheckpoint, Open};
-    matches!(join.collective, Open { .. } | Checkpoint(_) | LoadCheckpoint | LoadAlone)
+    matches!(join.signature.verb.duty(), Some(Duty::Open | Duty::Save | Duty::Load))
 }
