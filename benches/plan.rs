@@ -52,7 +52,7 @@ fn one_layout(bounds: &mut Bounds, what: &str, layout: &str) -> Result<()> {
     cost(bounds, &format!("{what}, 16,384 GPUs"), &flags, 30.0)
 }
 
-/// The program has one thread, so its processor time is its time on an idle machine.
+/// The program has one thread, so its CPU time is its time on an idle machine.
 fn cost(bounds: &mut Bounds, what: &str, flags: &str, most_seconds: f64) -> Result<()> {
     plan(&format!("{SEVENTY_BILLION} --gpu h100 {flags}"))?;
     // SAFETY: `rusage` is plain numbers, for which zero is valid, and `getrusage` only fills it in.
@@ -63,7 +63,7 @@ fn cost(bounds: &mut Bounds, what: &str, flags: &str, most_seconds: f64) -> Resu
     };
     let seconds =
         [usage.ru_utime, usage.ru_stime].map(|t| t.tv_sec as f64 + t.tv_usec as f64 / 1e6);
-    bounds.at_most(&format!("{what}: processor time"), seconds.iter().sum(), most_seconds, "s");
+    bounds.at_most(&format!("{what}: CPU time"), seconds.iter().sum(), most_seconds, "s");
     let peak = usage.ru_maxrss as f64 * common::KIB / MIB;
     bounds.at_most(&format!("{what}: peak memory"), peak, 2048.0, "MiB");
     Ok(())

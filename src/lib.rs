@@ -24,6 +24,7 @@
 //! - [`Tensors`] are a model's named arrays in a checkpoint.
 //! - [`kernels`] aggregates, selects and replicates, on arrays and inside tables.
 //! - [`Network`] describes the simulated cluster, and [`calibration`] fits one to measurements.
+//! - `plan` lays a transformer out on a cluster of GPUs, with the Cargo feature of that name.
 //! - `report` draws runs as an HTML page, with the Cargo feature of that name.
 //! - [`Error`] says what went wrong, on which ranks and at which line, and a [`Diagnosis`] has that as data.
 //!
@@ -52,7 +53,11 @@ mod noise;
 mod number;
 mod observe;
 mod payload;
+#[cfg(feature = "plan")]
+pub mod plan;
 mod protocol;
+#[doc(hidden)]
+pub mod redirection;
 #[cfg(feature = "report")]
 pub mod report;
 mod sampler;
@@ -87,6 +92,9 @@ pub mod binding {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[cfg(feature = "plan")]
+    #[doc = include_str!("../docs/plan.md")]
+    struct Plan;
     #[doc = include_str!("../docs/simulator.md")]
     struct Simulator;
     #[doc = include_str!("../docs/tables.md")]

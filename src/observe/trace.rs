@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::{Series, ShardTrack, Span, SpanKind};
 use crate::error::{Error, ErrorKind, Result};
 use crate::network::LinkUsage;
+use crate::redirection;
 
 /// It is opened before the run, so that a wrong path does not cost the run's results.
 pub(crate) struct TraceFile {
@@ -22,8 +23,7 @@ pub(crate) struct TraceFile {
 impl TraceFile {
     pub fn open(path: &Path) -> Result<TraceFile> {
         let open = || {
-            #[cfg(unix)]
-            if let Some(file) = duplicate_redirection(path)? {
+            if let Some(file) = redirection::duplicate(path)? {
                 return Ok((file, false));
             }
             let file = File::options().write(true).create(true).truncate(false).open(path)?;
@@ -50,36 +50,6 @@ impl TraceFile {
         };
         write().map_err(|cause| unwritable(&self.path, cause))
     }
-}
-
-/// Duplicates the descriptor that `path` names, as `/dev/stdout` and `/dev/fd/3` do, if that is
-/// open on a regular file. The duplicate shares its position and its append mode, so what others
-/// write before and after is kept. Opening the path again would start at the file's beginning.
-#[cfg(unix)]
-fn duplicate_redirection(path: &Path) -> io::Result<Option<File>> {
-    use std::os::fd::{FromRawFd, RawFd};
-
-    // A loop of links is no file, so the chain below is finite.
-    if !path.is_file() {
-        return Ok(None);
-    }
-    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-    let descriptor_of = |link: PathBuf| {
-        let descriptor: RawFd = link.file_name()?.to_str()?.parse().ok()?;
-        let folder = link.parent()?.canonicalize().ok()?;
-        (folder == Path::new("/dev/fd").canonicalize().ok()?).then_some(descriptor)
-    };
-    let mut chain = std::iter::successors(Some(std::path::absolute(path)?), follow);
-    let Some(descriptor) = chain.find_map(descriptor_of) else { return Ok(None) };
-    // SAFETY: this touches no memory, and fails if the descriptor has been closed meanwhile.
-    let duplicate = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
-    if duplicate < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the duplicate is open, and nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(duplicate) };
-    // Writing nothing fails if the descriptor is open for reading only.
-    file.write(&[]).map(|_| Some(file))
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {

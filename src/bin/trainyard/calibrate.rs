@@ -7,6 +7,7 @@ use trainyard::calibration::{self, Calibration, Library, Measurement, Pattern};
 use trainyard::{Error, Result};
 
 use crate::benchmarks::{self, Benchmark, FileLabel};
+use crate::columns::Columns;
 use crate::output;
 use crate::training::scenario::MAX_WORKERS;
 use crate::units;
@@ -26,7 +27,7 @@ Examples:
 /// The arguments of `trainyard calibrate`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct CalibrateArgs {
     /// What nccl-tests or the OSU benchmarks printed. A label such as allgather=, 4x8= (nodes by
     /// workers in each) or allgather:4x8= says for one file what the flags say for all
     #[arg(value_name = "[LABEL=]FILE", required = true)]
@@ -61,7 +62,7 @@ struct Readings<'a> {
 }
 
 /// Writes the network, and returns what belongs on standard output.
-pub fn run(args: &Args) -> Result<String> {
+pub fn run(args: &CalibrateArgs) -> Result<String> {
     let files = args.files.iter().map(|file| FileLabel::split(file)).collect::<Result<Vec<_>>>()?;
     output::check([&args.output], files.iter().map(|(_, path)| path))?;
     let mut readings = Readings::default();
@@ -106,7 +107,7 @@ impl<'a> Readings<'a> {
         table: Benchmark,
         path: &'a Path,
         label: FileLabel,
-        args: &Args,
+        args: &CalibrateArgs,
     ) -> Result<Vec<String>, String> {
         let alone = (table.shape == Some((1, 1))).then_some("has only one worker");
         if let Some(flaw) = table.flaw.as_deref().or(alone) {
@@ -190,32 +191,32 @@ impl<'a> Readings<'a> {
 }
 
 fn summary(fitted: &Calibration, notes: &[String]) -> String {
-    let row = |name: &dyn std::fmt::Display, shape: &str, mut errors: Vec<f64>| {
-        errors.sort_by(f64::total_cmp);
-        let percent =
-            |share: f64| 100.0 * errors[(share * errors.len() as f64).ceil() as usize - 1];
-        let (sizes, median, high) = (errors.len(), percent(0.5), percent(0.9));
-        format!("  {name:<14}  {shape:>15}  {sizes:>5}  {median:>5.1}%  {high:>14.1}%")
-    };
-    let mut lines = vec!["Fitted:".to_owned()];
-    lines.extend(fitted.figures.iter().map(|figure| format!("  {figure}")));
-    lines.push(
-        "\nThe error of the fitted formulas. On these shapes the measured times are used instead."
-            .into(),
-    );
-    lines.push("  collective      nodes × workers  sizes  median  90th percentile".into());
+    let mut rows = Vec::new();
     for table in &fitted.tables {
         let shape = format!("{} × {}", table.nodes, table.workers_per_node);
-        lines.push(row(&table.pattern, &shape, table.errors.clone()));
+        rows.push((table.pattern.to_string(), shape, table.errors.clone()));
     }
-    lines.push(row(
-        &"all",
-        "",
-        fitted.tables.iter().flat_map(|table| table.errors.clone()).collect(),
-    ));
-    if !(notes.is_empty() && fitted.assumptions.is_empty()) {
-        lines.push("\nAssumed:".into());
-        lines.extend(notes.iter().chain(&fitted.assumptions).map(|note| format!("  {note}")));
+    let all = fitted.tables.iter().flat_map(|table| table.errors.clone()).collect();
+    rows.push(("all".into(), String::new(), all));
+    let percentile = |errors: &[f64], share: f64| {
+        let mut errors = errors.to_vec();
+        errors.sort_by(f64::total_cmp);
+        units::show_percent(errors[(share * errors.len() as f64).ceil() as usize - 1], 1)
+    };
+    let mut table = Columns::new(&rows);
+    table.add("collective", |(name, ..)| name.clone());
+    table.add("nodes × workers", |(_, shape, _)| shape.clone());
+    table.add("sizes", |(.., errors)| errors.len());
+    table.add("median", |(.., errors)| percentile(errors, 0.5));
+    table.add("90th percentile", |(.., errors)| percentile(errors, 0.9));
+
+    let section = |title, lines: String| format!("{title}\n{lines}").replace('\n', "\n  ");
+    let title =
+        "The error of the fitted formulas. On these shapes the measured times are used instead.";
+    let mut sections =
+        vec![section("Fitted:", fitted.figures.join("\n")), section(title, table.to_string())];
+    if let assumed @ [_, ..] = &[notes, &fitted.assumptions].concat()[..] {
+        sections.push(section("Assumed:", assumed.join("\n")));
     }
-    lines.join("\n")
+    sections.join("\n\n")
 }

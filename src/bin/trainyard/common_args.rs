@@ -10,7 +10,7 @@ use crate::comparison::summary::Summary;
 use crate::input::{self, DataArgs, Encoder};
 use crate::output;
 use crate::training::job::Job;
-use crate::training::scenario::Scenario;
+use crate::training::scenario::{Scenario, check_stragglers};
 use crate::training::settings::TrainingArgs;
 
 /// Each worker may hold a copy of the model and of its update, so their weights together are
@@ -62,11 +62,12 @@ impl CommonArgs {
 
     /// Reads the data, for at most `workers` workers in this process.
     pub fn prepare(&self, workers: usize, is_resumable: bool) -> Result<Prepared> {
-        self.scenario.check(workers)?;
+        check_stragglers(&self.scenario.straggler, workers, "worker")?;
         let input::Loaded { data, encoder, understood } = input::load(&self.data)?;
-        let recovers = is_resumable || self.scenario.has_crashes();
+        let simulation = self.scenario.simulation();
+        let recovers = is_resumable || simulation.has_crashes;
         let settings = self.training.settings(data.train.len(), recovers)?;
-        let job = Job::new(data, settings, self.scenario.simulation());
+        let job = Job::new(data, settings, simulation);
 
         let weights = job.shape().0 * job.shape().1;
         if weights.saturating_mul(workers) > MAX_WEIGHTS {
@@ -98,9 +99,12 @@ impl CommonArgs {
         summary: &Summary,
         json: &(impl Serialize + ?Sized),
     ) -> Result<String> {
-        let understood =
-            (self.json && self.data.data.is_some()).then(|| prepared.understood.clone());
-        understood.into_iter().chain(summary.warnings()).for_each(output::remark);
+        if self.json && self.data.data.is_some() {
+            output::remark(&prepared.understood);
+        }
+        for warning in summary.warnings() {
+            output::remark(warning);
+        }
         if self.json {
             return serde_json::to_string_pretty(json).map_err(Error::other);
         }

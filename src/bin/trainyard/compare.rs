@@ -4,7 +4,7 @@
 use trainyard::Result;
 
 use crate::common_args::CommonArgs;
-use crate::comparison::outcome::Outcome;
+use crate::comparison::outcome::RunFigures;
 use crate::comparison::summary::Summary;
 use crate::training::run;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
@@ -25,7 +25,7 @@ Examples:
 /// The arguments of `trainyard compare`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
-pub struct Args {
+pub struct CompareArgs {
     /// The number of workers, or several for a sweep, such as 2,4,8,16
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_values_t = [DEFAULT_WORKERS])]
     #[arg(value_parser = units::count::<MAX_WORKERS>)]
@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 /// Compares, and returns what belongs on standard output.
-pub fn run(args: &Args) -> Result<String> {
+pub fn run(args: &CompareArgs) -> Result<String> {
     let common = &args.common;
     let mut sizes = args.workers.clone();
     sizes.sort_unstable();
@@ -52,7 +52,9 @@ pub fn run(args: &Args) -> Result<String> {
 
     common.check_outputs(None)?;
     // A size that does not suit the network is refused before any long work.
-    sizes.iter().try_for_each(|&workers| common.scenario.network.network(workers).map(drop))?;
+    for &workers in &sizes {
+        common.scenario.network.network(workers, "--workers")?;
+    }
     let prepared = common.prepare(sizes[sizes.len() - 1], false)?;
     let job = &prepared.job;
     let repeats = args.repeats.unwrap_or(if job.has_crashes { REPEATS_WITH_CRASHES } else { 1 });
@@ -64,9 +66,9 @@ pub fn run(args: &Args) -> Result<String> {
             for repeat in 0..repeats as u64 {
                 // The stride keeps the repeats of one --seed apart from those of the next.
                 let cluster = cluster.clone().seed(job.settings.seed.wrapping_add(repeat << 32));
-                runs.push(Outcome::measure(strategy, job, &run::run(strategy, job, &cluster)?)?);
+                runs.push(RunFigures::measure(strategy, job, &run::run(strategy, job, &cluster)?)?);
             }
-            outcomes.push(Outcome::over_seeds(runs));
+            outcomes.push(RunFigures::over_seeds(runs));
         }
     }
     let mut assumed = common.scenario.describe(&sizes, job);
@@ -83,11 +85,11 @@ pub fn run(args: &Args) -> Result<String> {
         run::run_traced(best.strategy, job, cluster.clone(), file)?;
     }
     common.write_report(|| {
-        let report = summary.report("Which strategy, on how many machines?");
-        strategies.iter().try_fold(report, |report, &strategy| {
-            let name = strategy.title(best.workers);
-            Ok(report.run(name, &run::run(strategy, job, &cluster)?))
-        })
+        let mut report = summary.report("Which strategy, on how many machines?");
+        for &strategy in &strategies {
+            report = report.run(strategy.title(best.workers), &run::run(strategy, job, &cluster)?);
+        }
+        Ok(report)
     })?;
     common.answer(&prepared, &summary, summary.outcomes())
 }

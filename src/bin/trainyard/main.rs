@@ -2,6 +2,7 @@
 
 mod benchmarks;
 mod calibrate;
+mod columns;
 mod common_args;
 mod compare;
 mod comparison;
@@ -10,7 +11,7 @@ mod digits;
 mod input;
 mod model;
 mod output;
-mod planning;
+mod plan;
 mod predict;
 mod progress;
 mod train;
@@ -20,7 +21,7 @@ mod units;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use tracing::Level;
 use tracing_subscriber::filter::{EnvFilter, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
@@ -40,39 +41,28 @@ Logs go to standard error. Set RUST_LOG=info to see more of them.";
 /// Find out which distributed training strategy suits your data, and on how many machines.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
+enum CommandLine {
     /// Train a classifier in five ways on a simulated cluster, and say which is quickest
-    Compare(compare::Args),
+    Compare(compare::CompareArgs),
     /// Train a classifier in one way, on threads, in the simulator or under MPI
-    Train(train::Args),
+    Train(train::TrainArgs),
     /// Classify rows with a model that `train --save` wrote
     Predict(predict::Args),
     /// Fit a simulated network to the output of nccl-tests or the OSU benchmarks
-    Calibrate(calibrate::Args),
+    Calibrate(calibrate::CalibrateArgs),
     /// Find how to lay a transformer out on a cluster of GPUs: what fits, and what is quickest
-    Plan(planning::Args),
+    Plan(plan::PlanArgs),
 }
 
-impl Command {
-    fn run(self) -> Result<()> {
-        match self {
-            Self::Compare(args) => print(&compare::run(&args)?),
-            Self::Train(args) => train::run(&args)?.map_or(Ok(()), |text| print(&text)),
-            Self::Predict(args) => predict::run(&args),
-            Self::Calibrate(args) => print(&calibrate::run(&args)?),
-            Self::Plan(args) => print(&planning::run(args)?),
-        }
-    }
-}
-
-fn print(text: &str) -> Result<()> {
-    output::print(format!("{text}\n").as_bytes())
+fn run(flags: &ArgMatches) -> Result<()> {
+    let text = match CommandLine::from_arg_matches(flags).unwrap_or_else(|error| error.exit()) {
+        CommandLine::Compare(args) => Some(compare::run(&args)?),
+        CommandLine::Train(args) => train::run(&args, flags)?,
+        CommandLine::Predict(args) => return predict::run(&args),
+        CommandLine::Calibrate(args) => Some(calibrate::run(&args)?),
+        CommandLine::Plan(args) => Some(plan::run(args)?),
+    };
+    text.map_or(Ok(()), |text| output::print(format!("{text}\n").as_bytes()))
 }
 
 fn start_logging() {
@@ -91,9 +81,9 @@ fn start_logging() {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let flags = CommandLine::command().get_matches();
     start_logging();
-    match arguments.command.run() {
+    match run(&flags) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::remark(format_args!("error: {error}"));

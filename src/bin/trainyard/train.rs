@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
+use clap::{ArgMatches, ValueEnum};
 use trainyard::{Cluster, Error, Result};
 
 use crate::common_args::{CommonArgs, Prepared};
-use crate::comparison::outcome::Outcome;
+use crate::comparison::outcome::RunFigures;
 use crate::comparison::summary::Summary;
 use crate::training::run;
-use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
+use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS, Scenario};
 use crate::training::strategy::Strategy;
 use crate::{model, units};
 
@@ -22,13 +22,13 @@ Examples:
 /// The arguments of `trainyard train`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
-pub struct Args {
+pub struct TrainArgs {
     /// How workers combine what they learn
     #[arg(long, value_enum, default_value_t = Strategy::Allreduce, ignore_case = true)]
     strategy: Strategy,
     /// Where the workers run
-    #[arg(long, value_enum, default_value_t = Engine::Threads)]
-    engine: Engine,
+    #[arg(long, value_enum, default_value_t = EngineName::Threads)]
+    engine: EngineName,
     /// The number of workers [default: 8; under MPI, one a process]
     #[arg(long, value_name = "N", value_parser = worker_count)]
     workers: Option<usize>,
@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Engine {
+enum EngineName {
     /// Threads of this process
     Threads,
     /// The deterministic simulator
@@ -53,34 +53,35 @@ enum Engine {
 }
 
 /// Trains, and returns what belongs on standard output: nothing, under MPI, but on rank 0.
-pub fn run(args: &Args) -> Result<Option<String>> {
+pub fn run(args: &TrainArgs, flags: &ArgMatches) -> Result<Option<String>> {
     let scenario = &args.common.scenario;
-    if let Some(flag) = scenario.first_flag().filter(|_| args.engine != Engine::Sim) {
+    if let Some(flag) = Scenario::first_flag(flags).filter(|_| args.engine != EngineName::Sim) {
         return Err(Error::other(format!(
-            "{flag} describes a simulated cluster; add --engine sim, or leave it out"
+            "--{flag} describes a simulated cluster; add --engine sim, or leave it out"
         )));
     }
     let workers = args.workers.unwrap_or(DEFAULT_WORKERS);
     match args.engine {
-        Engine::Threads => {
+        EngineName::Threads => {
             let assumed = vec![format!("{} on threads", units::show_workers(workers))];
             let cluster = Cluster::threads(workers).into_dynamic();
             train(args, &prepare(args, workers, true)?, cluster, true, assumed)
         }
-        Engine::Sim => {
+        EngineName::Sim => {
             let prepared = prepare(args, workers, true)?;
             let cluster = scenario.cluster(workers, &prepared.job)?.into_dynamic();
             let assumed = scenario.describe(&[workers], &prepared.job);
             train(args, &prepared, cluster, true, assumed)
         }
-        Engine::Mpi => train_under_mpi(args),
+        EngineName::Mpi => train_under_mpi(args),
     }
 }
 
 #[cfg(feature = "mpi")]
-fn train_under_mpi(args: &Args) -> Result<Option<String>> {
+fn train_under_mpi(args: &TrainArgs) -> Result<Option<String>> {
     let cluster = Cluster::mpi()?;
-    let (rank, processes) = (cluster.rank(), cluster.world_size());
+    let rank = cluster.rank();
+    let processes = cluster.world_size();
     if let Some(workers) = args.workers.filter(|&workers| workers != processes) {
         return Err(Error::other(format!(
             "--workers is {workers}, but MPI has one worker a process and started {processes}; \
@@ -94,7 +95,7 @@ fn train_under_mpi(args: &Args) -> Result<Option<String>> {
 }
 
 #[cfg(not(feature = "mpi"))]
-fn train_under_mpi(_: &Args) -> Result<Option<String>> {
+fn train_under_mpi(_: &TrainArgs) -> Result<Option<String>> {
     Err(Error::other(
         "this build has no MPI engine. Install MPI and libclang (on Debian, libopenmpi-dev and \
          libclang-dev), then build with `cargo build --release --features mpi`",
@@ -102,7 +103,7 @@ fn train_under_mpi(_: &Args) -> Result<Option<String>> {
 }
 
 /// Reads the data for this process's workers. Only the process with rank 0 writes files.
-fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
+fn prepare(args: &TrainArgs, workers: usize, has_rank_0: bool) -> Result<Prepared> {
     if has_rank_0 {
         args.common.check_outputs(args.save.as_ref())?;
     }
@@ -110,13 +111,14 @@ fn prepare(args: &Args, workers: usize, has_rank_0: bool) -> Result<Prepared> {
 }
 
 fn train(
-    args: &Args,
+    args: &TrainArgs,
     prepared: &Prepared,
     cluster: Cluster<trainyard::Dynamic>,
     has_rank_0: bool,
     assumed: Vec<String>,
 ) -> Result<Option<String>> {
-    let (common, job) = (&args.common, &prepared.job);
+    let common = &args.common;
+    let job = &prepared.job;
     let mut cluster = cluster.keep_timeline(common.has_timeline());
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir).allow_resize(true);
@@ -127,8 +129,8 @@ fn train(
     };
     let Some(weights) = run.output(0) else { return Ok(None) };
 
-    let outcomes = vec![Outcome::measure(args.strategy, job, &run)?];
-    let is_simulated = args.engine == Engine::Sim;
+    let outcomes = vec![RunFigures::measure(args.strategy, job, &run)?];
+    let is_simulated = args.engine == EngineName::Sim;
     let summary = Summary::new(job, &prepared.understood, assumed, is_simulated, outcomes)?;
     if let Some(path) = &args.save {
         model::save(path, &prepared.encoder, job.without_padding(weights))?;

@@ -3,62 +3,82 @@
 
 use std::time::Duration;
 
+use fundu::{CustomDurationParser, CustomTimeUnit, ParseError, SaturatingInto, TimeUnit};
+use parse_size::{ByteSuffix, Config};
+
 /// The longest time that a flag may give. Simulated time itself ends after 584 years.
 const MAX_TIME: Duration = Duration::from_secs(365 * 86_400);
-const MAX_BYTES: f64 = 1e15;
+
+const TIME_UNITS: [CustomTimeUnit; 7] = [
+    CustomTimeUnit::with_default(TimeUnit::NanoSecond, &["ns"]),
+    CustomTimeUnit::with_default(TimeUnit::MicroSecond, &["us", "µs", "μs", "usec"]),
+    CustomTimeUnit::with_default(TimeUnit::MilliSecond, &["ms", "msec"]),
+    CustomTimeUnit::with_default(TimeUnit::Second, &["s", "sec", "secs", "second", "seconds"]),
+    CustomTimeUnit::with_default(TimeUnit::Minute, &["m", "min", "mins", "minute", "minutes"]),
+    CustomTimeUnit::with_default(TimeUnit::Hour, &["h", "hr", "hour", "hours"]),
+    CustomTimeUnit::with_default(TimeUnit::Day, &["d", "day", "days"]),
+];
 
 /// A length of time, such as `25us`, `1.5 s` or `10m`.
 pub fn time(text: &str) -> Result<Duration, String> {
     const HELP: &str = "write a time such as 25us, 1.5s or 10m (units: ns, us, ms, s, m, h, d)";
-    let (count, unit) = split(text, HELP)?;
-    let seconds = match unit.to_lowercase().as_str() {
-        "" if count == 0.0 => 0.0,
-        "ns" => 1e-9,
-        "us" | "µs" | "μs" | "usec" => 1e-6,
-        "ms" | "msec" => 1e-3,
-        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hr" | "hour" | "hours" => 3600.0,
-        "d" | "day" | "days" => 86_400.0,
-        _ => return Err(unknown(unit, HELP)),
-    };
-    let time = Duration::try_from_secs_f64(count * seconds).ok();
-    time.filter(|&time| time <= MAX_TIME).ok_or_else(|| "the limit is 365 days".into())
+    let parser =
+        CustomDurationParser::builder().time_units(&TIME_UNITS).allow_time_unit_delimiter();
+    match parser.build().parse(&text.trim().to_lowercase()).map(SaturatingInto::saturating_into) {
+        Err(ParseError::NegativeNumber) => Err("it cannot be negative".into()),
+        Err(_) => Err(format!("it is not one number and one known unit; {HELP}")),
+        Ok(time) if time > MAX_TIME => Err("the limit is 365 days".into()),
+        Ok(time) if time.is_zero() || text.trim().ends_with(char::is_alphabetic) => Ok(time),
+        Ok(_) => Err(format!("it has no unit; {HELP}")),
+    }
 }
 
 /// Bytes a second, from `10Gbit`, `10Gbps`, `1.25GB` or `1.25 GB/s`.
 pub fn bandwidth(text: &str) -> Result<f64, String> {
     const HELP: &str = "write a rate in bits or bytes a second, such as 10Gbit or 1.25GB";
-    let (count, unit) = split(text, HELP)?;
-    let amount = ["/s", "/sec", "ps"].iter().find_map(|end| unit.strip_suffix(end)).unwrap_or(unit);
+    let text = text.trim();
+    let amount = ["/s", "/sec", "ps"].iter().find_map(|end| text.strip_suffix(end)).unwrap_or(text);
     // `gbps` is only ever bits, but a bare `gb` is often meant as bytes.
-    if amount == unit && unit.ends_with('b') && !unit.starts_with(char::is_uppercase) {
-        return Err(format!("{unit:?} could be bits or bytes; {HELP}"));
+    if amount == text && text.ends_with('b') && !text.contains(char::is_uppercase) {
+        return Err(format!("{text:?} could be bits or bytes; {HELP}"));
     }
-    bytes(count, amount, 0.125).ok_or_else(|| unknown(unit, HELP)).and_then(check_bytes)
+    bytes(amount, amount.ends_with('b'), HELP)
 }
 
 /// Bytes, from `1.3GB` or `512MiB`.
 pub fn size(text: &str) -> Result<f64, String> {
-    const HELP: &str = "write a size such as 500MB, 1.3GB or 2GiB";
-    let (count, unit) = split(text, HELP)?;
     // Nobody gives a model's size in bits by a small `b`.
-    bytes(count, unit, 1.0).ok_or_else(|| unknown(unit, HELP)).and_then(check_bytes)
+    bytes(text, false, "write a size such as 500MB, 1.3GB or 2GiB")
+}
+
+fn bytes(text: &str, b_is_bits: bool, help: &str) -> Result<f64, String> {
+    let text = text.trim().to_lowercase();
+    let bits = if b_is_bits || text.contains("bit") { 1.0 } else { 8.0 };
+    let short =
+        ["bits", "bit", "bytes", "byte"].iter().fold(text, |text, name| text.replace(name, "b"));
+    match prefixed(&short, ByteSuffix::Require).map(|count| count * bits / 8.0) {
+        Some(bytes @ 1.0..=1e15) => Ok(bytes),
+        Some(_) => Err("it must be from 1B to 1PB".into()),
+        None => Err(format!("this is not a known unit after one number; {help}")),
+    }
+}
+
+/// A number with or without a letter for its power of 1,000, such as `300B`, `15 T` or `1.4e12`.
+pub fn amount(text: &str) -> Option<f64> {
+    // A billion is G to an engineer and B to everybody else.
+    prefixed(&text.trim().replace(['b', 'B'], "g"), ByteSuffix::Deny)
+}
+
+fn prefixed(text: &str, suffix: ByteSuffix) -> Option<f64> {
+    // The parser wants a digit before the point, even in `.5GB`.
+    let count = Config::new().with_byte_suffix(suffix).parse_size(format!("0{text}"));
+    count.ok().map(|count| count as f64)
 }
 
 /// A plain number from `least` to `most`.
 pub fn number(text: &str, least: f64, most: f64) -> Result<f64, String> {
     let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
     number.ok_or_else(|| format!("{text:?} is not a number from {least} to {most}"))
-}
-
-/// A number with or without a letter for its power of 1,000, such as `300B`, `15 T` or `1.4e12`.
-pub fn amount(text: &str) -> Option<f64> {
-    let (count, unit) = split(text, "").ok()?;
-    // A billion is G to an engineer and B to everybody else.
-    let unit = unit.to_lowercase().replace('b', "g");
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|&known| known == unit)?;
-    Some(count * 1000_u64.pow(power as u32) as f64)
 }
 
 /// A whole number from 1 to `MOST`.
@@ -95,41 +115,9 @@ pub fn show_workers(count: usize) -> String {
     format!("{count} worker{}", if count == 1 { "" } else { "s" })
 }
 
-/// The number, and the letters after it.
-fn split<'a>(text: &'a str, help: &str) -> Result<(f64, &'a str), String> {
-    let text = text.trim();
-    let digits = text.trim_end_matches(|c: char| c.is_alphabetic() || c == '/');
-    match digits.trim().parse::<f64>() {
-        Ok(count) if count >= 0.0 => Ok((count, &text[digits.len()..])),
-        Ok(count) if count < 0.0 => Err("it cannot be negative".into()),
-        _ => Err(format!("it is not one number and one unit; {help}")),
-    }
-}
-
-fn bytes(count: f64, unit: &str, small_b: f64) -> Option<f64> {
-    let b = if unit.ends_with('b') { small_b } else { 1.0 };
-    let unit = unit.to_lowercase();
-    let (prefix, each) = [("bits", 0.125), ("bit", 0.125), ("bytes", 1.0), ("byte", 1.0), ("b", b)]
-        .into_iter()
-        .find_map(|(name, each)| Some((unit.strip_suffix(name)?, each)))?;
-    let (prefix, base) = match prefix.strip_suffix('i') {
-        Some(prefix) if !prefix.is_empty() => (prefix, 1024_u64),
-        _ => (prefix, 1000),
-    };
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|&known| known == prefix)?;
-    Some(count * each * base.pow(power as u32) as f64)
-}
-
-fn check_bytes(bytes: f64) -> Result<f64, String> {
-    let is_in_range = (1.0..=MAX_BYTES).contains(&bytes);
-    is_in_range.then_some(bytes).ok_or_else(|| "it must be from 1B to 1PB".into())
-}
-
-fn unknown(unit: &str, help: &str) -> String {
-    match unit {
-        "" => format!("it has no unit; {help}"),
-        _ => format!("{unit:?} is not a known unit; {help}"),
-    }
+/// A share as a percentage, with so many decimals.
+pub fn show_percent(share: f64, decimals: usize) -> String {
+    format!("{:.decimals$}%", 100.0 * share)
 }
 
 #[cfg(test)]
@@ -146,6 +134,26 @@ mod tests {
         }
         assert_eq!((time("10m"), time("0")), (Ok(Duration::from_secs(600)), Ok(Duration::ZERO)));
         assert_eq!([size("1.3GB"), size("1.3gb"), size("2KiB")], [1.3e9, 1.3e9, 2048.0].map(Ok));
+    }
+
+    #[test]
+    fn every_documented_unit_has_its_factor() {
+        let times = ["ns", "us", "µs", "ms", "s", "m", "min", "h", "d"];
+        for (unit, nanos) in
+            times.into_iter().zip([1.0, 1e3, 1e3, 1e6, 1e9, 6e10, 6e10, 36e11, 864e11])
+        {
+            assert_eq!(
+                time(&format!("2{unit}")),
+                Ok(Duration::from_nanos(2 * nanos as u64)),
+                "{unit}"
+            );
+        }
+        for (power, prefix) in (1..).zip(["k", "M", "G", "T"]) {
+            assert_eq!(size(&format!(".5{prefix}B")), Ok(0.5 * 1000_f64.powi(power)));
+            assert_eq!(size(&format!("3 {prefix}iB")), Ok(3.0 * 1024_f64.powi(power)));
+            assert_eq!(bandwidth(&format!("8{prefix}bit")), Ok(1000_f64.powi(power)));
+        }
+        assert_eq!(["300B", "15 T", "1.4e12"].map(amount), [3e11, 15e12, 1.4e12].map(Some));
     }
 
     #[test]

@@ -19,7 +19,7 @@ const DIVERGED: f64 = 2.0;
 
 /// What came of one run, under one seed or several. The field names are those of the JSON output.
 #[derive(Serialize)]
-pub struct Outcome {
+pub struct RunFigures {
     pub strategy: Strategy,
     pub workers: usize,
     pub test_accuracy: f64,
@@ -52,7 +52,7 @@ pub struct Outcome {
     curves: Vec<Vec<Reading>>,
 }
 
-impl Outcome {
+impl RunFigures {
     /// What depends on the other runs is left for [`set_common_target`] and the verdict.
     pub fn measure(strategy: Strategy, job: &Job, run: &Run<Weights>) -> Result<Self> {
         let weights = run.output(0).ok_or_else(|| Error::other("rank 0 returned no model"))?;
@@ -131,8 +131,8 @@ impl Outcome {
 /// The target follows from the runs' final losses, which are steady because the rate has fallen to
 /// 0. It lies a little above the highest of them: where a curve is flat, a tiny change of loss is a
 /// long time. It also lies most of the way down from the first loss, or it would be met at once.
-pub fn set_common_target(outcomes: &mut [Outcome], job: &Job) {
-    let highest_of = |counts: fn(&&Outcome) -> bool| {
+pub fn set_common_target(outcomes: &mut [RunFigures], job: &Job) {
+    let highest_of = |counts: fn(&&RunFigures) -> bool| {
         outcomes.iter().filter(counts).map(|run| run.final_loss).reduce(f64::max)
     };
     let highest =

@@ -5,11 +5,12 @@ use std::fmt;
 use trainyard::report::Report;
 use trainyard::{Error, Result};
 
-use super::outcome::{self, Outcome};
+use super::outcome::{self, RunFigures};
 use super::verdict;
+use crate::columns::{Columns, topic};
 use crate::training::job::Job;
 use crate::training::strategy::Strategy;
-use crate::units::{show_bytes, show_seconds};
+use crate::units::{show_bytes, show_percent, show_seconds};
 
 /// The outcomes of one or more runs of a job, and what they assume.
 pub struct Summary<'a> {
@@ -18,7 +19,7 @@ pub struct Summary<'a> {
     data: &'a str,
     cluster: Vec<String>,
     is_simulated: bool,
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<RunFigures>,
     best: usize,
 }
 
@@ -29,7 +30,7 @@ impl<'a> Summary<'a> {
         data: &'a str,
         cluster: Vec<String>,
         is_simulated: bool,
-        mut outcomes: Vec<Outcome>,
+        mut outcomes: Vec<RunFigures>,
     ) -> Result<Self> {
         outcome::set_common_target(&mut outcomes, job);
         let Some(best) = verdict::decide(&mut outcomes) else {
@@ -39,12 +40,12 @@ impl<'a> Summary<'a> {
         Ok(Self { job, data, cluster, is_simulated, outcomes, best })
     }
 
-    pub fn outcomes(&self) -> &[Outcome] {
+    pub fn outcomes(&self) -> &[RunFigures] {
         &self.outcomes
     }
 
     /// The quickest of the runs that the verdict names.
-    pub fn best(&self) -> &Outcome {
+    pub fn best(&self) -> &RunFigures {
         &self.outcomes[self.best]
     }
 
@@ -55,8 +56,7 @@ impl<'a> Summary<'a> {
 
     /// A page with all but the runs' curves and timelines.
     pub fn report(&self, title: &str) -> Report {
-        let (headers, rows) = self.table();
-        let mut report = Report::new(title).verdict(self.verdict()).table(headers, rows);
+        let mut report = self.table().add_to(Report::new(title).verdict(self.verdict()));
         for warning in self.warnings() {
             report = report.note(warning);
         }
@@ -77,7 +77,8 @@ impl<'a> Summary<'a> {
         let [run] = &self.outcomes[..] else {
             return verdict::sentence(&self.outcomes, self.best());
         };
-        let (title, time) = (run.title(), show_seconds(run.seconds));
+        let title = run.title();
+        let time = show_seconds(run.seconds);
         let accuracy = format!("{:.1}% test accuracy", 100.0 * run.test_accuracy);
         match (run.resumed_steps, self.job.settings.steps) {
             (0, _) => format!("{title} reached {accuracy} in {time}."),
@@ -101,84 +102,59 @@ impl<'a> Summary<'a> {
 
     fn assumptions(&self) -> String {
         let most_workers = self.outcomes.iter().map(|run| run.workers).max().unwrap_or(0);
-        let topic = |name, lines: &[String]| format!("{name:<10}{}", lines.join("\n          "));
-        let mut training = self.job.describe(most_workers);
+        let mut training = self.job.describe(most_workers).join("\n");
         if let done @ 1.. = self.best().resumed_steps {
-            training.push(format!(
-                "resumed after step {done}; times and bytes leave out the steps before"
-            ));
+            training +=
+                &format!("\nresumed after step {done}; times and bytes leave out the steps before");
         }
-        let training = topic("Training", &training);
-        let data = topic("Data", &self.data.lines().map(str::to_owned).collect::<Vec<_>>());
-        format!("{data}\n{training}\n{}", topic("Cluster", &self.cluster))
+        let cluster = self.cluster.join("\n");
+        [topic("Data", self.data), topic("Training", &training), topic("Cluster", &cluster)]
+            .join("\n")
     }
 
-    /// Headers and rows. Columns that would say the same in every row, or nothing, are left out.
-    fn table(&self) -> (Vec<String>, Vec<Vec<String>>) {
-        let (mut headers, mut rows) = (Vec::new(), vec![Vec::new(); self.outcomes.len()]);
-        let mut column = |header: &str, cell: fn(&Outcome) -> String| {
-            headers.push(header.to_owned());
-            rows.iter_mut().zip(&self.outcomes).for_each(|(row, run)| row.push(cell(run)));
-        };
-        column("strategy", |run| run.strategy.to_string());
+    /// Columns that would say the same in every row, or nothing, are left out.
+    fn table(&self) -> Columns<'_, RunFigures> {
+        let mut table = Columns::new(&self.outcomes);
+        table.add("strategy", |run| run.strategy);
         if self.outcomes.iter().any(|run| run.workers != self.best().workers) {
-            column("workers", |run| run.workers.to_string());
+            table.add("workers", |run| run.workers);
         }
-        column("test accuracy", |run| format!("{:.1}%", 100.0 * run.test_accuracy));
+        table.add("test accuracy", |run| show_percent(run.test_accuracy, 1));
         if self.outcomes.len() == 1 {
-            column("test log-loss", |run| format!("{:.4}", run.test_log_loss));
+            table.add("test log-loss", |run| format!("{:.4}", run.test_log_loss));
         }
         let time = if self.is_simulated { "simulated time" } else { "time" };
-        column(time, |run| show_seconds(run.seconds));
+        table.add(time, |run| show_seconds(run.seconds));
         // A resumed run may have passed the target before it began.
         if self.best().resumed_steps == 0 {
-            column(&format!("time to loss {:.3}", self.best().target_loss), |run| {
-                match run.time_to_target {
-                    Some(time) => show_seconds(time.seconds),
-                    None if run.diverged => "diverged".into(),
-                    None => "never".into(),
-                }
+            let header = format!("time to loss {:.3}", self.best().target_loss);
+            table.add(&header, |run| match run.time_to_target {
+                Some(time) => show_seconds(time.seconds),
+                None if run.diverged => "diverged".into(),
+                None => "never".into(),
             });
         }
         if self.outcomes.len() > 1 {
-            column("margin", |run| {
-                let time = run.time_to_target.filter(|time| time.seconds > 0.0);
-                time.map_or_else(String::new, |time| {
-                    format!("±{:.0}%", 100.0 * time.margin / time.seconds)
-                })
+            table.add("margin", |run| match run.time_to_target.filter(|time| time.seconds > 0.0) {
+                Some(time) => format!("±{}", show_percent(time.margin / time.seconds, 0)),
+                None => String::new(),
             });
         }
-        column("waiting", |run| format!("{:.0}%", 100.0 * run.waiting_share));
-        column("bytes sent", |run| show_bytes(run.bytes_sent as f64));
+        table.add("waiting", |run| show_percent(run.waiting_share, 0));
+        table.add("bytes sent", |run| show_bytes(run.bytes_sent as f64));
         if self.outcomes.iter().any(|run| run.restarts > 0) {
-            column("restarts", |run| run.restarts.to_string());
+            table.add("restarts", |run| run.restarts);
         }
-        (headers, rows)
+        table
     }
 }
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "{}", self.assumptions())?;
-        let (headers, rows) = self.table();
-        let lines = || [&headers].into_iter().chain(&rows);
-        let width =
-            |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<_> = (0..headers.len()).map(width).collect();
-        for line in lines() {
-            write!(f, "\n{:<1$}", line[0], widths[0])?;
-            for (cell, width) in line.iter().zip(&widths).skip(1) {
-                write!(f, "  {cell:>width$}")?;
-            }
-        }
-        writeln!(f, "\n")?;
+        writeln!(f, "{}\n\n{}\n", self.assumptions(), self.table())?;
         for strategy in self.strategies() {
-            writeln!(
-                f,
-                "{:<10} {}",
-                format!("{strategy}:"),
-                strategy.describe(&self.job.settings)
-            )?;
+            let name = format!("{strategy}:");
+            writeln!(f, "{name:<10} {}", strategy.describe(&self.job.settings))?;
         }
         write!(f, "\n{}", self.verdict())
     }

@@ -1,6 +1,6 @@
 //! Which runs of a comparison to recommend, and the sentence that says so.
 
-use super::outcome::Outcome;
+use super::outcome::RunFigures;
 use crate::units::{show_seconds, show_workers};
 
 /// Marks the runs that are recommended, or else those between which the verdict is undecided.
@@ -9,8 +9,8 @@ use crate::units::{show_seconds, show_workers};
 /// The contenders are the runs that are not clearly slower than the quickest of all. Those on the
 /// smallest cluster are recommended, but only if no contender can be far slower than the quickest:
 /// a wide margin shows that little is known, not that two runs are alike.
-pub fn decide(outcomes: &mut [Outcome]) -> Option<usize> {
-    let timed = |(index, run): (usize, &Outcome)| Some((index, run.time_to_target?));
+pub fn decide(outcomes: &mut [RunFigures]) -> Option<usize> {
+    let timed = |(index, run): (usize, &RunFigures)| Some((index, run.time_to_target?));
     let mut runs: Vec<_> = outcomes.iter().enumerate().filter_map(timed).collect();
     runs.sort_by(|(_, a), (_, b)| a.seconds.total_cmp(&b.seconds));
     let (_, quickest) = *runs.first()?;
@@ -29,17 +29,17 @@ pub fn decide(outcomes: &mut [Outcome]) -> Option<usize> {
 }
 
 /// The verdict on several runs. `best` is the one that [`decide`] returned.
-pub fn sentence(outcomes: &[Outcome], best: &Outcome) -> String {
+pub fn sentence(outcomes: &[RunFigures], best: &RunFigures) -> String {
     if !outcomes.iter().any(|run| run.has_learnt) {
         return "No winner: no run lowered the training loss. \
                 Check the label, or try a lower --learning-rate."
             .into();
     }
-    let seconds = |run: &Outcome| run.time_to_target.map_or(f64::INFINITY, |time| time.seconds);
-    let by_time = |a: &&Outcome, b: &&Outcome| seconds(a).total_cmp(&seconds(b));
+    let seconds = |run: &RunFigures| run.time_to_target.map_or(f64::INFINITY, |time| time.seconds);
+    let by_time = |a: &&RunFigures, b: &&RunFigures| seconds(a).total_cmp(&seconds(b));
     let goal =
         format!("a training loss of {:.3} in {}", best.target_loss, show_seconds(seconds(best)));
-    let open: Vec<_> = outcomes.iter().filter(|run| run.undecided).map(Outcome::title).collect();
+    let open: Vec<_> = outcomes.iter().filter(|run| run.undecided).map(RunFigures::title).collect();
     if let [first @ .., last] = &open[..] {
         return format!(
             "Undecided between {} and {last}: {} reaches {goal}, but the margins are too wide to \

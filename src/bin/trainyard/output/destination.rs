@@ -2,10 +2,10 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::iter::successors;
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
+use trainyard::redirection;
 
 use super::temporary;
 
@@ -17,9 +17,7 @@ pub enum Destination {
         /// Those of the file that is there now.
         permissions: Option<Permissions>,
     },
-    /// A file that the shell opened for this process, named as `/dev/stdout` or `/dev/fd/3`. It is
-    /// written through a duplicate of that descriptor, which shares its position and its append
-    /// mode, so what others write before and after is kept.
+    /// A file that the shell opened for this process, named as `/dev/stdout` or `/dev/fd/3`.
     Redirection(File),
     /// A pipe or a device. It is opened only to be written, since opening a named pipe waits for
     /// its reader and closing it ends the reader's input.
@@ -38,17 +36,13 @@ impl Destination {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error),
         };
-        // The chain is finite, because `metadata` has refused a loop of links.
-        let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-        let chain: Vec<_> = successors(Some(std::path::absolute(path)?), follow).collect();
-        #[cfg(unix)]
-        if let Some(file) = chain.iter().find_map(|link| duplicate_descriptor(link)) {
-            return file.map(Self::Redirection);
+        if let Some(file) = redirection::duplicate(path)? {
+            return Ok(Self::Redirection(file));
         }
         if permissions.as_ref().is_some_and(Permissions::readonly) {
             return Err(io::Error::other("it is read-only"));
         }
-        let target = &chain[chain.len() - 1];
+        let target = redirection::links(path)?.last().unwrap_or_default();
         let name = target.file_name().ok_or_else(not_a_file)?;
         let folder = target.parent().and_then(|folder| folder.canonicalize().ok());
         let folder = folder.ok_or_else(|| io::Error::other("its folder does not exist"))?;
@@ -71,24 +65,4 @@ impl Destination {
             Self::Stream => Ok(None),
         }
     }
-}
-
-/// Duplicates the descriptor that `path` names, if it is an entry of `/dev/fd`.
-#[cfg(unix)]
-fn duplicate_descriptor(path: &Path) -> Option<io::Result<File>> {
-    use std::io::Write;
-    use std::os::fd::BorrowedFd;
-
-    let descriptor = path.file_name()?.to_str()?.parse().ok()?;
-    if path.parent()?.canonicalize().ok()? != fs::canonicalize("/dev/fd").ok()? {
-        return None;
-    }
-    Some(fs::metadata(path).and_then(|_| {
-        // SAFETY: the descriptor is open, since `/dev/fd` lists it. Outputs are opened while no
-        // run is under way, so no other thread closes it before it is duplicated.
-        let mut file =
-            File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
-        // Writing nothing fails if the descriptor is open for reading only.
-        file.write(&[]).map(|_| file)
-    }))
 }

@@ -9,8 +9,6 @@ use crate::units;
 
 const LATENCY: Duration = Duration::from_micros(25);
 const BYTES_PER_SECOND: f64 = 1.25e9;
-const SITE_LATENCY: Duration = Duration::from_millis(25);
-const SITE_BYTES_PER_SECOND: f64 = 1.25e8;
 const MAX_SITES: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -26,33 +24,22 @@ pub struct NetworkArgs {
     #[arg(long, value_name = "dgx-a100|dgx-h100|FILE", conflicts_with_all = ["latency", "bandwidth"])]
     network: Option<PathBuf>,
     /// Divide the workers among this many sites, each with one uplink
-    #[arg(long, value_name = "N", value_parser = units::count::<MAX_SITES>)]
-    sites: Option<usize>,
-    /// Each site's uplink, which its workers share [default: 1Gbit]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count::<MAX_SITES>)]
+    pub sites: usize,
+    /// Each site's uplink, which its workers share
     #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
-    #[arg(requires = "sites")]
-    site_bandwidth: Option<f64>,
-    /// The latency between two sites [default: 25ms]
+    #[arg(requires = "sites", default_value = "1Gbit")]
+    site_bandwidth: f64,
+    /// The latency between two sites
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
-    #[arg(requires = "sites")]
-    site_latency: Option<Duration>,
+    #[arg(requires = "sites", default_value = "25ms")]
+    site_latency: Duration,
     /// The network of one site, once it has been read. A pipe can be read only once.
     #[arg(skip)]
     site: std::sync::OnceLock<Network>,
 }
 
 impl NetworkArgs {
-    /// The first of these flags that the user gave.
-    pub fn first_flag(&self) -> Option<&'static str> {
-        let flags = [
-            ("--latency", self.latency.is_some()),
-            ("--bandwidth", self.bandwidth.is_some()),
-            ("--network", self.network.is_some()),
-            ("--sites", self.sites.is_some()),
-        ];
-        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
-    }
-
     /// The file that the network is read from, if there is one.
     pub fn file(&self) -> Option<&PathBuf> {
         self.network.as_ref().filter(|name| preset(name).is_none())
@@ -65,26 +52,24 @@ impl NetworkArgs {
         }
     }
 
-    pub fn sites(&self) -> usize {
-        self.sites.unwrap_or(1)
-    }
-
-    /// The network for a cluster of this size.
-    pub fn network(&self, workers: usize) -> Result<Network> {
+    /// The network for a cluster of this size, which the user gave by `flag`.
+    pub fn network(&self, workers: usize, flag: &str) -> Result<Network> {
+        let Self { sites, site_latency, site_bandwidth, .. } = *self;
         let site = self.site()?.clone();
-        let Some(sites) = self.sites.filter(|&sites| sites > 1) else { return Ok(site) };
+        if sites == 1 {
+            return Ok(site);
+        }
         let node = site.workers_per_node().unwrap_or(1);
         let workers_per_site = workers.div_ceil(sites).next_multiple_of(node);
         if workers.div_ceil(workers_per_site) != sites {
             let nodes = if node > 1 { format!(" of whole nodes of {node}") } else { String::new() };
             return Err(Error::other(format!(
-                "{} cannot fill {sites} sites{nodes}; make --workers a multiple of {}",
+                "{} cannot fill {sites} sites{nodes}; make {flag} a multiple of {}",
                 units::show_workers(workers),
                 sites.saturating_mul(node)
             )));
         }
-        let (latency, bytes_per_second) = self.uplink();
-        Ok(site.sites(workers_per_site, Link::new(latency, bytes_per_second)))
+        Ok(site.sites(workers_per_site, Link::new(site_latency, site_bandwidth)))
     }
 
     /// The assumptions, a line each.
@@ -98,10 +83,10 @@ impl NetworkArgs {
                 None => format!("the network {}", name.display()),
             },
         }];
-        let (latency, rate) = self.uplink();
-        lines.extend(self.sites.filter(|&sites| sites > 1).map(|sites| {
-            format!("{sites} sites with {} Gbit/s uplinks, {latency:?} apart", gbit(rate))
-        }));
+        if let Self { sites: sites @ 2.., site_latency, site_bandwidth, .. } = *self {
+            let rate = gbit(site_bandwidth);
+            lines.push(format!("{sites} sites with {rate} Gbit/s uplinks, {site_latency:?} apart"));
+        }
         lines
     }
 
@@ -116,10 +101,8 @@ impl NetworkArgs {
                 Some(network) => network,
                 None if name.exists() => Network::load(name)?,
                 None => {
-                    return Err(Error::other(format!(
-                        "--network is {}, which is neither dgx-a100, dgx-h100 nor a file",
-                        name.display()
-                    )));
+                    let why = "which is neither dgx-a100, dgx-h100 nor a file";
+                    return Err(Error::other(format!("--network is {}, {why}", name.display())));
                 }
             },
         };
@@ -128,11 +111,6 @@ impl NetworkArgs {
 
     fn flat(&self) -> (Duration, f64) {
         (self.latency.unwrap_or(LATENCY), self.bandwidth.unwrap_or(BYTES_PER_SECOND))
-    }
-
-    fn uplink(&self) -> (Duration, f64) {
-        let rate = self.site_bandwidth.unwrap_or(SITE_BYTES_PER_SECOND);
-        (self.site_latency.unwrap_or(SITE_LATENCY), rate)
     }
 }
 

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args};
 use trainyard::{Cluster, Error, Noise, Recovery, Result, Sim};
 
 use super::job::{Job, Simulation};
@@ -12,29 +14,28 @@ use crate::units;
 pub const DEFAULT_WORKERS: usize = 8;
 pub const MAX_WORKERS: usize = 100_000;
 
-const STRAGGLER: Straggler = Straggler::Slow { rank: 3, slowdown: 2.0 };
-const NOISE: Spread = Spread::LogNormal(0.3);
-const RESTART_DELAY: Duration = Duration::from_secs(1);
+/// The rank and the slowdown of the straggler that a cluster has by default.
+const STRAGGLER: (usize, f64) = (3, 2.0);
 
 /// What the simulator assumes of the machines and their network.
-#[derive(clap::Args)]
+#[derive(Args)]
 #[command(next_help_heading = "Simulated cluster")]
 pub struct Scenario {
     #[command(flatten)]
     pub network: NetworkArgs,
     /// A worker (from 0) and how many times slower it is, or `none`; may be repeated [default: 3:2]
     #[arg(long, value_name = "RANK:FACTOR", value_parser = straggler, value_delimiter = ',')]
-    straggler: Vec<Straggler>,
-    /// How step times vary: a log-normal sigma, `exponential` or `none` [default: 0.3]
-    #[arg(long, value_name = "SIGMA", value_parser = spread)]
-    noise: Option<Spread>,
+    pub straggler: Vec<Straggler>,
+    /// How step times vary: a log-normal sigma, `exponential` or `none`
+    #[arg(long, value_name = "SIGMA", value_parser = variation, default_value = "0.3")]
+    noise: Variation,
     /// The mean time between crashes in the whole cluster, such as 10m [default: no crashes]
     #[arg(long, value_name = "TIME", value_parser = crash_gap, allow_hyphen_values = true)]
     crash_every: Option<Duration>,
-    /// How long a crashed worker is down [default: 1s]
+    /// How long a crashed worker is down
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
-    #[arg(requires = "crash_every")]
-    restart_delay: Option<Duration>,
+    #[arg(requires = "crash_every", default_value = "1s")]
+    restart_delay: Duration,
     /// What follows a crash [default: restart]
     #[arg(long, value_name = "KIND", ignore_case = true)]
     recovery: Option<AfterCrash>,
@@ -47,71 +48,39 @@ pub struct Scenario {
     model_size: Option<f64>,
 }
 
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum AfterCrash {
     /// The whole job starts again from the last checkpoint, as under mpirun or torchrun
-    #[default]
     Restart,
     /// That worker alone redoes its steps since the last checkpoint
     Replay,
 }
 
+/// A rank and its slowdown, or nothing for `--straggler none`.
 #[derive(Clone, Copy)]
-pub enum Straggler {
-    None,
-    Slow { rank: usize, slowdown: f64 },
-}
+pub struct Straggler(Option<(usize, f64)>);
 
-#[derive(Clone, Copy)]
-pub enum Spread {
-    None,
-    LogNormal(f64),
-    Exponential,
-}
+/// How times vary, with the name of the distribution, or nothing for `--noise none`.
+#[derive(Clone)]
+pub struct Variation(pub Option<(Noise, String)>);
 
 impl Scenario {
-    /// The first of these flags that the user gave.
-    pub fn first_flag(&self) -> Option<&'static str> {
-        let flags = [
-            ("--straggler", !self.straggler.is_empty()),
-            ("--noise", self.noise.is_some()),
-            ("--crash-every", self.crash_every.is_some()),
-            ("--recovery", self.recovery.is_some()),
-            ("--step-time", self.step_time.is_some()),
-            ("--model-size", self.model_size.is_some()),
-        ];
-        let own = flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag));
-        self.network.first_flag().or(own)
-    }
-
-    pub fn has_crashes(&self) -> bool {
-        self.crash_every.is_some()
+    /// The first of these flags that the command line has.
+    pub fn first_flag(command_line: &ArgMatches) -> Option<String> {
+        let (_, given) = command_line.subcommand()?;
+        let own = Self::augment_args(clap::Command::default());
+        let mut ids = own.get_arguments().map(|flag| flag.get_id().as_str());
+        let id = ids.find(|id| given.value_source(id) == Some(ValueSource::CommandLine))?;
+        Some(id.replace('_', "-"))
     }
 
     pub fn simulation(&self) -> Simulation {
-        let slowdowns = slow_ones(&self.straggler).collect();
         Simulation {
             step_time: self.step_time,
             is_scaled: self.model_size.is_some(),
-            has_crashes: self.has_crashes(),
-            slowdowns,
+            has_crashes: self.crash_every.is_some(),
+            slowdowns: slow_ones(&self.straggler, usize::MAX).into_iter().collect(),
         }
-    }
-
-    /// Refuses stragglers that are named twice, or that the largest cluster does not have.
-    pub fn check(&self, most_workers: usize) -> Result<()> {
-        let mut named = HashSet::new();
-        for (rank, _) in slow_ones(&self.straggler) {
-            if rank >= most_workers {
-                return Err(Error::other(format!(
-                    "--straggler names worker {rank}, but the workers are numbered 0 to {}",
-                    most_workers - 1
-                )));
-            } else if !named.insert(rank) {
-                return Err(Error::other(format!("--straggler names worker {rank} twice")));
-            }
-        }
-        Ok(())
     }
 
     pub fn cluster(&self, workers: usize, job: &Job) -> Result<Cluster<Sim>> {
@@ -119,24 +88,20 @@ impl Scenario {
             .seed(job.settings.seed)
             // A run that diverges is reported by its loss, beside the runs that do not.
             .check_finite(false)
-            .network(self.network.network(workers)?)
-            .restart_delay(self.restart_delay.unwrap_or(RESTART_DELAY))
+            .network(self.network.network(workers, "--workers")?)
+            .restart_delay(self.restart_delay)
             .payload_scale(self.model_size.map_or(1.0, |size| size / job.model_bytes()));
         for (rank, slowdown) in self.stragglers(workers) {
             cluster = cluster.straggler(rank, slowdown);
         }
         if let Some(gap) = self.crash_every {
-            cluster =
-                cluster.random_crashes(gap).recovery(match self.recovery.unwrap_or_default() {
-                    AfterCrash::Replay => Recovery::Replay,
-                    AfterCrash::Restart => Recovery::Restart,
-                });
+            let recovery = if self.replays() { Recovery::Replay } else { Recovery::Restart };
+            cluster = cluster.random_crashes(gap).recovery(recovery);
         }
-        Ok(match self.noise.unwrap_or(NOISE) {
-            Spread::None => cluster,
-            Spread::LogNormal(sigma) => cluster.noise(Noise::log_normal(sigma)),
-            Spread::Exponential => cluster.noise(Noise::exponential()),
-        })
+        if let Some((noise, _)) = &self.noise.0 {
+            cluster = cluster.noise(noise.clone());
+        }
+        Ok(cluster)
     }
 
     /// The assumptions for clusters of these sizes, which are in rising order, a line each.
@@ -152,73 +117,78 @@ impl Scenario {
             };
             lines.push(format!("worker {rank} is {slowdown} times slower{elsewhere}"));
         }
-        let noise = match self.noise.unwrap_or(NOISE) {
-            Spread::None => String::new(),
-            Spread::LogNormal(sigma) => format!(", varying at random (log-normal, sigma {sigma})"),
-            Spread::Exponential => ", varying at random (exponential)".into(),
-        };
+        let noise = self.noise.0.as_ref().map(|(_, name)| format!(", varying at random ({name})"));
+        let noise = noise.unwrap_or_default();
         lines.push(format!("a whole batch is {:?} of one worker's time{noise}", job.step_time));
         lines.extend(self.network.describe());
-        lines.extend(
-            self.model_size.map(|size| {
-                format!("traffic counts as if the model had {}", units::show_bytes(size))
-            }),
-        );
-        lines.extend(self.crash_every.map(|gap| {
-            let delay = self.restart_delay.unwrap_or(RESTART_DELAY);
-            let follows = match self.recovery.unwrap_or_default() {
-                AfterCrash::Replay => format!(
-                    "the worker is down for {delay:?} and replays alone (--recovery replay)"
-                ),
-                AfterCrash::Restart => {
-                    format!("the whole job is down for {delay:?} and restarts (--recovery restart)")
-                }
+        if let Some(size) = self.model_size {
+            lines.push(format!("traffic counts as if the model had {}", units::show_bytes(size)));
+        }
+        if let Some(gap) = self.crash_every {
+            let (who, what) = match self.replays() {
+                true => ("the worker", "replays alone (--recovery replay)"),
+                false => ("the whole job", "restarts (--recovery restart)"),
             };
-            format!("a crash every {gap:?} on average, after which {follows}")
-        }));
-        if self.recovery.is_some() && !self.has_crashes() {
+            let follows = format!("{who} is down for {:?} and {what}", self.restart_delay);
+            lines.push(format!("a crash every {gap:?} on average, after which {follows}"));
+        } else if self.recovery.is_some() {
             lines.push("no crashes, so --recovery makes no difference; see --crash-every".into());
         }
         lines
     }
 
+    fn replays(&self) -> bool {
+        matches!(self.recovery, Some(AfterCrash::Replay))
+    }
+
     fn stragglers(&self, workers: usize) -> Vec<(usize, f64)> {
         if self.straggler.is_empty() && workers > 1 {
-            return slow_ones(&[STRAGGLER]).map(|(rank, by)| (rank.min(workers - 1), by)).collect();
+            return vec![(STRAGGLER.0.min(workers - 1), STRAGGLER.1)];
         }
-        slow_ones(&self.straggler).filter(|&(rank, _)| rank < workers).collect()
+        slow_ones(&self.straggler, workers)
     }
 }
 
-pub fn slow_ones(stragglers: &[Straggler]) -> impl Iterator<Item = (usize, f64)> {
-    stragglers.iter().filter_map(|straggler| match *straggler {
-        Straggler::None => None,
-        Straggler::Slow { rank, slowdown } => Some((rank, slowdown)),
-    })
+/// The ranks and slowdowns of the stragglers that a cluster of this size has.
+pub fn slow_ones(stragglers: &[Straggler], size: usize) -> Vec<(usize, f64)> {
+    stragglers.iter().filter_map(|straggler| straggler.0).filter(|&(rank, _)| rank < size).collect()
+}
+
+/// Refuses stragglers that are named twice, or that the largest cluster does not have. `noun` is
+/// what a rank is called.
+pub fn check_stragglers(stragglers: &[Straggler], largest: usize, noun: &str) -> Result<()> {
+    let mut named = HashSet::new();
+    for (rank, _) in slow_ones(stragglers, usize::MAX) {
+        if rank >= largest {
+            let why = format!("but the {noun}s are numbered 0 to {}", largest - 1);
+            return Err(Error::other(format!("--straggler names {noun} {rank}, {why}")));
+        } else if !named.insert(rank) {
+            return Err(Error::other(format!("--straggler names {noun} {rank} twice")));
+        }
+    }
+    Ok(())
 }
 
 pub fn straggler(text: &str) -> Result<Straggler, String> {
     const HELP: &str = "write a worker's number and its slowdown, such as 3:2.5, or `none`";
     if text.eq_ignore_ascii_case("none") {
-        return Ok(Straggler::None);
+        return Ok(Straggler(None));
     }
     let (rank, slowdown) = text.split_once(':').ok_or(HELP)?;
-    Ok(Straggler::Slow {
-        rank: rank.trim().parse().map_err(|_| HELP)?,
-        slowdown: units::number(slowdown.trim_end_matches('x'), 0.001, 1e6)?,
-    })
+    let rank: u32 = rank.trim().parse().map_err(|_| HELP)?;
+    Ok(Straggler(Some((rank as usize, units::number(slowdown.trim_end_matches('x'), 0.001, 1e6)?))))
 }
 
-pub fn spread(text: &str) -> Result<Spread, String> {
-    match text.to_lowercase().as_str() {
-        "none" => Ok(Spread::None),
-        "exponential" => Ok(Spread::Exponential),
-        _ => match units::number(text, 0.0, 5.0) {
-            Ok(0.0) => Ok(Spread::None),
-            Ok(sigma) => Ok(Spread::LogNormal(sigma)),
-            Err(why) => Err(format!("{why}, `exponential` or `none`")),
-        },
+pub fn variation(text: &str) -> Result<Variation, String> {
+    match (text.to_lowercase().as_str(), units::number(text, 0.0, 5.0)) {
+        ("none", _) | (_, Ok(0.0)) => Ok(None),
+        ("exponential", _) => Ok(Some((Noise::exponential(), "exponential".into()))),
+        (_, Ok(sigma)) => {
+            Ok(Some((Noise::log_normal(sigma), format!("log-normal, sigma {sigma}"))))
+        }
+        (_, Err(why)) => Err(format!("{why}, `exponential` or `none`")),
     }
+    .map(Variation)
 }
 
 pub fn crash_gap(text: &str) -> Result<Duration, String> {

@@ -1,20 +1,28 @@
 //! How often to checkpoint, when crashes come at random and each restarts the whole job.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
-/// In seconds.
-#[derive(Clone, Copy)]
+/// Crashes that come at random, each of which restarts the whole job.
+#[derive(Clone, Copy, Debug)]
 pub struct Crashes {
     /// The mean time that the job runs before it crashes.
-    pub every: f64,
-    pub checkpoint: f64,
-    pub restart: f64,
+    pub every: Duration,
+    /// How long training stops for a checkpoint.
+    pub checkpoint: Duration,
+    /// How long the job is down after a crash.
+    pub restart: Duration,
 }
 
-#[derive(Clone, Copy, Serialize)]
+/// The best interval between checkpoints.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Checkpointing {
+    /// The interval in steps.
     #[serde(rename = "checkpoint_every_steps")]
     pub steps: u64,
+    /// The time that those steps take.
     #[serde(rename = "checkpoint_every_seconds")]
     pub seconds: f64,
     /// The share of all time that goes into steps which are not lost.
@@ -23,15 +31,18 @@ pub struct Checkpointing {
 
 impl Crashes {
     /// The best interval that is a whole number of steps.
-    pub fn best(&self, step_seconds: f64) -> Checkpointing {
-        // `kept_share` is greatest where x = 1 - exp(-x - c), with times in units of `every`.
-        let (mut low, mut high) = (0.0, 1.0_f64);
-        for _ in 0..60 {
-            let x = (low + high) / 2.0;
-            let is_short = x < -(-x - self.checkpoint / self.every).exp_m1();
-            (low, high) = if is_short { (x, high) } else { (low, x) };
+    pub(super) fn best(&self, step_seconds: f64) -> Checkpointing {
+        // `kept_share` is greatest where x = 1 - exp(-x - c), with times in units of `every`. The
+        // bits of x are found one by one.
+        let c = self.checkpoint.as_secs_f64() / self.every.as_secs_f64();
+        let mut x = 0.0;
+        for bit in 1..=60 {
+            let longer = x + 0.5_f64.powi(bit);
+            if longer < -(-longer - c).exp_m1() {
+                x = longer;
+            }
         }
-        let fewer = (low * self.every / step_seconds).floor().max(1.0);
+        let fewer = (x * self.every.as_secs_f64() / step_seconds).floor().max(1.0);
         let [fewer, more] = [fewer, fewer + 1.0].map(|steps| {
             let seconds = steps * step_seconds;
             Checkpointing { steps: steps as u64, seconds, kept_share: self.kept_share(seconds) }
@@ -42,22 +53,21 @@ impl Crashes {
     /// After Daly (2006). An interval and its checkpoint meet exp(length / every) - 1 crashes on
     /// average, and each crash stands for `every` of running and one restart.
     fn kept_share(&self, interval: f64) -> f64 {
-        let crashes = ((interval + self.checkpoint) / self.every).exp_m1();
-        interval / (crashes * (self.every + self.restart))
+        let every = self.every.as_secs_f64();
+        let crashes = ((interval + self.checkpoint.as_secs_f64()) / every).exp_m1();
+        interval / (crashes * (every + self.restart.as_secs_f64()))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use trainyard::{Cluster, Recovery};
-
     use super::*;
+    use crate::{Cluster, Recovery};
 
     #[test]
     fn the_share_kept_is_that_of_a_simulated_job_and_no_interval_keeps_more() {
-        let crashes = Crashes { every: 200.0, checkpoint: 5.0, restart: 30.0 };
+        let [every, checkpoint, restart] = [200, 5, 30].map(Duration::from_secs);
+        let crashes = Crashes { every, checkpoint, restart };
         let best = crashes.best(2.0);
         for steps in 1..200 {
             assert!(crashes.kept_share(2.0 * f64::from(steps)) <= best.kept_share, "{steps}");

@@ -1,10 +1,10 @@
 //! Where each GPU stands in a layout, and which GPUs form a group.
 
-use trainyard::{Result, Worker};
+use crate::{Result, Worker};
 
 /// The extent of each axis, or one GPU's place on each. Ranks count through the axes in this order,
 /// so the groups with the most traffic are the closest together.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Grid {
     /// GPUs that split each matrix.
     pub tensor: usize,
@@ -53,18 +53,14 @@ impl Grid {
     }
 
     pub fn size(self, group: Group) -> usize {
-        self.axes()
-            .into_iter()
-            .zip(group.spans())
-            .map(|(extent, is_spanned)| if is_spanned { extent } else { 1 })
-            .product()
+        group.axes().iter().map(|&axis| self.axes()[axis]).product()
     }
 
     /// This worker's group of that kind. Every worker must call it.
     pub async fn join(self, w: &Worker, group: Group) -> Result<Worker> {
-        let axes = self.axes().into_iter().zip(self.place(w.rank()).axes()).zip(group.spans());
-        let others = axes.filter(|(_, is_spanned)| !is_spanned);
-        w.split(others.fold(0, |color, ((extent, index), _)| color * extent + index)).await
+        let place = self.place(w.rank()).axes();
+        let others = (0..place.len()).filter(|axis| !group.axes().contains(axis));
+        w.split(others.fold(0, |color, axis| color * self.axes()[axis] + place[axis])).await
     }
 
     fn axes(self) -> [usize; 5] {
@@ -73,14 +69,15 @@ impl Grid {
 }
 
 impl Group {
-    fn spans(self) -> [bool; 5] {
+    /// The indices in [`Grid::axes`] that it spans.
+    fn axes(self) -> &'static [usize] {
         match self {
-            Group::Tensor => [true, false, false, false, false],
-            Group::Shards => [false, true, false, false, false],
-            Group::Copies => [false, false, true, false, false],
-            Group::CopiesAndSites => [false, false, true, false, true],
-            Group::Sites => [false, false, false, false, true],
-            Group::WholeSite => [true, true, true, true, false],
+            Group::Tensor => &[0],
+            Group::Shards => &[1],
+            Group::Copies => &[2],
+            Group::CopiesAndSites => &[2, 4],
+            Group::Sites => &[4],
+            Group::WholeSite => &[0, 1, 2, 3],
         }
     }
 }

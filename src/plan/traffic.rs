@@ -2,21 +2,20 @@
 
 use std::collections::HashMap;
 
-use trainyard::{Cluster, Op, Result, Worker};
-
 use super::grid::{Grid, Group};
-use super::job::{BF16, Job, Machines};
 use super::layout::{Layout, Recompute};
 use super::schedule::{Direction, Pass};
+use super::workload::{BF16, Machines, Workload};
+use crate::{Cluster, Op, Result, Worker};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Collective {
+pub enum GroupOp {
     Allgather,
     ReduceScatter,
     Allreduce,
 }
 
-impl Collective {
+impl GroupOp {
     /// Makes the call. One byte stands for the payload, whose whole has `bytes`.
     pub async fn call(self, group: &Worker, bytes: f64) -> Result<()> {
         match self {
@@ -32,8 +31,8 @@ impl Collective {
 }
 
 #[derive(Clone, Copy)]
-pub struct Transfer {
-    pub collective: Collective,
+pub struct GroupCall {
+    pub collective: GroupOp,
     pub group: Group,
     pub bytes: f64,
     /// Its time when all groups of its kind make it at once, and there is no other traffic.
@@ -41,29 +40,30 @@ pub struct Transfer {
 }
 
 /// A transfer is left out if its group has only one member.
-pub struct Traffic {
+pub struct LayoutTraffic {
     layout: Layout,
     /// What joins the parts of attention's result, or of the feed-forward layer's.
-    pub tensor: Vec<Transfer>,
+    pub tensor: Vec<GroupCall>,
     /// These three are for one layer, with an even share of the embeddings.
-    gather: Option<Transfer>,
-    scatter: Option<Transfer>,
-    allreduce: Option<Transfer>,
+    gather: Option<GroupCall>,
+    scatter: Option<GroupCall>,
+    allreduce: Option<GroupCall>,
     /// The averaging of all of a GPU's weights, if sites do not sum their gradients.
-    pub sync: Option<Transfer>,
+    pub sync: Option<GroupCall>,
     /// What a GPU sends to the next stage.
     pub message_bytes: f64,
     pub message_seconds: f64,
 }
 
-impl Traffic {
-    pub fn of(job: &Job, layout: &Layout, probe: &mut Probe) -> Result<Self> {
-        use Collective::{Allgather, Allreduce, ReduceScatter};
-        let (grid, model) = (layout.grid, &job.model);
+impl LayoutTraffic {
+    pub fn of(job: &Workload, layout: &Layout, probe: &mut Probe) -> Result<Self> {
+        use GroupOp::{Allgather, Allreduce, ReduceScatter};
+        let grid = layout.grid;
+        let model = &job.model;
         let activations = BF16 * layout.tokens(job) * model.hidden as f64;
         let weights = BF16 * model.parameters() as f64 / grid.tensor as f64;
         let layer = weights / model.layers as f64;
-        let joins: &[_] = match layout.choice.recompute {
+        let joins: &[_] = match layout.recompute {
             Recompute::Selective => &[Allgather, ReduceScatter],
             _ => &[Allreduce],
         };
@@ -95,7 +95,7 @@ impl Traffic {
 
     /// How often a layer needs the transfers of `tensor` in one pass.
     pub fn joins_per_layer(&self, direction: Direction) -> usize {
-        match (direction, self.layout.choice.recompute) {
+        match (direction, self.layout.recompute) {
             (Direction::Backward, Recompute::Full) => 4,
             _ => 2,
         }
@@ -103,17 +103,17 @@ impl Traffic {
 
     /// What must bring a layer's weights before the pass reaches it. With a sharded optimizer alone,
     /// that is the result of the last step's update.
-    pub fn before_layer(&self, pass: Pass) -> Option<Transfer> {
-        let is_first = pass.direction == Direction::Forward && pass.is_first_micro_batch;
-        self.gather.filter(|_| self.layout.choice.sharding.splits_weights() || is_first)
+    pub fn before_layer(&self, pass: Pass) -> Option<GroupCall> {
+        let is_first = pass.direction == Direction::Forward && pass.is_first;
+        self.gather.filter(|_| self.layout.sharding.splits_weights() || is_first)
     }
 
     /// What sums a layer's gradients once the pass has left it. A GPU that has room for whole
     /// gradients collects them until the last micro-batch.
-    pub fn after_layer(&self, pass: Pass) -> impl Iterator<Item = Transfer> + use<> {
+    pub fn after_layer(&self, pass: Pass) -> impl Iterator<Item = GroupCall> + use<> {
         let is_backward = pass.direction == Direction::Backward;
-        let is_last = is_backward && pass.is_last_micro_batch;
-        let scatters = is_last || is_backward && self.layout.choice.sharding.splits_weights();
+        let is_last = is_backward && pass.is_last;
+        let scatters = is_last || is_backward && self.layout.sharding.splits_weights();
         self.scatter.filter(|_| scatters).into_iter().chain(self.allreduce.filter(|_| is_last))
     }
 
@@ -129,14 +129,14 @@ impl Traffic {
 /// Times single transfers in the simulator, each once, on no more workers than it takes.
 pub struct Probe<'a> {
     machines: &'a Machines,
-    /// By the grid, the call and the bytes.
-    known: HashMap<(Grid, Call, u64), f64>,
+    /// The seconds that have been measured, by the grid, the call and the bytes.
+    known: HashMap<(Grid, Probed, u64), f64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Call {
-    Collective(Collective, Group),
-    /// From each GPU of the first stage to the second.
+enum Probed {
+    Collective(GroupOp, Group),
+    /// Each GPU of the first stage sends to the second.
     Message,
 }
 
@@ -148,10 +148,10 @@ impl<'a> Probe<'a> {
     fn transfer(
         &mut self,
         grid: Grid,
-        collective: Collective,
+        collective: GroupOp,
         group: Group,
         bytes: f64,
-    ) -> Result<Option<Transfer>> {
+    ) -> Result<Option<GroupCall>> {
         if grid.size(group) == 1 {
             return Ok(None);
         }
@@ -162,36 +162,37 @@ impl<'a> Probe<'a> {
             _ if first_stage.size(group) == grid.size(group) => first_stage,
             _ => grid,
         };
-        let seconds = self.time(grid, Call::Collective(collective, group), bytes)?;
-        Ok(Some(Transfer { collective, group, bytes, seconds }))
+        let seconds = self.time(grid, Probed::Collective(collective, group), bytes)?;
+        Ok(Some(GroupCall { collective, group, bytes, seconds }))
     }
 
     fn message(&mut self, grid: Grid, bytes: f64) -> Result<f64> {
         if grid.stages == 1 {
             return Ok(0.0);
         }
-        let copies = (grid.shards * grid.copies).min(self.machines.node.div_ceil(grid.tensor));
-        self.time(Grid { shards: 1, copies, stages: 2, sites: 1, ..grid }, Call::Message, bytes)
+        let copies = (grid.shards * grid.copies).min(self.machines.node().div_ceil(grid.tensor));
+        self.time(Grid { shards: 1, copies, stages: 2, sites: 1, ..grid }, Probed::Message, bytes)
     }
 
-    fn time(&mut self, grid: Grid, call: Call, bytes: f64) -> Result<f64> {
+    fn time(&mut self, grid: Grid, call: Probed, bytes: f64) -> Result<f64> {
         let key = (grid, call, bytes as u64);
         if let Some(&seconds) = self.known.get(&key) {
             return Ok(seconds);
         }
         let cluster = Cluster::simulated(grid.gpus()).network(self.machines.network.clone());
         let run = cluster.run(async |w| {
-            let (mut start, stage) = (w.now(), grid.stage_size());
+            let mut start = w.now();
+            let stage = grid.stage_size();
             match call {
-                Call::Collective(collective, group) => {
+                Probed::Collective(collective, group) => {
                     let group = grid.join(&w, group).await?;
                     start = w.now();
                     collective.call(&group, bytes).await?;
                 }
-                Call::Message if w.rank() < stage => {
+                Probed::Message if w.rank() < stage => {
                     w.scaled(bytes).send(w.rank() + stage, 0, 0u8).await?
                 }
-                Call::Message => w.recv::<u8>(w.rank() - stage, 0).await.map(drop)?,
+                Probed::Message => w.recv::<u8>(w.rank() - stage, 0).await.map(drop)?,
             }
             Ok((w.now() - start).as_secs_f64())
         })?;

@@ -2,10 +2,10 @@
 //! at the rate of its memory.
 
 use super::gpu::ACTIVATION_PASSES;
-use super::job::{BF16, Job};
 use super::layout::{Layout, Recompute};
 use super::memory::Activations;
 use super::schedule::Direction;
+use super::workload::{BF16, Workload};
 
 /// For each parameter, Adam reads a gradient (2) and its own state (12), and writes that state (12)
 /// and a weight (2).
@@ -27,9 +27,10 @@ impl Chunk {
     }
 }
 
-pub fn chunks(job: &Job, layout: &Layout) -> Vec<Chunk> {
-    let (model, gpu) = (&job.model, &job.gpu);
-    let (tokens, tensor) = (layout.tokens(job), layout.choice.tensor as f64);
+pub fn chunks(job: &Workload, layout: &Layout) -> Vec<Chunk> {
+    let Workload { model, gpu, .. } = job;
+    let tokens = layout.tokens(job);
+    let tensor = layout.tensor as f64;
     let matrix_rate = gpu.peak * gpu.matrix_share;
     // Reading the weights takes as long for few tokens as for many, so small micro-batches are slow.
     let product = |weights: usize| {
@@ -41,7 +42,7 @@ pub fn chunks(job: &Job, layout: &Layout) -> Vec<Chunk> {
     let flops_per_position = 4.0 * tokens * model.query_width() as f64 / tensor;
     // Going backward takes two products for each one forward. Flash attention has five for two,
     // since it makes the scores again.
-    let (attention, attention_back) = if job.has_flash {
+    let (attention, attention_back) = if job.flash {
         let flops = flops_per_position * model.attended(job.sequence);
         (flops / (gpu.peak * gpu.attention_share), 2.5)
     } else {
@@ -49,9 +50,9 @@ pub fn chunks(job: &Job, layout: &Layout) -> Vec<Chunk> {
     };
     let dense = product(model.layer_matrices()) + stream(others);
     let forward = dense + attention;
-    let recomputed = match layout.choice.recompute {
+    let recomputed = match layout.recompute {
         Recompute::Full => forward,
-        Recompute::Selective if !job.has_flash => attention,
+        Recompute::Selective if !job.flash => attention,
         _ => 0.0,
     };
     let backward = 2.0 * dense + attention_back * attention + recomputed;
@@ -71,7 +72,7 @@ pub fn chunks(job: &Job, layout: &Layout) -> Vec<Chunk> {
 }
 
 /// The seconds of the optimizer's step.
-pub fn update(job: &Job, layout: &Layout, stage: usize) -> f64 {
+pub fn update(job: &Workload, layout: &Layout, stage: usize) -> f64 {
     let shard = layout.parameters_of(job, stage) / layout.grid.shards as f64;
     UPDATE_BYTES * shard / job.gpu.memory_bandwidth
 }

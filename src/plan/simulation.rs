@@ -1,18 +1,20 @@
 //! Runs the trainer on a layout, in as much detail as a budget of calls allows.
 //!
 //! A large step has hundreds of millions of calls. Three things make it cheap: replicas that are
-//! alike run their passes once, calls are made in less [`Detail`], and a long row of micro-batches is
+//! alike run their passes once, calls are made in less [`Fidelity`], and a long row of micro-batches is
 //! extrapolated from two shorter ones.
 
+use std::path::Path;
+
 use serde::Serialize;
-use trainyard::{Cluster, Error, Result, Run, Sim};
 
 use super::computing::{self, Chunk};
 use super::estimate;
-use super::job::{Job, Machines};
 use super::layout::Layout;
-use super::traffic::Traffic;
-use super::trainer::{self, Detail, Ledger, Step};
+use super::traffic::{LayoutTraffic, Probe};
+use super::trainer::{self, Fidelity, Script};
+use super::workload::{Machines, Workload};
+use crate::{Error, ErrorKind, Result, Run};
 
 /// The calls of all workers together that a layout should take, and the most that it may.
 const BUDGET: usize = 100_000;
@@ -22,55 +24,61 @@ const MAX_TIMELINE_CALLS: usize = 4_000_000;
 const MAX_STEP_SECONDS: f64 = 365.0 * 86_400.0;
 
 /// The parts of a step, in seconds, as a mean over the GPUs. Traffic counts only where no computing
-/// hides it.
+/// hides it, and the wait for a straggler counts under the traffic that it holds up.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Times {
+    /// The passes and the optimizer's update.
     pub computing: f64,
+    /// The traffic between GPUs that split a matrix.
     pub tensor: f64,
+    /// The messages between stages.
     pub pipeline: f64,
+    /// The traffic between replicas, with any gradients that cross sites.
     pub data: f64,
+    /// A step's share of the averaging between sites that train apart.
     pub sites: f64,
+    /// The time in which a stage is idle.
     pub bubble: f64,
 }
 
 impl Times {
-    pub fn parts(&self) -> [f64; 6] {
+    fn parts(&self) -> [f64; 6] {
         [self.computing, self.tensor, self.pipeline, self.data, self.sites, self.bubble]
     }
 
-    pub fn total(&self) -> f64 {
+    pub(super) fn total(&self) -> f64 {
         self.parts().iter().sum()
     }
 
     /// The point on the line from `self`, at 0, through `next`, at 1.
     fn extrapolate(&self, next: &Times, at: f64) -> Times {
-        let (from, to) = (self.parts(), next.parts());
+        let [from, to] = [self, next].map(Times::parts);
         let [computing, tensor, pipeline, data, sites, bubble] =
             std::array::from_fn(|part| (from[part] + at * (to[part] - from[part])).max(0.0));
         Times { computing, tensor, pipeline, data, sites, bubble }
     }
 }
 
-pub struct Simulation<'a> {
-    job: &'a Job,
+pub struct StepSimulation<'a> {
+    job: &'a Workload,
     machines: &'a Machines,
     layout: Layout,
     chunks: Vec<Chunk>,
-    traffic: Traffic,
+    traffic: LayoutTraffic,
 }
 
-impl<'a> Simulation<'a> {
+impl<'a> StepSimulation<'a> {
     pub fn new(
-        job: &'a Job,
+        job: &'a Workload,
         machines: &'a Machines,
         layout: Layout,
-        traffic: Traffic,
+        probe: &mut Probe,
     ) -> Result<Self> {
+        let traffic = LayoutTraffic::of(job, &layout, probe)?;
         if estimate::seconds(job, machines, &layout, &traffic) > MAX_STEP_SECONDS {
-            return Err(Error::other(format!(
-                "a step with {} would take over a year; check the sizes and the rates",
-                layout.choice
-            )));
+            let why = "would take over a year; check the sizes and the rates";
+            return Err(Error::invalid(format!("a step with {layout} {why}")));
         }
         Ok(Self { job, machines, layout, chunks: computing::chunks(job, &layout), traffic })
     }
@@ -88,9 +96,9 @@ impl<'a> Simulation<'a> {
         // With noise, it matters that replicas wait for each other in every pass.
         let calls = calls_per_micro_batch(&step).saturating_mul(all.min(3 * short));
         if calls > 10 * budget && self.machines.noise.is_none() {
-            step.detail = Detail::Ends;
+            step.detail = Fidelity::Ends;
         }
-        let why = "lower --gpus, --pipeline or --interleave, or leave out --noise";
+        let why = "lower `gpus`, `pipeline` or `interleave`, or leave out `noise`";
         check_calls(&step, all.min(3 * short), MAX_CALLS, why)?;
         let mut measure = |micro_batches| {
             step.layout.micro_batches = micro_batches;
@@ -103,22 +111,32 @@ impl<'a> Simulation<'a> {
     }
 
     /// A run of every GPU for a timeline, and the number of micro-batches that it was cut to.
-    pub fn picture(&self, cluster: Cluster<Sim>) -> Result<(Run<Ledger>, usize)> {
-        let mut step = self.step(vec![true; self.layout.data()], 3 * BUDGET);
+    pub fn picture(&self, trace: Option<&Path>) -> Result<(Run<()>, usize)> {
+        let mut step = self.step(vec![true; self.layout.data], 3 * BUDGET);
         let shown = self.whole_rounds(3 * BUDGET / calls_per_micro_batch(&step));
         step.layout.micro_batches = shown.min(self.layout.micro_batches);
-        let why = "that is too many for --report and --trace, so draw fewer --gpus";
+        let why = "that is too many for a timeline, so draw fewer `gpus`";
         check_calls(&step, step.layout.micro_batches, MAX_TIMELINE_CALLS, why)?;
-        let run = cluster.keep_timeline(true).run(async |w| trainer::train(&w, &step).await)?;
+        let mut cluster = self.machines.cluster().keep_timeline(true);
+        if let Some(file) = trace {
+            cluster = cluster.trace_to(file);
+        }
+        let run = cluster.run(async |w| trainer::train(&w, &step).await.map(drop))?;
         Ok((run, step.layout.micro_batches))
     }
 
-    fn step(&self, is_active: Vec<bool>, budget: usize) -> Step<'_> {
+    fn step(&self, is_active: Vec<bool>, budget: usize) -> Script<'_> {
         let Self { job, layout, chunks, traffic, .. } = self;
-        let step =
-            Step { job, layout: *layout, chunks, traffic, detail: Detail::EveryLayer, is_active };
+        let step = Script {
+            job,
+            layout: *layout,
+            chunks,
+            traffic,
+            detail: Fidelity::EveryLayer,
+            is_active,
+        };
         let calls = calls_per_micro_batch(&step).saturating_mul(layout.micro_batches);
-        if calls > budget { Step { detail: Detail::EveryChunk, ..step } } else { step }
+        if calls > budget { Script { detail: Fidelity::EveryChunk, ..step } } else { step }
     }
 
     fn whole_rounds(&self, micro_batches: usize) -> usize {
@@ -128,19 +146,21 @@ impl<'a> Simulation<'a> {
     /// The replicas of the first node, which share its links, and those with a straggler. With noise
     /// no two are alike.
     fn distinct_replicas(&self) -> Vec<bool> {
-        let Machines { node, noise, stragglers, .. } = self.machines;
-        let in_node = node.div_ceil(self.layout.grid.tensor);
+        let Machines { noise, stragglers, .. } = self.machines;
+        let in_node = self.machines.node().div_ceil(self.layout.grid.tensor);
         let is_distinct = |replica| replica < in_node || noise.is_some();
-        let mut distinct: Vec<_> = (0..self.layout.data()).map(is_distinct).collect();
+        let mut distinct: Vec<_> = (0..self.layout.data).map(is_distinct).collect();
         // One more makes sure of a replica at the usual speed, even if a straggler is a fast one.
         if let Some(next) = distinct.get_mut(in_node).filter(|_| !stragglers.is_empty()) {
             *next = true;
         }
-        stragglers.iter().for_each(|&(rank, _)| distinct[self.layout.grid.replica(rank)] = true);
+        for &(rank, _) in stragglers {
+            distinct[self.layout.grid.replica(rank)] = true;
+        }
         distinct
     }
 
-    fn measure(&self, step: &Step) -> Result<Times> {
+    fn measure(&self, step: &Script) -> Result<Times> {
         let run = self.machines.cluster().run(async |w| trainer::train(&w, step).await)?;
         let ledgers = run.outputs();
         let end = ledgers.iter().map(|ledger| ledger.end).max().unwrap_or_default();
@@ -179,30 +199,29 @@ impl<'a> Simulation<'a> {
     }
 }
 
-/// Roughly, over all workers.
-fn calls_per_micro_batch(step: &Step) -> usize {
-    let (choice, grid) = (step.layout.choice, step.layout.grid);
+/// This is a rough count, over all workers.
+fn calls_per_micro_batch(step: &Script) -> usize {
+    let Layout { sharding, grid, .. } = step.layout;
     let blocks =
-        if step.detail == Detail::EveryLayer { step.job.model.layers } else { step.chunks.len() };
+        if step.detail == Fidelity::EveryLayer { step.job.model.layers } else { step.chunks.len() };
     let messages = 4 * (step.chunks.len() - 1);
     let active = step.is_active.iter().filter(|&&is_active| is_active).count();
     let passes = active * (messages + blocks * (2 + 4 * step.traffic.tensor.len()));
-    let sharded = match choice.sharding.splits_weights() && grid.shards > 1 {
-        true if step.detail != Detail::Ends => 3 * (blocks + step.chunks.len()),
+    let sharded = match sharding.splits_weights() && grid.shards > 1 {
+        true if step.detail != Fidelity::Ends => 3 * (blocks + step.chunks.len()),
         // Only the first and the last micro-batch call other replicas.
         _ => (2 * blocks).div_ceil(step.layout.micro_batches),
     };
-    grid.tensor * (passes + step.layout.data() * sharded)
+    grid.tensor * (passes + step.layout.data * sharded)
 }
 
-fn check_calls(step: &Step, micro_batches: usize, most: usize, advice: &str) -> Result<()> {
-    match calls_per_micro_batch(step).saturating_mul(micro_batches) {
-        calls if calls <= most => Ok(()),
-        calls => Err(Error::other(format!(
-            "a step with {} takes about {calls} calls, and the limit is {most}; {advice}",
-            step.layout.choice
-        ))),
+fn check_calls(step: &Script, micro_batches: usize, most: usize, advice: &str) -> Result<()> {
+    let calls = calls_per_micro_batch(step).saturating_mul(micro_batches);
+    if calls > most {
+        let why = format!("takes about {calls} calls, and the limit is {most}; {advice}");
+        return Err(Error::new(ErrorKind::Limit, format!("a step with {} {why}", step.layout)));
     }
+    Ok(())
 }
 
 #[cfg(test)]

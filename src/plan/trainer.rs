@@ -4,22 +4,21 @@
 
 use std::time::Duration;
 
-use trainyard::{Op, Result, Worker};
-
 use super::computing::{self, Chunk};
 use super::grid::Group;
-use super::job::Job;
 use super::layout::Layout;
 use super::schedule::{self, Direction, Pass};
-use super::traffic::{Traffic, Transfer};
+use super::traffic::{GroupCall, LayoutTraffic};
+use super::workload::Workload;
+use crate::{Op, Result, Worker};
 
 /// What all GPUs know of the step.
-pub struct Step<'a> {
-    pub job: &'a Job,
+pub struct Script<'a> {
+    pub job: &'a Workload,
     pub layout: Layout,
     pub chunks: &'a [Chunk],
-    pub traffic: &'a Traffic,
-    pub detail: Detail,
+    pub traffic: &'a LayoutTraffic,
+    pub detail: Fidelity,
     /// For each replica, whether it runs its passes. One that does not is the twin of one that does,
     /// and takes part only in the traffic between replicas, which waits for the slowest anyway.
     pub is_active: Vec<bool>,
@@ -27,7 +26,7 @@ pub struct Step<'a> {
 
 /// How many of the real calls are made one by one.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Detail {
+pub enum Fidelity {
     EveryLayer,
     /// The layers of a chunk make each kind of call together.
     EveryChunk,
@@ -47,19 +46,19 @@ pub struct Ledger {
     pub pipeline: Duration,
 }
 
-struct Trainer<'a> {
+struct GpuTrainer<'a> {
     w: &'a Worker,
-    step: &'a Step<'a>,
+    step: &'a Script<'a>,
     groups: Vec<(Group, Worker)>,
     stage: usize,
     is_active: bool,
-    /// Whether the present pass makes its calls to other replicas; see [`Detail::Ends`].
+    /// Whether the present pass makes its calls to other replicas; see [`Fidelity::Ends`].
     calls_replicas: bool,
     ledger: Ledger,
 }
 
-pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
-    let Step { job, layout, traffic, .. } = step;
+pub async fn train(w: &Worker, step: &Script<'_>) -> Result<Ledger> {
+    let Script { job, layout, traffic, .. } = step;
     let mut groups = Vec::new();
     for group in traffic.groups() {
         groups.push((group, layout.grid.join(w, group).await?.named(purpose(group))));
@@ -68,7 +67,8 @@ pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
     let stage = layout.grid.place(w.rank()).stages;
     let is_active = step.is_active[layout.grid.replica(w.rank())];
     let ledger = Ledger { start: w.now(), ..Ledger::default() };
-    let mut trainer = Trainer { w, step, groups, stage, is_active, calls_replicas: true, ledger };
+    let mut trainer =
+        GpuTrainer { w, step, groups, stage, is_active, calls_replicas: true, ledger };
 
     for pass in schedule::passes(*layout, stage) {
         trainer.pass(pass).await?;
@@ -87,11 +87,11 @@ pub async fn train(w: &Worker, step: &Step<'_>) -> Result<Ledger> {
     Ok(trainer.ledger)
 }
 
-impl Trainer<'_> {
+impl GpuTrainer<'_> {
     async fn pass(&mut self, pass: Pass) -> Result<()> {
-        let (w, Step { chunks, traffic, detail, .. }) = (self.w, self.step);
-        let is_end = pass.is_first_micro_batch || pass.is_last_micro_batch;
-        self.calls_replicas = is_end || *detail != Detail::Ends;
+        let Script { chunks, traffic, detail, .. } = self.step;
+        let is_end = pass.is_first || pass.is_last;
+        self.calls_replicas = is_end || *detail != Fidelity::Ends;
         if !self.is_active && !self.calls_replicas {
             return Ok(());
         }
@@ -105,15 +105,15 @@ impl Trainer<'_> {
         }
 
         let layers = chunks[pass.chunk].layers;
-        let block = if *detail == Detail::EveryLayer { 1 } else { layers };
+        let block = if *detail == Fidelity::EveryLayer { 1 } else { layers };
         for done in (0..layers).step_by(block) {
             self.compute(pass, done, block).await?;
             self.join_tensors(block * traffic.joins_per_layer(pass.direction)).await?;
         }
 
         if let Some(to) = self.holder(to) {
-            let sent = w.now().as_nanos() as u64;
-            let link = w.scaled(traffic.message_bytes / size_of_val(&sent) as f64);
+            let sent = self.w.now().as_nanos() as u64;
+            let link = self.w.scaled(traffic.message_bytes / size_of_val(&sent) as f64);
             link.send(to, pass.direction as u32, sent).await?;
         }
         self.exposed(traffic.after_layer(pass)).await
@@ -122,8 +122,10 @@ impl Trainer<'_> {
     /// Computes the `block` layers that follow those that are `done`. While a layer computes, the
     /// next one's weights come and the last one's gradients go.
     async fn compute(&mut self, pass: Pass, done: usize, block: usize) -> Result<()> {
-        let (w, traffic, chunk) = (self.w, self.step.traffic, &self.step.chunks[pass.chunk]);
-        let (start, layer) = (w.now(), chunk.seconds(pass.direction) / chunk.layers as f64);
+        let Self { w, step: Script { traffic, chunks, .. }, .. } = *self;
+        let chunk = &chunks[pass.chunk];
+        let start = w.now();
+        let layer = chunk.seconds(pass.direction) / chunk.layers as f64;
         let mut seconds = block as f64 * layer;
         // A whole chunk must not hide more traffic than its layers would one by one.
         let hiding_nothing = traffic.hiding_nothing(pass, layer);
@@ -143,8 +145,9 @@ impl Trainer<'_> {
 
     /// Nothing hides tensor parallelism's traffic: the next product needs its result.
     async fn join_tensors(&mut self, joins: usize) -> Result<()> {
-        let (start, joins) = (self.w.now(), if self.is_active { joins } else { 0 });
-        let together = if self.step.detail == Detail::EveryLayer { 1 } else { joins.max(1) };
+        let start = self.w.now();
+        let joins = if self.is_active { joins } else { 0 };
+        let together = if self.step.detail == Fidelity::EveryLayer { 1 } else { joins.max(1) };
         for _ in 0..joins / together {
             self.transfer(self.step.traffic.tensor.iter().copied(), together).await?;
         }
@@ -169,7 +172,7 @@ impl Trainer<'_> {
     }
 
     /// Data-parallel traffic at either end of a pass, with no computing to hide behind.
-    async fn exposed(&mut self, transfers: impl IntoIterator<Item = Transfer>) -> Result<()> {
+    async fn exposed(&mut self, transfers: impl IntoIterator<Item = GroupCall>) -> Result<()> {
         let start = self.w.now();
         self.transfer(transfers, 1).await?;
         self.ledger.computing_or_data += self.w.now() - start;
@@ -178,7 +181,7 @@ impl Trainer<'_> {
 
     /// Makes each transfer `times` over, in one call. That must not save the latency of the others,
     /// so it lasts at least as long as they all would.
-    async fn transfer(&self, all: impl IntoIterator<Item = Transfer>, times: usize) -> Result<()> {
+    async fn transfer(&self, all: impl IntoIterator<Item = GroupCall>, times: usize) -> Result<()> {
         for transfer in all.into_iter().filter(|_| times > 0) {
             let group = self.groups.iter().find(|(group, _)| *group == transfer.group);
             let (_, group) = group.expect("every group with traffic was joined");

@@ -1,47 +1,35 @@
 //! A dense decoder, by its sizes, and the count of its parameters.
 
-use trainyard::{Error, Result};
+use std::fmt;
 
-use crate::units::count;
-
-pub const MAX_LAYERS: usize = 1024;
-pub const MAX_HEADS: usize = 4096;
-pub const MAX_HIDDEN: usize = 1 << 17;
-/// For a feed-forward layer, a vocabulary, a sequence and a batch.
-pub const MAX_LENGTH: usize = 1 << 24;
+use super::limits::{MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH, within};
+use crate::{Error, Result};
 
 const GPT_HEAD_SIZE: usize = 128;
 const GPT_VOCABULARY: usize = 50_304;
 
-/// The sizes that flags give. Each takes the place of a configuration's.
-#[derive(Clone, Copy, clap::Args)]
-#[command(next_help_heading = "Model")]
+/// The sizes of a model. One that is `None` is the configuration's, or else a GPT's usual one.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Sizes {
-    /// The number of layers
-    #[arg(long, value_name = "N", value_parser = count::<MAX_LAYERS>)]
+    /// The number of layers.
     pub layers: Option<usize>,
-    /// The model's width
-    #[arg(long, value_name = "N", value_parser = count::<MAX_HIDDEN>)]
+    /// The model's width.
     pub hidden: Option<usize>,
-    /// Attention heads [default: hidden / 128]
-    #[arg(long, value_name = "N", value_parser = count::<MAX_HEADS>)]
+    /// The number of attention heads. A GPT's are 128 wide.
     pub heads: Option<usize>,
-    /// Heads of keys and values [default: as many as --heads]
-    #[arg(long, value_name = "N", value_parser = count::<MAX_HEADS>)]
+    /// The number of heads of keys and values. A GPT has as many as `heads`.
     pub kv_heads: Option<usize>,
-    /// The width of the feed-forward layer [default: 4 × hidden]
-    #[arg(long, value_name = "N", value_parser = count::<MAX_LENGTH>)]
+    /// The width of the feed-forward layer. A GPT's is 4 × `hidden`.
     pub ffn: Option<usize>,
-    /// The number of words [default: 50304]
-    #[arg(long, value_name = "N", value_parser = count::<MAX_LENGTH>)]
+    /// The number of words. A GPT has 50,304.
     pub vocabulary: Option<usize>,
 }
 
 /// What tells the families apart, beside their sizes.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Design {
     pub family: &'static str,
-    /// If it is not the width over the heads.
+    /// The width of a head, if that is not the model's width over the heads.
     pub head_size: Option<usize>,
     /// The feed-forward layer has three matrices, not two.
     pub is_gated: bool,
@@ -60,24 +48,37 @@ pub struct Design {
     pub window: Option<(usize, f64)>,
 }
 
+/// A dense decoder. It displays as a line that gives its sizes.
+#[derive(Clone, Debug)]
 pub struct Transformer {
-    pub layers: usize,
-    pub hidden: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    pub ffn: usize,
-    pub vocabulary: usize,
-    pub design: Design,
+    pub(super) layers: usize,
+    pub(super) hidden: usize,
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    head_size: usize,
+    pub(super) ffn: usize,
+    pub(super) vocabulary: usize,
+    pub(super) design: Design,
+}
+
+impl Sizes {
+    pub(super) fn check(&self) -> Result<()> {
+        within("layers", self.layers, 1..=MAX_LAYERS)?;
+        within("hidden", self.hidden, 1..=MAX_HIDDEN)?;
+        within("heads", self.heads, 1..=MAX_HEADS)?;
+        within("kv_heads", self.kv_heads, 1..=MAX_HEADS)?;
+        within("ffn", self.ffn, 1..=MAX_LENGTH)?;
+        within("vocabulary", self.vocabulary, 1..=MAX_LENGTH)
+    }
 }
 
 impl Design {
-    pub fn gpt(learned_positions: usize) -> Self {
+    pub(super) fn gpt(learned_positions: usize) -> Self {
         let design = Self { family: "GPT", is_tied: true, learned_positions, ..Self::default() };
         design.with_biases(true)
     }
 
-    pub fn with_biases(self, on: bool) -> Self {
+    pub(super) fn with_biases(self, on: bool) -> Self {
         Self {
             has_qkv_bias: on,
             has_projection_bias: on,
@@ -89,24 +90,39 @@ impl Design {
 }
 
 impl Transformer {
+    /// A GPT, with biases, tied embeddings and so many learned `positions`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `sizes` lacks `layers` or `hidden`, or if they do not suit each other.
+    pub fn gpt(sizes: Sizes, positions: usize) -> Result<Self> {
+        within("sequence", positions, 0..=MAX_LENGTH)?;
+        Self::new(sizes, Design::gpt(positions))
+    }
+
+    /// The name of its family, such as `Llama`.
+    pub fn family(&self) -> &str {
+        self.design.family
+    }
+
     /// Sizes that are left out are a GPT's.
-    pub fn new(sizes: Sizes, design: Design) -> Result<Self> {
+    pub(super) fn new(sizes: Sizes, design: Design) -> Result<Self> {
+        sizes.check()?;
         let (Some(layers), Some(hidden)) = (sizes.layers, sizes.hidden) else {
-            return Err(Error::other("give a model's config.json, or --layers and --hidden"));
+            return Err(Error::invalid("give a model's config.json, or `layers` and `hidden`"));
         };
         if sizes.heads.is_none() && hidden % GPT_HEAD_SIZE != 0 {
-            return Err(Error::other(format!(
-                "a width of {hidden} does not divide into heads of {GPT_HEAD_SIZE}; give --heads"
+            return Err(Error::invalid(format!(
+                "a width of {hidden} does not divide into heads of {GPT_HEAD_SIZE}; give `heads`"
             )));
         }
         let heads = sizes.heads.unwrap_or(hidden / GPT_HEAD_SIZE);
         let kv_heads = sizes.kv_heads.unwrap_or(heads);
         if design.head_size.is_none() && hidden % heads != 0 {
-            return Err(Error::other(format!(
+            return Err(Error::invalid(format!(
                 "a width of {hidden} does not divide into {heads} heads"
             )));
         } else if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::other(format!(
+            return Err(Error::invalid(format!(
                 "{heads} heads do not divide among {kv_heads} heads of keys and values"
             )));
         }
@@ -122,12 +138,13 @@ impl Transformer {
         })
     }
 
+    /// The number of its parameters.
     pub fn parameters(&self) -> usize {
         let output = if self.design.is_tied { 0 } else { self.word_matrix() };
         self.layers * self.layer_parameters() + self.embeddings() + self.norm() + output
     }
 
-    pub fn layer_parameters(&self) -> usize {
+    pub(super) fn layer_parameters(&self) -> usize {
         let design = &self.design;
         let vectors = [
             (true, 2 * self.norm()),
@@ -142,41 +159,42 @@ impl Transformer {
     }
 
     /// The parameters of a layer that take part in matrix products.
-    pub fn layer_matrices(&self) -> usize {
+    pub(super) fn layer_matrices(&self) -> usize {
         self.hidden * (self.qkv_width() + self.query_width() + self.ffn_matrices() * self.ffn)
     }
 
     /// The parameters that turn words and positions into vectors.
-    pub fn embeddings(&self) -> usize {
+    pub(super) fn embeddings(&self) -> usize {
         self.word_matrix() + self.design.learned_positions * self.hidden
     }
 
-    pub fn word_matrix(&self) -> usize {
+    pub(super) fn word_matrix(&self) -> usize {
         self.vocabulary * self.hidden
     }
 
-    pub fn query_width(&self) -> usize {
+    pub(super) fn query_width(&self) -> usize {
         self.heads * self.head_size
     }
 
-    pub fn qkv_width(&self) -> usize {
+    pub(super) fn qkv_width(&self) -> usize {
         (self.heads + 2 * self.kv_heads) * self.head_size
     }
 
-    pub fn ffn_matrices(&self) -> usize {
+    pub(super) fn ffn_matrices(&self) -> usize {
         if self.design.is_gated { 3 } else { 2 }
     }
 
     /// The positions that a token attends to, as a mean over tokens and layers.
-    pub fn attended(&self, sequence: usize) -> f64 {
+    pub(super) fn attended(&self, sequence: usize) -> f64 {
         let (window, share) = self.design.window.unwrap_or((sequence, 0.0));
-        let (window, sequence) = (window.min(sequence) as f64, sequence as f64);
+        let window = window.min(sequence) as f64;
+        let sequence = sequence as f64;
         share * (window - window * window / (2.0 * sequence)) + (1.0 - share) * sequence / 2.0
     }
 
     /// The arithmetic of training on one token, as model FLOPs utilisation counts it: nothing for
     /// recomputing, and attention as if it had no causal mask.
-    pub fn flops_per_token(&self, sequence: usize) -> f64 {
+    pub(super) fn flops_per_token(&self, sequence: usize) -> f64 {
         let matrices = self.layers * self.layer_matrices() + self.word_matrix();
         let attention = (self.layers * self.query_width()) as f64 * 2.0 * self.attended(sequence);
         6.0 * matrices as f64 + 12.0 * attention
@@ -184,5 +202,16 @@ impl Transformer {
 
     fn norm(&self) -> usize {
         self.hidden * if self.design.has_norm_bias { 2 } else { 1 }
+    }
+}
+
+impl fmt::Display for Transformer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { layers, hidden, heads, kv_heads, ffn, vocabulary, .. } = self;
+        write!(
+            f,
+            "{layers} layers of width {hidden}, {heads} heads ({kv_heads} of keys and values), "
+        )?;
+        write!(f, "feed-forward {ffn}, {vocabulary} words")
     }
 }

@@ -1,59 +1,41 @@
 //! Reading a Hugging Face `config.json`.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
-
 use serde_json::Value;
-use trainyard::{Error, Result};
 
-use super::transformer::{
-    Design, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH, Sizes, Transformer,
-};
+use super::limits::{MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH};
+use super::transformer::{Design, Sizes, Transformer};
+use crate::{Error, Result};
 
-const MAX_BYTES: usize = 16 << 20;
 const KNOWN: &str = "plan knows the dense decoders gpt2, gpt_neox, mpt, llama, mistral, qwen, \
     qwen2, qwen3, gemma, gemma2 and gemma3_text";
 const EXPERT_COUNTS: [&str; 4] =
     ["num_local_experts", "num_experts", "n_routed_experts", "ffn_config.moe_num_experts"];
 
-/// A model's folder stands for the configuration in it.
-pub fn locate(path: &Path) -> PathBuf {
-    if path.is_dir() { path.join("config.json") } else { path.to_owned() }
-}
-
-/// The model that the file describes, with the sizes of `flags` in place of its own.
-pub fn read(path: &Path, flags: Sizes) -> Result<Transformer> {
-    let model = Config::open(path).and_then(|config| {
+impl Transformer {
+    /// The model that the text of a Hugging Face `config.json` describes, with any `sizes` that are
+    /// given in place of its own. `docs/plan.md` lists the families.
+    ///
+    /// # Errors
+    /// `InvalidInput` if it is not JSON, is of another family, or lacks a size.
+    pub fn from_config(json: &str, sizes: Sizes) -> Result<Self> {
+        sizes.check()?;
+        let config = serde_json::from_str(json.trim_start_matches('\u{feff}')).map(ModelConfig);
+        let config = config.map_err(|error| Error::invalid(format!("it is not JSON: {error}")))?;
         let design = config.design()?;
-        Transformer::new(config.sizes(flags)?, design)
-    });
-    model.map_err(|error| Error::other(format!("{}: {error}", path.display())))
+        Self::new(config.sizes(sizes)?, design)
+    }
 }
 
 /// A name with dots reaches into nested objects. A `null` counts as missing.
-struct Config(Value);
+struct ModelConfig(Value);
 
-impl Config {
-    fn open(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        if bytes.len() > MAX_BYTES {
-            return Err(Error::other(format!(
-                "it is over the limit of {} MiB; give the model's config.json, not its weights",
-                MAX_BYTES >> 20
-            )));
-        }
-        let json = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0);
-        json.map(Self).map_err(|error| Error::other(format!("it is not JSON: {error}")))
-    }
-
+impl ModelConfig {
     fn design(&self) -> Result<Design> {
         let Some(kind) = self.text("model_type") else {
-            return Err(Error::other("it has no model_type, as a Hugging Face config.json has"));
+            return Err(Error::invalid("it has no model_type, as a Hugging Face config.json has"));
         };
         if EXPERT_COUNTS.iter().any(|name| self.get(name).and_then(Value::as_f64) > Some(1.0)) {
-            return Err(Error::other(format!("{kind:?} is a mixture of experts; {KNOWN}")));
+            return Err(Error::invalid(format!("{kind:?} is a mixture of experts; {KNOWN}")));
         }
         let mut design = match kind {
             "gpt2" => Design { family: "GPT-2", ..Design::gpt(self.or("n_positions", 1024)?) },
@@ -78,7 +60,7 @@ impl Config {
                     self.window(1.0 - 1.0 / self.or("sliding_window_pattern", 6)? as f64)?;
                 Design { has_post_norms: true, has_head_norms: true, window, ..self.gemma()? }
             }
-            _ => return Err(Error::other(format!("its model_type is {kind:?}; {KNOWN}"))),
+            _ => return Err(Error::invalid(format!("its model_type is {kind:?}; {KNOWN}"))),
         };
         design.is_tied = self.flag("tie_word_embeddings", design.is_tied)?;
         Ok(design)
@@ -125,24 +107,26 @@ impl Config {
         Ok(self.count("sliding_window", MAX_LENGTH)?.map(|length| (length, share_of_layers)))
     }
 
-    fn sizes(&self, flags: Sizes) -> Result<Sizes> {
+    fn sizes(&self, given: Sizes) -> Result<Sizes> {
         let kind = self.text("model_type").unwrap_or_default();
         let [layers, hidden, heads, ffn] = match kind {
             "gpt2" => ["n_layer", "n_embd", "n_head", "n_inner"],
             "mpt" => ["n_layers", "d_model", "n_heads", "ffn_config.ffn_hidden_size"],
             _ => ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"],
         };
-        let needed = |given: Option<usize>, flag: &str, name: &str, most| {
-            let size = given.map_or_else(|| self.count(name, most), |size| Ok(Some(size)))?;
-            size.ok_or_else(|| Error::other(format!("it has no {name}; add that, or give {flag}")))
+        let needed = |size: Option<usize>, setting: &str, name: &str, most| {
+            let size = size.map_or_else(|| self.count(name, most), |size| Ok(Some(size)))?;
+            size.ok_or_else(|| {
+                Error::invalid(format!("it has no {name}; add that, or give `{setting}`"))
+            })
         };
-        let hidden = needed(flags.hidden, "--hidden", hidden, MAX_HIDDEN)?;
-        let ffn = match (flags.ffn, kind) {
+        let hidden = needed(given.hidden, "hidden", hidden, MAX_HIDDEN)?;
+        let ffn = match (given.ffn, kind) {
             (None, "gpt2") => self.or(ffn, 4 * hidden)?,
             (None, "mpt") => self.or(ffn, (self.expansion_ratio()? * hidden as f64) as usize)?,
             // The first Qwen counts the gate and the value together.
-            (None, "qwen") => needed(None, "--ffn", ffn, MAX_LENGTH)?.div_ceil(2),
-            (given, _) => needed(given, "--ffn", ffn, MAX_LENGTH)?,
+            (None, "qwen") => needed(None, "ffn", ffn, MAX_LENGTH)?.div_ceil(2),
+            (size, _) => needed(size, "ffn", ffn, MAX_LENGTH)?,
         };
         let kv_heads = match self.text("attn_config.attn_type") {
             Some("multiquery_attention") => Some(1),
@@ -150,12 +134,12 @@ impl Config {
             _ => self.count("num_key_value_heads", MAX_HEADS)?,
         };
         Ok(Sizes {
-            layers: Some(needed(flags.layers, "--layers", layers, MAX_LAYERS)?),
+            layers: Some(needed(given.layers, "layers", layers, MAX_LAYERS)?),
             hidden: Some(hidden),
-            heads: Some(needed(flags.heads, "--heads", heads, MAX_HEADS)?),
-            kv_heads: flags.kv_heads.or(kv_heads),
+            heads: Some(needed(given.heads, "heads", heads, MAX_HEADS)?),
+            kv_heads: given.kv_heads.or(kv_heads),
             ffn: Some(ffn),
-            vocabulary: Some(needed(flags.vocabulary, "--vocabulary", "vocab_size", MAX_LENGTH)?),
+            vocabulary: Some(needed(given.vocabulary, "vocabulary", "vocab_size", MAX_LENGTH)?),
         })
     }
 
@@ -193,7 +177,10 @@ impl Config {
         convert: impl Fn(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let wrong = |value: &Value| {
-            Error::other(format!("its {name} is {:.60}; it must be {expected}", value.to_string()))
+            Error::invalid(format!(
+                "its {name} is {:.60}; it must be {expected}",
+                value.to_string()
+            ))
         };
         self.get(name).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
     }

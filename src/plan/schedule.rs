@@ -14,13 +14,15 @@ pub enum Direction {
 pub struct Pass {
     pub direction: Direction,
     pub chunk: usize,
-    pub is_first_micro_batch: bool,
-    pub is_last_micro_batch: bool,
+    /// Whether its micro-batch is the step's first, or its last.
+    pub is_first: bool,
+    pub is_last: bool,
 }
 
 pub fn passes(layout: Layout, stage: usize) -> impl Iterator<Item = Pass> {
-    let (stages, interleave) = (layout.choice.pipeline, layout.choice.interleave);
-    let (each_way, ahead) = (layout.micro_batches * interleave, most_in_flight(&layout, stage) - 1);
+    let Layout { pipeline: stages, interleave, .. } = layout;
+    let each_way = layout.micro_batches * interleave;
+    let ahead = most_in_flight(&layout, stage) - 1;
     // Micro-batches go in rounds of one for each stage. A round goes through all of a stage's
     // chunks before the next begins.
     let nth = move |direction, index: usize| {
@@ -32,8 +34,8 @@ pub fn passes(layout: Layout, stage: usize) -> impl Iterator<Item = Pass> {
         Pass {
             direction,
             chunk: turn * stages + stage,
-            is_first_micro_batch: micro_batch == 0,
-            is_last_micro_batch: micro_batch + 1 == layout.micro_batches,
+            is_first: micro_batch == 0,
+            is_last: micro_batch + 1 == layout.micro_batches,
         }
     };
     (0..each_way + ahead).flat_map(move |index| {
@@ -46,7 +48,7 @@ pub fn passes(layout: Layout, stage: usize) -> impl Iterator<Item = Pass> {
 /// The most forward passes whose backward passes have not ended, and whose activations the stage
 /// therefore holds.
 pub fn most_in_flight(layout: &Layout, stage: usize) -> usize {
-    let (stages, interleave) = (layout.choice.pipeline, layout.choice.interleave);
+    let Layout { pipeline: stages, interleave, .. } = *layout;
     let later = stages - 1 - stage;
     let ahead = if interleave == 1 { later } else { 2 * later + (interleave - 1) * stages };
     (ahead + 1).min(layout.micro_batches * interleave)

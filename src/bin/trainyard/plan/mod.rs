@@ -1,0 +1,80 @@
+//! `trainyard plan`: the flags and the printing of [`trainyard::plan`].
+
+mod answer;
+mod args;
+mod gpu;
+mod words;
+
+use std::path::Path;
+
+use trainyard::plan::{self, Machines};
+use trainyard::report::Report;
+use trainyard::{Error, Result};
+
+use self::answer::PlanAnswer;
+pub use self::args::PlanArgs;
+use self::words::reword;
+use crate::output;
+use crate::progress::Progress;
+
+/// Plans, and returns what belongs on standard output.
+pub fn run(mut args: PlanArgs) -> Result<String> {
+    let job = args.workload()?;
+    let clusters = args.clusters()?;
+    let outputs = args.report.iter().chain(&args.trace);
+    output::check(outputs, args.config().iter().chain(args.network.file()))?;
+
+    let bar = Progress::new("searching".into(), 1000);
+    let progress = move |share| bar.reach((1000.0 * share) as u64);
+    let plan = plan::search(&job, &clusters, args.fixed(), progress).map_err(reword)?;
+    let answer = PlanAnswer { args: &args, job, plan };
+
+    if args.report.is_some() || args.trace.is_some() {
+        let report = draw(&answer, &clusters)?;
+        if let Some(path) = &args.report {
+            output::replace(path, report.to_html().as_bytes())?;
+        }
+    }
+    if !args.json {
+        return Ok(answer.to_string());
+    }
+    // What JSON has no place for goes to standard error.
+    output::remark([vec![answer.assumptions()], answer.advice()].concat().join("\n"));
+    serde_json::to_string_pretty(&answer.plan.predictions).map_err(Error::other)
+}
+
+/// Runs the first layout again with a timeline, writes its trace if one is wanted, and returns the
+/// report.
+fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
+    let PlanAnswer { args, job, plan } = answer;
+    let mut report = answer.report();
+    let Some(best) = plan.predictions.first() else {
+        let refusal = format!("there is no layout to trace. {}", answer.advice().join("\n"));
+        return if args.trace.is_some() { Err(Error::other(refusal)) } else { Ok(report) };
+    };
+    let machines = clusters.iter().find(|machines| machines.gpus == best.layout.gpus);
+    let machines = machines.expect("a layout is for one of the clusters");
+    let timeline = |trace: Option<&Path>| best.timeline(job, machines, trace).map_err(reword);
+    let (run, shown) = match &args.trace {
+        Some(file) => output::replace_with(file, |draft| timeline(Some(draft)))?,
+        None => timeline(None)?,
+    };
+
+    let mut title = "A step of layout A".to_owned();
+    if shown < best.layout.micro_batches {
+        title += &format!(", cut to {shown} of its {} micro-batches", best.layout.micro_batches);
+        if args.trace.is_some() {
+            output::remark(format_args!("The trace: {title}."));
+        }
+    }
+    let quickest = |machines: &Machines| {
+        plan.predictions.iter().find(|row| row.fits && row.layout.gpus == machines.gpus)
+    };
+    let each: Vec<_> = clusters.iter().filter_map(quickest).collect();
+    if let [first, _, ..] = each[..] {
+        let gains = each.iter().map(|row| (row.layout.gpus, first.step_seconds / row.step_seconds));
+        let name = format!("the quickest layout, against that on {} GPUs", first.layout.gpus);
+        report = report.speed_up(name, gains);
+    }
+    Ok(report.run(title, &run))
+}

@@ -1,0 +1,174 @@
+//! Picks the layouts that are worth simulating, simulates them, and ranks them.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::choices::{Fixed, check_sizes};
+use super::estimate;
+use super::layout::Layout;
+use super::limits::{MAX_CLUSTERS, MAX_GPUS};
+use super::memory::Memory;
+use super::prediction::Prediction;
+use super::simulation::StepSimulation;
+use super::traffic::{LayoutTraffic, Probe};
+use super::workload::{Machines, Workload};
+use crate::{Error, Result, Run};
+
+/// This many layouts are simulated for each cluster.
+const SHORTLIST: usize = 8;
+
+/// What [`search`] found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The layouts that were simulated, on all clusters: the quickest first, and last any that do
+    /// not fit.
+    pub predictions: Vec<Prediction>,
+    /// The number of layouts that keep the rules.
+    pub possible: usize,
+    /// The number of those that fit into memory.
+    pub fitting: usize,
+    /// One for each cluster on which nothing fits.
+    pub shortfalls: Vec<Shortfall>,
+}
+
+/// A cluster on which no layout fits, and what would.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Shortfall {
+    /// The size of the cluster.
+    pub gpus: usize,
+    /// The least memory that a GPU would need.
+    pub needed_bytes: u64,
+    /// Up to two layouts that fit: one on this cluster if nothing is fixed, and one on the first
+    /// doubling of it that has any.
+    pub remedies: Vec<Layout>,
+}
+
+/// Finds the quickest layouts of `job` that agree with `fixed`, on each of up to 64 `clusters`.
+///
+/// It estimates every layout that fits by formula, and simulates the best eight for each cluster. A
+/// layout that is fixed in full is simulated even if it does not fit. `progress` is told the share
+/// of the search that is done.
+///
+/// # Errors
+/// `InvalidInput` if a setting is out of its range, if no layout suits one of the clusters, or if a
+/// step would take over a year. `Limit` if a step has too many calls to simulate.
+pub fn search(
+    job: &Workload,
+    clusters: &[Machines],
+    fixed: Fixed,
+    mut progress: impl FnMut(f64),
+) -> Result<Plan> {
+    job.check()?;
+    if clusters.len() > MAX_CLUSTERS {
+        return Err(Error::invalid(format!(
+            "`gpus` has more than the limit of {MAX_CLUSTERS} sizes"
+        )));
+    }
+    for machines in clusters {
+        machines.check()?;
+    }
+    let mut plan = Plan::default();
+    for (done, machines) in clusters.iter().enumerate() {
+        plan.add(job, machines, fixed, &mut |share| {
+            progress((done as f64 + share) / clusters.len() as f64)
+        })?;
+    }
+    let all = &mut plan.predictions;
+    all.sort_by(|a, b| b.fits.cmp(&a.fits).then(a.step_seconds.total_cmp(&b.step_seconds)));
+    let bound = all.first().map_or(0.0, |best| best.step_seconds * (1.0 + Prediction::MARGIN));
+    for prediction in all {
+        prediction.close_to_best = prediction.fits && prediction.step_seconds <= bound;
+    }
+    Ok(plan)
+}
+
+impl Plan {
+    fn add(
+        &mut self,
+        job: &Workload,
+        machines: &Machines,
+        fixed: Fixed,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<()> {
+        let mut layouts = fixed.layouts(job, machines)?;
+        let fitting = layouts.iter().filter(|layout| Memory::of(job, layout).fits(job)).count();
+        self.possible += layouts.len();
+        self.fitting += fitting;
+        if fitting == 0 {
+            self.shortfalls.push(Shortfall::of(job, machines, fixed, &layouts));
+        }
+        if fitting > 0 || !fixed.is_complete() {
+            layouts.retain(|layout| Memory::of(job, layout).fits(job));
+        }
+
+        let mut probe = Probe::new(machines);
+        let mut estimates = Vec::new();
+        for layout in &layouts {
+            let traffic = LayoutTraffic::of(job, layout, &mut probe)?;
+            estimates.push((estimate::seconds(job, machines, layout, &traffic), layout));
+            progress(0.5 * estimates.len() as f64 / layouts.len() as f64);
+        }
+        estimates.sort_by(|a, b| a.0.total_cmp(&b.0));
+        // The best of each shape come first, or the list would be one shape with eight micro-batches.
+        let mut shapes = HashSet::new();
+        let (best, variants): (Vec<_>, Vec<_>) = estimates.into_iter().partition(|(_, layout)| {
+            shapes.insert((layout.tensor, layout.pipeline, layout.sharding))
+        });
+        for (done, (_, &layout)) in (1..=SHORTLIST).zip(best.into_iter().chain(variants)) {
+            let seconds = StepSimulation::new(job, machines, layout, &mut probe)?.times()?;
+            self.predictions.push(Prediction::new(job, layout, seconds));
+            progress(0.5 + 0.5 * done as f64 / SHORTLIST as f64);
+        }
+        Ok(())
+    }
+}
+
+impl Prediction {
+    /// Runs a step on every GPU with a timeline, and writes it to `trace` if that is given. `job` and
+    /// `machines` are those of the search. A long step is cut short, so this also returns the number
+    /// of micro-batches that it shows.
+    ///
+    /// # Errors
+    /// As for [`search`], and `Io` if the trace cannot be written.
+    pub fn timeline(
+        &self,
+        job: &Workload,
+        machines: &Machines,
+        trace: Option<&Path>,
+    ) -> Result<(Run<()>, usize)> {
+        job.check()?;
+        machines.check()?;
+        let Layout { tensor, pipeline, interleave, micro_batch, .. } = self.layout;
+        check_sizes([tensor, pipeline, interleave, micro_batch].map(Some))?;
+        let layout = self.layout.place(job, machines).map_err(Error::invalid)?;
+        StepSimulation::new(job, machines, layout, &mut Probe::new(machines))?.picture(trace)
+    }
+}
+
+impl Shortfall {
+    /// None of `layouts` fits.
+    fn of(job: &Workload, machines: &Machines, fixed: Fixed, layouts: &[Layout]) -> Self {
+        let bytes = |layout: &Layout| Memory::of(job, layout).total();
+        let smallest = |fixed: Fixed, gpus| {
+            let layouts = fixed.layouts(job, &Machines { gpus, ..machines.clone() }).ok()?;
+            layouts.into_iter().min_by_key(bytes).filter(|layout| Memory::of(job, layout).fits(job))
+        };
+        let larger = |fixed| {
+            let doubled = (1..).map(|doublings| machines.gpus << doublings);
+            doubled.take_while(|&gpus| gpus <= MAX_GPUS).find_map(|gpus| smallest(fixed, gpus))
+        };
+        let open = Fixed::default();
+        let mut remedies: Vec<_> =
+            smallest(open, machines.gpus).into_iter().chain(larger(fixed)).collect();
+        if remedies.is_empty() && fixed != open {
+            remedies.extend(larger(open));
+        }
+        Self {
+            gpus: machines.gpus,
+            needed_bytes: layouts.iter().map(bytes).min().unwrap_or(0),
+            remedies,
+        }
+    }
+}
