@@ -78,7 +78,8 @@ fn presets(systems: &BTreeMap<String, Vec<Row>>) -> Result<()> {
 
 /// Predicts each shape of group from a fit to the others.
 fn other_shapes(system: &str, rows: &[Row]) -> Result<()> {
-    let (shapes, mut pooled) = (BTreeSet::from_iter(rows.iter().map(Row::shape)), Vec::new());
+    let shapes = BTreeSet::from_iter(rows.iter().map(Row::shape));
+    let mut pooled = Vec::new();
     for &shape in shapes.iter().filter(|_| shapes.len() > 1) {
         let (left_out, given): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.shape() == shape);
         let errors = errors(&fit(system, rows, &given)?, left_out)?;
@@ -98,7 +99,8 @@ fn other_sizes(system: &str, rows: &[Row]) -> Result<()> {
     }
     let mut pooled = Vec::new();
     for parity in [0, 1] {
-        let (mut left_out, mut given) = (Vec::new(), Vec::new());
+        let mut left_out = Vec::new();
+        let mut given = Vec::new();
         for table in tables.values() {
             for (index, &row) in table.values().enumerate() {
                 let is_inner = (1..table.len() - 1).contains(&index);

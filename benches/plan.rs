@@ -28,7 +28,10 @@ struct Layout {
 fn main() -> Result<ExitCode> {
     let files: Vec<_> = std::env::args().filter(|word| word.ends_with(".csv")).collect();
     if !files.is_empty() {
-        return files.iter().try_for_each(|file| errors(file)).map(|()| ExitCode::SUCCESS);
+        for file in &files {
+            errors(file)?;
+        }
+        return Ok(ExitCode::SUCCESS);
     }
     common::run_cases(&[
         ("search", |bounds| cost(bounds, "search, 512 GPUs", "--gpus 512 --batch 1024", 10.0)),
@@ -72,7 +75,8 @@ fn cost(bounds: &mut Bounds, what: &str, flags: &str, most_seconds: f64) -> Resu
 fn errors(file: &str) -> Result<()> {
     let rows = csv::Reader::from_path(file).and_then(|mut csv| csv.deserialize().collect());
     let rows: Vec<Row> = rows.map_err(Error::other)?;
-    let (mut errors, mut fitting) = (Vec::new(), 0);
+    let mut errors = Vec::new();
+    let mut fitting = 0;
     for row in &rows {
         let layout = plan(&flags(row)?)?;
         if row.get("parameters").is_some_and(|count| *count != layout.parameters.to_string()) {

@@ -94,7 +94,7 @@ mod manual {
     struct Readme;
     #[cfg(feature = "plan")]
     #[doc = include_str!("../docs/plan.md")]
-    struct Plan;
+    struct PlanPage;
     #[doc = include_str!("../docs/simulator.md")]
     struct Simulator;
     #[doc = include_str!("../docs/tables.md")]

@@ -40,7 +40,9 @@ fn any_values_can_be_drawn() -> Result<()> {
                     .iter()
                     .enumerate()
                     .filter_map(|(name, values)| Some((name, *values.get(step)?)));
-                values.for_each(|(name, value)| w.record(&name.to_string(), step as u64, value));
+                for (name, value) in values {
+                    w.record(&name.to_string(), step as u64, value);
+                }
                 w.spend(ms(pause)).await;
             }
             Ok(())
@@ -59,7 +61,9 @@ fn any_values_can_be_drawn() -> Result<()> {
 fn a_million_points_and_ten_thousand_workers_give_a_small_page() -> Result<()> {
     let run = Cluster::simulated(10_000).keep_timeline(true).run(async |w| {
         w.spend(ms(w.rank() as u64)).await;
-        (0..100).for_each(|step| w.record("loss", step, common::real(w.rank(), step as usize)));
+        for step in 0..100 {
+            w.record("loss", step, common::real(w.rank(), step as usize));
+        }
         w.barrier().await
     })?;
     let page = Report::new("large").run("run", &run).to_html();

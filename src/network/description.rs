@@ -31,15 +31,15 @@ use crate::noise::Noise;
 /// share it; on a flat network they queue.
 #[derive(Clone, Debug)]
 pub struct Network {
-    pub(super) site: Site,
-    /// One for each call of `sites`. More than one fails the check.
+    pub(super) site: Interior,
+    /// There is one for each call of `sites`. More than one fails the check.
     pub(super) uplinks: Vec<Uplinks>,
     pub(crate) jitter: Option<Noise>,
 }
 
 /// The network within one site.
 #[derive(Clone, Debug)]
-pub(super) enum Site {
+pub(super) enum Interior {
     Flat(Link),
     Nodes(Nodes),
 }
@@ -52,7 +52,7 @@ pub(super) struct Uplinks {
 
 /// A wrong setting.
 pub(super) struct Mistake {
-    /// As the network's file names it, such as `nodes.between.ports`.
+    /// The field as the network's file names it, such as `nodes.between.ports`.
     pub field: String,
     /// The rest of a sentence that begins with the field.
     pub why: String,
@@ -61,7 +61,7 @@ pub(super) struct Mistake {
 impl Network {
     /// A flat network, on which a lone message of n bytes takes `latency + n / bytes_per_second`.
     pub fn new(latency: Duration, bytes_per_second: f64) -> Self {
-        Self::of(Site::Flat(Link::new(latency, bytes_per_second)))
+        Self::of(Interior::Flat(Link::new(latency, bytes_per_second)))
     }
 
     /// No latency and no bandwidth limit.
@@ -76,18 +76,19 @@ impl Network {
 
     /// Workers reach those of their own node over `inside`, and all others over `between`.
     pub fn nodes(workers_per_node: usize, inside: Link, between: Link) -> Self {
-        let (tuning, measured) = (Tuning::default(), Vec::new());
-        Self::of(Site::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }))
+        let tuning = Tuning::default();
+        let measured = Vec::new();
+        Self::of(Interior::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }))
     }
 
     /// Nodes of eight A100 GPUs with NVLink and InfiniBand, as NCCL drives them.
     pub fn dgx_a100() -> Self {
-        Self::of(Site::Nodes(Nodes::dgx_a100()))
+        Self::of(Interior::Nodes(Nodes::dgx_a100()))
     }
 
     /// Nodes of eight H100 GPUs with NVLink and InfiniBand, as NCCL drives them.
     pub fn dgx_h100() -> Self {
-        Self::of(Site::Nodes(Nodes::dgx_h100()))
+        Self::of(Interior::Nodes(Nodes::dgx_h100()))
     }
 
     /// Joins copies of this network, flat or of nodes, by uplinks. A site holds whole nodes.
@@ -107,7 +108,7 @@ impl Network {
     /// The one link of a network without nodes or sites.
     pub(crate) fn flat_wire(&self) -> Option<Wire> {
         match &self.site {
-            Site::Flat(link) if self.uplinks.is_empty() => Some(Wire::of(link)),
+            Interior::Flat(link) if self.uplinks.is_empty() => Some(Wire::of(link)),
             _ => None,
         }
     }
@@ -115,12 +116,12 @@ impl Network {
     /// The size of a node, if the network has nodes.
     pub fn workers_per_node(&self) -> Option<usize> {
         match &self.site {
-            Site::Flat(_) => None,
-            Site::Nodes(nodes) => Some(nodes.workers_per_node),
+            Interior::Flat(_) => None,
+            Interior::Nodes(nodes) => Some(nodes.workers_per_node),
         }
     }
 
-    pub(super) fn of(site: Site) -> Self {
+    pub(super) fn of(site: Interior) -> Self {
         Self { site, uplinks: Vec::new(), jitter: None }
     }
 
@@ -133,20 +134,20 @@ impl Network {
 
     pub(super) fn find_mistake(&self) -> Result<(), Mistake> {
         match &self.site {
-            Site::Flat(link) => check_link("flat", link)?,
-            Site::Nodes(nodes) => check_nodes(nodes)?,
+            Interior::Flat(link) => check_link("flat", link)?,
+            Interior::Nodes(nodes) => check_nodes(nodes)?,
         }
         require(self.uplinks.len() <= 1, "sites", "are given twice; sites cannot hold sites")?;
         if let Some(Uplinks { workers_per_site, link }) = self.uplinks.first() {
-            let (field, node) = ("sites.workers_per_site", self.workers_per_node().unwrap_or(1));
+            let field = "sites.workers_per_site";
+            let node = self.workers_per_node().unwrap_or(1);
             check_count(field, *workers_per_site)?;
             let why = format!("is {workers_per_site}; a site holds whole nodes of {node} workers");
             require(workers_per_site % node == 0, field, why)?;
             check_link("sites.uplink", link)?;
         }
-        let jitter = self.jitter.iter().try_for_each(Noise::check);
-        jitter
-            .map_err(|error| Mistake { field: "jitter".into(), why: format!("is wrong: {error}") })
+        let jitter = self.jitter.as_ref().map_or(Ok(()), Noise::check);
+        jitter.or_else(|error| require(false, "jitter", format!("is wrong: {error}")))
     }
 }
 

@@ -26,13 +26,13 @@ pub(crate) struct Fabric<T> {
 struct Underway<T> {
     /// A message's sender and receiver; `None` for a collective.
     pair: Option<(usize, usize)>,
-    stage: Stage,
+    stage: FlowStage,
     delivery: T,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    /// With the pace that it is to flow at.
+enum FlowStage {
+    /// It holds the pace that it is to flow at.
     Waiting(f64),
     Flowing,
     Ended,
@@ -40,22 +40,28 @@ enum Stage {
 
 impl<T> Fabric<T> {
     pub fn new(logs_usage: bool) -> Self {
-        let (flows, transfers, starts, queues) = Default::default();
-        Fabric { flows, transfers, starts, queues, log: logs_usage.then(UsageLog::new) }
+        Fabric {
+            flows: Flows::default(),
+            transfers: FxHashMap::default(),
+            starts: BTreeSet::new(),
+            queues: FxHashMap::default(),
+            log: logs_usage.then(UsageLog::new),
+        }
     }
 
     /// Starts a transfer, and gives its delivery back if it arrives in this very instant. After
     /// its wait it flows at `pace` times its rate; at 0 it stands still, even if it has no work.
     pub fn begin(&mut self, now: u64, cost: Cost, pace: f64, delivery: T) -> Option<T> {
         // Rounding the whole, and not each part, gives a lone transfer the formula's time.
-        let (whole, work) = ((cost.wait + cost.work).round() as u64, cost.work.round() as u64);
+        let whole = (cost.wait + cost.work).round() as u64;
+        let work = cost.work.round() as u64;
         let pair = cost.pair;
         if whole == 0 && pace > 0.0 && pair.is_none_or(|pair| !self.queues.contains_key(&pair)) {
             return Some(delivery);
         }
         let id = self.flows.add(work, if work > 0 { cost.loads } else { Vec::new() });
         self.starts.insert((now.saturating_add(whole.saturating_sub(work)), id));
-        self.transfers.insert(id, Underway { pair, stage: Stage::Waiting(pace), delivery });
+        self.transfers.insert(id, Underway { pair, stage: FlowStage::Waiting(pace), delivery });
         if let Some(pair) = pair {
             self.queues.entry(pair).or_default().push_back(id);
         }
@@ -68,9 +74,9 @@ impl<T> Fabric<T> {
         transfers.sort_unstable_by_key(|transfer| transfer.0);
         for (&id, transfer) in transfers {
             match &mut transfer.stage {
-                Stage::Waiting(pace) => *pace = pace_of(&transfer.delivery),
-                Stage::Flowing => self.flows.set_pace(now, id, pace_of(&transfer.delivery)),
-                Stage::Ended => {}
+                FlowStage::Waiting(pace) => *pace = pace_of(&transfer.delivery),
+                FlowStage::Flowing => self.flows.set_pace(now, id, pace_of(&transfer.delivery)),
+                FlowStage::Ended => {}
             }
         }
     }
@@ -113,7 +119,7 @@ impl<T> Fabric<T> {
             }
             while let Some(&(_, id)) = self.starts.first().filter(|start| start.0 <= now) {
                 self.starts.pop_first();
-                if let Stage::Waiting(pace) = self.enter(id, Stage::Flowing) {
+                if let FlowStage::Waiting(pace) = self.enter(id, FlowStage::Flowing) {
                     self.flows.set_pace(now, id, pace);
                 }
             }
@@ -121,26 +127,26 @@ impl<T> Fabric<T> {
     }
 
     /// Gives the stage that the transfer leaves.
-    fn enter(&mut self, id: FlowId, stage: Stage) -> Stage {
+    fn enter(&mut self, id: FlowId, stage: FlowStage) -> FlowStage {
         let transfer = self.transfers.get_mut(&id).expect("every flow is a transfer");
         std::mem::replace(&mut transfer.stage, stage)
     }
 
     fn end(&mut self, id: FlowId, arrive: &mut impl FnMut(T)) {
-        self.enter(id, Stage::Ended);
+        self.enter(id, FlowStage::Ended);
         let Some(pair) = self.transfers[&id].pair else {
-            return self.transfers.remove(&id).into_iter().for_each(|ended| arrive(ended.delivery));
+            return arrive(self.transfers.remove(&id).expect("it was found above").delivery);
         };
         let queue = self.queues.get_mut(&pair).expect("a message is in its pair's queue");
-        while let Some(id) = queue.pop_front_if(|id| self.transfers[id].stage == Stage::Ended) {
-            self.transfers.remove(&id).into_iter().for_each(|ended| arrive(ended.delivery));
+        while let Some(id) = queue.pop_front_if(|id| self.transfers[id].stage == FlowStage::Ended) {
+            arrive(self.transfers.remove(&id).expect("it was found above").delivery);
         }
         if queue.is_empty() {
             self.queues.remove(&pair);
         }
     }
 
-    /// Empty unless it was logged.
+    /// The usage is empty unless it was logged.
     pub fn usage(&self, topology: &Topology) -> Vec<LinkUsage> {
         self.log.as_ref().map_or_else(Vec::new, |log| log.usage(topology.levels()))
     }

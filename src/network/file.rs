@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::description::{Mistake, Network, Site, Uplinks, check_at_least, require};
+use super::description::{Interior, Mistake, Network, Uplinks, check_at_least, require};
 use super::link::Link;
 use super::measured::Measured;
 use super::nodes::{Nodes, Tuning};
@@ -71,7 +71,8 @@ impl Network {
     /// `Io` if it cannot be read, and `Limit` if it has over 16 MiB. `InvalidInput` for a mistake
     /// in it, with the field and the line.
     pub fn load(file: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut bytes) = (file.as_ref(), Vec::new());
+        let path = file.as_ref();
+        let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|cause| io_error(path, "read", cause))?;
@@ -122,8 +123,8 @@ fn parse(text: &str) -> Result<Network, String> {
     json.end().map_err(|error| error.to_string())?;
     let mut network = stored.into_network().map_err(locate)?;
     network.find_mistake().map_err(locate)?;
-    // Only now, since a mistake is named by its table's place in the file.
-    if let Site::Nodes(nodes) = &mut network.site {
+    // They are sorted only now, since a mistake is named by its table's place in the file.
+    if let Interior::Nodes(nodes) = &mut network.site {
         nodes.measured.sort_by_key(Measured::key);
     }
     Ok(network)
@@ -151,10 +152,10 @@ fn line_of(text: &str, field: &str) -> usize {
 impl StoredNetwork {
     fn of(network: &Network) -> Self {
         let (flat, nodes) = match network.site.clone() {
-            Site::Flat(link) => (Some(StoredLink::without_ports(&link)), None),
-            Site::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }) => {
-                let (inside, between) =
-                    (StoredLink::without_ports(&inside), StoredLink::of(&between));
+            Interior::Flat(link) => (Some(StoredLink::without_ports(&link)), None),
+            Interior::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }) => {
+                let inside = StoredLink::without_ports(&inside);
+                let between = StoredLink::of(&between);
                 (None, Some(StoredNodes { workers_per_node, inside, between, tuning, measured }))
             }
         };
@@ -168,11 +169,11 @@ impl StoredNetwork {
 
     fn into_network(self) -> Result<Network, Mistake> {
         let site = match (self.flat, self.nodes) {
-            (Some(link), None) => Site::Flat(link.into_own_link("flat")?),
+            (Some(link), None) => Interior::Flat(link.into_own_link("flat")?),
             (None, Some(StoredNodes { workers_per_node, inside, between, tuning, measured })) => {
                 let inside = inside.into_own_link("nodes.inside")?;
                 let between = between.into_link("nodes.between")?;
-                Site::Nodes(Nodes { workers_per_node, inside, between, tuning, measured })
+                Interior::Nodes(Nodes { workers_per_node, inside, between, tuning, measured })
             }
             _ => {
                 let why = "or nodes must be given, and not both".to_owned();
@@ -204,7 +205,7 @@ impl StoredLink {
         Ok(link.ports(self.ports.unwrap_or(1)))
     }
 
-    /// For a link of which every worker has its own.
+    /// This is for a link of which every worker has its own.
     fn into_own_link(self, field: &str) -> Result<Link, Mistake> {
         let why = "has no meaning here, where every worker has a link of its own";
         require(self.ports.is_none_or(|ports| ports == 1), &format!("{field}.ports"), why)?;

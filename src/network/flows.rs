@@ -41,7 +41,7 @@ pub(crate) struct FlowId(u64);
 type CohortId = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Load {
+pub(crate) struct LinkLoad {
     pub(super) link: LinkId,
     /// The level whose traffic this counts towards, if any.
     pub(super) level: Option<u8>,
@@ -69,7 +69,7 @@ pub(crate) struct Flows {
 }
 
 struct Flow {
-    loads: Vec<Load>,
+    loads: Vec<LinkLoad>,
     /// The factor on its speed and on its loads. At 0 it is on no link and in no cohort.
     pace: f64,
     /// The work that it had left when it was last outside a cohort.
@@ -103,7 +103,7 @@ struct Cohort {
     since: u64,
     /// The greatest load that its links have told it, or a full one if that is more.
     load: u64,
-    /// By the bits of the clock's reading at their ends, which sort as the readings do.
+    /// Its flows are ordered by the bits of the clock's reading at their ends, which sort as the readings do.
     flows: BTreeSet<(u64, FlowId)>,
     end: Option<u64>,
     /// Its flows' loads on each level at full speed, and at the speed that they have.
@@ -113,7 +113,7 @@ struct Cohort {
 }
 
 impl Flow {
-    fn weight(&self, load: &Load) -> u64 {
+    fn weight(&self, load: &LinkLoad) -> u64 {
         (load.share * self.pace * FULL as f64) as u64
     }
 
@@ -143,7 +143,7 @@ impl Cohort {
 
 impl Flows {
     /// Adds a flow that stands still until it is given a pace. `loads` has each link at most once.
-    pub fn add(&mut self, work: u64, loads: Vec<Load>) -> FlowId {
+    pub fn add(&mut self, work: u64, loads: Vec<LinkLoad>) -> FlowId {
         self.added += 1;
         let flow = Flow { loads, pace: 0.0, work: work as f64, seat: None };
         self.flows.insert(FlowId(self.added), flow);
@@ -188,7 +188,9 @@ impl Flows {
             ended.extend(due.map(|flow| flow.1));
         }
         ended.sort_unstable();
-        ended.iter().for_each(|&id| self.remove(now, id));
+        for &id in &ended {
+            self.remove(now, id);
+        }
         ended
     }
 
@@ -234,7 +236,9 @@ impl Flows {
         let mut unsorted = std::mem::take(&mut self.unsorted_flows);
         unsorted.sort_unstable();
         unsorted.dedup();
-        unsorted.into_iter().for_each(|flow| self.seat(now, flow));
+        for flow in unsorted {
+            self.seat(now, flow);
+        }
         while let Some(cohort) = self.changed_cohorts.pop() {
             self.plan_end(now, cohort);
         }
@@ -265,7 +269,9 @@ impl Flows {
         let reading = cohort.clock + flow.work / flow.pace;
         flow.seat = Some((cohort_id, reading));
         cohort.flows.insert((reading.to_bits(), id));
-        flow.level_weights().for_each(|(level, weight)| cohort.loads[level] += weight);
+        for (level, weight) in flow.level_weights() {
+            cohort.loads[level] += weight;
+        }
         if !std::mem::replace(&mut cohort.has_changed, true) {
             self.changed_cohorts.push(cohort_id);
         }
@@ -288,7 +294,9 @@ impl Flows {
         cohort.wind(now);
         flow.work = (reading - cohort.clock).max(0.0) * flow.pace;
         cohort.flows.remove(&(reading.to_bits(), id));
-        flow.level_weights().for_each(|(level, weight)| cohort.loads[level] -= weight);
+        for (level, weight) in flow.level_weights() {
+            cohort.loads[level] -= weight;
+        }
         if !std::mem::replace(&mut cohort.has_changed, true) {
             self.changed_cohorts.push(cohort_id);
         }
@@ -308,7 +316,9 @@ impl Flows {
         let end = cohort.flows.first().map(|first| cohort.time_of(first.0));
         let old_end = std::mem::replace(&mut cohort.end, end);
         if old_end != end {
-            old_end.map(|end| self.ends.remove(&(end, id)));
+            if let Some(old) = old_end {
+                self.ends.remove(&(old, id));
+            }
             self.ends.extend(end.map(|end| (end, id)));
         }
         if end.is_none() {
@@ -329,15 +339,15 @@ mod tests {
 
     use super::*;
 
-    struct Job {
+    struct Planned {
         work: u64,
         loads: Vec<(u32, f64)>,
         /// Times, in rising order, and the pace from then on. The last pace is above 0.
         paces: Vec<(u64, f64)>,
     }
 
-    fn changes(jobs: &[Job]) -> std::collections::VecDeque<(u64, usize, f64)> {
-        let of = |(index, job): (usize, &Job)| {
+    fn changes(jobs: &[Planned]) -> std::collections::VecDeque<(u64, usize, f64)> {
+        let of = |(index, job): (usize, &Planned)| {
             job.paces.iter().map(|&(time, pace)| (time, index, pace)).collect::<Vec<_>>()
         };
         let mut changes: Vec<_> = jobs.iter().enumerate().flat_map(of).collect();
@@ -345,18 +355,22 @@ mod tests {
         changes.into()
     }
 
-    fn solve(jobs: &[Job]) -> Vec<u64> {
+    fn solve(jobs: &[Planned]) -> Vec<u64> {
         let mut flows = Flows::default();
         for job in jobs {
-            let load = |&(link, share)| Load { link: LinkId(link), level: Some(0), share };
+            let load = |&(link, share)| LinkLoad { link: LinkId(link), level: Some(0), share };
             flows.add(job.work, job.loads.iter().map(load).collect());
         }
-        let (mut changes, mut ends, mut now) = (changes(jobs), vec![0; jobs.len()], 0);
+        let mut changes = changes(jobs);
+        let mut ends = vec![0; jobs.len()];
+        let mut now = 0;
         while let Some(next) =
             flows.next_end(now).into_iter().chain(changes.front().map(|change| change.0)).min()
         {
             now = next;
-            flows.take_ended(now).into_iter().for_each(|id| ends[id.0 as usize - 1] = now);
+            for id in flows.take_ended(now) {
+                ends[id.0 as usize - 1] = now;
+            }
             while let Some((_, job, pace)) = changes.pop_front_if(|change| change.0 == now) {
                 if ends[job] == 0 {
                     flows.set_pace(now, FlowId(job as u64 + 1), pace);
@@ -369,18 +383,19 @@ mod tests {
     }
 
     /// Works out every speed from nothing at every event.
-    fn solve_naively(jobs: &[Job]) -> Vec<f64> {
+    fn solve_naively(jobs: &[Planned]) -> Vec<f64> {
         let mut left: Vec<_> = jobs.iter().map(|job| job.work as f64).collect();
-        let (mut paces, mut ends) = (vec![0.0; jobs.len()], vec![0.0; jobs.len()]);
-        let (mut changes, mut now) = (changes(jobs), 0.0);
+        let mut paces = vec![0.0; jobs.len()];
+        let mut ends = vec![0.0; jobs.len()];
+        let mut changes = changes(jobs);
+        let mut now = 0.0;
         while ends.contains(&0.0) {
             let running: Vec<_> = (0..jobs.len()).filter(|&job| ends[job] == 0.0).collect();
             let mut totals = [0.0; 32];
             for &job in &running {
-                jobs[job]
-                    .loads
-                    .iter()
-                    .for_each(|load| totals[load.0 as usize] += load.1 * paces[job]);
+                for load in &jobs[job].loads {
+                    totals[load.0 as usize] += load.1 * paces[job];
+                }
             }
             let speed = |job: usize| {
                 let totals = jobs[job].loads.iter().map(|load| totals[load.0 as usize]);
@@ -406,13 +421,13 @@ mod tests {
     #[test]
     fn equal_flows_on_one_link_end_together() {
         let job =
-            |own| Job { work: 1000, loads: vec![(0, 1.0), (own, 0.5)], paces: vec![(5, 1.0)] };
+            |own| Planned { work: 1000, loads: vec![(0, 1.0), (own, 0.5)], paces: vec![(5, 1.0)] };
         assert_eq!(solve(&Vec::from_iter((1..=8).map(job))), [8005; 8]);
     }
 
     #[test]
     fn a_flow_that_stands_still_holds_up_nobody() {
-        let job = |paces| Job { work: 1000, loads: vec![(0, 1.0)], paces };
+        let job = |paces| Planned { work: 1000, loads: vec![(0, 1.0)], paces };
         let jobs = [job(vec![(0, 1.0), (200, 0.0), (5000, 0.5)]), job(vec![(0, 1.0)])];
         assert_eq!(solve(&jobs), [5000 + 2 * 900, 200 + 900]);
     }
@@ -430,7 +445,8 @@ mod tests {
     fn compare_with_naive(seeds: Range<u64>, counts: Range<u64>, tolerance: f64) {
         for seed in seeds {
             let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
-            let (count, links) = (random.random_range(counts.clone()), random.random_range(1..32));
+            let count = random.random_range(counts.clone());
+            let links = random.random_range(1..32);
             let job = |_| {
                 // Low links are drawn more often, so that the loads differ widely.
                 let link =
@@ -443,7 +459,7 @@ mod tests {
                 if random.random_bool(0.3) {
                     paces.extend([(start + 200_000_000, 0.0), (start + 900_000_000, 0.25)]);
                 }
-                Job { work: random.random_range(1_000_000..1_000_000_000), loads, paces }
+                Planned { work: random.random_range(1_000_000..1_000_000_000), loads, paces }
             };
             let jobs: Vec<_> = (0..count).map(job).collect();
             for (end, expected) in solve(&jobs).into_iter().zip(solve_naively(&jobs)) {

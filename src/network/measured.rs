@@ -8,7 +8,7 @@ use super::traffic::Pattern;
 
 pub(super) const MAX_MEASURED_WORKERS: usize = 1_000_000;
 
-type Key = ((Pattern, Option<usize>), usize);
+type TableKey = ((Pattern, Option<usize>), usize);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,18 +16,18 @@ pub(super) struct Measured {
     pub pattern: Pattern,
     pub nodes: usize,
     pub workers_per_node: usize,
-    /// Never empty, in a network that has passed its check.
+    /// This is never empty in a network that has passed its check.
     pub us_by_bytes: BTreeMap<u64, f64>,
 }
 
 impl Measured {
     /// A family of tables, and this one's size within it. A family is a pattern inside one node, or
     /// across nodes with so many workers in each.
-    pub fn key(&self) -> Key {
+    pub fn key(&self) -> TableKey {
         Self::key_of(self.pattern, self.nodes, self.workers_per_node)
     }
 
-    pub fn key_of(pattern: Pattern, nodes: usize, each: usize) -> Key {
+    pub fn key_of(pattern: Pattern, nodes: usize, each: usize) -> TableKey {
         if nodes == 1 { ((pattern, None), each) } else { ((pattern, Some(each)), nodes) }
     }
 

@@ -23,7 +23,7 @@ pub(super) struct Nodes {
     pub inside: Link,
     pub between: Link,
     pub tuning: Tuning,
-    /// Sorted by [`Measured::key`].
+    /// These are sorted by [`Measured::key`].
     pub measured: Vec<Measured>,
 }
 
@@ -68,20 +68,20 @@ impl Default for Tuning {
 }
 
 /// How a group of two workers or more is spread over nodes.
-pub(super) struct Shape {
+pub(super) struct NodeSpread {
     workers: usize,
     nodes: usize,
     /// The numbers of members that its nodes have, each once and in rising order.
     counts: SmallVec<[usize; 2]>,
 }
 
-impl Shape {
-    pub fn even(nodes: usize, each: usize) -> Shape {
-        Shape { workers: nodes * each, nodes, counts: [each].into_iter().collect() }
+impl NodeSpread {
+    pub fn even(nodes: usize, each: usize) -> NodeSpread {
+        NodeSpread { workers: nodes * each, nodes, counts: [each].into_iter().collect() }
     }
 
-    pub fn of(members_by_node: impl Iterator<Item = usize>) -> Shape {
-        let mut shape = Shape { workers: 0, nodes: 0, counts: SmallVec::new() };
+    pub fn of(members_by_node: impl Iterator<Item = usize>) -> NodeSpread {
+        let mut shape = NodeSpread { workers: 0, nodes: 0, counts: SmallVec::new() };
         for count in members_by_node {
             shape.workers += count;
             shape.nodes += 1;
@@ -116,7 +116,7 @@ enum Passes {
 
 /// The algorithm that a transfer takes, and its times.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct Timing {
     pub total: f64,
     /// The part of `total` that is the links' latency.
     pub latency: f64,
@@ -138,14 +138,15 @@ impl Nodes {
 
     fn dgx(inside: (u64, f64), between: (u64, f64), tuning: Tuning) -> Nodes {
         let link = |(nanos, rate)| Link::new(Duration::from_nanos(nanos), rate);
-        let (inside, between) = (link(inside), link(between).ports(8));
+        let inside = link(inside);
+        let between = link(between).ports(8);
         Nodes { workers_per_node: 8, inside, between, tuning, measured: Vec::new() }
     }
 
     /// The time that the tables give, if there is one for this shape, or one for a smaller group
     /// and one for a larger. Between two such, the formulas' time is corrected by how far off it
     /// is on each, the nearer counting more.
-    pub fn measured_time(&self, transfer: Transfer, shape: &Shape) -> Option<f64> {
+    pub fn measured_time(&self, transfer: Transfer, shape: &NodeSpread) -> Option<f64> {
         // A meeting is an allreduce of nothing.
         let is_meeting = transfer.pattern == Pattern::Meeting;
         let pattern = if is_meeting { Pattern::Allreduce } else { transfer.pattern };
@@ -153,14 +154,11 @@ impl Nodes {
             return None;
         }
         let [each] = shape.counts[..] else { return None };
-        let model = |shape: &Shape, bytes| self.plan(Transfer { bytes, ..transfer }, shape).total;
+        let model =
+            |shape: &NodeSpread, bytes| self.plan(Transfer { bytes, ..transfer }, shape).total;
         let key = Measured::key_of(pattern, shape.nodes, each);
         let (below, above) = match self.measured.binary_search_by_key(&key, Measured::key) {
-            Ok(index) => {
-                return Some(
-                    self.measured[index].time(transfer.bytes, |bytes| model(shape, bytes)),
-                );
-            }
+            Ok(at) => return Some(self.measured[at].time(transfer.bytes, |n| model(shape, n))),
             Err(index) => (&self.measured[index.checked_sub(1)?], self.measured.get(index)?),
         };
         if below.key().0 != key.0 || above.key().0 != key.0 {
@@ -169,20 +167,22 @@ impl Nodes {
         let [low, own, high] = [below.key().1, key.1, above.key().1].map(|n| libm::log(n as f64));
         let weight = (own - low) / (high - low);
         let [below, above] = [below, above].map(|table| {
-            let shape = Shape::even(table.nodes, table.workers_per_node);
+            let shape = NodeSpread::even(table.nodes, table.workers_per_node);
             table.ratio(transfer.bytes, |bytes| model(&shape, bytes))
         });
         let correction = libm::pow(below, 1.0 - weight) * libm::pow(above, weight);
         Some(correction * model(shape, transfer.bytes)).filter(|time| time.is_finite())
     }
 
-    /// What the formulas give.
-    pub fn plan(&self, transfer: Transfer, shape: &Shape) -> Plan {
+    /// The algorithm and the times that the formulas give.
+    pub fn plan(&self, transfer: Transfer, shape: &NodeSpread) -> Timing {
         use AllreduceAlgorithm::{Best, Ring, Tree};
         let plan = |latency, passes| self.time(transfer.bytes, shape, latency, passes);
         let by_node = |latency, inside, between| plan(latency, Passes::ByNode { inside, between });
-        let (workers, nodes) = (shape.workers as f64, shape.nodes as f64);
-        let (near, far) = (self.inside.nanos(), self.between.nanos());
+        let workers = shape.workers as f64;
+        let nodes = shape.nodes as f64;
+        let near = self.inside.nanos();
+        let far = self.between.nanos();
         let round = (workers - nodes) * near + (nodes - 1.0) * far;
         let others = (workers - 1.0) / workers;
         let ring = || by_node(2.0 * round, 2.0 * others, 2.0 * others);
@@ -191,7 +191,7 @@ impl Nodes {
             let latency = 2.0 * ((shape.most() - 1) as f64 * near + height * far);
             by_node(latency, 2.0, (nodes - 1.0).min(2.0) / TREE_EFFICIENCY)
         };
-        let quicker = |a: Plan, b: Plan| if b.total < a.total { b } else { a };
+        let quicker = |a: Timing, b: Timing| if b.total < a.total { b } else { a };
         match (transfer.pattern, transfer.algorithm) {
             (Pattern::Message, _) => by_node(if shape.nodes > 1 { far } else { near }, 1.0, 1.0),
             (Pattern::Allreduce, Ring) => ring(),
@@ -221,7 +221,7 @@ impl Nodes {
     }
 
     /// The flat network's formula, on the outermost level that the group crosses.
-    fn as_if_flat(&self, transfer: Transfer, shape: &Shape) -> Plan {
+    fn as_if_flat(&self, transfer: Transfer, shape: &NodeSpread) -> Timing {
         let mut line = Wire::of(if shape.nodes > 1 { &self.between } else { &self.inside });
         if shape.nodes > 1 {
             line.bytes_per_second *= (self.between.ports as f64 / shape.most() as f64).min(1.0);
@@ -233,8 +233,9 @@ impl Nodes {
 
     /// For a node with so many of the group's `members`: the passes of the payload over each
     /// member's link inside the node, and through the node's ports.
-    pub fn passes(&self, plan: &Plan, shape: &Shape, members: usize) -> (f64, f64) {
-        let (own, all) = (members as f64, shape.workers as f64);
+    pub fn passes(&self, plan: &Timing, shape: &NodeSpread, members: usize) -> (f64, f64) {
+        let own = members as f64;
+        let all = shape.workers as f64;
         let (inside, between) = match plan.passes {
             Passes::ByNode { inside, between } => (inside, between),
             Passes::ByWorker(passes) => (passes, own * passes),
@@ -246,8 +247,8 @@ impl Nodes {
         )
     }
 
-    fn time(&self, bytes: f64, shape: &Shape, latency: f64, passes: Passes) -> Plan {
-        let mut plan = Plan { total: 0.0, latency, work: 0.0, passes };
+    fn time(&self, bytes: f64, shape: &NodeSpread, latency: f64, passes: Passes) -> Timing {
+        let mut plan = Timing { total: 0.0, latency, work: 0.0, passes };
         for &members in &shape.counts {
             let (inside, between) = self.passes(&plan, shape, members);
             let ports = members.min(self.between.ports);

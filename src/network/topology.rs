@@ -1,18 +1,18 @@
 //! Where the workers and the servers of a run sit, and which links a transfer between them loads.
 //! Times are in nanoseconds.
 
-use super::description::{Network, Site};
+use super::description::{Interior, Network};
 use super::flat::Wire;
-use super::flows::{LEVELS, LinkId, Load};
+use super::flows::{LEVELS, LinkId, LinkLoad};
 use super::link::Link;
-use super::nodes::{Nodes, Shape};
+use super::nodes::{NodeSpread, Nodes};
 use super::traffic::{AllreduceAlgorithm, Pattern, Traffic, Transfer};
 use super::usage::Level;
 
 /// A network of nodes or of sites, with the workers of one run in it. A flat site counts as one
 /// node. Endpoints are numbered: the workers come first, then the servers.
 pub(crate) struct Topology {
-    site: Site,
+    site: Interior,
     uplink: Option<Link>,
     algorithm: AllreduceAlgorithm,
     workers: usize,
@@ -31,15 +31,15 @@ pub(crate) struct Cost {
     pub latency: f64,
     /// The time for which it then loads its links.
     pub(super) work: f64,
-    /// Each link at most once.
-    pub(super) loads: Vec<Load>,
+    /// It has each link at most once.
+    pub(super) loads: Vec<LinkLoad>,
     /// A message's sender and receiver.
     pub(super) pair: Option<(usize, usize)>,
 }
 
 /// The kinds of link. Each worker, server, node or site has one of its kinds in each direction.
 #[derive(Clone, Copy)]
-enum Kind {
+enum LinkKind {
     Inside,
     NodePorts,
     SitePorts,
@@ -49,15 +49,15 @@ enum Kind {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Endpoint {
     index: usize,
     node: usize,
     site: usize,
-    flow: Direction,
+    flow: Way,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Direction {
+enum Way {
     Out,
     In,
     Both,
@@ -79,11 +79,11 @@ impl Topology {
         }
     }
 
-    /// From the innermost out. One that this run cannot cross is `None`.
+    /// The levels come from the innermost out. One that this run cannot cross is `None`.
     pub(super) fn levels(&self) -> [Option<Level>; LEVELS] {
         let nodes = self.workers.div_ceil(self.workers_per_node);
         let sites = nodes.div_ceil(self.nodes_per_site);
-        let has_nodes = matches!(self.site, Site::Nodes(_));
+        let has_nodes = matches!(self.site, Interior::Nodes(_));
         let inside = if has_nodes { "inside nodes" } else { "inside sites" };
         [
             Some(Level { name: inside, links: 2 * self.endpoints }),
@@ -92,26 +92,28 @@ impl Topology {
         ]
     }
 
-    /// That of the outermost level that the run crosses.
+    /// The latency of the outermost level that the run crosses.
     pub fn outermost_latency(&self) -> f64 {
         match (self.levels(), &self.uplink, &self.site) {
             ([.., Some(_)], Some(uplink), _) => uplink.nanos(),
-            ([_, Some(_), _], _, Site::Nodes(nodes)) => nodes.between.nanos(),
-            (.., Site::Nodes(Nodes { inside: link, .. }) | Site::Flat(link)) => link.nanos(),
+            ([_, Some(_), _], _, Interior::Nodes(nodes)) => nodes.between.nanos(),
+            (.., Interior::Nodes(Nodes { inside: link, .. }) | Interior::Flat(link)) => {
+                link.nanos()
+            }
         }
     }
 
-    fn place(&self, index: usize, flow: Direction) -> Place {
+    fn place(&self, index: usize, flow: Way) -> Endpoint {
         let node = match index.checked_sub(self.workers) {
             None => index / self.workers_per_node,
             Some(server) => server % self.workers.div_ceil(self.workers_per_node),
         };
-        Place { index, node, site: node / self.nodes_per_site, flow }
+        Endpoint { index, node, site: node / self.nodes_per_site, flow }
     }
 
     pub fn message(&mut self, from: usize, to: usize, bytes: u64) -> Cost {
         self.endpoints = self.endpoints.max(from.max(to) + 1);
-        let ends = [self.place(from, Direction::Out), self.place(to, Direction::In)];
+        let ends = [self.place(from, Way::Out), self.place(to, Way::In)];
         let transfer =
             Transfer { pattern: Pattern::Message, bytes: bytes as f64, algorithm: self.algorithm };
         Cost { pair: Some((from, to)), ..self.cost(transfer, &ends) }
@@ -119,24 +121,18 @@ impl Topology {
 
     /// `members` are two workers or more, in any order.
     pub fn collective(&self, members: impl Iterator<Item = usize>, traffic: Traffic) -> Cost {
-        let mut places = Vec::from_iter(members.map(|rank| self.place(rank, Direction::Both)));
+        let mut places = Vec::from_iter(members.map(|rank| self.place(rank, Way::Both)));
         places.sort_unstable_by_key(|place| place.index);
-        let (pattern, mut bytes) = (traffic.pattern, traffic.bytes as f64);
-        if pattern == Pattern::Alltoall {
-            // The busiest member's traffic is taken to be spread evenly, with a like part for itself.
-            bytes *= places.len() as f64 / (places.len() - 1) as f64;
-        }
-        self.cost(Transfer { pattern, bytes, algorithm: self.algorithm }, &places)
+        self.cost(Transfer::of(traffic, places.len(), self.algorithm), &places)
     }
 
     /// Each site does the collective among its own members, while the sites do it among themselves.
     /// `places` has the members of a node, and of a site, next to each other.
-    fn cost(&self, transfer: Transfer, places: &[Place]) -> Cost {
+    fn cost(&self, transfer: Transfer, places: &[Endpoint]) -> Cost {
         let by_site = || places.chunk_by(|a, b| a.site == b.site);
         let sites = by_site().count();
         // Until the end, a load is the time for which its link is in use.
         let mut cost = Cost { loads: Vec::with_capacity(2 * places.len()), ..Cost::default() };
-        let mut local_work: f64 = 0.0;
         for members in by_site() {
             let share = members.len() as f64 / places.len() as f64;
             let leaving = transfer.bytes * uplink_passes(transfer, sites, members.len(), share);
@@ -144,22 +140,21 @@ impl Topology {
             if transfer.pattern == Pattern::Alltoall {
                 local.bytes *= share;
             }
-            let (wait, latency, work) = match &self.site {
-                Site::Flat(link) => flat_site(link, local, members, leaving, &mut cost),
-                Site::Nodes(nodes) => site_of_nodes(nodes, local, members, leaving, &mut cost),
-            };
-            cost.wait = cost.wait.max(wait);
-            cost.latency = cost.latency.max(latency);
-            local_work = local_work.max(work);
+            match &self.site {
+                Interior::Flat(link) => cost.add_flat_site(link, local, members, leaving),
+                Interior::Nodes(nodes) => cost.add_site(nodes, local, members, leaving),
+            }
             if let Some(uplink) = &self.uplink {
-                let pool = (Kind::SitePorts, members[0].site);
-                cost.load_ports(uplink, pool, Kind::OwnSitePort, members, leaving);
+                let pool = (LinkKind::SitePorts, members[0].site);
+                cost.load_ports(uplink, pool, LinkKind::OwnSitePort, members, leaving);
             }
         }
         let busiest = cost.loads.iter().map(|load| load.share).fold(0.0, f64::max);
-        cost.loads.iter_mut().for_each(|load| load.share = (load.share / busiest).min(1.0));
+        for load in &mut cost.loads {
+            load.share = (load.share / busiest).min(1.0);
+        }
         // Within one site, a measured time may be shorter than the links would need.
-        cost.work = if sites > 1 { busiest } else { local_work };
+        cost.work = if sites > 1 { busiest } else { cost.work };
         if let Some(uplink) = &self.uplink {
             let latency = uplink_steps(transfer, sites) * uplink.nanos();
             cost.wait += latency;
@@ -190,73 +185,81 @@ fn uplink_steps(transfer: Transfer, sites: usize) -> f64 {
     }
 }
 
-/// Adds the loads within one flat site, out of which `leaving` bytes go. Gives the wait, the
-/// latency and the work of the site's own part.
-fn flat_site(
-    link: &Link,
-    transfer: Transfer,
-    members: &[Place],
-    leaving: f64,
-    cost: &mut Cost,
-) -> (f64, f64, f64) {
-    let (mut latency, mut bytes) = (0.0, 0.0);
-    if members.len() > 1 {
-        let formula = Wire::of(link).formula(transfer, members.len());
-        (latency, bytes) = (formula.steps * link.nanos(), formula.passes * transfer.bytes);
-    }
-    let time = link.transfer(bytes + leaving / members.len() as f64, 1);
-    members.iter().for_each(|member| cost.load(Kind::Inside, member.index, member.flow, time));
-    (latency, latency, link.transfer(bytes, 1))
-}
-
-/// [`flat_site`], for a site of nodes.
-fn site_of_nodes(
-    nodes: &Nodes,
-    transfer: Transfer,
-    members: &[Place],
-    leaving: f64,
-    cost: &mut Cost,
-) -> (f64, f64, f64) {
-    let by_node = || members.chunk_by(|a, b| a.node == b.node);
-    let shape = Shape::of(by_node().map(<[_]>::len));
-    let plan = (members.len() > 1).then(|| nodes.plan(transfer, &shape));
-    for neighbours in by_node() {
-        let (inside, between) =
-            plan.map_or((0.0, 0.0), |plan| nodes.passes(&plan, &shape, neighbours.len()));
-        let time = nodes.inside.transfer(inside * transfer.bytes, 1);
-        neighbours
-            .iter()
-            .for_each(|member| cost.load(Kind::Inside, member.index, member.flow, time));
-        let bytes =
-            between * transfer.bytes + leaving * neighbours.len() as f64 / members.len() as f64;
-        let pool = (Kind::NodePorts, neighbours[0].node);
-        cost.load_ports(&nodes.between, pool, Kind::OwnNodePort, neighbours, bytes);
-    }
-    let Some(plan) = plan else { return (nodes.tuning.launch_us * 1e3, 0.0, 0.0) };
-    let total = nodes.measured_time(transfer, &shape).unwrap_or(plan.total);
-    let work = plan.work.min(total);
-    // Both may be infinite, and then the difference is not a number, which `max` passes over.
-    let wait = (total - work).max(0.0);
-    (wait, plan.latency.min(wait), work)
-}
-
 impl Cost {
     /// The same transfer, with another latency.
     pub fn with_latency(self, latency: f64) -> Cost {
         Cost { wait: self.wait + (latency - self.latency), latency, ..self }
     }
 
-    fn load(&mut self, kind: Kind, owner: usize, flow: Direction, time: f64) {
+    /// Adds the part of one flat site, out of which `leaving` bytes go.
+    fn add_flat_site(
+        &mut self,
+        link: &Link,
+        transfer: Transfer,
+        members: &[Endpoint],
+        leaving: f64,
+    ) {
+        let mut bytes = 0.0;
+        if members.len() > 1 {
+            let formula = Wire::of(link).formula(transfer, members.len());
+            let latency = formula.steps * link.nanos();
+            bytes = formula.passes * transfer.bytes;
+            self.at_least(latency, latency, link.transfer(bytes, 1));
+        }
+        self.load_each(
+            LinkKind::Inside,
+            members,
+            link.transfer(bytes + leaving / members.len() as f64, 1),
+        );
+    }
+
+    /// Adds the part of one site of nodes, out of which `leaving` bytes go.
+    fn add_site(&mut self, nodes: &Nodes, transfer: Transfer, members: &[Endpoint], leaving: f64) {
+        let by_node = || members.chunk_by(|a, b| a.node == b.node);
+        let shape = NodeSpread::of(by_node().map(<[_]>::len));
+        let plan = (members.len() > 1).then(|| nodes.plan(transfer, &shape));
+        for neighbours in by_node() {
+            let (inside, between) =
+                plan.map_or((0.0, 0.0), |plan| nodes.passes(&plan, &shape, neighbours.len()));
+            let time = nodes.inside.transfer(inside * transfer.bytes, 1);
+            self.load_each(LinkKind::Inside, neighbours, time);
+            let bytes =
+                between * transfer.bytes + leaving * neighbours.len() as f64 / members.len() as f64;
+            let pool = (LinkKind::NodePorts, neighbours[0].node);
+            self.load_ports(&nodes.between, pool, LinkKind::OwnNodePort, neighbours, bytes);
+        }
+        let Some(plan) = plan else { return self.at_least(nodes.tuning.launch_us * 1e3, 0.0, 0.0) };
+        let total = nodes.measured_time(transfer, &shape).unwrap_or(plan.total);
+        let work = plan.work.min(total);
+        // Both may be infinite, and then the difference is not a number, which `max` passes over.
+        let wait = (total - work).max(0.0);
+        self.at_least(wait, plan.latency.min(wait), work);
+    }
+
+    /// The sites work at once, so the slowest sets each time.
+    fn at_least(&mut self, wait: f64, latency: f64, work: f64) {
+        self.wait = self.wait.max(wait);
+        self.latency = self.latency.max(latency);
+        self.work = self.work.max(work);
+    }
+
+    fn load_each(&mut self, kind: LinkKind, members: &[Endpoint], time: f64) {
+        for member in members {
+            self.load(kind, member.index, member.flow, time);
+        }
+    }
+
+    fn load(&mut self, kind: LinkKind, owner: usize, flow: Way, time: f64) {
         let level = match kind {
-            Kind::Inside => Some(0),
-            Kind::NodePorts => Some(1),
-            Kind::SitePorts => Some(2),
-            Kind::OwnNodePort | Kind::OwnSitePort => None,
+            LinkKind::Inside => Some(0),
+            LinkKind::NodePorts => Some(1),
+            LinkKind::SitePorts => Some(2),
+            LinkKind::OwnNodePort | LinkKind::OwnSitePort => None,
         };
-        for way in [Direction::Out, Direction::In] {
-            if time > 0.0 && (flow == way || flow == Direction::Both) {
+        for way in [Way::Out, Way::In] {
+            if time > 0.0 && (flow == way || flow == Way::Both) {
                 let link = LinkId((owner as u32) << 4 | (kind as u32) << 1 | way as u32);
-                self.loads.push(Load { link, level, share: time });
+                self.loads.push(LinkLoad { link, level, share: time });
             }
         }
     }
@@ -265,16 +268,15 @@ impl Cost {
     fn load_ports(
         &mut self,
         link: &Link,
-        (pool, owner): (Kind, usize),
-        own: Kind,
-        members: &[Place],
+        (pool, owner): (LinkKind, usize),
+        own: LinkKind,
+        members: &[Endpoint],
         bytes: f64,
     ) {
         self.load(pool, owner, members[0].flow, link.transfer(bytes, link.ports));
         // A single port is full no later than any member's part of it.
         if link.ports > 1 {
-            let time = link.transfer(bytes, members.len());
-            members.iter().for_each(|member| self.load(own, member.index, member.flow, time));
+            self.load_each(own, members, link.transfer(bytes, members.len()));
         }
     }
 }

@@ -56,6 +56,17 @@ pub(super) struct Transfer {
     pub algorithm: AllreduceAlgorithm,
 }
 
+impl Transfer {
+    pub fn of(traffic: Traffic, workers: usize, algorithm: AllreduceAlgorithm) -> Transfer {
+        let mut bytes = traffic.bytes as f64;
+        if traffic.pattern == Pattern::Alltoall && workers > 1 {
+            // The busiest member's traffic is taken to be spread evenly, with a like part for itself.
+            bytes *= workers as f64 / (workers - 1) as f64;
+        }
+        Transfer { pattern: traffic.pattern, bytes, algorithm }
+    }
+}
+
 /// The algorithm whose time a simulated allreduce takes. It never changes the values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -16,7 +16,7 @@ use crate::redirection;
 pub(crate) struct TraceFile {
     path: PathBuf,
     file: File,
-    /// False for a pipe, a device or a redirection, which the trace is only added to.
+    /// This is false for a pipe, a device or a redirection, which the trace is only added to.
     replaces_contents: bool,
 }
 
@@ -45,8 +45,37 @@ impl TraceFile {
             if self.replaces_contents {
                 self.file.set_len(0)?;
             }
-            let mut trace = Trace { out: BufWriter::new(&self.file), events: 0 };
-            trace.all(workers, shards, links, series)
+            let mut trace = TraceWriter { out: BufWriter::new(&self.file), events: 0 };
+            trace.out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
+            // Perfetto gives track 0 a meaning of its own.
+            for (rank, spans) in workers.iter().enumerate() {
+                trace.track(rank + 1, &format!("worker {rank}"), spans)?;
+            }
+            for (track, shard) in (workers.len() + 1..).zip(shards) {
+                trace.track(track, &shard.name, &shard.spans)?;
+            }
+            let network = workers.len() + shards.len() + 1;
+            if !links.is_empty() {
+                trace.track(network, "network", &[])?;
+            }
+            for LinkUsage { level, steps } in links {
+                for &(time, share) in steps {
+                    trace.counter(network, level, time, json!({"% busy": 100.0 * share}))?;
+                }
+            }
+            for (name, points) in series {
+                // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
+                for point in points.iter().filter(|point| point.value.is_finite()) {
+                    trace.counter(
+                        point.rank + 1,
+                        name,
+                        point.time,
+                        json!({"value": point.value}),
+                    )?;
+                }
+            }
+            trace.out.write_all(b"\n]}\n")?;
+            trace.out.flush()
         };
         write().map_err(|cause| unwritable(&self.path, cause))
     }
@@ -61,51 +90,14 @@ fn micros(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e3
 }
 
-struct Trace<W> {
-    out: W,
+struct TraceWriter<'a> {
+    out: BufWriter<&'a File>,
     events: u64,
 }
 
-impl<W: Write> Trace<W> {
-    fn all(
-        &mut self,
-        workers: &[&[Span]],
-        shards: &[ShardTrack],
-        links: &[LinkUsage],
-        series: &Series,
-    ) -> io::Result<()> {
-        self.out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
-        // Perfetto gives track 0 a meaning of its own.
-        for (rank, spans) in workers.iter().enumerate() {
-            self.track(rank + 1, &format!("worker {rank}"), spans)?;
-        }
-        for (track, shard) in (workers.len() + 1..).zip(shards) {
-            self.track(track, &shard.name, &shard.spans)?;
-        }
-        if !links.is_empty() {
-            self.links(workers.len() + shards.len() + 1, links)?;
-        }
-        for (name, points) in series {
-            // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
-            for point in points.iter().filter(|point| point.value.is_finite()) {
-                let (time, value) = (micros(point.time), json!({"value": point.value}));
-                let counter = json!({"ph": "C", "name": name, "ts": time, "args": value});
-                self.event(point.rank + 1, counter)?;
-            }
-        }
-        self.out.write_all(b"\n]}\n")?;
-        self.out.flush()
-    }
-
-    fn links(&mut self, track: usize, links: &[LinkUsage]) -> io::Result<()> {
-        self.track(track, "network", &[])?;
-        for LinkUsage { level, steps } in links {
-            for &(time, share) in steps {
-                let (time, value) = (micros(time), json!({"% busy": 100.0 * share}));
-                self.event(track, json!({"ph": "C", "name": level, "ts": time, "args": value}))?;
-            }
-        }
-        Ok(())
+impl TraceWriter<'_> {
+    fn counter(&mut self, track: usize, name: &str, time: Duration, args: Value) -> io::Result<()> {
+        self.event(track, json!({"ph": "C", "name": name, "ts": micros(time), "args": args}))
     }
 
     /// Perfetto drops spans that partly overlap on one track. So a call that overlaps anything
@@ -114,10 +106,8 @@ impl<W: Write> Trace<W> {
         for kind in ["process_name", "thread_name"] {
             self.event(track, json!({"ph": "M", "name": kind, "args": {"name": name}}))?;
         }
-        self.event(
-            track,
-            json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": track}}),
-        )?;
+        let order = json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": track}});
+        self.event(track, order)?;
         let mut spans: Vec<&Span> = spans.iter().collect();
         spans.sort_by_key(|span| (span.start, span.end));
         let mut busy_until = Duration::ZERO;
@@ -125,18 +115,21 @@ impl<W: Write> Trace<W> {
             let overlaps = span.start < busy_until
                 || spans.get(index + 1).is_some_and(|next| next.start < span.end);
             busy_until = busy_until.max(span.end);
-            let (category, id) = (format!("{:?}", span.kind).to_lowercase(), self.events);
+            let category = format!("{:?}", span.kind).to_lowercase();
             let mut event = json!({
                 "name": span.name, "cat": category, "ts": micros(span.start),
                 "args": {"rank": span.rank, "site": span.site},
             });
             if overlaps && span.kind == SpanKind::Call {
                 // A local id ties the pair to this track's process; a plain `id` is global.
-                (event["ph"], event["id2"]) = ("b".into(), json!({"local": format!("{id:#x}")}));
+                event["ph"] = "b".into();
+                event["id2"] = json!({"local": format!("{:#x}", self.events)});
                 self.event(track, event.clone())?;
-                (event["ph"], event["ts"]) = ("e".into(), micros(span.end).into());
+                event["ph"] = "e".into();
+                event["ts"] = micros(span.end).into();
             } else {
-                (event["ph"], event["dur"]) = ("X".into(), micros(span.end - span.start).into());
+                event["ph"] = "X".into();
+                event["dur"] = micros(span.end - span.start).into();
             }
             self.event(track, event)?;
         }
@@ -144,7 +137,8 @@ impl<W: Write> Trace<W> {
     }
 
     fn event(&mut self, track: usize, mut event: Value) -> io::Result<()> {
-        (event["pid"], event["tid"]) = (track.into(), track.into());
+        event["pid"] = track.into();
+        event["tid"] = track.into();
         self.out.write_all(if self.events == 0 { b"\n" } else { b",\n" })?;
         self.events += 1;
         Ok(serde_json::to_writer(&mut self.out, &event)?)

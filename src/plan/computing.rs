@@ -4,27 +4,17 @@
 use super::gpu::ACTIVATION_PASSES;
 use super::layout::{Layout, Recompute};
 use super::memory::Activations;
-use super::schedule::Direction;
 use super::workload::{BF16, Workload};
 
 /// For each parameter, Adam reads a gradient (2) and its own state (12), and writes that state (12)
 /// and a weight (2).
 const UPDATE_BYTES: f64 = 28.0;
 
-/// A run of layers, with its seconds for one micro-batch.
+/// A run of layers.
 pub struct Chunk {
     pub layers: usize,
-    forward: f64,
-    backward: f64,
-}
-
-impl Chunk {
-    pub fn seconds(&self, direction: Direction) -> f64 {
-        match direction {
-            Direction::Forward => self.forward,
-            Direction::Backward => self.backward,
-        }
-    }
+    /// The time of one micro-batch in each `Direction`.
+    pub seconds: [f64; 2],
 }
 
 pub fn chunks(job: &Workload, layout: &Layout) -> Vec<Chunk> {
@@ -62,11 +52,8 @@ pub fn chunks(job: &Workload, layout: &Layout) -> Vec<Chunk> {
     let chunk = |index| {
         let layers = layout.layers_in(job, index);
         let output = if index + 1 == layout.chunks() { output_layer } else { 0.0 };
-        Chunk {
-            layers,
-            forward: layers as f64 * forward + output,
-            backward: layers as f64 * backward + 2.0 * output,
-        }
+        let seconds = [layers as f64 * forward + output, layers as f64 * backward + 2.0 * output];
+        Chunk { layers, seconds }
     };
     (0..layout.chunks()).map(chunk).collect()
 }

@@ -53,7 +53,7 @@ fn pass_seconds(chunk: &Chunk, pass: Pass, traffic: &LayoutTraffic, slowdown: f6
     let data = traffic.before_layer(pass).into_iter().chain(traffic.after_layer(pass));
     let data: f64 = data.map(|transfer| transfer.seconds).sum();
     let join: f64 = traffic.tensor.iter().map(|transfer| transfer.seconds).sum();
-    let computing = slowdown * chunk.seconds(pass.direction);
+    let computing = slowdown * chunk.seconds[pass.direction as usize];
     let alone = traffic.hiding_nothing(pass, computing / layers).min(computing);
     let overlapped = computing.max(alone + (layers - 1.0) * data);
     data + overlapped + layers * traffic.joins_per_layer(pass.direction) as f64 * join

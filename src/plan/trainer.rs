@@ -125,7 +125,7 @@ impl GpuTrainer<'_> {
         let Self { w, step: Script { traffic, chunks, .. }, .. } = *self;
         let chunk = &chunks[pass.chunk];
         let start = w.now();
-        let layer = chunk.seconds(pass.direction) / chunk.layers as f64;
+        let layer = chunk.seconds[pass.direction as usize] / chunk.layers as f64;
         let mut seconds = block as f64 * layer;
         // A whole chunk must not hide more traffic than its layers would one by one.
         let hiding_nothing = traffic.hiding_nothing(pass, layer);

@@ -6,7 +6,6 @@ use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
 use plotters::prelude::*;
 
 use super::html::{FONT, label, svg};
-use crate::Point;
 
 pub(super) const SECONDS: &str = "seconds";
 pub(super) const WORKERS: &str = "workers";
@@ -40,38 +39,21 @@ pub(super) fn colour(name_index: usize) -> RGBColor {
 pub(super) struct Curve {
     /// The index of its name among those in the legend, which also decides its colour.
     pub name_index: usize,
-    points: Vec<(f64, f64)>,
+    pub points: Vec<(f64, f64)>,
 }
 
 impl Curve {
-    /// `points` are in time order.
-    pub fn over_time(name_index: usize, points: &[Point]) -> Curve {
-        Curve::downsampled(
-            name_index,
-            points.iter().map(|point| (point.time.as_secs_f64(), point.value)).collect(),
-        )
-    }
-
-    pub fn over_workers(
-        name_index: usize,
-        points: impl IntoIterator<Item = (usize, f64)>,
-    ) -> Curve {
-        let mut points: Vec<_> =
-            points.into_iter().map(|(workers, value)| (workers as f64, value)).collect();
+    /// Replaces points that would be drawn at the same x by their mean.
+    pub fn new(name_index: usize, mut points: Vec<(f64, f64)>) -> Curve {
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
-        Curve::downsampled(name_index, points)
-    }
-
-    /// Replaces points that would be drawn at the same x by their mean. `points` are sorted by x.
-    fn downsampled(name_index: usize, mut points: Vec<(f64, f64)>) -> Curve {
         points.retain(|point| point.1.is_finite());
-        let (is_dense, end) =
-            (points.len() as f64 > INTERVALS, points.last().map_or(0.0, |last| last.0));
+        let is_dense = points.len() as f64 > INTERVALS;
+        let end = points.last().map_or(0.0, |last| last.0);
         let interval = |x: f64| (x / end * INTERVALS) as u32;
         let mean = |group: &[(f64, f64)]| {
-            let (x, y) = group.iter().fold((0.0, 0.0), |sum, point| {
-                (sum.0 + point.0, sum.1 + point.1.clamp(-MAX_MAGNITUDE, MAX_MAGNITUDE))
-            });
+            let x: f64 = group.iter().map(|point| point.0).sum();
+            let y: f64 =
+                group.iter().map(|point| point.1.clamp(-MAX_MAGNITUDE, MAX_MAGNITUDE)).sum();
             (x / group.len() as f64, y / group.len() as f64)
         };
         let share_x = |a: &(f64, f64), b: &(f64, f64)| {
@@ -106,7 +88,7 @@ pub(super) fn chart(curves: &[Curve], x_label: &str) -> String {
     }
 }
 
-fn draw(
+pub(super) fn draw(
     curves: &[Curve],
     x_label: &str,
     x: Range<f64>,
@@ -127,13 +109,8 @@ fn draw(
         mesh.x_desc(x_label).x_label_formatter(&label).y_label_formatter(&label).draw()?;
         for Curve { name_index, points } in curves {
             let dots = if points.len() <= 12 { 3 } else { 0 };
-            chart.draw_series(
-                LineSeries::new(
-                    points.iter().copied(),
-                    colour(*name_index).filled().stroke_width(2),
-                )
-                .point_size(dots),
-            )?;
+            let style = colour(*name_index).filled().stroke_width(2);
+            chart.draw_series(LineSeries::new(points.iter().copied(), style).point_size(dots))?;
         }
         Ok(())
     })

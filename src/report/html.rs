@@ -38,24 +38,21 @@ pub(super) fn svg(
     svg.replacen(r#" xmlns="http://www.w3.org/2000/svg""#, "", 1)
 }
 
-pub(super) fn figure<'a>(
+pub(super) fn figure(
     title: &str,
     svg: &str,
-    legend: impl IntoIterator<Item = (RGBColor, &'a str)>,
+    legend: impl IntoIterator<Item = (RGBColor, impl Display)>,
 ) -> String {
     let entry = |(RGBColor(r, g, b), name)| {
         tag("span", format!("<i style=\"background:rgb({r},{g},{b})\"></i>{}", escape(name)))
     };
-    tag(
-        "figure",
-        tag("figcaption", escape(title))
-            + svg
-            + &tag("p class=key", legend.into_iter().map(entry).collect::<String>()),
-    )
+    let key = tag("p class=key", legend.into_iter().map(entry).collect::<String>());
+    tag("figure", tag("figcaption", escape(title)) + svg + &key)
 }
 
 pub(super) fn page(title: &str, body: &str) -> String {
-    let (title, style) = (escape(title), include_str!("page.css"));
+    let title = escape(title);
+    let style = include_str!("page.css");
     format!(
         "<!DOCTYPE html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n\
          <meta name=viewport content=\"width=device-width, initial-scale=1\">\n\

@@ -1,59 +1,32 @@
 //! How busy each level of a run's network was, as a share of each interval of time.
 
-use plotters::prelude::*;
-
-use super::curves::{colour, range};
-use super::html::{FONT, label, svg};
+use super::curves::{self, Curve, SECONDS, colour, range};
+use super::html::figure;
 use crate::{LinkUsage, Run};
 
 const COLUMNS: usize = 150;
 
-#[derive(Clone, Debug)]
-pub(super) struct Links {
-    seconds: f64,
-    /// Each level's line in the legend, and its mean share in each column.
-    levels: Vec<(String, [f64; COLUMNS])>,
-}
-
-impl Links {
-    /// `None` for a run without such a record, or without length.
-    pub fn of<T>(run: &Run<T>) -> Option<Links> {
-        let seconds = run.elapsed().as_secs_f64();
-        let level = |usage: &LinkUsage| {
-            let shares = column_means(usage, seconds);
-            let percent = 100.0 * shares.iter().sum::<f64>() / COLUMNS as f64;
-            (format!("{}: {percent:.1}% on average", usage.level), shares)
-        };
-        (seconds > 0.0 && !run.link_usage().is_empty())
-            .then(|| Links { seconds, levels: run.link_usage().iter().map(level).collect() })
+/// The figure of a run, unless it has no such record or no length.
+pub(super) fn figure_of<T>(name: &str, run: &Run<T>) -> Option<String> {
+    let seconds = run.elapsed().as_secs_f64();
+    if seconds == 0.0 || run.link_usage().is_empty() {
+        return None;
     }
-
-    pub fn legend(&self) -> impl Iterator<Item = (RGBColor, &str)> {
-        self.levels.iter().enumerate().map(|(index, level)| (colour(index), &*level.0))
+    let x = |column: usize| column as f64 / COLUMNS as f64 * seconds;
+    let mut lines = Vec::new();
+    let mut legend = Vec::new();
+    for (name_index, usage) in run.link_usage().iter().enumerate() {
+        let percents = column_means(usage, seconds).map(|share| 100.0 * share);
+        let corners = (0..).zip(percents).flat_map(|(at, y)| [(x(at), y), (x(at + 1), y)]);
+        lines.push(Curve { name_index, points: corners.collect() });
+        let mean = percents.iter().sum::<f64>() / COLUMNS as f64;
+        legend.push((colour(name_index), format!("{}: {mean:.1}% on average", usage.level)));
     }
-
-    pub fn chart(&self) -> String {
-        svg(220, |area| {
-            let mut chart = ChartBuilder::on(area)
-                .margin(12)
-                .x_label_area_size(44)
-                .y_label_area_size(58)
-                .build_cartesian_2d(range(0.0, self.seconds), range(0.0, 100.0))?;
-            let percent = |value: &f64| label(value) + "%";
-            let mut mesh = chart.configure_mesh();
-            mesh.x_labels(8).y_labels(3).max_light_lines(0).bold_line_style(BLACK.mix(0.08));
-            mesh.label_style(FONT).x_desc("seconds");
-            mesh.x_label_formatter(&label).y_label_formatter(&percent).draw()?;
-            let x = |column: usize| column as f64 / COLUMNS as f64 * self.seconds;
-            for (index, (_, shares)) in self.levels.iter().enumerate() {
-                let corners = shares.iter().enumerate().flat_map(|(column, share)| {
-                    [(x(column), 100.0 * share), (x(column + 1), 100.0 * share)]
-                });
-                chart.draw_series(LineSeries::new(corners, colour(index).stroke_width(2)))?;
-            }
-            Ok(())
-        })
-    }
+    Some(figure(
+        name,
+        &curves::draw(&lines, SECONDS, range(0.0, seconds), range(0.0, 100.0)),
+        legend,
+    ))
 }
 
 fn column_means(usage: &LinkUsage, seconds: f64) -> [f64; COLUMNS] {

@@ -27,7 +27,6 @@ use std::fmt::Display;
 
 use self::curves::Curve;
 use self::html::{escape, figure, tag};
-use self::links::Links;
 use self::occupancy::Occupancy;
 use crate::Run;
 
@@ -38,35 +37,26 @@ const MAX_CHARTS: usize = 24;
 ///
 /// Its size does not grow with the number of points or of workers: a curve shows means over 400
 /// intervals of time, and a timeline of more than 16 workers shows them in groups.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Report {
     title: String,
-    /// HTML, in the order in which it was added.
+    /// The text and the tables as HTML, in the order in which it was added.
     prose: String,
     /// The index of a name in this list, or in the next, decides the colour of its curves.
     run_names: Vec<String>,
     speed_up_names: Vec<String>,
     series: BTreeMap<String, Vec<Curve>>,
     timelines: Vec<(String, Occupancy)>,
-    links: Vec<(String, Links)>,
+    /// The figure of each run's links, as HTML.
+    links: Vec<String>,
     speed_ups: Vec<Curve>,
 }
 
 impl Report {
     /// An empty page.
     pub fn new(title: impl Display) -> Self {
-        let (prose, run_names, speed_up_names, series, timelines, speed_ups) = Default::default();
-        Report {
-            title: title.to_string(),
-            prose,
-            run_names,
-            speed_up_names,
-            series,
-            timelines,
-            links: Vec::new(),
-            speed_ups,
-        }
+        Report { title: title.to_string(), ..Report::default() }
     }
 
     /// Adds a sentence that stands out.
@@ -98,13 +88,15 @@ impl Report {
     pub fn run<T>(mut self, name: impl Display, run: &Run<T>) -> Self {
         let name_index = index_of(&mut self.run_names, name);
         for series in run.series_names() {
-            let curve = Curve::over_time(name_index, run.series(series).unwrap_or_default());
+            let points = run.series(series).unwrap_or_default().iter();
+            let points = points.map(|point| (point.time.as_secs_f64(), point.value));
+            let curve = Curve::new(name_index, points.collect());
             self.series.entry(series.to_owned()).or_default().push(curve);
         }
         if !run.timeline().is_empty() {
             self.timelines.push((self.run_names[name_index].clone(), Occupancy::of(run)));
         }
-        self.links.extend(Links::of(run).map(|links| (self.run_names[name_index].clone(), links)));
+        self.links.extend(links::figure_of(&self.run_names[name_index], run));
         self
     }
 
@@ -115,8 +107,8 @@ impl Report {
         name: impl Display,
         points: impl IntoIterator<Item = (usize, f64)>,
     ) -> Self {
-        let curve = Curve::over_workers(index_of(&mut self.speed_up_names, name), points);
-        self.speed_ups.push(curve);
+        let points = points.into_iter().map(|(workers, gain)| (workers as f64, gain)).collect();
+        self.speed_ups.push(Curve::new(index_of(&mut self.speed_up_names, name), points));
         self
     }
 
@@ -141,15 +133,10 @@ impl Report {
             .timelines
             .iter()
             .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::LEGEND));
-        let links =
-            self.links.iter().map(|(name, links)| figure(name, &links.chart(), links.legend()));
+        let busy = "How busy the links were, as a percentage of each level's total capacity";
         let body = section("Curves", speed_up.into_iter().chain(series), charts)
             + &section("Where each worker's time went", timelines, self.timelines.len())
-            + &section(
-                "How busy the links were, as a share of each level's total capacity",
-                links,
-                self.links.len(),
-            );
+            + &section(busy, self.links.iter().cloned(), self.links.len());
         html::page(&self.title, &(self.prose.clone() + &body))
     }
 }
@@ -164,15 +151,11 @@ fn index_of(names: &mut Vec<String>, name: impl Display) -> usize {
 }
 
 fn section(heading: &str, figures: impl Iterator<Item = String>, count: usize) -> String {
-    let shown = || {
-        tag("h2", escape(heading))
-            + &tag("div class=charts", figures.take(MAX_CHARTS).collect::<String>())
-    };
+    let figures: String = figures.take(MAX_CHARTS).collect();
+    let shown = tag("h2", escape(heading)) + &tag("div class=charts", figures);
     match count {
         0 => String::new(),
-        1..=MAX_CHARTS => shown(),
-        _ => {
-            shown() + &tag("p class=note", format!("The first {MAX_CHARTS} of {count} are shown."))
-        }
+        1..=MAX_CHARTS => shown,
+        _ => shown + &tag("p class=note", format!("The first {MAX_CHARTS} of {count} are shown.")),
     }
 }

@@ -69,8 +69,8 @@ impl Occupancy {
     fn fill(&mut self, rank: usize, layer: usize, start: Duration, end: Duration) {
         let [start, end] =
             [start, end].map(|time| time.as_secs_f64() / self.seconds * COLUMNS as f64);
-        let (row, weight) =
-            (rank / self.group_size, 1.0 / self.members(rank / self.group_size).len() as f64);
+        let row = rank / self.group_size;
+        let weight = 1.0 / self.members(row).len() as f64;
         for column in start as usize..(end.ceil() as usize).min(COLUMNS) {
             let overlap = end.min(column as f64 + 1.0) - start.max(column as f64);
             self.rows[row][column][layer] += weight * overlap.max(0.0);
@@ -102,19 +102,15 @@ impl Occupancy {
                 .draw()?;
             for (row, shares) in self.rows.iter().enumerate() {
                 let floor = (rows - 1 - row) as f64 + 0.1;
-                area.draw(&Text::new(
-                    name(row),
-                    (0, chart.backend_coord(&(0.0, floor + 0.7)).1),
-                    FONT,
-                ))?;
+                let (_, top) = chart.backend_coord(&(0.0, floor + 0.7));
+                area.draw(&Text::new(name(row), (0, top), FONT))?;
                 for layer in [DOWN, WAITING, COMPUTING] {
-                    let outline =
-                        self.outline(shares, layer).map(|(x, share)| (x, floor + 0.8 * share));
+                    let outline = self.outline(shares.map(|share| share[layer]), floor);
                     let shows = layer == COMPUTING
                         || shares.iter().any(|share| share[layer] > share[layer - 1] + MIN_VISIBLE);
-                    chart.draw_series(
-                        shows.then(|| Polygon::new(outline.collect::<Vec<_>>(), LEGEND[layer].0)),
-                    )?;
+                    if shows {
+                        chart.draw_series([Polygon::new(outline, LEGEND[layer].0)])?;
+                    }
                 }
             }
             Ok(())
@@ -123,19 +119,17 @@ impl Occupancy {
 
     /// The corners of one layer's upper edge. Heights are rounded to whole pixels, so that most
     /// neighbouring columns are level and need no corner.
-    fn outline(
-        &self,
-        shares: &[[f64; 3]; COLUMNS],
-        layer: usize,
-    ) -> impl Iterator<Item = (f64, f64)> {
-        let heights = shares
-            .map(|share| (share[layer] * f64::from(ROW_HEIGHT)).round() / f64::from(ROW_HEIGHT));
-        let at = move |column: usize| heights.get(column).copied().unwrap_or(0.0);
-        let steps =
-            (0..=COLUMNS).map(move |column| (column, at(column.wrapping_sub(1)), at(column)));
-        let x = |column| column as f64 / COLUMNS as f64 * self.seconds;
-        steps
-            .filter(|step| step.1 != step.2)
-            .flat_map(move |(column, from, to)| [(x(column), from), (x(column), to)])
+    fn outline(&self, shares: [f64; COLUMNS], floor: f64) -> Vec<(f64, f64)> {
+        let mut corners = Vec::new();
+        let mut before = 0.0;
+        for (column, share) in shares.into_iter().chain([0.0]).enumerate() {
+            let height = (share * f64::from(ROW_HEIGHT)).round() / f64::from(ROW_HEIGHT);
+            if height != before {
+                let x = column as f64 / COLUMNS as f64 * self.seconds;
+                corners.extend([(x, floor + 0.8 * before), (x, floor + 0.8 * height)]);
+            }
+            before = height;
+        }
+        corners
     }
 }

@@ -140,7 +140,8 @@ fn allreduce_and_bsp_train_the_same_model_on_both_engines() {
 
 #[test]
 fn the_table_follows_its_assumptions_and_agrees_with_the_json() {
-    let (folder, line) = (Folder::new(), "compare dense.csv --steps 96 --batch 16 --step-time 8s");
+    let folder = Folder::new();
+    let line = "compare dense.csv --steps 96 --batch 16 --step-time 8s";
     let output = folder.succeed(line);
     let (assumptions, table) = text(&output.stdout).split_once("\nstrategy ").unwrap();
     for fact in ["8 simulated workers", "worker 3 is 2 times slower", "10 Gbit/s", "96 steps"] {
@@ -196,11 +197,13 @@ fn crashes_cost_time_and_leave_the_model_as_it_was() {
 
 #[test]
 fn a_long_restart_delay_costs_simulated_time_and_no_more_restarts() {
-    let (folder, line) = (Folder::new(), "train dense.csv --engine sim --workers 1 --steps 40");
+    let folder = Folder::new();
+    let line = "train dense.csv --engine sim --workers 1 --steps 40";
     let run = |delay| -> Row {
         folder.json(&format!("{line} --batch 16 --step-time 1s --crash-every 10s --checkpoint-every 8 --restart-delay {delay}"))
     };
-    let (short, long) = (run("1s"), run("1d"));
+    let short = run("1s");
+    let long = run("1d");
     assert!(short.restarts > 0 && long.restarts == short.restarts, "{short:?} {long:?}");
     let longer_down = long.restarts as f64 * 86_399.0;
     assert!((long.seconds - short.seconds - longer_down).abs() < 1e-3, "{short:?} {long:?}");
@@ -214,7 +217,8 @@ fn a_resumed_run_ends_the_same_and_does_only_what_is_left() {
             "train dense.csv --steps 32 --batch 16 --workers 3 --checkpoint-every 16 \
              --strategy {strategy} --checkpoint-dir {strategy}"
         );
-        let (whole, again): (Row, Row) = (folder.json(&line), folder.json(&line));
+        let whole: Row = folder.json(&line);
+        let again: Row = folder.json(&line);
         assert_eq!((again.test_log_loss, again.bytes_sent), (whole.test_log_loss, 0), "{strategy}");
 
         // As if the process had died before its second checkpoint.
@@ -238,7 +242,8 @@ fn a_resumed_run_says_so_and_claims_only_its_own_steps() {
         );
         let says = |note: &str, verdict: &str| {
             let output = folder.succeed(&format!("{line} --report r.html"));
-            let (out, notes) = (text(&output.stdout), text(&output.stderr));
+            let out = text(&output.stdout);
+            let notes = text(&output.stderr);
             assert!(notes.contains(note) && notes.lines().count() == 1, "{notes}");
             assert!(out.contains(verdict) && !out.contains("time to loss"), "{out}");
             assert!(folder.read("r.html").contains(verdict));
@@ -319,7 +324,8 @@ fn a_crash_restarts_the_whole_job_by_default_and_leaves_the_model_as_it_was() {
 
 #[test]
 fn a_seed_repeats_its_run_and_logs_come_only_when_asked_for() {
-    let (folder, line) = (Folder::new(), "compare dense.csv --steps 10 --batch 16");
+    let folder = Folder::new();
+    let line = "compare dense.csv --steps 10 --batch 16";
     let quiet = folder.succeed(line);
     let logged = folder.command(line).env("RUST_LOG", "info").output().unwrap();
     assert_eq!((text(&quiet.stdout), text(&quiet.stderr)), (text(&logged.stdout), ""));
@@ -333,7 +339,8 @@ fn the_report_has_the_verdict_and_the_trace_has_events() {
     let output = folder.succeed(
         "compare dense.csv --steps 96 --batch 16 --workers 2,4 --report r.html --trace t.json",
     );
-    let (verdict, page) = (text(&output.stdout).lines().last().unwrap(), folder.read("r.html"));
+    let verdict = text(&output.stdout).lines().last().unwrap();
+    let page = folder.read("r.html");
     assert!(verdict.starts_with("Use ") && page.contains(verdict), "{verdict}");
     assert!(page.matches("<svg").count() >= 3, "losses, timelines and speed-up are drawn");
     let trace: serde_json::Value = serde_json::from_str(&folder.read("t.json")).unwrap();
@@ -390,7 +397,8 @@ fn bad_flags_are_refused_with_their_cause() {
 
 #[test]
 fn a_closed_pipe_is_no_failure() {
-    let (folder, (reader, writer)) = (Folder::new(), std::io::pipe().unwrap());
+    let folder = Folder::new();
+    let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = folder.command("train dense.csv --steps 4");
     let output = command.stdout(writer).stderr(Stdio::piped()).output().unwrap();

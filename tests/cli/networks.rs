@@ -20,7 +20,8 @@ pub fn nccl(program: &str, (nodes, each): (usize, usize), is_new: bool) -> Strin
     out += "# nThread 1 nGpus 1 minBytes 1024 maxBytes 1073741824 step: 1024(factor)\n# Using devices\n";
     let group = if is_new { "Group 0 " } else { "" };
     for rank in 0..nodes * each {
-        let (host, device) = (rank / each, rank % each);
+        let host = rank / each;
+        let device = rank % each;
         writeln!(
             out,
             "#  Rank {rank} {group}Pid 7 on host{host} device {device} [0x1{device}] GPU"
@@ -214,7 +215,8 @@ fn osu_sizes_of_an_allgather_are_one_workers_part() {
         osu("Allgather Latency", "Avg Latency(us)"),
         osu("Allreduce Latency", "Avg Latency(us)"),
     ];
-    let (folder, flags) = (Folder::new(), "--nodes 4 --workers-per-node 2");
+    let folder = Folder::new();
+    let flags = "--nodes 4 --workers-per-node 2";
     let (nodes, printed) = folder.calibrate(&output.concat(), flags);
     let tables =
         [table("allreduce", (4, 2), 1), table("allgather", (4, 2), 8), table("message", (2, 1), 1)];

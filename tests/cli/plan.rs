@@ -83,7 +83,8 @@ fn a_slow_network_costs_the_bytes_of_each_kind_of_parallelism() {
 fn sites_that_sync_seldom_pay_for_their_uplink_seldom() {
     let sites =
         format!("{SMALL} {PLAIN} --gpus 16 --batch 16 --pipeline 1 --sharding full --sites 2");
-    let (always, seldom) = (first(&sites), first(&format!("{sites} --sync-every 100")));
+    let always = first(&sites);
+    let seldom = first(&format!("{sites} --sync-every 100"));
     let once = 2.0 * number(&always, "/parameters") / 1.25e8;
     assert_near(number(&always, "/seconds/data"), once, 0.1);
     assert_near(number(&seldom, "/seconds/sites"), once / 100.0, 0.02);
@@ -129,7 +130,8 @@ fn memory_follows_the_published_formulas() {
 
 #[test]
 fn the_search_lists_what_fits_best_first_and_misses_nothing_quicker() {
-    let (folder, job) = (Folder::new(), format!("{SMALL} --batch 8 --memory 7GB"));
+    let folder = Folder::new();
+    let job = format!("{SMALL} --batch 8 --memory 7GB");
     let rows: Vec<Value> = folder.json(&format!("{job} --gpus 4,2"));
     let steps: Vec<_> = rows.iter().map(|row| number(row, "/step_seconds")).collect();
     assert!(steps.is_sorted() && rows[0]["gpus"] == 4 && rows[rows.len() - 1]["gpus"] == 2);
@@ -148,7 +150,8 @@ fn the_search_lists_what_fits_best_first_and_misses_nothing_quicker() {
 
 #[test]
 fn what_does_not_fit_gets_advice_that_works() {
-    let (folder, job) = (Folder::new(), format!("{SMALL} --batch 8 --memory 5GB"));
+    let folder = Folder::new();
+    let job = format!("{SMALL} --batch 8 --memory 5GB");
     let output = folder.succeed(&format!("{job} --gpus 1 --json"));
     assert_eq!(text(&output.stdout).trim(), "[]");
     let (_, advice) = text(&output.stderr).split_once("It would fit with ").unwrap();

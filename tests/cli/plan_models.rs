@@ -20,7 +20,9 @@ fn config(kind: &str, sizes: [u32; 6], others: Value) -> Value {
     ];
     let mut config = others;
     config["model_type"] = kind.into();
-    names.into_iter().zip(sizes).for_each(|(name, size)| config[name] = size.into());
+    for (name, size) in names.into_iter().zip(sizes) {
+        config[name] = size.into();
+    }
     config
 }
 
@@ -40,7 +42,8 @@ fn parameter_counts_are_the_published_ones() {
         "n_inner": null, "n_positions": 1024, "vocab_size": 50257});
     let mpt = json!({"model_type": "mpt", "n_layers": 32, "d_model": 4096, "n_heads": 32,
         "expansion_ratio": 4, "no_bias": true, "attn_config": {"alibi": true}, "vocab_size": 50432});
-    let (plain, tied) = (|| json!({}), json!({"tie_word_embeddings": true}));
+    let plain = || json!({});
+    let tied = json!({"tie_word_embeddings": true});
     for (name, config, published) in [
         ("GPT-2", gpt2, 124_439_808_u64),
         ("MPT-7B", mpt, 6_649_286_656),

@@ -13,7 +13,8 @@ const NOISY: &str = "compare noisy.csv --steps 320 --batch 8";
 
 /// Adds `noisy.csv`, whose classes overlap, so that the loss jumps about as it does on real data.
 fn noisy_folder() -> Folder {
-    let (folder, mut random) = (Folder::new(), ChaCha8Rng::seed_from_u64(0));
+    let folder = Folder::new();
+    let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut rows = String::new();
     for _ in 0..200 {
         let [x, y, noise] = [(); 3].map(|()| random.next_u32() % 100);
@@ -129,7 +130,8 @@ fn the_loss_of_async_is_not_read_late_when_worker_0_is_the_slow_one() {
         let events = trace["traceEvents"].as_array().unwrap().iter();
         events.filter(|event| event["ph"] == "C").nth(9).unwrap()["ts"].as_f64().unwrap()
     };
-    let (first, last) = (time(0), time(3));
+    let first = time(0);
+    let last = time(3);
     assert!((0.9..1.1).contains(&(first / last)), "{first} against {last}");
 }
 

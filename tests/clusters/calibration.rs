@@ -23,7 +23,8 @@ fn a_fit_to_some_shapes_predicts_others() -> Result<()> {
             "between": {"latency_us": 30, "bytes_per_second": 5e9, "ports": 2},
             "tuning": {"launch_us": 20, "small_slowdown_inside": 2, "small_slowdown_between": 2}}}"#,
     )?;
-    let (truth, mut measurements) = (Network::load(&file)?, Vec::new());
+    let truth = Network::load(&file)?;
+    let mut measurements = Vec::new();
     for shape in [(1, 2), (1, 8), (2, 1), (2, 8)] {
         for (pattern, bytes) in SIZES.into_iter().flat_map(|n| [(Allreduce, n), (Allgather, n)]) {
             let time = Duration::from_secs_f64(seconds(&truth, pattern, shape, bytes as f64)?);
@@ -63,7 +64,8 @@ fn a_measured_shape_takes_its_median_times_whatever_the_formulas_say() -> Result
 #[test]
 fn between_two_measured_counts_the_formulas_are_corrected_by_both() -> Result<()> {
     // On 4 nodes, half way between on a logarithmic scale, the geometric mean of 4 and 1 applies.
-    let (mut network, file) = (serde_json::json!({"version": 1}), tempfile::NamedTempFile::new()?);
+    let mut network = serde_json::json!({"version": 1});
+    let file = tempfile::NamedTempFile::new()?;
     let table = |nodes: u32, times_slower: f64| {
         let micros = times_slower * 1000.0 * f64::from(nodes - 1) / f64::from(nodes);
         serde_json::json!({

@@ -68,7 +68,8 @@ fn a_partly_full_node_binds_its_group_and_a_chosen_algorithm_counts() -> Result<
 #[test]
 fn only_what_must_cross_an_uplink_does() -> Result<()> {
     let fast = Network::nodes(4, link(0.0, f64::INFINITY), link(0.0, f64::INFINITY));
-    let (network, n) = (fast.sites(8, link(0.025, 1e8)), 2.4e9);
+    let network = fast.sites(8, link(0.025, 1e8));
+    let n = 2.4e9;
     for (pattern, shape, expected) in [
         (Allreduce, (2, 4), 0.0),
         (Allreduce, (6, 4), 4.0 * 0.025 + 2.0 * 2.0 / 3.0 * n / 1e8),
@@ -104,7 +105,8 @@ fn a_server_sits_in_a_node_and_is_far_from_the_others() -> Result<()> {
 /// 455de4f. Both are under the Apache License 2.0.
 #[test]
 fn the_presets_come_near_to_measured_times() -> Result<()> {
-    let (a100, h100) = (Network::dgx_a100(), Network::dgx_h100());
+    let a100 = Network::dgx_a100();
+    let h100 = Network::dgx_h100();
     let measured = [
         (&a100, Allreduce, (1, 8), 4u64 << 10, 21.43),
         (&a100, Allreduce, (1, 8), 1 << 20, 38.85),
@@ -129,9 +131,10 @@ fn the_presets_come_near_to_measured_times() -> Result<()> {
 
 #[test]
 fn a_network_that_makes_no_sense_is_refused_and_an_endless_one_times_out() {
-    let (good, run) = (link(FAR, 1e9), |network| {
+    let good = link(FAR, 1e9);
+    let run = |network| {
         Cluster::simulated(9).network(network).run(async |w| w.allreduce_owned(1, Op::Sum).await)
-    });
+    };
     for (network, words) in [
         (Network::nodes(0, good.clone(), good.clone()), "workers_per_node is 0"),
         (Network::nodes(2, link(FAR, f64::NAN), good.clone()), "inside.bytes_per_second is NaN"),

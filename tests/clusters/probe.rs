@@ -18,7 +18,8 @@ pub fn seconds(
     let trainer = async |all: Worker| {
         let takes_part = all.rank() % node_size < each;
         let w = all.split(usize::from(takes_part)).await?.scaled(bytes / parts as f64);
-        let (start, mut part) = (w.now(), vec![0u8]);
+        let start = w.now();
+        let mut part = vec![0u8];
         match pattern {
             _ if !takes_part => {}
             Pattern::Meeting => w.barrier().await?,

@@ -64,14 +64,17 @@ fn a_nodes_ports_are_a_pool_of_which_a_worker_drives_one() -> Result<()> {
 
 #[test]
 fn an_allreduce_over_four_sites_takes_as_long_as_64_groups_that_share_the_uplinks() -> Result<()> {
-    let (inside, uplink) = (Link::new(Duration::from_micros(5), 50e9), Link::new(ms(25), 1.25e8));
+    let inside = Link::new(Duration::from_micros(5), 50e9);
+    let uplink = Link::new(ms(25), 1.25e8);
     let flat = Network::new(Duration::from_micros(5), 50e9);
     for site in [flat, Network::nodes(8, inside.clone(), inside.ports(8))] {
         let cluster = Cluster::simulated(256).network(site.sites(64, uplink.clone()));
-        let (cluster, model) = (cluster.payload_scale(2e9 / 6400.0), || vec![0u8; 6400]);
+        let cluster = cluster.payload_scale(2e9 / 6400.0);
+        let model = || vec![0u8; 6400];
         let plain = cluster.run(async |w| w.allreduce_owned(model(), Op::Max).await)?;
         let by_hand = cluster.run(async |w| {
-            let (site, peers) = (w.split(w.rank() / 64).await?, w.split(w.rank() % 64).await?);
+            let site = w.split(w.rank() / 64).await?;
+            let peers = w.split(w.rank() % 64).await?;
             let part = site.reduce_scatter(model(), Op::Max).await?;
             site.allgather(peers.allreduce_owned(part, Op::Max).await?).await
         })?;

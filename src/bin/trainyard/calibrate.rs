@@ -7,8 +7,8 @@ use trainyard::calibration::{self, Calibration, Library, Measurement, Pattern};
 use trainyard::{Error, Result};
 
 use crate::benchmarks::{self, Benchmark, FileLabel};
-use crate::columns::Columns;
 use crate::output;
+use crate::text::TextTable;
 use crate::training::scenario::MAX_WORKERS;
 use crate::units;
 
@@ -203,7 +203,7 @@ fn summary(fitted: &Calibration, notes: &[String]) -> String {
         errors.sort_by(f64::total_cmp);
         units::show_percent(errors[(share * errors.len() as f64).ceil() as usize - 1], 1)
     };
-    let mut table = Columns::new(&rows);
+    let mut table = TextTable::new(&rows);
     table.add("collective", |(name, ..)| name.clone());
     table.add("nodes × workers", |(_, shape, _)| shape.clone());
     table.add("sizes", |(.., errors)| errors.len());

@@ -2,7 +2,6 @@
 
 mod benchmarks;
 mod calibrate;
-mod columns;
 mod common_args;
 mod compare;
 mod comparison;
@@ -14,6 +13,7 @@ mod output;
 mod plan;
 mod predict;
 mod progress;
+mod text;
 mod train;
 mod training;
 mod units;

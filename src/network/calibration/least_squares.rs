@@ -7,7 +7,8 @@ const NUDGE: f64 = 1e-3;
 /// The parameters near `start` with the least sum of squared `residuals`, and that sum.
 pub(super) fn minimise(start: Vec<f64>, residuals: impl Fn(&[f64]) -> Vec<f64>) -> (Vec<f64>, f64) {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let (mut here, mut damping) = (residuals(&start), 1.0);
+    let mut here = residuals(&start);
+    let mut damping = 1.0;
     let mut point = start;
     for _ in 0..MOST_STEPS {
         let slope = |axis: usize| -> Vec<f64> {
@@ -42,12 +43,15 @@ pub(super) fn minimise(start: Vec<f64>, residuals: impl Fn(&[f64]) -> Vec<f64>) 
 /// positive definite, so the elimination needs no pivoting.
 fn solve(mut rows: Vec<Vec<f64>>, damping: f64) -> Vec<f64> {
     let size = rows.len();
-    (0..size).for_each(|at| rows[at][at] += damping);
     for at in 0..size {
+        // Elimination only ever subtracts from this cell, so the damping can be added now.
+        rows[at][at] += damping;
         let pivot = rows[at].clone();
         for (_, row) in rows.iter_mut().enumerate().filter(|row| row.0 != at) {
             let factor = row[at] / pivot[at];
-            row.iter_mut().zip(&pivot).for_each(|(cell, above)| *cell -= factor * above);
+            for (cell, above) in row.iter_mut().zip(&pivot) {
+                *cell -= factor * above;
+            }
         }
     }
     (0..size).map(|at| rows[at][size] / rows[at][at]).collect()

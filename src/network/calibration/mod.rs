@@ -18,7 +18,7 @@ mod search;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::description::{Network, Site};
+use super::description::{Interior, Network};
 use super::measured::{MAX_MEASURED_WORKERS, Measured};
 pub use super::nodes::Library;
 pub use super::traffic::Pattern;
@@ -106,7 +106,7 @@ pub fn fit(
     let figures = search::describe(&nodes);
     nodes.measured = tables;
     nodes.measured.sort_by_key(Measured::key);
-    let network = Network::of(Site::Nodes(nodes));
+    let network = Network::of(Interior::Nodes(nodes));
     network.check()?;
     Ok(Calibration { network, figures, assumptions, tables: fits })
 }

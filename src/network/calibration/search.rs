@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::least_squares::minimise;
 use crate::network::link::Link;
 use crate::network::measured::Measured;
-use crate::network::nodes::{Library, Nodes, Plan, Shape, Tuning};
+use crate::network::nodes::{Library, NodeSpread, Nodes, Timing, Tuning};
 use crate::network::traffic::{AllreduceAlgorithm, Pattern, Transfer};
 
 /// About how many times the fit looks at. Longer tables are thinned out evenly.
@@ -56,10 +56,10 @@ pub(super) fn predict(nodes: &Nodes, table: &Measured, bytes: u64) -> f64 {
     plan(nodes, table, bytes).total / 1e3
 }
 
-fn plan(nodes: &Nodes, table: &Measured, bytes: u64) -> Plan {
-    let (pattern, algorithm) = (table.pattern, AllreduceAlgorithm::Best);
-    let shape = Shape::even(table.nodes, table.workers_per_node);
-    nodes.plan(Transfer { pattern, bytes: bytes as f64, algorithm }, &shape)
+fn plan(nodes: &Nodes, table: &Measured, bytes: u64) -> Timing {
+    let algorithm = AllreduceAlgorithm::Best;
+    let shape = NodeSpread::even(table.nodes, table.workers_per_node);
+    nodes.plan(Transfer { pattern: table.pattern, bytes: bytes as f64, algorithm }, &shape)
 }
 
 /// The best figures, and what had to be assumed for them.
@@ -79,10 +79,9 @@ pub(super) fn fit(tables: &[Measured], library: Library, size: usize) -> (Nodes,
     let fit_from = |guess: Nodes| {
         let with = |logs: &[f64]| {
             let mut nodes = guess.clone();
-            figures
-                .iter()
-                .zip(logs)
-                .for_each(|(figure, &log)| figure.scale(&mut nodes, libm::exp(log)));
+            for (figure, &log) in figures.iter().zip(logs) {
+                figure.scale(&mut nodes, libm::exp(log));
+            }
             nodes
         };
         let (logs, sum) = minimise(vec![0.0; figures.len()], |logs| {
@@ -129,17 +128,17 @@ fn guesses(
         let powers = std::iter::successors(Some(1), |ports| Some(ports * 2));
         ports.extend(powers.take_while(|&ports| ports < widest).chain([widest]));
     }
-    let mut designs = vec![(0.0, false)];
-    if library == Library::Nccl {
-        designs.insert(0, (0.3, false));
-        if inside.iter().any(|table| table.pattern == Pattern::Allreduce) {
-            designs.push((0.3, true));
-        }
-    }
-    designs.truncate(if inside.is_empty() { 1 } else { designs.len() });
+    // Each design is the copies' passes, and whether the switch reduces.
+    let has_allreduce = inside.iter().any(|table| table.pattern == Pattern::Allreduce);
+    let designs: &[_] = match library {
+        Library::Mpi => &[(0.0, false)],
+        Library::Nccl if inside.is_empty() => &[(0.3, false)],
+        Library::Nccl if has_allreduce => &[(0.3, false), (0.0, false), (0.3, true)],
+        Library::Nccl => &[(0.3, false), (0.0, false)],
+    };
     let mut guesses = Vec::new();
     for ports in ports {
-        for &(copy_passes, switch_reduces) in &designs {
+        for &(copy_passes, switch_reduces) in designs {
             let mut nodes = Nodes { workers_per_node: size, ..Nodes::dgx_a100() };
             nodes.between.ports = ports;
             nodes.tuning = Tuning { library, copy_passes, switch_reduces, ..nodes.tuning };
@@ -154,7 +153,8 @@ fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes
     // The rate at which the quickest table's largest size would be all work, on one level alone.
     let rate = |tables: &[&Measured], inside: f64, between: f64| {
         let mut unit = nodes.clone();
-        (unit.inside.bytes_per_second, unit.between.bytes_per_second) = (inside, between);
+        unit.inside.bytes_per_second = inside;
+        unit.between.bytes_per_second = between;
         let rates = tables.iter().filter_map(|table| {
             let (&bytes, us) = table.us_by_bytes.last_key_value()?;
             Some(plan(&unit, table, bytes).work / (us * 1e3))
@@ -164,9 +164,10 @@ fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes
     let usual = nodes.inside.bytes_per_second;
     // A link that was not measured alone must not be what holds back the groups that span nodes.
     let needed = rate(between, 1.0, f64::INFINITY).map_or(usual, |rate| usual.max(1.25 * rate));
-    let rates = (rate(inside, 1.0, f64::INFINITY), rate(between, f64::INFINITY, 1.0));
-    nodes.inside.bytes_per_second = rates.0.unwrap_or(needed);
-    nodes.between.bytes_per_second = rates.1.unwrap_or(nodes.between.bytes_per_second);
+    let inside_rate = rate(inside, 1.0, f64::INFINITY);
+    let between_rate = rate(between, f64::INFINITY, 1.0);
+    nodes.inside.bytes_per_second = inside_rate.unwrap_or(needed);
+    nodes.between.bytes_per_second = between_rate.unwrap_or(nodes.between.bytes_per_second);
 
     let shortfall = |tables: &[&Measured]| {
         let ratios = tables.iter().filter_map(|table| {
@@ -175,7 +176,8 @@ fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes
         });
         ratios.reduce(f64::min)
     };
-    let (near, far) = (shortfall(inside), shortfall(between));
+    let near = shortfall(inside);
+    let far = shortfall(between);
     // One worker count cannot tell the launch from the latency inside a node. The launch is what
     // differs more between machines, so the latency starts from NVLink's.
     Figure::Launch.scale(&mut nodes, near.or(far).unwrap_or(1.0));
@@ -208,11 +210,8 @@ fn assumptions(inside: &[&Measured], between: &[&Measured], nodes: &Nodes) -> Ve
             "A node is taken to have {ports}. Runs across nodes with two different numbers of workers in each would tell."
         ));
     }
-    if let [first, rest @ ..] = &[inside, between].concat()[..]
-        && rest.iter().all(|table| {
-            (table.nodes, table.workers_per_node) == (first.nodes, first.workers_per_node)
-        })
-    {
+    let shapes = inside.iter().chain(between).map(|table| (table.nodes, table.workers_per_node));
+    if BTreeSet::from_iter(shapes).len() == 1 {
         assumed.push(
             "Only one shape of group was measured, so nothing checks how times change with the number of workers.".to_owned(),
         );

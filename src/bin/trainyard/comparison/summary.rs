@@ -7,7 +7,7 @@ use trainyard::{Error, Result};
 
 use super::outcome::{self, RunFigures};
 use super::verdict;
-use crate::columns::{Columns, topic};
+use crate::text::{TextTable, topic};
 use crate::training::job::Job;
 use crate::training::strategy::Strategy;
 use crate::units::{show_bytes, show_percent, show_seconds};
@@ -112,9 +112,9 @@ impl<'a> Summary<'a> {
             .join("\n")
     }
 
-    /// Columns that would say the same in every row, or nothing, are left out.
-    fn table(&self) -> Columns<'_, RunFigures> {
-        let mut table = Columns::new(&self.outcomes);
+    /// TextTable that would say the same in every row, or nothing, are left out.
+    fn table(&self) -> TextTable<'_, RunFigures> {
+        let mut table = TextTable::new(&self.outcomes);
         table.add("strategy", |run| run.strategy);
         if self.outcomes.iter().any(|run| run.workers != self.best().workers) {
             table.add("workers", |run| run.workers);

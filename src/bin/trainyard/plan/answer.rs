@@ -7,7 +7,7 @@ use trainyard::report::Report;
 
 use super::args::PlanArgs;
 use super::words::{name, with_flags};
-use crate::columns::{Columns, topic};
+use crate::text::{TextTable, topic};
 use crate::units::{show_bytes, show_percent, show_seconds, show_span};
 
 /// Above this share of its memory, fragmentation may well make a real GPU run out.
@@ -148,10 +148,10 @@ impl PlanAnswer<'_> {
     }
 
     /// A table whose first column labels the layouts.
-    fn labelled(&self) -> Columns<'_, Prediction> {
+    fn labelled(&self) -> TextTable<'_, Prediction> {
         let has_tie = self.flags().len() > 1;
         let mut labels = (0..).map(letters);
-        let mut table = Columns::new(&self.plan.predictions);
+        let mut table = TextTable::new(&self.plan.predictions);
         table.add("", |row| {
             labels.next().unwrap_or_default() + if has_tie && row.close_to_best { " *" } else { "" }
         });
@@ -159,7 +159,7 @@ impl PlanAnswer<'_> {
     }
 
     /// Each table comes with its title.
-    fn tables(&self) -> Vec<(&str, Columns<'_, Prediction>)> {
+    fn tables(&self) -> Vec<(&str, TextTable<'_, Prediction>)> {
         if self.plan.predictions.is_empty() {
             return Vec::new();
         }

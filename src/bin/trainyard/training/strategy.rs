@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use super::settings::Settings;
 use crate::units::show_workers;
 
 /// How workers combine what they learn.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Strategy {
     Allreduce,
     Bsp,
@@ -27,40 +28,27 @@ impl Strategy {
 
     /// What the strategy does, in a line.
     pub fn describe(self, settings: &Settings) -> String {
+        let Settings { staleness, round, .. } = settings;
         match self {
             Self::Allreduce => "workers sum their gradients at every step".into(),
             Self::Bsp => {
                 "a parameter server applies a step once every worker has sent its part".into()
             }
-            Self::Ssp => format!(
-                "a parameter server lets workers run up to {} steps ahead",
-                settings.staleness
-            ),
+            Self::Ssp => {
+                format!("a parameter server lets workers run up to {staleness} steps ahead")
+            }
             Self::Async => {
                 "a parameter server lets workers run freely, so the fast ones do more".into()
             }
-            Self::Local => format!(
-                "workers train alone and average their models every {} steps",
-                settings.round
-            ),
+            Self::Local => {
+                format!("workers train alone and average their models every {round} steps")
+            }
         }
     }
 }
 
 impl fmt::Display for Strategy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Allreduce => "allreduce",
-            Self::Bsp => "bsp",
-            Self::Ssp => "ssp",
-            Self::Async => "async",
-            Self::Local => "local",
-        })
-    }
-}
-
-impl Serialize for Strategy {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }

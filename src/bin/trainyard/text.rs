@@ -6,13 +6,13 @@ use comfy_table::{CellAlignment, Table, presets};
 use trainyard::report::Report;
 
 /// A table with a row for each item, which is built a column at a time.
-pub struct Columns<'a, T> {
+pub struct TextTable<'a, T> {
     items: &'a [T],
     headers: Vec<String>,
     rows: Vec<Vec<String>>,
 }
 
-impl<'a, T> Columns<'a, T> {
+impl<'a, T> TextTable<'a, T> {
     pub fn new(items: &'a [T]) -> Self {
         Self { items, headers: Vec::new(), rows: vec![Vec::new(); items.len()] }
     }
@@ -30,7 +30,7 @@ impl<'a, T> Columns<'a, T> {
 }
 
 /// The first column is set to the left, and the others to the right.
-impl<T> fmt::Display for Columns<'_, T> {
+impl<T> fmt::Display for TextTable<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(&self.headers).add_rows(&self.rows);
