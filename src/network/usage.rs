@@ -22,7 +22,7 @@ pub(super) struct Level {
     pub links: usize,
 }
 
-/// For each level: the times at which its traffic changed, and how many links' worth it then was.
+/// For each level, this has the times at which its traffic changed, and how many links' worth it then was.
 pub(super) struct UsageLog([Vec<(u64, f64)>; LEVELS]);
 
 impl UsageLog {

@@ -28,7 +28,7 @@ pub struct Plan {
     pub possible: usize,
     /// The number of those that fit into memory.
     pub fitting: usize,
-    /// One for each cluster on which nothing fits.
+    /// There is one for each cluster on which nothing fits.
     pub shortfalls: Vec<Shortfall>,
 }
 
@@ -131,7 +131,7 @@ impl Prediction {
     /// of micro-batches that it shows.
     ///
     /// # Errors
-    /// As for [`search`], and `Io` if the trace cannot be written.
+    /// It fails as [`search`] does, and with `Io` if the trace cannot be written.
     pub fn timeline(
         &self,
         job: &Workload,

@@ -180,7 +180,7 @@ impl<'a> StepSimulation<'a> {
         Ok(times)
     }
 
-    /// For each replica, what one of its GPUs counts for in a mean over all. The active ones without
+    /// Gives for each replica what one of its GPUs counts for in a mean over all. The active ones without
     /// a straggler also stand for those that did not run.
     fn weights(&self, is_active: &[bool]) -> Vec<f64> {
         let mut is_usual = is_active.to_vec();

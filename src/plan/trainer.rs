@@ -19,7 +19,7 @@ pub struct Script<'a> {
     pub chunks: &'a [Chunk],
     pub traffic: &'a LayoutTraffic,
     pub detail: Fidelity,
-    /// For each replica, whether it runs its passes. One that does not is the twin of one that does,
+    /// This says for each replica whether it runs its passes. One that does not is the twin of one that does,
     /// and takes part only in the traffic between replicas, which waits for the slowest anyway.
     pub is_active: Vec<bool>,
 }
@@ -30,8 +30,8 @@ pub enum Fidelity {
     EveryLayer,
     /// The layers of a chunk make each kind of call together.
     EveryChunk,
-    /// Likewise, and between the first micro-batch and the last, the traffic between replicas is not
-    /// made but slept through.
+    /// The calls are those of `EveryChunk`, but between the first micro-batch and the last, the
+    /// traffic between replicas is not made but slept through.
     Ends,
 }
 

@@ -32,7 +32,7 @@ pub(super) struct Occupancy {
     workers: usize,
     /// The number of workers that share a row.
     group_size: usize,
-    /// For each row and column, the share of each layer together with those below it.
+    /// For each row and column, this has the share of each layer together with those below it.
     rows: Vec<[[f64; 3]; COLUMNS]>,
 }
 

@@ -28,7 +28,7 @@ struct Preamble {
     /// Programs such as `all_reduce_perf`. New versions name theirs; for old ones a script may have
     /// echoed its command.
     programs: BTreeSet<String>,
-    /// For each rank, its host, the number of its device and that device's bus.
+    /// This has each rank's host, the number of its device and that device's bus.
     devices: BTreeMap<usize, [String; 3]>,
     flaw: Option<String>,
 }

@@ -26,7 +26,7 @@ pub struct RunFigures {
     pub test_log_loss: f64,
     pub seconds: f64,
     pub target_loss: f64,
-    /// `None` if the run diverged, or ended above the target.
+    /// This is `None` if the run diverged, or ended above the target.
     #[serde(flatten, serialize_with = "seconds_and_margin")]
     pub time_to_target: Option<TimeToLoss>,
     /// Time spent waiting, over time spent waiting or computing, of all workers together.
@@ -111,7 +111,7 @@ impl RunFigures {
         self.strategy.title(self.workers)
     }
 
-    /// If the run diverged, says so, and what to do.
+    /// Says that the run diverged and what to do about it, if it did.
     pub fn divergence(&self, job: &Job) -> Option<String> {
         self.diverged.then(|| {
             format!(

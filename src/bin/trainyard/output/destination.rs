@@ -12,9 +12,9 @@ use super::temporary;
 pub enum Destination {
     /// A file to create or replace.
     File {
-        /// Canonical, so that a link to the file stays a link.
+        /// The path is canonical, so that a link to the file stays a link.
         path: PathBuf,
-        /// Those of the file that is there now.
+        /// These are the permissions of the file that is there now.
         permissions: Option<Permissions>,
     },
     /// A file that the shell opened for this process, named as `/dev/stdout` or `/dev/fd/3`.
