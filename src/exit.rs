@@ -1,14 +1,16 @@
-//! Running a function when the process exits, and telling it whether the exit is a failure.
+//! How the process ends: through handlers that are told its status, or at once after a failure.
 
 use std::ffi::c_int;
-use std::process;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::{process, ptr};
 
 use parking_lot::Mutex;
 
-/// Is given the exit status, or `None` where the C library does not tell it. It must not unwind.
+/// A handler is given the exit status, or `None` where the C library does not tell it. It must not unwind.
 type Handler = fn(Option<c_int>);
 
-/// Each with the id of the process that registered it.
+/// Each handler is listed with the id of the process that registered it.
 static HANDLERS: Mutex<Vec<(Handler, u32)>> = Mutex::new(Vec::new());
 
 /// Has `handler` run when this process exits, before those that were registered earlier.
@@ -17,6 +19,26 @@ static HANDLERS: Mutex<Vec<(Handler, u32)>> = Mutex::new(Vec::new());
 pub(crate) fn at_exit(handler: Handler) {
     HANDLERS.lock().push((handler, process::id()));
     c_library::call_at_exit();
+}
+
+/// Prints one line to standard error, in one write, so that processes do not mix their lines.
+pub(crate) fn report(message: impl Display) {
+    let _ = io::stderr().write_all(format!("trainyard: {message}\n").as_bytes());
+}
+
+/// Prints the cause and exits with status 1.
+///
+/// Exit handlers are skipped: they would wait for other workers, end the run as if all were well,
+/// and destroy what other threads use.
+pub(crate) fn fail(cause: impl Display) -> ! {
+    // The lock is never released, so that of several threads that fail at once only one prints.
+    let _stderr = io::stderr().lock();
+    report(cause);
+    // SAFETY: a null stream stands for all streams, and `_exit` has no preconditions.
+    unsafe {
+        libc::fflush(ptr::null_mut());
+        libc::_exit(1)
+    }
 }
 
 /// The C library calls this once for each call of [`at_exit`].

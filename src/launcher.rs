@@ -8,7 +8,7 @@ use std::env;
 
 use crate::error::{Error, Result};
 
-/// Set to 1 by users who mean each process to train alone.
+/// Users set this to 1 if they mean each process to train alone.
 const IGNORE: &str = "TRAINYARD_IGNORE_LAUNCHER";
 
 /// A variable, and the launcher that sets it.
@@ -42,7 +42,7 @@ const ADDRESSES: [Variable; 3] = [
     ("-machine_file", "a launcher for Multiverso over ZeroMQ"),
 ];
 
-/// To be called by a process that has joined no others: fails if it should have.
+/// A process that has joined no others calls this. It fails if the process should have joined some.
 ///
 /// `argument` looks a name up among the program's `name=value` arguments, which Rabit and
 /// Multiverso read as well as the environment.
@@ -50,14 +50,14 @@ pub(crate) fn check_started_alone(argument: impl Fn(&str) -> Option<String>) -> 
     let setting = |name: &str| argument(name).or_else(|| env::var(name).ok());
     let Some((variable, launcher)) = sign_of_others(&setting) else { return Ok(()) };
     let value = setting(variable).unwrap_or_default();
-    let cure = if cfg!(feature = "mpi") {
+    let fix = if cfg!(feature = "mpi") {
         "Start it with the mpirun of the MPI that it was built with, or with `srun --mpi=pmix`"
     } else {
         "Build the library with `--features capi,mpi`, and start the program with mpirun"
     };
     Err(Error::invalid(format!(
         "this process was started by {launcher} ({variable}={value}), but has not joined the \
-         job's other processes, so each would train alone. {cure}. To train alone on purpose, \
+         job's other processes, so each would train alone. {fix}. To train alone on purpose, \
          set {IGNORE}=1"
     )))
 }

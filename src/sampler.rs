@@ -4,7 +4,7 @@ use crate::api::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::mix;
 
-/// Far more rows than fit a step, and few enough that their list can be allocated.
+/// This is far more rows than fit a step, and few enough that their list can be allocated.
 const LARGEST_BATCH: usize = 1 << 28;
 const FEISTEL_ROUNDS: u64 = 8;
 
@@ -53,7 +53,8 @@ impl Sampler {
     /// This worker's [`share`](Worker::share) of that step's batch. Steps count from 0, through all epochs.
     pub fn rows(&self, worker: &Worker, step: u64) -> Vec<usize> {
         let (epoch, place) = (step / self.steps_per_epoch(), step % self.steps_per_epoch());
-        let (first, key) = (place as usize * self.batch, mix(mix(self.seed).wrapping_add(epoch)));
+        let first = place as usize * self.batch;
+        let key = mix(mix(self.seed).wrapping_add(epoch));
         let own = worker.share(self.batch.min(self.rows - first));
         own.map(|index| self.shuffled(key, first + index)).collect()
     }
@@ -63,7 +64,8 @@ impl Sampler {
     fn shuffled(&self, key: u64, index: usize) -> usize {
         // With fewer bits, some orders of a few rows would be likelier than others.
         let half = (self.rows.ilog2() / 2 + 1).max(3);
-        let (mask, mut number) = ((1 << half) - 1, index as u64);
+        let mask = (1 << half) - 1;
+        let mut number = index as u64;
         loop {
             let (mut left, mut right) = (number >> half, number & mask);
             for round in 0..FEISTEL_ROUNDS {

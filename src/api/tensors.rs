@@ -85,7 +85,7 @@ impl Tensors {
         self.0.keys().map(|name| &**name)
     }
 
-    /// `Err` says why a checkpoint cannot take them.
+    /// The tensors in the order of their names. The error says why a checkpoint cannot take them.
     pub(super) fn into_list(self) -> Result<Vec<Tensor>, String> {
         if let Some(name) = self.names().find(|name| checkpoint::is_reserved(name)) {
             return Err(format!(

@@ -8,18 +8,20 @@ use super::pointers::{CSlice, c_string, unsigned};
 use crate::{Consistency, Updater};
 
 /// A program's whole command line, most of which is not for this library.
-pub struct Arguments(Vec<Vec<u8>>);
+pub struct InitArguments(Vec<Vec<u8>>);
 
-impl Arguments {
+impl InitArguments {
     /// # Safety
     /// `argv` must be null or point to `argc` pointers, each null or a C string.
     pub unsafe fn read(argc: c_int, argv: *mut *mut c_char) -> Result<Self> {
         // SAFETY: the caller's promise.
         let pointers = unsafe { CSlice::new("argv", argv, unsigned("argc", argc)?) }?.read()?;
-        // SAFETY: the caller's promise.
-        let read = |(i, pointer)| unsafe { c_string(&format!("argv[{i}]"), pointer) };
-        let pointers = pointers.into_iter().map(<*mut c_char>::cast_const);
-        Ok(Arguments(pointers.enumerate().map(read).collect::<Result<_>>()?))
+        let mut words = Vec::new();
+        for (index, pointer) in pointers.into_iter().enumerate() {
+            // SAFETY: the caller's promise.
+            words.push(unsafe { c_string(&format!("argv[{index}]"), pointer) }?);
+        }
+        Ok(InitArguments(words))
     }
 
     pub fn checkpoint_dir(&self) -> Result<Option<PathBuf>> {
@@ -73,7 +75,8 @@ impl Arguments {
         self.raw_value(name).map(str::from_utf8).transpose().map_err(unreadable)
     }
 
-    /// The last one counts. The first argument is searched too: bindings may pass no program name.
+    /// If a name is given twice, the last value counts. The first argument is searched too,
+    /// because bindings may pass no program name.
     fn raw_value(&self, name: &str) -> Option<&[u8]> {
         self.0.iter().rev().find_map(|word| word.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
     }

@@ -10,69 +10,69 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::arguments::Arguments;
-use super::failure::{Result, or_exit, report};
+use super::arguments::InitArguments;
+use super::failure::{Result, or_exit};
 use super::run::Handles;
-use super::session::{Interface, Session};
-use super::world::World;
-use crate::exit::at_exit;
+use super::session::{InitSession, Interface};
+use super::world::LocalWorkers;
+use crate::exit::{at_exit, report};
 use crate::launcher;
 
 pub const NO_SESSION: &str =
     "called before MV_Init or RabitInit, or after MV_ShutDown or RabitFinalize";
 
-static PROCESS_WORKER: OnceLock<Arc<Caller>> = OnceLock::new();
+static PROCESS_WORKER: OnceLock<Arc<CWorker>> = OnceLock::new();
 static HAS_THREAD_WORKERS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static THREAD_WORKER: OnceCell<Arc<Caller>> = const { OnceCell::new() };
+    static THREAD_WORKER: OnceCell<Arc<CWorker>> = const { OnceCell::new() };
 }
 
 /// The C side of a worker. It keeps its rank from one session to the next.
-struct Caller {
-    world: Arc<World>,
+struct CWorker {
+    world: Arc<LocalWorkers>,
     rank: usize,
-    session: Mutex<Option<Session>>,
+    session: Mutex<Option<InitSession>>,
 }
 
-impl Caller {
-    fn new(world: Arc<World>, rank: usize) -> Arc<Caller> {
-        Arc::new(Caller { world, rank, session: Mutex::new(None) })
+impl CWorker {
+    fn new(world: Arc<LocalWorkers>, rank: usize) -> Arc<CWorker> {
+        Arc::new(CWorker { world, rank, session: Mutex::new(None) })
     }
 
-    fn of_thread() -> Option<Arc<Caller>> {
+    fn of_thread() -> Option<Arc<CWorker>> {
         // A program's exit handler may call in after the thread's locals are destroyed.
         THREAD_WORKER.try_with(|caller| caller.get().cloned()).ok().flatten()
     }
 
-    fn current() -> Option<Arc<Caller>> {
-        Caller::of_thread().or_else(|| PROCESS_WORKER.get().cloned())
+    fn current() -> Option<Arc<CWorker>> {
+        CWorker::of_thread().or_else(|| PROCESS_WORKER.get().cloned())
     }
 
     /// The worker that the process is. The first call makes it.
-    fn of_process(arguments: &Arguments) -> Result<Arc<Caller>> {
+    fn of_process(arguments: &InitArguments) -> Result<Arc<CWorker>> {
         let world = match PROCESS_WORKER.get() {
             Some(caller) => caller.world.clone(),
-            None => World::of_process()?,
+            None => LocalWorkers::of_process()?,
         };
         if world.size == 1 {
             launcher::check_started_alone(|name| arguments.lossy_value(name))?;
         }
         let make = || {
             // The newest handler runs first, so the run ends before MPI is finalised by the
-            // handler that `World::of_process` registered.
+            // handler that `LocalWorkers::of_process` registered.
             at_exit(end_session_at_exit);
-            Caller::new(world.clone(), world.first_rank)
+            CWorker::new(world.clone(), world.first_rank)
         };
         Ok(PROCESS_WORKER.get_or_init(make).clone())
     }
 
-    fn take_session(&self) -> Option<Session> {
-        self.session.lock().take()
+    fn finish(&self, session: InitSession) -> Result {
+        session.finish(&self.world, self.rank)
     }
 
     /// Ends a session that the program left open, where it is unknown whether the worker failed.
-    fn finish_with_warning(&self, session: Session) -> Result {
+    fn finish_with_warning(&self, session: InitSession) -> Result {
         if self.world.size > 1 {
             report(format_args!(
                 "warning: rank {} left without MV_ShutDown or RabitFinalize; it counts as \
@@ -80,17 +80,18 @@ impl Caller {
                 self.rank
             ));
         }
-        session.finish()
+        self.finish(session)
     }
 }
 
 /// Makes the calling thread, which is new, the worker of this rank, and runs `entry` in it.
-pub fn run_as_worker(world: Arc<World>, rank: usize, entry: impl FnOnce()) -> Result {
+pub fn run_as_worker(world: Arc<LocalWorkers>, rank: usize, entry: impl FnOnce()) -> Result {
     HAS_THREAD_WORKERS.store(true, Ordering::SeqCst);
-    let caller = Caller::new(world, rank);
+    let caller = CWorker::new(world, rank);
     THREAD_WORKER.with(|own| drop(own.set(caller.clone())));
     entry();
-    if let Some(session) = caller.take_session() {
+    let left_open = caller.session.lock().take();
+    if let Some(session) = left_open {
         caller.finish_with_warning(session)?;
     }
     caller.world.leave(rank);
@@ -100,9 +101,9 @@ pub fn run_as_worker(world: Arc<World>, rank: usize, entry: impl FnOnce()) -> Re
 /// A process that exits with its session open has finished only if its status is 0.
 fn end_session_at_exit(status: Option<c_int>) {
     let Some(caller) = PROCESS_WORKER.get() else { return };
-    let Some(session) = caller.take_session() else { return };
+    let Some(session) = caller.session.lock().take() else { return };
     match status {
-        Some(0) => or_exit("exit", || session.finish()),
+        Some(0) => or_exit("exit", || caller.finish(session)),
         None => or_exit("exit", || caller.finish_with_warning(session)),
         Some(status) => {
             if caller.world.size > 1 {
@@ -120,11 +121,11 @@ fn end_session_at_exit(status: Option<c_int>) {
 }
 
 /// Begins a session, or shares the one that the other interface began.
-pub fn begin(interface: Interface, arguments: &Arguments) -> Result {
+pub fn begin(interface: Interface, arguments: &InitArguments) -> Result {
     let checkpoint_dir = arguments.checkpoint_dir()?;
-    let caller = Caller::of_thread().map_or_else(|| Caller::of_process(arguments), Ok)?;
+    let caller = CWorker::of_thread().map_or_else(|| CWorker::of_process(arguments), Ok)?;
     let mut session = caller.session.lock();
-    let session = session.get_or_insert_with(|| Session::new(caller.world.clone(), caller.rank));
+    let session = session.get_or_insert_default();
     if let Some(dir) = checkpoint_dir {
         session.set_checkpoint_dir(dir)?;
     }
@@ -135,27 +136,22 @@ pub fn begin(interface: Interface, arguments: &Arguments) -> Result {
 /// Undoes [`begin`], if there is anything to undo. The session ends unless the other interface
 /// still uses it.
 pub fn end(interface: Interface) -> Result {
-    let Some(caller) = Caller::current() else { return Ok(()) };
+    let Some(caller) = CWorker::current() else { return Ok(()) };
     let unused = caller.session.lock().take_if(|session| {
         session.interfaces.retain(|other| *other != interface);
         session.interfaces.is_empty()
     });
-    unused.map_or(Ok(()), Session::finish)
+    unused.map_or(Ok(()), |session| caller.finish(session))
 }
 
-/// Uses the caller's session, if it has one. It is locked meanwhile, so `action` must not wait for
-/// other workers.
-pub fn try_with_session<T>(action: impl FnOnce(&mut Session) -> T) -> Option<T> {
-    Caller::current()?.session.lock().as_mut().map(action)
-}
-
-/// [`try_with_session`], for calls that need a session.
-pub fn with_session<T>(action: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-    try_with_session(action).ok_or(NO_SESSION)?
-}
-
-pub fn has_session() -> bool {
-    try_with_session(|_| ()).is_some()
+/// Gives `action` the caller's session, its world and its rank. The session is locked meanwhile, so
+/// `action` must not wait for other workers.
+pub fn with_session<T>(
+    action: impl FnOnce(&mut InitSession, &LocalWorkers, usize) -> T,
+) -> Result<T> {
+    let caller = CWorker::current().ok_or(NO_SESSION)?;
+    let mut session = caller.session.lock();
+    Ok(action(session.as_mut().ok_or(NO_SESSION)?, &caller.world, caller.rank))
 }
 
 /// Whether the job has just this one worker, as far as can be told without a session.
@@ -169,13 +165,14 @@ pub fn is_only_worker() -> bool {
 pub fn on_trainer<T: Send + 'static>(
     work: impl AsyncFnOnce(&mut Handles) -> crate::Result<T> + Send + 'static,
 ) -> Result<T> {
-    with_session(Session::connection)?.call(work)
+    with_session(InitSession::connection)??.call(work)
 }
 
+/// The caller's rank. It fails only if there is no session, since a run has at most a million workers.
 pub fn rank() -> Result<c_int> {
-    with_session(|session| Ok(session.rank.try_into()?))
+    with_session(|_, _, rank| rank as c_int)
 }
 
 pub fn world_size() -> Result<c_int> {
-    with_session(|session| Ok(session.world.size.try_into()?))
+    with_session(|_, world, _| world.size as c_int)
 }

@@ -4,14 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::thread;
 
 use super::caller;
-use super::failure::{Result, or_exit, report};
+use super::failure::{Result, or_exit};
 use super::pointers::Callback;
-use super::world::World;
+use super::world::LocalWorkers;
+use crate::exit::report;
 use crate::launcher;
 
 /// The stack that C code is used to on a main thread. Rust's default is a quarter of it.
 const STACK_BYTES: usize = 8 << 20;
-/// A run's own limit. It is checked here too, before a thread is started for each worker.
+/// This is a run's own limit. It is checked here too, before a thread is started for each worker.
 const MOST_WORKERS: c_int = 1_000_000;
 
 #[unsafe(no_mangle)]
@@ -27,7 +28,7 @@ unsafe extern "C" fn trainyard_launch(
         }
         let entry = entry.ok_or("entry is a null pointer")?;
         check_launcher()?;
-        let world = World::of_threads(workers.try_into()?);
+        let world = LocalWorkers::of_threads(workers.try_into()?);
         let address = argument.expose_provenance();
         let mut threads = Vec::new();
         for rank in 0..world.size {

@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ndarray::Array2;
 
-use super::arguments::Arguments;
+use super::arguments::InitArguments;
 use super::caller;
 use super::failure::{Result, or_exit};
 use super::pointers::{CSlice, unsigned};
 use super::session::{Interface, TableInfo, TableKind};
 use crate::Consistency;
 
-/// A number that is looked up and never dereferenced, so that a stale or foreign one is an error.
+/// A handle is a number that is looked up and never dereferenced, so that a stale or foreign one is an
+/// error.
 type TableHandler = *mut c_void;
 
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
@@ -32,14 +33,15 @@ unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
         let arguments = unsafe {
             // Multiverso takes a null `argc` or `argv` for no arguments.
             let count = argc.as_ref().filter(|_| !argv.is_null());
-            Arguments::read(count.copied().unwrap_or(0), argv)
+            InitArguments::read(count.copied().unwrap_or(0), argv)
         }?;
         arguments.check_role()?;
-        let settings = (arguments.consistency()?, arguments.updater()?);
+        let consistency = arguments.consistency()?;
+        let updater = arguments.updater()?;
         caller::begin(Interface::Multiverso, &arguments)?;
-        caller::with_session(|session| {
-            (session.consistency, session.updater) = settings;
-            Ok(())
+        caller::with_session(|session, _, _| {
+            session.consistency = consistency;
+            session.updater = updater;
         })
     })
 }
@@ -47,8 +49,8 @@ unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
 #[unsafe(no_mangle)]
 extern "C" fn MV_ShutDown() {
     or_exit("MV_ShutDown", || {
-        if !caller::with_session(|session| Ok(session.interfaces.contains(&Interface::Multiverso)))?
-        {
+        let interfaces = caller::with_session(|session, _, _| session.interfaces.clone())?;
+        if !interfaces.contains(&Interface::Multiverso) {
             return Err("there is no MV_Init for it to end".into());
         }
         caller::end(Interface::Multiverso)
@@ -80,7 +82,7 @@ unsafe extern "C" fn MV_NewArrayTable(size: c_int, out: *mut TableHandler) {
     or_exit("MV_NewArrayTable", || {
         // SAFETY: the interface's contract.
         let out = unsafe { CSlice::new("out", out, 1) }?;
-        // One column, because it is rows that are spread over the shards.
+        // An array has one column, because it is rows that are spread over the shards.
         open(TableKind::Array, (unsigned("size", size)?, 1), &out)
     })
 }
@@ -137,8 +139,8 @@ accessors! {
 /// Tables have no names in C, so workers and checkpoints match them by the order of their creation.
 fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> Result {
     // Each process holds one shard.
-    let (consistency, updater, shards) = caller::with_session(|session| {
-        Ok((session.consistency, session.updater.clone(), session.world.processes))
+    let (consistency, updater, shards) = caller::with_session(|session, world, _| {
+        (session.consistency, session.updater.clone(), world.processes)
     })?;
     let index = caller::on_trainer(async move |handles| {
         let index = handles.tables.len();
@@ -148,13 +150,13 @@ fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> R
     })?;
     let handle = NEXT_HANDLE.fetch_add(1, Ordering::Relaxed);
     let table = TableInfo { index, shape, kind, consistency };
-    caller::with_session(|session| Ok(session.tables.insert(handle, table)))?;
+    caller::with_session(|session, _, _| session.tables.insert(handle, table))?;
     out.write(&[ptr::without_provenance_mut(handle)]);
     Ok(())
 }
 
 fn find(handle: TableHandler, kind: TableKind) -> Result<TableInfo> {
-    match caller::with_session(|session| Ok(session.tables.get(&handle.addr()).copied()))? {
+    match caller::with_session(|session, _, _| session.tables.get(&handle.addr()).copied())? {
         Some(table) if table.kind == kind => Ok(table),
         Some(_) if kind == TableKind::Array => Err("the table is a matrix, not an array".into()),
         Some(_) => Err("the table is an array, not a matrix".into()),
@@ -183,7 +185,8 @@ unsafe fn access(
     size: c_int,
 ) -> Result {
     let (height, width) = (rows.as_ref().map_or(shape.0, Vec::len), shape.1);
-    let (size, needed) = (unsigned("size", size)?, height.saturating_mul(width));
+    let size = unsigned("size", size)?;
+    let needed = height.saturating_mul(width);
     if size != needed {
         return Err(format!("size is {size}, but the call covers {needed} elements").into());
     }

@@ -41,16 +41,12 @@ impl<T: Copy> CSlice<T> {
     }
 
     pub fn read(&self) -> Result<Vec<T>> {
-        let mut values = self.allocate_copy()?;
+        // A size from C may be more than there is memory for.
+        let mut values = Vec::new();
+        let refused = |_| format!("there is no memory for a copy of {} elements", self.len);
+        values.try_reserve_exact(self.len).map_err(refused)?;
         // SAFETY: `new` checked the pointer and the length, and its caller vouches for the memory.
         values.extend_from_slice(unsafe { slice::from_raw_parts(self.start, self.len) });
-        Ok(values)
-    }
-
-    /// As many copies of `value` as the slice has room for.
-    pub fn filled(&self, value: T) -> Result<Vec<T>> {
-        let mut values = self.allocate_copy()?;
-        values.resize(self.len, value);
         Ok(values)
     }
 
@@ -59,14 +55,6 @@ impl<T: Copy> CSlice<T> {
         assert!(values.len() <= self.len, "a result is larger than the caller's buffer");
         // SAFETY: as in `read`; `values` is the library's own memory, so the two do not overlap.
         unsafe { ptr::copy_nonoverlapping(values.as_ptr(), self.start, values.len()) }
-    }
-
-    /// An empty vector with room for the whole slice. A size from C may be more than there is.
-    fn allocate_copy(&self) -> Result<Vec<T>> {
-        let mut values = Vec::new();
-        let refused = |_| format!("there is no memory for a copy of {} elements", self.len);
-        values.try_reserve_exact(self.len).map_err(refused)?;
-        Ok(values)
     }
 }
 

@@ -8,12 +8,14 @@ use std::io::{self, Write};
 
 use serde_bytes::{ByteBuf, Bytes};
 
-use super::arguments::Arguments;
+use super::arguments::InitArguments;
 use super::caller::{self, NO_SESSION};
-use super::failure::{Result, or_exit, report};
+use super::failure::{Result, or_exit};
 use super::pointers::{CSlice, Callback, c_string, unsigned};
-use super::session::{Interface, Session};
+use super::session::{InitSession, Interface};
 use super::slice::Slice;
+use crate::exit::report;
+use crate::kernels::memory::try_filled;
 use crate::{Number, Op, Value};
 
 /// A checkpoint stores the length of a byte string in 32 bits.
@@ -43,9 +45,9 @@ macro_rules! for_type {
 unsafe extern "C" fn RabitInit(argc: c_int, argv: *mut *mut c_char) -> bool {
     or_exit("RabitInit", || {
         // SAFETY: the interface's contract.
-        let arguments = unsafe { Arguments::read(argc, argv) }?;
+        let arguments = unsafe { InitArguments::read(argc, argv) }?;
         caller::begin(Interface::Rabit, &arguments)?;
-        if let Some(mock) = arguments.lossy_value("mock").filter(|_| matches!(rank(), Ok(0))) {
+        if let Some(mock) = arguments.lossy_value("mock").filter(|_| RabitGetRank() == 0) {
             report(format_args!(
                 "warning: mock={mock} is ignored, so no worker will fail. To test recovery from C, \
                  give trainyard_checkpoint_dir=PATH, kill a process and start the job again."
@@ -63,22 +65,22 @@ extern "C" fn RabitFinalize() -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetRank() -> c_int {
-    or_exit("RabitGetRank", rank)
+    caller::rank().unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetWorldSize() -> c_int {
-    or_exit("RabitGetWorldSize", world_size)
+    caller::world_size().unwrap_or(1)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitGetRingPrevRank() -> c_int {
-    or_exit("RabitGetRingPrevRank", || Ok((rank()? - 1).rem_euclid(world_size()?)))
+    (RabitGetRank() - 1).rem_euclid(RabitGetWorldSize())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn RabitIsDistributed() -> c_int {
-    c_int::from(or_exit("RabitIsDistributed", world_size) > 1)
+    c_int::from(RabitGetWorldSize() > 1)
 }
 
 #[unsafe(no_mangle)]
@@ -118,20 +120,18 @@ unsafe extern "C" fn RabitGetProcessorName(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitBroadcast(data: *mut c_void, size: c_ulong, root: c_int) {
     or_exit("RabitBroadcast", || {
+        let size = unsigned("size", size)?;
         // SAFETY: the interface's contract.
-        let data = unsafe { CSlice::new("data", data.cast::<u8>(), unsigned("size", size)?) }?;
-        let is_root = rank()? == root;
+        let data = unsafe { CSlice::new("data", data.cast::<u8>(), size) }?;
+        let is_root = RabitGetRank() == root;
         if is_alone_without_session()? {
-            return if is_root {
-                Ok(())
-            } else {
-                Err(format!("root is {root}, but there is only rank 0").into())
-            };
+            let refusal = format!("root is {root}, but there is only rank 0");
+            return if is_root { Ok(()) } else { Err(refusal.into()) };
         }
         let root = unsigned("root", root)?;
-        let mut bytes = if is_root { data.read()? } else { data.filled(0)? };
+        let mut bytes = if is_root { data.read()? } else { try_filled(size, 0)? };
         let bytes = caller::on_trainer(async move |handles| {
-            // As a slice, so that sizes that differ are a mismatch and nothing is resized.
+            // It goes as a slice, so that sizes that differ are a mismatch and nothing is resized.
             handles.worker.broadcast(bytes.as_mut_slice(), root).await?;
             Ok(bytes)
         })?;
@@ -227,7 +227,10 @@ unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result {
     let own = (Value(slice), part(&slice)?.read()?);
     let all = caller::on_trainer(async move |handles| handles.worker.allgather(own).await)?;
     Slice::check_together(&Vec::from_iter(all.iter().map(|(slice, _)| slice.0)))?;
-    all.iter().try_for_each(|(slice, cells)| part(&slice.0).map(|part| part.write(cells)))
+    for (Value(slice), cells) in all.iter() {
+        part(slice)?.write(cells);
+    }
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -240,10 +243,8 @@ unsafe extern "C" fn RabitLoadCheckPoint(
     or_exit("RabitLoadCheckPoint", || {
         // SAFETY: the interface's contract.
         let outputs = |name: &str, start, size| unsafe {
-            Result::Ok((
-                CSlice::new(name, start, 1)?,
-                CSlice::new(&format!("{name}_size"), size, 1)?,
-            ))
+            let start = CSlice::new(name, start, 1)?;
+            Result::Ok((start, CSlice::new(&format!("{name}_size"), size, 1)?))
         };
         let mut wanted = vec![outputs("global", global, global_size)?];
         if !local.is_null() {
@@ -254,7 +255,7 @@ unsafe extern "C" fn RabitLoadCheckPoint(
             Ok((state, handles.worker.version()))
         })?;
         let Some((global, local)) = state else { return Ok(0) };
-        caller::with_session(|session| {
+        caller::with_session(|session, _, _| {
             session.loaded_state = [global.into_vec(), local.into_vec()];
             for (bytes, (start, size)) in session.loaded_state.iter_mut().zip(wanted) {
                 size.write(&[bytes.len().try_into()?]);
@@ -264,7 +265,7 @@ unsafe extern "C" fn RabitLoadCheckPoint(
                 start.write(&[bytes.as_mut_ptr().cast()]);
             }
             Ok(version.try_into()?)
-        })
+        })?
     })
 }
 
@@ -287,7 +288,7 @@ unsafe extern "C" fn RabitCheckPoint(
         };
         let global = state("global", global, global_size)?;
         let local = state("local", local, local_size)?.read()?;
-        caller::try_with_session(Session::note_checkpoint);
+        caller::with_session(InitSession::note_checkpoint)?;
         let mut global = if caller::rank()? == 0 { global.read()? } else { Vec::new() };
         caller::on_trainer(async move |handles| {
             // Equal models need not serialise alike, so rank 0's bytes stand for all.
@@ -300,7 +301,7 @@ unsafe extern "C" fn RabitCheckPoint(
 #[unsafe(no_mangle)]
 extern "C" fn RabitVersionNumber() -> c_int {
     or_exit("RabitVersionNumber", || {
-        if !caller::has_session() {
+        if !has_session() {
             return Ok(0);
         }
         Ok(caller::on_trainer(async |handles| Ok(handles.worker.version()))?.try_into()?)
@@ -312,18 +313,14 @@ extern "C" fn RabitLinkTag() -> c_int {
     0
 }
 
-fn rank() -> Result<c_int> {
-    Ok(caller::try_with_session(|session| session.rank).unwrap_or(0).try_into()?)
-}
-
-fn world_size() -> Result<c_int> {
-    Ok(caller::try_with_session(|session| session.world.size).unwrap_or(1).try_into()?)
+fn has_session() -> bool {
+    caller::rank().is_ok()
 }
 
 /// Whether a collective should leave the data as it is, as Rabit's do outside `RabitInit`. In a job
 /// with other workers that would be a wrong result, so there it is an error.
 fn is_alone_without_session() -> Result<bool> {
-    match caller::has_session() {
+    match has_session() {
         true => Ok(false),
         false if caller::is_only_worker() => Ok(true),
         false => Err(format!("{NO_SESSION}, in a job with several workers").into()),

@@ -1,6 +1,6 @@
 //! A run whose trainers make the calls that C threads send them.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{mem, process};
@@ -23,20 +23,20 @@ pub struct Handles {
     pub tables: Vec<Table<f32>>,
 }
 
-type Request = Box<dyn FnOnce(&mut Handles) -> LocalBoxFuture<'_, ()> + Send>;
+type TrainerJob = Box<dyn FnOnce(&mut Handles) -> LocalBoxFuture<'_, ()> + Send>;
 
 /// Starts a run on a new thread, and returns a connection to each of this process's `workers`
 /// trainers, whose ranks begin at `first_rank`.
 pub fn start(
-    cluster: Cluster<Dynamic>,
+    cluster: &Cluster<Dynamic>,
     first_rank: usize,
     workers: usize,
-    checkpoint_dir: Option<PathBuf>,
+    checkpoint_dir: Option<&Path>,
 ) -> Result<Vec<Connection>> {
     // Rabit's programs take checkpoints whether or not they are stored, so that only gets a warning.
     let cluster = match checkpoint_dir {
-        Some(dir) => cluster.checkpoint_dir(dir),
-        None => cluster.allow_unstored_checkpoints(true),
+        Some(dir) => cluster.clone().checkpoint_dir(dir),
+        None => cluster.clone().allow_unstored_checkpoints(true),
     };
     let (senders, queues): (Vec<_>, Vec<_>) = (0..workers).map(|_| unbounded()).unzip();
     let queues: Vec<_> = queues.into_iter().map(|queue| Mutex::new(Some(queue))).collect();
@@ -50,12 +50,13 @@ pub fn start(
         or_exit("the run failed", || Ok(cluster.run(trainer).map(drop)?));
     };
     let thread = thread::Builder::new().name("trainyard-run".into()).spawn(run)?;
-    let (thread, process_id) = (Arc::new(Mutex::new(Some(thread))), process::id());
+    let thread = Arc::new(Mutex::new(Some(thread)));
+    let process_id = process::id();
     let connect = |requests| Connection { requests, thread: thread.clone(), process_id };
     Ok(senders.into_iter().map(connect).collect())
 }
 
-async fn serve(worker: Worker, mut requests: UnboundedReceiver<Request>) {
+async fn serve(worker: Worker, mut requests: UnboundedReceiver<TrainerJob>) {
     let mut handles = Handles { worker, tables: Vec::new() };
     while let Some(request) = requests.next().await {
         request(&mut handles).await;
@@ -65,10 +66,10 @@ async fn serve(worker: Worker, mut requests: UnboundedReceiver<Request>) {
 /// The way to one trainer. The trainer returns when this is closed, or its last clone is dropped.
 #[derive(Clone)]
 pub struct Connection {
-    requests: UnboundedSender<Request>,
+    requests: UnboundedSender<TrainerJob>,
     /// The thread that waits for the run, shared by the connections to all its trainers.
     thread: Arc<Mutex<Option<JoinHandle<()>>>>,
-    /// Of the process that has that thread.
+    /// The id of the process that has that thread.
     process_id: u32,
 }
 
@@ -86,7 +87,7 @@ impl Connection {
         let answer = Arc::new((Mutex::new(None), Condvar::new()));
         let (result, is_ready) = &*answer;
         let answer = answer.clone();
-        let request: Request = Box::new(move |handles| {
+        let request: TrainerJob = Box::new(move |handles| {
             Box::pin(async move {
                 let result = work(handles).await;
                 *answer.0.lock() = Some(result);
@@ -100,12 +101,8 @@ impl Connection {
         }
         // Only a failed run drops a request unanswered, and that ends the process.
         let mut result = result.lock();
-        loop {
-            match result.take() {
-                Some(result) => return Ok(result?),
-                None => is_ready.wait(&mut result),
-            }
-        }
+        is_ready.wait_while(&mut result, |result| result.is_none());
+        Ok(result.take().expect("the wait has ended")?)
     }
 
     /// Lets the trainer return, and waits until those of all workers have.

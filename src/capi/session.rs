@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::failure::Result;
 use super::run::Connection;
-use super::world::World;
+use super::world::LocalWorkers;
 use crate::settings::warn;
 use crate::{Consistency, Updater};
 
@@ -17,13 +16,12 @@ pub enum Interface {
     Rabit,
 }
 
-pub struct Session {
-    pub world: Arc<World>,
-    pub rank: usize,
-    /// For the tables that are made from now on.
+#[derive(Default)]
+pub struct InitSession {
+    /// This and the updater hold for the tables that are made from now on.
     pub consistency: Consistency,
     pub updater: Updater,
-    /// By the handle that C code has.
+    /// The worker's tables, by the handle that C code has.
     pub tables: BTreeMap<usize, TableInfo>,
     /// The global and local state that `RabitLoadCheckPoint` last gave its caller pointers into.
     pub loaded_state: [Vec<u8>; 2],
@@ -51,22 +49,7 @@ pub enum TableKind {
     Matrix,
 }
 
-impl Session {
-    pub fn new(world: Arc<World>, rank: usize) -> Session {
-        Session {
-            world,
-            rank,
-            consistency: Consistency::Async,
-            updater: Updater::add(),
-            tables: BTreeMap::new(),
-            loaded_state: Default::default(),
-            interfaces: Vec::new(),
-            checkpoint_dir: None,
-            has_checkpointed: false,
-            connection: None,
-        }
-    }
-
+impl InitSession {
     pub fn set_checkpoint_dir(&mut self, dir: PathBuf) -> Result {
         let is_fixed = self.checkpoint_dir.is_some() || self.connection.is_some();
         if is_fixed && self.checkpoint_dir.as_ref() != Some(&dir) {
@@ -78,10 +61,10 @@ impl Session {
         Ok(())
     }
 
-    /// The worker takes a checkpoint. Rank 0 says once if a job of processes stores none.
-    pub fn note_checkpoint(&mut self) {
+    /// Notes that the worker takes a checkpoint. Rank 0 says once if a job of processes stores none.
+    pub fn note_checkpoint(&mut self, world: &LocalWorkers, rank: usize) {
         let is_first = !std::mem::replace(&mut self.has_checkpointed, true);
-        if is_first && self.rank == 0 && self.world.processes > 1 && self.checkpoint_dir.is_none() {
+        if is_first && rank == 0 && world.processes > 1 && self.checkpoint_dir.is_none() {
             warn(
                 "RabitCheckPoint stores nothing, so this job cannot resume after a failure; give \
                  trainyard_checkpoint_dir=PATH to RabitInit",
@@ -90,22 +73,22 @@ impl Session {
     }
 
     /// The connection to the worker's trainer. The first call joins the run.
-    pub fn connection(&mut self) -> Result<Connection> {
+    pub fn connection(&mut self, world: &LocalWorkers, rank: usize) -> Result<Connection> {
         let connection = match self.connection.take() {
             Some(connection) => connection,
-            None => self.world.join(self.rank, self.checkpoint_dir.as_deref())?,
+            None => world.join(rank, self.checkpoint_dir.as_deref())?,
         };
         Ok(self.connection.insert(connection).clone())
     }
 
     /// Tells the other workers that this one has finished, and waits until they have too.
-    pub fn finish(mut self) -> Result {
+    pub fn finish(mut self, world: &LocalWorkers, rank: usize) -> Result {
         match self.connection.take() {
             Some(connection) => connection.close(),
             // The child of a `fork` does not speak for its parent.
-            None if self.world.is_inherited() => {}
+            None if world.is_inherited() => {}
             // The others wait for this worker's trainer to return, even if it never made a call.
-            None => self.connection()?.close(),
+            None => world.join(rank, self.checkpoint_dir.as_deref())?.close(),
         }
         Ok(())
     }

@@ -24,34 +24,26 @@ impl Slice {
 
     /// `all` is in rank order, and each has passed `check`.
     pub fn check_together(all: &[Slice]) -> Result {
-        for (rank, slice) in all.iter().enumerate() {
-            let before = (rank + all.len() - 1) % all.len();
-            if slice.total != all[0].total {
-                return Err(format!(
-                    "total is {} on rank 0 and {} on rank {rank}",
-                    all[0].total, slice.total
-                )
-                .into());
+        let first = all[0].total;
+        for (rank, &Slice { total, previous, .. }) in all.iter().enumerate() {
+            if total != first {
+                return Err(format!("total is {first} on rank 0 and {total} on rank {rank}").into());
             }
+            let before = (rank + all.len() - 1) % all.len();
+            let own = all[before].own;
             // A lone rank has no previous one.
-            if before != rank && slice.previous != all[before].own {
-                let (said, own) = (slice.previous, all[before].own);
-                return Err(format!(
-                    "previous is {said} on rank {rank}, but rank {before} holds {own} elements"
-                )
-                .into());
+            if before != rank && previous != own {
+                let found = format!("rank {before} holds {own} elements");
+                return Err(format!("previous is {previous} on rank {rank}, but {found}").into());
             }
         }
         let mut held = Vec::from_iter((0..all.len()).filter(|&rank| all[rank].own > 0));
         held.sort_by_key(|&rank| all[rank].begin);
-        match held
-            .windows(2)
-            .find(|pair| all[pair[0]].begin + all[pair[0]].own > all[pair[1]].begin)
-        {
-            Some(pair) => {
-                Err(format!("the slices of ranks {} and {} overlap", pair[0], pair[1]).into())
+        for &[left, right] in held.array_windows() {
+            if all[left].begin + all[left].own > all[right].begin {
+                return Err(format!("the slices of ranks {left} and {right} overlap").into());
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }

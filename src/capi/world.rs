@@ -10,7 +10,7 @@ use super::failure::Result;
 use super::run::{self, Connection, FORKED};
 use crate::{Cluster, Dynamic, Engine};
 
-pub struct World {
+pub struct LocalWorkers {
     /// The number of workers in all processes.
     pub size: usize,
     pub processes: usize,
@@ -18,41 +18,47 @@ pub struct World {
     pub first_rank: usize,
     process_id: u32,
     cluster: Cluster<Dynamic>,
-    state: Mutex<State>,
+    state: Mutex<PresentRun>,
 }
 
 /// The lists have an element for each worker of this process.
-struct State {
+struct PresentRun {
     /// The connections to the present run that their workers have not yet taken.
     unclaimed: Vec<Option<Connection>>,
     has_returned: Vec<bool>,
-    /// That of the present run.
+    /// The directory with which the present run was started.
     checkpoint_dir: Option<PathBuf>,
 }
 
-impl World {
+impl LocalWorkers {
     /// The world whose workers are all threads of this process.
-    pub fn of_threads(workers: usize) -> Arc<World> {
-        World::new(Cluster::threads(workers), 0, workers)
+    pub fn of_threads(workers: usize) -> Arc<LocalWorkers> {
+        LocalWorkers::new(Cluster::threads(workers), 0, workers)
     }
 
     /// The world in which this process is one worker.
-    pub fn of_process() -> Result<Arc<World>> {
+    pub fn of_process() -> Result<Arc<LocalWorkers>> {
         #[cfg(feature = "mpi")]
-        return Ok(Cluster::mpi().map(|cluster| World::new(cluster.clone(), cluster.rank(), 1))?);
+        return Ok(
+            Cluster::mpi().map(|cluster| LocalWorkers::new(cluster.clone(), cluster.rank(), 1))?
+        );
         #[cfg(not(feature = "mpi"))]
-        Ok(World::of_threads(1))
+        Ok(LocalWorkers::of_threads(1))
     }
 
-    fn new(cluster: Cluster<impl Engine>, first_rank: usize, local_workers: usize) -> Arc<World> {
+    fn new(
+        cluster: Cluster<impl Engine>,
+        first_rank: usize,
+        local_workers: usize,
+    ) -> Arc<LocalWorkers> {
         let size = cluster.world_size();
-        Arc::new(World {
+        Arc::new(LocalWorkers {
             size,
             processes: size / local_workers,
             first_rank,
             process_id: process::id(),
             cluster: cluster.into_dynamic(),
-            state: Mutex::new(State {
+            state: Mutex::new(PresentRun {
                 unclaimed: vec![None; local_workers],
                 has_returned: vec![false; local_workers],
                 checkpoint_dir: None,
@@ -71,12 +77,13 @@ impl World {
         if self.is_inherited() && self.size > 1 {
             return Err(FORKED.into());
         }
-        let (mut state, index) = (self.state.lock(), rank - self.first_rank);
+        let mut state = self.state.lock();
+        let index = rank - self.first_rank;
         // A worker asks once in each run. If it has taken its connection, that run is over.
         if state.unclaimed[index].is_none() {
             state.checkpoint_dir = checkpoint_dir.map(Path::to_owned);
-            let (cluster, dir) = (self.cluster.clone(), state.checkpoint_dir.clone());
-            let connections = run::start(cluster, self.first_rank, state.unclaimed.len(), dir)?;
+            let workers = state.unclaimed.len();
+            let connections = run::start(&self.cluster, self.first_rank, workers, checkpoint_dir)?;
             let connections = connections.into_iter().zip(&state.has_returned);
             state.unclaimed = connections.map(|(one, gone)| (!gone).then_some(one)).collect();
         }
@@ -91,7 +98,8 @@ impl World {
     /// Notes that the worker's C function has returned. Its trainer then returns at once from this
     /// run and every later one, so that a worker that waits for it gets an error and not a hang.
     pub fn leave(&self, rank: usize) {
-        let (mut state, index) = (self.state.lock(), rank - self.first_rank);
+        let mut state = self.state.lock();
+        let index = rank - self.first_rank;
         state.has_returned[index] = true;
         state.unclaimed[index] = None;
     }

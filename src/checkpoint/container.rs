@@ -14,7 +14,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
 use crate::number::Dtype;
-use crate::payload::{Piece, Source};
+use crate::payload::{Data, Piece, Source};
 
 const FORMAT_KEY: &str = "trainyard_checkpoint";
 /// The version that is written. Each has only added to the one before, so one reader takes them all.
@@ -29,28 +29,44 @@ const MAX_HEADER_BYTES: usize = 100_000_000;
 pub(super) const OWN_NAMES: [&str; 2] = [CHECKSUM, "__metadata__"];
 
 /// An array whose elements are those of `parts`, one after the other.
-pub(super) struct Tensor {
-    pub name: String,
+pub(super) struct FileTensor {
+    name: String,
     pub dtype: Dtype,
-    pub shape: Vec<usize>,
-    pub parts: Vec<Piece>,
+    shape: Vec<usize>,
+    parts: Vec<Piece>,
+}
+
+impl FileTensor {
+    /// There must be at least one part, and all must have the same type.
+    pub fn new(name: &str, shape: &[usize], parts: Vec<Piece>) -> FileTensor {
+        FileTensor { name: name.to_owned(), dtype: parts[0].dtype(), shape: shape.to_vec(), parts }
+    }
+
+    /// The bytes of `parts`, which may have any types.
+    pub fn bytes(name: &str, parts: Vec<Piece>) -> FileTensor {
+        let shape = vec![parts.iter().map(Piece::size).sum()];
+        FileTensor { name: name.to_owned(), dtype: Dtype::U8, shape, parts }
+    }
 }
 
 /// Why a file cannot be used. The text completes a sentence that starts with the file's path.
-pub(super) enum Fault {
+pub(super) enum Unusable {
     /// The file is not a whole checkpoint, so the run may resume from an earlier one.
     Damaged(String),
     /// The file may be whole. Resuming from an earlier one could lose work, so the run fails.
     Unreadable(String),
 }
 
-impl Fault {
-    pub fn damaged(why: impl Display) -> Fault {
-        Fault::Damaged(format!("is damaged: {why}"))
+impl Unusable {
+    pub fn damaged(why: impl Display) -> Unusable {
+        Unusable::Damaged(format!("is damaged: {why}"))
     }
+}
 
-    pub fn unreadable(why: impl Display) -> Fault {
-        Fault::Unreadable(format!("cannot be read: {why}"))
+/// A failure to read, or a lack of memory, is no fault of the file's.
+impl From<io::Error> for Unusable {
+    fn from(why: io::Error) -> Unusable {
+        Unusable::Unreadable(format!("cannot be read: {why}"))
     }
 }
 
@@ -73,7 +89,7 @@ fn tensor_dtype(dtype: Dtype) -> TensorDtype {
 }
 
 /// Writes the tensors without first copying them together, and syncs the file.
-pub(super) fn write(file: File, tensors: &[Tensor]) -> io::Result<()> {
+pub(super) fn write(file: File, tensors: &[FileTensor]) -> io::Result<()> {
     let header = header(tensors)?;
     let length = (header.len() as u64).to_le_bytes();
     let mut file = BufWriter::new(file);
@@ -91,25 +107,18 @@ pub(super) fn write(file: File, tensors: &[Tensor]) -> io::Result<()> {
     file.into_inner()?.sync_all()
 }
 
-fn header(tensors: &[Tensor]) -> io::Result<Vec<u8>> {
-    let checksum = Tensor {
-        name: CHECKSUM.into(),
-        dtype: Dtype::U8,
-        shape: vec![CHECKSUM_BYTES],
-        parts: Vec::new(),
-    };
+fn header(tensors: &[FileTensor]) -> io::Result<Vec<u8>> {
+    // Only the size of the checksum is known yet.
+    let checksum = FileTensor::bytes(CHECKSUM, vec![Data::from_slice(&[0u32]).into()]);
+    let mut infos = Vec::new();
     let mut end = 0;
-    let describe = |tensor: &Tensor| {
+    for FileTensor { name, dtype, shape, .. } in tensors.iter().chain([&checksum]) {
         let start = end;
-        end += tensor.shape.iter().product::<usize>() * tensor.dtype.size();
-        let info = TensorInfo {
-            dtype: tensor_dtype(tensor.dtype),
-            shape: tensor.shape.clone(),
-            data_offsets: (start, end),
-        };
-        (tensor.name.clone(), info)
-    };
-    let infos = tensors.iter().chain([&checksum]).map(describe).collect();
+        end += shape.iter().product::<usize>() * dtype.size();
+        let dtype = tensor_dtype(*dtype);
+        let info = TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) };
+        infos.push((name.clone(), info));
+    }
     let format = [(FORMAT_KEY.to_owned(), FORMAT_VERSION.to_string())].into_iter().collect();
     let metadata =
         Metadata::new(Some(format), infos).map_err(|error| io::Error::other(error.to_string()))?;
@@ -124,35 +133,25 @@ fn header(tensors: &[Tensor]) -> io::Result<Vec<u8>> {
 }
 
 /// An open file whose header describes it, and has a format version that this release reads.
-pub(super) struct Contents {
-    file: Arc<OpenFile>,
+pub(super) struct CheckpointFile {
+    /// The bytes that follow the header.
+    data: Piece,
     metadata: Metadata,
 }
 
-/// It stays readable when a later checkpoint has it removed.
-struct OpenFile {
-    file: Mutex<File>,
-    size: usize,
-}
-
-impl Source for OpenFile {
+impl Source for Mutex<File> {
     fn read(&self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
-        let mut file = self.file.lock();
+        let mut file = self.lock();
         file.seek(SeekFrom::Start(start as u64))?;
         file.read_exact(bytes)
     }
 }
 
-impl OpenFile {
-    fn new(path: &Path) -> io::Result<Arc<OpenFile>> {
-        let file = File::open(path)?;
-        let size = file.metadata()?.len().try_into().map_err(io::Error::other)?;
-        Ok(Arc::new(OpenFile { file: Mutex::new(file), size }))
-    }
-
-    fn bytes(self: &Arc<Self>) -> Piece {
-        Piece::Away { source: self.clone(), start: 0, dtype: Dtype::U8, len: self.size }
-    }
+/// The bytes of a file, left in it. They stay readable when a later checkpoint has it removed.
+fn bytes_of(path: &Path) -> io::Result<Piece> {
+    let file = File::open(path)?;
+    let len = file.metadata()?.len().try_into().map_err(io::Error::other)?;
+    Ok(Piece::Away { source: Arc::new(Mutex::new(file)), start: 0, dtype: Dtype::U8, len })
 }
 
 fn has_right_checksum(file: &Piece) -> io::Result<bool> {
@@ -164,71 +163,63 @@ fn has_right_checksum(file: &Piece) -> io::Result<bool> {
     Ok(checksum.finalize().to_le_bytes() == file.slice(end..file.len()).fetch()?.bytes())
 }
 
-impl Contents {
+impl CheckpointFile {
     /// Opens a file that this run has just written.
-    pub fn open(path: &Path) -> Result<Contents, Fault> {
-        Contents::read_header(OpenFile::new(path).map_err(Fault::unreadable)?)
+    pub fn open(path: &Path) -> Result<Self, Unusable> {
+        Self::read_header(&bytes_of(path)?)
     }
 
     /// Opens any file, and goes through it once for the checksum.
-    pub fn verify(path: &Path) -> Result<Contents, Fault> {
-        let file = OpenFile::new(path).map_err(Fault::unreadable)?;
+    pub fn verify(path: &Path) -> Result<Self, Unusable> {
+        let file = bytes_of(path)?;
         // A large foreign file is refused without being read.
-        let prefix = file.bytes().slice(0..file.size.min(PREFIX_BYTES));
-        let prefix = prefix.fetch().map_err(Fault::unreadable)?;
+        let prefix = file.slice(0..file.len().min(PREFIX_BYTES)).fetch()?;
         if !prefix.bytes().windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes()) {
-            return Err(Fault::Damaged("is damaged, or is not a trainyard checkpoint".to_owned()));
+            return Err(Unusable::Damaged("is damaged, or is not a trainyard checkpoint".into()));
         }
-        if !has_right_checksum(&file.bytes()).map_err(Fault::unreadable)? {
-            return Err(Fault::Damaged(
-                "is damaged or cut short: its checksum is wrong".to_owned(),
-            ));
+        if !has_right_checksum(&file)? {
+            return Err(Unusable::Damaged("is damaged or cut short: its checksum is wrong".into()));
         }
-        Contents::read_header(file)
+        Self::read_header(&file)
     }
 
     /// `SafeTensors::read_metadata` would do this, but it needs the whole file in memory.
-    fn read_header(file: Arc<OpenFile>) -> Result<Contents, Fault> {
-        let mut length = [0; 8];
-        file.read(0, &mut length).map_err(Fault::unreadable)?;
-        let end = usize::try_from(u64::from_le_bytes(length).saturating_add(8)).ok();
-        let end = end.filter(|&end| end <= file.size);
-        let end = end.ok_or_else(|| Fault::damaged("its header's length is wrong"))?;
-        let header = file.bytes().slice(length.len()..end).fetch().map_err(Fault::unreadable)?;
+    fn read_header(file: &Piece) -> Result<Self, Unusable> {
+        let length: u64 = bytemuck::pod_read_unaligned(file.slice(0..8).fetch()?.bytes());
+        let end = usize::try_from(length.saturating_add(8)).ok().filter(|&end| end <= file.len());
+        let end = end.ok_or_else(|| Unusable::damaged("its header's length is wrong"))?;
+        let header = file.slice(8..end).fetch()?;
         check_format(header.bytes())?;
-        let metadata: Metadata = serde_json::from_slice(header.bytes()).map_err(Fault::damaged)?;
-        if metadata.data_len() != file.size - end {
-            return Err(Fault::damaged("its tensors do not add up to its size"));
+        let metadata: Metadata =
+            serde_json::from_slice(header.bytes()).map_err(Unusable::damaged)?;
+        let data = file.slice(end..file.len());
+        if metadata.data_len() != data.len() {
+            return Err(Unusable::damaged("its tensors do not add up to its size"));
         }
-        Ok(Contents { file, metadata })
+        Ok(CheckpointFile { data, metadata })
     }
 
     /// The tensor that has this name and type, left in the file.
     pub fn tensor(&self, name: &str, dtype: Dtype) -> Option<Piece> {
         let info = self.metadata.info(name).filter(|info| info.dtype == tensor_dtype(dtype))?;
         let (start, end) = info.data_offsets;
-        Some(Piece::Away {
-            source: self.file.clone(),
-            start: self.file.size - self.metadata.data_len() + start,
-            dtype,
-            len: (end - start) / dtype.size(),
-        })
+        self.data.slice(start..end).cast(dtype)
     }
 }
 
 /// Checks the format version. It parses nothing else, since this release may not understand the
 /// rest of a newer header.
-fn check_format(header: &[u8]) -> Result<(), Fault> {
+fn check_format(header: &[u8]) -> Result<(), Unusable> {
     #[derive(Deserialize)]
     struct AnyFormat {
         #[serde(rename = "__metadata__")]
         metadata: BTreeMap<String, String>,
     }
-    let AnyFormat { metadata } = serde_json::from_slice(header).map_err(Fault::damaged)?;
+    let AnyFormat { metadata } = serde_json::from_slice(header).map_err(Unusable::damaged)?;
     match metadata.get(FORMAT_KEY).and_then(|format| format.parse::<u32>().ok()) {
-        None | Some(0) => Err(Fault::damaged("it has no format version")),
+        None | Some(0) => Err(Unusable::damaged("it has no format version")),
         Some(1..=FORMAT_VERSION) => Ok(()),
-        Some(newer) => Err(Fault::Unreadable(format!(
+        Some(newer) => Err(Unusable::Unreadable(format!(
             "has the newer format {newer}, and this release reads up to format {FORMAT_VERSION}; upgrade trainyard"
         ))),
     }

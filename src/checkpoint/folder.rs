@@ -1,12 +1,13 @@
 //! A checkpoint directory. It is locked against other runs, and written in such an order that a
 //! process killed at any moment leaves its last finished checkpoint whole.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::container::{self, Contents, Fault};
+use super::container::{self, CheckpointFile, Unusable};
 use super::{decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Checkpoint, Tensor};
@@ -26,6 +27,12 @@ pub(crate) struct Folder {
 
 fn file_name(version: u64) -> String {
     format!("checkpoint-{version:08}.safetensors")
+}
+
+/// The inverse of `file_name`.
+fn version_of(name: &OsStr) -> Option<u64> {
+    let digits = name.to_str()?.strip_prefix("checkpoint-")?.strip_suffix(".safetensors")?;
+    digits.parse().ok().filter(|&version| *name == *file_name(version))
 }
 
 fn error(path: &Path, why: impl std::fmt::Display) -> Error {
@@ -77,10 +84,10 @@ fn create_like(path: &Path, _: Option<&Path>) -> io::Result<File> {
     File::create(path)
 }
 
-fn read(path: &Path, version: u64, leaves_in_file: bool) -> Result<Checkpoint, Fault> {
-    match decode::checkpoint(&Contents::verify(path)?, leaves_in_file)? {
+fn read(path: &Path, version: u64, leaves_in_file: bool) -> Result<Checkpoint, Unusable> {
+    match decode::checkpoint(&CheckpointFile::verify(path)?, leaves_in_file)? {
         checkpoint if checkpoint.version == version => Ok(checkpoint),
-        other => Err(Fault::damaged(format!("it holds checkpoint {}", other.version))),
+        other => Err(Unusable::damaged(format!("it holds checkpoint {}", other.version))),
     }
 }
 
@@ -96,12 +103,8 @@ impl Folder {
         fs::create_dir_all(path).map_err(cannot("made a checkpoint directory", path))?;
         let lock_path = path.join(LOCK_FILE);
         // Windows cannot lock a file that is open for appending alone.
-        let lock = File::options()
-            .create(true)
-            .write(true)
-            .truncate(false)
-            .open(&lock_path)
-            .map_err(cannot("written", &lock_path))?;
+        let lock = File::options().create(true).write(true).truncate(false).open(&lock_path);
+        let lock = lock.map_err(cannot("written", &lock_path))?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
@@ -122,24 +125,16 @@ impl Folder {
 
     /// The versions that have a file, the newest first.
     fn versions(&self) -> Result<Vec<u64>> {
-        let entries: io::Result<Vec<_>> = fs::read_dir(&self.path).and_then(Iterator::collect);
-        let version = |entry: fs::DirEntry| {
-            let name = entry.file_name().into_string().ok()?;
-            let version =
-                name.strip_prefix("checkpoint-")?.strip_suffix(".safetensors")?.parse().ok()?;
-            (file_name(version) == name).then_some(version)
-        };
-        let mut versions: Vec<_> = entries
-            .map_err(cannot("listed", &self.path))?
-            .into_iter()
-            .filter_map(version)
-            .collect();
+        let mut versions = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(cannot("listed", &self.path))? {
+            versions.extend(version_of(&entry.map_err(cannot("listed", &self.path))?.file_name()));
+        }
         versions.sort_unstable_by(|a, b| b.cmp(a));
         Ok(versions)
     }
 
-    /// The newest whole checkpoint; `None` only if there is no checkpoint file at all. With
-    /// `leaves_in_file`, the pieces of its tables and tensors are away.
+    /// Reads the newest whole checkpoint. The result is `None` only if there is no checkpoint file at
+    /// all. With `leaves_in_file`, tables and tensors stay in the file until they are fetched.
     pub fn read_newest(&mut self, leaves_in_file: bool) -> Result<Option<Checkpoint>> {
         let mut faults = Vec::new();
         for version in self.versions()? {
@@ -152,8 +147,8 @@ impl Folder {
                     self.resumed_from = Some(path);
                     return Ok(Some(checkpoint));
                 }
-                Err(Fault::Damaged(why)) => faults.push(error(&path, why)),
-                Err(Fault::Unreadable(why)) => return Err(error(&path, why)),
+                Err(Unusable::Damaged(why)) => faults.push(error(&path, why)),
+                Err(Unusable::Unreadable(why)) => return Err(error(&path, why)),
             }
         }
         if faults.is_empty() {
@@ -169,11 +164,11 @@ impl Folder {
     /// The tensors of the checkpoint that has just been written, with their pieces away in its file.
     pub fn tensors_in_file(&self, checkpoint: &Checkpoint) -> Result<Arc<[Tensor]>> {
         let path = self.path.join(file_name(checkpoint.version));
-        let tensors = Contents::open(&path).and_then(|file| {
+        let tensors = CheckpointFile::open(&path).and_then(|file| {
             let in_file = |tensor| decode::tensor(&file, &encode::entry(tensor));
             checkpoint.tensors.iter().map(in_file).collect()
         });
-        tensors.map_err(|(Fault::Damaged(why) | Fault::Unreadable(why))| error(&path, why))
+        tensors.map_err(|(Unusable::Damaged(why) | Unusable::Unreadable(why))| error(&path, why))
     }
 
     /// Writes and syncs a temporary file, renames it, and only then removes older checkpoints. The

@@ -1,12 +1,15 @@
 //! The manifest, which says what a checkpoint's arrays are.
 //!
-//! These types are the stored format. They contain none of the library's other types, so that
-//! changing one of those cannot change the format.
+//! These types are the stored format, so changing one of the library's other types cannot change it.
+//! Where a field has such a type, a `remote` definition here says how it is stored, and stops
+//! compiling if the two no longer match.
 //!
 //! A field that format 1 lacks has `#[serde(default)]`, so that these types read both formats. It is
 //! also left out when it is empty, so a checkpoint that does not use it stays byte for byte the same.
 
 use serde::{Deserialize, Serialize};
+
+use crate::settings::{Consistency, Rule};
 
 pub(super) const MANIFEST: &str = "manifest";
 /// The tensor of bytes that every [`Blob`] lies in.
@@ -30,18 +33,18 @@ pub(super) fn tensor_name(table: usize, name: &str, part: &str) -> String {
 pub(super) struct Manifest {
     pub version: u64,
     pub global: Blob,
-    pub workers: Vec<Worker>,
+    pub workers: Vec<WorkerEntry>,
     /// The split worlds, in the order of their ids.
-    pub worlds: Vec<World>,
-    pub tables: Vec<Table>,
-    /// The trainer's own, in the order of their names.
+    pub worlds: Vec<WorldEntry>,
+    pub tables: Vec<TableEntry>,
+    /// The trainer's own tensors, in the order of their names.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<TensorEntry>,
 }
 
-/// Its elements are in the file's tensor of this name.
+/// One of the trainer's tensors. Its elements are in the file's tensor of the same name.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Tensor {
+pub(super) struct TensorEntry {
     pub name: String,
     pub dtype: String,
     pub shape: Vec<usize>,
@@ -59,90 +62,92 @@ pub(super) struct Blob {
 
 /// Identifies a split world by its first member, and by which of that worker's splits made it.
 /// (0, 0) is the whole world.
-pub(super) type WorldId = (u32, u32);
+pub(super) type WorldKey = (u32, u32);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct World {
-    pub id: WorldId,
+pub(super) struct WorldEntry {
+    pub id: WorldKey,
     pub members: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Worker {
+pub(super) struct WorkerEntry {
     pub local: Blob,
-    pub messages: Vec<Message>,
+    pub messages: Vec<MessageEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Message {
-    pub world: WorldId,
+pub(super) struct MessageEntry {
+    pub world: WorldKey,
     pub from: usize,
     pub tag: u32,
-    pub payload: Payload,
+    pub payload: PayloadEntry,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Payload {
+pub(super) enum PayloadEntry {
     Array { shape: Vec<usize>, cells: Blob },
     Vec(Blob),
     Value(Blob),
-    Pair(Box<[Payload; 2]>),
-    Triple(Box<[Payload; 3]>),
-    Some(Box<Payload>),
+    Pair(Box<[PayloadEntry; 2]>),
+    Triple(Box<[PayloadEntry; 3]>),
+    Some(Box<PayloadEntry>),
     None,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Table {
-    pub world: WorldId,
+pub(super) struct TableEntry {
+    pub world: WorldKey,
     pub name: String,
     pub dtype: String,
     pub rows: usize,
     pub columns: usize,
     pub shards: usize,
+    #[serde(with = "ConsistencyEntry")]
     pub consistency: Consistency,
-    pub updater: Updater,
+    #[serde(with = "RuleEntry")]
+    pub updater: Rule,
     pub rate: f64,
     /// Each member's number of adds, and whether it has finished.
     pub clocks: Vec<(u64, bool)>,
-    pub pending: Vec<Add>,
+    pub pending: Vec<AddEntry>,
     /// Whether it is a key table, of which `rows` counts the stored keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keyed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Consistency {
+#[serde(remote = "Consistency", rename_all = "lowercase")]
+enum ConsistencyEntry {
     Async,
     Bsp,
     Ssp(u64),
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Updater {
+#[serde(remote = "Rule", rename_all = "lowercase")]
+enum RuleEntry {
     Add,
     Sgd,
     Momentum(f64),
     Adagrad,
     Adam,
-    Adamw(f64),
+    AdamW(f64),
     Ftrl { beta: f64, l1: f64, l2: f64 },
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Add {
+pub(super) struct AddEntry {
     pub round: u64,
     pub rank: usize,
     pub rate: f64,
-    pub delta: Delta,
+    pub delta: DeltaEntry,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Delta {
+pub(super) enum DeltaEntry {
     Nothing,
     Whole(Blob),
     Rows { rows: Vec<usize>, cells: Blob },

@@ -9,7 +9,7 @@ use super::parallel::{self, BLOCK, PIECE};
 use super::vector::{STRIP, combine, combine_inline, vectorized};
 use crate::number::{Arithmetic, Element, Number, Op};
 
-/// The most operands that [`sum_strips`] takes. It reads all of them at once, and the processor
+/// The most operands that [`sum_strips`] takes. It reads all of them at once, and the CPU
 /// can prefetch only about this many sequences of addresses.
 const MAX_STRIP_OPERANDS: usize = 16;
 
@@ -62,9 +62,8 @@ fn sum_strips<E: Number>(operands: &mut [&mut [E]], op: Op, copies: usize) -> us
         move || {
             for strip in 0..strips {
                 let mut totals = [E::Wide::zeroed(); STRIP];
-                combine_inline(&mut totals, &operands[0].as_chunks::<STRIP>().0[strip], |_, x| {
-                    x.to_wide()
-                });
+                let first = &operands[0].as_chunks::<STRIP>().0[strip];
+                combine_inline(&mut totals, first, |_, x| x.to_wide());
                 for operand in &operands[1..] {
                     let cells = &operand.as_chunks::<STRIP>().0[strip];
                     combine_inline(&mut totals, cells, |total, x| total.plus(x.to_wide()));
@@ -84,13 +83,17 @@ fn sum_strips<E: Number>(operands: &mut [&mut [E]], op: Op, copies: usize) -> us
 #[inline(always)]
 fn divide_if_mean<W: Number + Arithmetic>(totals: &mut [W], op: Op, count: usize) {
     if const { W::DTYPE.is_float() } && op == Op::Mean {
-        totals.iter_mut().for_each(|total| *total = total.divided_by(count));
+        for total in totals {
+            *total = total.divided_by(count);
+        }
     }
 }
 
 /// Folds the range `block` of each of `others` into `totals`, which starts as the first operand.
 fn fold_block<E: Number>(totals: &mut [E::Wide], others: &[&mut [E]], block: Range<usize>, op: Op) {
-    others.iter().for_each(|other| fold_in(totals, &other[block.clone()], op));
+    for other in others {
+        fold_in(totals, &other[block.clone()], op);
+    }
     vectorized(
         #[inline(always)]
         || divide_if_mean(totals, op, others.len() + 1),

@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// A loop over scattered rows prefetches the row that it will reach this many steps later.
 pub(crate) const LOOKAHEAD: usize = 8;
-/// Bytes that a thread copies at a time. They stay in the cache while they go to several targets.
+/// A thread copies this many bytes at a time. They stay in the cache while they go to several targets.
 const COPY_PIECE: usize = 2 * PIECE;
 
 /// Zeros that cost nothing until they are written, or `None` if the allocator refuses.
@@ -57,10 +57,9 @@ pub(crate) fn join_into<T: Pod>(target: &mut [T], parts: &[&[T]]) {
     let mut target: &mut [u8] = bytemuck::cast_slice_mut(target);
     for part in parts {
         let part: &[u8] = bytemuck::cast_slice(part);
-        let (head, rest) = target.split_at_mut(part.len());
+        let head = target.split_off_mut(..part.len()).expect("the target has room for the parts");
         let pieces = head.chunks_mut(COPY_PIECE).zip(part.chunks(COPY_PIECE));
         parallel::for_each(2 * part.len(), pieces, |(to, from)| to.copy_from_slice(from));
-        target = rest;
     }
 }
 
@@ -73,7 +72,9 @@ pub(crate) fn copy_to_all(source: &[u8], targets: &mut [&mut [u8]]) {
         .chunks(COPY_PIECE)
         .map(|from| (from, chunks.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>()));
     parallel::for_each(bytes, pieces, |(from, targets)| {
-        targets.into_iter().for_each(|to| to.copy_from_slice(from));
+        for to in targets {
+            to.copy_from_slice(from);
+        }
     });
 }
 
@@ -97,18 +98,17 @@ pub(crate) fn gather_rows<T: Pod>(
 
 /// Asks Linux to back a large buffer with huge pages. With small ones, nearly every access to a
 /// random row of a large table misses the TLB.
+#[cfg(target_os = "linux")]
 fn ask_for_huge_pages<T>(cells: &mut [T]) {
-    #[cfg(target_os = "linux")]
-    {
-        const HUGE_PAGE: usize = 2 << 20;
-        let (start, size) = (cells.as_mut_ptr().cast::<u8>(), size_of_val(cells));
-        if size >= 2 * HUGE_PAGE {
-            let skipped = start.align_offset(HUGE_PAGE);
-            let len = (size - skipped) / HUGE_PAGE * HUGE_PAGE;
-            // SAFETY: the range lies inside `cells`, and this advice does not change its contents.
-            unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
-        }
+    const HUGE_PAGE: usize = 2 << 20;
+    if size_of_val(cells) >= 2 * HUGE_PAGE {
+        let start = cells.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE);
+        let len = (size_of_val(cells) - skipped) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range lies inside `cells`, and this advice does not change its contents.
+        unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
     }
-    #[cfg(not(target_os = "linux"))]
-    let _ = cells;
 }
+
+#[cfg(not(target_os = "linux"))]
+fn ask_for_huge_pages<T>(_: &mut [T]) {}

@@ -1,7 +1,7 @@
 //! Aggregation, row selection and replication, as pure functions of ndarray views of any layout.
 //!
 //! Tables run these in their shards, so that only the answer travels. They use the widest vector
-//! instructions that the processor has, and a thread pool for large inputs; their results depend on
+//! instructions that the CPU has, and a thread pool for large inputs; their results depend on
 //! neither. Called on a thread of a rayon pool, they use that pool.
 //!
 //! ```
@@ -23,7 +23,7 @@
 //!   [`BlockedMatrix`].
 
 mod aggregate;
-mod axis;
+mod checks;
 pub(crate) mod fold;
 pub(crate) mod memory;
 pub(crate) mod parallel;
@@ -39,7 +39,7 @@ pub use aggregate::{
     Aggregate, ArgMax, ArgMin, CountNonZero, Csr, Max, Mean, Min, Partial, Product, Sum,
     SumSquares, Variance, aggregate, aggregate_axis,
 };
-pub(crate) use axis::check_axis;
+pub(crate) use checks::check_axis;
 pub use region::{Region, select_in_region, subtract_one_in_region};
 pub(crate) use replicate::check_replicated;
 pub use replicate::{Block, BlockedMatrix, Replicate, add_replicated};

@@ -2,8 +2,9 @@
 
 use ndarray::Array1;
 
+use super::checks::require;
 use super::select::{ColumnRange, subtract_one};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::number::Float;
 
 /// The layout of neighbouring column groups, each stored row-major, one after the other.
@@ -31,21 +32,21 @@ impl Region {
     /// `height` rows of the columns from `first_column` on, in groups of these widths.
     pub fn new(height: usize, first_column: usize, group_widths: &[usize]) -> Region {
         let mut bounds = vec![0usize];
-        group_widths
-            .iter()
-            .for_each(|&width| bounds.push(bounds[bounds.len() - 1].saturating_add(width)));
+        for &width in group_widths {
+            bounds.push(bounds[bounds.len() - 1].saturating_add(width));
+        }
         Region { height, first_column, bounds }
     }
 
     fn column_range(&self, cells: usize, width: usize, columns: &[u32]) -> Result<ColumnRange> {
-        let (height, region_width) = (self.height, self.bounds[self.bounds.len() - 1]);
-        if height.checked_mul(region_width) != Some(cells) {
-            let message = format!(
-                "expected {height} rows of {region_width} cells for the region, found {cells} cells"
-            );
-            return Err(Error::invalid(message));
-        }
-        ColumnRange::new((height, region_width), self.first_column, width, columns)
+        let height = self.height;
+        let own_width = self.bounds[self.bounds.len() - 1];
+        require(height.checked_mul(own_width) == Some(cells), || {
+            format!(
+                "expected {height} rows of {own_width} cells for the region, found {cells} cells"
+            )
+        })?;
+        ColumnRange::new((height, own_width), self.first_column, width, columns)
     }
 
     fn position(&self, row: usize, column: usize) -> usize {
@@ -80,7 +81,8 @@ pub fn subtract_one_in_region<E: Float>(
     columns: &[u32],
 ) -> Result<()> {
     let range = region.column_range(data.len(), width, columns)?;
-    range.for_each_selected(columns, |row, column| {
-        subtract_one(&mut data[region.position(row, column)])
-    })
+    for (row, column) in range.selected(columns)? {
+        subtract_one(&mut data[region.position(row, column)]);
+    }
+    Ok(())
 }

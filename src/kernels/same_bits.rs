@@ -47,7 +47,8 @@ fn along_every_axis<E, A: Aggregate<E>>(x: ArrayView2<'_, E>, how: A) -> String 
 
 #[test]
 fn aggregates() {
-    let (doubles, singles) = (matrix::<f64>(1), matrix::<f32>(2));
+    let doubles = matrix::<f64>(1);
+    let singles = matrix::<f32>(2);
     let near_one = doubles.mapv(|x| 1.0 + x * 1e-5);
     assert_same_everywhere(|| {
         let x = doubles.view();
@@ -68,7 +69,8 @@ fn aggregates() {
 
 #[test]
 fn folds_selections_and_replication() {
-    let (halves, bfloats) = (matrix::<f16>(3), matrix::<bf16>(4));
+    let halves = matrix::<f16>(3);
+    let bfloats = matrix::<bf16>(4);
     let picks: Vec<u32> = (0..100_000).map(|row| row * 7 % 11).collect();
     assert_same_everywhere(|| {
         let mut parts =

@@ -2,6 +2,7 @@
 
 use ndarray::{Array1, ArrayRef2};
 
+use super::checks::require;
 use super::parallel;
 use crate::error::{Error, Result};
 use crate::number::{Arithmetic, Float, Real};
@@ -9,7 +10,7 @@ use crate::number::{Arithmetic, Float, Real};
 /// A row with this index selects 0, and is left alone in the backward pass.
 pub const MASKED: u32 = u32::MAX;
 
-/// Rows that a thread takes at a time.
+/// A thread takes this many rows at a time.
 const BATCH: usize = 4096;
 /// The bytes that reading one selected cell brings in from memory.
 const CACHE_LINE: usize = 64;
@@ -63,7 +64,10 @@ pub fn subtract_one_in_tile<E: Float>(
     columns: &[u32],
 ) -> Result<()> {
     let range = ColumnRange::new(tile.dim(), first_column, width, columns)?;
-    range.for_each_selected(columns, |row, column| subtract_one(&mut tile[[row, column]]))
+    for cell in range.selected(columns)? {
+        subtract_one(&mut tile[cell]);
+    }
+    Ok(())
 }
 
 pub(super) fn subtract_one<E: Float>(cell: &mut E) {
@@ -71,20 +75,16 @@ pub(super) fn subtract_one<E: Float>(cell: &mut E) {
 }
 
 pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
-    if columns.len() == rows {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "expected a column index for each of {rows} rows, found {}",
-        columns.len()
-    )))
+    require(columns.len() == rows, || {
+        format!("expected a column index for each of {rows} rows, found {}", columns.len())
+    })
 }
 
 /// The columns that a tile or a region holds, out of a matrix that is `width` wide.
 #[derive(Clone, Copy)]
 pub(super) struct ColumnRange {
     first: usize,
-    /// Cut short if need be, so that the index `MASKED` is never inside the range.
+    /// It is cut short if need be, so that the index `MASKED` is never inside the range.
     len: usize,
     width: usize,
 }
@@ -97,16 +97,12 @@ impl ColumnRange {
         columns: &[u32],
     ) -> Result<ColumnRange> {
         check_indices(rows, columns)?;
-        match first.checked_add(len) {
-            Some(end) if end <= width => Ok(ColumnRange {
-                first,
-                len: end.min(MASKED as usize).saturating_sub(first),
-                width,
-            }),
-            _ => Err(Error::invalid(format!(
+        require(first.checked_add(len).is_some_and(|end| end <= width), || {
+            format!(
                 "expected columns within the width of {width}, found {len} of them from column {first} on"
-            ))),
-        }
+            )
+        })?;
+        Ok(ColumnRange { first, len: len.min((MASKED as usize).saturating_sub(first)), width })
     }
 
     /// The offset of `column` from the start of the range, if it is inside.
@@ -131,7 +127,7 @@ impl ColumnRange {
         let batches =
             selected.chunks_mut(BATCH).zip(columns.chunks(BATCH)).zip((0..).step_by(BATCH));
         parallel::for_each(columns.len() * CACHE_LINE, batches, |((selected, columns), top)| {
-            // Local copies stay in registers. That shortens the loop, so that the processor can
+            // Local copies stay in registers. That shortens the loop, so that the CPU can
             // wait for more cache misses at once.
             let (range, cell) = (*self, cell);
             for ((out, &column), row) in selected.iter_mut().zip(columns).zip(top..) {
@@ -145,24 +141,13 @@ impl ColumnRange {
         selected.into()
     }
 
-    /// Calls `visit(row, offset)` for each selected cell inside the range. If any index is past the
-    /// width, it fails before it visits any.
-    pub fn for_each_selected(
-        &self,
-        columns: &[u32],
-        mut visit: impl FnMut(usize, usize),
-    ) -> Result<()> {
+    /// The row and the offset of each selected cell inside the range. It fails if any index is past
+    /// the width.
+    pub fn selected(self, columns: &[u32]) -> Result<impl Iterator<Item = (usize, usize)>> {
         if let Some(row) = columns.iter().position(|&column| self.is_past_width(column)) {
-            let (width, found) = (self.width, columns[row]);
-            return Err(Error::invalid(format!(
-                "expected a column below {width} or MASKED in row {row}, found {found}"
-            )));
+            let expected = format!("a column below {} or MASKED in row {row}", self.width);
+            return Err(Error::invalid(format!("expected {expected}, found {}", columns[row])));
         }
-        for (row, &column) in columns.iter().enumerate() {
-            if let Some(offset) = self.offset(column) {
-                visit(row, offset);
-            }
-        }
-        Ok(())
+        Ok(columns.iter().enumerate().filter_map(move |(row, &at)| Some((row, self.offset(at)?))))
     }
 }

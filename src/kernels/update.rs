@@ -67,10 +67,12 @@ pub(crate) fn adam<G: Number<Wide: Real>>(
     );
 }
 
-/// What AdamW does before Adam's step.
+/// Shrinks the weights, as AdamW does before Adam's step.
 pub(crate) fn decay<W: Real>(weights: &mut [W], rate: f64, decay: f64) {
     let factor = W::from_f64(1.0 - rate * decay);
-    weights.iter_mut().for_each(|w| *w = *w * factor);
+    for w in weights {
+        *w = *w * factor;
+    }
 }
 
 /// The states are the paper's z and n. The paper works a weight out when it is next needed; here
@@ -83,7 +85,8 @@ pub(crate) fn ftrl<G: Number<Wide: Real>>(
 ) {
     let [zero, alpha, beta, l1, l2] = [0.0, alpha, beta, l1, l2].map(G::Wide::from_f64);
     for (((w, z), n), g) in weights.iter_mut().zip(sums).zip(squares).zip(gradient) {
-        let (g, earlier_root) = (g.to_wide(), n.sqrt());
+        let g = g.to_wide();
+        let earlier_root = n.sqrt();
         *n = *n + g * g;
         *z = *z + g - (n.sqrt() - earlier_root) / alpha * *w;
         let shrunk = if *z < zero { *z + l1 } else { *z - l1 };

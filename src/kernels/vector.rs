@@ -1,4 +1,4 @@
-//! Runs a loop in the widest vector instructions that the processor has.
+//! Runs a loop in the widest vector instructions that the CPU has.
 //!
 //! A loop is written once, as scalar code in a fixed order. The compiler neither reorders
 //! float arithmetic nor fuses a multiplication with an addition, so every width gives the same
@@ -33,17 +33,17 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
         {
-            // SAFETY: the processor has all four.
+            // SAFETY: the CPU has all four.
             return unsafe { with_avx512(body) };
         } else if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            // SAFETY: the processor has both.
+            // SAFETY: the CPU has both.
             return unsafe { with_avx2(body) };
         }
     }
     baseline(body)
 }
 
-/// Calls `body` with only the instructions that every processor of the target has. It is not
+/// Calls `body` with only the instructions that every CPU of the target has. It is not
 /// inlined, so that the callers of `vectorized` stay small.
 #[inline(never)]
 fn baseline<R>(body: impl FnOnce() -> R) -> R {
@@ -57,9 +57,9 @@ thread_local! {
 }
 
 /// A loop over a long slice cuts it into this many streams, and takes a strip from each in turn.
-/// The processor prefetches each stream separately, so several get more bandwidth than one.
+/// The CPU prefetches each stream separately, so several get more bandwidth than one.
 pub(crate) const STREAMS: usize = 4;
-/// Elements that a loop takes from one stream before it turns to the next.
+/// A loop takes this many elements from one stream before it turns to the next.
 pub(super) const STRIP: usize = 64;
 
 /// Sets `target[i]` to `rule(target[i], source[i])`, as far as the shorter slice goes.
@@ -98,7 +98,9 @@ pub(crate) fn combine_rows<T: Copy, S: Copy>(
     for start in (0..stride).step_by(source.len()) {
         combine_streams(streamed, stride, start, [source; STREAMS], &rule);
     }
-    rest.chunks_mut(source.len()).for_each(|row| combine_long(row, source, &rule));
+    for row in rest.chunks_mut(source.len()) {
+        combine_long(row, source, &rule);
+    }
 }
 
 /// Combines each `sources[i]` into `target` from the index `start + i * stride` on. The sources are
@@ -121,11 +123,8 @@ fn combine_streams<T: Copy, S: Copy>(
                 }
             }
             for (stream, source) in sources.iter().enumerate() {
-                combine_inline(
-                    &mut target[stream * stride + start + whole..],
-                    &source[whole..],
-                    rule,
-                );
+                let rest = &mut target[stream * stride + start + whole..];
+                combine_inline(rest, &source[whole..], rule);
             }
         },
     );
@@ -164,7 +163,7 @@ pub(super) fn combine_inline<T: Copy, S: Copy>(
     }
 }
 
-/// Widens `f16`s, with the F16C instructions if the processor has them. Either way it is exact.
+/// Widens `f16`s, with the F16C instructions if the CPU has them. Either way it is exact.
 #[derive(Clone, Copy, Debug)]
 pub struct F16Widener {
     #[cfg(target_arch = "x86_64")]
@@ -184,17 +183,15 @@ impl F16Widener {
         let mut wide = [0.0; N];
         #[cfg(target_arch = "x86_64")]
         if self.has_f16c && N.is_multiple_of(8) {
-            for (wide, &cells) in
-                wide.as_chunks_mut::<8>().0.iter_mut().zip(cells.as_chunks::<8>().0)
-            {
-                // SAFETY: the processor has F16C.
-                *wide = bytemuck::cast(unsafe {
-                    std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(cells))
-                });
+            use std::arch::x86_64::_mm256_cvtph_ps;
+            let eights = wide.as_chunks_mut::<8>().0.iter_mut();
+            for (wide, &cells) in eights.zip(cells.as_chunks::<8>().0) {
+                // SAFETY: the CPU has F16C.
+                *wide = bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(cells)) });
             }
             return wide;
         }
-        wide.iter_mut().zip(cells).for_each(|(wide, cell)| *wide = cell.to_wide());
+        combine_inline(&mut wide, cells, |_, cell| cell.to_wide());
         wide
     }
 }

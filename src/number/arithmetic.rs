@@ -11,7 +11,9 @@ pub trait Arithmetic: Copy + PartialOrd {
     fn bit_or(self, other: Self) -> Self;
     fn bit_and(self, other: Self) -> Self;
     fn bit_xor(self, other: Self) -> Self;
-    fn divided_by(self, count: usize) -> Self;
+    fn divided_by(self, _count: usize) -> Self {
+        unreachable!("the worker refuses a mean of integers")
+    }
     fn is_nan_or_infinite(self) -> bool {
         false
     }
@@ -38,9 +40,6 @@ macro_rules! integers {
                 bit_or: |a, b| a | b;
                 bit_and: |a, b| a & b;
                 bit_xor: |a, b| a ^ b;
-            }
-            fn divided_by(self, count: usize) -> Self {
-                (self as i128 / count as i128) as Self
             }
         }
     )*};

@@ -1,6 +1,6 @@
 //! Conversions of half-precision numbers that the compiler turns into vector code.
 //!
-//! The conversions of the `half` crate test for processor features, or branch, at every element,
+//! The conversions of the `half` crate test for CPU features, or branch, at every element,
 //! which makes a loop over them many times slower. These give the same bits, except for the payload
 //! of a NaN.
 

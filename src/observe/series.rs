@@ -29,7 +29,8 @@ pub(crate) struct Recorder {
     series: Series,
     /// For each series, the steps that earlier incarnations recorded, and how many points those are.
     earlier: FxHashMap<String, (FxHashSet<u64>, usize)>,
-    /// The lengths of the series at the last two checkpoints, by version. The later may not be stored.
+    /// The lengths of the series at the last two checkpoints, by version. Two are kept because a crash
+    /// may come before the later one is stored.
     marks: BTreeMap<u64, BTreeMap<String, usize>>,
     is_rolled_back: bool,
 }
@@ -61,7 +62,8 @@ impl Recorder {
         self.is_rolled_back = true;
     }
 
-    /// A worker that restarts alone does not record again the steps that it has.
+    /// Notes the steps so far, because a worker that restarts alone repeats them and they must not
+    /// be recorded twice.
     pub fn on_restart(&mut self) {
         for (name, points) in self.series.iter().filter(|_| !self.is_rolled_back) {
             let (steps, counted) = self.earlier.entry(name.clone()).or_default();
@@ -80,7 +82,9 @@ impl Recorder {
         for (name, points) in workers.flatten() {
             all.entry(name).or_default().extend(points);
         }
-        all.values_mut().for_each(|points| points.sort_by_key(|point| point.time));
+        for points in all.values_mut() {
+            points.sort_by_key(|point| point.time);
+        }
         all
     }
 }

@@ -51,7 +51,7 @@ pub(crate) struct ShardTrack {
 /// Makes the spans of one worker or one shard from its events.
 #[derive(Default)]
 pub(crate) struct Timeline {
-    /// By the call that each belongs to, with its place in the order of opening.
+    /// The spans that have not ended, by their call. Each has its place in the order of opening.
     open: FxHashMap<Caller, (usize, Span)>,
     closed: Vec<Span>,
     /// When the last cost ended.
@@ -71,13 +71,7 @@ impl Timeline {
             Event::Worked(id) => self.close(caller(id), now),
             Event::Crashed | Event::Stopped => {
                 self.close_all(now);
-                self.open(
-                    caller(CallId::NONE),
-                    now,
-                    SpanKind::Down,
-                    "down".to_owned(),
-                    String::new(),
-                );
+                self.open(caller(CallId::NONE), now, SpanKind::Down, "down".into(), "".into());
             }
             Event::Restarted => self.close_all(now),
             _ => {}
@@ -87,15 +81,10 @@ impl Timeline {
     pub fn note_of_shard(&mut self, now: Nanos, event: Event<'_>) {
         match event {
             Event::Arrived(caller, site) => {
-                let (what, site) =
-                    site.map_or(("read", String::new()), |site| ("add", site.to_string()));
-                self.open(
-                    caller,
-                    now,
-                    SpanKind::Call,
-                    format!("{what} from rank {}", caller.worker.0),
-                    site,
-                );
+                let what = if site.is_some() { "add" } else { "read" };
+                let name = format!("{what} from rank {}", caller.worker.0);
+                let site = site.map_or(String::new(), |site| site.to_string());
+                self.open(caller, now, SpanKind::Call, name, site);
             }
             Event::Served(caller) => self.close(caller, now),
             _ => {}
@@ -103,7 +92,8 @@ impl Timeline {
     }
 
     fn open(&mut self, caller: Caller, now: Nanos, kind: SpanKind, name: String, site: String) {
-        let (start, rank) = (Duration::from_nanos(now), caller.worker.index());
+        let start = Duration::from_nanos(now);
+        let rank = caller.worker.index();
         let place = self.open.len() + self.closed.len();
         self.open.insert(caller, (place, Span { start, end: start, rank, kind, name, site }));
     }
@@ -118,7 +108,9 @@ impl Timeline {
     fn close_all(&mut self, now: Nanos) {
         let mut open = Vec::from_iter(std::mem::take(&mut self.open).into_values());
         open.sort_unstable_by_key(|(place, _)| *place);
-        open.into_iter().for_each(|(_, span)| self.push(span, now));
+        for (_, span) in open {
+            self.push(span, now);
+        }
     }
 
     fn push(&mut self, mut span: Span, now: Nanos) {
@@ -130,7 +122,7 @@ impl Timeline {
         self.closed.push(span);
     }
 
-    /// In the order of their starts.
+    /// Ends the open spans, and returns all spans in the order of their starts.
     pub fn into_spans(mut self, now: Nanos) -> Vec<Span> {
         self.close_all(now);
         self.closed.sort_by_key(|span| span.start);

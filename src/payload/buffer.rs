@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use ndarray::{ArcArray, Array, ArrayRef, ArrayView, ArrayViewMut, Dimension};
+use ndarray::{ArcArray, Array, ArrayRef, ArrayView, ArrayViewMut, Dimension, aview1};
 
 use super::{Data, Shape};
 use crate::kernels::memory;
@@ -34,9 +34,10 @@ pub trait Lend {
     fn take_back(&mut self, data: Data, extent: &[usize]);
 }
 
-// Otherwise the compiler's error for any type that is no buffer would ask for a `Number`.
+// Without this attribute, the compiler's error for a type that is no buffer would ask for `Lend`.
 #[diagnostic::do_not_recommend]
-impl<E: Number> Buffer for E {}
+impl<B: Lend + ?Sized> Buffer for B {}
+
 impl<E: Number> Lend for E {
     type Cell = E;
     fn extent(&self) -> Shape {
@@ -63,8 +64,6 @@ macro_rules! slice_like {
     };
 }
 
-#[diagnostic::do_not_recommend]
-impl<E: Number> Buffer for [E] {}
 impl<E: Number> Lend for [E] {
     slice_like!();
     fn take_back(&mut self, data: Data, _: &[usize]) {
@@ -72,8 +71,6 @@ impl<E: Number> Lend for [E] {
     }
 }
 
-#[diagnostic::do_not_recommend]
-impl<E: Number, const N: usize> Buffer for [E; N] {}
 impl<E: Number, const N: usize> Lend for [E; N] {
     slice_like!();
     fn take_back(&mut self, data: Data, _: &[usize]) {
@@ -81,8 +78,6 @@ impl<E: Number, const N: usize> Lend for [E; N] {
     }
 }
 
-#[diagnostic::do_not_recommend]
-impl<E: Number> Buffer for Vec<E> {}
 impl<E: Number> Lend for Vec<E> {
     slice_like!();
     const RESIZES: bool = true;
@@ -126,14 +121,12 @@ fn overwrite<E: Number, D: Dimension>(array: &mut ArrayRef<E, D>, data: &Data) {
 
 pub(super) fn dimension<D: Dimension>(extent: &[usize]) -> D {
     let mut dimension = D::zeros(extent.len());
-    extent.iter().enumerate().for_each(|(axis, &len)| dimension[axis] = len);
+    dimension.as_array_view_mut().assign(&aview1(extent));
     dimension
 }
 
 macro_rules! borrowed_arrays {
     ($($type:ty),*) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<E: Number, D: Dimension> Buffer for $type {}
         impl<E: Number, D: Dimension> Lend for $type {
             array_like!();
             fn take_back(&mut self, data: Data, _: &[usize]) {
@@ -146,8 +139,6 @@ borrowed_arrays!(ArrayRef<E, D>, ArrayViewMut<'_, E, D>);
 
 macro_rules! owned_arrays {
     ($($type:ident $from_shared:ident),*) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<E: Number, D: Dimension> Buffer for $type<E, D> {}
         impl<E: Number, D: Dimension> Lend for $type<E, D> {
             array_like!();
             fn lend(&mut self) -> Data {

@@ -27,13 +27,9 @@ impl Allowed {
     }
 
     fn check_len<E: ser::Error>(self, what: &str, len: usize, unit: &str) -> Result<(), E> {
-        if len <= self.len {
-            return Ok(());
-        }
         let most = self.len;
-        Err(E::custom(format!(
-            "it holds {what} of {len} {unit}, and the limit is {most}; split it"
-        )))
+        let why = || format!("it holds {what} of {len} {unit}, and the limit is {most}; split it");
+        if len <= most { Ok(()) } else { Err(E::custom(why())) }
     }
 
     fn check_nil<E: ser::Error>(self) -> Result<(), E> {

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use super::data::Data;
 use crate::number::Dtype;
 
-/// A piece is gone through this many bytes at a time, which stay in the cache from one use to the next.
+/// A piece is processed this many bytes at a time, so that they stay in the cache between two uses.
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// A run of elements of one type. Only under MPI is one ever away, and an engine fetches it before a
@@ -72,6 +72,15 @@ impl Piece {
         }
     }
 
+    /// The same bytes as elements of another type. It is `None` unless the piece is away and holds a
+    /// whole number of them.
+    pub fn cast(self, dtype: Dtype) -> Option<Piece> {
+        let size = self.size();
+        let Piece::Away { source, start, .. } = self else { return None };
+        let len = size / dtype.size();
+        (len * dtype.size() == size).then_some(Piece::Away { source, start, dtype, len })
+    }
+
     /// The elements of a piece that is known to be here.
     pub fn data(&self) -> &Data {
         match self {
@@ -104,8 +113,8 @@ impl Piece {
 
     /// Consecutive parts, each small enough to fetch whatever the size of the whole.
     pub fn chunks(&self) -> impl Iterator<Item = Piece> {
-        let (len, step) = (self.len(), CHUNK_BYTES / self.dtype().size());
-        (0..len).step_by(step).map(move |start| self.slice(start..len.min(start + step)))
+        let step = CHUNK_BYTES / self.dtype().size();
+        (0..self.len()).step_by(step).map(move |at| self.slice(at..self.len().min(at + step)))
     }
 
     /// The first element whose bits differ from those in `other`, which has this type and length.

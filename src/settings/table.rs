@@ -51,7 +51,9 @@ impl TableSpec {
     pub fn check(&self) -> Result<()> {
         check_count("shards", self.shards)?;
         self.updater.check(self.dtype)?;
-        self.uniform.iter().try_for_each(|uniform| uniform.check(self.dtype))?;
+        if let Some(uniform) = self.uniform {
+            uniform.check(self.dtype)?;
+        }
         if self.has_keys && usize::BITS < u64::BITS {
             return Err(Error::invalid("a key table needs a 64-bit machine"));
         }
@@ -83,7 +85,9 @@ impl TableSpec {
     /// The type and length, for so many rows, of the master weights, the updater's two states and
     /// Adam's counts. Those that the table does not need have the length 0.
     pub fn state_sizes(&self, rows: usize) -> [(Dtype, usize); 4] {
-        let (rule, wide, cells) = (self.updater.rule, self.dtype.wide(), rows * self.columns);
+        let rule = self.updater.rule;
+        let wide = self.dtype.wide();
+        let cells = rows * self.columns;
         let is_adam = matches!(rule, Rule::Adam | Rule::AdamW(_));
         [
             (wide, cells, rule != Rule::Add && wide != self.dtype),
@@ -96,16 +100,11 @@ impl TableSpec {
 
     /// Whether a table like `other` can go on from this one's state: shards and rates may differ.
     pub fn has_the_state_of(&self, other: &TableSpec) -> bool {
-        let state = |spec: &TableSpec| {
-            (
-                spec.dtype,
-                spec.has_keys,
-                spec.shape(),
-                spec.consistency,
-                discriminant(&spec.updater.rule),
-            )
-        };
-        state(self) == state(other)
+        self.dtype == other.dtype
+            && self.has_keys == other.has_keys
+            && self.shape() == other.shape()
+            && self.consistency == other.consistency
+            && discriminant(&self.updater.rule) == discriminant(&other.updater.rule)
     }
 
     /// The shards that exist. One that would hold no row is left out, unless it is the only one.
@@ -125,7 +124,8 @@ impl TableSpec {
     /// The inverse of `rows_of`. In a key table each shard has a range of the keys' hashes, so keys
     /// in the order of their hashes are in the order of their shards, however many there are.
     pub fn shard_of(&self) -> impl Fn(usize) -> usize {
-        let (has_keys, shards) = (self.has_keys, self.shards as u128);
+        let has_keys = self.has_keys;
+        let shards = self.shards as u128;
         let (short, long_ones) = (self.rows / self.shard_count(), self.rows % self.shard_count());
         move |row| {
             if has_keys {
@@ -139,7 +139,7 @@ impl TableSpec {
     }
 }
 
-/// The settings that are floats are left out.
+/// Floats cannot be hashed, so only a few of the settings are.
 impl std::hash::Hash for TableSpec {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
         (&self.name, self.dtype, self.shape()).hash(hasher);
@@ -155,9 +155,10 @@ impl fmt::Display for TableSpec {
         if self.updater.rule != Rule::Add {
             write!(f, ", {}", self.updater)?;
         }
-        self.uniform
-            .iter()
-            .try_for_each(|Uniform { bound, seed }| write!(f, ", init_uniform({bound}, {seed})"))
+        if let Some(Uniform { bound, seed }) = self.uniform {
+            write!(f, ", init_uniform({bound}, {seed})")?;
+        }
+        Ok(())
     }
 }
 
@@ -165,15 +166,14 @@ impl fmt::Display for TableSpec {
 impl TableSpec {
     /// A table of one `i64`, to which adds are added.
     pub fn counter(consistency: Consistency) -> Arc<TableSpec> {
-        let (name, dtype, updater) = ("counter".into(), Dtype::I64, Updater::add());
         Arc::new(TableSpec {
-            name,
-            dtype,
+            name: "counter".into(),
+            dtype: Dtype::I64,
             rows: 1,
             columns: 1,
             consistency,
             shards: 1,
-            updater,
+            updater: Updater::add(),
             has_keys: false,
             uniform: None,
         })
@@ -194,8 +194,11 @@ mod tests {
                 shards,
                 ..TableSpec::clone(&TableSpec::counter(Consistency::Async))
             };
-            let (shard_of, mut counts) = (spec.shard_of(), vec![0usize; shards]);
-            (0..2048 * shards).for_each(|index| counts[shard_of(index << power)] += 1);
+            let shard_of = spec.shard_of();
+            let mut counts = vec![0usize; shards];
+            for index in 0..2048 * shards {
+                counts[shard_of(index << power)] += 1;
+            }
             assert!(
                 counts.iter().all(|count| count.abs_diff(2048) <= 204),
                 "2^{power}: {counts:?}"

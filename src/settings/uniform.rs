@@ -14,32 +14,30 @@ pub(crate) struct Uniform {
 impl Uniform {
     pub(super) fn check(self, dtype: Dtype) -> Result<()> {
         if !dtype.is_float() {
-            return Err(Error::invalid(format!(
-                "init_uniform needs floats, and the table holds {dtype}"
-            )));
+            let why = format!("init_uniform needs floats, and the table holds {dtype}");
+            return Err(Error::invalid(why));
         }
         check_factor("the bound of init_uniform", self.bound)?;
         if with_float!(dtype, E => widened(rounded::<E>(self.bound)).is_infinite()) {
-            return Err(Error::invalid(format!(
-                "the bound of init_uniform, {}, is too large for {dtype}",
-                self.bound
-            )));
+            let why =
+                format!("the bound of init_uniform, {}, is too large for {dtype}", self.bound);
+            return Err(Error::invalid(why));
         }
         Ok(())
     }
 
-    /// A value that rounding takes past the bound is drawn again.
+    /// Writes the starting values of a row. A value that rounding takes past the bound is drawn again.
     pub fn fill<E: Float>(self, row: usize, cells: &mut [E]) {
         let mut state = mix(mix(self.seed) ^ row as u64);
-        let mut draws = std::iter::repeat_with(|| {
-            state = mix(state);
-            let unit = (state >> 11) as f64 / (1u64 << 53) as f64;
-            rounded::<E>(self.bound * (2.0 * unit - 1.0))
-        });
         for cell in cells {
-            *cell = draws
-                .find(|&value| widened(value).abs() <= self.bound)
-                .expect("the draws never end");
+            loop {
+                state = mix(state);
+                let unit = (state >> 11) as f64 / (1u64 << 53) as f64;
+                *cell = rounded(self.bound * (2.0 * unit - 1.0));
+                if widened(*cell).abs() <= self.bound {
+                    break;
+                }
+            }
         }
     }
 }

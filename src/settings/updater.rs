@@ -30,9 +30,9 @@ pub(crate) enum Rule {
     Momentum(f64),
     Adagrad,
     Adam,
-    /// With the weight decay.
+    /// It holds the weight decay.
     AdamW(f64),
-    /// The rate is its α.
+    /// The updater's rate serves as FTRL's α.
     Ftrl {
         beta: f64,
         l1: f64,
@@ -96,16 +96,16 @@ impl Updater {
 
     pub(super) fn check(&self, dtype: Dtype) -> Result<()> {
         if self.rule != Rule::Add && !dtype.is_float() {
-            return Err(Error::invalid(format!(
-                "the updater {self} needs floats, and the table holds {dtype}"
-            )));
+            let why = format!("the updater {self} needs floats, and the table holds {dtype}");
+            return Err(Error::invalid(why));
         }
         match self.rule {
             Rule::Momentum(momentum) => check_factor("the momentum", momentum)?,
             Rule::AdamW(decay) => check_factor("the weight decay", decay)?,
             Rule::Ftrl { beta, l1, l2 } => {
-                let arguments = [("ftrl's beta", beta), ("ftrl's l1", l1), ("ftrl's l2", l2)];
-                arguments.into_iter().try_for_each(|(what, value)| check_factor(what, value))?;
+                check_factor("ftrl's beta", beta)?;
+                check_factor("ftrl's l1", l1)?;
+                check_factor("ftrl's l2", l2)?;
             }
             _ => {}
         }

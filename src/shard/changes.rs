@@ -6,13 +6,13 @@ use rustc_hash::FxHashMap;
 
 use crate::protocol::{Delta, WorkerId};
 
-/// The namings of rows are numbered from 1.
+/// Each change, to one row or to all of them, gets the next number, from 1.
 #[derive(Default)]
 pub(super) struct ChangeLog {
     count: u64,
-    /// The last naming of all rows.
+    /// The number of the last change to all rows.
     all_at: u64,
-    /// Each row's last naming since then, both ways round.
+    /// The last change to each row since then. `rows` is keyed by the change, and `named_at` by the row.
     rows: BTreeMap<u64, usize>,
     named_at: FxHashMap<usize, u64>,
     /// The count when each worker last asked.
@@ -23,8 +23,9 @@ impl ChangeLog {
     pub fn note(&mut self, delta: &Delta) {
         if !matches!(delta, Delta::Nothing | Delta::Rows(..)) {
             self.count += 1;
-            (self.all_at, self.rows, self.named_at) =
-                (self.count, BTreeMap::new(), FxHashMap::default());
+            self.all_at = self.count;
+            self.rows = BTreeMap::new();
+            self.named_at = FxHashMap::default();
         }
         for &row in delta.rows() {
             self.count += 1;
@@ -35,7 +36,7 @@ impl ChangeLog {
         }
     }
 
-    /// `None` for all rows.
+    /// The rows that have changed since this worker last asked, or `None` if all may have.
     pub fn since_last_asked(&mut self, worker: WorkerId) -> Option<Vec<usize>> {
         let last = self.asked_at.insert(worker, self.count).filter(|&last| last >= self.all_at)?;
         Some(self.rows.range(last + 1..).map(|(_, &row)| row).collect())

@@ -10,18 +10,15 @@ pub(super) struct Clocks(BTreeMap<u64, usize>);
 
 impl Clocks {
     pub fn new(workers: usize) -> Clocks {
-        let mut counts = BTreeMap::new();
-        counts.insert(0, workers);
-        Clocks(counts)
+        Clocks(BTreeMap::from([(0, workers)]))
     }
 
     pub fn at(clocks: &[u64]) -> Clocks {
-        let mut counts = BTreeMap::new();
-        clocks
-            .iter()
-            .filter(|&&clock| clock != FINISHED)
-            .for_each(|&clock| *counts.entry(clock).or_default() += 1);
-        Clocks(counts)
+        let mut counts = Clocks::default();
+        for &clock in clocks {
+            counts.advance(FINISHED, clock);
+        }
+        counts
     }
 
     /// Moves one worker from the clock `from` to `to`. Either may be `FINISHED`.
@@ -47,7 +44,8 @@ mod tests {
 
     #[test]
     fn the_lowest_clock_is_that_of_a_plain_list() {
-        let (mut clocks, mut list) = (Clocks::new(3), [0; 3]);
+        let mut clocks = Clocks::new(3);
+        let mut list = [0; 3];
         for (worker, finishes) in [0, 0, 1, 2, 2, 2, -2, 0, -1, 2, -3].map(|n: i32| (n, n < 0)) {
             let worker = if finishes { -worker - 1 } else { worker } as usize;
             let to = if finishes { FINISHED } else { list[worker] + 1 };

@@ -5,13 +5,13 @@ use rustc_hash::FxHashMap;
 use super::clocks::Clocks;
 use crate::protocol::{Caller, FINISHED, WorkerId};
 
-/// It keeps the counts in `Clocks` in step with its own.
+/// The clock of each member. Its methods take the shard's `Clocks`, to keep those counts in step.
 pub(super) struct Members(FxHashMap<WorkerId, Member>);
 
 #[derive(Clone, Copy, Default)]
 struct Member {
     clock: u64,
-    /// While it is lost: the clock at which it counts as finished.
+    /// While the worker is lost, this is the clock from which it counts as finished.
     leaves_at: Option<u64>,
     /// Its calls up to this number were made before it last rejoined.
     last_earlier_call: u64,
@@ -49,16 +49,17 @@ impl Members {
 
     pub fn rejoin(&mut self, worker: WorkerId, clock: u64, last_call: u64, clocks: &mut Clocks) {
         if let Some(member) = self.0.get_mut(&worker) {
-            (member.leaves_at, member.last_earlier_call) = (None, last_call);
+            member.leaves_at = None;
+            member.last_earlier_call = last_call;
             member.move_to(clock, clocks);
         }
     }
 
-    /// Those who are lost stay so.
+    /// Sets the clocks to those of a checkpoint. A worker that is lost stays lost.
     pub fn restore(&mut self, stored: impl Iterator<Item = (WorkerId, u64)>, clocks: &mut Clocks) {
         for (worker, clock) in stored {
-            if let Some(member) =
-                self.0.get_mut(&worker).filter(|member| member.leaves_at.is_none())
+            if let Some(member) = self.0.get_mut(&worker)
+                && member.leaves_at.is_none()
             {
                 member.move_to(clock, clocks);
             }

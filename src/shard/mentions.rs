@@ -14,14 +14,18 @@ pub(super) struct Mention {
 pub(super) struct Mentions(Vec<Mention>);
 
 impl Mentions {
-    pub fn add(&mut self, term: usize, rows: &[usize]) {
-        let mention = |(position, &row)| Mention { row, term, position };
-        self.0.extend(rows.iter().enumerate().map(mention));
-    }
-
-    /// Comes after the last `add`, and before any question.
-    pub fn sort(&mut self) {
-        self.0.sort_unstable();
+    /// `terms` has the rows that each add names.
+    pub fn new<'a>(terms: impl Iterator<Item = &'a [usize]>) -> Mentions {
+        let mut all = Vec::new();
+        for (term, rows) in terms.enumerate() {
+            all.extend(rows.iter().enumerate().map(|(position, &row)| Mention {
+                row,
+                term,
+                position,
+            }));
+        }
+        all.sort_unstable();
+        Mentions(all)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -33,21 +37,11 @@ impl Mentions {
         self.0.chunk_by(|a, b| a.row == b.row).map(|mentions| mentions[0].row).collect()
     }
 
-    /// In the order in which they are to be summed.
+    /// The mentions of one row, in the order in which they are to be summed.
     pub fn of(&self, row: usize) -> &[Mention] {
         let from_row = &self.0[self.0.partition_point(|other| other.row < row)..];
         &from_row[..from_row.iter().take_while(|other| other.row == row).count()]
     }
-}
-
-/// A row's mentions, add by add.
-pub(super) fn by_term(mentions: &[Mention]) -> impl Iterator<Item = &[Mention]> {
-    mentions.chunk_by(|a, b| a.term == b.term)
-}
-
-/// How many at the start of a row's mentions are this add's.
-pub(super) fn leading(mentions: &[Mention], term: usize) -> usize {
-    mentions.partition_point(|mention| mention.term == term)
 }
 
 pub(super) fn all_differ(rows: &[usize]) -> bool {

@@ -6,10 +6,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-
 use smallvec::SmallVec;
 
-use super::mentions::{Mention, Mentions, all_differ, by_term, leading};
+use super::mentions::{Mention, Mentions, all_differ};
 use crate::kernels::fold::fold_in;
 use crate::kernels::parallel::BLOCK;
 use crate::kernels::vector::combine;
@@ -29,7 +28,7 @@ pub(super) struct Sum<'a, E: Number> {
     terms: SmallVec<[Term<'a, E>; 1]>,
     /// The distinct rows that are named, unless some add covers all of them.
     rows: Option<Cow<'a, [usize]>>,
-    /// Empty for one add without repeats, which needs no sum.
+    /// This is empty for a single add without repeats, which needs no sum.
     mentions: Mentions,
 }
 
@@ -40,8 +39,15 @@ enum Term<'a, E> {
     EveryColumn(&'a [E]),
 }
 
+impl<'a, E> Term<'a, E> {
+    /// The rows that the add names, or `None` if it covers all rows.
+    fn rows(&self) -> Option<&'a [usize]> {
+        if let Term::Rows(rows, _) = self { Some(rows) } else { None }
+    }
+}
+
 impl<'a, E: Number> Sum<'a, E> {
-    /// `None` if the deltas name no row.
+    /// Returns `None` if the deltas name no row.
     pub fn new(deltas: &[&'a Delta], first_row: usize, width: usize) -> Option<Self> {
         let terms = deltas.iter().filter_map(|delta| match delta {
             Delta::Nothing => None,
@@ -50,31 +56,17 @@ impl<'a, E: Number> Sum<'a, E> {
             Delta::EveryRow(data) => Some(Term::EveryRow(data.cells())),
             Delta::EveryColumn(data) => Some(Term::EveryColumn(data.cells())),
         });
-        let mut sum = Sum {
-            first_row,
-            width,
-            terms: terms.collect(),
-            rows: None,
-            mentions: Mentions::default(),
-        };
-        match sum.terms[..] {
+        let terms: SmallVec<[Term<E>; 1]> = terms.collect();
+        let mut mentions = Mentions::default();
+        let rows = match terms[..] {
             [] => return None,
-            [Term::Rows(rows, _)] if all_differ(rows) => sum.rows = Some(rows.into()),
-            _ => sum.index_rows(),
-        }
-        Some(sum)
-    }
-
-    fn index_rows(&mut self) {
-        let mut is_sparse = true;
-        for (index, term) in self.terms.iter().enumerate() {
-            match term {
-                Term::Rows(rows, _) => self.mentions.add(index, rows),
-                _ => is_sparse = false,
+            [Term::Rows(rows, _)] if all_differ(rows) => Some(rows.into()),
+            _ => {
+                mentions = Mentions::new(terms.iter().map(|term| term.rows().unwrap_or_default()));
+                terms.iter().all(|term| term.rows().is_some()).then(|| mentions.rows().into())
             }
-        }
-        self.mentions.sort();
-        self.rows = is_sparse.then(|| self.mentions.rows().into());
+        };
+        Some(Sum { first_row, width, terms, rows, mentions })
     }
 
     /// The rows that change, unless all do.
@@ -88,8 +80,8 @@ impl<'a, E: Number> Sum<'a, E> {
             return Block::Plain(self.mentioned(Mention { row: 0, term: 0, position: index }));
         }
         let row = self.rows.as_ref().expect("the sum is sparse")[index];
-        let mut total = Total::new(scratch, self.width);
-        for of_one_add in by_term(self.mentions.of(row)) {
+        let mut total = RunningSum::new(scratch, self.width);
+        for of_one_add in self.mentions.of(row).chunk_by(|a, b| a.term == b.term) {
             self.add_mentions(&mut total, of_one_add, 0..self.width);
         }
         Block::Summed(total.sum)
@@ -110,7 +102,7 @@ impl<'a, E: Number> Sum<'a, E> {
         while start < cells.end {
             let (row, column) = (self.first_row + start / self.width, start % self.width);
             let len = (cells.end - start).min(if by_row { self.width - column } else { BLOCK });
-            let mut total = Total::new(&mut scratch, len);
+            let mut total = RunningSum::new(&mut scratch, len);
             let mut mentions = self.mentions.of(row);
             for (index, term) in self.terms.iter().enumerate() {
                 match term {
@@ -118,7 +110,7 @@ impl<'a, E: Number> Sum<'a, E> {
                     Term::EveryRow(vector) => total.add(&vector[column..][..len]),
                     Term::EveryColumn(vector) => total.add_to_all(vector[row - self.first_row]),
                     Term::Rows(..) => {
-                        let own = leading(mentions, index);
+                        let own = mentions.partition_point(|mention| mention.term == index);
                         self.add_mentions(&mut total, &mentions[..own], column..column + len);
                         mentions = &mentions[own..];
                     }
@@ -135,38 +127,46 @@ impl<'a, E: Number> Sum<'a, E> {
     }
 
     /// Adds one add's occurrences of a row, which are first summed among themselves.
-    fn add_mentions(&self, total: &mut Total<'_, E>, mentions: &[Mention], columns: Range<usize>) {
-        let mut operands =
-            mentions.iter().map(|&mention| &self.mentioned(mention)[columns.clone()]);
+    fn add_mentions(
+        &self,
+        total: &mut RunningSum<'_, E>,
+        mentions: &[Mention],
+        columns: Range<usize>,
+    ) {
+        let add_all = |total: &mut RunningSum<'_, E>| {
+            for &mention in mentions {
+                total.add(&self.mentioned(mention)[columns.clone()]);
+            }
+        };
         if mentions.len() < 2 || total.is_empty {
-            return operands.for_each(|operand| total.add(operand));
+            return add_all(total);
         }
-        let mut own = Total { sum: &mut *total.spare, spare: &mut [], is_empty: true };
-        operands.by_ref().for_each(|operand| own.add(operand));
+        add_all(&mut RunningSum { sum: total.spare, spare: &mut [], is_empty: true });
         combine(total.sum, total.spare, Arithmetic::plus);
     }
 }
 
 /// A running sum that starts from its first term, as adding that to zero could change a sign.
-struct Total<'s, E: Number> {
+struct RunningSum<'s, E: Number> {
     sum: &'s mut [E::Wide],
     spare: &'s mut [E::Wide],
     is_empty: bool,
 }
 
-impl<'s, E: Number> Total<'s, E> {
+impl<'s, E: Number> RunningSum<'s, E> {
     fn new(scratch: &'s mut Vec<E::Wide>, len: usize) -> Self {
         scratch.resize(2 * len, E::Wide::zeroed());
         let (sum, spare) = scratch.split_at_mut(len);
-        Total { sum, spare, is_empty: true }
+        RunningSum { sum, spare, is_empty: true }
     }
 
     fn add_to_all(&mut self, operand: E) {
         let operand = operand.to_wide();
         if std::mem::take(&mut self.is_empty) {
-            self.sum.fill(operand);
-        } else {
-            self.sum.iter_mut().for_each(|sum| *sum = sum.plus(operand));
+            return self.sum.fill(operand);
+        }
+        for sum in &mut *self.sum {
+            *sum = sum.plus(operand);
         }
     }
 

@@ -1,6 +1,5 @@
 //! One step of a table's updater on some of its cells.
 
-use std::mem;
 use std::ops::Range;
 
 use super::sum::Block;
@@ -27,10 +26,7 @@ impl<'a, E: Number> Cells<'a, E> {
     /// Takes up to `len` cells off the front, unless none are left.
     pub fn split_off(&mut self, len: usize) -> Option<Cells<'a, E>> {
         fn front<'a, T>(cells: &mut &'a mut [T], len: usize) -> &'a mut [T] {
-            let all = mem::take(cells);
-            let (front, rest) = all.split_at_mut(len.min(all.len()));
-            *cells = rest;
-            front
+            cells.split_off_mut(..len.min(cells.len())).unwrap_or_default()
         }
         let values = front(&mut self.values, len);
         let state = self.state.each_mut().map(|state| front(state, len));
@@ -91,20 +87,16 @@ impl OptimiserStep<'_> {
                 if let Rule::AdamW(decay) = self.rule {
                     update::decay(weights, self.rate, decay);
                 }
-                let (mut row, end) = (start / self.width, start + gradient.len());
+                let mut row = start / self.width;
+                let end = start + gradient.len();
                 // Neighbouring rows with the same count share its bias correction.
                 for alike in self.steps[row..end.div_ceil(self.width)].chunk_by(|a, b| a == b) {
                     let from = (row * self.width).saturating_sub(start);
                     row += alike.len();
                     let at = from..(row * self.width).min(end) - start;
                     let moments = [&mut first[at.clone()], &mut second[at.clone()]];
-                    update::adam(
-                        &mut weights[at.clone()],
-                        moments,
-                        &gradient[at],
-                        self.rate,
-                        alike[0],
-                    );
+                    let weights = &mut weights[at.clone()];
+                    update::adam(weights, moments, &gradient[at], self.rate, alike[0]);
                 }
             }
         }

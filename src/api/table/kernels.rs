@@ -102,6 +102,8 @@ fn partials<E, A: Aggregate<E>>(answers: Answers) -> impl Iterator<Item = Result
 
 fn merged<E, A: Aggregate<E>>(answers: Answers) -> Result<Partial<E, A>> {
     let mut all = Partial::default();
-    partials(answers).try_for_each(|partial| all.merge(&partial?))?;
+    for partial in partials(answers) {
+        all.merge(&partial?)?;
+    }
     Ok(all)
 }

@@ -89,15 +89,16 @@ impl<E: Number> KeyTable<E> {
     #[track_caller]
     pub fn entries(&self) -> Call<'static, (Vec<u64>, Array2<E>)> {
         let spec = TableSpec::clone(&self.0.spec);
-        self.0.start_read(self.0.signature(Verb::Entries, None), || Query::Entries).then(
-            |answers: Answers| {
-                let (width, mut cells) = (spec.columns, answers.into_vec());
-                let keys = cells.split_off(cells.len() / 2);
-                let (keys, cells) = TableValues { spec, cells, keys }.sorted();
-                let rows = Array2::from_shape_vec((keys.len(), width), cells.into_vec())?;
-                Ok((keys, rows))
-            },
-        )
+        let read = self.0.start_read(self.0.signature(Verb::Entries, None), || Query::Entries);
+        read.then(|answers: Answers| {
+            // The shards' cells come first, and then their keys.
+            let width = spec.columns;
+            let mut cells = answers.into_vec();
+            let keys = cells.split_off(cells.len() / 2);
+            let (keys, cells) = TableValues { spec, cells, keys }.sorted();
+            let rows = Array2::from_shape_vec((keys.len(), width), cells.into_vec())?;
+            Ok((keys, rows))
+        })
     }
 
     /// Adds row i of `delta` to the row of `keys[i]`, as [`Table::add_rows`] does.
@@ -138,7 +139,7 @@ impl<E: Number> KeyTable<E> {
     }
 }
 
-/// A key table opens only where the two types are of one size.
+/// The cast cannot fail, since a key table opens only where `usize` has 64 bits.
 fn as_rows(keys: &[u64]) -> &[usize] {
     bytemuck::cast_slice(keys)
 }

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 /// What a late poll would hold up.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Urgency {
-    /// Nothing that this process knows of. The trainer may need the core.
+    /// It would hold up nothing that this process knows of, and the trainer may need the core.
     Low,
     /// The worker sleeps until a call ends.
     Awaited,
-    /// A long message, which may move only while its sender and its receiver are in MPI.
+    /// A long message is under way, and may move only while its sender and its receiver are in MPI.
     Moving,
 }
 
-/// MPI has no wait that leaves the processor free, so the thread polls, less often the longer it is
+/// MPI has no wait that leaves the CPU free, so the thread polls, less often the longer it is
 /// idle.
 #[derive(Default)]
 pub(super) struct Backoff(Option<Instant>);
@@ -24,7 +24,7 @@ impl Backoff {
     const SPIN_WHILE_MOVING: Duration = Duration::from_millis(100);
     const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-    /// How long to sleep; at first it only yields.
+    /// Returns how long to sleep. Soon after the last activity it only yields, and returns `None`.
     pub fn nap(&mut self, urgency: Urgency) -> Option<Duration> {
         let idle = self.0.get_or_insert_with(Instant::now).elapsed();
         if idle < if urgency == Urgency::Moving { Self::SPIN_WHILE_MOVING } else { Self::SPIN } {

@@ -19,7 +19,8 @@ pub(super) enum Command {
     Report(Box<Report>),
 }
 
-/// After the run's end nobody takes the commands, and nobody needs to.
+/// The queue of commands, and the means to wake the MPI thread for them. Those that come after the
+/// run's end stay in the queue, which does no harm.
 #[derive(Default)]
 pub(super) struct Commands {
     queue: Mutex<VecDeque<Command>>,
@@ -45,7 +46,7 @@ impl Commands {
         self.wanted.notify_one();
     }
 
-    /// The MPI thread sleeps for so long, unless it is woken. Says whether it was.
+    /// Puts the MPI thread to sleep for `time`, or until it is woken. Returns whether it was woken.
     pub fn nap(&self, time: Duration) -> bool {
         let mut is_wanted = self.is_wanted.lock();
         if !*is_wanted {

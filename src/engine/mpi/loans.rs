@@ -24,18 +24,18 @@ use crate::protocol::{
 
 /// A piece up to this size travels in its envelope.
 const SMALL_BYTES: usize = 1 << 10;
-/// Every process may be asking rank 0 at once, and this is what their answers take together.
+/// Every process may ask rank 0 at once, so this bounds the memory of all their answers together.
 const ALL_ANSWERS_BYTES: usize = 32 << 20;
 const ANSWER_BYTES: Range<usize> = 64 << 10..1 << 20;
 
 pub(super) struct Loans {
     commands: Arc<Commands>,
     answer_bytes: usize,
-    state: Mutex<State>,
+    state: Mutex<Ledger>,
 }
 
 #[derive(Default)]
-struct State {
+struct Ledger {
     /// The number of the last loan or request.
     count: u64,
     lent: FxHashMap<u64, Vec<Piece>>,
@@ -57,14 +57,18 @@ impl Loans {
 
     /// Takes the large pieces out of an envelope, if it has any.
     pub fn lend(&self, envelope: &mut Envelope) -> Option<Lent> {
-        let (mut kept, mut places) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut places = Vec::new();
         for (place, piece) in pieces(envelope).into_iter().enumerate() {
             if piece.is_away() || piece.size() > SMALL_BYTES {
                 places.push((place, piece.dtype(), piece.len()));
                 kept.push(std::mem::replace(piece, Data::from_slice::<u8>(&[]).into()));
             }
         }
-        let mut state = (!kept.is_empty()).then(|| self.state.lock())?;
+        if kept.is_empty() {
+            return None;
+        }
+        let mut state = self.state.lock();
         state.count += 1;
         let loan = state.count;
         state.lent.insert(loan, kept);
@@ -88,7 +92,8 @@ impl Loans {
         // The loan is gone only if this process has closed, and the asker is then about to.
         let piece = self.state.lock().lent.get(&loan).map(|lent| lent[index].slice(elements));
         let Some(piece) = piece else { return Ok(()) };
-        let (loans, is_away) = (self.clone(), piece.is_away());
+        let loans = self.clone();
+        let is_away = piece.is_away();
         let answer = move || {
             let answer = piece.fetch().map_err(|error| error.to_string());
             loans.send(from, &Frame::Answer(number, answer));
@@ -113,16 +118,16 @@ impl Loans {
     /// Some process has ended its run and answers no more, so every read fails from now on.
     pub fn close(&self) {
         let state = &mut *self.state.lock();
-        *state = State { count: state.count, is_closed: true, ..State::default() };
+        *state = Ledger { count: state.count, is_closed: true, ..Ledger::default() };
     }
 }
 
 /// Brings all of an envelope's pieces here. It waits for other processes.
 pub(super) fn fetch_all(mut envelope: Envelope) -> Result<Envelope> {
     for piece in pieces(&mut envelope) {
-        *piece = Piece::Here(piece.fetch().map_err(|cause| {
-            Error::new(ErrorKind::Checkpoint, format!("the checkpoint cannot be loaded: {cause}"))
-        })?);
+        let why = |cause| format!("the checkpoint cannot be loaded: {cause}");
+        *piece =
+            piece.fetch().map_err(|cause| Error::new(ErrorKind::Checkpoint, why(cause)))?.into();
     }
     Ok(envelope)
 }

@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
+use std::mem;
 
 use super::frame::Frame;
-use super::requests::{Channel, Listener, Requests};
+use super::requests::{Channel, Listener, Transfers};
 use super::spares::Spares;
 use crate::number::{Dtype, with_dtype};
 use crate::payload::{Data, Parcel};
@@ -20,26 +21,27 @@ const LIST: c_int = 1;
 const ATTACHMENT: c_int = 0;
 /// A parcel with more bytes than this has them attached, last.
 const MOST_BYTES: usize = 32 << 10;
-/// With room for the longest list, at a byte for a type and ten for a length.
+/// This leaves room for the longest list, at a byte for a type and ten for a length.
 const LONGEST_MESSAGE: usize = MOST_BYTES + 16 * Parcel::MOST_ATTACHED;
 
-/// The type and the length of each attachment, and the parcel's bytes unless they are attached.
-type List = (Vec<(Dtype, usize)>, Option<serde_bytes::ByteBuf>);
+/// The type and the length of each attachment, and the parcel's bytes. Those are empty if they are
+/// attached; a frame always has some.
+type List = (Vec<(Dtype, usize)>, serde_bytes::ByteBuf);
 
 pub(super) struct Pipe {
     rank: usize,
     frames: Channel,
     attachments: Channel,
     listener: Listener,
-    /// By receiver, the oldest first.
+    /// The parcels on their way to each receiver, the oldest first.
     leaving: BTreeMap<usize, VecDeque<Leaving>>,
-    /// By sender, the oldest first.
+    /// The parcels on their way from each sender, the oldest first.
     arriving: BTreeMap<usize, VecDeque<Arriving>>,
     spares: Spares,
 }
 
 struct Leaving {
-    requests: Requests,
+    requests: Transfers,
     _message: Vec<u8>,
     attached: Vec<Data>,
 }
@@ -47,8 +49,8 @@ struct Leaving {
 enum Arriving {
     Here(Parcel),
     Moving {
-        requests: Requests,
-        bytes: Option<Vec<u8>>,
+        requests: Transfers,
+        bytes: Vec<u8>,
         /// Each owns an attachment's memory, and must be called only once that is filled.
         attached: Vec<Box<dyn FnOnce() -> Data + Send>>,
     },
@@ -56,32 +58,33 @@ enum Arriving {
 
 impl Pipe {
     pub fn new(rank: usize, frames: Channel, attachments: Channel) -> Pipe {
-        let (listener, (leaving, arriving, spares)) =
-            (Listener::new(frames, LONGEST_MESSAGE), Default::default());
-        Pipe { rank, frames, attachments, listener, leaving, arriving, spares }
+        Pipe {
+            rank,
+            frames,
+            attachments,
+            listener: Listener::new(frames, LONGEST_MESSAGE),
+            leaving: BTreeMap::new(),
+            arriving: BTreeMap::new(),
+            spares: Spares::default(),
+        }
     }
 
-    /// `parcel` holds a frame.
+    /// Starts sending `parcel`, which must hold a frame.
     pub fn send(&mut self, to: usize, parcel: Parcel) {
         if to == self.rank {
             return self.arriving.entry(to).or_default().push_back(Arriving::Here(parcel));
         }
-        let Parcel { bytes, mut attached } = parcel;
-        let bytes = if bytes.len() <= MOST_BYTES {
-            Some(bytes)
-        } else {
-            attached.push(Data::from_vec(bytes));
-            None
-        };
-        let (tag, message) = match bytes {
-            Some(bytes) if attached.is_empty() => (WHOLE, bytes),
-            bytes => {
-                let lengths = attached.iter().map(|data| (data.dtype(), data.len()));
-                let list: List = (lengths.collect(), bytes.map(Into::into));
-                (LIST, Parcel::of(&list).bytes)
-            }
-        };
-        let mut requests = Requests::default();
+        let Parcel { bytes: mut message, mut attached } = parcel;
+        if message.len() > MOST_BYTES {
+            attached.push(Data::from_vec(mem::take(&mut message)));
+        }
+        let tag = if attached.is_empty() { WHOLE } else { LIST };
+        if tag == LIST {
+            let lengths = attached.iter().map(|data| (data.dtype(), data.len()));
+            let list: List = (lengths.collect(), message.into());
+            message = Parcel::of(&list).bytes;
+        }
+        let mut requests = Transfers::default();
         // SAFETY: all these bytes are on the heap, and `Leaving` keeps them until the requests have
         // ended. Whoever shares an attachment copies it before writing.
         unsafe {
@@ -96,11 +99,13 @@ impl Pipe {
         }
     }
 
-    /// Lets go of what has left.
+    /// Frees the parcels that have been sent, or keeps their memory as spares.
     pub fn move_sends_on(&mut self) {
         self.leaving.retain(|_, queue| {
             while let Some(left) = queue.pop_front_if(|oldest| oldest.requests.have_ended()) {
-                left.attached.into_iter().for_each(|data| self.spares.offer(data));
+                for data in left.attached {
+                    self.spares.offer(data);
+                }
             }
             !queue.is_empty()
         });
@@ -132,7 +137,7 @@ impl Pipe {
     }
 
     fn start_receiving(&mut self, from: usize, (lengths, bytes): List) -> Arriving {
-        let mut requests = Requests::default();
+        let mut requests = Transfers::default();
         let start = |(dtype, len): (Dtype, usize)| -> Box<dyn FnOnce() -> Data + Send> {
             with_dtype!(dtype, E => {
                 let mut cells = self.spares.room_for::<E>(len);
@@ -147,7 +152,7 @@ impl Pipe {
             })
         };
         let attached = lengths.into_iter().map(start).collect();
-        Arriving::Moving { requests, bytes: bytes.map(|bytes| bytes.into_vec()), attached }
+        Arriving::Moving { requests, bytes: bytes.into_vec(), attached }
     }
 
     fn take_arrived(&mut self) -> Option<(usize, Parcel)> {
@@ -163,10 +168,12 @@ impl Pipe {
         }
         let parcel = match arrived {
             Arriving::Here(parcel) => parcel,
-            Arriving::Moving { bytes, attached, .. } => {
+            Arriving::Moving { mut bytes, attached, .. } => {
                 let mut attached = Vec::from_iter(attached.into_iter().map(|filled| filled()));
-                let bytes = bytes.or_else(|| attached.pop().map(Data::into_vec));
-                Parcel { bytes: bytes.expect("the bytes are listed or attached"), attached }
+                if let Some(last) = attached.pop_if(|_| bytes.is_empty()) {
+                    bytes = last.into_vec();
+                }
+                Parcel { bytes, attached }
             }
         };
         Some((from, parcel))

@@ -25,7 +25,7 @@ use super::router::Router;
 use super::session::Channels;
 use crate::diagnosis::count;
 use crate::error::{Error, Result};
-use crate::exit::at_exit;
+use crate::exit::{at_exit, fail};
 
 static PROCESS: OnceLock<Result<Process>> = OnceLock::new();
 
@@ -33,8 +33,8 @@ pub(crate) struct Process {
     pub rank: usize,
     pub size: usize,
     pub(super) channels: Channels,
-    tasks: mpsc::Sender<Task>,
-    /// Held during a run.
+    tasks: mpsc::Sender<MpiTask>,
+    /// This is held during a run, so that the runs of one process take turns.
     turn: Mutex<()>,
     /// The operating system's id, by which the child of a `fork` knows that this is not its own.
     id: u32,
@@ -50,7 +50,7 @@ enum Party {
     Program,
 }
 
-enum Task {
+enum MpiTask {
     Do(Box<dyn FnOnce(Channel) + Send>),
     /// Wait until all processes are leaving, and end the thread, which then drops `done`.
     Leave {
@@ -74,32 +74,21 @@ impl Process {
     }
 
     fn start() -> Result<Process> {
-        let ((tasks, queue), (started, start)) = (mpsc::channel(), mpsc::channel());
+        let (started, start) = mpsc::channel();
         thread::Builder::new().name("trainyard-mpi".into()).spawn(move || match initialise() {
-            Ok(universe) => serve(universe, &started, &queue),
+            Ok(universe) => serve(universe, &started),
             Err(error) => drop(started.send(Err(error))),
         })?;
-        let (rank, size, channels, initialised_by) =
-            start.recv().map_err(|_| Error::other("MPI could not be initialised"))??;
+        let process = start.recv().map_err(|_| Error::other("MPI could not be initialised"))??;
         at_exit(finalise_at_exit);
-        let (turn, has_left) = Default::default();
-        Ok(Process {
-            rank,
-            size,
-            channels,
-            tasks,
-            turn,
-            id: process::id(),
-            initialised_by,
-            has_left,
-        })
+        Ok(process)
     }
 
     /// Ends the MPI thread, once every process is doing the same. No run may be in progress.
     fn leave(&self, finalised_by: Party) {
         self.has_left.store(true, Ordering::SeqCst);
         let (done, end) = mpsc::channel();
-        let _ = self.tasks.send(Task::Leave { finalised_by, done });
+        let _ = self.tasks.send(MpiTask::Leave { finalised_by, done });
         let _ = end.recv();
     }
 
@@ -108,7 +97,7 @@ impl Process {
         work: impl FnOnce(Channel) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (answer, answers) = mpsc::channel();
-        let _ = self.tasks.send(Task::Do(Box::new(move |all| drop(answer.send(work(all))))));
+        let _ = self.tasks.send(MpiTask::Do(Box::new(move |all| drop(answer.send(work(all))))));
         answers
     }
 
@@ -155,26 +144,29 @@ fn initialise() -> Result<Option<Universe>> {
     }
 }
 
-/// The body of the MPI thread. It sends what it has found to `started`, and then does tasks.
-fn serve(
-    universe: Option<Universe>,
-    started: &mpsc::Sender<Result<(usize, usize, Channels, Party)>>,
-    tasks: &mpsc::Receiver<Task>,
-) {
+/// The body of the MPI thread. It sends the `Process` to `started`, and then does its tasks.
+fn serve(universe: Option<Universe>, started: &mpsc::Sender<Result<Process>>) {
     let world = SimpleCommunicator::world();
     let communicators = [(); 3].map(|()| Channel::open());
     let [frames, attachments, slices] = communicators;
-    let channels = Channels { frames, attachments, slices, largest_tag: largest_tag() };
     watch_for_finalize();
-    let initialised_by = if universe.is_some() { Party::Library } else { Party::Program };
-    let _ =
-        started.send(Ok((world.rank() as usize, world.size() as usize, channels, initialised_by)));
-    for task in tasks {
+    let (tasks, queue) = mpsc::channel();
+    let _ = started.send(Ok(Process {
+        rank: world.rank() as usize,
+        size: world.size() as usize,
+        channels: Channels { frames, attachments, slices, largest_tag: largest_tag() },
+        tasks,
+        turn: Mutex::new(()),
+        id: process::id(),
+        initialised_by: if universe.is_some() { Party::Library } else { Party::Program },
+        has_left: AtomicBool::new(false),
+    }));
+    for task in queue {
         match task {
-            Task::Do(work) => {
+            MpiTask::Do(work) => {
                 catch_unwind(AssertUnwindSafe(|| work(frames))).unwrap_or_else(|_| abort_job())
             }
-            Task::Leave { finalised_by, done } => {
+            MpiTask::Leave { finalised_by, done } => {
                 // Finalising is collective. Until all are leaving, turn away those that start a
                 // run.
                 while count_starters(frames, false) > 0 {}
@@ -256,14 +248,6 @@ fn before_finalize() {
         return process.leave(Party::Program);
     }
     // This is also how mpi4py exits after an exception, so the worker must not count as finished.
-    eprintln!(
-        "trainyard: rank {} called MPI_Finalize in the middle of a run, so the job has failed",
-        process.rank
-    );
-    // SAFETY: a null stream stands for all streams. `_exit` skips the exit handlers, which would
-    // end the run as if all were well.
-    unsafe {
-        libc::fflush(ptr::null_mut());
-        libc::_exit(1)
-    }
+    let what = "called MPI_Finalize in the middle of a run";
+    fail(format_args!("rank {} {what}, so the job has failed", process.rank))
 }

@@ -25,7 +25,7 @@ use crate::settings::nanos;
 /// How long the worker's thread polls in vain before it sleeps, and how long while data is moving.
 const POLL_TIME: Duration = Duration::from_micros(300);
 const POLL_TIME_WHILE_MOVING: Duration = Duration::from_millis(100);
-/// Polls after which it offers its core to others. There may be more processes than cores.
+/// After this many polls it offers its core to others, since there may be more processes than cores.
 const POLLS_PER_YIELD: u32 = 16;
 /// A worker's thread that has polled this recently will probably poll again at once.
 const NEAR_TIME: Duration = Duration::from_micros(100);
@@ -34,7 +34,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 pub(super) struct Progress {
     pub commands: Arc<Commands>,
-    /// `None` before and after the run. Whoever holds the lock may call MPI.
+    /// This is `None` before and after the run. Whoever holds the lock may call MPI.
     session: Mutex<Option<Session>>,
     start: Instant,
     /// The MPI thread leaves the polling to the worker's until then, in nanoseconds from the start.
@@ -45,8 +45,13 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn new(commands: Arc<Commands>) -> Progress {
-        let (session, worker_polls_until, is_awaited) = Default::default();
-        Progress { commands, session, start: Instant::now(), worker_polls_until, is_awaited }
+        Progress {
+            commands,
+            session: Mutex::new(None),
+            start: Instant::now(),
+            worker_polls_until: AtomicU64::new(0),
+            is_awaited: AtomicBool::new(false),
+        }
     }
 
     pub fn begin(&self, session: Session) {
@@ -60,7 +65,8 @@ impl Progress {
         self.with_session(|_| ());
     }
 
-    /// `None` if another thread holds the session, or there is none.
+    /// Carries out the waiting commands and `step`. Returns `None` if another thread holds the session,
+    /// or if there is none.
     fn with_session<T>(&self, step: impl FnOnce(&mut Session) -> T) -> Option<T> {
         let result = self.hold_session(step)?;
         while !self.commands.is_empty() && self.hold_session(|_| ()).is_some() {}
@@ -87,7 +93,8 @@ impl Progress {
             return true;
         }
         self.worker_polls_until.store(u64::MAX, Relaxed);
-        let (mut idle_since, mut polls) = (None, 0u32);
+        let mut idle_since = None;
+        let mut polls = 0u32;
         while !queue.has_news() {
             let patience = match self.with_session(|session| session.poll(|| queue.has_news())) {
                 Some(Polled::Busy) => {
@@ -124,7 +131,8 @@ impl Progress {
 
     /// The MPI thread's part in a run. Returns every process's report.
     pub fn poll_until_over(&self) -> Vec<Report> {
-        let (mut backoff, mut next_tick) = (Backoff::default(), TICK);
+        let mut backoff = Backoff::default();
+        let mut next_tick = TICK;
         loop {
             let now = self.start.elapsed();
             if now >= next_tick && self.with_session(Session::tick).is_some() {

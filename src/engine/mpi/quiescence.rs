@@ -37,11 +37,10 @@ impl Waves {
     /// Takes one process's answer, and says whether the run is deadlocked.
     pub fn answer(&mut self, counts: Option<Counts>) -> bool {
         self.missing -= 1;
-        let add = |(a, b): (Counts, Counts)| Counts {
-            sent: a.sent + b.sent,
-            received: a.received + b.received,
-        };
-        self.total = self.total.zip(counts).map(add);
+        self.total = self.total.zip(counts).map(|(total, more)| Counts {
+            sent: total.sent + more.sent,
+            received: total.received + more.received,
+        });
         self.missing == 0
             && self.total == self.previous
             && self.total.is_some_and(|all| all.sent == all.received)
@@ -66,7 +65,8 @@ mod tests {
 
     #[test]
     fn only_two_equal_waves_with_nothing_under_way_are_a_deadlock() {
-        let (settled, in_flight) = ([Some((3, 2)), Some((2, 3))], [Some((3, 1)), Some((1, 2))]);
+        let settled = [Some((3, 2)), Some((2, 3))];
+        let in_flight = [Some((3, 1)), Some((1, 2))];
         assert_eq!(
             verdicts(&[in_flight, in_flight, settled, settled]),
             [false, false, false, true]

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use mpi::ffi;
+use mpi::ffi::{self, RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, RSMPI_UINT8_T};
 use smallvec::SmallVec;
 
 use super::failure::{abort_job, checked};
@@ -45,20 +45,14 @@ impl Channel {
     /// The sum of every process's `own`. It calls `wait` between two looks at the result.
     pub fn sum(self, own: u32, mut wait: impl FnMut()) -> u32 {
         let mut sum = 0u32;
-        let mut requests = Requests::default();
+        let mut requests = Transfers::default();
         // SAFETY: both numbers stay where they are until the request has ended.
-        requests.start(|request| unsafe {
-            let (from, to) = ((&raw const own).cast(), (&raw mut sum).cast());
-            checked!(MPI_Iallreduce(
-                from,
-                to,
-                1,
-                ffi::RSMPI_UINT32_T,
-                ffi::RSMPI_SUM,
-                self.0,
-                request
-            ))
-        });
+        requests.pending.push(started(|request| unsafe {
+            let from = (&raw const own).cast();
+            let to = (&raw mut sum).cast();
+            let datatype = ffi::RSMPI_UINT32_T;
+            checked!(MPI_Iallreduce(from, to, 1, datatype, ffi::RSMPI_SUM, self.0, request))
+        }));
         while !requests.have_ended() {
             wait();
         }
@@ -67,28 +61,69 @@ impl Channel {
 
     /// Takes a message that no receive has matched, if there is one, and says whether there was.
     pub fn discard_any(self) -> bool {
-        let (mut message, mut status) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        let (mut has_come, mut len) = (0, 0);
+        let mut message = MaybeUninit::uninit();
+        let mut status = MaybeUninit::uninit();
+        let mut has_come = 0;
         // SAFETY: the probe writes the message and the status if one has come, and the receive then
         // writes `len` bytes.
         unsafe {
-            let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
-            let (message, status) = (message.as_mut_ptr(), status.as_mut_ptr());
-            checked!(MPI_Improbe(source, tag, self.0, &mut has_come, message, status));
+            let message = message.as_mut_ptr();
+            let status = status.as_mut_ptr();
+            checked!(MPI_Improbe(
+                RSMPI_ANY_SOURCE,
+                RSMPI_ANY_TAG,
+                self.0,
+                &mut has_come,
+                message,
+                status
+            ));
             if has_come != 0 {
-                checked!(MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut len));
+                let len = length(&*status);
                 let mut bytes = vec![0u8; len as usize];
-                checked!(MPI_Mrecv(
-                    bytes.as_mut_ptr().cast(),
-                    len,
-                    ffi::RSMPI_UINT8_T,
-                    message,
-                    status
-                ));
+                checked!(MPI_Mrecv(bytes.as_mut_ptr().cast(), len, RSMPI_UINT8_T, message, status));
             }
         }
         has_come != 0
     }
+
+    /// Starts a receive of one message.
+    ///
+    /// # Safety
+    /// The bytes must be writable, and nothing else may use them until the request has ended.
+    unsafe fn receive(self, from: c_int, tag: c_int, bytes: *mut [u8]) -> ffi::MPI_Request {
+        let len = bytes.len() as c_int;
+        // SAFETY: the caller's promise.
+        started(|request| unsafe {
+            checked!(MPI_Irecv(bytes.cast(), len, RSMPI_UINT8_T, from, tag, self.0, request))
+        })
+    }
+}
+
+/// The request that `start` writes.
+fn started(start: impl FnOnce(&mut ffi::MPI_Request)) -> ffi::MPI_Request {
+    // SAFETY: it is a constant of the library.
+    let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
+    start(&mut request);
+    request
+}
+
+/// The status of a request, if it has ended.
+fn test(request: &mut ffi::MPI_Request) -> Option<ffi::MPI_Status> {
+    let mut has_ended = 0;
+    let mut status = MaybeUninit::zeroed();
+    // SAFETY: the request is pending, and a status is plain integers.
+    unsafe {
+        checked!(MPI_Test(request, &mut has_ended, status.as_mut_ptr()));
+        (has_ended != 0).then_some(status.assume_init())
+    }
+}
+
+/// The number of bytes in the message that has this status.
+fn length(status: &ffi::MPI_Status) -> c_int {
+    let mut len = 0;
+    // SAFETY: MPI reads the status, and writes the number.
+    unsafe { checked!(MPI_Get_count(status, RSMPI_UINT8_T, &mut len)) };
+    len
 }
 
 /// The largest tag that this MPI takes. The standard promises only 32,767.
@@ -98,12 +133,8 @@ pub(super) fn largest_tag() -> u32 {
     // SAFETY: MPI is initialised, and this attribute is a pointer to an `int` that it keeps.
     unsafe {
         let key = ffi::MPI_TAG_UB as c_int;
-        checked!(MPI_Comm_get_attr(
-            ffi::RSMPI_COMM_WORLD,
-            key,
-            (&raw mut bound).cast(),
-            &mut is_set
-        ));
+        let place = (&raw mut bound).cast();
+        checked!(MPI_Comm_get_attr(ffi::RSMPI_COMM_WORLD, key, place, &mut is_set));
         if is_set == 0 { 32_767 } else { *bound as u32 }
     }
 }
@@ -126,34 +157,12 @@ impl Listener {
 
     /// The next message, if it has come: its sender, its tag and its bytes.
     pub fn next(&mut self) -> Option<(usize, c_int, &[u8])> {
-        let (mut has_come, mut len, mut status) = (0, 0, MaybeUninit::uninit());
-        // SAFETY: nothing else uses the bytes while there is a request, and the test writes the status
-        // if the request has ended.
-        let status = unsafe {
-            let request = self.request.get_or_insert_with(|| {
-                let (start, room) = (self.bytes.as_mut_ptr().cast(), self.bytes.len() as c_int);
-                let (source, tag, mut request) =
-                    (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG, ffi::RSMPI_REQUEST_NULL);
-                checked!(MPI_Irecv(
-                    start,
-                    room,
-                    ffi::RSMPI_UINT8_T,
-                    source,
-                    tag,
-                    self.channel.0,
-                    &mut request
-                ));
-                request
-            });
-            checked!(MPI_Test(request, &mut has_come, status.as_mut_ptr()));
-            if has_come == 0 {
-                return None;
-            }
-            checked!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len));
-            status.assume_init()
-        };
+        // SAFETY: nothing else uses the bytes while there is a request.
+        let status = test(self.request.get_or_insert_with(|| unsafe {
+            self.channel.receive(RSMPI_ANY_SOURCE, RSMPI_ANY_TAG, &mut self.bytes[..])
+        }))?;
         self.request = None;
-        Some((status.MPI_SOURCE as usize, status.MPI_TAG, &self.bytes[..len as usize]))
+        Some((status.MPI_SOURCE as usize, status.MPI_TAG, &self.bytes[..length(&status) as usize]))
     }
 }
 
@@ -171,33 +180,26 @@ impl Drop for Listener {
 
 /// Sends or receives that are under way.
 #[derive(Default)]
-pub(super) struct Requests {
+pub(super) struct Transfers {
     pending: SmallVec<[ffi::MPI_Request; 2]>,
-    /// Those that have ended, and were not cancelled.
+    /// How many have ended without being cancelled.
     pub completed: u64,
 }
 
 // SAFETY: a handle is valid on every thread of the process.
-unsafe impl Send for Requests {}
+unsafe impl Send for Transfers {}
 
-impl Requests {
+impl Transfers {
     /// # Safety
     /// The bytes must stay where and as they are until `have_ended` says so.
     pub unsafe fn send(&mut self, channel: Channel, to: usize, tag: c_int, bytes: &[u8]) {
         for piece in bytes.chunks(PIECE) {
-            let (start, len) = (piece.as_ptr().cast(), piece.len() as c_int);
+            let start = piece.as_ptr().cast();
+            let len = piece.len() as c_int;
             // SAFETY: the caller keeps the bytes.
-            self.start(|request| unsafe {
-                checked!(MPI_Isend(
-                    start,
-                    len,
-                    ffi::RSMPI_UINT8_T,
-                    to as c_int,
-                    tag,
-                    channel.0,
-                    request
-                ))
-            });
+            self.pending.push(started(|request| unsafe {
+                checked!(MPI_Isend(start, len, RSMPI_UINT8_T, to as c_int, tag, channel.0, request))
+            }));
         }
     }
 
@@ -205,33 +207,19 @@ impl Requests {
     /// The bytes must be writable, and nothing else may use them until `have_ended` says so.
     pub unsafe fn receive(&mut self, channel: Channel, from: usize, tag: c_int, bytes: *mut [u8]) {
         for at in (0..bytes.len()).step_by(PIECE) {
-            let (from, len) = (from as c_int, PIECE.min(bytes.len() - at) as c_int);
+            let start = bytes.cast::<u8>().wrapping_add(at);
+            let piece = std::ptr::slice_from_raw_parts_mut(start, PIECE.min(bytes.len() - at));
             // SAFETY: the piece lies within the bytes, which the caller keeps.
-            self.start(|request| unsafe {
-                let start = bytes.cast::<u8>().add(at).cast();
-                checked!(MPI_Irecv(start, len, ffi::RSMPI_UINT8_T, from, tag, channel.0, request))
-            });
+            self.pending.push(unsafe { channel.receive(from as c_int, tag, piece) });
         }
-    }
-
-    fn start(&mut self, start: impl FnOnce(&mut ffi::MPI_Request)) {
-        // SAFETY: it is a constant of the library.
-        let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
-        start(&mut request);
-        self.pending.push(request);
     }
 
     pub fn have_ended(&mut self) -> bool {
         while let Some(request) = self.pending.last_mut() {
-            let (mut has_ended, mut is_cancelled, mut status) = (0, 0, MaybeUninit::uninit());
-            // SAFETY: the request is pending, and the test writes the status if it has ended.
-            unsafe {
-                checked!(MPI_Test(request, &mut has_ended, status.as_mut_ptr()));
-                if has_ended == 0 {
-                    return false;
-                }
-                checked!(MPI_Test_cancelled(status.as_ptr(), &mut is_cancelled));
-            }
+            let Some(status) = test(request) else { return false };
+            let mut is_cancelled = 0;
+            // SAFETY: MPI reads the status, and writes the flag.
+            unsafe { checked!(MPI_Test_cancelled(&status, &mut is_cancelled)) };
             self.completed += u64::from(is_cancelled == 0);
             self.pending.pop();
         }
@@ -247,9 +235,9 @@ impl Requests {
     }
 }
 
-impl Drop for Requests {
+impl Drop for Transfers {
     fn drop(&mut self) {
-        // Only in a panic. MPI would go on using memory that is about to be freed.
+        // This happens only in a panic. MPI would go on using memory that is about to be freed.
         if !self.pending.is_empty() {
             abort_job();
         }

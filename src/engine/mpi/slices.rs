@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::Poll;
 
-use super::requests::{Channel, Requests};
+use super::requests::{Channel, Transfers};
 
 /// A process, and the tag under which it takes the slices of one exchange.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub(super) struct Abandoned;
 /// Only the thread that holds the session uses this, so the atomics order nothing.
 pub(super) struct Slices {
     channel: Channel,
-    /// By receiver.
+    /// How many slices have been sent to each process.
     sent: Box<[AtomicU64]>,
     received: AtomicU64,
     is_abandoned: AtomicBool,
@@ -47,7 +47,8 @@ impl Slices {
         if is_abandoned() {
             return Err(Abandoned);
         }
-        let (mut sends, mut receives) = (Requests::default(), Requests::default());
+        let mut sends = Transfers::default();
+        let mut receives = Transfers::default();
         for (from, bytes) in incoming {
             // SAFETY: the future borrows the bytes, and lasts until the requests have ended.
             unsafe { receives.receive(self.channel, from.process, from.tag, bytes) };
@@ -63,11 +64,8 @@ impl Slices {
             if is_abandoned() && !std::mem::replace(&mut has_cancelled, true) {
                 receives.cancel();
             }
-            if receives.have_ended() && sends.have_ended() {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
+            let has_ended = receives.have_ended() && sends.have_ended();
+            if has_ended { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
         self.received.fetch_add(receives.completed, Relaxed);

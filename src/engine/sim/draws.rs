@@ -3,11 +3,12 @@
 use super::random::{Purpose, Random};
 use crate::settings::{Noise, Settings};
 
-/// A late worker's messages are late by multiples of at least this, so that an ideal network has
-/// races too. In nanoseconds.
+/// A late worker's messages are late by multiples of at least this many nanoseconds, so that an
+/// ideal network has races too.
 const LEAST_LATENCY: f64 = 25_000.0;
 const MOST_DELAY: f64 = 1e6;
-/// Lower than the delay, since a worker that polls for a slow one makes a call each time.
+/// This is lower than the greatest delay, because a worker that polls for a slow one makes a call
+/// each time, and the run would take too long to simulate.
 const MOST_SLOWDOWN: f64 = 1e4;
 const LONGEST_PAUSE: f64 = 1e3;
 
@@ -38,11 +39,8 @@ impl Draws {
     }
 
     fn draw_variation(&mut self) -> f64 {
-        let pause = if self.random.chance(self.pauses) {
-            self.random.log_uniform(LONGEST_PAUSE)
-        } else {
-            1.0
-        };
+        let is_paused = self.random.chance(self.pauses);
+        let pause = if is_paused { self.random.log_uniform(LONGEST_PAUSE) } else { 1.0 };
         pause * self.random.factor(self.spread.as_ref())
     }
 
@@ -59,42 +57,36 @@ impl Draws {
 
     /// Roughly how many times longer the run is, so that random crashes can be as much rarer.
     pub(super) fn stretch(&self) -> f64 {
-        let worst = self
-            .workers
-            .iter()
-            .map(|factors| factors.delay.max(factors.slowdown))
-            .fold(1.0, f64::max);
+        let factors = self.workers.iter().flat_map(|factors| [factors.delay, factors.slowdown]);
+        let worst = factors.fold(1.0, f64::max);
         worst * (1.0 + self.pauses * LONGEST_PAUSE / libm::log(LONGEST_PAUSE))
     }
 
     /// The schedule in words, a line each for the things that matter most.
     pub(crate) fn describe(&self) -> Vec<String> {
-        let worst = |factor: fn(&WorkerFactors) -> f64, words: fn(usize, String) -> String| {
-            let mut ranks: Vec<_> =
-                self.workers.iter().map(factor).enumerate().filter(|rank| rank.1 >= 1.1).collect();
-            ranks.sort_by(|a, b| b.1.total_cmp(&a.1));
-            let line = move |(rank, factor): (usize, f64)| {
-                words(rank, format!("{factor:.0$}", usize::from(factor < 10.0)))
-            };
-            ranks.into_iter().take(4).map(line)
-        };
-        let late = worst(
-            |factors| factors.delay,
-            |rank, times| format!("rank {rank} was late: its messages took {times} times as long"),
-        );
-        let slow = worst(
-            |factors| factors.slowdown,
-            |rank, times| format!("rank {rank} was slow: it computed {times} times as long"),
-        );
-        let spread = self
-            .spread
-            .as_ref()
-            .map(|_| "the times of messages and costs varied at random".to_owned());
-        let pauses = (self.pauses > 0.0)
-            .then(|| format!("{}% of messages and costs met a long pause", self.pauses * 100.0));
-        let lines: Vec<_> = late.chain(slow).chain(spread).chain(pauses).collect();
+        let mut lines = Vec::new();
+        for (rank, times) in worst(self.workers.iter().map(|factors| factors.delay)) {
+            lines.push(format!("rank {rank} was late: its messages took {times} times as long"));
+        }
+        for (rank, times) in worst(self.workers.iter().map(|factors| factors.slowdown)) {
+            lines.push(format!("rank {rank} was slow: it computed {times} times as long"));
+        }
+        if self.spread.is_some() {
+            lines.push("the times of messages and costs varied at random".to_owned());
+        }
+        if self.pauses > 0.0 {
+            lines.push(format!("{}% of messages and costs met a long pause", self.pauses * 100.0));
+        }
         if lines.is_empty() { vec!["nobody was late or slow".to_owned()] } else { lines }
     }
+}
+
+/// The few ranks whose factors are largest and worth a mention, each with its factor as text.
+fn worst(factors: impl Iterator<Item = f64>) -> impl Iterator<Item = (usize, String)> {
+    let mut ranks: Vec<_> = factors.enumerate().filter(|&(_, factor)| factor >= 1.1).collect();
+    ranks.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let shown = |factor: f64| format!("{factor:.0$}", usize::from(factor < 10.0));
+    ranks.into_iter().take(4).map(move |(rank, factor)| (rank, shown(factor)))
 }
 
 #[cfg(test)]

@@ -7,14 +7,14 @@ use crate::protocol::{Address, CallId, Caller, Envelope, ToShard, ToWorker, Work
 use crate::settings::{Fault, Faults, Nanos, Settings, Stage, Target};
 
 pub(super) struct Hostility {
-    source: Source,
+    source: FaultSource,
     /// How many messages each worker has sent to say that it has returned.
     leavings: FxHashMap<WorkerId, u64>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a run has one")]
-enum Source {
-    /// With the faults so far, if they are recorded.
+enum FaultSource {
+    /// The faults are drawn from the seed. The list holds those so far, if they are recorded.
     Drawn(Draws, Option<Vec<Fault>>),
     Listed(FxHashMap<Target, f64>),
 }
@@ -23,29 +23,29 @@ impl Hostility {
     pub fn new(settings: &Settings) -> Option<Hostility> {
         let source = match &settings.faults {
             Faults::None => return None,
-            Faults::Drawn => Source::Drawn(Draws::new(settings), None),
-            Faults::Recorded => Source::Drawn(Draws::new(settings), Some(Vec::new())),
-            Faults::Listed(faults) => {
-                Source::Listed(faults.iter().map(|fault| (fault.target, fault.nanos)).collect())
-            }
+            Faults::Drawn => FaultSource::Drawn(Draws::new(settings), None),
+            Faults::Recorded => FaultSource::Drawn(Draws::new(settings), Some(Vec::new())),
+            Faults::Listed(faults) => FaultSource::Listed(
+                faults.iter().map(|fault| (fault.target, fault.nanos)).collect(),
+            ),
         };
         Some(Hostility { source, leavings: FxHashMap::default() })
     }
 
     pub fn into_faults(self) -> Vec<Fault> {
-        if let Source::Drawn(_, Some(faults)) = self.source { faults } else { Vec::new() }
+        if let FaultSource::Drawn(_, Some(faults)) = self.source { faults } else { Vec::new() }
     }
 
     /// Roughly how many times longer the run is, so that random crashes can be as much rarer.
     pub fn stretch(&self) -> f64 {
-        if let Source::Drawn(draws, _) = &self.source { draws.stretch() } else { 1.0 }
+        if let FaultSource::Drawn(draws, _) = &self.source { draws.stretch() } else { 1.0 }
     }
 
     /// The time that `target` takes in place of the `usual`.
     fn hit(&mut self, target: Target, usual: f64, draw: impl FnOnce(&mut Draws) -> f64) -> f64 {
         match &mut self.source {
-            Source::Listed(faults) => (usual + faults.get(&target).unwrap_or(&0.0)).max(0.0),
-            Source::Drawn(draws, recorded) => {
+            FaultSource::Listed(faults) => (usual + faults.get(&target).unwrap_or(&0.0)).max(0.0),
+            FaultSource::Drawn(draws, recorded) => {
                 let time = draw(draws);
                 if let Some(faults) = recorded.as_mut().filter(|_| time != usual) {
                     faults.push(Fault { target, nanos: time - usual });
@@ -56,7 +56,7 @@ impl Hostility {
     }
 
     /// A message's latency. A worker's delay holds for what it sends, and for what servers send it.
-    /// The `ends` have places for ranks.
+    /// A worker among the `ends` is given by its place in the cluster, which may differ from its rank.
     pub fn message(&mut self, ends: (Address, Address), envelope: &Envelope, usual: f64) -> f64 {
         let (place, shard) = match ends {
             (Address::Worker(place), Address::Server(shard))
@@ -96,7 +96,7 @@ impl Hostility {
             as Nanos
     }
 
-    /// `slowed` gives the cost for a factor.
+    /// The time that a `spend` or a `compute` takes. `slowed` gives that time for a slowdown.
     pub fn cost(
         &mut self,
         (caller, place): (Caller, usize),

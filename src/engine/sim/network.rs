@@ -6,7 +6,7 @@ use crate::network::{Cost, Fabric, LinkUsage, Topology};
 use crate::protocol::{Address, Traffic};
 use crate::settings::{Noise, Settings};
 
-/// `T` is what a transfer delivers.
+/// The links that transfers compete for. `T` is what a transfer delivers.
 pub(super) struct SharedLinks<T> {
     pub fabric: Fabric<T>,
     topology: Topology,
@@ -38,7 +38,7 @@ impl<T> SharedLinks<T> {
         cost.with_latency(delay.map_or(usual, |delay| delay(usual)))
     }
 
-    /// A world of one worker pays nothing.
+    /// The cost of a collective. A world of one worker pays nothing.
     pub fn collective(
         &mut self,
         members: impl ExactSizeIterator<Item = usize>,
@@ -52,7 +52,7 @@ impl<T> SharedLinks<T> {
         cost.with_latency(latency)
     }
 
-    /// That of the outermost level that the run crosses, in nanoseconds.
+    /// The latency of the outermost level that the run crosses, in nanoseconds.
     pub fn latency(&self) -> f64 {
         self.topology.outermost_latency()
     }

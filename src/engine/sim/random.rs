@@ -9,7 +9,8 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 
 use crate::settings::{Distribution, Noise};
 
-/// Each has a stream of its own, so that turning one on leaves the others' draws as they were.
+/// What draws are for. Each purpose has a stream of its own, so that turning one on leaves the
+/// others' draws as they were.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     Noise,
@@ -27,7 +28,7 @@ impl Random {
         Random(generator)
     }
 
-    /// Uniform between 0 and 1, both excluded.
+    /// A uniform draw between 0 and 1, both excluded.
     pub fn uniform(&mut self) -> f64 {
         ((self.0.next_u64() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
     }
@@ -40,12 +41,12 @@ impl Random {
         choices[(self.uniform() * N as f64) as usize % N]
     }
 
-    /// From 1 to `most`, with each order of magnitude as likely as any other.
+    /// A draw from 1 to `most`, with each order of magnitude as likely as any other.
     pub fn log_uniform(&mut self, most: f64) -> f64 {
         libm::pow(most, self.uniform())
     }
 
-    /// With mean 1.
+    /// An exponential draw with mean 1.
     pub fn exponential(&mut self) -> f64 {
         -libm::log(self.uniform())
     }
@@ -56,7 +57,7 @@ impl Random {
             None => 1.0,
             Some(Distribution::Exponential) => self.exponential(),
             Some(Distribution::LogNormal { sigma }) => {
-                // Box and Muller's transform.
+                // This is the transform of Box and Muller.
                 let normal = (2.0 * self.exponential()).sqrt() * libm::cos(TAU * self.uniform());
                 libm::exp(sigma * (normal - sigma / 2.0))
             }

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::kernels::vector::F16Widener;
+use crate::kernels::vector::{F16Widener, combine_inline};
 use crate::number::{Arithmetic, Element};
 
 /// What a reducer may keep as its state: a small value that can be copied, sent and serialised.
@@ -30,27 +30,24 @@ pub trait Cell: StateValue + Default {
     /// The narrowest type that holds the sum of one segment. Narrow types make faster vector code.
     type SegmentSum: Addend;
     /// The type in which segments are added up: `f64` for floats, and `i128` otherwise.
-    type Widest: Widest;
+    type Widest: Widest + From<Self::SegmentSum>;
     /// The output of `Sum`.
-    type Total: StateValue;
+    type Total: StateValue + TryFrom<Self::Widest>;
 
     fn key(self) -> Self::Key;
     fn from_key(key: Self::Key) -> Self;
     fn to_segment_sum(key: Self::Key) -> Self::SegmentSum;
-    fn widen(sum: Self::SegmentSum) -> Self::Widest;
-    /// `None` if the value does not fit.
-    fn total(widest: Self::Widest) -> Option<Self::Total>;
 
     #[inline(always)]
     fn to_widest(key: Self::Key) -> Self::Widest {
-        Self::widen(Self::to_segment_sum(key))
+        Self::to_segment_sum(key).into()
     }
 
-    /// The key of each cell. `f16` overrides this, to use the processor's conversion instruction.
+    /// The key of each cell. `f16` overrides this, to use the CPU's conversion instruction.
     #[inline(always)]
     fn keys<const N: usize>(cells: &[Self; N], _: F16Widener) -> [Self::Key; N] {
         let mut keys = [Self::default().key(); N];
-        keys.iter_mut().zip(cells).for_each(|(key, cell)| *key = cell.key());
+        combine_inline(&mut keys, cells, |_, cell| cell.key());
         keys
     }
 }
@@ -73,12 +70,21 @@ pub trait Widest: Addend {
     /// `self - origin`, taken before any rounding to `f64`.
     fn minus_as_f64(self, origin: Self) -> f64;
     /// A sum plus the rounding error that it has gathered.
-    fn corrected(self, error: Self) -> Self;
+    fn corrected(self, _error: Self) -> Self {
+        self
+    }
+
     /// `(factor, power)` such that `self` is factor × 2^power. Products keep the two apart, so that
-    /// a float overflows only if the final result does.
-    fn split(self) -> (Self, i64);
+    /// a float overflows only if the final result does. An integer is not split.
+    #[inline(always)]
+    fn split(self) -> (Self, i64) {
+        (self, 0)
+    }
+
     /// `self` × 2^power, the inverse of `split`.
-    fn scaled(self, power: i64) -> Self;
+    fn scaled(self, _power: i64) -> Self {
+        self
+    }
 }
 
 impl Addend for f64 {
@@ -163,19 +169,6 @@ impl Widest for i128 {
         // Converting an `i128` is a slow library call.
         i64::try_from(difference).map_or_else(|_| difference as f64, |small| small as f64)
     }
-
-    fn corrected(self, _: i128) -> i128 {
-        self
-    }
-
-    #[inline(always)]
-    fn split(self) -> (i128, i64) {
-        (self, 0)
-    }
-
-    fn scaled(self, _: i64) -> i128 {
-        self
-    }
 }
 
 macro_rules! cells {
@@ -193,9 +186,6 @@ macro_rules! cells {
             fn from_key(key: $key) -> Self { $from_key(key) }
             #[inline(always)]
             fn to_segment_sum(key: $key) -> $sum { key as $sum }
-            #[inline(always)]
-            fn widen(sum: $sum) -> $widest { sum.into() }
-            fn total(widest: $widest) -> Option<$total> { widest.try_into().ok() }
         }
     )*};
     (integers $($type:ident: $sum:ty, $total:ty;)*) => {

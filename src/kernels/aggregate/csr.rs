@@ -20,11 +20,7 @@ use crate::error::{Error, Result};
 /// # trainyard::Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Csr<'a, E>(pub(super) CsrParts<'a, E>);
-
-/// The slices of a [`Csr`], after they have been checked.
-#[derive(Clone, Copy, Debug)]
-pub struct CsrParts<'a, E> {
+pub struct Csr<'a, E> {
     pub(super) shape: (usize, usize),
     pub(super) starts: Indices<'a>,
     pub(super) columns: Indices<'a>,
@@ -87,17 +83,12 @@ impl<'a, E> Csr<'a, E> {
     ) -> Result<Self> {
         check(shape, starts, columns, values.len())
             .map_err(|why| Error::invalid(format!("sparse matrix: {why}")))?;
-        Ok(Csr(CsrParts {
-            shape,
-            starts: S::as_indices(starts),
-            columns: C::as_indices(columns),
-            values,
-        }))
+        Ok(Csr { shape, starts: S::as_indices(starts), columns: C::as_indices(columns), values })
     }
 
     /// The numbers of rows and of columns.
     pub fn shape(&self) -> (usize, usize) {
-        self.0.shape
+        self.shape
     }
 }
 
@@ -112,16 +103,12 @@ fn check<S: Index, C: Index>(
         return Err(format!("the number of cells in {height} rows of {width} overflows"));
     }
     if starts.len().checked_sub(1) != Some(height) {
-        return Err(format!(
-            "expected one row start more than its {height} rows, found {}",
-            starts.len()
-        ));
+        let found = starts.len();
+        return Err(format!("expected one row start more than its {height} rows, found {found}"));
     }
     if columns.len() != values {
-        return Err(format!(
-            "expected a column for each of {values} values, found {}",
-            columns.len()
-        ));
+        let found = columns.len();
+        return Err(format!("expected a column for each of {values} values, found {found}"));
     }
     let start = |row: usize| starts[row].try_into().ok();
     if start(0) != Some(0) || start(height) != Some(values) {
@@ -139,16 +126,10 @@ fn check<S: Index, C: Index>(
         };
         let mut lowest_allowed = 0;
         for &column in row_columns {
-            match column.try_into() {
-                Ok(column) if (lowest_allowed..width).contains(&column) => {
-                    lowest_allowed = column + 1
-                }
-                _ => {
-                    return Err(format!(
-                        "expected rising columns below {width} in row {row}, found {column:?}"
-                    ));
-                }
-            }
+            let allowed = column.try_into().ok().filter(|at| (lowest_allowed..width).contains(at));
+            lowest_allowed = 1 + allowed.ok_or_else(|| {
+                format!("expected rising columns below {width} in row {row}, found {column:?}")
+            })?;
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use crate::kernels::memory::try_filled;
 use crate::kernels::parallel;
 use crate::kernels::vector::STREAMS;
 
-/// Columns that are reduced together: few enough for their accumulators to stay in the cache.
+/// This many columns are reduced together, which is few enough for their accumulators to stay in the cache.
 const COLUMNS: usize = 4096;
 /// A slice is cut into a segment for each stream, unless that would make them shorter than this.
 const MIN_SEGMENT: usize = 256;
@@ -58,12 +58,11 @@ fn segments<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::St
 /// segment, and copies that part into a slice.
 fn strided<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>) -> R::State {
     if x.len() <= MAX_SEGMENT {
-        let mut cells = Vec::with_capacity(x.len());
-        x.iter().for_each(|&cell| cells.push(cell));
-        return slice::<E, R>(&cells);
+        return slice::<E, R>(x.as_standard_layout().as_slice().expect("it is in standard layout"));
     }
     let axis = x.shape().iter().position(|&len| len > 1).expect("there are several cells");
-    let (bytes, middle) = (x.len().saturating_mul(size_of::<E>()), x.shape()[axis] / 2);
+    let bytes = x.len().saturating_mul(size_of::<E>());
+    let middle = x.shape()[axis] / 2;
     let (first, second) = x.split_at(Axis(axis), middle);
     let mut states = [(R::of_zeros(1), first.len() as u64), (R::of_zeros(1), second.len() as u64)];
     parallel::for_each(bytes, [first, second].into_iter().zip(&mut states), |(half, state)| {
@@ -88,7 +87,8 @@ pub(super) fn lanes<E: Cell, R: Reducer<E>>(
             return Ok(states);
         }
     } else if x.t().is_standard_layout() {
-        let (x, axis) = (x.t(), Axis(x.ndim() - 1 - axis.index()));
+        let x = x.t();
+        let axis = Axis(x.ndim() - 1 - axis.index());
         let states = lanes::<E, R>(x.view(), axis)?;
         let states = ArrayView::from_shape(x.raw_dim().remove_axis(axis).slice(), &states)?;
         return Ok(states.t().iter().copied().collect());
@@ -99,7 +99,8 @@ pub(super) fn lanes<E: Cell, R: Reducer<E>>(
 /// Reduces the lanes one by one, which works for any layout. A thread takes about `MAX_SEGMENT`
 /// cells at a time.
 fn each_lane<E: Cell, R: Reducer<E>>(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<R::State>> {
-    let (len, mut lanes) = (x.len_of(axis), x.lanes(axis).into_iter());
+    let len = x.len_of(axis);
+    let mut lanes = x.lanes(axis).into_iter();
     let mut states = try_filled(x.len() / len, R::of_zeros(1))?;
     let batches = states.chunks_mut((MAX_SEGMENT / len).max(1)).map(|states| {
         let batch: Vec<_> = lanes.by_ref().take(states.len()).collect();
@@ -119,8 +120,10 @@ fn columns<E: Cell, R: Reducer<E>>(
     height: usize,
     width: usize,
 ) -> Result<Vec<R::State>> {
-    let (results, band_height) = (cells.len() / height, (MAX_SEGMENT / width).max(MIN_BAND));
-    let (matrices, bands) = (results / width, height.div_ceil(band_height));
+    let results = cells.len() / height;
+    let band_height = (MAX_SEGMENT / width).max(MIN_BAND);
+    let matrices = results / width;
+    let bands = height.div_ceil(band_height);
     let height_of = |band_index: usize| band_height.min(height - band_index * band_height);
     let mut states = try_filled(bands * results, R::of_zeros(1))?;
     let tiles = states.chunks_mut(width).enumerate().flat_map(|(index, states)| {
@@ -136,7 +139,8 @@ fn columns<E: Cell, R: Reducer<E>>(
     });
     let (totals, later) = states.split_at_mut(results);
     for (band_index, states) in (1..).zip(later.chunks(results)) {
-        let (rows_above, rows) = ((band_index * band_height) as u64, height_of(band_index) as u64);
+        let rows_above = (band_index * band_height) as u64;
+        let rows = height_of(band_index) as u64;
         for (total, &state) in totals.iter_mut().zip(states) {
             *total = R::append((*total, rows_above), (state, rows)).0;
         }

@@ -16,7 +16,7 @@ const ROWS_AT_ONCE: usize = 4;
 /// state. The last one may be shorter.
 ///
 /// Cell i of a segment goes to accumulator `i % ACCUMULATORS`. That number depends only on the size
-/// of a cell, so the result is the same on every processor and however segments are batched.
+/// of a cell, so the result is the same on every CPU and however segments are batched.
 pub(super) fn along<E: Cell, R: Reducer<E>>(cells: &[E], len: usize, states: &mut [R::State]) {
     debug_assert!(len <= MAX_SEGMENT && states.len() == cells.len().div_ceil(len));
     if const { size_of::<E>() >= 8 } {
@@ -39,10 +39,11 @@ fn along_streams<E: Cell, R: Reducer<E>, const ACCUMULATORS: usize>(
     let per_stream = cells.len() / len / STREAMS;
     for first in 0..per_stream {
         let numbers: [_; STREAMS] = array::from_fn(|stream| first + stream * per_stream);
-        let reduced = along_together::<E, R, STREAMS, ACCUMULATORS>(
-            numbers.map(|n| &cells[n * len..][..len]),
-        );
-        numbers.into_iter().zip(reduced).for_each(|(number, state)| states[number] = state);
+        let segments = numbers.map(|number| &cells[number * len..][..len]);
+        let reduced = along_together::<E, R, STREAMS, ACCUMULATORS>(segments);
+        for (number, state) in numbers.into_iter().zip(reduced) {
+            states[number] = state;
+        }
     }
     let done = per_stream * STREAMS;
     along_in_turn::<E, R, ACCUMULATORS>(&cells[done * len..], len, &mut states[done..]);
@@ -63,15 +64,17 @@ fn along_in_turn<E: Cell, R: Reducer<E>, const ACCUMULATORS: usize>(
 fn along_together<E: Cell, R: Reducer<E>, const N: usize, const ACCUMULATORS: usize>(
     segments: [&[E]; N],
 ) -> [R::State; N] {
-    let (len, widener) = (segments[0].len(), F16Widener::detect());
-    let (steps, origins) = (len / ACCUMULATORS, segments.map(|segment| segment[0].key()));
+    let len = segments[0].len();
+    let widener = F16Widener::detect();
+    let steps = len / ACCUMULATORS;
+    let origins = segments.map(|segment| segment[0].key());
     let starts = origins.map(R::start);
     let (a, b) = vectorized(
         #[inline(always)]
         || {
             let chunks = segments.map(|segment| &segment.as_chunks::<ACCUMULATORS>().0[..steps]);
-            let (mut a, mut b) =
-                (starts.map(|s| [s.0; ACCUMULATORS]), starts.map(|s| [s.1; ACCUMULATORS]));
+            let mut a = starts.map(|s| [s.0; ACCUMULATORS]);
+            let mut b = starts.map(|s| [s.1; ACCUMULATORS]);
             for step in 0..steps {
                 for (((a, b), chunks), origin) in a.iter_mut().zip(&mut b).zip(chunks).zip(origins)
                 {
@@ -113,13 +116,8 @@ pub(super) fn down<E: Cell, R: Reducer<E>>(
         origins.iter().map(|origin| R::start(origin.key())).unzip();
     let batched_rows = height / ROWS_AT_ONCE * ROWS_AT_ONCE;
     for top in (0..batched_rows).step_by(ROWS_AT_ONCE) {
-        step_rows::<E, R, ROWS_AT_ONCE>(
-            &mut a,
-            &mut b,
-            origins,
-            array::from_fn(|i| row(top + i)),
-            top,
-        );
+        let rows = array::from_fn(|offset| row(top + offset));
+        step_rows::<E, R, ROWS_AT_ONCE>(&mut a, &mut b, origins, rows, top);
     }
     for top in batched_rows..height {
         step_rows::<E, R, 1>(&mut a, &mut b, origins, [row(top)], top);
@@ -143,17 +141,14 @@ fn step_rows<E: Cell, R: Reducer<E>, const N: usize>(
             // Showing the compiler that the lengths are equal removes the bounds checks in the
             // loop.
             let width = origins.len();
-            let (a, b) = (&mut a[..width], &mut b[..width]);
+            let a = &mut a[..width];
+            let b = &mut b[..width];
             assert!(rows.iter().all(|row| row.len() == width));
             for column in 0..width {
                 let mut pair = (a[column], b[column]);
+                let origin = origins[column].key();
                 for (offset, row) in rows.iter().enumerate() {
-                    pair = R::step(
-                        pair,
-                        row[column].key(),
-                        origins[column].key(),
-                        (top + offset) as u32,
-                    );
+                    pair = R::step(pair, row[column].key(), origin, (top + offset) as u32);
                 }
                 (a[column], b[column]) = pair;
             }

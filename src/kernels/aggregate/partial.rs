@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::marker::PhantomData;
 
 use ndarray::{Array, ArrayRef, Axis, Dimension};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -10,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::csr::Csr;
 use super::kinds::Kind;
 use super::traits::Aggregate;
-use crate::error::{Error, Result};
-use crate::kernels::axis::check_axis;
+use crate::error::Result;
+use crate::kernels::checks::{check_axis, require};
 use crate::kernels::memory::try_filled;
 
 /// The aggregate `A` of some cells of type `E`, in a form that merges with that of further cells.
@@ -31,16 +30,15 @@ use crate::kernels::memory::try_filled;
 pub struct Partial<E, A: Aggregate<E>> {
     shape: Vec<usize>,
     count: u64,
-    /// One for each element of the result, in logical order; none if the count is 0.
+    /// There is a state for each element of the result, in logical order, unless the count is 0.
     states: Vec<A::State>,
-    cells: PhantomData<fn(E)>,
 }
 
 impl<E, A: Aggregate<E>> Partial<E, A> {
     /// The partial result of all cells of `x`.
     pub fn of<D: Dimension>(x: &ArrayRef<E, D>, _how: A) -> Self {
         let states = if x.is_empty() { Vec::new() } else { vec![A::of_all(x.view().into_dyn())] };
-        Partial { shape: Vec::new(), count: x.len() as u64, states, cells: PhantomData }
+        Partial { shape: Vec::new(), count: x.len() as u64, states }
     }
 
     /// The partial result of each lane of `x` along `axis`.
@@ -57,7 +55,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// `Limit` if memory for the work cannot be allocated.
     pub fn of_sparse(x: &Csr<'_, E>, _how: A) -> Result<Self> {
         let (height, width) = x.shape();
-        Self::of_lanes(&[height * width], Axis(0), || A::of_sparse(&x.0, None))
+        Self::of_lanes(&[height * width], Axis(0), || A::of_sparse(x, None))
     }
 
     /// The partial result of each lane of a sparse matrix along `axis`.
@@ -66,7 +64,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// As for [`along`](Self::along).
     pub fn along_sparse(x: &Csr<'_, E>, axis: Axis, _how: A) -> Result<Self> {
         let (height, width) = x.shape();
-        Self::of_lanes(&[height, width], axis, || A::of_sparse(&x.0, Some(axis)))
+        Self::of_lanes(&[height, width], axis, || A::of_sparse(x, Some(axis)))
     }
 
     fn of_lanes(
@@ -78,7 +76,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         let states = if input.contains(&0) { Vec::new() } else { states()? };
         let mut shape = input.to_vec();
         let count = shape.remove(axis.index()) as u64;
-        Ok(Partial { shape, count, states, cells: PhantomData })
+        Ok(Partial { shape, count, states })
     }
 
     /// The number of cells behind each element of the result.
@@ -100,12 +98,13 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         if later.count == 0 {
             return Ok(());
         }
-        if self.shape != later.shape {
-            let (own, other) = (&self.shape, &later.shape);
-            return Err(Error::invalid(format!(
-                "cannot merge: expected a result of shape {own:?}, found {other:?}"
-            )));
-        }
+        require(self.shape == later.shape, || {
+            let expected = &self.shape;
+            format!(
+                "cannot merge: expected a result of shape {expected:?}, found {:?}",
+                later.shape
+            )
+        })?;
         for (state, &other) in self.states.iter_mut().zip(&later.states) {
             *state = A::appended((*state, self.count), (other, later.count));
         }
@@ -129,51 +128,39 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// axes.
     pub fn finish_array<D: Dimension>(&self) -> Result<Array<A::Output, D>> {
         self.check_axes(D::NDIM.unwrap_or(self.shape.len()))?;
+        let finished = |&state| A::finished(Some(state), self.count);
         let results = match self.shape.iter().product() {
             len if len > 0 && self.count == 0 => try_filled(len, A::finished(None, 0)?)?,
-            _ => self
-                .states
-                .iter()
-                .map(|&state| A::finished(Some(state), self.count))
-                .collect::<Result<_>>()?,
+            _ => self.states.iter().map(finished).collect::<Result<_>>()?,
         };
         Ok(Array::from_shape_vec(&self.shape[..], results)?.into_dimensionality()?)
     }
 
     fn check_axes(&self, expected: usize) -> Result<()> {
-        if self.shape.len() == expected {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "expected a result with {expected} axes, found one of shape {:?}",
-            self.shape
-        )))
+        let shape = &self.shape;
+        require(shape.len() == expected, || {
+            format!("expected a result with {expected} axes, found one of shape {shape:?}")
+        })
     }
 }
 
 /// The partial result of no cells.
 impl<E, A: Aggregate<E>> Default for Partial<E, A> {
     fn default() -> Self {
-        Partial { shape: Vec::new(), count: 0, states: Vec::new(), cells: PhantomData }
+        Partial { shape: Vec::new(), count: 0, states: Vec::new() }
     }
 }
 
 impl<E, A: Aggregate<E>> Clone for Partial<E, A> {
     fn clone(&self) -> Self {
-        Partial { shape: self.shape.clone(), states: self.states.clone(), ..*self }
+        Partial { shape: self.shape.clone(), states: self.states.clone(), count: self.count }
     }
 }
 
 impl<E, A: Aggregate<E>> fmt::Debug for Partial<E, A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Partial({:?} of {} {} cells, shape {:?})",
-            A::KIND,
-            self.count,
-            A::CELL,
-            self.shape
-        )
+        let Partial { count, shape, .. } = self;
+        write!(f, "Partial({:?} of {count} {} cells, shape {shape:?})", A::KIND, A::CELL)
     }
 }
 
@@ -189,7 +176,8 @@ struct Serialized<'a, S: Clone> {
 
 impl<E, A: Aggregate<E>> Serialize for Partial<E, A> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (shape, states) = (Cow::from(&self.shape), Cow::from(&self.states));
+        let shape = Cow::from(&self.shape);
+        let states = Cow::from(&self.states);
         Serialized { kind: A::KIND, cell: A::CELL.into(), shape, count: self.count, states }
             .serialize(serializer)
     }
@@ -198,7 +186,7 @@ impl<E, A: Aggregate<E>> Serialize for Partial<E, A> {
 impl<'de, E, A: Aggregate<E>> Deserialize<'de> for Partial<E, A> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Serialized { kind, cell, shape, count, states } =
-            Serialized::<A::State>::deserialize(deserializer)?;
+            Serialized::deserialize(deserializer)?;
         if kind != A::KIND || cell != A::CELL {
             let message =
                 format!("expected the {:?} of {}, found the {kind:?} of {cell}", A::KIND, A::CELL);
@@ -206,16 +194,9 @@ impl<'de, E, A: Aggregate<E>> Deserialize<'de> for Partial<E, A> {
         }
         let results = shape.iter().try_fold(1usize, |results, &len| results.checked_mul(len));
         if results.map(|results| if count == 0 { 0 } else { results }) != Some(states.len()) {
-            return Err(de::Error::custom(format!(
-                "{} states do not fit the shape {shape:?}",
-                states.len()
-            )));
+            let message = format!("{} states do not fit the shape {shape:?}", states.len());
+            return Err(de::Error::custom(message));
         }
-        Ok(Partial {
-            shape: shape.into_owned(),
-            count,
-            states: states.into_owned(),
-            cells: PhantomData,
-        })
+        Ok(Partial { shape: shape.into_owned(), count, states: states.into_owned() })
     }
 }

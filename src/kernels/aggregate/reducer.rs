@@ -1,5 +1,7 @@
 //! The contract between one aggregate and the loops that run it.
 
+use std::fmt::Debug;
+
 use super::cell::{Cell, StateValue};
 use super::kinds::Kind;
 use crate::error::Result;
@@ -12,14 +14,14 @@ pub(super) const MAX_SEGMENT: usize = 1 << 15;
 /// Within a segment it works on accumulators, each a pair of scalars `(A, B)`, such as a sum and
 /// its rounding error. The loops keep the `A`s in one array and the `B`s in another, so that both
 /// fit vector registers. A finished segment becomes a `State`, and states are merged.
-pub trait Reducer<E: Cell>: Send + Sync + 'static {
+pub trait Reducer<E: Cell>: Copy + Debug + Default + Send + Sync + 'static {
     const KIND: Kind;
     /// Whether the result is a position, so that cells must be visited in logical order.
     const IS_POSITION: bool = false;
     type A: Copy;
     type B: Copy;
     type State: StateValue;
-    type Finished;
+    type Finished: StateValue;
 
     /// A new accumulator. `origin` is the segment's first cell, which `step` is given later too.
     fn start(origin: E::Key) -> (Self::A, Self::B);

@@ -3,19 +3,19 @@
 use ndarray::Axis;
 
 use super::cell::Cell;
-use super::csr::{CsrParts, Index};
+use super::csr::{Csr, Index};
 use super::dense;
 use super::reducer::Reducer;
 use crate::error::Result;
 use crate::kernels::memory::try_filled;
 use crate::kernels::parallel;
 
-/// Rows that a thread takes at a time.
+/// A thread takes this many rows at a time.
 const BATCH: usize = 256;
 
 /// One state for all cells, or one for each lane along `axis`.
 pub(super) fn reduce<E: Cell, R: Reducer<E>>(
-    x: CsrParts<'_, E>,
+    x: Csr<'_, E>,
     axis: Option<Axis>,
 ) -> Result<Vec<R::State>> {
     let (height, width) = x.shape;
@@ -28,25 +28,23 @@ pub(super) fn reduce<E: Cell, R: Reducer<E>>(
         Some(Axis(1)) => each_row::<E, R>(x),
         Some(_) => {
             let (starts, rows, values) = transposed(x)?;
-            let (starts, columns) = (Index::as_indices(&starts), Index::as_indices(&rows));
-            each_row::<E, R>(CsrParts { shape: (width, height), starts, columns, values: &values })
+            let starts = Index::as_indices(&starts);
+            let columns = Index::as_indices(&rows);
+            each_row::<E, R>(Csr { shape: (width, height), starts, columns, values: &values })
         }
     }
 }
 
-fn each_row<E: Cell, R: Reducer<E>>(x: CsrParts<'_, E>) -> Result<Vec<R::State>> {
+fn each_row<E: Cell, R: Reducer<E>>(x: Csr<'_, E>) -> Result<Vec<R::State>> {
     let mut states = try_filled(x.shape.0, R::of_zeros(1))?;
-    parallel::for_each(
-        size_of_val(x.values),
-        states.chunks_mut(BATCH).enumerate(),
-        |(batch, states)| {
-            for (row, state) in (batch * BATCH..).zip(states) {
-                let (from, to) = (x.starts.at(row), x.starts.at(row + 1));
-                *state =
-                    with_zeros::<E, R>(&x.values[from..to], x.shape.1, |i| x.columns.at(from + i));
-            }
-        },
-    );
+    let batches = states.chunks_mut(BATCH).enumerate();
+    parallel::for_each(size_of_val(x.values), batches, |(batch, states)| {
+        for (row, state) in (batch * BATCH..).zip(states) {
+            let start = x.starts.at(row);
+            let stored = &x.values[start..x.starts.at(row + 1)];
+            *state = with_zeros::<E, R>(stored, x.shape.1, |i| x.columns.at(start + i));
+        }
+    });
     Ok(states)
 }
 
@@ -79,19 +77,25 @@ fn partition_point(len: usize, is_before: impl Fn(usize) -> bool) -> usize {
 }
 
 /// The matrix in compressed sparse column form (starts, rows and values), by a counting sort.
-fn transposed<E: Cell>(x: CsrParts<'_, E>) -> Result<(Vec<usize>, Vec<usize>, Vec<E>)> {
+fn transposed<E: Cell>(x: Csr<'_, E>) -> Result<(Vec<usize>, Vec<usize>, Vec<E>)> {
     let stored = x.values.len();
     let mut starts = try_filled(x.shape.1.saturating_add(1), 0)?;
-    (0..stored).for_each(|entry| starts[x.columns.at(entry)] += 1);
-    (1..starts.len()).for_each(|column| starts[column] += starts[column - 1]);
+    for entry in 0..stored {
+        starts[x.columns.at(entry)] += 1;
+    }
+    for column in 1..starts.len() {
+        starts[column] += starts[column - 1];
+    }
     // `starts` now holds the end of each column. Filling a column from the back lowers that to its
     // start.
-    let (mut rows, mut values) = (vec![0; stored], vec![E::default(); stored]);
+    let mut rows = vec![0; stored];
+    let mut values = vec![E::default(); stored];
     for row in (0..x.shape.0).rev() {
         for entry in x.starts.at(row)..x.starts.at(row + 1) {
             let start = &mut starts[x.columns.at(entry)];
             *start -= 1;
-            (rows[*start], values[*start]) = (row, x.values[entry]);
+            rows[*start] = row;
+            values[*start] = x.values[entry];
         }
     }
     Ok((starts, rows, values))

@@ -18,20 +18,18 @@ fn join_sums<T: Addend>(a: (T, T), b: (T, T), compensates: bool) -> (T, T) {
 }
 
 fn to_output<E: Cell>(kind: Kind, widest: E::Widest) -> Result<E::Total> {
-    E::total(widest).ok_or_else(|| {
+    widest.try_into().map_err(|_| {
         let output = std::any::type_name::<E::Total>();
-        Error::new(
-            ErrorKind::Overflow,
-            format!("the {kind:?} of these {} cells does not fit {output}", E::NAME),
-        )
+        let why = format!("the {kind:?} of these {} cells does not fit {output}", E::NAME);
+        Error::new(ErrorKind::Overflow, why)
     })
 }
 
 /// Implements the aggregates that add up a `$term` for each cell. Within a segment the sum has the
-/// type `$sum_type`, and `$widen` converts it for merging. `$finish` makes the result from the
-/// total and the count, and `$none` is the result for no cells.
+/// type `$sum_type`. `$finish` makes the result from the total and the count, and
+/// `$none` is the result for no cells.
 macro_rules! sums {
-    ($($name:ident: $sum_type:ty, |$x:ident| $term:expr, $widen:expr,
+    ($($name:ident: $sum_type:ty, |$x:ident| $term:expr,
        $out:ty, |$total:ident, $count:pat_param| $finish:expr, $none:expr;)*) => {$(
         impl<E: Cell> Reducer<E> for $name {
             const KIND: Kind = Kind::$name;
@@ -53,7 +51,7 @@ macro_rules! sums {
                 join_sums(a, b, E::COMPENSATES)
             }
             fn state((sum, error): ($sum_type, $sum_type), _: E::Key, _: u64) -> Self::State {
-                ($widen(sum), $widen(error))
+                (sum.into(), error.into())
             }
             fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State {
                 join_sums(a.0, b.0, E::COMPENSATES)
@@ -70,11 +68,11 @@ macro_rules! sums {
 }
 
 sums! {
-    Sum: E::SegmentSum, |x| E::to_segment_sum(x), E::widen,
-        E::Total, |total, _| to_output::<E>(Kind::Sum, total), E::total(Default::default());
-    SumSquares: E::Widest, |x| E::to_widest(x).product(E::to_widest(x)), std::convert::identity,
-        E::Total, |total, _| to_output::<E>(Kind::SumSquares, total), E::total(Default::default());
-    Mean: E::SegmentSum, |x| E::to_segment_sum(x), E::widen,
+    Sum: E::SegmentSum, |x| E::to_segment_sum(x),
+        E::Total, |total, _| to_output::<E>(Kind::Sum, total), E::Widest::default().try_into().ok();
+    SumSquares: E::Widest, |x| E::to_widest(x).product(E::to_widest(x)),
+        E::Total, |total, _| to_output::<E>(Kind::SumSquares, total), E::Widest::default().try_into().ok();
+    Mean: E::SegmentSum, |x| E::to_segment_sum(x),
         f64, |total, count| Ok(total.minus_as_f64(Default::default()) / count as f64), Some(f64::NAN);
 }
 
@@ -114,7 +112,7 @@ impl<E: Cell> Reducer<E> for Product {
         to_output::<E>(Kind::Product, factor.scaled(power))
     }
     fn of_no_cells() -> Option<E::Total> {
-        E::total(E::Widest::ONE)
+        E::Widest::ONE.try_into().ok()
     }
 }
 

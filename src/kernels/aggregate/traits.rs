@@ -5,10 +5,8 @@ use std::fmt::Debug;
 use ndarray::{ArrayViewD, Axis};
 
 use super::cell::{Cell, StateValue};
-use super::csr::CsrParts;
-use super::kinds::{
-    ArgMax, ArgMin, CountNonZero, Kind, Max, Mean, Min, Product, Sum, SumSquares, Variance,
-};
+use super::csr::Csr;
+use super::kinds::*;
 use super::reducer::Reducer;
 use super::{dense, sparse};
 use crate::error::{Error, Result};
@@ -25,38 +23,21 @@ use crate::error::{Error, Result};
 /// | [`ArgMin`], [`ArgMax`] | `usize` | an error |
 /// | [`CountNonZero`] | `usize` | 0 |
 pub trait Aggregate<E>:
-    Kernel<E, Finished = <Self as Aggregate<E>>::Output> + Copy + Debug + Default
+    Runner<E, Finished = <Self as Aggregate<E>>::Output> + Copy + Debug + Default
 {
     /// The result for all cells, or for one lane along an axis.
     type Output: Copy + Debug + PartialEq + Send + Sync + 'static;
 }
 
-macro_rules! outputs {
-    ($($name:ident => $output:ty;)*) => {$(
-        impl<E: Cell> Aggregate<E> for $name {
-            type Output = $output;
-        }
-    )*};
-}
-
-outputs! {
-    Sum => E::Total;
-    SumSquares => E::Total;
-    Product => E::Total;
-    Mean => f64;
-    Variance => f64;
-    Min => E;
-    Max => E;
-    ArgMin => usize;
-    ArgMax => usize;
-    CountNonZero => usize;
+impl<E: Cell, R: Reducer<E>> Aggregate<E> for R {
+    type Output = R::Finished;
 }
 
 /// A [`Reducer`] together with the loops that run it. Unlike `Reducer`, it does not need
 /// `E: Cell`, so the public functions can do without a bound that users could not name.
 ///
 /// The arrays given to it must not be empty.
-pub trait Kernel<E>: Send + Sync + 'static {
+pub trait Runner<E>: Send + Sync + 'static {
     const KIND: Kind;
     const CELL: &'static str;
     type State: StateValue;
@@ -66,13 +47,13 @@ pub trait Kernel<E>: Send + Sync + 'static {
     /// The state of each lane along `axis`, in logical order.
     fn of_lanes(x: ArrayViewD<'_, E>, axis: Axis) -> Result<Vec<Self::State>>;
     /// The state of each lane along `axis`, or with `None` one state for all cells.
-    fn of_sparse(x: &CsrParts<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::State>>;
+    fn of_sparse(x: &Csr<'_, E>, axis: Option<Axis>) -> Result<Vec<Self::State>>;
     fn appended(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State;
     /// The result for `count` cells. `state` is `None` if there are none.
     fn finished(state: Option<Self::State>, count: u64) -> Result<Self::Finished>;
 }
 
-impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
+impl<E: Cell, R: Reducer<E>> Runner<E> for R {
     const KIND: Kind = <R as Reducer<E>>::KIND;
     const CELL: &'static str = E::NAME;
     type State = R::State;
@@ -86,7 +67,7 @@ impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
         dense::lanes::<E, R>(x, axis)
     }
 
-    fn of_sparse(x: &CsrParts<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
+    fn of_sparse(x: &Csr<'_, E>, axis: Option<Axis>) -> Result<Vec<R::State>> {
         sparse::reduce::<E, R>(*x, axis)
     }
 
@@ -95,16 +76,12 @@ impl<E: Cell, R: Reducer<E>> Kernel<E> for R {
     }
 
     fn finished(state: Option<R::State>, count: u64) -> Result<R::Finished> {
-        let undefined = || {
-            let kind = <R as Reducer<E>>::KIND;
-            Error::invalid(format!(
-                "{kind:?} of {} needs at least one cell, and there are none",
-                E::NAME
-            ))
-        };
-        match state {
-            Some(state) => R::finish(state, count),
-            None => R::of_no_cells().ok_or_else(undefined),
+        if let Some(state) = state {
+            return R::finish(state, count);
         }
+        R::of_no_cells().ok_or_else(|| {
+            let what = format!("{:?} of {}", <R as Reducer<E>>::KIND, E::NAME);
+            Error::invalid(format!("{what} needs at least one cell, and there are none"))
+        })
     }
 }

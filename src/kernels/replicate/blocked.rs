@@ -2,7 +2,9 @@
 
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
-use crate::error::{Error, Result};
+use super::dense::apply;
+use crate::error::Result;
+use crate::kernels::checks::require;
 use crate::number::Number;
 
 /// A block and its place in a grid of blocks.
@@ -32,7 +34,7 @@ pub struct Block<E> {
 pub struct BlockedMatrix<E> {
     shape: (usize, usize),
     block_shape: (usize, usize),
-    pub(super) blocks: Vec<Block<E>>,
+    blocks: Vec<Block<E>>,
 }
 
 impl<E: Number> BlockedMatrix<E> {
@@ -42,15 +44,12 @@ impl<E: Number> BlockedMatrix<E> {
     /// `InvalidInput` if a block would have no rows or no columns.
     pub fn new(x: &ArrayRef2<E>, block_shape: (usize, usize)) -> Result<Self> {
         let (height, width) = block_shape;
-        if height == 0 || width == 0 {
-            return Err(Error::invalid(format!(
-                "expected blocks of at least one cell, found [{height}, {width}]"
-            )));
-        }
+        require(height > 0 && width > 0, || {
+            format!("expected blocks of at least one cell, found [{height}, {width}]")
+        })?;
         let mut blocks = Vec::new();
-        for (band, row) in
-            x.axis_chunks_iter(Axis(0), height).zip(1..).take_while(|_| !x.is_empty())
-        {
+        let bands = x.axis_chunks_iter(Axis(0), height).take_while(|_| !x.is_empty());
+        for (band, row) in bands.zip(1..) {
             for (block, column) in band.axis_chunks_iter(Axis(1), width).zip(1..) {
                 blocks.push(Block { index: (row, column), values: block.to_shared() });
             }
@@ -77,12 +76,35 @@ impl<E: Number> BlockedMatrix<E> {
     pub fn to_array(&self) -> Array2<E> {
         let mut whole = Array2::from_elem(self.shape, E::zeroed());
         for Block { index, values } in &self.blocks {
-            let (top, left) =
-                ((index.0 - 1) * self.block_shape.0, (index.1 - 1) * self.block_shape.1);
-            whole
-                .slice_mut(s![top..top + values.nrows(), left..left + values.ncols()])
-                .assign(values);
+            let top = (index.0 - 1) * self.block_shape.0;
+            let left = (index.1 - 1) * self.block_shape.1;
+            let place = s![top..top + values.nrows(), left..left + values.ncols()];
+            whole.slice_mut(place).assign(values);
         }
         whole
+    }
+
+    /// Sets each cell to `op` of itself and the element of `vector` in its row, for a column
+    /// vector, or in its column, for a row vector. The vector's blocks are paired with the matrix's
+    /// as by [`Replicate`](super::Replicate).
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `vector` is a column or a row of this matrix's shape and block shape.
+    pub fn apply_vector(&mut self, vector: &Self, op: impl Fn(E, E) -> E + Sync) -> Result<()> {
+        let (rows, columns) = self.shape;
+        let is_column = vector.shape == (rows, 1);
+        let fits = is_column || vector.shape == (1, columns);
+        require(fits && vector.block_shape == self.block_shape, || {
+            format!(
+                "expected a vector of ({rows}, 1) or (1, {columns}) in blocks of {:?}, found {:?} in blocks of {:?}",
+                self.block_shape, vector.shape, vector.block_shape
+            )
+        })?;
+        for Block { index, values } in &mut self.blocks {
+            let (place, along) = if is_column { (index.0, Axis(1)) } else { (index.1, Axis(0)) };
+            let part = vector.blocks[place - 1].values.index_axis(along, 0);
+            apply(values.view_mut(), &part, along, &op);
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! Applies a vector to every row or column of one array.
 
-use ndarray::{ArrayRef1, ArrayRef2, ArrayViewMut2, Axis};
+use ndarray::{ArrayRef1, ArrayRef2, ArrayViewMut2, Axis, aview1};
 
-use crate::error::{Error, Result};
-use crate::kernels::axis::check_axis;
+use crate::error::Result;
+use crate::kernels::checks::{check_axis, require};
 use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::vector::{combine_long, combine_rows, vectorized};
 use crate::number::{Arithmetic, Number};
@@ -22,19 +22,15 @@ pub fn add_replicated<E: Number>(
     Ok(())
 }
 
-pub(crate) fn check_replicated(
-    (rows, columns): (usize, usize),
-    len: usize,
-    along: Axis,
-) -> Result<()> {
-    check_axis(along, &[rows, columns])?;
-    let (lane, expected) = if along == Axis(0) { ("row", columns) } else { ("column", rows) };
-    if len == expected {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "expected a vector of {expected} for every {lane} of the shape [{rows}, {columns}], found one of {len}"
-    )))
+pub(crate) fn check_replicated(shape: (usize, usize), len: usize, along: Axis) -> Result<()> {
+    let shape = [shape.0, shape.1];
+    check_axis(along, &shape)?;
+    let (lane, expected) = if along == Axis(0) { ("row", shape[1]) } else { ("column", shape[0]) };
+    require(len == expected, || {
+        format!(
+            "expected a vector of {expected} for every {lane} of the shape {shape:?}, found one of {len}"
+        )
+    })
 }
 
 /// Sets each cell to `rule(cell, v)`, where `v` is the element of `vector` for the cell's column
@@ -55,7 +51,8 @@ pub(super) fn apply<E: Number>(
     }
     let vector = vector.as_standard_layout();
     let vector = vector.as_slice().expect("it is in standard layout");
-    let (bytes, band) = (x.len() * size_of::<E>(), (PIECE / x.ncols()).max(1));
+    let bytes = x.len() * size_of::<E>();
+    let band = (PIECE / x.ncols()).max(1);
     let bands = x.axis_chunks_iter_mut(Axis(0), band).zip((0..).step_by(band));
     parallel::for_each(bytes, bands, |(mut rows, top)| {
         if let (Some(cells), Axis(0)) = (rows.as_slice_mut(), along) {
@@ -68,10 +65,14 @@ pub(super) fn apply<E: Number>(
                     let element = vector[index];
                     vectorized(
                         #[inline(always)]
-                        || cells.iter_mut().for_each(|cell| *cell = rule(*cell, element)),
+                        || {
+                            for cell in cells {
+                                *cell = rule(*cell, element);
+                            }
+                        },
                     );
                 }
-                (None, Axis(0)) => row.iter_mut().zip(vector).for_each(|(x, &v)| *x = rule(*x, v)),
+                (None, Axis(0)) => row.zip_mut_with(&aview1(vector), |x, &v| *x = rule(*x, v)),
                 (None, _) => row.map_inplace(|cell| *cell = rule(*cell, vector[index])),
             }
         }

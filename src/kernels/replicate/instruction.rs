@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use super::blocked::{Block, BlockedMatrix};
 use crate::error::{Error, Result};
+use crate::kernels::checks::require;
 use crate::number::Number;
 
 const FIELD_SEPARATOR: char = '°';
@@ -57,16 +58,12 @@ impl Replicate {
     /// # Errors
     /// `InvalidInput` if that is not the shape of a column vector, or of a row vector, as needed.
     pub fn output_shape(&self, vector: (usize, usize)) -> Result<(usize, usize)> {
-        match (self.columns, vector) {
-            (true, (rows, 1)) => Ok((rows, self.len)),
-            (false, (1, columns)) => Ok((self.len, columns)),
-            (columns, shape) => {
-                let expected = if columns { "column" } else { "row" };
-                Err(Error::invalid(format!(
-                    "expected a {expected} vector to replicate, found the shape {shape:?}"
-                )))
-            }
-        }
+        let (expected, across) =
+            if self.columns { ("column", vector.1) } else { ("row", vector.0) };
+        require(across == 1, || {
+            format!("expected a {expected} vector to replicate, found the shape {vector:?}")
+        })?;
+        Ok(if self.columns { (vector.0, self.len) } else { (self.len, vector.1) })
     }
 
     /// Each block of `vector` once for every index of the output's grid that it covers, and at
@@ -79,7 +76,8 @@ impl Replicate {
         vector: &'a BlockedMatrix<E>,
     ) -> Result<impl Iterator<Item = Block<E>> + use<'a, E>> {
         self.output_shape(vector.shape())?;
-        let (columns, (height, width)) = (self.columns, vector.block_shape());
+        let columns = self.columns;
+        let (height, width) = vector.block_shape();
         let copies = self.len.div_ceil(if columns { width } else { height }).max(1);
         Ok(vector.blocks().iter().flat_map(move |block| {
             (1..=copies).map(move |copy| Block {
@@ -104,20 +102,18 @@ impl FromStr for Replicate {
         let [engine, opcode, input, columns, len, output] = fields[..] else {
             return Err(wrong("six fields with ° between them", text));
         };
-        let expect_word = |field: &str, expected: &str| {
-            if field == expected { Ok(()) } else { Err(wrong(expected, field)) }
-        };
-        expect_word(engine, "MR")?;
-        expect_word(opcode, "rep")?;
+        for (field, expected) in [(engine, "MR"), (opcode, "rep")] {
+            if field != expected {
+                return Err(wrong(expected, field));
+            }
+        }
         let number = |field: &str, what| {
             field.parse().map_err(|_| wrong(&format!("a whole number as the {what}"), field))
         };
+        let is_across = columns.to_ascii_lowercase().parse();
         Ok(Replicate {
             input: number(input, "input")?,
-            columns: columns
-                .to_ascii_lowercase()
-                .parse()
-                .map_err(|_| wrong("true or false", columns))?,
+            columns: is_across.map_err(|_| wrong("true or false", columns))?,
             len: number(len, "length")?,
             output: number(output, "output")?,
         })

@@ -1,6 +1,5 @@
 //! Applying a vector to every row or column of a matrix, without repeating the vector in memory.
 
-mod apply_vector;
 mod blocked;
 mod dense;
 mod instruction;

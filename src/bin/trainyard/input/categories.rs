@@ -30,7 +30,7 @@ fn key(word: &str, spelling: Spelling) -> Cow<'_, str> {
     }
 }
 
-/// WordCounts each different word, and keeps its first spelling.
+/// Counts each different word, and keeps its first spelling.
 #[derive(Clone, Default)]
 pub struct WordCounts(WordMap<Tally>);
 

@@ -31,8 +31,9 @@ pub fn run<T: Default + Send>(
             Ok(())
         })?;
         let parsed = loop {
-            let mut batch = Vec::new();
-            let has_more = fill(&mut batch, spent.try_recv().unwrap_or_default(), &mut parse);
+            let old: Vec<T> = spent.try_recv().unwrap_or_default();
+            let mut batch = Vec::with_capacity(old.len());
+            let has_more = fill(&mut batch, old, &mut parse);
             if full.send(batch).is_err() || !matches!(has_more, Ok(true)) {
                 break has_more.map(drop);
             }

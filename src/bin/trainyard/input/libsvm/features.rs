@@ -20,7 +20,42 @@ use crate::input::source::Source;
 const LAST_DENSE_INDEX: u32 = 1 << 16;
 const UNSEEN: &str = "values at indices that training never saw, left out";
 
-type ByIndex<T> = HashMap<u32, T, foldhash::fast::RandomState>;
+/// Indices below this are looked up in a list, and higher ones in a map.
+const FIRST_MAPPED_INDEX: u32 = 1 << 22;
+
+/// A value for each index. With a million indices, a map alone would miss the cache at every pair
+/// and double the memory that reading takes. A list alone would be huge for hashed indices.
+#[derive(Default)]
+struct ByIndex<T> {
+    listed: Vec<T>,
+    mapped: HashMap<u32, T, foldhash::fast::RandomState>,
+}
+
+impl<T: Copy + Default> ByIndex<T> {
+    #[inline]
+    fn slot(&mut self, index: u32) -> &mut T {
+        if index >= FIRST_MAPPED_INDEX {
+            return self.mapped.entry(index).or_default();
+        } else if index as usize >= self.listed.len() {
+            self.listed.resize(index as usize + 1, T::default());
+        }
+        &mut self.listed[index as usize]
+    }
+
+    #[inline]
+    fn get(&self, index: u32) -> T {
+        let value = self.listed.get(index as usize).or_else(|| self.mapped.get(&index));
+        value.copied().unwrap_or_default()
+    }
+
+    /// The indices whose values are `wanted`, in rising order.
+    fn indices(&self, wanted: impl Fn(T) -> bool) -> Vec<u32> {
+        let all = (0..self.listed.len() as u32).chain(self.mapped.keys().copied());
+        let mut indices: Vec<_> = all.filter(|&index| wanted(self.get(index))).collect();
+        indices.sort_unstable();
+        indices
+    }
+}
 
 /// The first pass over a training file: its labels, its indices and their largest values.
 pub fn survey(
@@ -37,6 +72,8 @@ pub fn survey(
     labels.classes.as_text = !args.text.is_empty();
     // Each index has its largest magnitude and its number of rows, both in training.
     let mut seen = ByIndex::<(f32, u32)>::default();
+    let mut first = 1;
+    let mut last = 0;
     // A table that was converted to LIBSVM has its row numbers, if any, at index 0 or 1.
     let mut numberings = <[Numbering; 2]>::default();
     each_row(source, &args.missing(), |&SparseRow { line, ref label, ref pairs, .. }| {
@@ -45,35 +82,34 @@ pub fn survey(
             if let Some(numbering) = numberings.get_mut(index as usize) {
                 numbering.add(value.into());
             }
-            let (largest, uses) = seen.entry(index).or_default();
+            first = first.min(index);
+            last = last.max(index);
             if trains {
+                let (largest, uses) = seen.slot(index);
                 *largest = largest.max(value.abs());
                 *uses += 1;
             }
         }
-        if seen.len() > FEATURES {
+        if seen.mapped.len() > FEATURES {
             refuse!("line {line}: the features pass the limit of {FEATURES}");
         }
         Ok(())
     })?;
 
     let mut features = SparseFeatures::default();
-    let last = seen.keys().copied().max().unwrap_or(0);
     if last <= LAST_DENSE_INDEX {
-        features.indices.extend(u32::from(!seen.contains_key(&0))..=last);
+        features.indices.extend(first..=last);
     } else {
         // Otherwise one high index in a small file would make a huge model.
         notes.say(format!(
             "of the indices up to {last}, only those that training uses are features"
         ));
-        features.indices.extend(seen.keys().filter(|index| seen[index].0 > 0.0));
-        features.indices.sort_unstable();
+        features.indices = seen.indices(|(largest, _)| largest > 0.0);
     }
-    for index in &features.indices {
-        let (largest, uses) = seen.get(index).copied().unwrap_or_default();
-        features.scales.push(if largest > 0.0 { largest } else { 1.0 });
-        features.uses.push(uses);
-    }
+    let of_features = features.indices.iter().map(|&index| seen.get(index));
+    let scale = |(largest, _)| if largest > 0.0 { largest } else { 1.0 };
+    features.scales = of_features.clone().map(scale).collect();
+    features.uses = of_features.map(|(_, uses)| uses).collect();
     for (numbering, index) in numberings.iter().zip(0..) {
         let value = index.to_string();
         if let Ok(feature) = features.indices.binary_search(&index)
@@ -93,8 +129,12 @@ pub fn encode(
     shift: Option<i32>,
     collector: &mut Collector,
 ) -> Result<()> {
-    let known = features.indices.iter().copied().zip((0..).zip(features.scales.iter().copied()));
-    let known: ByIndex<(u32, f32)> = known.collect();
+    // Features are counted from 1 here, which leaves 0 for an index that is not a feature.
+    let mut known = ByIndex::<(u32, f32)>::default();
+    // With the highest index first, the list is allocated only once.
+    for (feature, &index) in features.indices.iter().enumerate().rev() {
+        *known.slot(index) = (feature as u32 + 1, features.scales[feature]);
+    }
     let mut uses = ByIndex::<u32>::default();
     let notes = each_row(source, &collector.missing.clone(), |row| {
         let line = row.line;
@@ -108,23 +148,22 @@ pub fn encode(
         let Some(class) = collector.start_row(line, &row.label)? else { return Ok(()) };
         for &(index, value) in &row.pairs {
             if shift.is_none() {
-                *uses.entry(index).or_default() += 1;
+                *uses.slot(index) += 1;
             }
-            match index.checked_add_signed(shift.unwrap_or(0)).and_then(|index| known.get(&index)) {
+            match index.checked_add_signed(shift.unwrap_or(0)).map(|index| known.get(index)) {
                 _ if value == 0.0 => {}
+                None | Some((0, _)) => collector.notes.tally(UNSEEN).add(line, ""),
                 Some((_, 0.0)) => {}
-                Some(&(feature, scale)) if (value / scale).is_finite() => {
-                    collector.rows.push(feature, value / scale);
+                Some((feature, scale)) if (value / scale).is_finite() => {
+                    collector.rows.push(feature - 1, value / scale);
                 }
                 Some(_) => refuse!("line {line}: the value at index {index} is far out of range"),
-                None => collector.notes.tally(UNSEEN).add(line, ""),
             }
         }
         collector.rows.end_row(class);
         Ok(())
     })?;
     collector.notes.append(notes);
-    let mut used: Vec<_> = uses.into_iter().collect();
-    used.sort_unstable();
-    shift::check(features, &used)
+    let used = uses.indices(|rows| rows > 0).into_iter().map(|index| (index, uses.get(index)));
+    shift::check(features, &Vec::from_iter(used))
 }

@@ -14,14 +14,14 @@ use crate::input::numbering::Numbering;
 /// Sums for a mean and a deviation, taken about the first value so that an offset costs no
 /// precision.
 #[derive(Default)]
-pub struct Spread {
+pub struct CentredSums {
     count: f64,
     origin: f64,
     sum: f64,
     squares: f64,
 }
 
-impl Spread {
+impl CentredSums {
     #[inline]
     pub fn add(&mut self, value: f64) {
         if self.count == 0.0 {
@@ -56,7 +56,7 @@ pub struct ColumnStats {
     pub numbers: usize,
     pub marks: Marks,
     pub numbering: Numbering,
-    pub spread: Spread,
+    pub spread: CentredSums,
     /// Whether there are cells such as `-`, which are missing among numbers but categories among
     /// words.
     pub has_placeholders: bool,

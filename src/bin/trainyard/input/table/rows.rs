@@ -31,7 +31,10 @@ impl TableRow {
     /// A cell without its padding. Cells past the row's end are empty.
     #[inline(always)]
     pub fn cell(&self, column: usize) -> &str {
-        self.record.get(column).unwrap_or("").trim()
+        let cell = self.record.get(column).unwrap_or("");
+        // Few cells have padding, and two bytes tell that much sooner than `trim` does.
+        let ends = [cell.bytes().next(), cell.bytes().next_back()];
+        if matches!(ends, [Some(b'!'..=b'~'), Some(b'!'..=b'~')]) { cell } else { cell.trim() }
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &str> {
@@ -125,8 +128,9 @@ impl RowReader {
     fn feed(&mut self, text: &str, mut place: InCell) -> InCell {
         let fed = self.csv.get_mut();
         let has_runs = self.delimiter == SPACES;
-        if place == InCell::Start && !has_runs && !text.contains('"') && !text.trim().is_empty() {
-            // Padding matters only before a quote, and most lines have none.
+        let is_whole_row = place == InCell::Start && has_tidy_quotes(text, self.delimiter);
+        if is_whole_row && !has_runs && !text.trim().is_empty() {
+            // Padding matters only before a quote, so most lines can go as they are.
             fed.extend(text.as_bytes());
             return InCell::Bare;
         }
@@ -150,6 +154,25 @@ impl RowReader {
         }
         place
     }
+}
+
+/// Whether each quote that a line opens stands at the very start of a cell, and is closed again.
+fn has_tidy_quotes(line: &str, delimiter: u8) -> bool {
+    if !line.contains('"') {
+        return true;
+    }
+    let mut is_open = false;
+    let mut before = delimiter;
+    for byte in line.bytes() {
+        if byte == b'"' {
+            if !is_open && before != delimiter {
+                return false;
+            }
+            is_open = !is_open;
+        }
+        before = byte;
+    }
+    !is_open
 }
 
 #[cfg(test)]
