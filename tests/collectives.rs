@@ -2,11 +2,11 @@
 
 mod common;
 
-use common::{assert_refused, assert_waits, bits, passes, real};
+use common::{assert_refused, assert_waits, bits, fails, passes, real};
 use std::{collections::BTreeMap, fmt::Debug};
 use trainyard::half::{bf16, f16};
 use trainyard::ndarray::{Array2, Array3, ShapeBuilder, array, s};
-use trainyard::{Consistency, Number, Op, Result};
+use trainyard::{Consistency, ErrorKind, Number, Op, Result};
 
 /// Checks `op` over vectors of `input(rank, index)` against `fold` of each index's inputs.
 fn check<E: Number + PartialEq + Debug>(
@@ -242,4 +242,33 @@ fn a_refused_collective_sends_nothing_and_leaves_the_buffer() -> Result<()> {
         assert_eq!(integers, array![w.world_size()]);
         Ok(())
     })
+}
+
+#[test]
+fn allreduce_by_folds_in_rank_order_and_gives_every_member_the_result() -> Result<()> {
+    passes(&[1, 2, 3, 4], async |w| {
+        let nested = w.allreduce_by(w.rank().to_string(), |a, b| format!("({a} {b})")).await?;
+        assert_eq!(nested, ["0", "(0 1)", "((0 1) 2)", "(((0 1) 2) 3)"][w.world_size() - 1]);
+
+        let half = w.split(w.rank() % 2).await?;
+        let large = BTreeMap::from([(w.rank(), vec![w.rank() as u32; 100_000])]);
+        let merged = half.allreduce_by(large, |a, b| a.into_iter().chain(b).collect()).await?;
+        let members = (w.rank() % 2..w.world_size()).step_by(2);
+        assert!(merged == members.map(|rank| (rank, vec![rank as u32; 100_000])).collect());
+
+        assert_refused(w.allreduce_by(Some(None::<u8>), |a, _| a).await, &["allreduce_by"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn allreduce_by_agrees_only_with_itself_on_the_same_type() {
+    fails(&[2], ErrorKind::Mismatch, &["allreduce_by", "u8", "u16"], async |w| match w.rank() {
+        0 => w.allreduce_by(1u8, u8::max).await.map(drop),
+        _ => w.allreduce_by(1u16, u16::max).await.map(drop),
+    });
+    fails(&[2], ErrorKind::Mismatch, &["allreduce_by", "allgather"], async |w| match w.rank() {
+        0 => w.allreduce_by(1u8, u8::max).await.map(drop),
+        _ => w.allgather(trainyard::Value(1u8)).await.map(drop),
+    });
 }

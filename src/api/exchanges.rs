@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::call::Call;
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::{Number, Op};
-use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, Shape};
+use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, Shape, value};
 use crate::protocol::{Contribution, Detail, Verb};
 use crate::settings::check_rank;
 
@@ -34,6 +37,45 @@ impl Worker {
                 .meet(signature, || Contribution::Part(packet))
                 .then(|gathered: Arc<Gathered>| gathered.unpack().map_err(unreadable)),
         }
+    }
+
+    /// Reduces the workers' serde values with a function of your own, in rank order:
+    /// `combine(combine(v0, v1), v2)` and so on.
+    ///
+    /// Every worker gets all values and folds them itself, so this costs as much as an
+    /// [`allgather`](Self::allgather), and `combine` must do the same on all workers.
+    ///
+    /// ```
+    /// trainyard::Cluster::simulated(3).run(async |w| {
+    ///     let own = ([0.5, 0.1, 0.3][w.rank()], format!("model {}", w.rank()));
+    ///     let best = w.allreduce_by(own, |a, b| if b.0 < a.0 { b } else { a }).await?;
+    ///     assert_eq!(best.1, "model 1");
+    ///     Ok(())
+    /// })?;
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the value does not serialise.
+    #[track_caller]
+    pub fn allreduce_by<'a, T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+        combine: impl Fn(T, T) -> T + 'a,
+    ) -> Call<'a, T> {
+        let signature = self.signature(Verb::AllreduceBy, Detail::None, Form::value::<T>());
+        let own = match value::encode(&value) {
+            Ok(data) => Packet::One(Form::value::<T>(), data),
+            Err(why) => return self.refuse(signature, Error::invalid(why)),
+        };
+        self.meet(signature, || Contribution::Part(own)).then(move |all: Arc<Gathered>| {
+            let mut values = all.parts.iter().map(|part| match part {
+                Packet::One(_, data) => value::decode(data).map_err(unreadable),
+                _ => unreachable!("members agree on the form"),
+            });
+            let first = values.next().expect("a world has a member")?;
+            values.try_fold(first, |folded, value| Ok(combine(folded, value?)))
+        })
     }
 
     /// Reduces the workers' vectors as [`allreduce`](Self::allreduce) does, and returns this

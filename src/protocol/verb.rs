@@ -21,7 +21,7 @@ macro_rules! verbs {
 verbs! {
     Spend "spend" Compute "compute" Sleep "sleep"
     Barrier "barrier" Allreduce "allreduce" AllreduceEach "allreduce_each"
-    Reduce "reduce" ReduceScatter "reduce_scatter"
+    AllreduceBy "allreduce_by" Reduce "reduce" ReduceScatter "reduce_scatter"
     Broadcast "broadcast" BroadcastValue "broadcast_value" EnsureSame "ensure_same"
     Allgather "allgather" Gather "gather" Alltoall "alltoall" Scatter "scatter"
     Split "split" Group "group" Regroup "regroup" Open "open"
@@ -117,6 +117,7 @@ impl Verb {
         let (senders, combine, receivers, pattern, lines) = match self {
             Barrier                    => (S::All,  C::Nothing, R::All,          P::Meeting,       L::Any),
             Allreduce | AllreduceEach  => (S::All,  C::Fold,    R::All,          P::Allreduce,     L::Checked),
+            AllreduceBy                => (S::All,  C::Collect, R::All,          P::Allgather,     L::Checked),
             Reduce                     => (S::All,  C::Fold,    R::Root,         P::Broadcast,     L::Checked),
             ReduceScatter              => (S::All,  C::Fold,    R::EachItsShare, P::ReduceScatter, L::Checked),
             Broadcast | BroadcastValue => (S::Root, C::Copy,    R::All,          P::Broadcast,     L::InOrder),

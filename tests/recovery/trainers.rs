@@ -189,3 +189,35 @@ fn random_crashes_change_no_bit_and_follow_the_seed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_reducer_of_the_users_own_survives_a_crash_anywhere_under_each_recovery() -> Result<()> {
+    let join = |a: String, b: String| a + &b;
+    let resumes = async |w: Worker| {
+        let mut text = w.load_checkpoint::<String, ()>().await?.unwrap_or_default().0;
+        for round in w.version()..2 {
+            text += &w.allreduce_by(format!("{round}{} ", w.rank()), join).await?;
+            w.checkpoint(&text, &()).await?;
+        }
+        assert_eq!(text, "00 01 02 10 11 12 ");
+        Ok(())
+    };
+    for recovery in [Recovery::Restart, Recovery::Replay] {
+        Cluster::simulated(3).recovery(recovery).crash_everywhere(resumes)?;
+        Cluster::threads(3).recovery(recovery).crash(Crash::after_call(1, 3)).run(resumes)?;
+    }
+    for cluster in local_engines(&[3]) {
+        let cluster = cluster.recovery(Recovery::Regroup).crash(Crash::at_call(1, 1).for_good());
+        let run = cluster.run(async |w| {
+            loop {
+                let world = w.regroup().await?;
+                let ids = world.allreduce_by(w.id().to_string(), join).await;
+                if let Some(ids) = crate::unless_lost(ids)? {
+                    return Ok(ids);
+                }
+            }
+        })?;
+        assert_eq!(run.outputs(), ["02", "02"]);
+    }
+    Ok(())
+}
