@@ -11,7 +11,7 @@ use common::{Launch, generator};
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 use trainyard::ndarray::{Array2, Array3, ArrayView1, ArrayView2, Axis, s};
-use trainyard::{Op, Recovery, Result, Worker};
+use trainyard::{Op, Result, Worker};
 
 const DEPTH: usize = 6;
 const LEARNING_RATE: f64 = 0.3;
@@ -329,7 +329,7 @@ mod tests {
     fn crashes_in_set_up_and_in_the_middle_of_a_tree_change_nothing() -> Result<()> {
         let data = loans(500)?;
         let crashing = common::simulated(3)
-            .recovery(Recovery::Replay)
+            .recovery(trainyard::Recovery::Replay)
             .crash(Crash::after_call(0, 0))
             .crash(Crash::at_version(1, 2, 3, 0))
             .crash(Crash::at_version(1, 2, 5, 1))
