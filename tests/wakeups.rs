@@ -15,8 +15,8 @@ mod sync {
 
 use loom::thread;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use sync::{Arc, AtomicBool, AtomicUsize};
-use wake::{Active, ActivityCount, MAIL, Readiness, ReadyQueue};
+use sync::{Arc, AtomicBool, AtomicUsize, Mutex};
+use wake::{Active, ActivityCount, Door, MAIL, ReadyQueue};
 
 fn model(threads: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -25,25 +25,32 @@ fn model(threads: impl Fn() + Send + Sync + 'static) {
 }
 
 /// Its counters are `Relaxed`, so only the protocol makes a message visible to the runner.
-#[derive(Default)]
 struct Actor {
-    readiness: Readiness,
-    sent: AtomicUsize,
+    door: Door<()>,
+    mailbox: AtomicUsize,
     handled: AtomicUsize,
+}
+
+impl Default for Actor {
+    fn default() -> Actor {
+        Actor { door: Door::new(), mailbox: AtomicUsize::new(0), handled: AtomicUsize::new(0) }
+    }
 }
 
 impl Actor {
     /// Says whether the sender has the duty to have it run.
     fn deliver(&self) -> bool {
-        self.sent.fetch_add(1, Relaxed);
-        self.readiness.notify(MAIL)
+        self.door.deliver((), |()| _ = self.mailbox.fetch_add(1, Relaxed))
     }
 
     /// Says whether it has come to rest.
     fn poll(&self) -> bool {
-        self.readiness.take(MAIL);
-        self.handled.store(self.sent.load(Relaxed), Relaxed);
-        self.readiness.try_rest(MAIL)
+        let mut messages = usize::from(self.door.take_first().is_some());
+        if self.door.readiness.take(MAIL) {
+            messages += self.mailbox.swap(0, Relaxed);
+        }
+        self.handled.fetch_add(messages, Relaxed);
+        self.door.readiness.try_rest(MAIL)
     }
 }
 
@@ -92,6 +99,32 @@ fn a_server_that_its_senders_run_handles_every_message() {
         send(&server);
         others.into_iter().for_each(|other| other.join().unwrap());
         assert_eq!(server.handled.load(Relaxed), 3);
+    });
+}
+
+#[test]
+fn a_message_that_is_spared_the_mailbox_overtakes_none_of_its_senders() {
+    model(|| {
+        let server = Arc::new((Door::new(), Mutex::new(Vec::new()), Mutex::new(Vec::new())));
+        let send = |(door, mailbox, handled): &(Door<u8>, Mutex<Vec<u8>>, Mutex<Vec<u8>>),
+                    message| {
+            let mut has_duty =
+                door.deliver(message, |message| mailbox.lock().unwrap().push(message));
+            while has_duty {
+                handled.lock().unwrap().extend(door.take_first());
+                if door.readiness.take(MAIL) {
+                    handled.lock().unwrap().append(&mut mailbox.lock().unwrap());
+                }
+                has_duty = !door.readiness.try_rest(MAIL);
+            }
+        };
+        let own = server.clone();
+        let other = thread::spawn(move || send(&own, 0));
+        send(&server, 1);
+        send(&server, 2);
+        other.join().unwrap();
+        let handled = server.2.lock().unwrap();
+        assert!(matches!(handled[..], [0, 1, 2] | [1, 0, 2] | [1, 2, 0]), "{handled:?}");
     });
 }
 

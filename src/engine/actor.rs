@@ -13,6 +13,8 @@ use actix::dev::ContextFut;
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
 
+use super::wake::{Door, MAIL};
+
 /// An actor handles at most this many messages in one poll, so that others get their turn.
 const MESSAGES_PER_POLL: u32 = 256;
 /// With its feature `mailbox_assert`, which any crate in a build can turn on, actix panics if it
@@ -25,11 +27,11 @@ thread_local! {
     static HANDLED: Cell<u32> = const { Cell::new(0) };
 }
 
-/// What an actor does with its messages.
-pub(super) trait Behaviour: Unpin + 'static {
+/// What an actor does with its messages. A clone works on the same state.
+pub(super) trait Behaviour: Clone + Unpin + 'static {
     type Message: Send + 'static;
 
-    fn handle(&mut self, message: Self::Message) -> Next;
+    fn handle(&self, message: Self::Message) -> Next;
 }
 
 /// What the actor does after a message.
@@ -73,7 +75,10 @@ impl<B: Behaviour> Handler<Mail<B::Message>> for Shell<B> {
 }
 
 /// Where an actor's messages are put, from any thread.
-pub(super) struct ActorAddress<B: Behaviour>(Addr<Shell<B>>);
+pub(super) struct ActorAddress<B: Behaviour> {
+    pub door: Door<B::Message>,
+    mailbox: Addr<Shell<B>>,
+}
 
 /// Where they wait until the actor has started.
 pub(super) struct Mailbox<B: Behaviour>(AddressReceiver<Shell<B>>);
@@ -81,18 +86,22 @@ pub(super) struct Mailbox<B: Behaviour>(AddressReceiver<Shell<B>>);
 /// The mailbox has no bound of its own. The senders' windows bound it.
 pub(super) fn mailbox<B: Behaviour>() -> (ActorAddress<B>, Mailbox<B>) {
     let (sender, receiver) = channel(0);
-    (ActorAddress(Addr::new(sender)), Mailbox(receiver))
+    (ActorAddress { door: Door::new(), mailbox: Addr::new(sender) }, Mailbox(receiver))
 }
 
 impl<B: Behaviour> ActorAddress<B> {
-    /// It wakes nobody: the sender sees to it that the actor is polled.
+    /// It wakes nobody. If this returns true, the sender must see to it that the actor is polled.
+    #[must_use]
     #[inline]
-    pub fn send(&self, message: B::Message) {
-        self.0.do_send(Mail(message));
+    pub fn send(&self, message: B::Message) -> bool {
+        self.door.deliver(message, |message| self.mailbox.do_send(Mail(message)))
     }
 }
 
-pub(super) struct RunningActor<B: Behaviour>(ContextFut<Shell<B>, Context<Shell<B>>>);
+pub(super) struct RunningActor<B: Behaviour> {
+    behaviour: B,
+    context: ContextFut<Shell<B>, Context<Shell<B>>>,
+}
 
 // SAFETY: the behaviour and the mailbox are `Send`. A `ContextFut` is not only because of the futures
 // that an actor may give its context, and the one above holds nothing.
@@ -100,15 +109,21 @@ unsafe impl<B: Behaviour + Send> Send for RunningActor<B> {}
 
 impl<B: Behaviour> RunningActor<B> {
     pub fn start(behaviour: B, mailbox: Mailbox<B>) -> Self {
-        RunningActor(Context::with_receiver(mailbox.0).into_future(Shell(behaviour)))
+        let context = Context::with_receiver(mailbox.0).into_future(Shell(behaviour.clone()));
+        RunningActor { behaviour, context }
     }
 
-    /// Handles messages. Says whether it stopped before it found the mailbox empty.
-    #[must_use]
-    pub fn poll(&mut self) -> bool {
-        HANDLED.set(0);
-        let _ = Pin::new(&mut self.0).poll(&mut task::Context::from_waker(Waker::noop()));
-        HANDLED.get() == MESSAGES_PER_POLL
+    /// Handles messages. If some are left, the reason `MAIL` stays.
+    #[inline]
+    pub fn poll(&mut self, ActorAddress { door, .. }: &ActorAddress<B>) {
+        let next = door.take_first().map(|message| self.behaviour.handle(message));
+        if next != Some(Next::Pause) && door.readiness.take(MAIL) {
+            HANDLED.set(0);
+            let _ = Pin::new(&mut self.context).poll(&mut task::Context::from_waker(Waker::noop()));
+            if HANDLED.get() == MESSAGES_PER_POLL {
+                let _ = door.readiness.notify(MAIL);
+            }
+        }
     }
 }
 
@@ -119,12 +134,13 @@ mod tests {
     use super::*;
 
     /// Passes on what it gets, and pauses after the number 1000.
+    #[derive(Clone)]
     struct Echo(mpsc::Sender<u32>);
 
     impl Behaviour for Echo {
         type Message = u32;
 
-        fn handle(&mut self, number: u32) -> Next {
+        fn handle(&self, number: u32) -> Next {
             self.0.send(number).unwrap();
             if number == 1000 { Next::Pause } else { Next::GoOn }
         }
@@ -134,18 +150,21 @@ mod tests {
     #[test]
     fn without_a_system_a_poll_handles_its_share_of_the_mail_in_order_on_any_thread() {
         let ((address, mailbox), (echo, echoes)) = (mailbox(), mpsc::channel());
-        (0..1100).for_each(|number| address.send(number));
+        for number in 0..1100 {
+            assert_eq!(address.send(number), number == 0);
+        }
         let mut actor = RunningActor::start(Echo(echo), mailbox);
         let mut poll = || {
-            let has_more = std::thread::scope(|scope| scope.spawn(|| actor.poll()).join().unwrap());
-            (has_more, Vec::from_iter(echoes.try_iter()))
+            std::thread::scope(|scope| scope.spawn(|| actor.poll(&address)).join().unwrap());
+            (address.door.readiness.has(MAIL), Vec::from_iter(echoes.try_iter()))
         };
-        for share in [0..256, 256..512, 512..768, 768..1001] {
+        // The first message has not gone through the mailbox.
+        for share in [0..257, 257..513, 513..769, 769..1001] {
             assert_eq!(poll(), (true, Vec::from_iter(share)));
         }
         assert_eq!(poll(), (false, Vec::from_iter(1001..1100)));
         assert_eq!(poll(), (false, vec![]));
-        address.send(7);
+        assert!(!address.send(7));
         assert_eq!(poll(), (false, vec![7]));
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
-use super::server::{Delivery, Serve, Server};
+use super::executor::Assignment;
+use super::server::{Serve, Server};
 use super::task::WorkerAddress;
 use crate::coordinator::Coordinator;
 use crate::error::{Error, ErrorKind};
@@ -19,17 +20,21 @@ use crate::shard::Shard;
 
 pub(super) struct Directory {
     first_rank: usize,
-    workers: Vec<WorkerAddress>,
+    workers: Vec<Arc<WorkerAddress>>,
     /// Under MPI every process has one, and only that of rank 0 gets messages.
-    pub coordinator: Arc<Server<Coordinator>>,
+    coordinator: Arc<Server<Coordinator>>,
     shards: DashMap<ShardId, Arc<Server<Shard>>, FxBuildHasher>,
 }
 
 impl Directory {
-    pub fn new(settings: &Arc<Settings>, workers: Vec<WorkerAddress>) -> Self {
-        let (first_rank, coordinator) =
-            (settings.process.unwrap_or(0), Server::new(Coordinator::new(settings)));
-        Directory { first_rank, workers, coordinator, shards: DashMap::default() }
+    pub fn new(settings: &Arc<Settings>, assignments: &[Assignment]) -> Self {
+        let workers = assignments.iter().flat_map(|thread| &thread.workers);
+        Directory {
+            first_rank: settings.process.unwrap_or(0),
+            workers: workers.map(|worker| worker.1.clone()).collect(),
+            coordinator: Server::new(Coordinator::new(settings)),
+            shards: DashMap::default(),
+        }
     }
 
     #[inline]
@@ -44,11 +49,11 @@ impl Directory {
         match envelope {
             Envelope::Worker(worker, message) => self.deliver_to_worker(worker, message),
             Envelope::Coordinator(message) => {
-                return self.coordinator.deliver(Delivery::One(message));
+                return self.coordinator.deliver(message);
             }
             Envelope::NewShard(id, new) => self.create_shard(id, *new, host),
             Envelope::Shard(id, message) => match self.shards.get(&id) {
-                Some(server) => return server.deliver(Delivery::One(message)),
+                Some(server) => return server.deliver(message),
                 // To go on without it would drop the stored table from the next checkpoint.
                 None if matches!(message, ToShard::Restore { .. }) => {
                     let why =

@@ -1,10 +1,11 @@
 //! The workers that share one thread, each polled when something has woken it.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::task::{Trainer, Unstarted, WorkerTask};
-use super::wake::{ReadyQueue, Woken};
+use super::task::{Trainer, Unstarted, WorkerTask, new_workers};
+use super::wake::{ActivityCount, ReadyQueue, Woken};
 use crate::api::{SharedWorker, WorkerThread};
 use crate::kernels::vector::prefetch_whole;
 use crate::observe::Journal;
@@ -30,6 +31,14 @@ pub(super) struct Assignment {
     pub queue: Arc<ReadyQueue>,
     /// One for each worker, or none in the job's first attempt.
     pub survivors: Vec<(Survivor, Relaunch)>,
+}
+
+impl Assignment {
+    pub fn new(ranks: Range<usize>, activity: &Arc<ActivityCount>) -> Assignment {
+        let queue = Arc::new(ReadyQueue::new(activity));
+        let workers = new_workers(ranks.len(), &queue);
+        Assignment { first_rank: ranks.start, workers, queue, survivors: Vec::new() }
+    }
 }
 
 impl<'a> Executor<'a> {
@@ -72,12 +81,12 @@ impl<'a> Executor<'a> {
                 let task = |ahead: usize| {
                     self.woken.get(position + ahead).map(|&place| &self.tasks[place as usize])
                 };
-                task(0)
-                    .filter(|_| position == 0)
-                    .into_iter()
-                    .chain(task(1))
-                    .for_each(WorkerTask::prefetch);
-                task(2).into_iter().for_each(prefetch_whole);
+                if let Some(next) = task(1) {
+                    next.prefetch();
+                }
+                if let Some(after_next) = task(2) {
+                    prefetch_whole(after_next);
+                }
             }
             self.tasks[place as usize].poll();
         }

@@ -4,14 +4,13 @@
 //! duty to the kernel pool. So a small request costs no wake-up, and no worker's long computation
 //! can stand between another worker and a table.
 
-use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::actor::{ActorAddress, Behaviour, Next, RunningActor, mailbox};
-use super::wake::{MAIL, Readiness};
+use super::wake::MAIL;
 use crate::error::{Error, ErrorKind, panic_message};
 use crate::kernels::vector::prefetch_whole;
 use crate::protocol::{Address, Effect, Host, Outbox, Rules};
@@ -20,71 +19,43 @@ use crate::settings::Nanos;
 /// After a message that touches this many bytes, its effects do not wait for further messages.
 const LARGE_MESSAGE: usize = 64 << 10;
 
-thread_local! {
-    /// Each thread has its own, so that it does not move between cores with the server. Polls do not
-    /// nest, so one is enough.
-    static TURN: RefCell<Turn> = const { RefCell::new(Turn { is_stopped: false, now: 0, effects: Vec::new() }) };
-}
-
 pub(super) struct Server<R: Rules> {
     address: Address,
     needs_time: bool,
-    mailbox: ActorAddress<ServerBehaviour<R>>,
-    readiness: Readiness,
-    /// Locked until a poll's effects have been carried out, so that they keep their order.
-    actor: Mutex<RunningActor<ServerBehaviour<R>>>,
+    mailbox: ActorAddress<SharedState<R>>,
+    state: SharedState<R>,
+    /// It stays locked until a poll's effects have been carried out, so that they keep their order.
+    actor: Mutex<(RunningActor<SharedState<R>>, Outbox)>,
 }
 
 /// What the actor shares with whoever is polling it.
-struct Turn {
+struct ServerState<R> {
+    /// `None` once the server is closed.
+    rules: Option<R>,
     /// Whether the run has failed, so that messages are thrown away.
     is_stopped: bool,
     now: Nanos,
     effects: Outbox,
 }
 
-/// `None` once the server is closed.
-struct ServerBehaviour<R>(Option<R>);
+type SharedState<R> = Arc<Mutex<ServerState<R>>>;
 
-pub(super) enum Delivery<R: Rules> {
-    One(R::Message),
-    /// Messages that come together share one trip through the mailbox.
-    Batch(Vec<R::Message>),
-    /// Asks for the rules.
-    Close(mpsc::Sender<R>),
-}
+impl<R: Rules> Behaviour for SharedState<R> {
+    type Message = R::Message;
 
-impl<R: Rules> Behaviour for ServerBehaviour<R> {
-    type Message = Delivery<R>;
-
-    fn handle(&mut self, delivery: Delivery<R>) -> Next {
-        let is_large =
-            matches!(&delivery, Delivery::One(message) if R::work(message) >= LARGE_MESSAGE);
-        TURN.with_borrow_mut(|turn| {
-            let handle = || match delivery {
-                Delivery::One(message) => self.handle_one(message, turn),
-                Delivery::Batch(messages) => {
-                    messages.into_iter().for_each(|message| self.handle_one(message, turn))
-                }
-                Delivery::Close(to) => drop(self.0.take().map(|rules| to.send(rules))),
-            };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(handle)) {
-                let message = format!("a table or collective panicked: {}", panic_message(&*panic));
-                turn.effects.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
-                turn.is_stopped = true;
-            }
-        });
-        if is_large { Next::Pause } else { Next::GoOn }
-    }
-}
-
-impl<R: Rules> ServerBehaviour<R> {
     #[inline]
-    fn handle_one(&mut self, message: R::Message, turn: &mut Turn) {
-        if let Some(rules) = self.0.as_mut().filter(|_| !turn.is_stopped) {
-            rules.handle(turn.now, message, &mut turn.effects);
-            turn.is_stopped = matches!(turn.effects.last(), Some(Effect::Fail(_)));
+    fn handle(&self, message: R::Message) -> Next {
+        let is_large = R::work(&message) >= LARGE_MESSAGE;
+        let ServerState { rules, is_stopped, now, effects } = &mut *self.lock();
+        if let Some(rules) = rules.as_mut().filter(|_| !*is_stopped) {
+            let handle = AssertUnwindSafe(|| rules.handle(*now, message, effects));
+            if let Err(panic) = catch_unwind(handle) {
+                let message = format!("a table or collective panicked: {}", panic_message(&*panic));
+                effects.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
+            }
+            *is_stopped = matches!(effects.last(), Some(Effect::Fail(_)));
         }
+        if is_large { Next::Pause } else { Next::GoOn }
     }
 }
 
@@ -97,57 +68,53 @@ pub(super) trait Serve: Send + Sync {
 
 impl<R: Rules> Server<R> {
     pub fn new(rules: R) -> Arc<Self> {
-        let (address, needs_time, (sender, mailbox)) =
-            (rules.address(), rules.needs_time(), mailbox());
-        let actor = Mutex::new(RunningActor::start(ServerBehaviour(Some(rules)), mailbox));
-        Arc::new(Server {
-            address,
-            needs_time,
-            mailbox: sender,
-            readiness: Readiness::default(),
-            actor,
-        })
+        let (address, needs_time) = (rules.address(), rules.needs_time());
+        let state =
+            ServerState { rules: Some(rules), is_stopped: false, now: 0, effects: Vec::new() };
+        let state = Arc::new(Mutex::new(state));
+        let (mailbox, unstarted) = mailbox();
+        let actor = Mutex::new((RunningActor::start(state.clone(), unstarted), Vec::new()));
+        Arc::new(Server { address, needs_time, mailbox, state, actor })
     }
 
     /// If this returns the server, it was idle, and the caller has the duty to `serve` it.
     #[must_use]
     #[inline]
-    pub fn deliver(self: &Arc<Self>, delivery: Delivery<R>) -> Option<Arc<dyn Serve>> {
-        self.mailbox.send(delivery);
-        self.readiness.notify(MAIL).then(|| self.clone() as _)
+    pub fn deliver(self: &Arc<Self>, message: R::Message) -> Option<Arc<dyn Serve>> {
+        self.mailbox.send(message).then(|| self.clone() as _)
     }
 
-    /// Says whether messages may be left.
-    fn poll(&self, actor: &mut RunningActor<ServerBehaviour<R>>, host: &dyn Host) -> bool {
-        let (now, is_stopped) = (if self.needs_time { host.now() } else { 0 }, host.has_stopped());
-        TURN.with_borrow_mut(|turn| (turn.now, turn.is_stopped) = (now, is_stopped));
-        let has_more = actor.poll();
-        // Carrying out an effect may poll another server.
-        let mut effects = TURN.with_borrow_mut(|turn| std::mem::take(&mut turn.effects));
-        host.apply(self.address, &mut effects);
-        TURN.with_borrow_mut(|turn| turn.effects = effects);
-        has_more
+    #[inline]
+    fn poll(&self, (actor, effects): &mut (RunningActor<SharedState<R>>, Outbox), host: &dyn Host) {
+        let mut state = self.state.lock();
+        state.now = if self.needs_time { host.now() } else { 0 };
+        state.is_stopped = host.has_stopped();
+        drop(state);
+        actor.poll(&self.mailbox);
+        std::mem::swap(effects, &mut self.state.lock().effects);
+        if !effects.is_empty() {
+            host.apply(self.address, effects);
+        }
     }
 
     /// Handles the messages that have come, and takes the rules out. Later messages are ignored.
     pub fn close(&self, host: &dyn Host) -> Option<R> {
         let mut actor = self.actor.lock();
         // The server never rests again, so an effect that leads back here does not try to run it.
-        let _ = self.readiness.notify(MAIL);
-        while self.poll(&mut actor, host) {}
-        let (sender, rules) = mpsc::channel();
-        self.mailbox.send(Delivery::Close(sender));
-        while self.poll(&mut actor, host) {}
-        rules.recv().ok()
+        let _ = self.mailbox.door.readiness.notify(MAIL);
+        while self.mailbox.door.readiness.has(MAIL) {
+            self.poll(&mut actor, host);
+        }
+        self.state.lock().rules.take()
     }
 }
 
 impl<R: Rules> Serve for Server<R> {
     fn serve(&self, host: &dyn Host) -> bool {
         // Another core may have run the server last, and one miss at a time would take longer.
-        prefetch_whole(self);
+        prefetch_whole(&*self.state);
         let mut actor = self.actor.lock();
-        self.readiness.take(MAIL);
-        !self.poll(&mut actor, host) && self.readiness.try_rest(MAIL)
+        self.poll(&mut actor, host);
+        self.mailbox.door.readiness.try_rest(MAIL)
     }
 }

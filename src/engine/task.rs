@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use super::actor::{ActorAddress, Behaviour, Mailbox, Next, RunningActor, mailbox};
-use super::wake::{MAIL, Readiness, ReadyQueue, TRAINER};
+use super::wake::{MAIL, ReadyQueue, TRAINER};
 use crate::api::{SharedWorker, Worker};
 use crate::error::{Result, panic_message};
 use crate::kernels::vector::prefetch_whole;
@@ -24,6 +24,7 @@ pub(crate) type Trainer<'a> = &'a (dyn Fn(Worker) -> TrainerFuture<'a> + Sync);
 
 type TrainerFuture<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
 
+#[derive(Clone)]
 struct WorkerBehaviour(Rc<SharedWorker>);
 
 impl Behaviour for WorkerBehaviour {
@@ -31,65 +32,53 @@ impl Behaviour for WorkerBehaviour {
 
     /// Carrying out an effect may poll another actor, so that waits until this poll is over.
     #[inline]
-    fn handle(&mut self, message: ToWorker) -> Next {
+    fn handle(&self, message: ToWorker) -> Next {
         self.0.with_effects_deferred(|rules, out| rules.handle(message, out));
         Next::GoOn
     }
 }
 
-/// Queues one worker for its thread. As a `Waker`, it is the trainer's.
-struct TaskWaker {
-    readiness: Readiness,
+/// Where a worker's messages are put, from any thread. As a `Waker`, it is the trainer's.
+pub(super) struct WorkerAddress {
+    actor: ActorAddress<WorkerBehaviour>,
+    /// Its place among the workers of its thread.
     place: u32,
     queue: Arc<ReadyQueue>,
-}
-
-impl TaskWaker {
-    #[inline]
-    fn notify(&self, reason: u8) {
-        if self.readiness.notify(reason) {
-            self.queue.push(self.place);
-        }
-    }
-}
-
-impl Wake for TaskWaker {
-    fn wake(self: Arc<Self>) {
-        self.notify(TRAINER);
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.notify(TRAINER);
-    }
-}
-
-/// Where a worker's messages are put, from any thread.
-pub(super) struct WorkerAddress(ActorAddress<WorkerBehaviour>, Arc<TaskWaker>);
-
-/// A worker that can be sent messages, and has not started yet.
-pub(super) struct Unstarted(Mailbox<WorkerBehaviour>, Arc<TaskWaker>);
-
-/// So many workers for the thread of `queue`, each queued for its first poll.
-pub(super) fn new_workers(
-    count: usize,
-    queue: &Arc<ReadyQueue>,
-) -> (Vec<WorkerAddress>, Vec<Unstarted>) {
-    let new = |place| {
-        let waker =
-            Arc::new(TaskWaker { readiness: Readiness::default(), place, queue: queue.clone() });
-        waker.notify(TRAINER);
-        let (address, mailbox) = mailbox();
-        (WorkerAddress(address, waker.clone()), Unstarted(mailbox, waker))
-    };
-    (0..count as u32).map(new).unzip()
 }
 
 impl WorkerAddress {
     #[inline]
     pub fn deliver(&self, message: ToWorker) {
-        self.0.send(message);
-        self.1.notify(MAIL);
+        if self.actor.send(message) {
+            self.queue.push(self.place);
+        }
     }
+}
+
+impl Wake for WorkerAddress {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.actor.door.readiness.notify(TRAINER) {
+            self.queue.push(self.place);
+        }
+    }
+}
+
+/// A worker that can be sent messages, and has not started yet.
+pub(super) struct Unstarted(Mailbox<WorkerBehaviour>, pub Arc<WorkerAddress>);
+
+/// So many workers for the thread of `queue`, each queued for its first poll.
+pub(super) fn new_workers(count: usize, queue: &Arc<ReadyQueue>) -> Vec<Unstarted> {
+    let new = |place| {
+        let (actor, mailbox) = mailbox();
+        let address = Arc::new(WorkerAddress { actor, place, queue: queue.clone() });
+        address.wake_by_ref();
+        Unstarted(mailbox, address)
+    };
+    (0..count as u32).map(new).collect()
 }
 
 /// The trainer's future lives here and not in the actor, because it may borrow and an actor may not.
@@ -98,8 +87,8 @@ pub(super) struct WorkerTask<'a> {
     future: Option<TrainerFuture<'a>>,
     /// The incarnation that `future` belongs to.
     incarnation: u32,
-    task_waker: Arc<TaskWaker>,
-    /// `task_waker` again, as the trainer gets it.
+    address: Arc<WorkerAddress>,
+    /// `address` again, as the trainer gets it.
     waker: Waker,
     trainer: Trainer<'a>,
     /// The worker's place among all workers.
@@ -114,45 +103,34 @@ impl<'a> WorkerTask<'a> {
         member: Arc<Membership>,
         trainer: Trainer<'a>,
     ) -> Self {
-        let Unstarted(mailbox, task_waker) = unstarted;
+        let Unstarted(mailbox, address) = unstarted;
         let actor = RunningActor::start(WorkerBehaviour(worker.clone()), mailbox);
-        let waker = Waker::from(task_waker.clone());
-        WorkerTask {
-            worker,
-            future: None,
-            incarnation: 0,
-            task_waker,
-            waker,
-            trainer,
-            member,
-            actor,
-        }
+        let waker = Waker::from(address.clone());
+        WorkerTask { worker, future: None, incarnation: 0, address, waker, trainer, member, actor }
     }
 
     /// Asks for the worker's memory all at once, in place of a cache miss at each step of a poll.
     pub fn prefetch(&self) {
         prefetch_whole(&*self.worker);
         prefetch_whole(&*self.member);
-        prefetch_whole(&*self.task_waker);
-        self.future.iter().for_each(|future| prefetch_whole(&**future));
+        prefetch_whole(&*self.address);
+        if let Some(future) = &self.future {
+            prefetch_whole(&**future);
+        }
     }
 
     /// Handles the messages that have come, and runs the trainer as far as it gets.
     pub fn poll(&mut self) {
         self.catching_panics(|task| {
             task.worker.read_clock();
-            if task.task_waker.readiness.take(MAIL) {
-                if task.actor.poll() {
-                    task.task_waker.notify(MAIL);
-                }
-                task.worker.apply_effects();
-            }
+            task.actor.poll(&task.address.actor);
+            task.worker.apply_effects();
             task.drive_trainer();
         });
         // A trainer that may not run now is set going by a message, and its wake-up keeps till then.
         let reasons = if self.may_run() { MAIL | TRAINER } else { MAIL };
-        if !self.task_waker.readiness.try_rest(reasons) {
-            self.task_waker.queue.push(self.task_waker.place);
+        if !self.address.actor.door.readiness.try_rest(reasons) {
+            self.address.queue.push(self.address.place);
         }
     }
 
@@ -167,7 +145,7 @@ impl<'a> WorkerTask<'a> {
             } else if polls == SELF_WAKES {
                 self.release_next();
                 self.worker.with(|rules, out| rules.on_self_wakes(SELF_WAKES, out));
-            } else if self.task_waker.readiness.take(TRAINER) {
+            } else if self.address.actor.door.readiness.take(TRAINER) {
                 polls += 1;
                 self.poll_trainer();
             } else if self.release_next() {
@@ -185,7 +163,9 @@ impl<'a> WorkerTask<'a> {
         else {
             return false;
         };
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
         true
     }
 
@@ -248,8 +228,8 @@ impl<'a> WorkerTask<'a> {
 
     /// Whether the trainer awaits no call, and something else holds its waker.
     pub fn may_be_woken_from_outside(&self) -> bool {
-        // The worker's address holds one reference, and this task two.
-        !self.depends_on_others() && Arc::strong_count(&self.task_waker) > 3
+        // The directory holds one reference, and this task two.
+        !self.depends_on_others() && Arc::strong_count(&self.address) > 3
     }
 
     /// Cancels the trainer if it is still there.

@@ -39,7 +39,12 @@ impl Readiness {
     /// load misses one that has just been given, that stays set, and `try_rest` fails.
     #[inline]
     pub fn take(&self, reason: u8) -> bool {
-        self.0.load(Relaxed) & reason != 0 && self.0.fetch_and(!reason, AcqRel) & reason != 0
+        self.has(reason) && self.0.fetch_and(!reason, AcqRel) & reason != 0
+    }
+
+    #[inline]
+    pub fn has(&self, reason: u8) -> bool {
+        self.0.load(Relaxed) & reason != 0
     }
 
     /// The runner gives up the duty, unless one of `reasons` has been given. Says whether it did.
@@ -51,6 +56,39 @@ impl Readiness {
                 (state & reasons == 0).then_some(state & !SCHEDULED)
             })
             .is_ok()
+    }
+}
+
+/// The way to an actor, from any thread. A message to an idle actor goes along with the duty to run it,
+/// which spares it the trip through the mailbox.
+pub(super) struct Door<M> {
+    pub readiness: Readiness,
+    /// Only whoever has the duty touches it.
+    first: Mutex<Option<M>>,
+}
+
+impl<M> Door<M> {
+    pub fn new() -> Self {
+        Door { readiness: Readiness::default(), first: Mutex::new(None) }
+    }
+
+    /// Says whether the caller has got the duty to run the actor or queue it.
+    #[must_use]
+    #[inline]
+    pub fn deliver(&self, message: M, put_in_mailbox: impl FnOnce(M)) -> bool {
+        // An idle actor has handled all earlier messages, so this one overtakes none.
+        if self.readiness.notify(0) {
+            *self.first.lock().expect(POISONED) = Some(message);
+            return true;
+        }
+        put_in_mailbox(message);
+        self.readiness.notify(MAIL)
+    }
+
+    /// The runner handles this message before those in the mailbox.
+    #[inline]
+    pub fn take_first(&self) -> Option<M> {
+        self.first.lock().expect(POISONED).take()
     }
 }
 

@@ -7,11 +7,8 @@ use slab::Slab;
 
 use super::ports::Flight;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
-use crate::protocol::{Caller, Envelope, Timer, ToCoordinator, ToWorker, WorkerId};
+use crate::protocol::{Caller, Envelope, Timer, ToWorker, WorkerId};
 use crate::settings::Nanos;
-
-/// The most messages that go to the coordinator in one batch.
-const BATCH: usize = 128;
 
 /// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
 pub(super) type JobEnd = mpsc::Receiver<Option<String>>;
@@ -87,21 +84,5 @@ impl Queue {
     #[inline]
     pub fn next_due(&mut self) -> Option<Event> {
         self.due.pop_front()
-    }
-
-    /// `first`, and the messages to the coordinator that are due right after it.
-    pub fn batch_for_coordinator(&mut self, first: ToCoordinator) -> Vec<ToCoordinator> {
-        let is_one = |event: &&Event| matches!(event, Event::Arrival(parcel) if matches!(self.envelope(*parcel), Envelope::Coordinator(_)));
-        let more = self.due.iter().take(BATCH - 1).take_while(is_one).count();
-        let mut batch = Vec::with_capacity(1 + more);
-        batch.push(first);
-        for _ in 0..more {
-            if let Some(Event::Arrival(parcel)) = self.due.pop_front()
-                && let Envelope::Coordinator(message) = self.unpack(parcel)
-            {
-                batch.push(message);
-            }
-        }
-        batch
     }
 }

@@ -15,15 +15,14 @@ use crate::engine::compute;
 use crate::engine::directory::Directory;
 use crate::engine::executor::{Assignment, Executor};
 use crate::engine::output::RunOutput;
-use crate::engine::server::{Delivery, Serve};
+use crate::engine::server::Serve;
 use crate::engine::spawn::{join, spawn};
 use crate::engine::storage::Storage;
-use crate::engine::task::{Trainer, new_workers};
+use crate::engine::task::Trainer;
 use crate::engine::verdict::{Cause, Verdict};
-use crate::engine::wake::ReadyQueue;
 use crate::error::Result;
 use crate::observe::Journal;
-use crate::protocol::{Address, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
+use crate::protocol::{Address, Effect, Host, Outbox, ToWorker, WorkerId};
 use crate::settings::{Nanos, Settings, Warnings};
 
 /// How long a trainer that awaits something outside the library gets, when nothing else can happen.
@@ -55,10 +54,10 @@ fn attempt(
     trainer: Trainer<'_>,
 ) -> RunOutput {
     let now = schedule.borrow_mut().begin_attempt(places);
-    let queue = Arc::new(ReadyQueue::new(&Arc::default()));
-    let (addresses, workers) = new_workers(settings.workers, &queue);
+    let assignment =
+        Assignment { survivors, ..Assignment::new(0..settings.workers, &Arc::default()) };
     let sim = Rc::new(Simulator {
-        directory: Directory::new(&settings, addresses),
+        directory: Directory::new(&settings, std::slice::from_ref(&assignment)),
         verdict: Verdict::new(settings.workers),
         storage,
         warnings: settings.warnings.clone(),
@@ -66,7 +65,6 @@ fn attempt(
         now: Cell::new(now),
         schedule: schedule.clone(),
     });
-    let assignment = Assignment { first_rank: 0, workers, queue, survivors };
     let mut executor = Executor::new(assignment, &settings, sim.clone(), journal, trainer);
     sim.drive(&mut executor);
     let workers = executor.finish(sim.verdict.restarts());
@@ -125,13 +123,7 @@ impl Simulator {
         match event {
             Event::Arrival(parcel) => {
                 let envelope = self.schedule.borrow_mut().queue.unpack(parcel);
-                self.serve(match envelope {
-                    Envelope::Coordinator(first) => {
-                        let batch = self.schedule.borrow_mut().queue.batch_for_coordinator(first);
-                        self.directory.coordinator.deliver(Delivery::Batch(batch))
-                    }
-                    envelope => self.directory.deliver(envelope, self),
-                });
+                self.serve(self.directory.deliver(envelope, self));
             }
             Event::Departure(parcel, flight) => self.schedule.borrow_mut().depart(parcel, flight),
             Event::Crash { worker, incarnation, is_planned } => {

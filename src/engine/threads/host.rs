@@ -17,7 +17,7 @@ use crate::engine::executor::{Assignment, Executor};
 use crate::engine::server::Serve;
 use crate::engine::spawn::spawn_detached;
 use crate::engine::storage::Storage;
-use crate::engine::task::{Trainer, new_workers};
+use crate::engine::task::Trainer;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::engine::verdict::{Cause, Verdict};
 use crate::engine::wake::{Active, ActivityCount, ReadyQueue};
@@ -98,16 +98,11 @@ impl ThreadHost {
         start: Instant,
         remote: Option<Arc<dyn Remote>>,
     ) -> (ThreadHost, Vec<Assignment>) {
-        let (activity, mut addresses) = (Arc::default(), Vec::new());
-        let assignments = Vec::from_iter(ranks.map(|ranks| {
-            let queue = Arc::new(ReadyQueue::new(&activity));
-            let (own, workers) = new_workers(ranks.len(), &queue);
-            addresses.extend(own);
-            Assignment { first_rank: ranks.start, workers, queue, survivors: Vec::new() }
-        }));
+        let activity = Arc::default();
+        let assignments = Vec::from_iter(ranks.map(|ranks| Assignment::new(ranks, &activity)));
         let state = HostState {
-            verdict: Verdict::new(addresses.len()),
-            directory: Directory::new(settings, addresses),
+            verdict: Verdict::new(assignments.iter().map(|thread| thread.workers.len()).sum()),
+            directory: Directory::new(settings, &assignments),
             settings: settings.clone(),
             storage,
             remote,
