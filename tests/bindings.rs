@@ -225,3 +225,55 @@ fn crash_everywhere_does_not_pass_a_trainer_whose_later_runs_skip_the_work() {
     });
     assert_error(found, ErrorKind::Diverged, &["the number of calls of rank 0"]);
 }
+
+#[test]
+fn shared_collectives_give_the_usual_results_in_the_memory_that_was_given() -> Result<()> {
+    for cluster in engines(&[3]) {
+        cluster.run(async |w| {
+            let own = || vec![w.rank() as u32 + 1; 100];
+            assert_eq!(w.broadcast_shared(own(), 2).await?.to_vec(), [3; 100]);
+            let at_root = w.reduce_shared(own(), Op::Sum, Some(1)).await?;
+            assert_eq!(at_root.to_vec(), vec![6; if w.rank() == 1 { 100 } else { 0 }]);
+            let share = w.reduce_shared(own(), Op::Max, None).await?;
+            assert_eq!(share.to_vec(), vec![3; w.share(100).len()]);
+            assert_refused(w.reduce_shared(own(), Op::Sum, Some(3)).await, &["rank 3"]);
+            Ok(())
+        })?;
+    }
+    let run = Cluster::simulated(2).run(async |w| {
+        let cells = vec![1u8; 100];
+        let given = cells.as_ptr().addr();
+        Ok((given, w.broadcast_shared(cells, 0).await?.as_ptr().addr()))
+    })?;
+    let [(given, first), (_, second)] = *run.outputs() else { panic!() };
+    assert_eq!([first, second], [given; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_binding_chooses_its_crash_points() -> Result<()> {
+    let trainer = async |w: Worker| {
+        w.crash_point(false).barrier().await?;
+        w.sleep(ms(1)).await;
+        w.crash_point(true).spend(ms(2)).await;
+        Ok(w.now())
+    };
+    let cluster = Cluster::simulated(1).restart_delay(Duration::ZERO);
+    assert_eq!(cluster.clone().crash(Crash::at_call(0, 0)).run(trainer)?.outputs(), [ms(4)]);
+    let error = cluster.crash(Crash::at_call(0, 1)).run(trainer).unwrap_err();
+    assert_eq!(error.diagnosis().unwrap().unfired, Some((Crash::at_call(0, 1), 1)));
+    Ok(())
+}
+
+#[test]
+fn a_trainer_that_fails_keeps_its_open_calls_in_the_diagnosis() {
+    let run = Cluster::simulated(2).run(async |w| {
+        let mut open = w.recv::<u8>(1 - w.rank(), 0);
+        common::assert_waits(&w, &mut open).await;
+        w.fail(Error::other("its own"));
+        Ok(())
+    });
+    let error = run.unwrap_err();
+    assert_eq!(error.diagnosis().unwrap().ranks[0].awaited[0].method(), "recv");
+    assert!(error.to_string().contains("its own"));
+}

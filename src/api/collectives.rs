@@ -142,13 +142,13 @@ impl Worker {
         if let Err(why) = op.check(B::Cell::DTYPE) {
             return self.refuse(signature, Error::invalid(why));
         }
-        let ticket = self.start(signature, |call| {
+        let call = self.shared.start_preparing(self.restarts(), signature, || {
             prepare(buffer);
             extent = buffer.extent();
-            self.shared.set_form(call, Form::Cells(B::Cell::DTYPE, extent.clone()));
-            Operation::Collective(&self.member, Contribution::Buffer(buffer.lend()))
+            let own = Contribution::Buffer(buffer.lend());
+            (Operation::Collective(&self.member, own), Form::Cells(B::Cell::DTYPE, extent.clone()))
         });
-        ticket.then_fill(move |data: Data| {
+        self.ticket(call).then_fill(move |data: Data| {
             if !B::RESIZES && data.len() != extent.iter().product::<usize>() {
                 let why = "prepare changed the array's shape, so a replay cannot skip it; \
                            give it that shape first";

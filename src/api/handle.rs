@@ -16,7 +16,7 @@ use crate::payload::Form;
 use crate::protocol::{
     CallId, Contribution, Detail, Labels, Membership, NamedWorld, Operation, Signature, Site, Verb,
 };
-use crate::settings::{check_factor, nanos, share};
+use crate::settings::{nanos, share};
 
 /// One worker's handle on the cluster, given to its trainer. Cheap to clone.
 ///
@@ -163,7 +163,7 @@ impl Worker {
 
     #[track_caller]
     fn start_delay(&self, verb: Verb, delay: Operation<'_>) -> Ticket {
-        self.start(self.signature(verb, Detail::None, Form::Nothing), |_| delay)
+        self.start(self.signature(verb, Detail::None, Form::Nothing), || delay)
     }
 
     #[track_caller]
@@ -201,27 +201,20 @@ impl Worker {
     /// Starts a collective. `part` runs only if the call is really sent.
     #[inline]
     pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Contribution) -> Ticket {
-        self.start(signature, |_| Operation::Collective(&self.member, part()))
+        self.start(signature, || Operation::Collective(&self.member, part()))
     }
 
     /// Starts a call or a delay. `operation` runs only if it is really carried out, as a replayed
-    /// call is not, and may run the trainer's code.
+    /// call is not. It runs within the worker's rules, and so must not run the trainer's code.
     #[inline]
     pub(super) fn start<'a>(
         &self,
         signature: Signature,
-        operation: impl FnOnce(CallId) -> Operation<'a>,
+        operation: impl FnOnce() -> Operation<'a>,
     ) -> Ticket {
-        if let Some(factor) = signature.factor().filter(|_| signature.verb.is_call())
-            && let Err(error) = check_factor("the factor given to scaled", factor)
-        {
-            return self.start_refused(signature, error);
-        }
-        Ticket::new(
-            &self.shared,
-            self.incarnation,
-            self.shared.start(self.incarnation, signature, operation),
-        )
+        let mut operation = Some(operation);
+        let mut once = || operation.take().expect("a call is carried out once")();
+        self.ticket(self.shared.start(self.incarnation, signature, &mut once))
     }
 
     /// A call that has a bad argument.
@@ -230,11 +223,12 @@ impl Worker {
     }
 
     pub(super) fn start_refused(&self, signature: Signature, error: Error) -> Ticket {
-        Ticket::new(
-            &self.shared,
-            self.incarnation,
-            self.shared.refuse(self.incarnation, signature, error),
-        )
+        self.ticket(self.shared.refuse(self.incarnation, signature, error))
+    }
+
+    #[inline]
+    pub(super) fn ticket(&self, call: CallId) -> Ticket {
+        Ticket::new(&self.shared, self.incarnation, call)
     }
 }
 

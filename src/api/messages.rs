@@ -38,7 +38,7 @@ impl Worker {
                 let (world, site) = (signature.world, signature.site.clone());
                 let (from, labels) = (self.rank(), signature.labels.clone());
                 let message = Box::new(PeerMessage { world, from, tag, packet, site, labels });
-                self.start(signature, |_| Operation::Send {
+                self.start(signature, || Operation::Send {
                     to: self.member.world.member(to),
                     generation: self.member.world.generation,
                     message,
@@ -93,9 +93,7 @@ impl Worker {
         let filter = Filter { world: signature.world, tag, from };
         let (world, deadline) = (&self.member.world, deadline.map(nanos));
         let (from, generation) = (from.map(|rank| world.member(rank)), world.generation);
-        self.start(signature, |_| {
-            Operation::Receive(Receive { filter, from, generation, deadline })
-        })
+        self.start(signature, || Operation::Receive(Receive { filter, from, generation, deadline }))
     }
 }
 

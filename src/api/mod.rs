@@ -1,6 +1,7 @@
 //! The handles that a trainer holds. Each method checks its arguments, describes the call in a
 //! `Signature`, and gives the worker's rules an `Operation`.
 
+mod bindings;
 mod call;
 mod checkpoints;
 mod collectives;

@@ -1,10 +1,9 @@
-//! Handles whose calls have a name, a scale or another place in the source.
+//! Handles whose calls have a name or a scale.
 
 use std::sync::Arc;
 
 use super::handle::Worker;
-use crate::payload::Note;
-use crate::protocol::{Labels, Site};
+use crate::protocol::Labels;
 
 /// Each of these gives a cheap handle on the same worker and world, whose calls are qualified. They
 /// combine. A world that is made through such a handle starts unqualified.
@@ -49,28 +48,13 @@ impl Worker {
         self.clone().labelled(|labels| labels.scale = Some(factor))
     }
 
-    /// For bindings to other languages: the place that diagnoses and spans give for these calls,
-    /// and that [`check_call_lines`](crate::Cluster::check_call_lines) compares.
-    #[must_use = "it only qualifies the calls that are made through it"]
-    pub fn called_at(&self, file: &str, line: u32) -> Worker {
-        let mut handle = self.clone();
-        handle.site = Some(Site::from(format!("{file}:{line}")));
-        handle
-    }
-
-    /// For bindings to other languages: these calls have the `note` in a [`Diagnosis`](crate::Diagnosis).
-    #[must_use = "it only qualifies the calls that are made through it"]
-    pub fn noted(&self, note: Note) -> Worker {
-        self.clone().labelled(|labels| labels.note = note)
-    }
-
     /// The handle that a table keeps. The name and the place were those of its `open` alone.
     pub(super) fn for_table(mut self) -> Worker {
         self.site = None;
         if self.labels.is_some() { self.labelled(|labels| labels.name = None) } else { self }
     }
 
-    fn labelled(mut self, change: impl FnOnce(&mut Labels)) -> Worker {
+    pub(super) fn labelled(mut self, change: impl FnOnce(&mut Labels)) -> Worker {
         change(Arc::make_mut(self.labels.get_or_insert_default()));
         self
     }

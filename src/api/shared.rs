@@ -117,54 +117,43 @@ impl SharedWorker {
         Some(self.with(step))
     }
 
-    #[inline]
+    /// It is not generic, so that a program has one copy of the rules that it inlines.
+    #[inline(never)]
     pub fn start<'a>(
         &self,
         incarnation: u32,
         signature: Signature,
-        operation: impl FnOnce(CallId) -> Operation<'a>,
+        operation: &mut dyn FnMut() -> Operation<'a>,
     ) -> CallId {
-        let is_call = signature.verb.is_call();
-        let start = self.begin(incarnation, signature);
-        let operation = if let Start::Submit(id) = start { Some(operation(id)) } else { None };
-        self.submit(incarnation, start.id(), operation, is_call);
+        self.for_trainer(incarnation, |rules, out| rules.start(signature, operation, out))
+            .unwrap_or(CallId::NONE)
+    }
+
+    /// `start` for an operation that runs the trainer's code, and only then knows its form.
+    pub fn start_preparing<'a>(
+        &self,
+        incarnation: u32,
+        signature: Signature,
+        prepare: impl FnOnce() -> (Operation<'a>, Form),
+    ) -> CallId {
+        let start = self.for_trainer(incarnation, |rules, out| rules.admit(signature, out));
+        let start = start.unwrap_or(Start::DEAD);
+        let (operation, form) = start.is_to_submit().then(prepare).unzip();
+        self.for_trainer(incarnation, |rules, out| {
+            if let Some(form) = form {
+                rules.set_form(start.id(), form);
+            }
+            rules.submit(start, operation, out)
+        });
         start.id()
     }
 
-    // These two are not generic, so that a program has one copy of the rules that they inline.
-    #[inline(never)]
-    fn begin(&self, incarnation: u32, signature: Signature) -> Start {
-        self.for_trainer(incarnation, |rules, out| rules.start(signature, out))
-            .unwrap_or(Start::DEAD)
-    }
-
-    #[inline(never)]
-    fn submit(
-        &self,
-        incarnation: u32,
-        id: CallId,
-        operation: Option<Operation<'_>>,
-        is_call: bool,
-    ) {
-        self.for_trainer(incarnation, |rules, out| {
-            if let Some(operation) = operation {
-                rules.submit(id, operation, out);
-            }
-            if is_call {
-                rules.end_start(id, out);
-            }
-        });
-    }
-
     pub fn refuse(&self, incarnation: u32, signature: Signature, error: Error) -> CallId {
-        let start = self.for_trainer(incarnation, |rules, out| rules.refuse(signature, error, out));
-        let id = start.unwrap_or(Start::DEAD).id();
-        self.submit(incarnation, id, None, true);
-        id
-    }
-
-    pub fn set_form(&self, id: CallId, form: Form) {
-        self.rules.borrow_mut().set_form(id, form);
+        let call = self.for_trainer(incarnation, |rules, out| {
+            let start = rules.refuse(signature, error, out);
+            rules.submit(start, None, out)
+        });
+        call.unwrap_or(CallId::NONE)
     }
 
     #[inline(never)]

@@ -54,7 +54,7 @@ impl Worker {
             Ok(rank) => {
                 let member = Membership::new(self.member.world.part(members), rank);
                 let group =
-                    |_| Operation::Collective(&member, Contribution::Choice { color: 0, split: 0 });
+                    || Operation::Collective(&member, Contribution::Choice { color: 0, split: 0 });
                 self.enter(self.start(signature, group))
             }
         }

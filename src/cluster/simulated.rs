@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::builder::Cluster;
 use super::engines::{EngineKind, Sim};
-use crate::settings::{AllreduceAlgorithm, FiniteCheck, Network, Noise, Outage, Scale, nanos};
+use crate::settings::{
+    AllreduceAlgorithm, FiniteCheck, Network, Noise, Outage, Scale, Warnings, nanos,
+};
 
 impl Cluster<Sim> {
     /// `workers` workers in the deterministic simulator.
@@ -87,6 +89,11 @@ impl Cluster<Sim> {
             settings.max_restarts = restarts;
             settings.restarts_on_errors = restarts > 0;
         })
+    }
+
+    /// Whether the library gives its warnings. A binding turns them off to give its own. Default: on.
+    pub fn warnings(self, on: bool) -> Self {
+        self.with(|settings| settings.warnings = if on { Warnings::All } else { Warnings::None })
     }
 
     /// How long a crashed worker is down. Default: 1 s.

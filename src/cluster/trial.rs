@@ -41,8 +41,10 @@ impl Missed {
     /// `calls` are as in a `Trial`.
     pub fn error(&self, settings: &Settings, calls: &[u64]) -> Error {
         match self {
-            Missed::Crash(crash) => diagnosis::never_fired(crash, calls[crash.rank]),
-            Missed::Outage(index) => diagnosis::never_met(&settings.outages[*index]),
+            Missed::Crash(crash) => diagnosis::never_fired(crash, calls[crash.rank])
+                .diagnosed(|data| data.unfired = Some((crash.clone(), calls[crash.rank]))),
+            Missed::Outage(index) => diagnosis::never_met(&settings.outages[*index])
+                .diagnosed(|data| data.unmet_outage = Some(*index)),
         }
     }
 }

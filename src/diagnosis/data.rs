@@ -37,6 +37,10 @@ pub struct Diagnosis {
     pub difference: Option<Difference>,
     /// The crash of `crash_everywhere` that the failure needs, and its call unless it is at the return.
     pub crash: Option<(Crash, Option<CallInfo>)>,
+    /// A planned crash that never fired, and the number of calls that its rank made.
+    pub unfired: Option<(Crash, u64)>,
+    /// A planned outage that no traffic met, by its place among those that the cluster was given.
+    pub unmet_outage: Option<usize>,
 }
 
 /// Where one worker stood when the run stopped.

@@ -12,7 +12,8 @@ use crate::settings::Nanos;
 
 pub(crate) struct Observer {
     pub worker: WorkerId,
-    meter: Meter,
+    /// A plain call tells only this of its start and its end.
+    pub meter: Meter,
     timeline: Option<Box<Timeline>>,
     journal: Option<Journal>,
     recorder: Option<Box<Recorder>>,

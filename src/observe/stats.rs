@@ -31,7 +31,7 @@ pub struct WorkerStats {
 
 /// Counts a worker's bytes, and sorts its time into computing, waiting and neither.
 #[derive(Default)]
-pub(super) struct Meter {
+pub(crate) struct Meter {
     counted_until: Nanos,
     computing: Nanos,
     waiting: Nanos,

@@ -13,6 +13,7 @@ const MOST_RANGES: usize = 4;
 pub(crate) struct Labels {
     pub name: Option<Arc<str>>,
     pub scale: Option<f64>,
+    pub is_crash_point: Option<bool>,
     /// `None` for the world that the trainer was given.
     pub world: Option<NamedWorld>,
     #[cfg_attr(feature = "mpi", serde(skip))]

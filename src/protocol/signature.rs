@@ -117,6 +117,11 @@ impl Signature {
         self.labels.as_ref()?.scale
     }
 
+    /// Whether a planned crash counts it, and can strike at it.
+    pub fn is_crash_point(&self) -> bool {
+        self.labels.as_ref().and_then(|labels| labels.is_crash_point).unwrap_or(self.verb.is_call())
+    }
+
     /// What its payloads count as, in a run whose `payload_scale` is `usual`.
     #[inline]
     pub fn scale(&self, usual: Scale) -> Scale {

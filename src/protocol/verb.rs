@@ -173,6 +173,13 @@ impl Verb {
         self == Verb::Barrier || self.saves() || self.loads()
     }
 
+    /// Whether it is a send or an add.
+    #[inline]
+    pub fn writes(self) -> bool {
+        use Verb::*;
+        matches!(self, Send | Add | AddRows | AddAsync | AddRowsAsync | AddReplicated)
+    }
+
     pub fn receives(self) -> bool {
         matches!(self, Verb::Recv | Verb::RecvAny | Verb::RecvAnyUntil)
     }

@@ -38,13 +38,13 @@ pub(super) struct Claim {
     /// Replies are released one at a time, so that the order in which the trainer sees them does
     /// not depend on how many came while it was busy.
     pub is_released: bool,
-    pub turn: Turn,
+    pub hold: Hold,
     pub waker: Option<Waker>,
 }
 
 /// Whether a replay decides when the trainer may take a reply.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Turn {
+pub(super) enum Hold {
     /// It may once the reply is released.
     Free,
     /// Not yet.
@@ -138,24 +138,24 @@ impl Default for CallTable {
 
 impl CallTable {
     #[inline]
-    pub fn insert(&mut self, signature: Signature, turn: Turn) -> CallId {
+    pub fn insert(&mut self, signature: Signature, hold: Hold) -> CallId {
         self.last_number += 1;
         let number = self.last_number;
         // An entry is large, so its claim is written in place and not copied in with it.
         let slot = self.entries.insert(Entry { number, claim: None, progress: Progress::Nothing });
-        self.entries[slot].claim = Some(self.new_claim(signature, turn));
+        self.entries[slot].claim = Some(self.new_claim(signature, hold));
         CallId { number, slot: slot as u32 }
     }
 
     #[inline]
-    fn new_claim(&mut self, signature: Signature, turn: Turn) -> Claim {
+    fn new_claim(&mut self, signature: Signature, hold: Hold) -> Claim {
         self.claimed_calls += usize::from(signature.verb.is_call());
-        Claim { signature, reply: None, is_released: false, turn, waker: None }
+        Claim { signature, reply: None, is_released: false, hold, waker: None }
     }
 
     /// A restarted trainer claims a call that is still in progress.
-    pub fn reclaim(&mut self, id: CallId, signature: Signature, turn: Turn) {
-        let claim = self.new_claim(signature, turn);
+    pub fn reclaim(&mut self, id: CallId, signature: Signature, hold: Hold) {
+        let claim = self.new_claim(signature, hold);
         let earlier = self.entry(id).expect("the call is in progress").claim.replace(claim);
         assert!(earlier.is_none(), "a crash ends all claims");
     }
@@ -215,7 +215,7 @@ impl CallTable {
         claim.reply = Some(reply);
         if is_released {
             claim.is_released = true;
-        } else if claim.turn == Turn::Free {
+        } else if claim.hold == Hold::Free {
             self.unreleased.push_back(id);
         }
     }
@@ -223,7 +223,7 @@ impl CallTable {
     /// Takes a claim out of a replay's order. If its reply is there, that waits to be released.
     pub fn set_free(&mut self, id: CallId) {
         let Some(claim) = self.claim(id) else { return };
-        claim.turn = Turn::Free;
+        claim.hold = Hold::Free;
         if claim.reply.is_some() {
             self.unreleased.push_back(id);
         }
@@ -244,7 +244,7 @@ impl CallTable {
     #[inline]
     pub fn poll(&mut self, id: CallId, waker: &Waker) -> bool {
         let Some(claim) = self.claim(id) else { return false };
-        let may = claim.turn == Turn::Due || (claim.turn == Turn::Free && claim.is_released);
+        let may = claim.hold == Hold::Due || (claim.hold == Hold::Free && claim.is_released);
         let is_ready = may && claim.reply.is_some();
         if !is_ready {
             claim.waker = Some(waker.clone());

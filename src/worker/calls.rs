@@ -3,7 +3,7 @@
 
 use std::task::Waker;
 
-use super::call_table::{CallTable, Claim, Release, Turn};
+use super::call_table::{CallTable, Claim, Hold, Release};
 use super::replay::{End, Repeat, Replay};
 use crate::diagnosis::Strayed;
 use crate::error::Result;
@@ -29,6 +29,10 @@ impl Start {
     /// A call made by a trainer that has already crashed is never sent and never completes.
     pub const DEAD: Start = Start::Settled(CallId::NONE);
 
+    pub fn is_to_submit(self) -> bool {
+        matches!(self, Start::Submit(_))
+    }
+
     pub fn id(self) -> CallId {
         let (Start::Submit(id) | Start::Settled(id)) = self;
         id
@@ -50,7 +54,7 @@ impl Calls {
     #[inline]
     pub fn start(&mut self, signature: Signature, may_end_at_once: bool) -> Result<Start> {
         let Some(replay) = &mut self.replay else {
-            return Ok(Start::Submit(self.table.insert(signature, Turn::Free)));
+            return Ok(Start::Submit(self.table.insert(signature, Hold::Free)));
         };
         Ok(match replay.start(signature, may_end_at_once, &mut self.table)? {
             Repeat::Again(id) => Start::Submit(id),
@@ -82,24 +86,21 @@ impl Calls {
         }
     }
 
-    /// Ends the call, if the trainer may have its reply now. `resolve` gives the reply its last form.
+    /// Ends the call, if the trainer may have its reply now.
     #[inline]
-    pub fn take(
-        &mut self,
-        id: CallId,
-        waker: &Waker,
-        resolve: impl FnOnce(&mut Reply, &Signature),
-    ) -> Option<(Reply, Verb)> {
+    pub fn take(&mut self, id: CallId, waker: &Waker) -> Option<(Reply, &Signature)> {
         if !self.table.poll(id, waker) {
             return None;
         }
         let Claim { signature, reply, .. } = self.table.unclaim(id)?;
-        let (signature, mut reply) = (self.taken.insert(signature), reply?);
-        resolve(&mut reply, signature);
+        Some((reply?, self.taken.insert(signature)))
+    }
+
+    /// The trainer has taken the `reply`, in its last form.
+    pub fn log_taken(&mut self, id: CallId, verb: Verb, reply: &Reply) {
         if let Some(replay) = &mut self.replay {
-            replay.end(End::Taken(id, signature.verb, &reply), &mut self.table);
+            replay.end(End::Taken(id, verb, reply), &mut self.table);
         }
-        Some((reply, signature.verb))
     }
 
     /// `Err` if the trainer has returned with less done than an earlier incarnation had.

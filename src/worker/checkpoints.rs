@@ -31,14 +31,22 @@ pub(super) enum Load {
 }
 
 impl Checkpoints {
-    /// Checks that this call may start now.
+    /// Whether a checkpoint or the first load is unfinished, which limits what else may start.
     #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.under_way.is_some() | (self.first_load == Load::Unfinished)
+    }
+
+    /// Checks that this call may start now.
     pub fn admit(
         &mut self,
         call: &Signature,
         table: &CallTable,
         settings: &Settings,
     ) -> Result<()> {
+        if !call.verb.is_call() {
+            return Ok(());
+        }
         if let Some(first @ None) = &mut self.since_resume
             && call.verb != Verb::Open
         {

@@ -16,7 +16,7 @@ pub(super) struct CrashPlan {
     /// The call at which one has fired last.
     pub fired_at: Option<Box<Signature>>,
     /// The calls of the first incarnation.
-    calls: u64,
+    pub calls: u64,
     /// When the present incarnation began.
     started: Nanos,
     /// The version that the trainer is at and its collectives since, once set-up is over.
@@ -56,27 +56,17 @@ impl CrashPlan {
         self.pending.values().cloned().collect()
     }
 
-    pub fn calls(&self) -> u64 {
-        self.calls
-    }
-
     /// The first pending crash whose trigger lies from `first` to `last`.
-    #[inline]
     fn first_due(&self, first: Trigger, last: Trigger) -> Option<(Trigger, usize)> {
-        if self.pending.is_empty() {
-            return None;
-        }
         self.pending.range((first, 0)..=(last, usize::MAX)).next().map(|(key, _)| *key)
     }
 
-    #[inline]
     fn fire(&mut self, first: Trigger, last: Trigger) -> Option<Reason> {
         let crash = self.pending.remove(&self.first_due(first, last)?)?;
         Some(if crash.is_for_good { Reason::ForGood } else { Reason::Fault })
     }
 
     /// Like the next three, it gives the crash that fires at this point, if one does.
-    #[inline]
     pub fn before_call(&mut self, incarnation: u32, is_collective: bool) -> Option<Reason> {
         let call = (incarnation == 0).then_some(Trigger::AtCall(self.calls));
         self.calls += u64::from(incarnation == 0);
@@ -88,7 +78,6 @@ impl CrashPlan {
         [call, place].into_iter().flatten().find_map(|trigger| self.fire(trigger, trigger))
     }
 
-    #[inline]
     pub fn after_call(&mut self, incarnation: u32) -> Option<Reason> {
         let trigger = Trigger::AfterCall(self.calls.wrapping_sub(1));
         if incarnation == 0 { self.fire(trigger, trigger) } else { None }

@@ -13,7 +13,7 @@ use crate::diagnosis::{self, Activity};
 use crate::error::{ErrorKind, Result};
 use crate::observe::{Event, Journal, Observer};
 use crate::protocol::{Admission, Effect, Outbox, Timer, ToCoordinator, When, WorkerId};
-use crate::settings::{Nanos, Recovery, Settings};
+use crate::settings::{FiniteCheck, Nanos, Recovery, Settings};
 
 /// Restarts without a new checkpoint, after which the run would probably never end.
 pub(crate) const MOST_RESTARTS: u32 = 1000;
@@ -77,6 +77,10 @@ impl WorkerRules {
                 replay: settings.replays().then(Box::default),
                 taken: None,
             },
+            checks_all_calls: settings.has_crashes()
+                || settings.keeps_timeline()
+                || settings.keeps_journal
+                || settings.finite_check == FiniteCheck::All,
             observer,
             requests,
             checkpoints: Checkpoints::default(),
@@ -223,7 +227,7 @@ impl WorkerRules {
             Phase::Returned | Phase::Retired => report::returned(&self.requests),
         };
         let place = self.crash_plan.place;
-        let (calls, unfired) = (self.crash_plan.calls(), self.crash_plan.unfired());
+        let (calls, unfired) = (self.crash_plan.calls, self.crash_plan.unfired());
         let crashed_at = self.crash_plan.fired_at.clone();
         let survivor = restarts.then(|| Box::new(self.take_survivor()));
         WorkerReport {

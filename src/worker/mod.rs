@@ -1,13 +1,14 @@
 //! The rules of one worker. They use no lock, clock or I/O.
 //!
-//! [`rules`] takes the trainer's calls and the other actors' messages. [`calls`] follows each call
-//! from its start until the trainer has its reply, and [`requests`] deals with the other actors.
-//! [`lifecycle`] has what happens at a crash.
+//! [`rules`] takes the trainer's calls and the other actors' messages, and [`checks`] has all that a plain
+//! call is spared. [`calls`] follows each call from its start until the trainer has its reply, and
+//! [`requests`] deals with the other actors. [`lifecycle`] has what happens at a crash.
 
 mod answers;
 mod call_table;
 mod calls;
 mod checkpoints;
+mod checks;
 mod context;
 mod crash_plan;
 mod fences;

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::call_table::{CallTable, Claim, Release, Turn};
+use super::call_table::{CallTable, Claim, Hold, Release};
 use super::replay_log::{Ending, Event, Log};
 use crate::diagnosis::{self, Earlier, Strayed};
 use crate::error::Result;
@@ -142,15 +142,15 @@ impl Replay {
             return Ok(Repeat::Again(id));
         };
         let entry = &self.log.entries[index];
-        let turn = self.turn_of(entry.ending);
+        let hold = self.turn_of(entry.ending);
         if entry.reply.is_none() && table.progress(entry.id).is_some() {
-            table.reclaim(entry.id, signature, turn);
+            table.reclaim(entry.id, signature, hold);
             return Ok(Repeat::FromLog(entry.id));
         }
         // The crash has withdrawn every receive whose message the trainer had not taken.
         let is_withdrawn = signature.verb.receives() && entry.ending == Ending::Untaken;
         let reply = entry.reply.clone().filter(|_| !is_withdrawn);
-        let id = table.insert(signature, turn);
+        let id = table.insert(signature, hold);
         self.bind(index, id);
         let Some(reply) = reply else { return Ok(Repeat::Again(id)) };
         table.put_reply(id, reply, at_once);
@@ -166,7 +166,7 @@ impl Replay {
             .and_then(|entries| entries.pop_front_if(|index| end.is_none_or(|end| *index < end)));
         let ending = index.map(|index| self.log.entries[index].ending);
         let id = table
-            .insert(signature.clone(), ending.map_or(Turn::Free, |ending| self.turn_of(ending)));
+            .insert(signature.clone(), ending.map_or(Hold::Free, |ending| self.turn_of(ending)));
         if self.may_reload() {
             self.position.since_last_call.1.push((site, id));
         }
@@ -303,7 +303,7 @@ impl Replay {
             for (&index, &id) in logged.iter().zip(&started[reloads..]) {
                 let is_past = matches!(self.log.entries[index].ending, Ending::Taken { entries } if entries <= call);
                 if let Some(claim) = table.claim(id).filter(|_| !is_past) {
-                    claim.turn = Turn::Held;
+                    claim.hold = Hold::Held;
                     self.bind(index, id);
                 }
             }
@@ -346,8 +346,8 @@ impl Replay {
         self.position.next_event = rest.find(|&event| self.is_outstanding(self.log.events[event]));
     }
 
-    fn turn_of(&self, ending: Ending) -> Turn {
-        if self.is_replaying() && ending != Ending::Unordered { Turn::Held } else { Turn::Free }
+    fn turn_of(&self, ending: Ending) -> Hold {
+        if self.is_replaying() && ending != Ending::Unordered { Hold::Held } else { Hold::Free }
     }
 
     /// Lets the trainer take the reply that the log has next or, once it has run out, any.
@@ -357,7 +357,7 @@ impl Replay {
                 table
                     .claim(self.log.entries[index].id)
                     .into_iter()
-                    .for_each(|claim| claim.turn = Turn::Due);
+                    .for_each(|claim| claim.hold = Hold::Due);
             }
             None if std::mem::take(&mut self.position.holds_claims) => {
                 let order = |id| (self.entry_of.get(&id).copied().unwrap_or(usize::MAX), id);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::answers;
-use super::call_table::{Progress, Release, Turn};
-use super::calls::{Calls, Start};
+use super::call_table::{Hold, Progress, Release};
+use super::calls::Calls;
 use super::checkpoints::{Checkpoints, Load};
 use super::context::Context;
 use super::crash_plan::CrashPlan;
@@ -15,12 +15,11 @@ use super::spin::{Repetition, SpinCounter};
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind};
 use crate::observe::{Event, Observer};
-use crate::payload::Form;
 use crate::protocol::{
-    CallId, Combine, Contribution, Effect, Membership, Operation, Outbox, Receive, Reply,
-    Signature, Site, Spinning, ToWorker, Verb, WorkerId, WorldId,
+    CallId, Effect, Membership, Operation, Outbox, Receive, Reply, Signature, Site, Spinning,
+    ToWorker, Verb, WorkerId, WorldId,
 };
-use crate::settings::{FiniteCheck, Nanos, Settings, TableSpec};
+use crate::settings::{Nanos, Settings, TableSpec};
 
 /// Calls after which a worker lets the others run, though none had to wait.
 const CALLS_PER_TURN: u32 = 512;
@@ -42,6 +41,8 @@ pub(crate) struct WorkerRules {
     pub(super) has_recorded_set_up: bool,
     /// Whether its trainer's error has counted as a crash.
     pub(super) has_failed: bool,
+    /// Whether the settings ask for a check of every call: see `checks.rs`.
+    pub(super) checks_all_calls: bool,
     pub(super) settings: Arc<Settings>,
 }
 
@@ -76,232 +77,94 @@ pub(super) struct TrainerState {
 
 /// What the trainer does.
 impl WorkerRules {
-    /// The trainer makes a call or starts a delay. `submit` follows if this says so, then `end_start`.
+    /// The trainer makes a call or starts a delay. `operation` runs only if that is really carried out,
+    /// which a replayed call is not.
     #[inline]
-    pub fn start(&mut self, signature: Signature, out: &mut Outbox) -> Start {
-        let (verb, is_local) = (signature.verb, self.is_local(&signature));
-        if verb.is_call() {
-            if !self.admit(&signature, !is_local && verb.spec().is_some(), out) {
-                return Start::DEAD;
-            }
-            if let Err(error) =
-                self.checkpoints.admit(&signature, &self.calls.table, &self.settings)
-            {
-                self.fail(error, out);
-                return Start::DEAD;
-            }
+    pub fn start<'a>(
+        &mut self,
+        signature: Signature,
+        operation: &mut dyn FnMut() -> Operation<'a>,
+        out: &mut Outbox,
+    ) -> CallId {
+        if self.has_checks() | signature.labels.is_some() | signature.verb.duty().is_some() {
+            let start = self.admit(signature, out);
+            return self.submit(start, start.is_to_submit().then(operation), out);
         }
-        let started = match is_local {
-            true => Ok(Start::Submit(self.calls.table.insert(signature, Turn::Free))),
-            false => self.calls.start(signature, !self.trainer.is_yielding),
-        };
-        let start = started.unwrap_or_else(|strayed| {
-            self.fail(strayed, out);
-            Start::DEAD
-        });
-        self.note_start(start.id());
-        match start {
-            _ if !verb.is_call() => self.count_spin(Repetition::Steps(1), out),
-            Start::Submit(_)
-                if matches!(
-                    verb,
-                    Verb::Send
-                        | Verb::Add
-                        | Verb::AddRows
-                        | Verb::AddAsync
-                        | Verb::AddRowsAsync
-                        | Verb::AddReplicated
-                ) =>
-            {
-                self.count_spin(Repetition::Steps(1), out)
-            }
-            Start::Submit(_) if !verb.receives() => self.count_spin(Repetition::Poll, out),
-            _ => {}
-        }
-        self.submit_deferred(out);
-        start
+        self.crash_plan.calls += u64::from(signature.verb.is_call());
+        self.count_call(&signature, out);
+        self.count_start(signature.verb, out);
+        self.observer.meter.note(self.now, Event::Started(CallId::NONE, &signature));
+        let call = self.calls.table.insert(signature, Hold::Free);
+        self.send(call, operation(), !self.trainer.is_yielding, out);
+        call
     }
 
-    /// A call with a bad argument, whose reply is `error`. A replay refuses it again, so it is not
-    /// logged.
-    pub fn refuse(&mut self, signature: Signature, error: Error, out: &mut Outbox) -> Start {
-        if !self.admit(&signature, false, out) {
-            return Start::DEAD;
-        }
-        let id = self.calls.table.insert(signature, Turn::Free);
-        self.note_start(id);
-        self.count_spin(Repetition::Poll, out);
-        self.calls.reply(id, Reply::Refused(error), !self.trainer.is_yielding);
-        Start::Settled(id)
-    }
-
-    /// What comes before any call. Says whether the trainer is still running afterwards.
+    /// Counts a call against the worker's turn, and keeps it for a diagnosis.
     #[inline]
-    fn admit(&mut self, signature: &Signature, is_collective: bool, out: &mut Outbox) -> bool {
-        if let Some(loss) = self.trainer.loss.take() {
-            self.fail(loss, out);
-            return false;
-        }
-        if let Some(reason) = self.crash_plan.before_call(self.incarnation, is_collective) {
-            self.crash_plan.fired_at = Some(Box::new(signature.clone()));
-            self.crash(reason, out);
-            return false;
-        }
-        self.trainer.calls_this_turn += 1;
-        if self.trainer.calls_this_turn == CALLS_PER_TURN {
-            self.yield_turn(out);
-        }
-        self.trainer.last_call = Some((signature.verb, signature.site.clone()));
-        true
-    }
-
-    /// Opening a table again and loading a checkpoint again involve nobody, and are not logged.
-    #[inline]
-    fn is_local(&self, call: &Signature) -> bool {
-        match call.verb {
-            Verb::Open => {
-                call.table().is_some_and(|name| self.open_table(call.world, name).is_some())
+    pub(super) fn count_call(&mut self, signature: &Signature, out: &mut Outbox) {
+        if signature.verb.is_call() {
+            self.trainer.last_call = Some((signature.verb, signature.site.clone()));
+            self.trainer.calls_this_turn += 1;
+            if self.trainer.calls_this_turn == CALLS_PER_TURN {
+                self.yield_turn(out);
             }
-            verb if verb.loads() => self.checkpoints.first_load == Load::Done,
-            _ => false,
         }
     }
 
+    /// A receive counts as a poll only once it has got nothing.
     #[inline]
-    fn note_start(&mut self, call: CallId) {
-        if let Some(claim) = self.calls.table.claim(call) {
-            self.observer.note(self.now, Event::Started(call, &claim.signature));
+    pub(super) fn count_start(&mut self, verb: Verb, out: &mut Outbox) {
+        if !verb.is_call() || verb.writes() {
+            self.count_spin(Repetition::Steps(1), out);
+        } else if !verb.receives() {
+            self.count_spin(Repetition::Poll, out);
         }
     }
 
-    /// Corrects the form of a call whose data the trainer has only now prepared.
-    pub fn set_form(&mut self, call: CallId, form: Form) {
-        if let Some(claim) = self.calls.table.claim(call) {
-            claim.signature.form = form;
-        }
-    }
-
+    /// Hands the operation to the other actors. If `may_end_at_once`, a reply that needs none of them is
+    /// released straight away.
     #[inline]
-    pub fn submit(&mut self, call: CallId, operation: Operation<'_>, out: &mut Outbox) {
-        let at_once = if self.trainer.is_yielding { CallId::NONE } else { call };
-        match operation {
-            Operation::Receive(receive) if self.calls.is_replaying() => {
-                self.trainer.deferred_receives.push((call, receive));
-            }
-            Operation::Collective(member, _)
-                if self
-                    .calls
-                    .table
-                    .claim(call)
-                    .is_some_and(|claim| claim.signature.verb.loads()) =>
-            {
-                self.load(call, member, at_once, out)
-            }
-            operation => self.send(call, operation, at_once, out),
-        }
-    }
-
-    /// Only a first load is a meeting, and only while no worker is lost.
-    fn load(&mut self, call: CallId, member: &Membership, at_once: CallId, out: &mut Outbox) {
-        let is_again = self.checkpoints.first_load == Load::Done;
-        // Under MPI the worker holds no other's state, and after a loss it may have missed a checkpoint.
-        // It holds tensors only in a run with crashes.
-        let must_ask = match self.calls.table.claim(call).map(|claim| claim.signature.verb) {
-            Some(Verb::LoadCheckpointAll) => {
-                self.settings.process.is_some() || self.settings.regroups()
-            }
-            Some(Verb::LoadCheckpointTensors) => !self.settings.has_crashes(),
-            _ => false,
-        };
-        if is_again && !must_ask {
-            return self.calls.reply(
-                call,
-                Reply::Saved(self.checkpoints.latest.clone()),
-                call == at_once,
-            );
-        }
-        let is_alone =
-            is_again || self.requests.losses.as_ref().is_some_and(|losses| losses.knows_of_any());
-        let load = match is_alone {
-            true => Operation::LoadAlone(member),
-            false => Operation::Collective(member, Contribution::Nothing),
-        };
-        self.send(call, load, at_once, out);
-    }
-
-    #[inline]
-    fn send(&mut self, call: CallId, operation: Operation<'_>, at_once: CallId, out: &mut Outbox) {
-        // The trainer may have crashed while it prepared the data, or dropped a deferred receive.
-        let Some(claim) = self.calls.table.claim(call) else { return };
-        self.observer.note(self.now, Event::Submitted(call, &claim.signature, &operation));
-        if claim.signature.verb.saves() && self.settings.restarts() {
-            self.observer.note(self.now, Event::Checkpointing(self.checkpoints.version + 1));
-        }
-        let check = self.settings.finite_check;
-        if let Some(error) = diagnosis::not_finite(&claim.signature, &operation, check) {
+    pub(super) fn send(
+        &mut self,
+        call: CallId,
+        operation: Operation<'_>,
+        may_end_at_once: bool,
+        out: &mut Outbox,
+    ) {
+        let signature = &self.calls.table.claim(call).expect("the call is being made").signature;
+        if let Some(error) =
+            diagnosis::not_finite(signature, &operation, self.settings.finite_check)
+        {
             out.push(Effect::Fail(error.on_rank(self.id.index())));
         }
-        let scale = claim.signature.scale(self.settings.scale);
+        let scale = signature.scale(self.settings.scale);
         let (requests, mut cx) = self.context(out);
-        (cx.at_once, cx.scale) = (at_once, scale);
+        cx.scale = scale;
+        if may_end_at_once {
+            cx.at_once = call;
+        }
         requests.submit(call, operation, &mut cx);
-    }
-
-    #[inline]
-    fn submit_deferred(&mut self, out: &mut Outbox) {
-        if !self.trainer.deferred_receives.is_empty() && !self.calls.is_replaying() {
-            for (call, receive) in std::mem::take(&mut self.trainer.deferred_receives) {
-                self.send(call, Operation::Receive(receive), CallId::NONE, out);
-            }
-        }
-    }
-
-    /// The call that was started last has left, or has been refused.
-    #[inline]
-    pub fn end_start(&mut self, call: CallId, out: &mut Outbox) {
-        if let Some(reason) = self.crash_plan.after_call(self.incarnation) {
-            let signature = self.calls.table.claim(call).map(|claim| claim.signature.clone());
-            self.crash_plan.fired_at = signature.map(Box::new);
-            self.crash(reason, out);
-        }
     }
 
     /// Gives the trainer its reply, if it may have it now.
     #[inline]
     pub fn take(&mut self, call: CallId, waker: &Waker, out: &mut Outbox) -> Option<Reply> {
-        let (mut reply, verb) = self.calls.take(call, waker, |reply, receive| {
-            let Reply::Matched(filter) = *reply else { return };
-            let message = self.requests.inbox.take(call, filter);
-            let bytes = message.bytes(receive.scale(self.settings.scale));
-            self.observer.note(self.now, Event::Received(bytes));
-            *reply = Reply::Message(Some(message));
-        })?;
-        self.observer.note(self.now, Event::Closed(call, verb));
-        self.submit_deferred(out);
-        if self.checkpoints.since_resume.is_some() && verb.is_call() && verb != Verb::Open {
-            self.checkpoints.since_resume = None;
-        }
-        match &mut reply {
+        let (mut reply, signature) = self.calls.take(call, waker)?;
+        let verb = signature.verb;
+        match reply {
+            Reply::Matched(filter) => {
+                let message = self.requests.inbox.take(call, filter);
+                let bytes = message.bytes(signature.scale(self.settings.scale));
+                self.observer.note(self.now, Event::Received(bytes));
+                reply = Reply::Message(Some(message));
+            }
             Reply::Message(None) => self.count_spin(Repetition::Poll, out),
-            Reply::Saved(saved) => {
-                let begins_round = self.checkpoints.on_take(
-                    verb,
-                    saved,
-                    self.calls.replay.is_some(),
-                    &self.settings,
-                );
-                if begins_round {
-                    self.crash_plan.set_version(self.checkpoints.version);
-                }
-            }
-            Reply::Lost(..) if verb.saves() => self.checkpoints.under_way = None,
-            Reply::World(member) if verb == Verb::Regroup => {
-                self.requests
-                    .losses
-                    .iter_mut()
-                    .for_each(|losses| losses.newest = Some(member.clone()));
-            }
             _ => {}
+        }
+        if self.has_checks() | verb.duty().is_some() {
+            self.check_end(call, verb, &mut reply, out);
+        } else {
+            self.observer.meter.note(self.now, Event::Closed(call, verb));
         }
         Some(reply)
     }
@@ -347,7 +210,7 @@ impl WorkerRules {
     }
 
     #[inline]
-    fn count_spin(&mut self, repetition: Repetition, out: &mut Outbox) {
+    pub(super) fn count_spin(&mut self, repetition: Repetition, out: &mut Outbox) {
         if let Some(what) = self.trainer.spin.count(self.now, repetition) {
             let last_call = self.trainer.last_call.clone();
             out.push(Effect::Spinning(Box::new(Spinning { worker: self.id, what, last_call })));
@@ -369,25 +232,10 @@ impl WorkerRules {
 
     /// Handles a message from another actor or from the engine.
     pub fn handle(&mut self, message: ToWorker, out: &mut Outbox) {
-        if let ToWorker::Reply { call, .. } = message
-            && self.checkpoints.under_way.is_some()
-            && let Some(Progress::Meeting { verb, .. }) = self.calls.table.progress(call)
-            && verb.saves()
-            && self.calls.table.claim(call).is_none()
-            && !self.calls.is_replaying()
+        if self.has_checks()
+            && let ToWorker::Reply { call, reply, .. } = &message
         {
-            // A checkpoint that the trainer has dropped was under way until now.
-            self.checkpoints.under_way = None;
-        }
-        if self.settings.finite_check == FiniteCheck::All
-            && let ToWorker::Reply { call, reply: Reply::Data(result), .. } = &message
-            && let Some(claim) = self.calls.table.claim(*call)
-            && claim.signature.verb.combine() == Some(Combine::Fold)
-            && let Some(index) = result.non_finite().next()
-        {
-            let is_share = claim.signature.verb == Verb::ReduceScatter;
-            let error = diagnosis::reduction_overflowed(&claim.signature, result, index, is_share);
-            self.fail(error, out);
+            self.check_reply(*call, reply, out);
         }
         let (requests, mut cx) = self.context(out);
         let cx = &mut cx;

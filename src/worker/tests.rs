@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Release, Start, WorkerRules};
+use super::{Release, WorkerRules};
 use crate::error::ErrorKind;
 use crate::payload::{Data, Form, Packet};
 use crate::protocol::{
@@ -30,12 +30,8 @@ impl Tested {
     }
 
     fn call(&mut self, verb: Verb, operation: Operation<'_>) -> CallId {
-        let start = self.rules.start(Signature::plain(verb), &mut self.out);
-        if let Start::Submit(id) = start {
-            self.rules.submit(id, operation, &mut self.out);
-        }
-        self.rules.end_start(start.id(), &mut self.out);
-        start.id()
+        let mut operation = Some(operation);
+        self.rules.start(Signature::plain(verb), &mut || operation.take().unwrap(), &mut self.out)
     }
 
     fn barrier(&mut self) -> CallId {

@@ -86,7 +86,7 @@ impl<E: Number> Table<E> {
     #[track_caller]
     pub fn flush(&self) -> Call<'static, ()> {
         self.worker
-            .start(self.signature(Verb::Flush, None), |_| Operation::Flush { table: self.index })
+            .start(self.signature(Verb::Flush, None), || Operation::Flush { table: self.index })
             .done()
     }
 
@@ -95,7 +95,7 @@ impl<E: Number> Table<E> {
     #[track_caller]
     pub fn finish(&self) -> Call<'static, ()> {
         self.worker
-            .start(self.signature(Verb::Finish, None), |_| Operation::Finish { table: self.index })
+            .start(self.signature(Verb::Finish, None), || Operation::Finish { table: self.index })
             .done()
     }
 
@@ -145,7 +145,7 @@ impl<E: Number> Table<E> {
             _ => Wait::UntilApplied,
         };
         self.worker
-            .start(signature, |_| Operation::Add { table: self.index, delta: delta(), rate, wait })
+            .start(signature, || Operation::Add { table: self.index, delta: delta(), rate, wait })
             .done()
     }
 }

@@ -27,7 +27,7 @@ impl<E: Number> Table<E> {
     #[track_caller]
     pub fn peek(&self) -> Call<'static, ArcArray2<E>> {
         let signature = self.signature(Verb::Peek, Some(self.shape()));
-        self.as_snapshot(self.worker.start(signature, |_| Operation::Peek { table: self.index }))
+        self.as_snapshot(self.worker.start(signature, || Operation::Peek { table: self.index }))
     }
 
     /// Copies the whole table into `out`, so that a loop need not allocate each time.
@@ -127,6 +127,6 @@ impl<E: Number> Table<E> {
     }
 
     pub(super) fn start_read(&self, signature: Signature, query: impl FnOnce() -> Query) -> Ticket {
-        self.worker.start(signature, |_| Operation::Read { table: self.index, query: query() })
+        self.worker.start(signature, || Operation::Read { table: self.index, query: query() })
     }
 }

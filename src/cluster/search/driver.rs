@@ -81,7 +81,10 @@ impl<'a, S: Subject> Search<'a, S> {
         }
         // The traced run may be the last, which is too late to learn of a wrong path.
         self.settings.trace.as_deref().map(TraceFile::open).transpose()?;
-        let warnings = Warnings::First(Arc::default());
+        let warnings = match self.settings.warnings {
+            Warnings::None => Warnings::None,
+            Warnings::All | Warnings::First(_) => Warnings::First(Arc::default()),
+        };
         Ok(Settings { trace: None, warnings, ..Settings::clone(self.settings) })
     }
 

@@ -115,8 +115,9 @@ impl<S: Subject> Search<'_, S> {
             let error = run.and_then(judge).err()?;
             Some(Failure { error, calls: calls.iter().sum(), journal, faults })
         };
-        let shrunk =
-            (base.shrink_budget != Some(0)).then(|| shrink(&settings, error.kind(), &attempt));
+        // A limit on real time or memory says little about the schedule, and is slow to reach again.
+        let shrinks = base.shrink_budget != Some(0) && error.kind() != ErrorKind::Limit;
+        let shrunk = shrinks.then(|| shrink(&settings, error.kind(), &attempt));
         let (error, schedule) = match shrunk.flatten() {
             Some(Shrunk { error, faults, lines }) => {
                 settings.faults = Faults::Listed(faults.into());

@@ -1,0 +1,93 @@
+//! What a binding to another language needs of a worker, and a Rust trainer does not.
+
+use ndarray::ArcArray1;
+
+use super::call::Call;
+use super::handle::Worker;
+use crate::error::Error;
+use crate::number::{Number, Op};
+use crate::payload::{Data, Form, Note, Shape};
+use crate::protocol::{Contribution, Detail, Site, Verb};
+use crate::settings::check_rank;
+
+/// For bindings to other languages. The first three give a qualified handle, as [`named`](Self::named) does.
+impl Worker {
+    /// The place that diagnoses and spans give for these calls, and that
+    /// [`check_call_lines`](crate::Cluster::check_call_lines) compares.
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn called_at(&self, file: &str, line: u32) -> Worker {
+        let mut handle = self.clone();
+        handle.site = Some(Site::from(format!("{file}:{line}")));
+        handle
+    }
+
+    /// These calls have the `note` in a [`Diagnosis`](crate::Diagnosis).
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn noted(&self, note: Note) -> Worker {
+        self.clone().labelled(|labels| labels.note = note)
+    }
+
+    /// Whether a [`Crash`](crate::Crash) counts these calls or delays, and can strike at them. By default
+    /// it counts every call and no delay.
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn crash_point(&self, is_one: bool) -> Worker {
+        self.clone().labelled(|labels| labels.is_crash_point = Some(is_one))
+    }
+
+    /// Ends the trainer as returning `error` would, but while its calls are still open, so that the
+    /// diagnosis shows them. Nothing that the trainer does afterwards has any effect.
+    pub fn fail(&self, error: Error) {
+        self.shared.for_trainer(self.restarts(), |rules, out| rules.on_return(Err(error), out));
+    }
+
+    /// [`broadcast`](Self::broadcast) without a copy: all members share the root's `cells`.
+    ///
+    /// # Errors
+    /// As for `broadcast`.
+    #[track_caller]
+    pub fn broadcast_shared<E: Number>(
+        &self,
+        cells: Vec<E>,
+        root: usize,
+    ) -> Call<'static, ArcArray1<E>> {
+        let signature = self.signature(Verb::Broadcast, Detail::Root(root), Form::Vector(E::DTYPE));
+        if let Err(why) = check_rank(root, self.world_size()) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        let own = (self.rank() == root).then(|| Data::from_vec(cells));
+        self.meet(signature, || own.map_or(Contribution::Nothing, Contribution::Buffer))
+            .then(shared)
+    }
+
+    /// [`reduce`](Self::reduce) to a `root`, or without one [`reduce_scatter`](Self::reduce_scatter), with
+    /// no copy. A member that gets nothing gets an empty array.
+    ///
+    /// # Errors
+    /// As for those.
+    #[track_caller]
+    pub fn reduce_shared<E: Number>(
+        &self,
+        cells: Vec<E>,
+        op: Op,
+        root: Option<usize>,
+    ) -> Call<'static, ArcArray1<E>> {
+        let form = Form::Cells(E::DTYPE, Shape::from_slice(&[cells.len()]));
+        let signature = match root {
+            Some(root) => self.signature(Verb::Reduce, Detail::OpAndRoot(op, root), form),
+            None => self.signature(Verb::ReduceScatter, Detail::Op(op), form),
+        };
+        if let Err(why) = check_rank(signature.root(), self.world_size()).and(op.check(E::DTYPE)) {
+            return self.refuse(signature, Error::invalid(why));
+        }
+        let ticket = self.meet(signature, || Contribution::Buffer(Data::from_vec(cells)));
+        match root {
+            Some(root) if root != self.rank() => ticket.then(|()| Ok(Vec::new().into())),
+            _ => ticket.then(shared),
+        }
+    }
+}
+
+fn shared<E: Number>(data: Data) -> crate::Result<ArcArray1<E>> {
+    let len = data.len();
+    Ok(data.into_array(len))
+}
