@@ -7,8 +7,6 @@
 mod common;
 #[path = "../src/bin/trainyard/data.rs"]
 mod data;
-#[path = "../src/bin/trainyard/digits.rs"]
-mod digits;
 #[path = "../src/bin/trainyard/input/mod.rs"]
 mod input;
 #[path = "../src/bin/trainyard/progress.rs"]
@@ -114,5 +112,6 @@ fn read(row: fn(Below) -> String) -> Result<(f64, f64)> {
 }
 
 fn load(path: &Path) -> Result<()> {
-    input::load(&input::DataArgs { data: Some(path.to_owned()), ..Default::default() }).map(drop)
+    input::load(&input::DataArgs { data: Some(path.to_owned()), ..Default::default() })?;
+    Ok(())
 }

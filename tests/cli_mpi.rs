@@ -60,3 +60,15 @@ fn equal_files_may_have_different_names() {
     let output = train(&folder, "copy.csv");
     assert!(output.status.success() && folder.path().join("model").exists(), "{output:?}");
 }
+
+#[test]
+fn checkpoints_without_a_directory_are_refused_by_their_flags() {
+    let mut mpirun = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/mpirun"));
+    mpirun.args(["2", env!("CARGO_BIN_EXE_trainyard")]);
+    mpirun.args("train a.csv --engine mpi --checkpoint-every 8".split(' '));
+    let folder = files();
+    let output = mpirun.current_dir(folder.path()).output().expect("mpirun starts");
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success(), "{message}");
+    assert!(message.contains("--checkpoint-every needs a --checkpoint-dir"), "{message}");
+}

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use trainyard::calibration::{self, Calibration, Library, Measurement, Pattern};
-use trainyard::{Error, Result};
 
-use crate::benchmarks::{self, Benchmark, FileLabel};
-use crate::output;
+use crate::benchmarks::{self, Benchmark};
 use crate::text::TextTable;
 use crate::training::scenario::MAX_WORKERS;
-use crate::units;
+use crate::{output, units};
 
 /// The most notes on single tables that are printed.
 const MOST_NOTES: usize = 20;
@@ -48,6 +48,37 @@ pub struct CalibrateArgs {
     workers_per_node: Option<usize>,
 }
 
+/// A file, and what the user says before its name of the tables that do not say so themselves.
+struct LabelledFile<'a> {
+    path: &'a Path,
+    pattern: Option<Pattern>,
+    /// The number of nodes, and of workers in each.
+    shape: Option<(usize, usize)>,
+}
+
+impl<'a> LabelledFile<'a> {
+    /// Reads `allgather=FILE`, `4x8=FILE` or `allgather:4x8=FILE`. The name of a file that exists
+    /// has no label.
+    fn parse(argument: &'a Path) -> Result<Self> {
+        let mut file = Self { path: argument, pattern: None, shape: None };
+        let halves = argument.to_str().and_then(|text| text.split_once('='));
+        let Some((label, name)) = halves.filter(|_| !argument.exists()) else { return Ok(file) };
+        let count = |text| units::count::<MAX_WORKERS>(text).ok();
+        for word in label.split(':') {
+            let sides = word.split_once(['x', 'X', '×']);
+            match (benchmarks::pattern(word), sides.and_then(|(a, b)| count(a).zip(count(b)))) {
+                (Ok(pattern), _) if file.pattern.is_none() => file.pattern = Some(pattern),
+                (_, Some(shape)) if file.shape.is_none() => file.shape = Some(shape),
+                _ => bail!(
+                    "there is no file {label}={name}, and {label:?} is no label such as allgather, \
+                     4x8 or allgather:4x8"
+                ),
+            }
+        }
+        Ok(Self { path: Path::new(name), ..file })
+    }
+}
+
 /// What the files hold.
 #[derive(Default)]
 struct Readings<'a> {
@@ -57,96 +88,87 @@ struct Readings<'a> {
     most_in_a_node: usize,
     /// The file of each pattern and shape that rests on the flags alone.
     unconfirmed: BTreeMap<(Pattern, usize, usize), &'a Path>,
-    /// What was left out, or taken from the flags.
-    notes: Vec<String>,
 }
 
 /// Writes the network, and returns what belongs on standard output.
 pub fn run(args: &CalibrateArgs) -> Result<String> {
-    let files = args.files.iter().map(|file| FileLabel::split(file)).collect::<Result<Vec<_>>>()?;
-    output::check([&args.output], files.iter().map(|(_, path)| path))?;
+    let files: Vec<_> = args.files.iter().map(|file| LabelledFile::parse(file)).try_collect()?;
+    output::check([&args.output], files.iter().map(|file| file.path))?;
     let mut readings = Readings::default();
-    for (label, path) in files {
-        for table in benchmarks::read(path)? {
-            let place = format!("{}, line {}", path.display(), table.line);
-            let notes = readings.add(table, path, label, args);
-            for note in notes.map_err(|why| Error::other(format!("{place}: {why}")))? {
-                readings.notes.push(format!("{place}: {note}."));
-            }
+    let mut notes = Vec::new();
+    for file in &files {
+        for table in benchmarks::read(file.path)? {
+            let place = format!("{}, line {}", file.path.display(), table.line);
+            let own = readings.add(table, file, args).context(place.clone())?;
+            notes.extend(own.iter().map(|note| format!("{place}: {note}.")));
         }
     }
-    let Readings { measurements, has_nccl, has_mpi, most_in_a_node, mut notes, .. } = readings;
+    let Readings { measurements, has_nccl, has_mpi, most_in_a_node, .. } = readings;
     if notes.len() > MOST_NOTES {
         let more = notes.drain(MOST_NOTES..).count();
         notes.push(format!("There are {more} more such notes."));
     }
-    if measurements.is_empty() {
-        return Err(Error::other(format!("no table can be used\n{}", notes.join("\n"))));
-    } else if has_nccl && has_mpi {
+    ensure!(!measurements.is_empty(), "no table can be used\n{}", notes.join("\n"));
+    if has_nccl && has_mpi {
         notes
             .push("NCCL's times and MPI's are mixed, and are fitted as if all were NCCL's.".into());
     }
     if args.workers_per_node.is_none() {
+        let size = units::show_count(most_in_a_node, "worker");
         notes.push(format!(
-            "A node is taken to hold {}, the most in any table; --workers-per-node sets it.",
-            units::show_workers(most_in_a_node)
+            "A node is taken to hold {size}, the most in any table; --workers-per-node sets it."
         ));
     }
     let library = if has_nccl { Library::Nccl } else { Library::Mpi };
     let node_size = args.workers_per_node.unwrap_or(most_in_a_node);
     let fitted = calibration::fit(&measurements, library, node_size)?;
-    output::replace_with(&args.output, |draft| fitted.network.save(draft))?;
+    output::replace_with(&args.output, |draft| Ok(fitted.network.save(draft)?))?;
     Ok(format!("{}\n\nWrote {}.", summary(&fitted, &notes), args.output.display()))
 }
 
 impl<'a> Readings<'a> {
-    /// Takes in a table of the file at `path`, and returns the notes on it. What the table says of
+    /// Takes in a table of `file`, and returns the notes on it. What the table says of
     /// itself comes first, then the file's label, and then the flags.
     fn add(
         &mut self,
         table: Benchmark,
-        path: &'a Path,
-        label: FileLabel,
+        file: &LabelledFile<'a>,
         args: &CalibrateArgs,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<Vec<String>> {
         let alone = (table.shape == Some((1, 1))).then_some("has only one worker");
         if let Some(flaw) = table.flaw.as_deref().or(alone) {
             return Ok(vec![format!("this table is left out, since it {flaw}")]);
         }
-        let file = path.display();
-        let own_pattern = table.pattern.or(label.pattern);
-        let pattern = own_pattern.or(args.collective).ok_or_else(|| {
-            format!(
+        let name = file.path.display();
+        let own_pattern = table.pattern.or(file.pattern);
+        let Some(pattern) = own_pattern.or(args.collective) else {
+            bail!(
                 "this table does not say what it times; label the file, as in \
-                 allreduce={file}, or give --collective for all files"
-            )
-        })?;
-        let own_shape = table.shape.or(label.shape);
-        let (nodes, each) =
-            own_shape.or(args.nodes.zip(args.workers_per_node)).ok_or_else(|| {
-                format!(
-                    "this table does not say who took part in its {pattern}; label the file, as in \
-                     4x8={file}, or give --nodes and --workers-per-node for all files"
-                )
-            })?;
+                 allreduce={name}, or give --collective for all files"
+            );
+        };
+        let own_shape = table.shape.or(file.shape);
+        let Some((nodes, each)) = own_shape.or(args.nodes.zip(args.workers_per_node)) else {
+            bail!(
+                "this table does not say who took part in its {pattern}; label the file, as in \
+                 4x8={name}, or give --nodes and --workers-per-node for all files"
+            );
+        };
         let workers = nodes * each;
         let taken = match (pattern, nodes) {
             (Pattern::Message, 1) => "message inside a node".to_owned(),
             (Pattern::Message, _) => "message between two nodes".to_owned(),
             _ => format!("{pattern} on {nodes} × {each} workers"),
         };
-        if workers == 1 {
-            return Err("one node of one worker has no traffic".into());
-        } else if let Some(size) = args.workers_per_node.filter(|&size| each > size) {
-            return Err(format!(
-                "this table has {each} workers in a node, but --workers-per-node is {size}"
-            ));
+        ensure!(workers > 1, "one node of one worker has no traffic");
+        if let Some(size) = args.workers_per_node.filter(|&size| each > size) {
+            bail!("this table has {each} workers in a node, but --workers-per-node is {size}");
         }
 
         let mut notes = Vec::new();
         if table.pattern.is_none() || table.shape.is_none() {
             if let Some(why) = table.clue.and_then(|clue| clue.contradiction(pattern, workers)) {
-                return Err(format!("this table cannot be {taken}, since {why}. {LABELS}"));
+                bail!("this table cannot be {taken}, since {why}. {LABELS}");
             }
             notes.push(format!("as you say, this table is taken as {taken}"));
         }
@@ -156,14 +178,14 @@ impl<'a> Readings<'a> {
             None => own_pattern.is_some() && own_shape.is_some(),
         };
         if !is_confirmed
-            && let Some(other) = self.unconfirmed.insert((pattern, nodes, each), path)
-            && other != path
+            && let Some(other) = self.unconfirmed.insert((pattern, nodes, each), file.path)
+            && other != file.path
         {
             let other = other.display();
-            return Err(format!(
+            bail!(
                 "the flags make both this table and one of {other} {taken}, and neither \
                  file confirms that. {LABELS}"
-            ));
+            );
         }
         if let Some(first) = table.broken.first() {
             let count = table.broken.len();
@@ -175,13 +197,8 @@ impl<'a> Readings<'a> {
         let is_in_parts = matches!(pattern, Pattern::Allgather | Pattern::Alltoall);
         let parts = if is_in_parts && table.sizes_are_parts { workers as u64 } else { 1 };
         for (bytes, time) in table.rows {
-            self.measurements.push(Measurement::new(
-                pattern,
-                nodes,
-                each,
-                bytes.saturating_mul(parts),
-                time,
-            ));
+            let bytes = bytes.saturating_mul(parts);
+            self.measurements.push(Measurement::new(pattern, nodes, each, bytes, time));
             self.has_mpi |= table.is_mpi;
             self.has_nccl |= !table.is_mpi;
             self.most_in_a_node = self.most_in_a_node.max(each);
@@ -199,9 +216,8 @@ fn summary(fitted: &Calibration, notes: &[String]) -> String {
     let all = fitted.tables.iter().flat_map(|table| table.errors.clone()).collect();
     rows.push(("all".into(), String::new(), all));
     let percentile = |errors: &[f64], share: f64| {
-        let mut errors = errors.to_vec();
-        errors.sort_by(f64::total_cmp);
-        units::show_percent(errors[(share * errors.len() as f64).ceil() as usize - 1], 1)
+        let sorted = errors.iter().copied().sorted_by(f64::total_cmp).collect_vec();
+        units::show_percent(sorted[(share * errors.len() as f64).ceil() as usize - 1], 1)
     };
     let mut table = TextTable::new(&rows);
     table.add("collective", |(name, ..)| name.clone());

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, bail};
 use serde::Serialize;
 use trainyard::report::Report;
-use trainyard::{Error, Result};
 
 use crate::comparison::summary::Summary;
 use crate::input::{self, DataArgs, Encoder};
 use crate::output;
+use crate::training::args::TrainingArgs;
 use crate::training::job::Job;
 use crate::training::scenario::{Scenario, check_stragglers};
-use crate::training::settings::TrainingArgs;
 
 /// Each worker may hold a copy of the model and of its update, so their weights together are
 /// limited.
@@ -39,14 +39,6 @@ pub struct CommonArgs {
     pub trace: Option<PathBuf>,
 }
 
-/// A job, and what is known of the data that it came from.
-pub struct Prepared {
-    pub job: Job,
-    pub encoder: Encoder,
-    /// How the data was read, in lines for the user.
-    pub understood: String,
-}
-
 impl CommonArgs {
     /// Refuses files that cannot be written, before any long work.
     pub fn check_outputs(&self, model: Option<&PathBuf>) -> Result<()> {
@@ -61,29 +53,25 @@ impl CommonArgs {
     }
 
     /// Reads the data, for at most `workers` workers in this process.
-    pub fn prepare(&self, workers: usize, is_resumable: bool) -> Result<Prepared> {
+    pub fn prepare(&self, workers: usize, is_resumable: bool) -> Result<(Job<'_>, Encoder)> {
         check_stragglers(&self.scenario.straggler, workers, "worker")?;
-        let input::Loaded { data, encoder, understood } = input::load(&self.data)?;
-        let simulation = self.scenario.simulation();
-        let recovers = is_resumable || simulation.has_crashes;
-        let settings = self.training.settings(data.train.len(), recovers)?;
-        let job = Job::new(data, settings, simulation);
-
-        let weights = job.shape().0 * job.shape().1;
+        let (data, encoder) = input::load(&self.data)?;
+        let job = Job::new(data, self.training, &self.scenario, is_resumable)?;
+        let Job { steps, shape, .. } = job;
+        let weights = shape.0 * shape.1;
         if weights.saturating_mul(workers) > MAX_WEIGHTS {
-            return Err(Error::other(format!(
+            bail!(
                 "{workers} copies of a model of {weights} weights are over the limit of \
                  {MAX_WEIGHTS} weights in one process; lower --workers"
-            )));
+            );
         }
-        if self.has_timeline() && workers.saturating_mul(settings.steps) > MAX_TIMELINE_STEPS {
-            return Err(Error::other(format!(
-                "{workers} workers times {} steps are over the limit of {MAX_TIMELINE_STEPS} for \
-                 --report and --trace; lower --workers or --steps",
-                settings.steps
-            )));
+        if self.has_timeline() && workers.saturating_mul(steps) > MAX_TIMELINE_STEPS {
+            bail!(
+                "{workers} workers times {steps} steps are over the limit of {MAX_TIMELINE_STEPS} for \
+                 --report and --trace; lower --workers or --steps"
+            );
         }
-        Ok(Prepared { job, encoder, understood })
+        Ok((job, encoder))
     }
 
     /// Writes the report, if one was asked for.
@@ -93,21 +81,13 @@ impl CommonArgs {
     }
 
     /// What belongs on standard output. What JSON has no place for goes to standard error.
-    pub fn answer(
-        &self,
-        prepared: &Prepared,
-        summary: &Summary,
-        json: &(impl Serialize + ?Sized),
-    ) -> Result<String> {
+    pub fn answer(&self, summary: &Summary, json: &(impl Serialize + ?Sized)) -> Result<String> {
         if self.json && self.data.data.is_some() {
-            output::remark(&prepared.understood);
+            output::remark(&summary.job.data.understood);
         }
         for warning in summary.warnings() {
             output::remark(warning);
         }
-        if self.json {
-            return serde_json::to_string_pretty(json).map_err(Error::other);
-        }
-        Ok(summary.to_string())
+        Ok(if self.json { serde_json::to_string_pretty(json)? } else { summary.to_string() })
     }
 }

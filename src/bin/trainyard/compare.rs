@@ -1,15 +1,16 @@
 //! `trainyard compare`: strategies and cluster sizes on the same job, side by side in the
 //! simulator.
 
-use trainyard::Result;
+use anyhow::Result;
+use itertools::Itertools;
 
 use crate::common_args::CommonArgs;
 use crate::comparison::outcome::RunFigures;
 use crate::comparison::summary::Summary;
-use crate::training::run;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::training::strategy::Strategy;
-use crate::units;
+use crate::training::trainer;
+use crate::{output, units};
 
 /// A few crashes decide the time of a run, so with crashes each run is repeated this often.
 const REPEATS_WITH_CRASHES: usize = 8;
@@ -44,9 +45,7 @@ pub struct CompareArgs {
 /// Compares, and returns what belongs on standard output.
 pub fn run(args: &CompareArgs) -> Result<String> {
     let common = &args.common;
-    let mut sizes = args.workers.clone();
-    sizes.sort_unstable();
-    sizes.dedup();
+    let sizes = args.workers.iter().copied().sorted().dedup().collect_vec();
     let is_wanted = |strategy: &_| args.strategy.is_empty() || args.strategy.contains(strategy);
     let strategies: Vec<_> = Strategy::ALL.into_iter().filter(is_wanted).collect();
 
@@ -55,41 +54,44 @@ pub fn run(args: &CompareArgs) -> Result<String> {
     for &workers in &sizes {
         common.scenario.network.network(workers, "--workers")?;
     }
-    let prepared = common.prepare(sizes[sizes.len() - 1], false)?;
-    let job = &prepared.job;
-    let repeats = args.repeats.unwrap_or(if job.has_crashes { REPEATS_WITH_CRASHES } else { 1 });
+    let (job, _) = &common.prepare(sizes[sizes.len() - 1], false)?;
+    let usual_repeats = if common.scenario.has_crashes() { REPEATS_WITH_CRASHES } else { 1 };
+    let repeats = args.repeats.unwrap_or(usual_repeats);
     let mut outcomes = Vec::new();
     for &workers in &sizes {
-        let cluster = common.scenario.cluster(workers, job)?;
         for &strategy in &strategies {
             let mut runs = Vec::new();
             for repeat in 0..repeats as u64 {
                 // The stride keeps the repeats of one --seed apart from those of the next.
-                let cluster = cluster.clone().seed(job.settings.seed.wrapping_add(repeat << 32));
-                runs.push(RunFigures::measure(strategy, job, &run::run(strategy, job, &cluster)?)?);
+                let cluster = job.cluster(workers)?.seed(job.args.seed.wrapping_add(repeat << 32));
+                let run = trainer::run(strategy, job, &cluster)?;
+                runs.push(RunFigures::measure(strategy, job, &run)?);
             }
             outcomes.push(RunFigures::over_seeds(runs));
         }
     }
-    let mut assumed = common.scenario.describe(&sizes, job);
+    let mut assumed = common.scenario.describe(&sizes, job.step_time);
     if repeats > 1 {
         assumed.push(format!("times, bytes and restarts are means over {repeats} repeats"));
     }
-    let summary = Summary::new(job, &prepared.understood, assumed, true, outcomes)?;
+    let summary = Summary::new(job, assumed, true, outcomes)?;
 
     // The simulator repeats a run exactly, so only the runs that are shown need keep a timeline,
     // and one at a time.
     let best = summary.best();
-    let cluster = common.scenario.cluster(best.workers, job)?.keep_timeline(true);
+    let cluster = job.cluster(best.workers)?.keep_timeline(true);
     if let Some(file) = &common.trace {
-        run::run_traced(best.strategy, job, cluster.clone(), file)?;
+        output::replace_with(file, |draft| {
+            trainer::run(best.strategy, job, &cluster.clone().trace_to(draft))
+        })?;
     }
     common.write_report(|| {
         let mut report = summary.report("Which strategy, on how many machines?");
         for &strategy in &strategies {
-            report = report.run(strategy.title(best.workers), &run::run(strategy, job, &cluster)?);
+            let run = trainer::run(strategy, job, &cluster)?;
+            report = report.run(strategy.title(best.workers), &run);
         }
         Ok(report)
     })?;
-    common.answer(&prepared, &summary, summary.outcomes())
+    common.answer(&summary, &summary.outcomes)
 }

@@ -113,6 +113,8 @@ pub struct Dataset {
     /// The flags that undo what was decided unasked about the features and the split. A checkpoint
     /// that was trained without those decisions resumes only with them.
     pub undoing_flags: Vec<String>,
+    /// What was read and what was left out, as lines for the user.
+    pub understood: String,
 }
 
 impl Dataset {
@@ -122,7 +124,7 @@ impl Dataset {
         let (tested, trained) = rows.partition(|&row| is_held_out(row as usize));
         let train = Examples { store: Arc::new(store), rows: trained };
         let test = Examples { store: Arc::clone(&train.store), rows: tested };
-        Self { classes, train, test, undoing_flags: Vec::new() }
+        Self { classes, train, test, undoing_flags: Vec::new(), understood: String::new() }
     }
 }
 

@@ -6,7 +6,6 @@ mod common_args;
 mod compare;
 mod comparison;
 mod data;
-mod digits;
 mod input;
 mod model;
 mod output;
@@ -21,11 +20,11 @@ mod units;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use tracing::Level;
 use tracing_subscriber::filter::{EnvFilter, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
-use trainyard::Result;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,7 +46,7 @@ enum CommandLine {
     /// Train a classifier in one way, on threads, in the simulator or under MPI
     Train(train::TrainArgs),
     /// Classify rows with a model that `train --save` wrote
-    Predict(predict::Args),
+    Predict(predict::PredictArgs),
     /// Fit a simulated network to the output of nccl-tests or the OSU benchmarks
     Calibrate(calibrate::CalibrateArgs),
     /// Find how to lay a transformer out on a cluster of GPUs: what fits, and what is quickest
@@ -83,11 +82,8 @@ fn start_logging() {
 fn main() -> ExitCode {
     let flags = CommandLine::command().get_matches();
     start_logging();
-    match run(&flags) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            output::remark(format_args!("error: {error}"));
-            ExitCode::FAILURE
-        }
-    }
+    let Err(error) = run(&flags) else { return ExitCode::SUCCESS };
+    // The library's error already holds the text of its cause, which `anyhow` would print again.
+    output::remark(format_args!("error: {}", trainyard::Error::from(error)));
+    ExitCode::FAILURE
 }

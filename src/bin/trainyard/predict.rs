@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use trainyard::ndarray::Array2;
-use trainyard::{Error, Result};
 
 use crate::{input, model, output};
 
 /// The arguments of `predict`.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PredictArgs {
     /// A model from `train --save`
     model: PathBuf,
     /// Rows to classify, in the format that the model was trained on. Columns are matched by name
@@ -22,22 +22,23 @@ pub struct Args {
 }
 
 /// Writes the likeliest class of each row, and its probability.
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &PredictArgs) -> Result<()> {
     output::check(&args.output, [&args.model, &args.data])?;
-    let model = model::load(&args.model)?;
-    let (examples, notes) = input::load_unlabelled(&args.data, &args.dialect, &model.encoder)?;
+    let unreadable = format!("cannot read the model {}", args.model.display());
+    let (encoder, weights) = model::load(&args.model).context(unreadable)?;
+    let (examples, notes) = input::load_unlabelled(&args.data, &args.dialect, &encoder)?;
     for note in notes.lines() {
         output::remark(format_args!("note: {note}"));
     }
 
-    let names: Vec<_> = model.encoder.classes().iter().map(|name| spreadsheet_safe(name)).collect();
+    let names: Vec<_> = encoder.classes().iter().map(|name| spreadsheet_safe(name)).collect();
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(["prediction", "probability"]).map_err(Error::other)?;
+    writer.write_record(["prediction", "probability"])?;
     for row in 0..examples.len() {
-        let (class, probability) = likeliest(&model.weights, examples.features(row));
-        writer.write_record([&names[class], &format!("{probability:.6}")]).map_err(Error::other)?;
+        let (class, probability) = likeliest(&weights, examples.features(row));
+        writer.write_record([&names[class], &format!("{probability:.6}")])?;
     }
-    let bytes = writer.into_inner().map_err(|failure| failure.into_error())?;
+    let bytes = writer.into_inner()?;
     match &args.output {
         Some(path) => output::replace(path, &bytes),
         None => output::print(&bytes),

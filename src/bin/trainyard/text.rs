@@ -44,7 +44,8 @@ impl<T> fmt::Display for TextTable<'_, T> {
     }
 }
 
-/// Lines that are indented, with the topic's name before the first.
-pub fn topic(name: &str, lines: &str) -> String {
-    format!("{name:<10}{}", lines.trim_end().replace('\n', "\n          "))
+/// Each topic's lines are indented, with its name before the first.
+pub fn topics<const N: usize>(topics: [(&str, String); N]) -> String {
+    let indented = |lines: String| lines.trim_end().replace('\n', "\n          ");
+    topics.map(|(name, lines)| format!("{name:<10}{}", indented(lines))).join("\n")
 }

@@ -2,16 +2,18 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, bail};
 use clap::{ArgMatches, ValueEnum};
-use trainyard::{Cluster, Error, Result};
+use trainyard::{Cluster, Dynamic, Value};
 
-use crate::common_args::{CommonArgs, Prepared};
+use crate::common_args::CommonArgs;
 use crate::comparison::outcome::RunFigures;
 use crate::comparison::summary::Summary;
-use crate::training::run;
+use crate::training::job::Job;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS, Scenario};
 use crate::training::strategy::Strategy;
-use crate::{model, units};
+use crate::training::trainer;
+use crate::{model, output, units};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -54,90 +56,103 @@ enum EngineName {
 
 /// Trains, and returns what belongs on standard output: nothing, under MPI, but on rank 0.
 pub fn run(args: &TrainArgs, flags: &ArgMatches) -> Result<Option<String>> {
-    let scenario = &args.common.scenario;
-    if let Some(flag) = Scenario::first_flag(flags).filter(|_| args.engine != EngineName::Sim) {
-        return Err(Error::other(format!(
-            "--{flag} describes a simulated cluster; add --engine sim, or leave it out"
-        )));
+    let TrainArgs { strategy, engine, ref common, .. } = *args;
+    if let Some(flag) = Scenario::first_flag(flags).filter(|_| engine != EngineName::Sim) {
+        bail!("--{flag} describes a simulated cluster; add --engine sim, or leave it out");
     }
-    let workers = args.workers.unwrap_or(DEFAULT_WORKERS);
-    match args.engine {
-        EngineName::Threads => {
-            let assumed = vec![format!("{} on threads", units::show_workers(workers))];
-            let cluster = Cluster::threads(workers).into_dynamic();
-            train(args, &prepare(args, workers, true)?, cluster, true, assumed)
-        }
-        EngineName::Sim => {
-            let prepared = prepare(args, workers, true)?;
-            let cluster = scenario.cluster(workers, &prepared.job)?.into_dynamic();
-            let assumed = scenario.describe(&[workers], &prepared.job);
-            train(args, &prepared, cluster, true, assumed)
-        }
-        EngineName::Mpi => train_under_mpi(args),
-    }
-}
-
-#[cfg(feature = "mpi")]
-fn train_under_mpi(args: &TrainArgs) -> Result<Option<String>> {
-    let cluster = Cluster::mpi()?;
-    let rank = cluster.rank();
-    let processes = cluster.world_size();
-    if let Some(workers) = args.workers.filter(|&workers| workers != processes) {
-        return Err(Error::other(format!(
-            "--workers is {workers}, but MPI has one worker a process and started {processes}; \
-             leave --workers out, or use `mpirun -n {workers}`"
-        )));
-    }
-    let assumed = vec![format!("{}, one in each MPI process", units::show_workers(processes))];
-    let prepared = prepare(args, 1, rank == 0)?;
-    crate::training::agreement::check(&cluster, args.strategy, &prepared.job)?;
-    train(args, &prepared, cluster.into_dynamic(), rank == 0, assumed)
-}
-
-#[cfg(not(feature = "mpi"))]
-fn train_under_mpi(_: &TrainArgs) -> Result<Option<String>> {
-    Err(Error::other(
-        "this build has no MPI engine. Install MPI and libclang (on Debian, libopenmpi-dev and \
-         libclang-dev), then build with `cargo build --release --features mpi`",
-    ))
-}
-
-/// Reads the data for this process's workers. Only the process with rank 0 writes files.
-fn prepare(args: &TrainArgs, workers: usize, has_rank_0: bool) -> Result<Prepared> {
+    let mpi = (engine == EngineName::Mpi).then(|| join_mpi(args)).transpose()?;
+    let local_workers = if mpi.is_some() { 1 } else { args.workers.unwrap_or(DEFAULT_WORKERS) };
+    // Only the process with rank 0 writes files.
+    let has_rank_0 = mpi.as_ref().is_none_or(|(_, rank)| *rank == 0);
     if has_rank_0 {
-        args.common.check_outputs(args.save.as_ref())?;
+        common.check_outputs(args.save.as_ref())?;
     }
-    args.common.prepare(workers, args.checkpoint_dir.is_some())
-}
+    let (job, encoder) = &common.prepare(local_workers, args.checkpoint_dir.is_some())?;
+    let workers = |count| units::show_count(count, "worker");
+    let (cluster, assumed) = if let Some((cluster, _)) = mpi {
+        check_agreement(&cluster, strategy, job)?;
+        if job.checkpoint_every.is_some() && args.checkpoint_dir.is_none() {
+            bail!(
+                "under MPI a failure ends the whole job, so --checkpoint-every needs a \
+                 --checkpoint-dir to resume from; give one, or leave --checkpoint-every out"
+            );
+        }
+        let assumed = format!("{}, one in each MPI process", workers(cluster.world_size()));
+        (cluster, vec![assumed])
+    } else if engine == EngineName::Sim {
+        let assumed = common.scenario.describe(&[local_workers], job.step_time);
+        (job.cluster(local_workers)?.into_dynamic(), assumed)
+    } else {
+        let assumed = format!("{} on threads", workers(local_workers));
+        (Cluster::threads(local_workers).into_dynamic(), vec![assumed])
+    };
 
-fn train(
-    args: &TrainArgs,
-    prepared: &Prepared,
-    cluster: Cluster<trainyard::Dynamic>,
-    has_rank_0: bool,
-    assumed: Vec<String>,
-) -> Result<Option<String>> {
-    let common = &args.common;
-    let job = &prepared.job;
     let mut cluster = cluster.keep_timeline(common.has_timeline());
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir).allow_resize(true);
     }
+    let train = |cluster| trainer::run(strategy, job, &cluster);
     let run = match common.trace.as_ref().filter(|_| has_rank_0) {
-        Some(file) => run::run_traced(args.strategy, job, cluster, file)?,
-        None => run::run(args.strategy, job, &cluster)?,
+        Some(file) => output::replace_with(file, |draft| train(cluster.trace_to(draft)))?,
+        None => train(cluster)?,
     };
     let Some(weights) = run.output(0) else { return Ok(None) };
 
-    let outcomes = vec![RunFigures::measure(args.strategy, job, &run)?];
-    let is_simulated = args.engine == EngineName::Sim;
-    let summary = Summary::new(job, &prepared.understood, assumed, is_simulated, outcomes)?;
+    let outcomes = vec![RunFigures::measure(strategy, job, &run)?];
+    let summary = Summary::new(job, assumed, engine == EngineName::Sim, outcomes)?;
     if let Some(path) = &args.save {
-        model::save(path, &prepared.encoder, job.without_padding(weights))?;
+        model::save(path, encoder, job.without_padding(weights))?;
     }
-    let name = args.strategy.to_string();
-    common.write_report(|| Ok(summary.report(&format!("Training with {name}")).run(name, &run)))?;
-    common.answer(prepared, &summary, summary.best()).map(Some)
+    let title = format!("Training with {strategy}");
+    common.write_report(|| Ok(summary.report(&title).run(strategy, &run)))?;
+    common.answer(&summary, summary.best()).map(Some)
+}
+
+/// The cluster that the launcher started, and this process's rank in it.
+#[cfg(feature = "mpi")]
+fn join_mpi(args: &TrainArgs) -> Result<(Cluster<Dynamic>, usize)> {
+    let cluster = Cluster::mpi()?;
+    let rank = cluster.rank();
+    let processes = cluster.world_size();
+    if let Some(workers) = args.workers.filter(|&workers| workers != processes) {
+        bail!(
+            "--workers is {workers}, but MPI has one worker a process and started {processes}; \
+             leave --workers out, or use `mpirun -n {workers}`"
+        );
+    }
+    Ok((cluster.into_dynamic(), rank))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn join_mpi(_: &TrainArgs) -> Result<(Cluster<Dynamic>, usize)> {
+    bail!(
+        "this build has no MPI engine. Install MPI and libclang (on Debian, libopenmpi-dev and \
+         libclang-dev), then build with `cargo build --release --features mpi`"
+    )
+}
+
+/// Fails in every process unless all have the same training rows, classes, settings and strategy.
+///
+/// Each process reads the data and its flags for itself, and takes its share of every batch by row
+/// number. With different files or settings they would still train, and give a wrong model.
+fn check_agreement(cluster: &Cluster<Dynamic>, strategy: Strategy, job: &Job) -> Result<()> {
+    let mut own =
+        format!("{} classes in {} --strategy {strategy}", job.data.classes, job.identity());
+    own.extend(job.checkpoint_every.map(|steps| format!(" --checkpoint-every {steps}")));
+    let run = cluster.run(async |worker| worker.allgather(Value(own.clone())).await)?;
+    let jobs: Vec<_> = run.outputs()[0].iter().map(|job| &job.0).collect();
+    let differing: Vec<_> = (1..jobs.len()).filter(|&rank| jobs[rank] != jobs[0]).collect();
+    let Some(&rank) = differing.first() else { return Ok(()) };
+    bail!(
+        "the processes have different data or flags: {} of {} differ from rank 0\n  \
+         rank 0 has {}\n  rank {rank} has {}\n\
+         Give every process the same flags and the whole of the same file; each takes its own share \
+         of the rows.",
+        differing.len(),
+        jobs.len(),
+        jobs[0],
+        jobs[rank]
+    )
 }
 
 fn worker_count(text: &str) -> Result<usize, String> {

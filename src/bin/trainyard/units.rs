@@ -110,9 +110,9 @@ pub fn show_span(seconds: f64) -> String {
     }
 }
 
-/// A number of workers, in the singular if it is one.
-pub fn show_workers(count: usize) -> String {
-    format!("{count} worker{}", if count == 1 { "" } else { "s" })
+/// A number of things, in the singular if it is one.
+pub fn show_count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A share as a percentage, with so many decimals.

@@ -6,11 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::benchmark::{Benchmark, Clue, micros, pattern};
+use itertools::Itertools;
+
+use super::{Benchmark, Clue, micros, pattern};
 
 /// A time below this is printed with decimals, so a whole number below it is a root.
 const LEAST_WHOLE_TIME: i64 = 10_000;
 const CPU_TIMES: &str = "gives the CPU's time to launch each call (-C 1), not the call's time";
+const MISFITS: &str = "has times that do not suit its algbw, as with -C 1";
 
 #[derive(Default)]
 pub struct NcclReader {
@@ -85,9 +88,7 @@ impl NcclReader {
         if clue.rate > 2.02 * (algbw + 0.01) || algbw > 1.1 * clue.rate + 0.01 {
             self.misfits += 1;
             if self.misfits > 1 {
-                table
-                    .flaw
-                    .get_or_insert("has times that do not suit its algbw, as with -C 1".into());
+                table.flaw.get_or_insert(MISFITS.into());
             }
             return table.broken.push(number);
         }
@@ -157,31 +158,28 @@ impl Preamble {
     fn workers_by_node(&self) -> Vec<usize> {
         // A launcher that shows each rank only its own GPU makes them all device 0.
         let are_numbered = self.devices.values().any(|[_, device, _]| device != "0");
-        let mut uses = BTreeMap::new();
-        let mut workers = BTreeMap::new();
-        for [host, device, bus] in self.devices.values() {
-            let used = uses.entry((host, if are_numbered { device } else { bus })).or_insert(0);
-            *used += 1;
-            *workers.entry((host, *used)).or_insert(0) += 1;
-        }
-        workers.into_values().collect()
+        let devices = self.devices.values();
+        let uses = devices
+            .counts_by(|[host, number, bus]| (host, if are_numbered { number } else { bus }));
+        // The n-th use of a device is in the n-th node of that name.
+        let nodes =
+            uses.into_iter().flat_map(|((host, _), uses)| (0..uses).map(move |n| (host, n)));
+        nodes.sorted().dedup_with_count().map(|(workers, _)| workers).collect()
     }
 
     fn into_table(self, line: u64) -> Benchmark {
         let mut table = Benchmark { line, flaw: self.flaw.clone(), ..Benchmark::default() };
         if let [program] = Vec::from_iter(&self.programs)[..] {
-            match pattern(program) {
-                Ok(pattern) => table.pattern = Some(pattern),
-                Err(_) => {
-                    table.flaw = Some(format!("times {program}, which the model does not have"))
-                }
+            table.pattern = pattern(program).ok();
+            if table.pattern.is_none() {
+                table.flaw = Some(format!("times {program}, which the model does not have"));
             }
         }
         // A list with gaps has lost lines, and does not tell the shape.
         if self.devices.last_key_value().is_some_and(|(&last, _)| last == self.devices.len() - 1) {
             let workers = self.workers_by_node();
             table.shape = Some((workers.len(), workers[0]));
-            if workers.iter().any(|&count| count != workers[0]) {
+            if !workers.iter().all_equal() {
                 table.flaw.get_or_insert("has more workers in some nodes than in others".into());
             }
         }

@@ -1,9 +1,10 @@
 //! The output of the OSU micro-benchmarks: a title, a header that begins with `# Size`, and rows
 //! that begin with a size and its mean latency. It never says how many workers took part.
 
+use itertools::Itertools;
 use trainyard::calibration::Pattern;
 
-use super::benchmark::{Benchmark, micros, pattern};
+use super::{Benchmark, micros, pattern};
 
 #[derive(Default)]
 pub struct OsuReader {
@@ -80,7 +81,7 @@ fn table(line: u64, title: &str, has_latency: bool) -> Benchmark {
     let words = title.split(' ').skip(1).take_while(|&word| word != "Test");
     let is_library =
         |word: &&str| ["MPI", "NCCL", "RCCL"].contains(&word.split('-').next().unwrap_or(""));
-    let name = words.skip_while(is_library).collect::<Vec<_>>().join(" ").to_lowercase();
+    let name = words.skip_while(is_library).join(" ").to_lowercase();
     let pattern = match name.strip_suffix("latency") {
         Some("") => Some(Pattern::Message),
         collective => collective.and_then(|name| pattern(name.trim()).ok()),

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
-use trainyard::{Error, Point, Result, Run};
+use trainyard::{Point, Run};
 
 use super::time_to_loss::{Reading, TimeToLoss, mean};
 use crate::training::job::Job;
-use crate::training::monitor::LOSS;
 use crate::training::softmax;
 use crate::training::strategy::Strategy;
-use crate::training::trainer::Weights;
+use crate::training::trainer::{LOSS, Weights};
 
 /// A run has diverged if it ends with this many times the loss that it began with. Data with
 /// nothing to learn ends near where it began.
@@ -55,7 +55,7 @@ pub struct RunFigures {
 impl RunFigures {
     /// What depends on the other runs is left for [`set_common_target`] and the verdict.
     pub fn measure(strategy: Strategy, job: &Job, run: &Run<Weights>) -> Result<Self> {
-        let weights = run.output(0).ok_or_else(|| Error::other("rank 0 returned no model"))?;
+        let weights = run.output(0).context("rank 0 returned no model")?;
         let score = softmax::score(weights, &job.data.test, 0..job.data.test.len());
         tracing::info!(%strategy, accuracy = score.accuracy, elapsed = ?run.elapsed(), "trained");
 

@@ -2,46 +2,39 @@
 
 use std::fmt;
 
+use anyhow::{Result, bail};
+use itertools::Itertools;
 use trainyard::report::Report;
-use trainyard::{Error, Result};
 
 use super::outcome::{self, RunFigures};
 use super::verdict;
-use crate::text::{TextTable, topic};
+use crate::text::{TextTable, topics};
 use crate::training::job::Job;
 use crate::training::strategy::Strategy;
 use crate::units::{show_bytes, show_percent, show_seconds};
 
 /// The outcomes of one or more runs of a job, and what they assume.
 pub struct Summary<'a> {
-    job: &'a Job,
-    /// What was understood of the data, in lines.
-    data: &'a str,
+    pub job: &'a Job<'a>,
     cluster: Vec<String>,
     is_simulated: bool,
-    outcomes: Vec<RunFigures>,
+    pub outcomes: Vec<RunFigures>,
     best: usize,
 }
 
 impl<'a> Summary<'a> {
     /// Fails if every run diverged.
     pub fn new(
-        job: &'a Job,
-        data: &'a str,
+        job: &'a Job<'a>,
         cluster: Vec<String>,
         is_simulated: bool,
         mut outcomes: Vec<RunFigures>,
     ) -> Result<Self> {
         outcome::set_common_target(&mut outcomes, job);
         let Some(best) = verdict::decide(&mut outcomes) else {
-            let causes: Vec<_> = outcomes.iter().filter_map(|run| run.divergence(job)).collect();
-            return Err(Error::other(causes.join("\n")));
+            bail!(outcomes.iter().filter_map(|run| run.divergence(job)).join("\n"));
         };
-        Ok(Self { job, data, cluster, is_simulated, outcomes, best })
-    }
-
-    pub fn outcomes(&self) -> &[RunFigures] {
-        &self.outcomes
+        Ok(Self { job, cluster, is_simulated, outcomes, best })
     }
 
     /// The quickest of the runs that the verdict names.
@@ -62,7 +55,7 @@ impl<'a> Summary<'a> {
         }
         report = report.note(self.assumptions());
         for strategy in self.strategies() {
-            report = report.note(format!("{strategy}: {}", strategy.describe(&self.job.settings)));
+            report = report.note(format!("{strategy}: {}", strategy.describe(&self.job.args)));
             let runs: Vec<_> =
                 self.outcomes.iter().filter(|run| run.strategy == strategy).collect();
             if let [smallest, _, ..] = runs[..] {
@@ -80,7 +73,7 @@ impl<'a> Summary<'a> {
         let title = run.title();
         let time = show_seconds(run.seconds);
         let accuracy = format!("{:.1}% test accuracy", 100.0 * run.test_accuracy);
-        match (run.resumed_steps, self.job.settings.steps) {
+        match (run.resumed_steps, self.job.steps) {
             (0, _) => format!("{title} reached {accuracy} in {time}."),
             (done, steps) if done == steps => format!(
                 "Nothing was left to train: the checkpoint of {title} holds all {steps} steps, \
@@ -95,24 +88,25 @@ impl<'a> Summary<'a> {
     }
 
     fn strategies(&self) -> impl Iterator<Item = Strategy> {
-        let was_run =
-            |strategy: &Strategy| self.outcomes.iter().any(|run| run.strategy == *strategy);
-        Strategy::ALL.into_iter().filter(was_run)
+        self.outcomes.iter().map(|run| run.strategy).unique()
     }
 
     fn assumptions(&self) -> String {
         let most_workers = self.outcomes.iter().map(|run| run.workers).max().unwrap_or(0);
-        let mut training = self.job.describe(most_workers).join("\n");
+        let mut training = self.job.describe(most_workers);
         if let done @ 1.. = self.best().resumed_steps {
-            training +=
-                &format!("\nresumed after step {done}; times and bytes leave out the steps before");
+            training.push(format!(
+                "resumed after step {done}; times and bytes leave out the steps before"
+            ));
         }
-        let cluster = self.cluster.join("\n");
-        [topic("Data", self.data), topic("Training", &training), topic("Cluster", &cluster)]
-            .join("\n")
+        topics([
+            ("Data", self.job.data.understood.clone()),
+            ("Training", training.join("\n")),
+            ("Cluster", self.cluster.join("\n")),
+        ])
     }
 
-    /// TextTable that would say the same in every row, or nothing, are left out.
+    /// Columns that would say the same in every row, or nothing, are left out.
     fn table(&self) -> TextTable<'_, RunFigures> {
         let mut table = TextTable::new(&self.outcomes);
         table.add("strategy", |run| run.strategy);
@@ -153,8 +147,7 @@ impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}\n\n{}\n", self.assumptions(), self.table())?;
         for strategy in self.strategies() {
-            let name = format!("{strategy}:");
-            writeln!(f, "{name:<10} {}", strategy.describe(&self.job.settings))?;
+            writeln!(f, "{:<10} {}", format!("{strategy}:"), strategy.describe(&self.job.args))?;
         }
         write!(f, "\n{}", self.verdict())
     }

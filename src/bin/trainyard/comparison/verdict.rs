@@ -1,7 +1,7 @@
 //! Which runs of a comparison to recommend, and the sentence that says so.
 
 use super::outcome::RunFigures;
-use crate::units::{show_seconds, show_workers};
+use crate::units::{show_count, show_seconds};
 
 /// Marks the runs that are recommended, or else those between which the verdict is undecided.
 /// Returns the index of the quickest of them, unless all runs diverged.
@@ -67,7 +67,7 @@ pub fn sentence(outcomes: &[RunFigures], best: &RunFigures) -> String {
             "Use any of {} and {last} on {}: they cannot be told apart. \
              They reach {goal} to {}{against}.{larger}",
             first.join(", "),
-            show_workers(best.workers),
+            show_count(best.workers, "worker"),
             show_seconds(tied.into_iter().map(seconds).fold(0.0, f64::max))
         ),
     }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use unicode_normalization::UnicodeNormalization;
 
 use super::args::Spelling;
@@ -52,9 +53,7 @@ impl WordCounts {
 
     /// The words, in an order that does not depend on the order of the rows.
     pub fn sorted(&self) -> Vec<&Tally> {
-        let mut words: Vec<_> = self.0.iter().collect();
-        words.sort_unstable_by_key(|&(key, _)| key);
-        words.into_iter().map(|(_, tally)| tally).collect()
+        self.0.iter().sorted_unstable_by_key(|&(key, _)| key).map(|(_, tally)| tally).collect()
     }
 
     /// Two words that differ only in letter case or a final full stop, the rarer one first.

@@ -2,15 +2,15 @@
 
 use std::borrow::Cow;
 
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use trainyard::Result;
 
 use super::args::{DataArgs, Spelling};
 use super::categories::WordCounts;
 use super::decimal::Marks;
 use super::limits::CLASSES;
 use super::missing::Missing;
-use super::notes::{Notes, Tally, listed, quoted, refuse};
+use super::notes::{Notes, Tally, listed, quoted};
 use super::number::{self, Decimal, Numeral};
 use super::split::is_held_out;
 
@@ -83,7 +83,7 @@ impl LabelSurvey {
         }
         self.counts.add(line, &name, self.spelling.unwrap_or_default());
         if self.counts.len() > CLASSES {
-            refuse!("line {line}: {} passes the limit of {CLASSES} classes; {ADVICE}", self.what);
+            bail!("line {line}: {} passes the limit of {CLASSES} classes; {ADVICE}", self.what);
         }
         Ok(Some(!is_held_out(&self.split, self.rows - 1)))
     }
@@ -97,45 +97,41 @@ impl LabelSurvey {
     pub fn finish(self, notes: &mut Notes) -> Result<Classes> {
         let Self { classes: Classes { as_text, .. }, counts, markers, what, rows, .. } = self;
         let value = |class: &Tally| number::parse_as(&class.text, Decimal::Point);
+        let place = |class| value(class).unwrap_or(f64::MAX);
         let mut sorted = counts.sorted();
-        sorted
-            .sort_by(|a, b| value(a).unwrap_or(f64::MAX).total_cmp(&value(b).unwrap_or(f64::MAX)));
+        sorted.sort_by(|a, b| place(a).total_cmp(&place(b)));
         let words = &sorted[sorted.partition_point(|class| value(class).is_some())..];
         let is_numeric = !as_text && sorted.len() - words.len() >= 2;
 
-        if (as_text
-            || sorted.len() < 2
-            || sorted.iter().any(|class| !number::is_number(&class.text)))
-            && let Some(marker) =
-                markers.sorted().into_iter().find(|marker| could_be_class(marker, &sorted))
-        {
-            let Tally { count, line, text } = marker;
-            let text = quoted(text);
-            refuse!(
+        let are_numbers = sorted.iter().all(|class| number::is_number(&class.text));
+        let doubtful = markers.sorted().into_iter().find(|marker| could_be_class(marker, &sorted));
+        if let Some(marker) = doubtful.filter(|_| as_text || sorted.len() < 2 || !are_numbers) {
+            let Tally { count, line, .. } = marker;
+            let text = quoted(&marker.text);
+            bail!(
                 "line {line}: {what} is {text}, which could be a class or mean \"no value\" (rows that have it: {count}); keep the rows with --not-missing {text}, or leave them out with --missing {text}"
             );
         }
         let names: Vec<_> = sorted.iter().map(|class| class.text.clone()).collect();
         let shown = listed(&names);
-        match names.len() {
-            0 => refuse!("no row has a value for {what}"),
-            1 => refuse!(
+        let count = names.len();
+        ensure!(count > 0, "no row has a value for {what}");
+        if count == 1 {
+            bail!(
                 "{what} has only one value, besides any that mean \"no value\" (see --not-missing), in {rows} rows ({shown}); {ADVICE}"
-            ),
-            count if count > 20 && 2 * count > rows => {
-                refuse!("{what} has {count} different values in {rows} rows ({shown}); {ADVICE}")
-            }
-            _ => {}
+            );
+        } else if count > 20 && 2 * count > rows {
+            bail!("{what} has {count} different values in {rows} rows ({shown}); {ADVICE}");
         }
         if let (None, Some((rare, common))) = (self.spelling, counts.lookalikes()) {
-            refuse!(
+            bail!(
                 "{rare} is much like {common} in {what}; say that they are one class with --spelling loose, or two with --spelling exact"
             );
         }
         let strays: usize = words.iter().map(|class| class.count).sum();
         if is_numeric && (1..=(rows / 100).max(1)).contains(&strays) {
             let word = words[0];
-            refuse!(
+            bail!(
                 "{word} stands among numbers in {what}; mend it, list it with --missing, or make it a class with --text"
             );
         }
@@ -149,7 +145,7 @@ impl LabelSurvey {
                 && !self.missing.removed.contains(&class.text)
                 && (is_sum || class.text.eq_ignore_ascii_case("total"))
             {
-                refuse!(
+                bail!(
                     "{class} in {what} seems to belong to a row of totals; remove that row, or keep it as a class with --not-missing={}",
                     quoted(&class.text)
                 );

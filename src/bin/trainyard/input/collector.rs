@@ -1,14 +1,18 @@
 //! Collecting the encoded rows of one file, whatever its format.
 
-use trainyard::Result;
+use anyhow::{Result, bail, ensure};
 
 use super::args::Spelling;
 use super::categories::Lookup;
 use super::encoder::{Encoder, Features};
 use super::missing::Missing;
-use super::notes::{Notes, listed, quoted, refuse};
+use super::notes::{Notes, listed, quoted};
 use super::source::Source;
 use crate::data::StoredRows;
+
+const NO_LABEL: &str = "rows without a label, left out";
+const MISSING_LABEL: &str =
+    "rows whose label means \"no value\", left out (--not-missing makes it a class)";
 
 /// The rows of a file so far, and notes on them.
 pub struct Collector<'a> {
@@ -37,17 +41,10 @@ impl<'a> Collector<'a> {
     /// Makes room for a row, and returns its class, or None if it is to be left out because it has
     /// no label. A row to predict gets class 0.
     pub fn start_row(&mut self, line: u64, label: &str) -> Result<Option<u16>> {
-        if !self.rows.make_room() {
-            refuse!("there is not enough memory for its rows");
-        }
+        ensure!(self.rows.make_room(), "there is not enough memory for its rows");
         let Some(lookup) = &self.classes else { return Ok(Some(0)) };
         if self.missing.is_missing(label) {
-            let what = match label {
-                "" => "rows without a label, left out",
-                _ => {
-                    "rows whose label means \"no value\", left out (--not-missing makes it a class)"
-                }
-            };
+            let what = if label.is_empty() { NO_LABEL } else { MISSING_LABEL };
             self.notes.tally(what).add(line, label);
             return Ok(None);
         }
@@ -60,10 +57,10 @@ impl<'a> Collector<'a> {
         }
         let unknown = format!("line {line}: training never saw the class {}", quoted(label));
         let Some(like) = Lookup::new(&classes.names, Spelling::Loose).get(label) else {
-            refuse!("{unknown}; its classes are {}", listed(&classes.names));
+            bail!("{unknown}; its classes are {}", listed(&classes.names));
         };
         let like = quoted(&classes.names[like as usize]);
-        refuse!(
+        bail!(
             "{unknown}; training has {like}. Mend the file, or let case and a final full stop pass with --spelling loose"
         )
     }

@@ -1,8 +1,8 @@
 //! Choosing one decimal mark for a table, from all the numbers that are used.
 
-use trainyard::Result;
+use anyhow::{Result, bail, ensure};
 
-use super::notes::{Notes, Tally, quoted, refuse};
+use super::notes::{Notes, Tally, quoted};
 use super::number::{Decimal, Numeral};
 
 /// So many numbers beside whole ones cast doubt on a mark that other columns show.
@@ -68,32 +68,29 @@ impl Marks {
         let [points, commas] = &self.ambiguous;
         let example = if commas.count > 0 { commas } else { points };
         let decimal = shown.or(trained).unwrap_or_default();
-        let mark = decimal.name();
-        let other = decimal.other().name();
-        if trained == Some(decimal.other()) {
+        let other = decimal.other();
+        if trained == Some(other) {
             let witness = &self.shown[decimal as usize];
-            refuse!(
-                "{example} {UNCLEAR}: training had a decimal {other}, but {witness} implies a decimal {mark}; {ADVICE}"
+            bail!(
+                "{example} {UNCLEAR}: training had a decimal {other}, but {witness} implies a decimal {decimal}; {ADVICE}"
             );
         } else if shown.or(trained).is_none() {
             // Semicolons are the usual delimiter wherever the decimal mark is a comma.
-            if commas.count > 0 || delimiter == b';' {
-                refuse!("{example} {UNCLEAR}; {ADVICE}");
-            }
+            ensure!(commas.count == 0 && delimiter != b';', "{example} {UNCLEAR}; {ADVICE}");
             let what = "numbers read with a decimal point, though it could set thousands apart (see --decimal)";
             notes.tally(what).merge(points);
         }
         let doubtful = &self.beside_whole_numbers[decimal as usize];
         if trained.is_none() && doubtful.count >= shown.map_or(1, |_| DOUBTFUL_NUMBERS) {
             let fix = shown.map_or("give --decimal comma", |_| "take the marks out of its column");
-            refuse!(
-                "{doubtful} stands among whole numbers, so its {mark} could set thousands apart; if it does, {fix}, and if not, give --decimal {mark}"
+            bail!(
+                "{doubtful} stands among whole numbers, so its {decimal} could set thousands apart; if it does, {fix}, and if not, give --decimal {decimal}"
             );
         }
-        let thousands = &self.ambiguous[decimal.other() as usize];
+        let thousands = &self.ambiguous[other as usize];
         if thousands.count > 0 {
             let what = format!(
-                "numbers whose {other} is read as setting thousands apart, since the decimal mark is a {mark} (see --decimal)"
+                "numbers whose {other} is read as setting thousands apart, since the decimal mark is a {decimal} (see --decimal)"
             );
             notes.tally(&what).merge(thousands);
         }
@@ -113,10 +110,9 @@ impl Marks {
             Some(_) => "--decimal says".to_owned(),
             None => format!("{} on line {} implies", quoted(&right.text), right.line),
         };
-        let mark = decimal.name();
-        let other = decimal.other().name();
-        refuse!(
-            "{wrong} implies a decimal {other}, but {witness} a decimal {mark}; write all numbers in one way, or train with --text or --ignore for its column"
+        let other = decimal.other();
+        bail!(
+            "{wrong} implies a decimal {other}, but {witness} a decimal {decimal}; write all numbers in one way, or train with --text or --ignore for its column"
         )
     }
 }

@@ -1,13 +1,13 @@
 //! The preprocessing that a training file decides, which then serves for every other file.
 
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use trainyard::Result;
 
 use super::args::Spelling;
 use super::classes::Classes;
 use super::limits::{CLASSES, FEATURES, WEIGHTS};
 use super::missing::Missing;
-use super::notes::{listed, quoted, refuse};
+use super::notes::{listed, quoted};
 use super::number::Decimal;
 
 /// How rows become features and labels become classes. Model files hold this as JSON, so a change
@@ -62,10 +62,9 @@ impl Encoder {
     pub(super) fn check_size(&self) -> Result<()> {
         let features = self.feature_count();
         let classes = self.classes().len();
-        if features == 0 {
-            refuse!("its training rows have no features");
-        } else if features > FEATURES || features.saturating_mul(classes) > WEIGHTS {
-            refuse!(
+        ensure!(features > 0, "its training rows have no features");
+        if features > FEATURES || features.saturating_mul(classes) > WEIGHTS {
+            bail!(
                 "{features} features and {classes} classes are over the limit of {FEATURES} features, or of {WEIGHTS} features times classes"
             );
         }
@@ -76,13 +75,10 @@ impl Encoder {
     pub(super) fn describe(&self) -> String {
         let source = match &self.features {
             Features::Table(Columns { names, label, numeric, text, .. }) => {
-                let mut origin =
-                    format!("{} numeric and {} text columns", numeric.len(), text.len());
-                if !text.is_empty() {
-                    origin +=
-                        &format!(" ({})", listed(text.iter().map(|text| &names[text.position])));
-                }
-                format!("{origin}\nlabel: {}", quoted(&names[*label]))
+                let shown = listed(text.iter().map(|text| &names[text.position]));
+                let shown = if text.is_empty() { shown } else { format!(" ({shown})") };
+                let kinds = format!("{} numeric and {} text columns", numeric.len(), text.len());
+                format!("{kinds}{shown}\nlabel: {}", quoted(&names[*label]))
             }
             Features::Libsvm(SparseFeatures { indices, .. }) => {
                 let last = indices[indices.len() - 1];
@@ -91,10 +87,8 @@ impl Encoder {
         };
         let features = self.feature_count();
         let classes = self.classes().len();
-        format!(
-            "features: {features}, from {source}, with {classes} classes: {}",
-            listed(self.classes())
-        )
+        let names = listed(self.classes());
+        format!("features: {features}, from {source}, with {classes} classes: {names}")
     }
 }
 

@@ -3,9 +3,9 @@
 
 use std::io::{self, Write};
 
+use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
 use tempfile::NamedTempFile;
-use trainyard::Result;
 
 use super::args::{DataArgs, Dialect, Spelling};
 use super::classes::Classes;
@@ -23,7 +23,7 @@ fn file(bytes: impl AsRef<[u8]>) -> Result<NamedTempFile> {
 fn shape(rows: usize, line: impl Fn(usize) -> String) -> Result<(usize, usize)> {
     let file = file((0..rows).map(|row| line(row) + "\n").collect::<String>())?;
     let args = DataArgs { data: Some(file.path().to_owned()), ..DataArgs::default() };
-    load(&args).map(|loaded| (loaded.encoder.feature_count(), loaded.data.classes))
+    load(&args).map(|(data, encoder)| (encoder.feature_count(), data.classes))
 }
 
 /// How many bytes of text a file gives.
@@ -34,7 +34,7 @@ fn length(bytes: impl AsRef<[u8]>) -> Result<u64> {
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>, cause: &str) {
-    let message = result.err().map(|error| error.to_string());
+    let message = result.err().map(|error| format!("{error:#}"));
     assert!(message.as_ref().is_some_and(|message| message.contains(cause)), "{message:?}");
 }
 

@@ -2,40 +2,37 @@
 
 use std::path::Path;
 
-use trainyard::Result;
+use anyhow::{Context, Result, bail, ensure};
 
 use super::args::{DataArgs, Dialect, Format, Split};
 use super::classes::LabelSurvey;
 use super::collector::Collector;
 use super::encoder::{Encoder, Features};
-use super::notes::{Notes, refuse};
+use super::notes::Notes;
 use super::number::Decimal;
-use super::source::Source;
+use super::source::{NumberedLine, Source};
 use super::split::{self, FIFTHS};
 use super::table::layout::Sheet;
-use super::{format, libsvm, table};
+use super::{libsvm, table};
 use crate::data::{Dataset, Examples, StoredRows};
-use crate::digits;
 
-/// A problem, ready to train on.
-pub struct Loaded {
-    pub data: Dataset,
-    pub encoder: Encoder,
-    /// What was read and what was left out, as lines for the user, without a final line end.
-    pub understood: String,
-}
+/// The built-in data is gzipped CSV without a header: 64 pixels, then the digit. `data/README.md`
+/// has its source.
+const DIGITS: &[u8] = include_bytes!("../../../../data/digits.csv.gz");
+const DIGITS_NAME: &str = "UCI handwritten digits (Ethem Alpaydin and Cenk Kaynak, CC BY 4.0)";
 
 /// Reads the files that `args` name, or else the built-in digits.
-pub fn load(args: &DataArgs) -> Result<Loaded> {
+pub fn load(args: &DataArgs) -> Result<(Dataset, Encoder)> {
     let open = |path| Source::open(path, &args.dialect);
     let source = args.data.as_deref().map(open).transpose()?;
-    let source = source.unwrap_or_else(|| Source::built_in(digits::NAME, digits::FILE));
+    let source = source.unwrap_or_else(|| Source::built_in(DIGITS_NAME, DIGITS));
     let test_source = args.test.as_deref().map(open).transpose()?;
     let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
-    let sheet = source.naming_errors(|| as_sheet(&source, &expected))?;
+    let name = &source.name;
+    let sheet = as_sheet(&source, &expected).context(name.clone())?;
     let read = |held_out: &[bool]| {
         let labels = LabelSurvey::new(args, held_out.to_vec());
-        source.naming_errors(|| read_training_file(&source, sheet.as_ref(), args, labels))
+        read_training_file(&source, sheet.as_ref(), args, labels).context(name.clone())
     };
     let mut held_out = if args.test.is_some() { vec![false] } else { FIFTHS.to_vec() };
     let mut tested_on = "every fifth row";
@@ -63,11 +60,10 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
         data.test = test;
         tested_on = &test_source.name;
     }
-    let name = &source.name;
     let trained = data.train.len();
     let tested = data.test.len();
     if tested == 0 {
-        refuse!(
+        bail!(
             "{name}: its {trained} rows are too few to keep every fifth for testing; add rows, or give --test"
         );
     } else if test_source.is_none() {
@@ -77,12 +73,12 @@ pub fn load(args: &DataArgs) -> Result<Loaded> {
     let form = sheet.map_or("LIBSVM".to_owned(), |sheet| sheet.describe());
     let commas = if encoder.decimal == Some(Decimal::Comma) { ", decimal commas" } else { "" };
     let features = encoder.describe();
-    let mut understood = format!(
+    data.understood = format!(
         "{name}\nformat: {form}{commas}\nrows: {trained} to train on, {tested} to test on ({tested_on})\n{features}"
     );
-    understood.extend(notes.lines().map(|note| format!("\nnote: {note}")));
+    data.understood.extend(notes.lines().map(|note| format!("\nnote: {note}")));
     data.undoing_flags = notes.undoing_flags;
-    Ok(Loaded { data, encoder, understood })
+    Ok((data, encoder))
 }
 
 /// Reads rows to classify, in their order, with notes on what was left out or filled in.
@@ -112,7 +108,7 @@ fn read_training_file(
     let spelling = args.spelling.unwrap_or_default();
     let encoder = Encoder { classes, spelling, missing: args.missing(), decimal, features };
     if let (0, [flag, ..]) = (encoder.feature_count(), &notes.undoing_flags[..]) {
-        refuse!("it has no other features than the numbers of its rows; {flag} trains on those");
+        bail!("it has no other features than the numbers of its rows; {flag} trains on those");
     }
     encoder.check_size()?;
     // The survey has settled the decimal mark, and the indices are those that others must match.
@@ -129,17 +125,43 @@ fn read_with(encoder: &Encoder, source: &Source) -> Result<(Examples, Notes)> {
         expected.extend(columns.used().map(|at| columns.names[at].as_str()));
     }
     let read = || encode(encoder, source, as_sheet(source, &expected)?.as_ref(), &source.dialect);
-    let (rows, notes) = source.naming_errors(read)?;
+    let (rows, notes) = read().context(source.name.clone())?;
     Ok((rows.into(), notes))
 }
 
 /// The file as a table, or None if it is LIBSVM.
 fn as_sheet<'a>(source: &'a Source, expected: &[&str]) -> Result<Option<Sheet<'a>>> {
     let head = source.head()?;
-    match source.dialect.format.map_or_else(|| format::detect(source, &head), Ok)? {
+    match source.dialect.format.map_or_else(|| detect_format(source, &head), Ok)? {
         Format::Table => Sheet::open(source, &head, expected).map(Some),
         Format::Libsvm => Ok(None),
     }
+}
+
+/// Tells a table from LIBSVM, and refuses the text formats that would pass for a table.
+fn detect_format(source: &Source, head: &[NumberedLine]) -> Result<Format> {
+    let lines = || head.iter().map(|(_, text)| text.trim());
+    let marks = lines().flat_map(str::chars).filter(|c| !c.is_whitespace());
+    let first = lines().find(|text| !text.is_empty() && !text.starts_with('%'));
+    let has_keyword = |line: &str, keyword| {
+        line.split_whitespace().next().is_some_and(|word| word.eq_ignore_ascii_case(keyword))
+    };
+    if libsvm::rows::is_libsvm(lines()) {
+        return Ok(Format::Libsvm);
+    } else if marks.skip_while(|&c| c == '[').take(2).eq(['{', '"']) {
+        // Objects have commas between their fields, so they would pass for rows of words.
+        bail!(
+            "it looks like JSON; give its rows as CSV, or say that it is a table with --format table"
+        );
+    } else if first.is_some_and(|text| has_keyword(text, "@relation")) {
+        let mut readable = source.lines()?.map_while(Result::ok);
+        let data = readable.find(|(_, text)| has_keyword(text, "@data"));
+        let (line, _) = data.context("it is an ARFF file; save it as CSV")?;
+        bail!(
+            "it is an ARFF file; save it as CSV, or read the rows below @data with --skip {line} --header no"
+        );
+    }
+    Ok(Format::Table)
 }
 
 /// Encodes all rows, with the decimal mark and the shift of indices that `given` has, if any.
@@ -157,12 +179,11 @@ fn encode(
         (Features::Libsvm(features), None) => {
             libsvm::features::encode(features, source, given.shift_indices, &mut collector)?;
         }
-        _ => refuse!(
+        _ => bail!(
             "of it and the training file, one reads as a table and one as LIBSVM; if they are alike, say what they are with --format"
         ),
     }
-    if collector.rows.labels.is_empty() {
-        refuse!("it has no rows{}", if source.is_predicted { "" } else { " with a label" });
-    }
+    let labelled = if source.is_predicted { "" } else { " with a label" };
+    ensure!(!collector.rows.labels.is_empty(), "it has no rows{labelled}");
     Ok((collector.rows, collector.notes))
 }

@@ -11,7 +11,6 @@ mod classes;
 mod collector;
 mod decimal;
 mod encoder;
-mod format;
 mod libsvm;
 #[cfg(test)]
 mod limit_tests;
@@ -24,10 +23,9 @@ mod numbering;
 mod pipeline;
 mod source;
 mod split;
-mod streams;
 mod table;
 
 pub use self::args::{DataArgs, Dialect};
 pub use self::encoder::Encoder;
-pub use self::load::{Loaded, load, load_unlabelled};
+pub use self::load::{load, load_unlabelled};
 pub use self::source::Source;

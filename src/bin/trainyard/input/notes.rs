@@ -2,13 +2,7 @@
 
 use std::fmt;
 
-/// Returns an error with this formatted message.
-macro_rules! refuse {
-    ($($message:tt)*) => {
-        return Err(trainyard::Error::other(format!($($message)*)))
-    };
-}
-pub(super) use refuse;
+use itertools::Itertools;
 
 /// A user's text in quotes, cut short, with its control characters made visible.
 pub fn quoted(text: &str) -> String {
@@ -21,10 +15,10 @@ pub fn quoted(text: &str) -> String {
 /// The first few of `names`, quoted.
 pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<_> = names.by_ref().take(10).map(|name| quoted(name.as_ref())).collect();
+    let shown = names.by_ref().take(10).map(|name| quoted(name.as_ref())).join(", ");
     match names.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 

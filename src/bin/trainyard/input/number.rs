@@ -1,5 +1,7 @@
 //! Parsing a number, with either decimal mark and with or without thousands separators.
 
+use std::fmt;
+
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +22,11 @@ impl Decimal {
     pub fn other(self) -> Self {
         if self == Self::Point { Self::Comma } else { Self::Point }
     }
+}
 
-    pub fn name(self) -> &'static str {
-        if self == Self::Point { "point" } else { "comma" }
+impl fmt::Display for Decimal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(if *self == Self::Point { "point" } else { "comma" })
     }
 }
 

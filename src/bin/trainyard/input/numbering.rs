@@ -1,6 +1,8 @@
 //! Finding a column that only numbers the rows. In a file that is sorted by class, such a column
 //! gives the class away, and a model of pure noise would seem perfect.
 
+use itertools::Itertools;
+
 use super::notes::Notes;
 
 /// The whole numbers of a column, kept for as long as they could be row numbers.
@@ -31,10 +33,10 @@ impl Numbering {
     pub fn leaves_out(&self, rows: usize, what: &str, value: &str, notes: &mut Notes) -> bool {
         let is_left_out = self.is_consecutive(rows);
         if is_left_out {
-            notes.say(format!(
-                "{what} only numbers the rows, and is left out; --keep {value} trains on it"
-            ));
-            notes.undoing_flags.push(format!("--keep {value}"));
+            let flag = format!("--keep {value}");
+            notes
+                .say(format!("{what} only numbers the rows, and is left out; {flag} trains on it"));
+            notes.undoing_flags.push(flag);
         }
         is_left_out
     }
@@ -65,9 +67,6 @@ impl Numbering {
     }
 
     fn distinct(&self) -> Vec<i64> {
-        let mut values = self.values.clone();
-        values.sort_unstable();
-        values.dedup();
-        values
+        self.values.iter().copied().sorted_unstable().dedup().collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::{panic, thread};
 
-use trainyard::Result;
+use anyhow::Result;
 
 /// A batch is large enough to be worth waking a thread for, and small enough to stay in a cache.
 const BATCH_BYTES: usize = 64 << 10;
@@ -61,7 +61,7 @@ fn fill<T: Default>(
 
 #[cfg(test)]
 mod tests {
-    use trainyard::Error;
+    use anyhow::{Context, anyhow};
 
     use super::*;
 
@@ -70,13 +70,13 @@ mod tests {
     fn count(parsed: usize, bad: usize) -> (Vec<usize>, String) {
         let mut numbers = 0..parsed;
         let parse = |number: &mut usize| {
-            *number = numbers.next().ok_or_else(|| Error::other("parsing"))?;
+            *number = numbers.next().context("parsing")?;
             Ok(Some(*number % 50))
         };
         let mut seen = Vec::new();
         let result = run(parse, |&number| {
             seen.push(number);
-            if number == bad { Err(Error::other("visiting")) } else { Ok(()) }
+            if number == bad { Err(anyhow!("visiting")) } else { Ok(()) }
         });
         (seen, result.unwrap_err().to_string())
     }

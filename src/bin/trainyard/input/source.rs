@@ -1,21 +1,20 @@
 //! A data file as lines of text that can be read more than once, within the limits on size.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Read, Seek};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::path::Path;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use trainyard::{Error, Result};
 
 use super::args::Dialect;
 use super::limits;
-use super::notes::refuse;
-use super::streams::{Limited, Newlines, TOO_LARGE};
-use crate::progress::Progress;
+use crate::progress::ProgressLine;
 
 const BUFFER: usize = 64 << 10;
+const TOO_LARGE: &str = "it is larger than the limit of 4 GiB";
 const NOT_TEXT: &str = "this is not UTF-8 text; save it so, or name its encoding, as in --encoding windows-1252 or --encoding utf-16le. If it is a workbook, an archive or another binary format, give its rows as CSV, gzipped or not";
 
 /// A line's number, from 1, and its text without the line end.
@@ -43,28 +42,20 @@ impl Source {
     pub fn open(path: &Path, dialect: &Dialect) -> Result<Self> {
         let name = path.display().to_string();
         let mut source = Self { name, dialect: dialect.clone(), ..Self::default() };
-        match source.attach(path) {
-            Ok(()) => Ok(source),
-            Err(error) => refuse!("cannot read {}: {error}", source.name),
-        }
+        source.attach(path).with_context(|| format!("cannot read {}", source.name))?;
+        Ok(source)
     }
 
     fn attach(&mut self, path: &Path) -> Result<()> {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
-        if metadata.len() > limits::BYTES {
-            refuse!("{TOO_LARGE}");
-        } else if metadata.is_file() {
+        ensure!(metadata.len() <= limits::BYTES, TOO_LARGE);
+        if metadata.is_file() {
             self.file = Some(file);
         } else {
             Limited::new(file, limits::BYTES, None).read_to_end(&mut self.bytes)?;
         }
         Ok(())
-    }
-
-    /// Does `work`, and puts the file's name before its error.
-    pub fn naming_errors<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        work().map_err(|error| Error::other(format!("{}: {error}", self.name)))
     }
 
     /// The whole text, unpacked and decoded. Its lines end in `\n` alone.
@@ -76,7 +67,7 @@ impl Source {
             }
             None => (Box::new(&self.bytes[..]), self.bytes.len() as u64),
         };
-        let progress = Progress::new(format!("reading {}", self.name), size);
+        let progress = ProgressLine::new(format!("reading {}", self.name), size);
         let stored = Limited::new(stored, limits::BYTES, Some(progress));
         let mut bytes: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER, stored));
         if bytes.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
@@ -101,7 +92,7 @@ impl Source {
             Err(error) if error.kind() != ErrorKind::InvalidData => Some(Err(error.into())),
             _ if line <= skip => None,
             Ok(text) => Some(Ok((line, text))),
-            Err(_) => Some(Err(Error::other(format!("line {line}: {NOT_TEXT}")))),
+            Err(_) => Some(Err(anyhow!("line {line}: {NOT_TEXT}"))),
         }))
     }
 
@@ -112,9 +103,7 @@ impl Source {
         let mut filled = 0;
         for numbered in self.lines()?.take(100_000) {
             let (line, text) = numbered?;
-            if text.contains('\0') {
-                refuse!("line {line} has a NUL byte, so {NOT_TEXT}");
-            }
+            ensure!(!text.contains('\0'), "line {line} has a NUL byte, so {NOT_TEXT}");
             bytes += text.len() + 1;
             filled += usize::from(!text.trim().is_empty() && !text.starts_with('#'));
             head.push((line, text));
@@ -123,5 +112,75 @@ impl Source {
             }
         }
         Ok(head)
+    }
+}
+
+/// Fails as soon as a stream passes `limit`, or has too long a line.
+struct Limited<R> {
+    bytes: R,
+    /// This is under the limit of all files only for gzip, which may unpack only so far.
+    limit: u64,
+    progress: Option<ProgressLine>,
+    /// How many bytes have passed.
+    total: u64,
+    /// How many of them follow the last line end.
+    line: usize,
+}
+
+impl<R> Limited<R> {
+    fn new(bytes: R, limit: u64, progress: Option<ProgressLine>) -> Self {
+        Self { bytes, limit, progress, total: 0, line: 0 }
+    }
+}
+
+impl<R: Read> Read for Limited<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.bytes.read(buffer).map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::UnexpectedEof => {
+                io::Error::other(format!("its data is damaged or cut short ({error})"))
+            }
+            _ => error,
+        })?;
+        self.total += count as u64;
+        if let Some(progress) = &self.progress {
+            progress.reach(self.total);
+        }
+        let last_end = buffer[..count].iter().rev().position(|byte| matches!(byte, b'\n' | b'\r'));
+        self.line = last_end.unwrap_or(self.line + count);
+        let excess = if self.total > limits::BYTES {
+            TOO_LARGE
+        } else if self.total > self.limit {
+            "it unpacks to over 100 times its size, which is the limit; if that is right, unpack it first"
+        } else if self.line > limits::LINE_BYTES {
+            "a line is longer than the limit of 16 MiB"
+        } else {
+            return Ok(count);
+        };
+        Err(io::Error::other(excess))
+    }
+}
+
+/// Turns every line end into `\n`, so that line numbers are right whatever system saved the file.
+struct Newlines<R> {
+    text: R,
+    /// Whether the last byte was a carriage return, which a line feed may follow.
+    after_return: bool,
+}
+
+impl<R: Read> Read for Newlines<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.text.read(buffer)?;
+        if !self.after_return && !buffer[..count].contains(&b'\r') {
+            return Ok(count);
+        }
+        let mut kept = 0;
+        for at in 0..count {
+            let byte = buffer[at];
+            buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+            kept += usize::from(!(self.after_return && byte == b'\n'));
+            self.after_return = byte == b'\r';
+        }
+        // Giving no bytes would mean that the text has ended.
+        if kept == 0 && count > 0 { self.read(buffer) } else { Ok(kept) }
     }
 }

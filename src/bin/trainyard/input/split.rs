@@ -36,8 +36,8 @@ pub fn is_in_step(labels: &[u16], classes: usize) -> bool {
         || (!surprises.is_empty() && periods.any(|period| labels.starts_with(&labels[period..])))
 }
 
-/// Every fifth row of each class. Each class starts counting at its
-/// own number, so that classes of fewer than five rows are tested too.
+/// Holds out every fifth row of each class. Each class starts counting at its own number,
+/// so that classes of fewer than five rows are tested too.
 pub fn fifths_of_classes(labels: &[u16], classes: usize) -> Vec<bool> {
     let mut counts: Vec<_> = (0..classes).collect();
     let mut held_out = Vec::new();

@@ -2,16 +2,19 @@
 
 use std::fmt;
 
+use itertools::Itertools;
 use trainyard::plan::{Layout, Memory, Plan, Prediction, Shortfall, Times, Workload};
 use trainyard::report::Report;
 
 use super::args::PlanArgs;
-use super::words::{name, with_flags};
-use crate::text::{TextTable, topic};
-use crate::units::{show_bytes, show_percent, show_seconds, show_span};
+use super::{name, with_flags};
+use crate::text::{TextTable, topics};
+use crate::units::{show_bytes, show_count, show_percent, show_seconds, show_span};
 
 /// Above this share of its memory, fragmentation may well make a real GPU run out.
 const TIGHT: f64 = 0.95;
+const NO_REMEDY: &str = "More GPUs do not help at this batch; it takes that much --memory, a \
+    shorter --sequence or a smaller model";
 
 pub struct PlanAnswer<'a> {
     pub args: &'a PlanArgs,
@@ -37,12 +40,9 @@ impl PlanAnswer<'_> {
     /// What would fit, for each size of cluster on which nothing does.
     pub fn advice(&self) -> Vec<String> {
         let advise = |Shortfall { gpus, needed_bytes, remedies, .. }: &Shortfall| {
-            let ways: Vec<_> = remedies.iter().map(flags_of).collect();
-            let remedy = match ways.is_empty() {
-                true => "More GPUs do not help at this batch; it takes that much --memory, a \
-                         shorter --sequence or a smaller model"
-                    .to_owned(),
-                false => format!("It would fit with {}", ways.join(", or with ")),
+            let remedy = match remedies.iter().map(flags_of).join(", or with ").as_str() {
+                "" => NO_REMEDY.to_owned(),
+                ways => format!("It would fit with {ways}"),
             };
             let [needs, has] = [*needed_bytes as f64, self.job.gpu.memory].map(show_bytes);
             format!(
@@ -83,27 +83,24 @@ impl PlanAnswer<'_> {
         let search =
             format!("layouts: {possible} possible, {fitting} within memory, {simulated} simulated");
         let median = show_percent(Prediction::MEDIAN_ERROR, 1);
-        let scope = match self.args.gpu.is_measured() {
-            true => {
-                "those steps had at most 512 GPUs, one site, a fast network and kernels of 2023"
-            }
-            false => {
-                "those were on A100s and H100s; nothing checks the device that your flags describe"
-            }
+        let scope = if self.args.gpu.is_measured() {
+            "those steps had at most 512 GPUs, one site, a fast network and kernels of 2023"
+        } else {
+            "those were on A100s and H100s; nothing checks the device that your flags describe"
         };
         let error = format!(
             "on measured steps left out of the fit, the median error is {median}, and 9 in 10 are \
              within {margin}\nso two layouts that are closer than that may come in either order\n{scope}"
         );
-        let topics = [
-            topic("Model", &sizes),
-            topic("Training", &training),
-            topic("GPU", &device),
-            topic("Cluster", &self.args.describe_cluster(&self.job).join("\n")),
-            topic("Search", &search),
-            topic("Error", &error),
-        ];
-        topics.join("\n")
+        let cluster = self.args.describe_cluster(&self.job).join("\n");
+        topics([
+            ("Model", sizes),
+            ("Training", training),
+            ("GPU", device),
+            ("Cluster", cluster),
+            ("Search", search),
+            ("Error", error),
+        ])
     }
 
     fn verdict(&self) -> Vec<String> {
@@ -129,7 +126,8 @@ impl PlanAnswer<'_> {
             lines.push("That barely fits, so a real run may be short of memory.".into());
         }
         if let Some(best) = best.checkpointing {
-            let every = format!("{} ({})", steps(best.steps), show_span(best.seconds));
+            let steps = show_count(best.steps as usize, "step");
+            let every = format!("{steps} ({})", show_span(best.seconds));
             let kept = show_percent(best.kept_share, 1);
             lines
                 .push(format!("With A, checkpoint every {every}, which keeps {kept} of the time."));
@@ -178,10 +176,9 @@ impl PlanAnswer<'_> {
         speed.add("tokens/s", |row| grouped(row.tokens_per_second));
         speed.add("of peak", |row| show_percent(row.peak_share, 0));
         if self.job.crashes.is_some() {
-            speed.add("checkpoint every", |row| steps(row.checkpointing.map_or(0, |c| c.steps)));
-            speed.add("time kept", |row| {
-                show_percent(row.checkpointing.map_or(1.0, |c| c.kept_share), 1)
-            });
+            let best = |row: &Prediction| row.checkpointing.expect("the workload has crashes");
+            speed.add("checkpoint every", |row| show_count(best(row).steps as usize, "step"));
+            speed.add("time kept", |row| show_percent(best(row).kept_share, 1));
         }
         if self.job.tokens.is_some() {
             speed.add("days", |row| match row.days {
@@ -243,10 +240,6 @@ fn flags_of(layout: &Layout) -> String {
 fn letters(index: usize) -> String {
     let before = if index < 26 { String::new() } else { letters(index / 26 - 1) };
     format!("{before}{}", char::from(b'A' + (index % 26) as u8))
-}
-
-fn steps(count: u64) -> String {
-    format!("{count} step{}", if count == 1 { "" } else { "s" })
 }
 
 /// A whole number, with commas between its thousands.

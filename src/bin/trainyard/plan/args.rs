@@ -6,13 +6,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, TypedValueParser};
 use trainyard::plan::{Crashes, Fixed, MAX_GPUS, Machines, Recompute, Sharding};
 use trainyard::plan::{Sizes, Transformer, Workload};
-use trainyard::{Error, Result};
 
 use super::gpu::GpuArgs;
-use super::words::{name, reword};
+use super::{name, reword};
 use crate::training::network::NetworkArgs;
 use crate::training::scenario::{self, Straggler, Variation, straggler};
 use crate::units;
@@ -145,8 +145,7 @@ impl PlanArgs {
         let Self { layers, hidden, heads, kv_heads, ffn, vocabulary, .. } = *self;
         let sizes = Sizes { layers, hidden, heads, kv_heads, ffn, vocabulary };
         let model = match self.config() {
-            Some(path) => read_config(&path, sizes)
-                .map_err(|error| Error::other(format!("{}: {error}", path.display())))?,
+            Some(path) => read_config(&path, sizes).context(path.display().to_string())?,
             None => Transformer::gpt(sizes, self.sequence).map_err(reword)?,
         };
         let mut job = Workload::new(model, self.gpu.gpu()?, self.batch, self.sequence);
@@ -177,7 +176,7 @@ impl PlanArgs {
             let mut machines = Machines::new(gpus, self.network.network(gpus, "--gpus")?);
             machines.sites = self.network.sites;
             machines.stragglers = scenario::slow_ones(&self.straggler, gpus);
-            machines.noise = self.noise.0.clone().map(|(noise, _)| noise);
+            machines.noise = self.noise.clone().map(|(noise, _)| noise);
             machines.seed = self.seed;
             clusters.push(machines);
         }
@@ -187,10 +186,10 @@ impl PlanArgs {
     /// What is assumed of the cluster, a line each.
     pub fn describe_cluster(&self, job: &Workload) -> Vec<String> {
         let mut lines = self.network.describe();
-        for (rank, slowdown) in scenario::slow_ones(&self.straggler, usize::MAX) {
+        for (rank, slowdown) in self.straggler.iter().flatten() {
             lines.push(format!("GPU {rank} is {slowdown} times slower"));
         }
-        if let Some((_, name)) = &self.noise.0 {
+        if let Some((_, name)) = &self.noise {
             lines.push(format!("computing times vary at random ({name})"));
         }
         if let Some(Crashes { every, checkpoint, restart }) = job.crashes {
@@ -209,12 +208,8 @@ fn read_config(path: &Path, sizes: Sizes) -> Result<Transformer> {
     let mut bytes = Vec::new();
     let mut file = File::open(path)?.take((MAX_CONFIG_MIB << 20) + 1);
     file.read_to_end(&mut bytes)?;
-    if file.limit() == 0 {
-        let advice = "give the model's config.json, not its weights";
-        return Err(Error::other(format!(
-            "it is over the limit of {MAX_CONFIG_MIB} MiB; {advice}"
-        )));
-    }
+    let advice = "give the model's config.json, not its weights";
+    ensure!(file.limit() > 0, "it is over the limit of {MAX_CONFIG_MIB} MiB; {advice}");
     Transformer::from_config(&encoding_rs::UTF_8.decode(&bytes).0, sizes).map_err(reword)
 }
 

@@ -1,7 +1,7 @@
 //! The flags that describe a GPU.
 
+use anyhow::{Result, bail};
 use trainyard::plan::Gpu;
-use trainyard::{Error, Result};
 
 use crate::units;
 
@@ -41,10 +41,10 @@ pub struct GpuArgs {
 impl GpuArgs {
     pub fn gpu(&self) -> Result<Gpu> {
         if self.gpu.is_none() && self.peak.and(self.memory).and(self.memory_bandwidth).is_none() {
-            return Err(Error::other(
+            bail!(
                 "give --gpu a100, a100-40gb or h100, or describe another device with --peak, \
                  --memory and --memory-bandwidth",
-            ));
+            );
         }
         let (_, base, _) = self.preset();
         Ok(Gpu {

@@ -3,19 +3,19 @@
 mod answer;
 mod args;
 mod gpu;
-mod words;
 
+use std::fmt::{Debug, Display};
 use std::path::Path;
 
+use anyhow::{Result, anyhow, ensure};
 use trainyard::plan::{self, Machines};
 use trainyard::report::Report;
-use trainyard::{Error, Result};
 
 use self::answer::PlanAnswer;
-pub use self::args::PlanArgs;
-use self::words::reword;
 use crate::output;
-use crate::progress::Progress;
+use crate::progress::ProgressLine;
+
+pub use self::args::PlanArgs;
 
 /// Plans, and returns what belongs on standard output.
 pub fn run(mut args: PlanArgs) -> Result<String> {
@@ -24,7 +24,7 @@ pub fn run(mut args: PlanArgs) -> Result<String> {
     let outputs = args.report.iter().chain(&args.trace);
     output::check(outputs, args.config().iter().chain(args.network.file()))?;
 
-    let bar = Progress::new("searching".into(), 1000);
+    let bar = ProgressLine::new("searching".into(), 1000);
     let progress = move |share| bar.reach((1000.0 * share) as u64);
     let plan = plan::search(&job, &clusters, args.fixed(), progress).map_err(reword)?;
     let answer = PlanAnswer { args: &args, job, plan };
@@ -40,7 +40,7 @@ pub fn run(mut args: PlanArgs) -> Result<String> {
     }
     // What JSON has no place for goes to standard error.
     output::remark([vec![answer.assumptions()], answer.advice()].concat().join("\n"));
-    serde_json::to_string_pretty(&answer.plan.predictions).map_err(Error::other)
+    Ok(serde_json::to_string_pretty(&answer.plan.predictions)?)
 }
 
 /// Runs the first layout again with a timeline, writes its trace if one is wanted, and returns the
@@ -49,8 +49,12 @@ fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
     let PlanAnswer { args, job, plan } = answer;
     let mut report = answer.report();
     let Some(best) = plan.predictions.first() else {
-        let refusal = format!("there is no layout to trace. {}", answer.advice().join("\n"));
-        return if args.trace.is_some() { Err(Error::other(refusal)) } else { Ok(report) };
+        ensure!(
+            args.trace.is_none(),
+            "there is no layout to trace. {}",
+            answer.advice().join("\n")
+        );
+        return Ok(report);
     };
     let machines = clusters.iter().find(|machines| machines.gpus == best.layout.gpus);
     let machines = machines.expect("a layout is for one of the clusters");
@@ -77,4 +81,24 @@ fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
         report = report.speed_up(name, gains);
     }
     Ok(report.run(title, &run))
+}
+
+/// Turns each setting in backticks, such as `micro_batch`, into its flag.
+fn with_flags(text: impl Display) -> String {
+    let spell = |(index, part): (usize, &str)| match index % 2 {
+        0 => part.to_owned(),
+        _ => format!("--{}", part.replace('_', "-")),
+    };
+    text.to_string().split('`').enumerate().map(spell).collect()
+}
+
+/// An error that has a cause, such as a file that cannot be written, names no setting.
+fn reword(error: trainyard::Error) -> anyhow::Error {
+    let has_cause = std::error::Error::source(&error).is_some();
+    if has_cause { error.into() } else { anyhow!(with_flags(error)) }
+}
+
+/// A kind of sharding or of recomputing, as the command line spells it.
+fn name(kind: impl Debug) -> String {
+    format!("{kind:?}").to_lowercase()
 }

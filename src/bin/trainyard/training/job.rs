@@ -5,18 +5,20 @@
 //! job sooner. Batch and rate follow from the step's number alone: a trainer's whole state is its
 //! weights and how far it has come.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
+use itertools::Itertools;
 use parking_lot::Mutex;
-use trainyard::Worker;
 use trainyard::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, Slice};
+use trainyard::{Cluster, Sim, Worker};
 
+use super::args::TrainingArgs;
 use super::part::Part;
-use super::settings::Settings;
-use super::softmax::{self, At};
+use super::scenario::Scenario;
+use super::softmax;
 use crate::data::{Dataset, Examples};
 use crate::units::show_bytes;
 
@@ -30,77 +32,69 @@ const ROW_TIME: Duration = Duration::from_micros(50);
 /// resume only with the same shape.
 const FEWEST_SCALED_WEIGHTS: usize = 17;
 
-/// What a job needs to know of the simulated cluster.
-#[derive(Default)]
-pub struct Simulation {
-    pub step_time: Option<Duration>,
-    /// Whether the model's traffic stands for that of another size.
-    pub is_scaled: bool,
-    pub has_crashes: bool,
-    /// How many times slower a worker is, by rank. Other workers have a factor of 1.
-    pub slowdowns: BTreeMap<usize, f64>,
-}
-
 /// A data set, ready to be trained on by any number of workers.
-pub struct Job {
+pub struct Job<'a> {
     /// The training rows are shuffled once. Batches go round and round them.
     pub data: Dataset,
-    pub settings: Settings,
+    pub args: TrainingArgs,
+    pub scenario: &'a Scenario,
+    pub steps: usize,
+    pub checkpoint_every: Option<usize>,
     /// What a whole batch costs one simulated worker.
     pub step_time: Duration,
-    /// Whether simulated workers may crash and redo steps.
-    pub has_crashes: bool,
-    shape: (usize, usize),
+    /// The shape of the weights that are trained, padding included.
+    pub shape: (usize, usize),
     /// Whether a whole batch leaves most of the model alone.
     batch_is_sparse: bool,
     /// The last step that `batch_part` was asked for, and its answer.
     last_batch_part: Mutex<Option<(usize, Arc<Part>)>>,
-    slowdowns: BTreeMap<usize, f64>,
     /// The first step's rate if the user gives none.
     default_rate: f32,
-    first_rate: f32,
     /// The checksum of the training rows, before they are shuffled.
     checksum: u32,
 }
 
-impl Job {
-    /// `data` has training rows and test rows.
-    pub fn new(mut data: Dataset, settings: Settings, simulation: Simulation) -> Self {
+impl<'a> Job<'a> {
+    /// A job that `is_resumable` keeps its checkpoints in a directory.
+    pub fn new(
+        mut data: Dataset,
+        args: TrainingArgs,
+        scenario: &'a Scenario,
+        is_resumable: bool,
+    ) -> Result<Self> {
         let checksum = checksum(&data.train);
-        data.train.shuffle(settings.seed);
-        let default_rate = default_rate(&data.train);
-        let mut shape = softmax::shape(&data);
-        if simulation.is_scaled {
+        data.train.shuffle(args.seed);
+        let mut shape = (data.train.feature_count() + 1, data.classes);
+        if scenario.model_size.is_some() {
             shape.0 = shape.0.max(FEWEST_SCALED_WEIGHTS.div_ceil(shape.1));
         }
         let mut job = Self {
-            step_time: simulation.step_time.unwrap_or(ROW_TIME * settings.batch as u32),
-            has_crashes: simulation.has_crashes,
+            args,
+            scenario,
+            steps: args.steps(data.train.len())?,
+            checkpoint_every: args.checkpoint_every(is_resumable || scenario.has_crashes()),
+            step_time: scenario.step_time.unwrap_or(ROW_TIME * args.batch as u32),
+            shape,
             batch_is_sparse: false,
             last_batch_part: Mutex::new(None),
-            slowdowns: simulation.slowdowns,
-            first_rate: settings.rate.unwrap_or(default_rate),
+            default_rate: default_rate(&data.train),
             checksum,
             data,
-            settings,
-            shape,
-            default_rate,
         };
-        job.batch_is_sparse =
-            matches!(job.part(0, 0..settings.batch), Part::Rows(rows) if rows.len() < shape.0 / 2);
-        job
+        job.batch_is_sparse = job.part(0, 0..args.batch).len(shape.0) < shape.0 / 2;
+        Ok(job)
     }
 
-    /// The shape of the weights that are trained, padding included.
-    pub fn shape(&self) -> (usize, usize) {
-        self.shape
+    /// The simulated cluster of this size.
+    pub fn cluster(&self, workers: usize) -> Result<Cluster<Sim>> {
+        Ok(self.scenario.cluster(workers, self.model_bytes())?.seed(self.args.seed))
     }
 
-    pub fn without_padding<'a>(&self, weights: &'a ArrayRef2<f32>) -> ArrayView2<'a, f32> {
-        weights.slice_axis(Axis(0), Slice::from(..softmax::shape(&self.data).0))
+    pub fn without_padding<'w>(&self, weights: &'w ArrayRef2<f32>) -> ArrayView2<'w, f32> {
+        weights.slice_axis(Axis(0), Slice::from(..=self.data.train.feature_count()))
     }
 
-    pub fn model_bytes(&self) -> f64 {
+    fn model_bytes(&self) -> f64 {
         (self.shape.0 * self.shape.1 * size_of::<f32>()) as f64
     }
 
@@ -109,16 +103,20 @@ impl Job {
         libm::log(self.data.classes as f64)
     }
 
+    fn first_rate(&self) -> f32 {
+        self.args.learning_rate.unwrap_or(self.default_rate)
+    }
+
     /// A rate to try after a run has diverged.
     pub fn safer_rate(&self) -> f32 {
-        self.default_rate.min(self.first_rate / 4.0)
+        self.default_rate.min(self.first_rate() / 4.0)
     }
 
     /// The settings in words, a line each.
     pub fn describe(&self, workers: usize) -> Vec<String> {
-        let Settings { steps, batch, checkpoint_every, .. } = self.settings;
+        let Self { steps, checkpoint_every, args: TrainingArgs { batch, .. }, .. } = *self;
         // The rate is shown with four significant digits, and without an exponent.
-        let rate = format!("{:.3e}", self.first_rate).parse().unwrap_or(self.first_rate);
+        let rate = format!("{:.3e}", self.first_rate()).parse().unwrap_or(self.first_rate());
         let mut lines = vec![
             format!("softmax classifier of {}", show_bytes(self.model_bytes())),
             format!("{steps} steps of {batch} rows, at a rate from {rate} to 0"),
@@ -133,39 +131,26 @@ impl Job {
     /// All that decides the trained model, strategy and workers aside. Checkpoints store this text
     /// and are resumed only if it matches, so its wording must not change.
     pub fn identity(&self) -> String {
-        let Settings { steps, batch, round, staleness, seed, .. } = self.settings;
+        let Self { steps, checksum, .. } = self;
+        let TrainingArgs { batch, average_every, staleness, seed, .. } = self.args;
         format!(
-            "{} rows of {} features (checksum {:08x}) with --steps {steps} --batch {batch} \
-             --learning-rate {} --average-every {round} --staleness {staleness} --seed {seed}",
+            "{} rows of {} features (checksum {checksum:08x}) with --steps {steps} --batch {batch} \
+             --learning-rate {} --average-every {average_every} --staleness {staleness} --seed {seed}",
             self.data.train.len(),
             self.data.train.feature_count(),
-            self.checksum,
-            self.first_rate
+            self.first_rate()
         )
     }
 
     /// The learning rate, which falls in a straight line to 0 so that the noise of small batches
     /// dies down.
     pub fn rate(&self, step: usize) -> f32 {
-        self.first_rate * (1.0 - step as f32 / self.settings.steps as f32)
-    }
-
-    /// How many rows of each batch are this worker's: none, if workers outnumber the rows and it is
-    /// among the last.
-    pub fn rows_per_step(&self, worker: &Worker) -> usize {
-        worker.share(self.settings.batch).len()
-    }
-
-    /// The rank of the quickest worker that gets rows, in a cluster of `workers`. The lowest wins a tie.
-    pub fn quickest_worker(&self, workers: usize) -> usize {
-        let slowdown = |rank: &usize| self.slowdowns.get(rank).copied().unwrap_or(1.0);
-        let ranks = 0..workers.min(self.settings.batch);
-        ranks.min_by(|a, b| slowdown(a).total_cmp(&slowdown(b))).unwrap_or(0)
+        self.first_rate() * (1.0 - step as f32 / self.steps as f32)
     }
 
     /// The part of the model that this worker's rows of a step touch.
     pub fn own_part(&self, worker: &Worker, step: usize) -> Part {
-        self.part(step, worker.share(self.settings.batch))
+        self.part(step, worker.share(self.args.batch))
     }
 
     /// The part of the model that all workers' rows of a step touch.
@@ -178,7 +163,7 @@ impl Job {
         }
         let mut last = self.last_batch_part.lock();
         last.take_if(|(listed_step, _)| *listed_step != step);
-        let list = || (step, Arc::new(self.part(step, 0..self.settings.batch)));
+        let list = || (step, Arc::new(self.part(step, 0..self.args.batch)));
         Arc::clone(&last.get_or_insert_with(list).1)
     }
 
@@ -187,24 +172,24 @@ impl Job {
             return Part::Whole;
         }
         let inputs = self.rows(step, places).flat_map(|row| softmax::inputs(&self.data.train, row));
-        Part::of(inputs.map(|(input, _)| input).collect())
+        Part::Rows(inputs.map(|(input, _)| input).sorted_unstable().dedup().collect())
     }
 
     fn rows(&self, step: usize, places: Range<usize>) -> impl ExactSizeIterator<Item = usize> {
-        places.map(move |place| (step * self.settings.batch + place) % self.data.train.len())
+        places.map(move |place| (step * self.args.batch + place) % self.data.train.len())
     }
 
     /// This worker's share of a step of gradient descent; the shares of all workers add up to the
-    /// whole step. The result holds `part` of the model.
+    /// whole step. The result holds `part` of the model, and `weights` hold that part or the whole.
     pub async fn update(
         &self,
         worker: &Worker,
         part: &Part,
-        weights: At<'_>,
+        weights: &ArrayRef2<f32>,
         step: usize,
         rate: f32,
     ) -> Array2<f32> {
-        let batch = self.settings.batch;
+        let batch = self.args.batch;
         let rows = self.rows(step, worker.share(batch));
         let cost = self.step_time * rows.len() as u32 / batch as u32;
         let gradient = softmax::gradient(weights, part, &self.data.train, rows);

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use trainyard::{Error, Link, Network, Result};
+use anyhow::{Result, bail};
+use trainyard::{Link, Network};
 
 use crate::units;
 
@@ -63,11 +64,9 @@ impl NetworkArgs {
         let workers_per_site = workers.div_ceil(sites).next_multiple_of(node);
         if workers.div_ceil(workers_per_site) != sites {
             let nodes = if node > 1 { format!(" of whole nodes of {node}") } else { String::new() };
-            return Err(Error::other(format!(
-                "{} cannot fill {sites} sites{nodes}; make {flag} a multiple of {}",
-                units::show_workers(workers),
-                sites.saturating_mul(node)
-            )));
+            let workers = units::show_count(workers, "worker");
+            let unit = sites.saturating_mul(node);
+            bail!("{workers} cannot fill {sites} sites{nodes}; make {flag} a multiple of {unit}");
         }
         Ok(site.sites(workers_per_site, Link::new(site_latency, site_bandwidth)))
     }
@@ -91,20 +90,18 @@ impl NetworkArgs {
     }
 
     /// The network of one site.
-    pub fn site(&self) -> Result<&Network> {
+    fn site(&self) -> Result<&Network> {
         if let Some(site) = self.site.get() {
             return Ok(site);
         }
-        let site = match &self.network {
+        let site = match self.network.as_deref().map(|name| (name, preset(name))) {
             None => Network::new(self.flat().0, self.flat().1),
-            Some(name) => match preset(name) {
-                Some(network) => network,
-                None if name.exists() => Network::load(name)?,
-                None => {
-                    let why = "which is neither dgx-a100, dgx-h100 nor a file";
-                    return Err(Error::other(format!("--network is {}, {why}", name.display())));
-                }
-            },
+            Some((_, Some(preset))) => preset,
+            Some((file, None)) if file.exists() => Network::load(file)?,
+            Some((name, None)) => bail!(
+                "--network is {}, which is neither dgx-a100, dgx-h100 nor a file",
+                name.display()
+            ),
         };
         Ok(self.site.get_or_init(|| site))
     }

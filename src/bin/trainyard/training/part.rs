@@ -11,12 +11,6 @@ pub enum Part {
 }
 
 impl Part {
-    pub fn of(mut rows: Vec<usize>) -> Self {
-        rows.sort_unstable();
-        rows.dedup();
-        Self::Rows(rows)
-    }
-
     /// Where a row of the model is, in an array that holds this part.
     pub fn place(&self, row: usize) -> usize {
         match self {

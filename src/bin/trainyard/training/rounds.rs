@@ -7,7 +7,6 @@ use trainyard::ndarray::{Array2, ArrayView2};
 use trainyard::{Error, Result, Worker};
 
 use super::job::Job;
-use super::settings::Settings;
 use super::strategy::Strategy;
 
 /// The strategy, data and settings that a checkpoint is of.
@@ -17,7 +16,7 @@ struct JobIdentity(String);
 /// The rounds that one worker has still to do.
 pub struct Rounds<'a> {
     worker: &'a Worker,
-    job: &'a Job,
+    job: &'a Job<'a>,
     identity: JobIdentity,
     /// The steps that the checkpoint held, or 0 if there was none.
     pub steps_done: usize,
@@ -33,18 +32,17 @@ impl<'a> Rounds<'a> {
     /// that the checkpoint of another strategy can be read, and refused by name.
     pub async fn start(
         worker: &'a Worker,
-        job: &'a Job,
+        job: &'a Job<'a>,
         strategy: Strategy,
     ) -> Result<(Self, Option<Array2<f32>>)> {
         let identity = JobIdentity(format!("{strategy} on {}", job.identity()));
         let mut rounds =
             Self { worker, job, identity, steps_done: 0, own_steps: 0, resized_from: None };
-        if job.settings.checkpoint_every.is_none() {
+        if job.checkpoint_every.is_none() {
             return Ok((rounds, None));
         }
-        let Some(((identity, steps_done, weights), all_steps)) =
-            worker.load_checkpoint_all::<(JobIdentity, _, _), _>().await?
-        else {
+        let stored = worker.load_checkpoint_all::<(JobIdentity, _, _), _>().await?;
+        let Some(((identity, steps_done, weights), all_steps)) = stored else {
             return Ok((rounds, None));
         };
         if identity != rounds.identity {
@@ -68,7 +66,8 @@ impl<'a> Rounds<'a> {
 
     /// The steps of each round that is still to do.
     pub fn remaining(&self) -> impl Iterator<Item = Range<usize>> {
-        let Settings { steps, round, .. } = self.job.settings;
+        let steps = self.job.steps;
+        let round = self.job.args.average_every;
         (self.steps_done..steps).step_by(round).map(move |start| start..steps.min(start + round))
     }
 
@@ -81,9 +80,8 @@ impl<'a> Rounds<'a> {
         weights: Option<ArrayView2<'_, f32>>,
         own_steps: usize,
     ) -> Result<bool> {
-        let settings = &self.job.settings;
-        let is_due = |every| round.end / every > round.start / every || round.end == settings.steps;
-        let takes_one = settings.checkpoint_every.is_some_and(is_due);
+        let is_due = |every| round.end / every > round.start / every || round.end == self.job.steps;
+        let takes_one = self.job.checkpoint_every.is_some_and(is_due);
         if takes_one {
             self.worker.checkpoint(&(&self.identity, round.end, weights), &own_steps).await?;
         }

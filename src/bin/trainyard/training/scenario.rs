@@ -1,13 +1,13 @@
 //! The simulated cluster: its flags, its defaults and its description.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
-use trainyard::{Cluster, Error, Noise, Recovery, Result, Sim};
+use itertools::Itertools;
+use trainyard::{Cluster, Noise, Recovery, Sim};
 
-use super::job::{Job, Simulation};
 use super::network::NetworkArgs;
 use crate::units;
 
@@ -42,10 +42,10 @@ pub struct Scenario {
     /// The time that one worker alone needs for a whole batch; N workers need 1/N of it each
     /// [default: 50us a row]
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
-    step_time: Option<Duration>,
+    pub step_time: Option<Duration>,
     /// Count traffic as if the model had this size, such as 1.3GB [default: its real size]
     #[arg(long, value_name = "SIZE", value_parser = units::size, allow_hyphen_values = true)]
-    model_size: Option<f64>,
+    pub model_size: Option<f64>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -57,12 +57,10 @@ enum AfterCrash {
 }
 
 /// A rank and its slowdown, or nothing for `--straggler none`.
-#[derive(Clone, Copy)]
-pub struct Straggler(Option<(usize, f64)>);
+pub type Straggler = Option<(usize, f64)>;
 
 /// How times vary, with the name of the distribution, or nothing for `--noise none`.
-#[derive(Clone)]
-pub struct Variation(pub Option<(Noise, String)>);
+pub type Variation = Option<(Noise, String)>;
 
 impl Scenario {
     /// The first of these flags that the command line has.
@@ -74,23 +72,27 @@ impl Scenario {
         Some(id.replace('_', "-"))
     }
 
-    pub fn simulation(&self) -> Simulation {
-        Simulation {
-            step_time: self.step_time,
-            is_scaled: self.model_size.is_some(),
-            has_crashes: self.crash_every.is_some(),
-            slowdowns: slow_ones(&self.straggler, usize::MAX).into_iter().collect(),
-        }
+    pub fn has_crashes(&self) -> bool {
+        self.crash_every.is_some()
     }
 
-    pub fn cluster(&self, workers: usize, job: &Job) -> Result<Cluster<Sim>> {
+    /// The rank of the quickest of the first `workers`, as far as the flags say. The lowest wins a tie.
+    pub fn quickest_worker(&self, workers: usize) -> usize {
+        let mut slowdowns = vec![1.0; workers];
+        for (rank, slowdown) in slow_ones(&self.straggler, workers) {
+            slowdowns[rank] = slowdown;
+        }
+        slowdowns.into_iter().position_min_by(f64::total_cmp).unwrap_or(0)
+    }
+
+    /// The cluster for a model that really has `model_bytes`.
+    pub fn cluster(&self, workers: usize, model_bytes: f64) -> Result<Cluster<Sim>> {
         let mut cluster = Cluster::simulated(workers)
-            .seed(job.settings.seed)
             // A run that diverges is reported by its loss, beside the runs that do not.
             .check_finite(false)
             .network(self.network.network(workers, "--workers")?)
             .restart_delay(self.restart_delay)
-            .payload_scale(self.model_size.map_or(1.0, |size| size / job.model_bytes()));
+            .payload_scale(self.model_size.map_or(1.0, |size| size / model_bytes));
         for (rank, slowdown) in self.stragglers(workers) {
             cluster = cluster.straggler(rank, slowdown);
         }
@@ -98,17 +100,16 @@ impl Scenario {
             let recovery = if self.replays() { Recovery::Replay } else { Recovery::Restart };
             cluster = cluster.random_crashes(gap).recovery(recovery);
         }
-        if let Some((noise, _)) = &self.noise.0 {
+        if let Some((noise, _)) = &self.noise {
             cluster = cluster.noise(noise.clone());
         }
         Ok(cluster)
     }
 
     /// The assumptions for clusters of these sizes, which are in rising order, a line each.
-    pub fn describe(&self, workers: &[usize], job: &Job) -> Vec<String> {
-        let sizes: Vec<_> = workers.iter().map(usize::to_string).collect();
+    pub fn describe(&self, workers: &[usize], step_time: Duration) -> Vec<String> {
         let plural = if workers == [1] { "" } else { "s" };
-        let mut lines = vec![format!("{} simulated worker{plural}", sizes.join(", "))];
+        let mut lines = vec![format!("{} simulated worker{plural}", workers.iter().join(", "))];
         for (rank, slowdown) in self.stragglers(workers[workers.len() - 1]) {
             let elsewhere = match (rank < workers[0], self.straggler.is_empty()) {
                 (true, _) => "",
@@ -117,9 +118,9 @@ impl Scenario {
             };
             lines.push(format!("worker {rank} is {slowdown} times slower{elsewhere}"));
         }
-        let noise = self.noise.0.as_ref().map(|(_, name)| format!(", varying at random ({name})"));
+        let noise = self.noise.as_ref().map(|(_, name)| format!(", varying at random ({name})"));
         let noise = noise.unwrap_or_default();
-        lines.push(format!("a whole batch is {:?} of one worker's time{noise}", job.step_time));
+        lines.push(format!("a whole batch is {step_time:?} of one worker's time{noise}"));
         lines.extend(self.network.describe());
         if let Some(size) = self.model_size {
             lines.push(format!("traffic counts as if the model had {}", units::show_bytes(size)));
@@ -151,20 +152,17 @@ impl Scenario {
 
 /// The ranks and slowdowns of the stragglers that a cluster of this size has.
 pub fn slow_ones(stragglers: &[Straggler], size: usize) -> Vec<(usize, f64)> {
-    stragglers.iter().filter_map(|straggler| straggler.0).filter(|&(rank, _)| rank < size).collect()
+    stragglers.iter().flatten().copied().filter(|&(rank, _)| rank < size).collect()
 }
 
 /// Refuses stragglers that are named twice, or that the largest cluster does not have. `noun` is
 /// what a rank is called.
 pub fn check_stragglers(stragglers: &[Straggler], largest: usize, noun: &str) -> Result<()> {
-    let mut named = HashSet::new();
-    for (rank, _) in slow_ones(stragglers, usize::MAX) {
-        if rank >= largest {
-            let why = format!("but the {noun}s are numbered 0 to {}", largest - 1);
-            return Err(Error::other(format!("--straggler names {noun} {rank}, {why}")));
-        } else if !named.insert(rank) {
-            return Err(Error::other(format!("--straggler names {noun} {rank} twice")));
-        }
+    let ranks = || stragglers.iter().flatten().map(|&(rank, _)| rank);
+    if let Some(rank) = ranks().find(|&rank| rank >= largest) {
+        bail!("--straggler names {noun} {rank}, but the {noun}s are numbered 0 to {}", largest - 1);
+    } else if let Some(rank) = ranks().duplicates().next() {
+        bail!("--straggler names {noun} {rank} twice");
     }
     Ok(())
 }
@@ -172,11 +170,11 @@ pub fn check_stragglers(stragglers: &[Straggler], largest: usize, noun: &str) ->
 pub fn straggler(text: &str) -> Result<Straggler, String> {
     const HELP: &str = "write a worker's number and its slowdown, such as 3:2.5, or `none`";
     if text.eq_ignore_ascii_case("none") {
-        return Ok(Straggler(None));
+        return Ok(None);
     }
     let (rank, slowdown) = text.split_once(':').ok_or(HELP)?;
     let rank: u32 = rank.trim().parse().map_err(|_| HELP)?;
-    Ok(Straggler(Some((rank as usize, units::number(slowdown.trim_end_matches('x'), 0.001, 1e6)?))))
+    Ok(Some((rank as usize, units::number(slowdown.trim_end_matches('x'), 0.001, 1e6)?)))
 }
 
 pub fn variation(text: &str) -> Result<Variation, String> {
@@ -188,7 +186,6 @@ pub fn variation(text: &str) -> Result<Variation, String> {
         }
         (_, Err(why)) => Err(format!("{why}, `exponential` or `none`")),
     }
-    .map(Variation)
 }
 
 pub fn crash_gap(text: &str) -> Result<Duration, String> {

@@ -7,7 +7,7 @@
 use trainyard::ndarray::{Array2, ArrayRef2};
 
 use super::part::Part;
-use crate::data::{Dataset, Examples};
+use crate::data::Examples;
 
 /// How well a model does on some examples.
 pub struct Score {
@@ -17,33 +17,17 @@ pub struct Score {
     pub log_loss: f64,
 }
 
-/// The shape of the weights for `data`.
-pub fn shape(data: &Dataset) -> (usize, usize) {
-    (data.train.feature_count() + 1, data.classes)
-}
-
-/// Weights that a gradient is taken at.
-#[derive(Clone, Copy)]
-pub enum At<'a> {
-    /// The whole model.
-    Model(&'a ArrayRef2<f32>),
-    /// Only the part of the model that the gradient is taken for.
-    Part(&'a ArrayRef2<f32>),
-}
-
 /// The gradient of the log-loss, summed over `rows`. It is zero if there are none.
 /// The result holds `part` of the model, which must cover all that those rows touch.
+/// `weights` hold either that part or the whole model.
 pub fn gradient(
-    at: At,
+    weights: &ArrayRef2<f32>,
     part: &Part,
     examples: &Examples,
     rows: impl Iterator<Item = usize>,
 ) -> Array2<f32> {
-    let (weights, held) = match at {
-        At::Model(weights) => (weights, &Part::Whole),
-        At::Part(weights) => (weights, part),
-    };
     let height = part.len(weights.nrows());
+    let held = if height == weights.nrows() { part } else { &Part::Whole };
     let classes = weights.ncols();
     let mut gradient = vec![0.0; height * classes];
     predict(weights, held, examples, rows, |row, errors| {
@@ -56,8 +40,7 @@ pub fn gradient(
             add_scaled(&mut gradient[part.place(input) * classes..][..classes], value, errors);
         }
     });
-    Array2::from_shape_vec((height, classes), gradient)
-        .expect("the gradient has one element per weight")
+    Array2::from_shape_vec((height, classes), gradient).expect("each weight has an element")
 }
 
 /// Scores `weights` on `rows`.
@@ -129,9 +112,7 @@ mod tests {
         let examples =
             StoredRows::of([([0.5, -1.0], 2), ([2.0, 0.25], 0), ([-0.75, 1.5], 1)]).into();
         let weights = array![[0.1, -0.4, 0.3], [0.7, 0.2, -0.5], [-0.2, 0.0, 0.6]];
-        for (index, &slope) in
-            gradient(At::Model(&weights), &Part::Whole, &examples, 0..3).indexed_iter()
-        {
+        for (index, &slope) in gradient(&weights, &Part::Whole, &examples, 0..3).indexed_iter() {
             let summed_loss = |nudge: f32| {
                 let mut weights = weights.clone();
                 weights[index] += nudge;

@@ -4,11 +4,12 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::settings::Settings;
-use crate::units::show_workers;
+use self::Strategy::*;
+use super::args::TrainingArgs;
+use crate::units::show_count;
 
 /// How workers combine what they learn.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Strategy {
     Allreduce,
@@ -19,30 +20,22 @@ pub enum Strategy {
 }
 
 impl Strategy {
-    pub const ALL: [Self; 5] = [Self::Allreduce, Self::Bsp, Self::Ssp, Self::Async, Self::Local];
+    pub const ALL: [Self; 5] = [Allreduce, Bsp, Ssp, Async, Local];
 
     /// What a run of this strategy is called.
     pub fn title(self, workers: usize) -> String {
-        format!("{self} on {}", show_workers(workers))
+        format!("{self} on {}", show_count(workers, "worker"))
     }
 
     /// What the strategy does, in a line.
-    pub fn describe(self, settings: &Settings) -> String {
-        let Settings { staleness, round, .. } = settings;
+    pub fn describe(self, args: &TrainingArgs) -> String {
+        let TrainingArgs { staleness, average_every: round, .. } = args;
         match self {
-            Self::Allreduce => "workers sum their gradients at every step".into(),
-            Self::Bsp => {
-                "a parameter server applies a step once every worker has sent its part".into()
-            }
-            Self::Ssp => {
-                format!("a parameter server lets workers run up to {staleness} steps ahead")
-            }
-            Self::Async => {
-                "a parameter server lets workers run freely, so the fast ones do more".into()
-            }
-            Self::Local => {
-                format!("workers train alone and average their models every {round} steps")
-            }
+            Allreduce => "workers sum their gradients at every step".into(),
+            Bsp => "a parameter server applies a step once every worker has sent its part".into(),
+            Ssp => format!("a parameter server lets workers run up to {staleness} steps ahead"),
+            Async => "a parameter server lets workers run freely, so the fast ones do more".into(),
+            Local => format!("workers train alone and average their models every {round} steps"),
         }
     }
 }

@@ -2,58 +2,89 @@
 
 use std::sync::{Arc, OnceLock};
 
-use trainyard::ndarray::{ArcArray2, Array2, array};
-use trainyard::{Consistency, Op, Result, Table, Worker};
+use parking_lot::Mutex;
+use trainyard::ndarray::{ArcArray2, Array2, ArrayRef2, array};
+use trainyard::{Cluster, Consistency, Engine, ErrorKind, Op, Result, Run, Table, Worker};
 
 use super::job::Job;
-use super::monitor::Monitor;
-use super::replica::Replica;
 use super::rounds::Rounds;
-use super::softmax::At;
 use super::strategy::Strategy;
+use crate::progress::ProgressLine;
+use crate::{output, units};
 
 /// A trained model.
 pub type Weights = ArcArray2<f32>;
 
-/// One run of a job. The workers of this process share it, and it serves no second run.
-pub struct Trainer<'a> {
+/// The series that holds the training loss: a point at the start of each round, and one at the end
+/// of the run. A point's step is the number of steps that the model has taken.
+pub const LOSS: &str = "training loss";
+
+/// Trains with `strategy` on a cluster of any engine, behind a progress bar.
+pub fn run(
     strategy: Strategy,
-    job: &'a Job,
-    monitor: Monitor<'a>,
-    shared_replica: OnceLock<Arc<Replica>>,
+    job: &Job,
+    cluster: &Cluster<impl Engine>,
+) -> anyhow::Result<Run<Weights>> {
+    let workers = cluster.world_size();
+    let title = strategy.title(workers);
+    let trainer = JobTrainer {
+        strategy,
+        job,
+        reporter: job.scenario.quickest_worker(workers.min(job.args.batch)),
+        progress: ProgressLine::new(title.clone(), job.steps as u64),
+        first_step: OnceLock::new(),
+        shared_replica: OnceLock::new(),
+    };
+    match cluster.run(async |worker| trainer.train(&worker).await) {
+        Err(error) if error.kind() == ErrorKind::TimeLimit => {
+            let flags = match job.checkpoint_every {
+                Some(_) => "--checkpoint-every, --crash-every, --restart-delay and --step-time",
+                None => "--steps, --step-time, --latency and --bandwidth",
+            };
+            anyhow::bail!("{title} cannot finish: {error}\nSee {flags}.")
+        }
+        run => Ok(run?),
+    }
 }
 
-impl<'a> Trainer<'a> {
-    pub fn new(strategy: Strategy, job: &'a Job, workers: usize) -> Self {
-        let monitor = Monitor::new(job, strategy.title(workers), job.quickest_worker(workers));
-        Self { strategy, job, monitor, shared_replica: OnceLock::new() }
-    }
+/// One run of a job, which the workers of this process share.
+struct JobTrainer<'a> {
+    strategy: Strategy,
+    job: &'a Job<'a>,
+    /// The rank that records the loss is the quickest that gets rows. Under `async`, a slow one
+    /// would see the others' progress long after they had made it.
+    reporter: usize,
+    progress: ProgressLine,
+    first_step: OnceLock<usize>,
+    shared_replica: OnceLock<Arc<Mutex<Replica>>>,
+}
 
+/// The model of `allreduce`, of which every worker needs an identical copy.
+///
+/// Workers of one process can share that copy, so that a step is applied once and not once for each
+/// of them. This is safe because an allreduce ends only when every worker has brought its update:
+/// by the time that the first of them applies a step, none needs the weights from before it.
+struct Replica {
+    weights: Weights,
+    steps_done: usize,
+}
+
+impl JobTrainer<'_> {
     /// One worker's part in training. Every worker returns the same final weights.
-    pub async fn train(&self, worker: &Worker) -> Result<Weights> {
+    async fn train(&self, worker: &Worker) -> Result<Weights> {
         let job = self.job;
         let (rounds, weights) = Rounds::start(worker, job, self.strategy).await?;
-        self.monitor.start(worker, &rounds);
-        let first_weights = || weights.unwrap_or_else(|| Array2::zeros(job.shape()));
-        let stale = Consistency::Ssp(job.settings.staleness);
+        self.note_start(worker, &rounds);
+        let first_weights = || weights.unwrap_or_else(|| Array2::zeros(job.shape));
+        let stale = Consistency::Ssp(job.args.staleness.into());
         let weights = match self.strategy {
-            Strategy::Allreduce => {
-                let new = || Arc::new(Replica::new(first_weights(), rounds.steps_done));
-                // A worker that has crashed redoes steps that the others have behind them, so it
-                // cannot share their weights.
-                let replica = if job.has_crashes {
-                    new()
-                } else {
-                    self.shared_replica.get_or_init(new).clone()
-                };
-                self.sum_updates(worker, &rounds, &replica).await
-            }
+            Strategy::Allreduce => self.sum_updates(worker, &rounds, first_weights).await,
             Strategy::Bsp => self.keep_in_step(worker, &rounds, Consistency::Bsp).await,
             Strategy::Ssp => self.keep_in_step(worker, &rounds, stale).await,
             Strategy::Async => self.run_freely(worker, &rounds).await,
             Strategy::Local => self.average_models(worker, &rounds, first_weights()).await,
         }?;
-        self.monitor.record(worker, &weights, job.settings.steps);
+        self.record(worker, &weights, job.steps);
         Ok(weights)
     }
 
@@ -62,24 +93,37 @@ impl<'a> Trainer<'a> {
         &self,
         worker: &Worker,
         rounds: &Rounds<'_>,
-        replica: &Replica,
+        first_weights: impl FnOnce() -> Array2<f32>,
     ) -> Result<Weights> {
-        let Self { job, monitor, .. } = self;
+        let job = self.job;
+        let steps_done = rounds.steps_done;
+        let new = || Arc::new(Mutex::new(Replica { weights: first_weights().into(), steps_done }));
+        // A worker that has crashed redoes steps that the others have behind them, so it cannot
+        // share their weights.
+        let replica = if job.scenario.has_crashes() {
+            new()
+        } else {
+            self.shared_replica.get_or_init(new).clone()
+        };
+        // A snapshot shares the replica's memory. If one were kept past an allreduce, applying the
+        // step would have to copy the whole model.
+        let snapshot = || replica.lock().weights.clone();
         for round in rounds.remaining() {
-            monitor.record(worker, &replica.weights(), round.start);
+            self.record(worker, &snapshot(), round.start);
             for step in round.clone() {
                 // Every worker knows the whole batch, so all find the same part without a message.
                 let part = job.batch_part(step);
-                let weights = replica.weights();
-                let mut update =
-                    job.update(worker, &part, At::Model(&weights), step, job.rate(step)).await;
-                drop(weights);
+                let mut update = job.update(worker, &part, &snapshot(), step, job.rate(step)).await;
                 worker.allreduce(&mut update, Op::Sum).await?;
-                replica.apply(step, &part, &update);
+                let mut replica = replica.lock();
+                if replica.steps_done == step {
+                    part.add(&mut replica.weights, &update);
+                    replica.steps_done += 1;
+                }
             }
-            rounds.checkpoint_if_due(&round, Some(replica.weights().view()), 0).await?;
+            rounds.checkpoint_if_due(&round, Some(snapshot().view()), 0).await?;
         }
-        Ok(replica.weights())
+        Ok(snapshot())
     }
 
     /// Every worker trains a copy of its own, and the copies are averaged after each round.
@@ -89,16 +133,16 @@ impl<'a> Trainer<'a> {
         rounds: &Rounds<'_>,
         mut weights: Array2<f32>,
     ) -> Result<Weights> {
-        let Self { job, monitor, .. } = self;
-        let share = job.rows_per_step(worker) as f32 / job.settings.batch as f32;
+        let job = self.job;
+        let share = worker.share(job.args.batch).len() as f32 / job.args.batch as f32;
         for round in rounds.remaining() {
-            monitor.record(worker, &weights, round.start);
+            self.record(worker, &weights, round.start);
             if share > 0.0 {
                 for step in round.clone() {
                     // Until the round ends, this worker's rows stand for the whole batch.
                     let part = job.own_part(worker, step);
                     let rate = job.rate(step) / share;
-                    let update = job.update(worker, &part, At::Model(&weights), step, rate).await;
+                    let update = job.update(worker, &part, &weights, step, rate).await;
                     part.add(&mut weights, &update);
                 }
             }
@@ -117,17 +161,16 @@ impl<'a> Trainer<'a> {
         rounds: &Rounds<'_>,
         consistency: Consistency,
     ) -> Result<Weights> {
-        let Self { job, monitor, .. } = self;
-        let model = worker.table("weights", job.shape()).consistency(consistency).open().await?;
+        let job = self.job;
+        let model = worker.table("weights", job.shape).consistency(consistency).open().await?;
         for round in rounds.remaining() {
             for step in round.clone() {
                 let part = job.own_part(worker, step);
                 let weights = part.fetch(&model).await?;
                 if step == round.start {
-                    monitor.record_table(worker, &model, step).await?;
+                    self.record_table(worker, &model, step).await?;
                 }
-                let update =
-                    job.update(worker, &part, At::Part(&weights), step, job.rate(step)).await;
+                let update = job.update(worker, &part, &weights, step, job.rate(step)).await;
                 // The snapshot shares the table's memory; letting go of it spares the table a copy.
                 drop(weights);
                 part.send(&model, update).await?;
@@ -140,10 +183,10 @@ impl<'a> Trainer<'a> {
     /// Nobody waits for anybody. A second table counts the rows done, and training ends when they come
     /// to as many as the other strategies do, whoever did them.
     async fn run_freely(&self, worker: &Worker, rounds: &Rounds<'_>) -> Result<Weights> {
-        let Self { job, monitor, .. } = self;
-        let model = worker.table("weights", job.shape()).open().await?;
+        let job = self.job;
+        let model = worker.table("weights", job.shape).open().await?;
         let rows_done = worker.table::<usize>("rows done", (1, 1)).open().await?;
-        let rows = job.rows_per_step(worker);
+        let rows = worker.share(job.args.batch).len();
         let mut own_step = rounds.own_steps;
         // The read that shows a round to be over serves the next round's first step.
         let mut unused = None;
@@ -158,19 +201,18 @@ impl<'a> Trainer<'a> {
                             let done = rows_done.get();
                             let part = job.own_part(worker, own_step);
                             let weights = part.fetch(&model).await?;
-                            (part, weights, done.await?[[0, 0]] / job.settings.batch)
+                            (part, weights, done.await?[[0, 0]] / job.args.batch)
                         }
                     };
                     if own_step == first_step {
-                        monitor.record_table(worker, &model, round.start).await?;
+                        self.record_table(worker, &model, round.start).await?;
                     }
                     if step >= round.end {
                         unused = Some((part, weights, step));
                         break;
                     }
-                    let update = job
-                        .update(worker, &part, At::Part(&weights), own_step, job.rate(step))
-                        .await;
+                    let update =
+                        job.update(worker, &part, &weights, own_step, job.rate(step)).await;
                     part.send(&model, update).await?;
                     rows_done.add_async(array![[rows]]).await?;
                     own_step += 1;
@@ -183,6 +225,43 @@ impl<'a> Trainer<'a> {
         }
         final_weights(worker, &model).await
     }
+
+    /// Says if the run resumes a checkpoint. Only a worker's first start can be from the checkpoint
+    /// directory; later ones follow simulated crashes.
+    fn note_start(&self, worker: &Worker, rounds: &Rounds<'_>) {
+        let done = rounds.steps_done;
+        if worker.rank() == self.reporter && self.first_step.set(done).is_ok() && done > 0 {
+            let resized = rounds.resized_from.map_or_else(String::new, |stored| {
+                format!(
+                    " by {}, on {} now",
+                    units::show_count(stored, "worker"),
+                    worker.world_size()
+                )
+            });
+            output::remark(format_args!(
+                "note: resuming from --checkpoint-dir, where {done} of {} steps are done{resized}; \
+                 give another directory to start afresh",
+                self.job.steps
+            ));
+        }
+    }
+
+    /// Records the loss of a model that has taken `steps` steps. That takes no simulated time.
+    fn record(&self, worker: &Worker, weights: &ArrayRef2<f32>, steps: usize) {
+        if worker.rank() == self.reporter {
+            worker.record(LOSS, steps as u64, self.job.training_loss(weights));
+            self.progress.reach(steps as u64);
+        }
+    }
+
+    /// Does the same for a model in a table. `peek` overtakes the worker's own adds, so call this
+    /// after a read, which has waited for them.
+    async fn record_table(&self, worker: &Worker, model: &Table<f32>, steps: usize) -> Result<()> {
+        if worker.rank() == self.reporter {
+            self.record(worker, &model.peek().await?, steps);
+        }
+        Ok(())
+    }
 }
 
 async fn final_weights(worker: &Worker, model: &Table<f32>) -> Result<Weights> {
@@ -193,57 +272,57 @@ async fn final_weights(worker: &Worker, model: &Table<f32>) -> Result<Weights> {
 
 #[cfg(test)]
 mod tests {
-    use trainyard::Cluster;
+    use clap::Parser;
 
     use super::*;
     use crate::data::{Dataset, StoredRows};
-    use crate::training::job::Simulation;
-    use crate::training::settings::Settings;
+    use crate::training::args::TrainingArgs;
+    use crate::training::scenario::Scenario;
     use crate::training::softmax;
 
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        training: TrainingArgs,
+        #[command(flatten)]
+        scenario: Scenario,
+    }
+
+    fn flags() -> Flags {
+        Flags::parse_from(["trainyard", "--steps", "20", "--batch", "8"])
+    }
+
     /// Three well separated classes in 15 rows, sorted by label.
-    fn small_job() -> Job {
+    fn small_job(flags: &Flags) -> Job<'_> {
         let features = |row: u16| {
             [0, 1, 2].map(|class| f32::from(row / 5 == class) + f32::from(row) / 50.0 - 0.5)
         };
         let store = StoredRows::of((0..15).map(|row| (features(row), row / 5)));
-        let settings = Settings {
-            steps: 20,
-            batch: 8,
-            rate: None,
-            round: 8,
-            staleness: 3,
-            checkpoint_every: None,
-            seed: 0,
-        };
-        Job::new(Dataset::split(store, 3, |row| row % 5 == 4), settings, Simulation::default())
+        let data = Dataset::split(store, 3, |row| row % 5 == 4);
+        Job::new(data, flags.training, &flags.scenario, false).unwrap()
     }
 
     #[test]
-    fn allreduce_and_bsp_give_the_same_bits_on_both_engines() -> Result<()> {
-        let job = small_job();
+    fn allreduce_and_bsp_give_the_same_bits_on_both_engines() -> anyhow::Result<()> {
+        let flags = flags();
+        let job = small_job(&flags);
         let mut models = Vec::new();
         for strategy in [Strategy::Allreduce, Strategy::Bsp] {
-            let [simulated, threaded] = [(); 2].map(|()| Trainer::new(strategy, &job, 3));
-            models.extend(
-                Cluster::simulated(3).run(async |w| simulated.train(&w).await)?.into_outputs(),
-            );
-            models.extend(
-                Cluster::threads(3).run(async |w| threaded.train(&w).await)?.into_outputs(),
-            );
+            models.extend(run(strategy, &job, &Cluster::simulated(3))?.into_outputs());
+            models.extend(run(strategy, &job, &Cluster::threads(3))?.into_outputs());
         }
         assert!(models.iter().all(|model| *model == models[0]), "{models:?}");
         Ok(())
     }
 
     #[test]
-    fn every_strategy_learns_with_one_worker_and_with_more_workers_than_rows() -> Result<()> {
-        let job = small_job();
+    fn every_strategy_learns_with_one_worker_and_with_more_workers_than_rows() -> anyhow::Result<()>
+    {
+        let flags = flags();
+        let job = small_job(&flags);
         for strategy in Strategy::ALL {
             for workers in [1, 3, 20] {
-                let trainer = Trainer::new(strategy, &job, workers);
-                let run =
-                    Cluster::simulated(workers).run(async |worker| trainer.train(&worker).await)?;
+                let run = run(strategy, &job, &Cluster::simulated(workers))?;
                 let score = softmax::score(&run.outputs()[workers - 1], &job.data.test, 0..3);
                 assert!(
                     score.log_loss < 0.1,

@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 
-use trainyard::Result;
+use anyhow::{Result, bail, ensure};
 
 use super::rows::{SparseRow, each_row};
-use super::shift;
 use crate::input::args::DataArgs;
 use crate::input::classes::LabelSurvey;
 use crate::input::collector::Collector;
 use crate::input::encoder::{Features, SparseFeatures};
 use crate::input::limits::FEATURES;
-use crate::input::notes::{Notes, refuse};
+use crate::input::notes::Notes;
 use crate::input::number::Decimal;
 use crate::input::numbering::Numbering;
 use crate::input::source::Source;
@@ -19,6 +18,8 @@ use crate::input::source::Source;
 /// If no index is higher than this, every index is a feature, used or not.
 const LAST_DENSE_INDEX: u32 = 1 << 16;
 const UNSEEN: &str = "values at indices that training never saw, left out";
+/// A difference between log-likelihoods that chance does not explain.
+const CLEAR_GAIN: f64 = 20.0;
 
 /// Indices below this are looked up in a list, and higher ones in a map.
 const FIRST_MAPPED_INDEX: u32 = 1 << 22;
@@ -65,7 +66,7 @@ pub fn survey(
     notes: &mut Notes,
 ) -> Result<Features> {
     if !args.ignore.is_empty() || args.label.iter().chain(&args.text).any(|column| column != "1") {
-        refuse!(
+        bail!(
             "a LIBSVM file has its label first and no columns for --label, --ignore or --text to choose"
         );
     }
@@ -90,9 +91,8 @@ pub fn survey(
                 *uses += 1;
             }
         }
-        if seen.mapped.len() > FEATURES {
-            refuse!("line {line}: the features pass the limit of {FEATURES}");
-        }
+        let is_within_limit = seen.mapped.len() <= FEATURES;
+        ensure!(is_within_limit, "line {line}: the features pass the limit of {FEATURES}");
         Ok(())
     })?;
 
@@ -157,7 +157,7 @@ pub fn encode(
                 Some((feature, scale)) if (value / scale).is_finite() => {
                     collector.rows.push(feature - 1, value / scale);
                 }
-                Some(_) => refuse!("line {line}: the value at index {index} is far out of range"),
+                Some(_) => bail!("line {line}: the value at index {index} is far out of range"),
             }
         }
         collector.rows.end_row(class);
@@ -165,5 +165,41 @@ pub fn encode(
     })?;
     collector.notes.append(notes);
     let used = uses.indices(|rows| rows > 0).into_iter().map(|index| (index, uses.get(index)));
-    shift::check(features, &Vec::from_iter(used))
+    check_shift(features, &Vec::from_iter(used))
+}
+
+/// Fails if a file's indices fit those of training better once they are shifted by one, as when
+/// only one of the two counts from 0. Every value would land on its neighbour's feature. `used`
+/// has each index of the file, with the number of rows that have it.
+fn check_shift(trained: &SparseFeatures, used: &[(u32, u32)]) -> Result<()> {
+    // The half makes an index that training never saw unlikely, but not impossible. A model of an
+    // early format has no counts, so all of its indices are equally likely.
+    let log_uses = |index: Option<u32>| {
+        let feature = index.and_then(|index| trained.indices.binary_search(&index).ok());
+        let uses = feature.map_or(0, |at| trained.uses.get(at).copied().unwrap_or(1));
+        libm::log(f64::from(uses) + 0.5)
+    };
+    let log_likelihood = |shift: i32| -> f64 {
+        let shifted = used.iter().map(|&(index, rows)| (index.checked_add_signed(shift), rows));
+        shifted.map(|(index, rows)| f64::from(rows) * log_uses(index)).sum()
+    };
+    let has = |wanted: u32| used.iter().any(|&(index, _)| index == wanted);
+    let trained_has_0 = trained.indices[0] == 0;
+    let past_the_end = trained.indices[trained.indices.len() - 1].wrapping_add(1);
+    let pairs: f64 = used.iter().map(|&(_, rows)| f64::from(rows)).sum();
+    for (shift, is_possible, sticks_out, counts) in [
+        (1, !trained_has_0, has(0), "from 0, and the training file from 1"),
+        (-1, !has(0), trained_has_0 && has(past_the_end), "from 1, and the training file from 0"),
+    ] {
+        // An index just outside the range of training is enough, unless the shift fits clearly
+        // worse. Without one, many indices must fit better, as a few rows could do so by chance.
+        let gain = log_likelihood(shift) - log_likelihood(0);
+        let is_clear = used.len() >= 10 && gain > CLEAR_GAIN + pairs / 20.0;
+        if is_possible && (is_clear || (sticks_out && gain > -CLEAR_GAIN)) {
+            bail!(
+                "it seems to count its indices {counts}; if so, give --shift-indices {shift}, and if both count alike, --shift-indices 0"
+            );
+        }
+    }
+    Ok(())
 }

@@ -3,16 +3,18 @@
 use std::borrow::Cow;
 use std::num::IntErrorKind;
 
-use trainyard::Result;
+use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use crate::input::missing::Missing;
-use crate::input::notes::{Notes, quoted, refuse};
+use crate::input::notes::{Notes, quoted};
 use crate::input::number::{Decimal, is_number};
 use crate::input::pipeline;
 use crate::input::source::Source;
 
 /// What SVMlight allows in place of an index: a query id, a slack id and the row's weight.
 const SVMLIGHT_KEYS: [&str; 3] = ["qid", "sid", "cost"];
+const MEND: &str = "mend it, or see --skip and --format";
 const LABEL_WEIGHT: &str =
     "if the row starts with XGBoost's label:weight, remove the colon and the weight";
 
@@ -20,7 +22,7 @@ const LABEL_WEIGHT: &str =
 fn data_of(line: &str) -> Cow<'_, str> {
     let data = line.split_once('#').map_or(line, |(data, _)| data);
     if data.contains(" :") || data.contains(": ") || data.contains('\t') {
-        data.split(':').map(str::trim_ascii).collect::<Vec<_>>().join(":").into()
+        data.split(':').map(str::trim_ascii).join(":").into()
     } else {
         data.into()
     }
@@ -93,11 +95,8 @@ impl SparseRow {
                 _ if value.is_empty() || value.contains(':') => return Ok(Some(field)),
                 (Ok(_), _) if missing.is_missing_number(value) => "missing values, read as 0",
                 (Err(error), _) if *error.kind() == IntErrorKind::PosOverflow => {
-                    refuse!(
-                        "line {line}: the index in {} is over the limit of {}",
-                        quoted(field),
-                        u32::MAX
-                    )
+                    let field = quoted(field);
+                    bail!("line {line}: the index in {field} is over the limit of {}", u32::MAX)
                 }
                 _ if key == "cost" => {
                     "SVMlight's cost: weights, left out, so that all rows count the same"
@@ -109,7 +108,7 @@ impl SparseRow {
         }
         self.pairs.sort_unstable_by_key(|&(index, _)| index);
         if let Some(twice) = self.pairs.windows(2).find(|two| two[0].0 == two[1].0) {
-            refuse!("line {line}: the index {} appears twice", twice[0].0);
+            bail!("line {line}: the index {} appears twice", twice[0].0);
         }
         Ok(None)
     }
@@ -138,22 +137,16 @@ pub fn each_row(
             // Programs that leave a label out still write the space after it.
             let may_have_weight = row.label.is_empty() && !text.starts_with([' ', '\t']);
             if row.label.contains(',') {
-                refuse!(
-                    "line {line}: {} is several labels, and a row can have only one class",
-                    quoted(first)
-                );
+                let labels = quoted(first);
+                bail!("line {line}: {labels} is several labels, and a row can have only one class");
             } else if may_have_weight && !source.is_predicted {
                 let first = quoted(first);
-                refuse!(
+                bail!(
                     "line {line}: {first} is not a label; {LABEL_WEIGHT}, and if it has no label, start it with a space"
                 );
             } else if let Some(field) = row.parse_pairs(fields, missing, &mut notes)?.map(quoted) {
-                let fix = if may_have_weight {
-                    LABEL_WEIGHT
-                } else {
-                    "mend it, or see --skip and --format"
-                };
-                refuse!(
+                let fix = if may_have_weight { LABEL_WEIGHT } else { MEND };
+                bail!(
                     "line {line}: {field} is not a LIBSVM pair of an index and a finite number, such as 3:0.5; {fix}"
                 );
             }

@@ -1,13 +1,13 @@
 //! Turning the columns of a table into features, as training decided.
 
-use trainyard::Result;
+use anyhow::{Result, bail};
 
 use super::layout::Sheet;
 use crate::input::categories::Lookup;
 use crate::input::collector::Collector;
 use crate::input::decimal::Marks;
 use crate::input::encoder::Columns;
-use crate::input::notes::{Notes, listed, quoted, refuse};
+use crate::input::notes::{Notes, listed, quoted};
 use crate::input::number::Decimal;
 
 /// Encodes all rows. Unless the decimal mark is `given`, their numbers must settle it.
@@ -20,9 +20,8 @@ pub fn encode(
     let trained = collector.encoder.decimal;
     let assumed = given.or(trained).unwrap_or_default();
     let mut marks = Marks::default();
-    for (mut own, column) in
-        read(columns, sheet, assumed, collector)?.into_iter().zip(&columns.numeric)
-    {
+    let by_column = read(columns, sheet, assumed, collector)?;
+    for (mut own, column) in by_column.into_iter().zip(&columns.numeric) {
         // After training on hundreds, `1.059` is as doubtful as it would be beside them.
         own.has_whole_numbers |= column.mean.abs() >= 100.0;
         marks.merge(&own);
@@ -72,7 +71,7 @@ fn read(
                 let name = quoted(&columns.names[column.position]);
                 let cell = quoted(cell);
                 let fault = if value.is_nan() { "is not one" } else { "is far out of their range" };
-                refuse!("line {line}: column {name} holds numbers, but {cell} {fault}; mend it, or list it with --missing");
+                bail!("line {line}: column {name} holds numbers, but {cell} {fault}; mend it, or list it with --missing");
             }
             rows.dense.push(feature);
         }
@@ -105,7 +104,7 @@ fn locate(columns: &Columns, sheet: &Sheet, notes: &mut Notes) -> Result<Vec<usi
     if !(columns.header && sheet.has_header) {
         let lacks_label = !needs_label && found + 1 == width;
         if found != width && !lacks_label {
-            refuse!(
+            bail!(
                 "it has {found} columns and the training file had {width}; without a header in both, they cannot be matched by name"
             );
         } else if columns.header != sheet.has_header {
@@ -126,7 +125,7 @@ fn locate(columns: &Columns, sheet: &Sheet, notes: &mut Notes) -> Result<Vec<usi
     }
     if !absent.is_empty() {
         let present = listed(&sheet.names);
-        refuse!("it lacks columns that training used: {}; it has {present}", listed(absent));
+        bail!("it lacks columns that training used: {}; it has {present}", listed(absent));
     }
     for place in columns.names.iter().filter_map(|name| find(name)) {
         untaken[place] = None;

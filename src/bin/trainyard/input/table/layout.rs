@@ -2,14 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use trainyard::{Error, Result};
+use anyhow::{Context, Result, bail};
 
-use super::delimiter::Sample;
-use super::header;
 use super::rows::{RowReader, TableRow};
+use super::sample::{self, Sample};
 use crate::input::categories::normalized;
 use crate::input::missing::Missing;
-use crate::input::notes::{Notes, listed, quoted, refuse};
+use crate::input::notes::{Notes, listed, quoted};
 use crate::input::number::is_number;
 use crate::input::pipeline;
 use crate::input::source::{NumberedLine, Source};
@@ -43,7 +42,7 @@ impl<'a> Sheet<'a> {
             };
         // A delimiter at the end of every row makes no column.
         let width = rows.iter().filter(|row| row.len() == usual).map(TableRow::used_len).max();
-        let Some(width) = width else { refuse!("it has no rows") };
+        let width = width.context("it has no rows")?;
         let is_full = |row: &TableRow| {
             let is_comment = row.has_comment_mark() && row.used_len() != width;
             row.len() >= width && (row.used_len() >= width || row.filled() > 2) && !is_comment
@@ -54,11 +53,9 @@ impl<'a> Sheet<'a> {
             let cells: HashSet<_> = rows[at].cells().map(folded).collect();
             let found = |name: &&&str| !is_number(name) && cells.contains(&folded(name));
             let has_names = 2 * expected.iter().filter(found).count() > expected.len();
-            if has_names {
-                Some(true)
-            } else {
-                header::is_header(&rows[at], &rows[at + 1..], &missing)
-            }
+            has_names
+                .then_some(true)
+                .or_else(|| sample::is_header(&rows[at], &rows[at + 1..], &missing))
         };
 
         // R's `write.table` gives the column of row names no cell in the header.
@@ -69,24 +66,19 @@ impl<'a> Sheet<'a> {
         let is_title = |row: &&TableRow| {
             row.has_comment_mark() || (row.filled() == 1 && !row.cells().any(is_number))
         };
-        let may_be_short = full > 0 && dialect.header != Some(false);
+        let may_be_short =
+            full > 0 && dialect.header != Some(false) && (dialect.skip.is_none() || full == 1);
         let (first, is_short) = match (dialect.skip, is_header(full) == Some(true)) {
-            (None, true) => (full, false),
-            (skip, false)
-                if may_be_short
-                    && (skip.is_none() || full == 1)
-                    && is_short_header(&rows[full - 1]) =>
-            {
-                (full - 1, true)
-            }
-            (None, false) => (rows[..full].iter().take_while(is_title).count(), false),
+            (_, false) if may_be_short && is_short_header(&rows[full - 1]) => (full - 1, true),
             (Some(_), _) => (0, false),
+            (None, true) => (full, false),
+            (None, false) => (rows[..full].iter().take_while(is_title).count(), false),
         };
         let top = rows[first].clone();
         let known = dialect.header.or(is_short.then_some(true));
         let Some(has_header) = known.or_else(|| is_header(first)) else {
             let cells = listed(top.cells());
-            refuse!(
+            bail!(
                 "line {}: cannot tell whether {cells} are names of columns or data; say which with --header yes or --header no",
                 top.line
             );
@@ -126,13 +118,13 @@ impl<'a> Sheet<'a> {
     pub fn column(&self, flag: &str, value: &str) -> Result<usize> {
         let width = self.names.len();
         let numbered = value.parse().ok().filter(|n| (1..=width).contains(n)).map(|n| n - 1);
-        self.finder()(value).or(numbered).ok_or_else(|| {
+        self.finder()(value).or(numbered).with_context(|| {
             let names = match self.has_header {
                 true => format!("are named {}", listed(&self.names)),
                 false => "have no header (--header yes says that they do)".to_owned(),
             };
             let value = quoted(value);
-            Error::other(format!("{flag} {value} matches no single column; they are numbered 1 to {width} and {names}"))
+            format!("{flag} {value} matches no single column; they are numbered 1 to {width} and {names}")
         })
     }
 
@@ -176,16 +168,15 @@ impl<'a> Sheet<'a> {
                 }
             }
             if dialect.quotes.is_none() && row.swallows_rows(self.delimiter, width) {
-                refuse!(
+                bail!(
                     "line {line}: a quote opens here and seems to swallow the next rows; close it, or say whether quotes enclose cells with --quotes yes or --quotes no"
                 )
             } else if is_empty {
                 notes.tally(empty_rows).add(line, "");
                 if *is_predicted { visit(row) } else { Ok(()) }
             } else if self.is_decoration(row) {
-                notes
-                    .tally("comments, rules and repeated headers, left out")
-                    .add(line, row.cell(0));
+                let what = "comments, rules and repeated headers, left out";
+                notes.tally(what).add(line, row.cell(0));
                 Ok(())
             } else if row.len() < width || row.used_len() > width {
                 ragged(row, width)
@@ -223,7 +214,7 @@ fn ragged<T>(row: &TableRow, width: usize) -> Result<T> {
     let line = row.line;
     let start = quoted(row.cell(0));
     let cells = row.len();
-    refuse!(
+    bail!(
         "line {line}: the table has {width} columns, but the row that starts with {start} has {cells}; mend it, or see --delimiter, --quotes and --skip"
     )
 }

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 
+use anyhow::{Result, ensure};
 use csv::StringRecord;
-use trainyard::{Error, Result};
 
 use crate::input::args::Dialect;
 use crate::input::limits::COLUMNS;
-use crate::input::notes::refuse;
 use crate::input::source::NumberedLine;
 
 /// As a delimiter, this stands for any run of spaces and tabs.
@@ -117,10 +116,9 @@ impl RowReader {
             place = self.feed(&text, place);
         }
         self.csv.get_mut().push_back(b'\n');
-        self.csv.read_record(&mut row.record).map_err(Error::other)?;
-        if row.len() > COLUMNS {
-            refuse!("line {}: {} columns are over the limit of {COLUMNS}", row.line, row.len());
-        }
+        self.csv.read_record(&mut row.record)?;
+        let (line, len) = (row.line, row.len());
+        ensure!(len <= COLUMNS, "line {line}: {len} columns are over the limit of {COLUMNS}");
         Ok(Some(row.record.as_slice().len() + row.len()))
     }
 

@@ -1,16 +1,97 @@
 //! The first pass over a training table: what each column holds, and how to turn it into features.
 
-use trainyard::Result;
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 
-use super::column::ColumnStats;
 use super::layout::Sheet;
 use crate::input::args::DataArgs;
+use crate::input::categories::WordCounts;
 use crate::input::classes::LabelSurvey;
 use crate::input::decimal::Marks;
-use crate::input::encoder::{Columns, Features, TextColumn};
+use crate::input::encoder::{Columns, Features, NumericColumn, TextColumn};
 use crate::input::limits::{CATEGORIES, FEATURES};
-use crate::input::notes::{Notes, quoted, refuse};
-use crate::input::number::Decimal;
+use crate::input::notes::{Notes, Tally, quoted};
+use crate::input::number::{self, Decimal};
+use crate::input::numbering::Numbering;
+
+/// Sums for a mean and a deviation, taken about the first value so that an offset costs no
+/// precision.
+#[derive(Default)]
+struct CentredSums {
+    count: f64,
+    origin: f64,
+    sum: f64,
+    squares: f64,
+}
+
+impl CentredSums {
+    #[inline]
+    fn add(&mut self, value: f64) {
+        if self.count == 0.0 {
+            self.origin = value;
+        }
+        let offset = value - self.origin;
+        self.count += 1.0;
+        self.sum += offset;
+        self.squares += offset * offset;
+    }
+
+    /// How to standardise the column at `position`, or None if it has no values. The deviation of a
+    /// constant is given as 1, so that it can be divided by.
+    fn feature(&self, position: usize) -> Option<NumericColumn> {
+        let offset = self.sum / self.count;
+        let variance = self.squares / self.count - offset * offset;
+        let deviation = if variance > 0.0 { variance.sqrt() } else { 1.0 };
+        let mean = self.origin + offset;
+        (self.count > 0.0).then_some(NumericColumn { position, mean, deviation })
+    }
+}
+
+/// `spread` and `categories` cover the training rows, and the other fields all labelled rows.
+#[derive(Default)]
+struct ColumnStats {
+    position: usize,
+    /// Whether the column is known to be text, so that its numbers count as words.
+    as_text: bool,
+    numbers: usize,
+    marks: Marks,
+    numbering: Numbering,
+    spread: CentredSums,
+    /// Whether there are cells such as `-`, which are missing among numbers but categories among
+    /// words.
+    has_placeholders: bool,
+    words: Tally,
+    categories: WordCounts,
+}
+
+impl ColumnStats {
+    fn new(position: usize, as_text: bool) -> Self {
+        Self { position, as_text, ..Self::default() }
+    }
+
+    /// Whether the column is text. Fails if it is more like numbers with some bad cells.
+    fn is_text(&self, name: &str) -> Result<bool> {
+        let Tally { count, line, text } = &self.words;
+        if self.as_text || *count == 0 {
+            return Ok(self.as_text || (self.numbers == 0 && self.has_placeholders));
+        } else if self.numbers < *count && !self.holds_amounts() {
+            return Ok(true);
+        }
+        let name = quoted(name);
+        let word = quoted(text);
+        let all = count + self.numbers;
+        bail!(
+            "line {line}: column {name} seems to hold numbers, but {word} is not one (cells that are not: {count} of {all}); mend it, list it with --missing, read the column as categories with --text {name}, or leave it out with --ignore {name}"
+        )
+    }
+
+    /// Whether there are many different words, and nearly all are a number with the same unit.
+    fn holds_amounts(&self) -> bool {
+        let words = self.categories.sorted();
+        let units = words.iter().filter_map(|word| number::unit(&word.text)).counts();
+        words.len() > 12 && units.values().any(|count| 10 * count >= 9 * words.len())
+    }
+}
 
 /// Learns the features and the decimal mark from `sheet`, and adds its labels to `labels`.
 pub fn survey(
@@ -27,9 +108,7 @@ pub fn survey(
         Some(value) => sheet.column("--label", value)?,
         None => (0..names.len()).rfind(|column| !ignored.contains(column)).unwrap_or(0),
     };
-    if ignored.contains(&label) {
-        refuse!("--ignore leaves out the label, {}", quoted(&names[label]));
-    }
+    ensure!(!ignored.contains(&label), "--ignore leaves out the label, {}", quoted(&names[label]));
     notes.list("columns left out by --ignore", ignored.iter().map(|&column| &names[column]));
     let row_names =
         sheet.has_row_names && label != 0 && !as_text.contains(&0) && !kept.contains(&0);
@@ -40,11 +119,10 @@ pub fn survey(
         .filter(|column| *column != label && !ignored.contains(column))
         .map(|position| ColumnStats::new(position, as_text.contains(&position)))
         .collect();
-    if stats.is_empty() {
-        refuse!(
-            "it has no column besides the label; if its cells were not told apart, see --delimiter and --format"
-        );
-    }
+    ensure!(
+        !stats.is_empty(),
+        "it has no column besides the label; if its cells were not told apart, see --delimiter and --format"
+    );
 
     labels.what = format!("the label {}", quoted(&names[label]));
     labels.classes.as_text = as_text.contains(&label);
@@ -141,7 +219,7 @@ fn scan(
                 // Each category takes far more memory than its cell, so this cannot wait.
                 if column.categories.len() > CATEGORIES || all_categories > FEATURES {
                     let name = quoted(&sheet.names[column.position]);
-                    refuse!("line {line}: column {name} passes the limit of {CATEGORIES} categories, or of {FEATURES} features in all; leave it out with --ignore {name}");
+                    bail!("line {line}: column {name} passes the limit of {CATEGORIES} categories, or of {FEATURES} features in all; leave it out with --ignore {name}");
                 }
             }
         }
@@ -165,7 +243,7 @@ fn numbers_the_rows(
     } else if column.numbering.is_ordered(labels.rows) {
         let doubt = format!("{what} only rises or only falls, so it may number the rows");
         if labels.is_sorted() {
-            refuse!(
+            bail!(
                 "{doubt}, and would give the class away since they are sorted by class; leave it out with --ignore {value}, or train on it with --keep {value}"
             );
         }

@@ -1,6 +1,6 @@
-//! The training settings: their flags, limits and defaults.
+//! The flags that say how to train, with their limits and defaults.
 
-use trainyard::{Error, Result};
+use anyhow::{Result, bail};
 
 use crate::units::{self, count};
 
@@ -13,7 +13,7 @@ const DEFAULT_EPOCHS: f64 = 3.0;
 const DEFAULT_CHECKPOINT_STEPS: usize = 80;
 
 /// The flags that say how to train.
-#[derive(clap::Args)]
+#[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct TrainingArgs {
     /// Steps of gradient descent [default: 1000, or 3 epochs if that is more]
@@ -26,64 +26,41 @@ pub struct TrainingArgs {
     /// Rows in a step, divided among the workers
     #[arg(long, visible_alias = "batch-size", value_name = "ROWS", default_value_t = 128)]
     #[arg(value_parser = count::<MAX_BATCH>)]
-    batch: usize,
+    pub batch: usize,
     /// The first step's rate, which falls in a straight line to 0 [default: from the data's scale]
     #[arg(long, visible_alias = "lr", value_name = "RATE", value_parser = rate)]
-    learning_rate: Option<f32>,
+    pub learning_rate: Option<f32>,
     /// How many steps ssp lets a worker run ahead of the slowest
     #[arg(long, value_name = "STEPS", default_value_t = 3)]
-    staleness: u32,
+    pub staleness: u32,
     /// Steps between the averagings of local, and between the points of every loss curve
     #[arg(long, value_name = "STEPS", default_value_t = 8, value_parser = count::<MAX_STEPS>)]
-    average_every: usize,
+    pub average_every: usize,
     /// Steps between checkpoints [default: 80 with --checkpoint-dir or --crash-every, else none]
     #[arg(long, value_name = "STEPS", value_parser = count::<MAX_STEPS>)]
     checkpoint_every: Option<usize>,
     /// Decides the order of the rows and, in the simulator, noise and crashes
     #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
-}
-
-/// How to train.
-#[derive(Clone, Copy)]
-pub struct Settings {
-    pub steps: usize,
-    /// Rows in one step, over all workers.
-    pub batch: usize,
-    /// The first step's learning rate, if the user chose one.
-    pub rate: Option<f32>,
-    /// Steps in a round. The loss is recorded after each round, and `local` averages its models
-    /// then.
-    pub round: usize,
-    /// How many steps `ssp` lets a worker run ahead of the slowest.
-    pub staleness: u64,
-    /// Steps between checkpoints, if there are any.
-    pub checkpoint_every: Option<usize>,
     pub seed: u64,
 }
 
 impl TrainingArgs {
-    /// The settings for `rows` training rows. A job that `recovers` takes checkpoints unasked.
-    pub fn settings(&self, rows: usize, recovers: bool) -> Result<Settings> {
+    /// The steps to take on so many training rows.
+    pub fn steps(&self, rows: usize) -> Result<usize> {
         let steps_in = |epochs: f64| (epochs * rows as f64 / self.batch as f64).ceil() as usize;
         let steps = self.steps.or(self.epochs.map(steps_in));
         let steps = steps.unwrap_or(steps_in(DEFAULT_EPOCHS).clamp(DEFAULT_STEPS, MAX_STEPS));
         if steps > MAX_STEPS {
-            return Err(Error::other(format!(
+            bail!(
                 "--epochs comes to {steps} steps; the limit is {MAX_STEPS}. Lower it, or raise --batch"
-            )));
+            );
         }
-        Ok(Settings {
-            steps,
-            batch: self.batch,
-            rate: self.learning_rate,
-            round: self.average_every,
-            staleness: self.staleness.into(),
-            checkpoint_every: self
-                .checkpoint_every
-                .or(recovers.then_some(DEFAULT_CHECKPOINT_STEPS)),
-            seed: self.seed,
-        })
+        Ok(steps)
+    }
+
+    /// The steps between checkpoints, if there are any. A job that `recovers` takes them unasked.
+    pub fn checkpoint_every(&self, recovers: bool) -> Option<usize> {
+        self.checkpoint_every.or(recovers.then_some(DEFAULT_CHECKPOINT_STEPS))
     }
 }
 

@@ -1,12 +1,13 @@
-//! Working out from a table's first rows what separates its cells.
+//! Working out from a table's first rows what separates its cells, and whether it has a header.
 
 use std::collections::BTreeMap;
 
-use trainyard::Result;
+use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use super::rows::{RowReader, SPACES, TableRow};
 use crate::input::args::Dialect;
-use crate::input::notes::refuse;
+use crate::input::missing::Missing;
 use crate::input::number::is_number;
 use crate::input::source::NumberedLine;
 
@@ -26,13 +27,11 @@ impl Sample {
         let mut lines = head.iter().cloned().map(Ok);
         let mut rows = Vec::new();
         let mut lengths = BTreeMap::new();
-        loop {
-            let mut row = TableRow::default();
-            if reader.read(&mut lines, &mut row)?.is_none() {
-                break;
-            } else if row.used_len() > 0 {
+        let mut row = TableRow::default();
+        while reader.read(&mut lines, &mut row)?.is_some() {
+            if row.used_len() > 0 {
                 *lengths.entry(row.len()).or_insert(0) += usize::from(!row.has_comment_mark());
-                rows.push(row);
+                rows.push(row.clone());
             }
         }
         // In a short file, titles may outnumber the rows; they do not come last.
@@ -84,10 +83,46 @@ impl Sample {
         } else if is_tied {
             let line = other.rows[0].line;
             let other = char::from(other.delimiter);
-            refuse!(
+            bail!(
                 "line {line}: both ',' and {other:?} could separate the cells; say which with --delimiter"
             );
         }
         Ok(commas)
+    }
+}
+
+/// Whether `first` names the columns of `rest`. Returns None if the signs are absent or disagree.
+pub fn is_header(first: &TableRow, rest: &[TableRow], missing: &Missing) -> Option<bool> {
+    let is_value = |cell: &&str| !missing.is_missing_number(cell);
+    // Files that were joined end to end repeat their header.
+    let rest: Vec<_> = rest.iter().filter(|row| !row.cells().eq(first.cells())).take(500).collect();
+    if rest.is_empty() {
+        return Some(!first.cells().any(is_number));
+    }
+    // Above a column of numbers, `first` has one of the `words` or of the `numbers`. Above a column
+    // of a few categories, it has a word that is `repeated` below or one that is `unique`.
+    let mut words = 0;
+    let mut numbers = 0;
+    let mut unique = 0;
+    let mut repeated = 0;
+    for (column, top) in first.cells().enumerate().filter(|(_, top)| is_value(top)) {
+        let below: Vec<_> = rest.iter().map(|row| row.cell(column)).filter(is_value).collect();
+        if 2 * below.iter().filter(|cell| is_number(cell)).count() > below.len() {
+            *if is_number(top) { &mut numbers } else { &mut words } += 1;
+        } else if below.contains(&top) {
+            repeated += 1;
+        } else if !below.is_empty() && 3 * below.iter().unique().count() <= below.len() {
+            unique += 1;
+        }
+    }
+    // pandas names columns 0, 1, 2 and so on when they have no names.
+    let mut tops = first.cells().filter(|cell| is_number(cell)).enumerate();
+    let counts_from_0 = numbers >= 3 && tops.all(|(count, cell)| cell == count.to_string());
+    match (words, numbers) {
+        (0, 0) if repeated != unique => Some(unique > repeated),
+        (0, 0) => None,
+        (0, _) => (!counts_from_0 && (unique == 0 || repeated > 0)).then_some(false),
+        (1, 0) => (repeated <= unique).then_some(true),
+        _ => (words > numbers || (repeated == 0 && unique > 0)).then_some(true),
     }
 }
