@@ -3,7 +3,8 @@
 use std::ffi::{c_char, c_int};
 use std::path::PathBuf;
 
-use super::failure::Result;
+use anyhow::{Context, Result, bail};
+
 use super::pointers::{CSlice, c_string, unsigned};
 use crate::{Consistency, Updater};
 
@@ -26,7 +27,7 @@ impl InitArguments {
 
     pub fn checkpoint_dir(&self) -> Result<Option<PathBuf>> {
         match self.value("trainyard_checkpoint_dir")? {
-            Some("") => Err("trainyard_checkpoint_dir= needs a path".into()),
+            Some("") => bail!("trainyard_checkpoint_dir= needs a path"),
             dir => Ok(dir.map(PathBuf::from)),
         }
     }
@@ -38,20 +39,19 @@ impl InitArguments {
         match value.to_ascii_lowercase().as_str() {
             "true" => Ok(Consistency::Bsp),
             "false" | "0" => Ok(Consistency::Async),
-            _ => Err(format!("-sync is {value:?}; it must be true or false").into()),
+            _ => bail!("-sync is {value:?}; it must be true or false"),
         }
     }
 
     /// Refuses the roles in which a process is no worker. Taking it for one would change the number
     /// of workers, and with it each one's share of the data.
-    pub fn check_role(&self) -> Result {
+    pub fn check_role(&self) -> Result<()> {
         match self.value("-ps_role")? {
             None | Some("default" | "worker") => Ok(()),
-            Some(other) => Err(format!(
+            Some(other) => bail!(
                 "-ps_role is {other:?}, but here every process is both a worker and a server; \
                  leave -ps_role out, and start only as many processes as there are workers"
-            )
-            .into()),
+            ),
         }
     }
 
@@ -60,7 +60,7 @@ impl InitArguments {
             None | Some("default") => Ok(Updater::add()),
             Some("sgd") => Ok(Updater::sgd(1.0)),
             Some(other) => {
-                Err(format!("-updater_type is {other:?}; it must be default or sgd").into())
+                bail!("-updater_type is {other:?}; it must be default or sgd")
             }
         }
     }
@@ -71,8 +71,8 @@ impl InitArguments {
     }
 
     fn value(&self, name: &str) -> Result<Option<&str>> {
-        let unreadable = |_| format!("the value of {name} is not UTF-8").into();
-        self.raw_value(name).map(str::from_utf8).transpose().map_err(unreadable)
+        let value = self.raw_value(name).map(str::from_utf8).transpose();
+        value.with_context(|| format!("the value of {name} is not UTF-8"))
     }
 
     /// If a name is given twice, the last value counts. The first argument is searched too,

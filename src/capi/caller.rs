@@ -8,10 +8,11 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 use super::arguments::InitArguments;
-use super::failure::{Result, or_exit};
+use super::or_exit;
 use super::run::Handles;
 use super::session::{InitSession, Interface};
 use super::world::LocalWorkers;
@@ -67,12 +68,12 @@ impl CWorker {
         Ok(PROCESS_WORKER.get_or_init(make).clone())
     }
 
-    fn finish(&self, session: InitSession) -> Result {
+    fn finish(&self, session: InitSession) -> Result<()> {
         session.finish(&self.world, self.rank)
     }
 
     /// Ends a session that the program left open, where it is unknown whether the worker failed.
-    fn finish_with_warning(&self, session: InitSession) -> Result {
+    fn finish_with_warning(&self, session: InitSession) -> Result<()> {
         if self.world.size > 1 {
             report(format_args!(
                 "warning: rank {} left without MV_ShutDown or RabitFinalize; it counts as \
@@ -85,7 +86,7 @@ impl CWorker {
 }
 
 /// Makes the calling thread, which is new, the worker of this rank, and runs `entry` in it.
-pub fn run_as_worker(world: Arc<LocalWorkers>, rank: usize, entry: impl FnOnce()) -> Result {
+pub fn run_as_worker(world: Arc<LocalWorkers>, rank: usize, entry: impl FnOnce()) -> Result<()> {
     HAS_THREAD_WORKERS.store(true, Ordering::SeqCst);
     let caller = CWorker::new(world, rank);
     THREAD_WORKER.with(|own| drop(own.set(caller.clone())));
@@ -121,7 +122,7 @@ fn end_session_at_exit(status: Option<c_int>) {
 }
 
 /// Begins a session, or shares the one that the other interface began.
-pub fn begin(interface: Interface, arguments: &InitArguments) -> Result {
+pub fn begin(interface: Interface, arguments: &InitArguments) -> Result<()> {
     let checkpoint_dir = arguments.checkpoint_dir()?;
     let caller = CWorker::of_thread().map_or_else(|| CWorker::of_process(arguments), Ok)?;
     let mut session = caller.session.lock();
@@ -135,7 +136,7 @@ pub fn begin(interface: Interface, arguments: &InitArguments) -> Result {
 
 /// Undoes [`begin`], if there is anything to undo. The session ends unless the other interface
 /// still uses it.
-pub fn end(interface: Interface) -> Result {
+pub fn end(interface: Interface) -> Result<()> {
     let Some(caller) = CWorker::current() else { return Ok(()) };
     let unused = caller.session.lock().take_if(|session| {
         session.interfaces.retain(|other| *other != interface);
@@ -149,9 +150,9 @@ pub fn end(interface: Interface) -> Result {
 pub fn with_session<T>(
     action: impl FnOnce(&mut InitSession, &LocalWorkers, usize) -> T,
 ) -> Result<T> {
-    let caller = CWorker::current().ok_or(NO_SESSION)?;
+    let caller = CWorker::current().context(NO_SESSION)?;
     let mut session = caller.session.lock();
-    Ok(action(session.as_mut().ok_or(NO_SESSION)?, &caller.world, caller.rank))
+    Ok(action(session.as_mut().context(NO_SESSION)?, &caller.world, caller.rank))
 }
 
 /// Whether the job has just this one worker, as far as can be told without a session.

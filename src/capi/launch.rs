@@ -3,8 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::thread;
 
+use anyhow::{Context, Result, anyhow, ensure};
+
 use super::caller;
-use super::failure::{Result, or_exit};
+use super::or_exit;
 use super::pointers::Callback;
 use super::world::LocalWorkers;
 use crate::exit::report;
@@ -23,10 +25,9 @@ unsafe extern "C" fn trainyard_launch(
 ) -> c_int {
     const NAME: &str = "trainyard_launch";
     or_exit(NAME, || {
-        if !(1..=MOST_WORKERS).contains(&workers) {
-            return Err(format!("workers is {workers}; it must be 1 to {MOST_WORKERS}").into());
-        }
-        let entry = entry.ok_or("entry is a null pointer")?;
+        let is_allowed = (1..=MOST_WORKERS).contains(&workers);
+        ensure!(is_allowed, "workers is {workers}; it must be 1 to {MOST_WORKERS}");
+        let entry = entry.context("entry is a null pointer")?;
         check_launcher()?;
         let world = LocalWorkers::of_threads(workers.try_into()?);
         let address = argument.expose_provenance();
@@ -39,10 +40,10 @@ unsafe extern "C" fn trainyard_launch(
                 .name(format!("trainyard-c-{rank}"))
                 .stack_size(STACK_BYTES)
                 .spawn(move || or_exit(NAME, || caller::run_as_worker(world, rank, enter)));
-            threads.push(thread.map_err(|why| format!("no thread for rank {rank}: {why}"))?);
+            threads.push(thread.map_err(|why| anyhow!("no thread for rank {rank}: {why}"))?);
         }
         for thread in threads {
-            thread.join().map_err(|_| "a worker's thread panicked")?;
+            thread.join().ok().context("a worker's thread panicked")?;
         }
         Ok(0)
     })
@@ -50,7 +51,7 @@ unsafe extern "C" fn trainyard_launch(
 
 /// The threads of one process never join those of another. A build with MPI only warns of that,
 /// since its processes can also work together through an `Init` outside `trainyard_launch`.
-fn check_launcher() -> Result {
+fn check_launcher() -> Result<()> {
     let started_alone = launcher::check_started_alone(|_| None);
     if !cfg!(feature = "mpi") {
         return Ok(started_alone?);

@@ -9,14 +9,12 @@
 //! - [`world`] is the workers of this process, who share one run at a time.
 //! - [`run`] is the stand-in trainers, and the connection to each.
 //! - [`arguments`] and [`pointers`] check what comes from C.
-//! - [`failure`] turns an error into a message and an exit.
 //!
 //! Every exported function that takes a pointer has the same contract: the pointer is null, or
 //! valid for the size that comes with it.
 
 mod arguments;
 mod caller;
-mod failure;
 mod launch;
 mod multiverso;
 mod pointers;
@@ -25,3 +23,17 @@ mod run;
 mod session;
 mod slice;
 mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::exit::fail;
+
+/// Runs the body of the exported `function`. The C functions cannot return an error, so the process
+/// ends if it fails or panics.
+fn or_exit<T>(function: &str, body: impl FnOnce() -> anyhow::Result<T>) -> T {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(value)) => value,
+        Ok(Err(cause)) => fail(format_args!("{function}: {cause}")),
+        Err(_) => fail(format_args!("{function}: the library panicked")),
+    }
+}

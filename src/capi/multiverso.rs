@@ -4,11 +4,12 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use anyhow::{Context, Result, bail, ensure};
 use ndarray::Array2;
 
 use super::arguments::InitArguments;
 use super::caller;
-use super::failure::{Result, or_exit};
+use super::or_exit;
 use super::pointers::{CSlice, unsigned};
 use super::session::{Interface, TableInfo, TableKind};
 use crate::Consistency;
@@ -50,9 +51,7 @@ unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
 extern "C" fn MV_ShutDown() {
     or_exit("MV_ShutDown", || {
         let interfaces = caller::with_session(|session, _, _| session.interfaces.clone())?;
-        if !interfaces.contains(&Interface::Multiverso) {
-            return Err("there is no MV_Init for it to end".into());
-        }
+        ensure!(interfaces.contains(&Interface::Multiverso), "there is no MV_Init for it to end");
         caller::end(Interface::Multiverso)
     })
 }
@@ -137,7 +136,7 @@ accessors! {
 }
 
 /// Tables have no names in C, so workers and checkpoints match them by the order of their creation.
-fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> Result {
+fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> Result<()> {
     // Each process holds one shard.
     let (consistency, updater, shards) = caller::with_session(|session, world, _| {
         (session.consistency, session.updater.clone(), world.processes)
@@ -158,10 +157,10 @@ fn open(kind: TableKind, shape: (usize, usize), out: &CSlice<TableHandler>) -> R
 fn find(handle: TableHandler, kind: TableKind) -> Result<TableInfo> {
     match caller::with_session(|session, _, _| session.tables.get(&handle.addr()).copied())? {
         Some(table) if table.kind == kind => Ok(table),
-        Some(_) if kind == TableKind::Array => Err("the table is a matrix, not an array".into()),
-        Some(_) => Err("the table is an array, not a matrix".into()),
-        None if handle.is_null() => Err("the table is a null pointer".into()),
-        None => Err(format!("{handle:p} is no table that this worker has made since Init").into()),
+        Some(_) if kind == TableKind::Array => bail!("the table is a matrix, not an array"),
+        Some(_) => bail!("the table is an array, not a matrix"),
+        None if handle.is_null() => bail!("the table is a null pointer"),
+        None => bail!("{handle:p} is no table that this worker has made since Init"),
     }
 }
 
@@ -183,13 +182,11 @@ unsafe fn access(
     rows: Option<Vec<usize>>,
     data: *mut f32,
     size: c_int,
-) -> Result {
+) -> Result<()> {
     let (height, width) = (rows.as_ref().map_or(shape.0, Vec::len), shape.1);
     let size = unsigned("size", size)?;
     let needed = height.saturating_mul(width);
-    if size != needed {
-        return Err(format!("size is {size}, but the call covers {needed} elements").into());
-    }
+    ensure!(size == needed, "size is {size}, but the call covers {needed} elements");
     // SAFETY: the caller's promise.
     let data = unsafe { CSlice::new("data", data, size) }?;
     if access == Access::Get {
@@ -197,7 +194,7 @@ unsafe fn access(
             Some(rows) => Ok(handles.tables[index].get_rows(&rows).await?.into_shared()),
             None => handles.tables[index].get().await,
         })?;
-        data.write(values.as_standard_layout().as_slice().ok_or("the rows are not contiguous")?);
+        data.write(values.as_standard_layout().as_slice().context("the rows are not contiguous")?);
         return Ok(());
     }
     let delta = Array2::from_shape_vec((height, width), data.read()?)?;

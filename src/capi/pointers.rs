@@ -4,14 +4,14 @@ use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 use std::{ptr, slice};
 
-use super::failure::Result;
+use anyhow::{Context, Result, ensure};
 
 /// A C function of one pointer, or null.
 pub type Callback = Option<unsafe extern "C" fn(*mut c_void)>;
 
 /// A size or an index, which C passes in a type that can hold other values too.
 pub fn unsigned<N: TryInto<usize> + Display + Copy>(name: &str, value: N) -> Result<usize> {
-    value.try_into().map_err(|_| format!("{name} is {value}; it must be 0 or more").into())
+    value.try_into().ok().with_context(|| format!("{name} is {value}; it must be 0 or more"))
 }
 
 /// The caller's memory for `len` values, which need not be initialised until it is read.
@@ -28,23 +28,18 @@ impl<T: Copy> CSlice<T> {
         if len == 0 {
             return Ok(CSlice { start: ptr::dangling_mut(), len });
         }
-        if start.is_null() {
-            return Err(format!("{name} is a null pointer").into());
-        }
-        if !start.is_aligned() {
-            return Err(format!("{name} is not aligned to {} bytes", align_of::<T>()).into());
-        }
-        if len > isize::MAX as usize / size_of::<T>() {
-            return Err(format!("{name} cannot have {len} elements: no memory is so large").into());
-        }
+        ensure!(!start.is_null(), "{name} is a null pointer");
+        ensure!(start.is_aligned(), "{name} is not aligned to {} bytes", align_of::<T>());
+        let most = isize::MAX as usize / size_of::<T>();
+        ensure!(len <= most, "{name} cannot have {len} elements: no memory is so large");
         Ok(CSlice { start: start.cast_mut(), len })
     }
 
     pub fn read(&self) -> Result<Vec<T>> {
         // A size from C may be more than there is memory for.
         let mut values = Vec::new();
-        let refused = |_| format!("there is no memory for a copy of {} elements", self.len);
-        values.try_reserve_exact(self.len).map_err(refused)?;
+        let refused = || format!("there is no memory for a copy of {} elements", self.len);
+        values.try_reserve_exact(self.len).with_context(refused)?;
         // SAFETY: `new` checked the pointer and the length, and its caller vouches for the memory.
         values.extend_from_slice(unsafe { slice::from_raw_parts(self.start, self.len) });
         Ok(values)

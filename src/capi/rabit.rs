@@ -6,11 +6,12 @@
 use std::ffi::{c_char, c_int, c_long, c_longlong, c_uchar, c_uint, c_ulong, c_ulonglong, c_void};
 use std::io::{self, Write};
 
+use anyhow::{Context, Result, bail, ensure};
 use serde_bytes::{ByteBuf, Bytes};
 
 use super::arguments::InitArguments;
 use super::caller::{self, NO_SESSION};
-use super::failure::{Result, or_exit};
+use super::or_exit;
 use super::pointers::{CSlice, Callback, c_string, unsigned};
 use super::session::{InitSession, Interface};
 use super::slice::Slice;
@@ -35,7 +36,7 @@ macro_rules! for_type {
             7 => $function::<f64>,
             8 => $function::<c_longlong>,
             9 => $function::<c_ulonglong>,
-            other => return Err(format!("type is {other}; it must be 0 to 9").into()),
+            other => bail!("type is {other}; it must be 0 to 9"),
         }
     };
 }
@@ -105,7 +106,7 @@ unsafe extern "C" fn RabitGetProcessorName(
 ) {
     or_exit("RabitGetProcessorName", || {
         let room = unsigned("capacity", capacity)?.checked_sub(1);
-        let room = room.ok_or("capacity is 0, which leaves no room for the final NUL")?;
+        let room = room.context("capacity is 0, which leaves no room for the final NUL")?;
         let mut bytes = hostname::get()?.into_encoded_bytes();
         bytes.truncate(room);
         // SAFETY: the interface's contract.
@@ -125,8 +126,8 @@ unsafe extern "C" fn RabitBroadcast(data: *mut c_void, size: c_ulong, root: c_in
         let data = unsafe { CSlice::new("data", data.cast::<u8>(), size) }?;
         let is_root = RabitGetRank() == root;
         if is_alone_without_session()? {
-            let refusal = format!("root is {root}, but there is only rank 0");
-            return if is_root { Ok(()) } else { Err(refusal.into()) };
+            ensure!(is_root, "root is {root}, but there is only rank 0");
+            return Ok(());
         }
         let root = unsigned("root", root)?;
         let mut bytes = if is_root { data.read()? } else { try_filled(size, 0)? };
@@ -157,10 +158,7 @@ unsafe extern "C" fn RabitAllreduce(
             1 => Op::Min,
             2 => Op::Sum,
             3 => Op::BitOr,
-            _ => {
-                let known = "0 (max), 1 (min), 2 (sum) or 3 (bitwise or)";
-                return Err(format!("op is {op}; it must be {known}").into());
-            }
+            _ => bail!("op is {op}; it must be 0 (max), 1 (min), 2 (sum) or 3 (bitwise or)"),
         };
         let reduce = for_type!(element_type, allreduce);
         // SAFETY: the interface's contract.
@@ -176,7 +174,7 @@ unsafe fn allreduce<E: Number>(
     op: Op,
     prepare: Callback,
     argument: *mut c_void,
-) -> Result {
+) -> Result<()> {
     // SAFETY: the caller's promise.
     let data = unsafe { CSlice::new("data", data.cast::<E>(), count) }?;
     let is_alone = is_alone_without_session()?;
@@ -213,10 +211,12 @@ unsafe extern "C" fn RabitAllgather(
 
 /// # Safety
 /// `buffer` must be null or valid for `slice.total` values.
-unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result {
+unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { CSlice::new("buffer", buffer.cast::<E>(), slice.total) }?;
-    slice.check()?;
+    let Slice { total, begin, own, .. } = slice;
+    let fits = begin.checked_add(own).is_some_and(|end| end <= total);
+    ensure!(fits, "{own} elements from {begin} do not fit a total of {total}");
     // SAFETY: only slices that are checked to lie within the buffer are given.
     let part = |slice: &Slice| unsafe {
         CSlice::new("buffer", buffer.cast::<E>().wrapping_add(slice.begin), slice.own)
@@ -244,7 +244,7 @@ unsafe extern "C" fn RabitLoadCheckPoint(
         // SAFETY: the interface's contract.
         let outputs = |name: &str, start, size| unsafe {
             let start = CSlice::new(name, start, 1)?;
-            Result::Ok((start, CSlice::new(&format!("{name}_size"), size, 1)?))
+            anyhow::Ok((start, CSlice::new(&format!("{name}_size"), size, 1)?))
         };
         let mut wanted = vec![outputs("global", global, global_size)?];
         if !local.is_null() {
@@ -280,11 +280,10 @@ unsafe extern "C" fn RabitCheckPoint(
         let state = |name, start: *const c_char, size| match unsigned(name, size)? {
             // SAFETY: the interface's contract.
             size @ ..=MOST_STATE_BYTES => unsafe { CSlice::new(name, start.cast::<u8>(), size) },
-            size => Err(format!(
+            size => bail!(
                 "the {name} state has {size} bytes, but a checkpoint takes at most \
                  {MOST_STATE_BYTES} each of global and local state"
-            )
-            .into()),
+            ),
         };
         let global = state("global", global, global_size)?;
         let local = state("local", local, local_size)?.read()?;
@@ -323,6 +322,6 @@ fn is_alone_without_session() -> Result<bool> {
     match has_session() {
         true => Ok(false),
         false if caller::is_only_worker() => Ok(true),
-        false => Err(format!("{NO_SESSION}, in a job with several workers").into()),
+        false => bail!("{NO_SESSION}, in a job with several workers"),
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{mem, process};
 
+use anyhow::{Result, bail, ensure};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::{Condvar, Mutex};
 
-use super::failure::{Result, or_exit};
+use super::or_exit;
 use crate::{Cluster, Dynamic, Table, Worker};
 
 /// Why the child of a `fork` cannot use its parent's run: it has none of the run's threads.
@@ -79,9 +80,7 @@ impl Connection {
         self,
         work: impl AsyncFnOnce(&mut Handles) -> crate::Result<T> + Send + 'static,
     ) -> Result<T> {
-        if self.process_id != process::id() {
-            return Err(FORKED.into());
-        }
+        ensure!(self.process_id == process::id(), FORKED);
         // Waiting on a channel of std would allocate a handle for C's main thread that is never
         // freed, which valgrind reports as a leak.
         let answer = Arc::new((Mutex::new(None), Condvar::new()));
@@ -97,7 +96,7 @@ impl Connection {
         if self.requests.unbounded_send(request).is_err() {
             // If the run has failed, this waits for its thread to print why and end the process.
             self.close();
-            return Err("another thread has ended the run".into());
+            bail!("another thread has ended the run");
         }
         // Only a failed run drops a request unanswered, and that ends the process.
         let mut result = result.lock();

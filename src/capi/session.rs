@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::failure::Result;
+use anyhow::{Result, bail};
+
 use super::run::Connection;
 use super::world::LocalWorkers;
 use crate::settings::warn;
@@ -50,12 +51,12 @@ pub enum TableKind {
 }
 
 impl InitSession {
-    pub fn set_checkpoint_dir(&mut self, dir: PathBuf) -> Result {
+    pub fn set_checkpoint_dir(&mut self, dir: PathBuf) -> Result<()> {
         let is_fixed = self.checkpoint_dir.is_some() || self.connection.is_some();
         if is_fixed && self.checkpoint_dir.as_ref() != Some(&dir) {
-            let why = "trainyard_checkpoint_dir cannot change once it is set or the workers have \
-                       met; give it to the first Init";
-            return Err(why.into());
+            bail!(
+                "trainyard_checkpoint_dir cannot change once it is set or the workers have met; give it to the first Init"
+            );
         }
         self.checkpoint_dir = Some(dir);
         Ok(())
@@ -82,7 +83,7 @@ impl InitSession {
     }
 
     /// Tells the other workers that this one has finished, and waits until they have too.
-    pub fn finish(mut self, world: &LocalWorkers, rank: usize) -> Result {
+    pub fn finish(mut self, world: &LocalWorkers, rank: usize) -> Result<()> {
         match self.connection.take() {
             Some(connection) => connection.close(),
             // The child of a `fork` does not speak for its parent.

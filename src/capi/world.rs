@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
 
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
-use super::failure::Result;
 use super::run::{self, Connection, FORKED};
-use crate::{Cluster, Dynamic, Engine};
+use crate::{Cluster, Dynamic};
 
 pub struct LocalWorkers {
     /// The number of workers in all processes.
@@ -32,38 +32,27 @@ struct PresentRun {
 
 impl LocalWorkers {
     /// The world whose workers are all threads of this process.
-    pub fn of_threads(workers: usize) -> Arc<LocalWorkers> {
-        LocalWorkers::new(Cluster::threads(workers), 0, workers)
+    pub fn of_threads(workers: usize) -> Arc<Self> {
+        Self::new(Cluster::threads(workers).into_dynamic(), 0, workers)
     }
 
     /// The world in which this process is one worker.
-    pub fn of_process() -> Result<Arc<LocalWorkers>> {
+    pub fn of_process() -> Result<Arc<Self>> {
         #[cfg(feature = "mpi")]
-        return Ok(
-            Cluster::mpi().map(|cluster| LocalWorkers::new(cluster.clone(), cluster.rank(), 1))?
-        );
+        return Ok(Cluster::mpi().map(|mpi| Self::new(mpi.clone().into_dynamic(), mpi.rank(), 1))?);
         #[cfg(not(feature = "mpi"))]
-        Ok(LocalWorkers::of_threads(1))
+        Ok(Self::of_threads(1))
     }
 
-    fn new(
-        cluster: Cluster<impl Engine>,
-        first_rank: usize,
-        local_workers: usize,
-    ) -> Arc<LocalWorkers> {
+    fn new(cluster: Cluster<Dynamic>, first_rank: usize, local_workers: usize) -> Arc<Self> {
         let size = cluster.world_size();
-        Arc::new(LocalWorkers {
-            size,
-            processes: size / local_workers,
-            first_rank,
-            process_id: process::id(),
-            cluster: cluster.into_dynamic(),
-            state: Mutex::new(PresentRun {
-                unclaimed: vec![None; local_workers],
-                has_returned: vec![false; local_workers],
-                checkpoint_dir: None,
-            }),
-        })
+        let state = Mutex::new(PresentRun {
+            unclaimed: vec![None; local_workers],
+            has_returned: vec![false; local_workers],
+            checkpoint_dir: None,
+        });
+        let processes = size / local_workers;
+        Arc::new(Self { size, processes, first_rank, process_id: process::id(), cluster, state })
     }
 
     /// Whether this process is the child of a `fork`, and the world is its parent's.
@@ -74,9 +63,7 @@ impl LocalWorkers {
     /// The worker's connection to the present run. The first worker to ask starts that run.
     pub fn join(&self, rank: usize, checkpoint_dir: Option<&Path>) -> Result<Connection> {
         // A lone worker needs nobody, so a child can start a run of its own for it.
-        if self.is_inherited() && self.size > 1 {
-            return Err(FORKED.into());
-        }
+        ensure!(!self.is_inherited() || self.size == 1, FORKED);
         let mut state = self.state.lock();
         let index = rank - self.first_rank;
         // A worker asks once in each run. If it has taken its connection, that run is over.
@@ -90,9 +77,9 @@ impl LocalWorkers {
         if state.checkpoint_dir.as_deref() != checkpoint_dir {
             let others = &state.checkpoint_dir;
             let why = format!("is {checkpoint_dir:?} on rank {rank} and {others:?} on another");
-            return Err(format!("trainyard_checkpoint_dir {why}").into());
+            bail!("trainyard_checkpoint_dir {why}");
         }
-        Ok(state.unclaimed[index].take().ok_or("this worker has returned")?)
+        state.unclaimed[index].take().context("this worker has returned")
     }
 
     /// Notes that the worker's C function has returned. Its trainer then returns at once from this

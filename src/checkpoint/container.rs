@@ -122,7 +122,7 @@ fn header(tensors: &[FileTensor]) -> io::Result<Vec<u8>> {
     let format = [(FORMAT_KEY.to_owned(), FORMAT_VERSION.to_string())].into_iter().collect();
     let metadata =
         Metadata::new(Some(format), infos).map_err(|error| io::Error::other(error.to_string()))?;
-    let mut header = serde_json::to_vec(&metadata).map_err(io::Error::other)?;
+    let mut header = serde_json::to_vec(&metadata)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_HEADER_BYTES {
         return Err(io::Error::other(

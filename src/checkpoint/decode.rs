@@ -18,7 +18,7 @@ use crate::protocol::{
 };
 use crate::settings::{Consistency, TableSpec, Updater};
 
-type Result<T> = std::result::Result<T, Unusable>;
+type Decoded<T> = Result<T, Unusable>;
 
 /// This is far deeper than any trainer nests pairs, and shallow enough for any stack.
 const DEEPEST: usize = 128;
@@ -27,7 +27,7 @@ const HIGHEST_COUNT: u64 = u64::MAX / 2;
 
 /// Reads a checkpoint. With `leaves_in_file`, its tables and tensors stay in the file until they are
 /// fetched.
-pub(super) fn checkpoint(file: &CheckpointFile, leaves_in_file: bool) -> Result<Checkpoint> {
+pub(super) fn checkpoint(file: &CheckpointFile, leaves_in_file: bool) -> Decoded<Checkpoint> {
     let bytes = |name| {
         file.tensor(name, Dtype::U8).ok_or_else(|| Unusable::damaged(format!("it has no {name}")))
     };
@@ -59,17 +59,17 @@ pub(super) fn checkpoint(file: &CheckpointFile, leaves_in_file: bool) -> Result<
     let workers = manifest.workers.iter().map(|worker| decoder.worker(worker));
     let tables = manifest.tables.iter().enumerate().map(|(at, table)| decoder.table(at, table));
     Ok(Checkpoint {
-        tensors: manifest.tensors.iter().map(own).collect::<Result<_>>()?,
+        tensors: manifest.tensors.iter().map(own).collect::<Decoded<_>>()?,
         version: manifest.version,
         global: decoder.blob(&manifest.global)?,
-        workers: workers.collect::<Result<_>>()?,
-        tables: tables.collect::<Result<_>>()?,
+        workers: workers.collect::<Decoded<_>>()?,
+        tables: tables.collect::<Decoded<_>>()?,
         worlds,
     })
 }
 
 /// A trainer's tensor, left in the file.
-pub(super) fn tensor(file: &CheckpointFile, entry: &TensorEntry) -> Result<Tensor> {
+pub(super) fn tensor(file: &CheckpointFile, entry: &TensorEntry) -> Decoded<Tensor> {
     let TensorEntry { name, shape, divided, .. } = entry;
     let piece = file.tensor(name, dtype(&entry.dtype)?).filter(|piece| {
         !is_reserved(name) && is_shape_of(shape, piece.len()) && (!divided || shape.len() == 1)
@@ -86,7 +86,7 @@ fn is_shape_of(shape: &[usize], len: usize) -> bool {
     bound.is_some() && shape.iter().product::<usize>() == len
 }
 
-fn require(holds: bool, what: &str) -> Result<()> {
+fn require(holds: bool, what: &str) -> Decoded<()> {
     if holds { Ok(()) } else { Err(misfit(what)) }
 }
 
@@ -98,7 +98,7 @@ fn world_id((leader, split): WorldKey) -> WorldId {
     WorldId { leader, split }
 }
 
-fn dtype(name: &str) -> Result<Dtype> {
+fn dtype(name: &str) -> Decoded<Dtype> {
     Dtype::named(name).ok_or_else(|| Unusable::damaged(format!("{name:?} is not an element type")))
 }
 
@@ -112,11 +112,11 @@ struct Decoder<'a> {
 }
 
 impl Decoder<'_> {
-    fn keep(&self, piece: &Piece) -> Result<Piece> {
+    fn keep(&self, piece: &Piece) -> Decoded<Piece> {
         Ok(if self.leaves_in_file { piece.clone() } else { piece.fetch()?.into() })
     }
 
-    fn blob(&self, blob: &Blob) -> Result<Data> {
+    fn blob(&self, blob: &Blob) -> Decoded<Data> {
         let &Blob { start, end, .. } = blob;
         let fits = start <= end && end <= self.blobs.len() && end - start <= self.unread.get();
         require(fits, "a blob's range")?;
@@ -125,12 +125,12 @@ impl Decoder<'_> {
         Ok(piece.ok_or_else(|| misfit("a blob's range"))?.fetch()?)
     }
 
-    fn world(&self, id: WorldKey) -> Result<&World> {
+    fn world(&self, id: WorldKey) -> Decoded<&World> {
         let index = self.worlds.binary_search_by_key(&world_id(id), |world| world.id);
         Ok(&self.worlds[index.map_err(|_| Unusable::damaged(format!("it has no world {id:?}")))?])
     }
 
-    fn worker(&self, worker: &WorkerEntry) -> Result<StoredWorker> {
+    fn worker(&self, worker: &WorkerEntry) -> Decoded<StoredWorker> {
         let mut messages = Vec::new();
         for &MessageEntry { world, from, tag, ref payload } in &worker.messages {
             require(from < self.world(world)?.size(), "a message's sender")?;
@@ -142,7 +142,7 @@ impl Decoder<'_> {
         Ok(StoredWorker { local: self.blob(&worker.local)?, messages })
     }
 
-    fn packet(&self, payload: &PayloadEntry) -> Result<Packet> {
+    fn packet(&self, payload: &PayloadEntry) -> Decoded<Packet> {
         Ok(match payload {
             PayloadEntry::Array { shape, cells } => {
                 let data = self.blob(cells)?;
@@ -165,7 +165,7 @@ impl Decoder<'_> {
         })
     }
 
-    fn table(&self, index: usize, table: &TableEntry) -> Result<StoredTable> {
+    fn table(&self, index: usize, table: &TableEntry) -> Decoded<StoredTable> {
         let spec = spec(table)?;
         let clocks: Vec<_> =
             table.clocks.iter().map(|&(adds, is_finished)| Clock { adds, is_finished }).collect();
@@ -190,7 +190,11 @@ impl Decoder<'_> {
             keys: keys.into(),
             values: tensor(VALUES, (spec.dtype, table.rows * spec.columns))?,
             state: [a?, b?, c?, d?],
-            pending: table.pending.iter().map(|add| self.add(add, &spec)).collect::<Result<_>>()?,
+            pending: table
+                .pending
+                .iter()
+                .map(|add| self.add(add, &spec))
+                .collect::<Decoded<_>>()?,
         };
         for steps in rows.state[3].chunks() {
             let in_range = steps.fetch()?.cells::<u64>().iter().all(|&count| count < HIGHEST_COUNT);
@@ -199,7 +203,7 @@ impl Decoder<'_> {
         Ok(StoredTable { world: world_id(table.world), spec, clocks, parts: vec![rows] })
     }
 
-    fn add(&self, add: &AddEntry, spec: &TableSpec) -> Result<PendingAdd> {
+    fn add(&self, add: &AddEntry, spec: &TableSpec) -> Decoded<PendingAdd> {
         let cells = |blob, rows: usize, columns| {
             let data = self.blob(blob)?;
             let fits = data.dtype() == spec.dtype && rows.checked_mul(columns) == Some(data.len());
@@ -222,7 +226,7 @@ impl Decoder<'_> {
 }
 
 /// Shards rely on at most one add in a round from each member, and on none beyond its clock.
-fn check_rounds(table: &TableEntry, world: &World) -> Result<()> {
+fn check_rounds(table: &TableEntry, world: &World) -> Decoded<()> {
     if table.pending.is_empty() {
         return Ok(());
     }
@@ -236,7 +240,7 @@ fn check_rounds(table: &TableEntry, world: &World) -> Result<()> {
     require(fits, "an unfinished round")
 }
 
-fn spec(table: &TableEntry) -> Result<TableSpec> {
+fn spec(table: &TableEntry) -> Decoded<TableSpec> {
     let spec = TableSpec {
         name: table.name.as_str().into(),
         dtype: dtype(&table.dtype)?,

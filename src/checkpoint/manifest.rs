@@ -1,8 +1,7 @@
 //! The manifest, which says what a checkpoint's arrays are.
 //!
-//! These types are the stored format, so changing one of the library's other types cannot change it.
-//! Where a field has such a type, a `remote` definition here says how it is stored, and stops
-//! compiling if the two no longer match.
+//! These types and [`Rule`] are the stored format, so changing one of the library's other types
+//! cannot change it. For the public `Consistency`, a `remote` definition here says how it is stored.
 //!
 //! A field that format 1 lacks has `#[serde(default)]`, so that these types read both formats. It is
 //! also left out when it is empty, so a checkpoint that does not use it stays byte for byte the same.
@@ -106,7 +105,6 @@ pub(super) struct TableEntry {
     pub shards: usize,
     #[serde(with = "ConsistencyEntry")]
     pub consistency: Consistency,
-    #[serde(with = "RuleEntry")]
     pub updater: Rule,
     pub rate: f64,
     /// Each member's number of adds, and whether it has finished.
@@ -123,18 +121,6 @@ enum ConsistencyEntry {
     Async,
     Bsp,
     Ssp(u64),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Rule", rename_all = "lowercase")]
-enum RuleEntry {
-    Add,
-    Sgd,
-    Momentum(f64),
-    Adagrad,
-    Adam,
-    AdamW(f64),
-    Ftrl { beta: f64, l1: f64, l2: f64 },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use ndarray::Axis;
 use crate::error::{Error, Result};
 
 /// Refuses the input unless the condition `holds`. The reason is worded only if it does not.
-pub(super) fn require(holds: bool, why: impl FnOnce() -> String) -> Result<()> {
+pub(crate) fn require(holds: bool, why: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(why())) }
 }
 

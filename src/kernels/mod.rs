@@ -39,7 +39,7 @@ pub use aggregate::{
     Aggregate, ArgMax, ArgMin, CountNonZero, Csr, Max, Mean, Min, Partial, Product, Sum,
     SumSquares, Variance, aggregate, aggregate_axis,
 };
-pub(crate) use checks::check_axis;
+pub(crate) use checks::{check_axis, require};
 pub use region::{Region, select_in_region, subtract_one_in_region};
 pub(crate) use replicate::check_replicated;
 pub use replicate::{Block, BlockedMatrix, Replicate, add_replicated};

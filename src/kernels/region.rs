@@ -39,14 +39,11 @@ impl Region {
     }
 
     fn column_range(&self, cells: usize, width: usize, columns: &[u32]) -> Result<ColumnRange> {
-        let height = self.height;
-        let own_width = self.bounds[self.bounds.len() - 1];
-        require(height.checked_mul(own_width) == Some(cells), || {
-            format!(
-                "expected {height} rows of {own_width} cells for the region, found {cells} cells"
-            )
+        let shape @ (rows, len) = (self.height, self.bounds[self.bounds.len() - 1]);
+        require(rows.checked_mul(len) == Some(cells), || {
+            format!("expected {rows} rows of {len} cells for the region, found {cells} cells")
         })?;
-        ColumnRange::new((height, own_width), self.first_column, width, columns)
+        ColumnRange::new(shape, self.first_column, width, columns)
     }
 
     fn position(&self, row: usize, column: usize) -> usize {

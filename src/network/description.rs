@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::flat::Wire;
-use super::link::Link;
-use super::measured::MAX_MEASURED_WORKERS;
+use serde::{Deserialize, Serialize};
+
+use super::link::{Link, Wire};
+use super::measured::{MAX_MEASURED_WORKERS, Measured};
 use super::nodes::{Nodes, Tuning};
 use super::traffic::Pattern;
 use crate::error::{Error, Result};
@@ -40,14 +41,15 @@ pub struct Network {
 /// The network within one site.
 #[derive(Clone, Debug)]
 pub(super) enum Interior {
-    Flat(Link),
+    Flat(Wire),
     Nodes(Nodes),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object that describes the sites")]
 pub(super) struct Uplinks {
     pub workers_per_site: usize,
-    pub link: Link,
+    pub uplink: Wire,
 }
 
 /// A wrong setting.
@@ -61,7 +63,7 @@ pub(super) struct Mistake {
 impl Network {
     /// A flat network, on which a lone message of n bytes takes `latency + n / bytes_per_second`.
     pub fn new(latency: Duration, bytes_per_second: f64) -> Self {
-        Self::of(Interior::Flat(Link::new(latency, bytes_per_second)))
+        Self::of(Interior::Flat(Link::new(latency, bytes_per_second).0))
     }
 
     /// No latency and no bandwidth limit.
@@ -76,9 +78,8 @@ impl Network {
 
     /// Workers reach those of their own node over `inside`, and all others over `between`.
     pub fn nodes(workers_per_node: usize, inside: Link, between: Link) -> Self {
-        let tuning = Tuning::default();
-        let measured = Vec::new();
-        Self::of(Interior::Nodes(Nodes { workers_per_node, inside, between, tuning, measured }))
+        let nodes = Nodes::new(workers_per_node, inside.ports(1).0, between.0, Tuning::default());
+        Self::of(Interior::Nodes(nodes))
     }
 
     /// Nodes of eight A100 GPUs with NVLink and InfiniBand, as NCCL drives them.
@@ -94,7 +95,7 @@ impl Network {
     /// Joins copies of this network, flat or of nodes, by uplinks. A site holds whole nodes.
     #[must_use]
     pub fn sites(mut self, workers_per_site: usize, uplink: Link) -> Self {
-        self.uplinks.push(Uplinks { workers_per_site, link: uplink });
+        self.uplinks.push(Uplinks { workers_per_site, uplink: uplink.0 });
         self
     }
 
@@ -108,7 +109,7 @@ impl Network {
     /// The one link of a network without nodes or sites.
     pub(crate) fn flat_wire(&self) -> Option<Wire> {
         match &self.site {
-            Interior::Flat(link) if self.uplinks.is_empty() => Some(Wire::of(link)),
+            Interior::Flat(link) if self.uplinks.is_empty() => Some(*link),
             _ => None,
         }
     }
@@ -134,17 +135,17 @@ impl Network {
 
     pub(super) fn find_mistake(&self) -> Result<(), Mistake> {
         match &self.site {
-            Interior::Flat(link) => check_link("flat", link)?,
+            Interior::Flat(link) => check_own_link("flat", link)?,
             Interior::Nodes(nodes) => check_nodes(nodes)?,
         }
         require(self.uplinks.len() <= 1, "sites", "are given twice; sites cannot hold sites")?;
-        if let Some(Uplinks { workers_per_site, link }) = self.uplinks.first() {
+        if let Some(Uplinks { workers_per_site, uplink }) = self.uplinks.first() {
             let field = "sites.workers_per_site";
             let node = self.workers_per_node().unwrap_or(1);
             check_count(field, *workers_per_site)?;
             let why = format!("is {workers_per_site}; a site holds whole nodes of {node} workers");
             require(workers_per_site % node == 0, field, why)?;
-            check_link("sites.uplink", link)?;
+            check_link("sites.uplink", uplink)?;
         }
         let jitter = self.jitter.as_ref().map_or(Ok(()), Noise::check);
         jitter.or_else(|error| require(false, "jitter", format!("is wrong: {error}")))
@@ -157,11 +158,11 @@ impl Default for Network {
     }
 }
 
-pub(super) fn require(holds: bool, field: &str, why: impl Into<String>) -> Result<(), Mistake> {
+fn require(holds: bool, field: &str, why: impl Into<String>) -> Result<(), Mistake> {
     if holds { Ok(()) } else { Err(Mistake { field: field.to_owned(), why: why.into() }) }
 }
 
-pub(super) fn check_at_least(field: &str, value: f64, least: f64) -> Result<(), Mistake> {
+fn check_at_least(field: &str, value: f64, least: f64) -> Result<(), Mistake> {
     let why = format!("is {value}; it must be at least {least}");
     require(value.is_finite() && value >= least, field, why)
 }
@@ -170,17 +171,24 @@ fn check_count(field: &str, count: usize) -> Result<(), Mistake> {
     require(count > 0, field, "is 0; it must be at least 1")
 }
 
-fn check_link(field: &str, link: &Link) -> Result<(), Mistake> {
+fn check_link(field: &str, link: &Wire) -> Result<(), Mistake> {
+    check_at_least(&format!("{field}.latency_us"), link.latency / 1e3, 0.0)?;
     let rate = link.bytes_per_second;
     let why = format!("is {rate} bytes a second; it must be above 0");
     require(rate > 0.0, &format!("{field}.bytes_per_second"), why)?;
     check_count(&format!("{field}.ports"), link.ports)
 }
 
+fn check_own_link(field: &str, link: &Wire) -> Result<(), Mistake> {
+    let why = "has no meaning here, where every worker has a link of its own";
+    require(link.ports == 1, &format!("{field}.ports"), why)?;
+    check_link(field, link)
+}
+
 fn check_nodes(nodes: &Nodes) -> Result<(), Mistake> {
     let Nodes { workers_per_node: size, inside, between, tuning, measured } = nodes;
     check_count("nodes.workers_per_node", *size)?;
-    check_link("nodes.inside", inside)?;
+    check_own_link("nodes.inside", inside)?;
     check_link("nodes.between", between)?;
     check_at_least("nodes.tuning.launch_us", tuning.launch_us, 0.0)?;
     check_at_least("nodes.tuning.copy_passes", tuning.copy_passes, 0.0)?;
@@ -189,21 +197,16 @@ fn check_nodes(nodes: &Nodes) -> Result<(), Mistake> {
     let mut seen = BTreeSet::new();
     for (index, table) in measured.iter().enumerate() {
         let field = |name: &str| format!("nodes.measured[{index}].{name}");
-        let each = table.workers_per_node;
-        let why = format!(
-            "is {}; with {each} in each, it must make from 2 to {MAX_MEASURED_WORKERS} workers",
-            table.nodes
-        );
-        let is_group = (2..=MAX_MEASURED_WORKERS).contains(&table.nodes.saturating_mul(each));
-        require(is_group || each == 0, &field("nodes"), why)?;
+        let Measured { pattern, nodes, workers_per_node: each, .. } = *table;
         let why = format!("is {each}; it must be from 1 to the {size} workers of a node");
         require((1..=*size).contains(&each), &field("workers_per_node"), why)?;
+        let most = MAX_MEASURED_WORKERS;
+        let why = format!("is {nodes}; with {each} in each, it must make from 2 to {most} workers");
+        require((2..=most).contains(&nodes.saturating_mul(each)), &field("nodes"), why)?;
         let why = "is a message, which has two workers: 1 node of 2, or 2 nodes of 1";
-        let is_pair = matches!((table.nodes, each), (1, 2) | (2, 1));
-        let is_message = table.pattern == Pattern::Message;
-        require(is_pair || !is_message, &field("pattern"), why)?;
+        require(pattern != Pattern::Message || nodes * each == 2, &field("pattern"), why)?;
         let why = "is a meeting, which takes the time of the smallest allreduce";
-        require(table.pattern != Pattern::Meeting, &field("pattern"), why)?;
+        require(pattern != Pattern::Meeting, &field("pattern"), why)?;
         let is_new = seen.insert(table.key());
         require(is_new, &field("pattern"), "has an earlier table for the same shape")?;
         require(!table.us_by_bytes.is_empty(), &field("us_by_bytes"), "is empty")?;

@@ -1,18 +1,11 @@
 //! The time of each collective on a flat network, by the formulas of Thakur, Rabenseifner and
 //! Gropp (2005).
 
-use super::link::Link;
+use super::link::Wire;
 use super::traffic::AllreduceAlgorithm::{self, *};
 use super::traffic::{Pattern, Traffic, Transfer};
 
 const ALGORITHMS: [AllreduceAlgorithm; 5] = [Star, Tree, Ring, RecursiveDoubling, Rabenseifner];
-
-/// A latency and a bandwidth. Times are in nanoseconds.
-#[derive(Clone, Copy)]
-pub(crate) struct Wire {
-    pub latency: f64,
-    pub bytes_per_second: f64,
-}
 
 /// A time of `steps` latencies and `passes` transfers of the whole payload.
 #[derive(Clone, Copy)]
@@ -22,14 +15,6 @@ pub(super) struct Formula {
 }
 
 impl Wire {
-    pub(super) fn of(link: &Link) -> Wire {
-        Wire { latency: link.nanos(), bytes_per_second: link.bytes_per_second }
-    }
-
-    pub fn transfer(self, bytes: f64) -> f64 {
-        bytes * 1e9 / self.bytes_per_second
-    }
-
     pub fn collective(
         self,
         traffic: Traffic,

@@ -20,8 +20,8 @@ mod usage;
 
 pub use description::Network;
 pub(crate) use fabric::Fabric;
-pub(crate) use flat::Wire;
 pub use link::Link;
+pub(crate) use link::Wire;
 pub(crate) use topology::{Cost, Topology};
 pub use traffic::AllreduceAlgorithm;
 pub(crate) use traffic::{Pattern, Traffic};

@@ -1,12 +1,9 @@
 //! The time of a transfer that is alone on a network of nodes. Times are in nanoseconds.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::flat::Wire;
-use super::link::Link;
+use super::link::Wire;
 use super::measured::Measured;
 use super::traffic::{AllreduceAlgorithm, Pattern, Transfer};
 
@@ -17,13 +14,16 @@ const TREE_EFFICIENCY: f64 = 0.6;
 /// The passes over a worker's link when the switch reduces, in a large group.
 const SWITCH_PASSES: f64 = 1.18;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object that describes the nodes")]
 pub(super) struct Nodes {
     pub workers_per_node: usize,
-    pub inside: Link,
-    pub between: Link,
+    pub inside: Wire,
+    pub between: Wire,
+    #[serde(default)]
     pub tuning: Tuning,
     /// These are sorted by [`Measured::key`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measured: Vec<Measured>,
 }
 
@@ -126,21 +126,22 @@ pub(super) struct Timing {
 }
 
 impl Nodes {
+    pub fn new(workers_per_node: usize, inside: Wire, between: Wire, tuning: Tuning) -> Nodes {
+        Nodes { workers_per_node, inside, between, tuning, measured: Vec::new() }
+    }
+
     pub fn dgx_a100() -> Nodes {
+        let inside = Wire { latency: 880.0, bytes_per_second: 258e9, ports: 1 };
+        let between = Wire { latency: 11_400.0, bytes_per_second: 21.9e9, ports: 8 };
         let tuning = Tuning { launch_us: 10.0, small_slowdown_between: 3.1, ..Tuning::nvlink() };
-        Nodes::dgx((880, 258e9), (11_400, 21.9e9), tuning)
+        Nodes::new(8, inside, between, tuning)
     }
 
     pub fn dgx_h100() -> Nodes {
+        let inside = Wire { latency: 850.0, bytes_per_second: 431e9, ports: 1 };
+        let between = Wire { latency: 4_000.0, bytes_per_second: 48.1e9, ports: 8 };
         let tuning = Tuning { launch_us: 5.2, switch_reduces: true, ..Tuning::nvlink() };
-        Nodes::dgx((850, 431e9), (4_000, 48.1e9), tuning)
-    }
-
-    fn dgx(inside: (u64, f64), between: (u64, f64), tuning: Tuning) -> Nodes {
-        let link = |(nanos, rate)| Link::new(Duration::from_nanos(nanos), rate);
-        let inside = link(inside);
-        let between = link(between).ports(8);
-        Nodes { workers_per_node: 8, inside, between, tuning, measured: Vec::new() }
+        Nodes::new(8, inside, between, tuning)
     }
 
     /// The time that the tables give, if there is one for this shape, or one for a smaller group
@@ -181,8 +182,8 @@ impl Nodes {
         let by_node = |latency, inside, between| plan(latency, Passes::ByNode { inside, between });
         let workers = shape.workers as f64;
         let nodes = shape.nodes as f64;
-        let near = self.inside.nanos();
-        let far = self.between.nanos();
+        let near = self.inside.latency;
+        let far = self.between.latency;
         let round = (workers - nodes) * near + (nodes - 1.0) * far;
         let others = (workers - 1.0) / workers;
         let ring = || by_node(2.0 * round, 2.0 * others, 2.0 * others);
@@ -191,6 +192,7 @@ impl Nodes {
             let latency = 2.0 * ((shape.most() - 1) as f64 * near + height * far);
             by_node(latency, 2.0, (nodes - 1.0).min(2.0) / TREE_EFFICIENCY)
         };
+        let in_switch = || by_node(2.0 * round, SWITCH_PASSES * (1.0 + 1.0 / workers), 0.0);
         let quicker = |a: Timing, b: Timing| if b.total < a.total { b } else { a };
         match (transfer.pattern, transfer.algorithm) {
             (Pattern::Message, _) => by_node(if shape.nodes > 1 { far } else { near }, 1.0, 1.0),
@@ -200,16 +202,11 @@ impl Nodes {
                 plan(self.as_if_flat(transfer, shape).latency, Passes::Alltoall)
             }
             _ if self.tuning.library == Library::Mpi => self.as_if_flat(transfer, shape),
-            (Pattern::Meeting, _) | (Pattern::Allreduce, Best) => {
-                if shape.nodes > 1 {
-                    quicker(ring(), tree())
-                } else if self.tuning.switch_reduces {
-                    let passes = SWITCH_PASSES * (1.0 + 1.0 / workers);
-                    quicker(ring(), by_node(2.0 * round, passes, 0.0))
-                } else {
-                    ring()
-                }
-            }
+            (Pattern::Meeting, _) | (Pattern::Allreduce, Best) => match shape.nodes {
+                1 if self.tuning.switch_reduces => quicker(ring(), in_switch()),
+                1 => ring(),
+                _ => quicker(ring(), tree()),
+            },
             (Pattern::Allreduce, _) => self.as_if_flat(transfer, shape),
             (Pattern::Allgather | Pattern::ReduceScatter, _) => by_node(round, others, others),
             (Pattern::Broadcast, _) => by_node(round, 1.0, 1.0),
@@ -222,8 +219,9 @@ impl Nodes {
 
     /// The flat network's formula, on the outermost level that the group crosses.
     fn as_if_flat(&self, transfer: Transfer, shape: &NodeSpread) -> Timing {
-        let mut line = Wire::of(if shape.nodes > 1 { &self.between } else { &self.inside });
+        let mut line = self.inside;
         if shape.nodes > 1 {
+            line = self.between;
             line.bytes_per_second *= (self.between.ports as f64 / shape.most() as f64).min(1.0);
         }
         let formula = line.formula(transfer, shape.workers);
@@ -241,10 +239,8 @@ impl Nodes {
             Passes::ByWorker(passes) => (passes, own * passes),
             Passes::Alltoall => ((own - 1.0) / all, own * (all - own) / all),
         };
-        (
-            if members > 1 { inside + self.tuning.copy_passes } else { 0.0 },
-            if shape.nodes > 1 { between } else { 0.0 },
-        )
+        let inside = if members > 1 { inside + self.tuning.copy_passes } else { 0.0 };
+        (inside, if shape.nodes > 1 { between } else { 0.0 })
     }
 
     fn time(&self, bytes: f64, shape: &NodeSpread, latency: f64, passes: Passes) -> Timing {
@@ -252,8 +248,8 @@ impl Nodes {
         for &members in &shape.counts {
             let (inside, between) = self.passes(&plan, shape, members);
             let ports = members.min(self.between.ports);
-            plan.work = (plan.work.max(self.inside.transfer(inside * bytes, 1)))
-                .max(self.between.transfer(between * bytes, ports));
+            plan.work = (plan.work.max(self.inside.transfer(inside * bytes)))
+                .max(self.between.spread(between * bytes, ports));
         }
         let Tuning { launch_us, small_slowdown_inside, small_slowdown_between, .. } = self.tuning;
         let slowdown = if shape.nodes > 1 { small_slowdown_between } else { small_slowdown_inside };

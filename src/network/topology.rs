@@ -2,9 +2,8 @@
 //! Times are in nanoseconds.
 
 use super::description::{Interior, Network};
-use super::flat::Wire;
 use super::flows::{LEVELS, LinkId, LinkLoad};
-use super::link::Link;
+use super::link::Wire;
 use super::nodes::{NodeSpread, Nodes};
 use super::traffic::{AllreduceAlgorithm, Pattern, Traffic, Transfer};
 use super::usage::Level;
@@ -13,7 +12,7 @@ use super::usage::Level;
 /// node. Endpoints are numbered: the workers come first, then the servers.
 pub(crate) struct Topology {
     site: Interior,
-    uplink: Option<Link>,
+    uplink: Option<Wire>,
     algorithm: AllreduceAlgorithm,
     workers: usize,
     workers_per_node: usize,
@@ -70,7 +69,7 @@ impl Topology {
         let workers_per_node = network.workers_per_node().unwrap_or(workers_per_site);
         Topology {
             site: network.site.clone(),
-            uplink: uplinks.map(|uplinks| uplinks.link.clone()),
+            uplink: uplinks.map(|uplinks| uplinks.uplink),
             algorithm,
             workers,
             workers_per_node,
@@ -95,11 +94,10 @@ impl Topology {
     /// The latency of the outermost level that the run crosses.
     pub fn outermost_latency(&self) -> f64 {
         match (self.levels(), &self.uplink, &self.site) {
-            ([.., Some(_)], Some(uplink), _) => uplink.nanos(),
-            ([_, Some(_), _], _, Interior::Nodes(nodes)) => nodes.between.nanos(),
-            (.., Interior::Nodes(Nodes { inside: link, .. }) | Interior::Flat(link)) => {
-                link.nanos()
-            }
+            ([.., Some(_)], Some(uplink), _) => uplink.latency,
+            ([_, Some(_), _], _, Interior::Nodes(nodes)) => nodes.between.latency,
+            (.., Interior::Nodes(nodes)) => nodes.inside.latency,
+            (.., Interior::Flat(link)) => link.latency,
         }
     }
 
@@ -156,7 +154,7 @@ impl Topology {
         // Within one site, a measured time may be shorter than the links would need.
         cost.work = if sites > 1 { busiest } else { cost.work };
         if let Some(uplink) = &self.uplink {
-            let latency = uplink_steps(transfer, sites) * uplink.nanos();
+            let latency = uplink_steps(transfer, sites) * uplink.latency;
             cost.wait += latency;
             cost.latency += latency;
         }
@@ -194,23 +192,20 @@ impl Cost {
     /// Adds the part of one flat site, out of which `leaving` bytes go.
     fn add_flat_site(
         &mut self,
-        link: &Link,
+        link: &Wire,
         transfer: Transfer,
         members: &[Endpoint],
         leaving: f64,
     ) {
         let mut bytes = 0.0;
         if members.len() > 1 {
-            let formula = Wire::of(link).formula(transfer, members.len());
-            let latency = formula.steps * link.nanos();
+            let formula = link.formula(transfer, members.len());
+            let latency = formula.steps * link.latency;
             bytes = formula.passes * transfer.bytes;
-            self.at_least(latency, latency, link.transfer(bytes, 1));
+            self.at_least(latency, latency, link.transfer(bytes));
         }
-        self.load_each(
-            LinkKind::Inside,
-            members,
-            link.transfer(bytes + leaving / members.len() as f64, 1),
-        );
+        let time = link.transfer(bytes + leaving / members.len() as f64);
+        self.load_each(LinkKind::Inside, members, time);
     }
 
     /// Adds the part of one site of nodes, out of which `leaving` bytes go.
@@ -221,7 +216,7 @@ impl Cost {
         for neighbours in by_node() {
             let (inside, between) =
                 plan.map_or((0.0, 0.0), |plan| nodes.passes(&plan, &shape, neighbours.len()));
-            let time = nodes.inside.transfer(inside * transfer.bytes, 1);
+            let time = nodes.inside.transfer(inside * transfer.bytes);
             self.load_each(LinkKind::Inside, neighbours, time);
             let bytes =
                 between * transfer.bytes + leaving * neighbours.len() as f64 / members.len() as f64;
@@ -267,16 +262,16 @@ impl Cost {
     /// Loads the ports of a node or a site with `bytes`, of which each member moves an equal part.
     fn load_ports(
         &mut self,
-        link: &Link,
+        link: &Wire,
         (pool, owner): (LinkKind, usize),
         own: LinkKind,
         members: &[Endpoint],
         bytes: f64,
     ) {
-        self.load(pool, owner, members[0].flow, link.transfer(bytes, link.ports));
+        self.load(pool, owner, members[0].flow, link.spread(bytes, link.ports));
         // A single port is full no later than any member's part of it.
         if link.ports > 1 {
-            self.load_each(own, members, link.transfer(bytes, members.len()));
+            self.load_each(own, members, link.spread(bytes, members.len()));
         }
     }
 }

@@ -27,15 +27,8 @@ pub enum Pattern {
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Pattern::Meeting => "meeting",
-            Pattern::Allreduce => "allreduce",
-            Pattern::Allgather => "allgather",
-            Pattern::ReduceScatter => "reduce_scatter",
-            Pattern::Alltoall => "alltoall",
-            Pattern::Broadcast => "broadcast",
-            Pattern::Message => "message",
-        })
+        // It is called as a network's file calls it.
+        self.serialize(f)
     }
 }
 

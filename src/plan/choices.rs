@@ -1,8 +1,7 @@
 //! Lists the layouts that the user leaves open.
 
-use super::layout::{Layout, Recompute, Sharding};
 use super::limits::{MAX_HEADS, MAX_LAYERS, MAX_LENGTH, within};
-use super::workload::{Machines, Workload};
+use super::{Layout, Machines, Recompute, Sharding, Workload};
 use crate::{Error, Result};
 
 const MOST_INTERLEAVE: usize = 8;
@@ -44,32 +43,32 @@ impl Fixed {
                 Err(rule) => drop(first_broken.get_or_insert(rule)),
             }
         }
+        let gpus = machines.gpus;
         match first_broken.filter(|_| layouts.is_empty()) {
             None => Ok(layouts),
-            Some(rule) if self.is_complete() => Err(Error::invalid(rule)),
-            Some(rule) => Err(Error::invalid(format!(
-                "no layout suits {} GPUs; for one, {rule}",
-                machines.gpus
-            ))),
+            Some(rule) if self.is_complete() => Err(rule),
+            Some(rule) => {
+                Err(Error::invalid(format!("no layout suits {gpus} GPUs; for one, {rule}")))
+            }
         }
     }
 
     /// Each open size is tried from 1, so there is always a choice, if only to be refused.
     fn choices(&self, job: &Workload, machines: &Machines) -> Vec<Layout> {
         let layers = job.model.layers;
+        let site = machines.gpus / machines.sites;
+        let shardings = self.sharding.as_ref().map_or(Sharding::ALL, std::slice::from_ref);
+        let recomputes = self.recompute.as_ref().map_or(Recompute::ALL, std::slice::from_ref);
         let mut choices = Vec::new();
         for tensor in divisors(self.tensor, machines.node(), job.model.kv_heads) {
-            for pipeline in divisors(self.pipeline, machines.gpus / machines.sites / tensor, layers)
-            {
+            for pipeline in divisors(self.pipeline, site / tensor, layers) {
                 let most = if pipeline == 1 { 1 } else { MOST_INTERLEAVE.min(layers / pipeline) };
                 let data = (machines.gpus / (tensor * pipeline)).max(1);
                 let sizes = divisors(self.micro_batch, job.batch / data, MOST_MICRO_BATCH);
                 for interleave in self.interleave.map_or(1..=most.max(1), |given| given..=given) {
                     let shape = Layout { tensor, pipeline, interleave, ..Layout::default() };
-                    for sharding in self.sharding.map_or(Sharding::ALL.into(), |kind| vec![kind]) {
-                        for recompute in
-                            self.recompute.map_or(Recompute::ALL.into(), |kind| vec![kind])
-                        {
+                    for &sharding in shardings {
+                        for &recompute in recomputes {
                             for &micro_batch in &sizes {
                                 choices.push(Layout { sharding, recompute, micro_batch, ..shape });
                             }

@@ -115,10 +115,9 @@ impl ModelConfig {
             _ => ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"],
         };
         let needed = |size: Option<usize>, setting: &str, name: &str, most| {
-            let size = size.map_or_else(|| self.count(name, most), |size| Ok(Some(size)))?;
-            size.ok_or_else(|| {
-                Error::invalid(format!("it has no {name}; add that, or give `{setting}`"))
-            })
+            let lack =
+                || Error::invalid(format!("it has no {name}; add that, or give `{setting}`"));
+            size.map_or_else(|| self.count(name, most)?.ok_or_else(lack), Ok)
         };
         let hidden = needed(given.hidden, "hidden", hidden, MAX_HIDDEN)?;
         let ffn = match (given.ffn, kind) {
@@ -176,13 +175,9 @@ impl ModelConfig {
         expected: &str,
         convert: impl Fn(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let wrong = |value: &Value| {
-            Error::invalid(format!(
-                "its {name} is {:.60}; it must be {expected}",
-                value.to_string()
-            ))
-        };
-        self.get(name).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
+        let Some(value) = self.get(name) else { return Ok(None) };
+        let why = || format!("its {name} is {:.60}; it must be {expected}", value.to_string());
+        convert(value).map(Some).ok_or_else(|| Error::invalid(why()))
     }
 
     fn get(&self, name: &str) -> Option<&Value> {

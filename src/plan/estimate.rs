@@ -1,10 +1,9 @@
 //! A step's time by formula, which is quick enough to order thousands of layouts.
 
 use super::computing::{self, Chunk};
-use super::layout::Layout;
 use super::schedule::{Direction, Pass};
 use super::traffic::LayoutTraffic;
-use super::workload::{Machines, Workload};
+use super::{Layout, Machines, Workload};
 
 /// The slowest stage sets the pace, the others fill and drain the pipeline, and every GPU is taken
 /// to be as slow as the slowest.

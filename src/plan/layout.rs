@@ -5,7 +5,9 @@ use std::fmt;
 use serde::Serialize;
 
 use super::grid::Grid;
-use super::workload::{Machines, Workload};
+use super::{Machines, Transformer, Workload};
+use crate::Result;
+use crate::kernels::require;
 
 /// What the data-parallel replicas split among themselves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -80,44 +82,39 @@ impl Sharding {
 
 impl Layout {
     /// Fills in what follows from the six choices. The error is the rule that they break.
-    pub(super) fn place(self, job: &Workload, machines: &Machines) -> Result<Self, String> {
+    pub(super) fn place(self, job: &Workload, machines: &Machines) -> Result<Self> {
         let Self { tensor, pipeline, interleave, sharding, micro_batch, .. } = self;
         let Machines { gpus, sites, .. } = *machines;
-        let model = &job.model;
+        let Workload { model: Transformer { layers, kv_heads, .. }, batch, .. } = *job;
         let site = gpus / sites;
         let replicas = site / (tensor * pipeline);
         let data = replicas * sites;
-        if !site.is_multiple_of(tensor * pipeline) {
+        require(site.is_multiple_of(tensor * pipeline), || {
             let each = if sites > 1 { " in a site" } else { "" };
-            return Err(format!(
+            format!(
                 "`tensor` {tensor} times `pipeline` {pipeline} does not divide {site} GPUs{each}"
-            ));
-        } else if !model.kv_heads.is_multiple_of(tensor) {
-            return Err(format!(
-                "`tensor` {tensor} does not divide the {} heads of keys and values",
-                model.kv_heads
-            ));
-        } else if pipeline * interleave > model.layers {
-            return Err(format!(
-                "`pipeline` {pipeline} times `interleave` {interleave} is more than the {} layers",
-                model.layers
-            ));
-        } else if interleave > 1 && pipeline == 1 {
-            return Err("`interleave` needs a `pipeline` of 2 or more".into());
-        } else if !job.batch.is_multiple_of(data * micro_batch) {
-            return Err(format!(
-                "`batch` {} is not a multiple of {data} data-parallel replicas times \
-                 `micro_batch` {micro_batch}",
-                job.batch
-            ));
-        }
-        let micro_batches = job.batch / (data * micro_batch);
-        if interleave > 1 && !micro_batches.is_multiple_of(pipeline) {
-            return Err(format!(
-                "with `interleave`, a replica's {micro_batches} micro-batches must be a multiple \
-                 of `pipeline` {pipeline}"
-            ));
-        }
+            )
+        })?;
+        require(kv_heads.is_multiple_of(tensor), || {
+            format!("`tensor` {tensor} does not divide the {kv_heads} heads of keys and values")
+        })?;
+        require(pipeline * interleave <= layers, || {
+            format!(
+                "`pipeline` {pipeline} times `interleave` {interleave} is more than the {layers} layers"
+            )
+        })?;
+        require(interleave == 1 || pipeline > 1, || {
+            "`interleave` needs a `pipeline` of 2 or more".into()
+        })?;
+        require(batch.is_multiple_of(data * micro_batch), || {
+            let whole = format!("{data} data-parallel replicas times `micro_batch` {micro_batch}");
+            format!("`batch` {batch} is not a multiple of {whole}")
+        })?;
+        let micro_batches = batch / (data * micro_batch);
+        require(interleave == 1 || micro_batches.is_multiple_of(pipeline), || {
+            let own = format!("a replica's {micro_batches} micro-batches");
+            format!("with `interleave`, {own} must be a multiple of `pipeline` {pipeline}")
+        })?;
         let shards = match sharding {
             Sharding::None => 1,
             Sharding::Optimizer | Sharding::Full => replicas,

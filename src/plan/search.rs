@@ -3,16 +3,16 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::choices::{Fixed, check_sizes};
-use super::estimate;
-use super::layout::Layout;
+use serde::Serialize;
+
+use super::choices::check_sizes;
 use super::limits::{MAX_CLUSTERS, MAX_GPUS};
-use super::memory::Memory;
-use super::prediction::Prediction;
-use super::simulation::StepSimulation;
+use super::simulation::BUDGET;
 use super::traffic::{LayoutTraffic, Probe};
-use super::workload::{Machines, Workload};
-use crate::{Error, Result, Run};
+use super::trainer::Script;
+use super::{Checkpointing, Fixed, Layout, Machines, Memory, Times, Workload, estimate};
+use crate::kernels::require;
+use crate::{Result, Run};
 
 /// This many layouts are simulated for each cluster.
 const SHORTLIST: usize = 8;
@@ -30,6 +30,91 @@ pub struct Plan {
     pub fitting: usize,
     /// There is one for each cluster on which nothing fits.
     pub shortfalls: Vec<Shortfall>,
+}
+
+/// What a layout is predicted to do. It serializes as a row of `trainyard plan --json`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// How the work is spread.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// The model's size.
+    pub parameters: usize,
+    /// The time of a step.
+    pub step_seconds: f64,
+    /// The speed of all GPUs together.
+    pub tokens_per_second: f64,
+    /// Model FLOPs utilisation, which counts no recomputing, and counts attention as if it had no
+    /// causal mask.
+    pub peak_share: f64,
+    /// Where a step goes.
+    pub seconds: Times,
+    /// The sum of `memory`.
+    pub memory_bytes: u64,
+    /// What the fullest GPU holds.
+    pub memory: Memory,
+    /// Whether a GPU has room for that.
+    pub fits: bool,
+    /// Whether it fits, and is within [`MARGIN`](Self::MARGIN) of the quickest layout.
+    pub close_to_best: bool,
+    /// The best interval between checkpoints, if the workload has crashes.
+    #[serde(flatten)]
+    pub checkpointing: Option<Checkpointing>,
+    /// How long the workload's tokens take, with the time lost to checkpoints and crashes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub days: Option<f64>,
+}
+
+impl Prediction {
+    /// The median error of a step's time, on measured runs that the fit did not see.
+    pub const MEDIAN_ERROR: f64 = 0.033;
+    /// The error that nine in ten of those runs stay within. Closer layouts are not told apart.
+    pub const MARGIN: f64 = 0.11;
+
+    fn new(job: &Workload, layout: Layout, seconds: Times) -> Self {
+        // The simulator's clock counts nanoseconds.
+        let step_seconds = seconds.total().max(1e-9);
+        let tokens_per_second = job.batch as f64 * job.sequence as f64 / step_seconds;
+        let flops = tokens_per_second * job.model.flops_per_token(job.sequence);
+        let memory = Memory::of(job, &layout);
+        let checkpointing = job.crashes.map(|crashes| crashes.best(step_seconds));
+        let kept = checkpointing.map_or(1.0, |best| best.kept_share);
+        Self {
+            layout,
+            parameters: job.model.parameters(),
+            step_seconds,
+            tokens_per_second,
+            peak_share: flops / (layout.gpus as f64 * job.gpu.peak),
+            seconds,
+            memory_bytes: memory.total(),
+            memory,
+            fits: memory.fits(job),
+            close_to_best: false,
+            checkpointing,
+            days: job.tokens.map(|tokens| tokens / (tokens_per_second * kept) / 86_400.0),
+        }
+    }
+
+    /// Runs a step on every GPU with a timeline, and writes it to `trace` if that is given. `job` and
+    /// `machines` are those of the search. A long step is cut short, so this also returns the number
+    /// of micro-batches that it shows.
+    ///
+    /// # Errors
+    /// It fails as [`search`] does, and with `Io` if the trace cannot be written.
+    pub fn timeline(
+        &self,
+        job: &Workload,
+        machines: &Machines,
+        trace: Option<&Path>,
+    ) -> Result<(Run<()>, usize)> {
+        job.check()?;
+        machines.check()?;
+        let Layout { tensor, pipeline, interleave, micro_batch, .. } = self.layout;
+        check_sizes([tensor, pipeline, interleave, micro_batch].map(Some))?;
+        let layout = self.layout.place(job, machines)?;
+        Script::new(job, machines, layout, &mut Probe::new(machines))?.picture(trace)
+    }
 }
 
 /// A cluster on which no layout fits, and what would.
@@ -61,11 +146,9 @@ pub fn search(
     mut progress: impl FnMut(f64),
 ) -> Result<Plan> {
     job.check()?;
-    if clusters.len() > MAX_CLUSTERS {
-        return Err(Error::invalid(format!(
-            "`gpus` has more than the limit of {MAX_CLUSTERS} sizes"
-        )));
-    }
+    require(clusters.len() <= MAX_CLUSTERS, || {
+        format!("`gpus` has more than the limit of {MAX_CLUSTERS} sizes")
+    })?;
     for machines in clusters {
         machines.check()?;
     }
@@ -92,15 +175,14 @@ impl Plan {
         fixed: Fixed,
         progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
-        let mut layouts = fixed.layouts(job, machines)?;
-        let fitting = layouts.iter().filter(|layout| Memory::of(job, layout).fits(job)).count();
-        self.possible += layouts.len();
-        self.fitting += fitting;
-        if fitting == 0 {
-            self.shortfalls.push(Shortfall::of(job, machines, fixed, &layouts));
-        }
-        if fitting > 0 || !fixed.is_complete() {
-            layouts.retain(|layout| Memory::of(job, layout).fits(job));
+        let all = fixed.layouts(job, machines)?;
+        let mut layouts = all.clone();
+        layouts.retain(|layout| Memory::of(job, layout).fits(job));
+        self.possible += all.len();
+        self.fitting += layouts.len();
+        if layouts.is_empty() {
+            self.shortfalls.push(Shortfall::of(job, machines, fixed, &all));
+            layouts.extend(all.into_iter().filter(|_| fixed.is_complete()));
         }
 
         let mut probe = Probe::new(machines);
@@ -117,33 +199,11 @@ impl Plan {
             shapes.insert((layout.tensor, layout.pipeline, layout.sharding))
         });
         for (done, (_, &layout)) in (1..=SHORTLIST).zip(best.into_iter().chain(variants)) {
-            let seconds = StepSimulation::new(job, machines, layout, &mut probe)?.times()?;
+            let seconds = Script::new(job, machines, layout, &mut probe)?.times(BUDGET)?;
             self.predictions.push(Prediction::new(job, layout, seconds));
             progress(0.5 + 0.5 * done as f64 / SHORTLIST as f64);
         }
         Ok(())
-    }
-}
-
-impl Prediction {
-    /// Runs a step on every GPU with a timeline, and writes it to `trace` if that is given. `job` and
-    /// `machines` are those of the search. A long step is cut short, so this also returns the number
-    /// of micro-batches that it shows.
-    ///
-    /// # Errors
-    /// It fails as [`search`] does, and with `Io` if the trace cannot be written.
-    pub fn timeline(
-        &self,
-        job: &Workload,
-        machines: &Machines,
-        trace: Option<&Path>,
-    ) -> Result<(Run<()>, usize)> {
-        job.check()?;
-        machines.check()?;
-        let Layout { tensor, pipeline, interleave, micro_batch, .. } = self.layout;
-        check_sizes([tensor, pipeline, interleave, micro_batch].map(Some))?;
-        let layout = self.layout.place(job, machines).map_err(Error::invalid)?;
-        StepSimulation::new(job, machines, layout, &mut Probe::new(machines))?.picture(trace)
     }
 }
 
@@ -165,10 +225,7 @@ impl Shortfall {
         if remedies.is_empty() && fixed != open {
             remedies.extend(larger(open));
         }
-        Self {
-            gpus: machines.gpus,
-            needed_bytes: layouts.iter().map(bytes).min().unwrap_or(0),
-            remedies,
-        }
+        let needed_bytes = layouts.iter().map(bytes).min().unwrap_or(0);
+        Self { gpus: machines.gpus, needed_bytes, remedies }
     }
 }

@@ -8,16 +8,14 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::computing::{self, Chunk};
-use super::estimate;
-use super::layout::Layout;
 use super::traffic::{LayoutTraffic, Probe};
 use super::trainer::{self, Fidelity, Script};
-use super::workload::{Machines, Workload};
+use super::{Layout, Machines, Workload, computing, estimate};
+use crate::kernels::require;
 use crate::{Error, ErrorKind, Result, Run};
 
 /// The calls of all workers together that a layout should take, and the most that it may.
-const BUDGET: usize = 100_000;
+pub const BUDGET: usize = 100_000;
 const MAX_CALLS: usize = 100_000_000;
 /// The most calls that a timeline may hold.
 const MAX_TIMELINE_CALLS: usize = 4_000_000;
@@ -60,15 +58,8 @@ impl Times {
     }
 }
 
-pub struct StepSimulation<'a> {
-    job: &'a Workload,
-    machines: &'a Machines,
-    layout: Layout,
-    chunks: Vec<Chunk>,
-    traffic: LayoutTraffic,
-}
-
-impl<'a> StepSimulation<'a> {
+impl<'a> Script<'a> {
+    /// A script with every call of every GPU.
     pub fn new(
         job: &'a Workload,
         machines: &'a Machines,
@@ -76,71 +67,59 @@ impl<'a> StepSimulation<'a> {
         probe: &mut Probe,
     ) -> Result<Self> {
         let traffic = LayoutTraffic::of(job, &layout, probe)?;
-        if estimate::seconds(job, machines, &layout, &traffic) > MAX_STEP_SECONDS {
-            let why = "would take over a year; check the sizes and the rates";
-            return Err(Error::invalid(format!("a step with {layout} {why}")));
-        }
-        Ok(Self { job, machines, layout, chunks: computing::chunks(job, &layout), traffic })
+        require(estimate::seconds(job, machines, &layout, &traffic) <= MAX_STEP_SECONDS, || {
+            format!("a step with {layout} would take over a year; check the sizes and the rates")
+        })?;
+        let chunks = computing::chunks(job, &layout);
+        let is_active = vec![true; layout.data];
+        Ok(Self { job, machines, layout, chunks, traffic, detail: Fidelity::EveryLayer, is_active })
     }
 
-    pub fn times(&self) -> Result<Times> {
-        self.times_within(BUDGET)
-    }
-
-    fn times_within(&self, budget: usize) -> Result<Times> {
-        let mut step = self.step(self.distinct_replicas(), budget);
+    /// The parts of a step, from about `budget` calls.
+    pub fn times(mut self, budget: usize) -> Result<Times> {
+        self.is_active = self.distinct_replicas();
+        self.join_layers_above(budget);
         let all = self.layout.micro_batches;
         // A pipeline repeats itself with each round of micro-batches. The first and the last
         // micro-batch have traffic of their own, so even the shorter run needs both.
-        let short = self.whole_rounds(budget / 3 / calls_per_micro_batch(&step)).max(2);
+        let short = self.whole_rounds(budget / 3).max(2);
+        let simulated = all.min(3 * short);
         // With noise, it matters that replicas wait for each other in every pass.
-        let calls = calls_per_micro_batch(&step).saturating_mul(all.min(3 * short));
-        if calls > 10 * budget && self.machines.noise.is_none() {
-            step.detail = Fidelity::Ends;
+        if self.calls(simulated) > 10 * budget && self.machines.noise.is_none() {
+            self.detail = Fidelity::Ends;
         }
         let why = "lower `gpus`, `pipeline` or `interleave`, or leave out `noise`";
-        check_calls(&step, all.min(3 * short), MAX_CALLS, why)?;
-        let mut measure = |micro_batches| {
-            step.layout.micro_batches = micro_batches;
-            self.measure(&step)
-        };
-        if all <= 3 * short {
-            return measure(all);
+        self.check_calls(simulated, MAX_CALLS, why)?;
+        if simulated == all {
+            return self.measure(all);
         }
-        Ok(measure(short)?.extrapolate(&measure(2 * short)?, (all - short) as f64 / short as f64))
+        let at = (all - short) as f64 / short as f64;
+        Ok(self.measure(short)?.extrapolate(&self.measure(2 * short)?, at))
     }
 
     /// A run of every GPU for a timeline, and the number of micro-batches that it was cut to.
-    pub fn picture(&self, trace: Option<&Path>) -> Result<(Run<()>, usize)> {
-        let mut step = self.step(vec![true; self.layout.data], 3 * BUDGET);
-        let shown = self.whole_rounds(3 * BUDGET / calls_per_micro_batch(&step));
-        step.layout.micro_batches = shown.min(self.layout.micro_batches);
+    pub fn picture(mut self, trace: Option<&Path>) -> Result<(Run<()>, usize)> {
+        self.join_layers_above(3 * BUDGET);
+        let shown = self.whole_rounds(3 * BUDGET).min(self.layout.micro_batches);
+        self.layout.micro_batches = shown;
         let why = "that is too many for a timeline, so draw fewer `gpus`";
-        check_calls(&step, step.layout.micro_batches, MAX_TIMELINE_CALLS, why)?;
+        self.check_calls(shown, MAX_TIMELINE_CALLS, why)?;
         let mut cluster = self.machines.cluster().keep_timeline(true);
         if let Some(file) = trace {
             cluster = cluster.trace_to(file);
         }
-        let run = cluster.run(async |w| trainer::train(&w, &step).await.map(drop))?;
-        Ok((run, step.layout.micro_batches))
+        Ok((cluster.run(async |w| trainer::train(&w, &self).await.map(drop))?, shown))
     }
 
-    fn step(&self, is_active: Vec<bool>, budget: usize) -> Script<'_> {
-        let Self { job, layout, chunks, traffic, .. } = self;
-        let step = Script {
-            job,
-            layout: *layout,
-            chunks,
-            traffic,
-            detail: Fidelity::EveryLayer,
-            is_active,
-        };
-        let calls = calls_per_micro_batch(&step).saturating_mul(layout.micro_batches);
-        if calls > budget { Script { detail: Fidelity::EveryChunk, ..step } } else { step }
+    fn join_layers_above(&mut self, budget: usize) {
+        if self.calls(self.layout.micro_batches) > budget {
+            self.detail = Fidelity::EveryChunk;
+        }
     }
 
-    fn whole_rounds(&self, micro_batches: usize) -> usize {
-        (micro_batches / self.layout.grid.stages).max(1) * self.layout.grid.stages
+    /// The micro-batches of as many whole rounds as `budget` calls allow, and of at least one.
+    fn whole_rounds(&self, budget: usize) -> usize {
+        (budget / self.calls(1) / self.layout.pipeline).max(1) * self.layout.pipeline
     }
 
     /// The replicas of the first node, which share its links, and those with a straggler. With noise
@@ -160,21 +139,21 @@ impl<'a> StepSimulation<'a> {
         distinct
     }
 
-    fn measure(&self, step: &Script) -> Result<Times> {
-        let run = self.machines.cluster().run(async |w| trainer::train(&w, step).await)?;
-        let ledgers = run.outputs();
-        let end = ledgers.iter().map(|ledger| ledger.end).max().unwrap_or_default();
-        let weights = self.weights(&step.is_active);
+    fn measure(&mut self, micro_batches: usize) -> Result<Times> {
+        self.layout.micro_batches = micro_batches;
+        let run = self.machines.cluster().run(async |w| trainer::train(&w, self).await)?;
+        let end = run.outputs().iter().map(|spent| spent.end).max().unwrap_or_default();
+        let weights = self.weights();
         let mut times = Times::default();
-        for (rank, (ledger, stats)) in ledgers.iter().zip(run.workers()).enumerate() {
+        for (rank, (spent, stats)) in run.outputs().iter().zip(run.workers()).enumerate() {
             let weight = weights[self.layout.grid.replica(rank)];
-            let data = ledger.computing_or_data.saturating_sub(stats.computing);
-            let busy = ledger.computing_or_data + ledger.tensor + ledger.pipeline;
+            let data = spent.computing_or_data.saturating_sub(stats.computing);
+            let busy = spent.computing_or_data + spent.tensor + spent.pipeline;
             times.computing += weight * stats.computing.as_secs_f64();
-            times.tensor += weight * ledger.tensor.as_secs_f64();
-            times.pipeline += weight * ledger.pipeline.as_secs_f64();
+            times.tensor += weight * spent.tensor.as_secs_f64();
+            times.pipeline += weight * spent.pipeline.as_secs_f64();
             times.data += weight * data.as_secs_f64();
-            times.bubble += weight * (end - ledger.start - busy).as_secs_f64();
+            times.bubble += weight * (end - spent.start - busy).as_secs_f64();
         }
         times.sites = (run.elapsed() - end).as_secs_f64() / self.job.sync_every as f64;
         Ok(times)
@@ -182,7 +161,8 @@ impl<'a> StepSimulation<'a> {
 
     /// Gives for each replica what one of its GPUs counts for in a mean over all. The active ones without
     /// a straggler also stand for those that did not run.
-    fn weights(&self, is_active: &[bool]) -> Vec<f64> {
+    fn weights(&self) -> Vec<f64> {
+        let is_active = &self.is_active;
         let mut is_usual = is_active.to_vec();
         for &(rank, _) in &self.machines.stragglers {
             is_usual[self.layout.grid.replica(rank)] = false;
@@ -197,31 +177,32 @@ impl<'a> StepSimulation<'a> {
         };
         is_active.iter().zip(is_usual).map(weight).collect()
     }
-}
 
-/// This is a rough count, over all workers.
-fn calls_per_micro_batch(step: &Script) -> usize {
-    let Layout { sharding, grid, .. } = step.layout;
-    let blocks =
-        if step.detail == Fidelity::EveryLayer { step.job.model.layers } else { step.chunks.len() };
-    let messages = 4 * (step.chunks.len() - 1);
-    let active = step.is_active.iter().filter(|&&is_active| is_active).count();
-    let passes = active * (messages + blocks * (2 + 4 * step.traffic.tensor.len()));
-    let sharded = match sharding.splits_weights() && grid.shards > 1 {
-        true if step.detail != Fidelity::Ends => 3 * (blocks + step.chunks.len()),
-        // Only the first and the last micro-batch call other replicas.
-        _ => (2 * blocks).div_ceil(step.layout.micro_batches),
-    };
-    grid.tensor * (passes + step.layout.data * sharded)
-}
-
-fn check_calls(step: &Script, micro_batches: usize, most: usize, advice: &str) -> Result<()> {
-    let calls = calls_per_micro_batch(step).saturating_mul(micro_batches);
-    if calls > most {
-        let why = format!("takes about {calls} calls, and the limit is {most}; {advice}");
-        return Err(Error::new(ErrorKind::Limit, format!("a step with {} {why}", step.layout)));
+    /// This is a rough count for so many micro-batches, over all workers.
+    fn calls(&self, micro_batches: usize) -> usize {
+        let Layout { sharding, grid, data, .. } = self.layout;
+        let chunks = self.chunks.len();
+        let blocks =
+            if self.detail == Fidelity::EveryLayer { self.job.model.layers } else { chunks };
+        let messages = 4 * (chunks - 1);
+        let active = self.is_active.iter().filter(|&&is_active| is_active).count();
+        let passes = active * (messages + blocks * (2 + 4 * self.traffic.tensor.len()));
+        let sharded = match sharding.splits_weights() && grid.shards > 1 {
+            true if self.detail != Fidelity::Ends => 3 * (blocks + chunks),
+            // Only the first and the last micro-batch call other replicas.
+            _ => (2 * blocks).div_ceil(self.layout.micro_batches),
+        };
+        (grid.tensor * (passes + data * sharded)).saturating_mul(micro_batches)
     }
-    Ok(())
+
+    fn check_calls(&self, micro_batches: usize, most: usize, advice: &str) -> Result<()> {
+        let calls = self.calls(micro_batches);
+        if calls > most {
+            let why = format!("takes about {calls} calls, and the limit is {most}; {advice}");
+            return Err(Error::new(ErrorKind::Limit, format!("a step with {} {why}", self.layout)));
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]

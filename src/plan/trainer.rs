@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use super::computing::{self, Chunk};
 use super::grid::Group;
-use super::layout::Layout;
 use super::schedule::{self, Direction, Pass};
 use super::traffic::{GroupCall, LayoutTraffic};
-use super::workload::Workload;
+use super::{Layout, Machines, Workload};
 use crate::{Op, Result, Worker};
 
 /// What all GPUs know of the step.
 pub struct Script<'a> {
     pub job: &'a Workload,
+    pub machines: &'a Machines,
     pub layout: Layout,
-    pub chunks: &'a [Chunk],
-    pub traffic: &'a LayoutTraffic,
+    pub chunks: Vec<Chunk>,
+    pub traffic: LayoutTraffic,
     pub detail: Fidelity,
     /// This says for each replica whether it runs its passes. One that does not is the twin of one that does,
     /// and takes part only in the traffic between replicas, which waits for the slowest anyway.
@@ -37,7 +37,7 @@ pub enum Fidelity {
 
 /// Where one GPU's time went.
 #[derive(Default)]
-pub struct Ledger {
+pub struct TimeSpent {
     pub start: Duration,
     /// The end of the step, before any averaging between sites.
     pub end: Duration,
@@ -54,10 +54,10 @@ struct GpuTrainer<'a> {
     is_active: bool,
     /// Whether the present pass makes its calls to other replicas; see [`Fidelity::Ends`].
     calls_replicas: bool,
-    ledger: Ledger,
+    spent: TimeSpent,
 }
 
-pub async fn train(w: &Worker, step: &Script<'_>) -> Result<Ledger> {
+pub async fn train(w: &Worker, step: &Script<'_>) -> Result<TimeSpent> {
     let Script { job, layout, traffic, .. } = step;
     let mut groups = Vec::new();
     for group in traffic.groups() {
@@ -66,9 +66,8 @@ pub async fn train(w: &Worker, step: &Script<'_>) -> Result<Ledger> {
     let site = layout.grid.join(w, Group::WholeSite).await?.named(purpose(Group::WholeSite));
     let stage = layout.grid.place(w.rank()).stages;
     let is_active = step.is_active[layout.grid.replica(w.rank())];
-    let ledger = Ledger { start: w.now(), ..Ledger::default() };
-    let mut trainer =
-        GpuTrainer { w, step, groups, stage, is_active, calls_replicas: true, ledger };
+    let spent = TimeSpent { start: w.now(), ..TimeSpent::default() };
+    let mut trainer = GpuTrainer { w, step, groups, stage, is_active, calls_replicas: true, spent };
 
     for pass in schedule::passes(*layout, stage) {
         trainer.pass(pass).await?;
@@ -80,11 +79,11 @@ pub async fn train(w: &Worker, step: &Script<'_>) -> Result<Ledger> {
     site.allreduce(&mut 0f32, Op::Sum).await?;
     let counted_from = if layout.grid.stages == 1 { passes_end } else { w.now() };
     w.spend(Duration::from_secs_f64(computing::update(job, layout, stage))).await;
-    trainer.ledger.computing_or_data += w.now() - counted_from;
-    trainer.ledger.end = w.now();
+    trainer.spent.computing_or_data += w.now() - counted_from;
+    trainer.spent.end = w.now();
 
     trainer.transfer(traffic.sync, 1).await?;
-    Ok(trainer.ledger)
+    Ok(trainer.spent)
 }
 
 impl GpuTrainer<'_> {
@@ -139,7 +138,7 @@ impl GpuTrainer<'_> {
         if let Some(work) = work {
             work.await;
         }
-        self.ledger.computing_or_data += w.now() - start;
+        self.spent.computing_or_data += w.now() - start;
         Ok(())
     }
 
@@ -151,7 +150,7 @@ impl GpuTrainer<'_> {
         for _ in 0..joins / together {
             self.transfer(self.step.traffic.tensor.iter().copied(), together).await?;
         }
-        self.ledger.tensor += self.w.now() - start;
+        self.spent.tensor += self.w.now() - start;
         Ok(())
     }
 
@@ -167,7 +166,7 @@ impl GpuTrainer<'_> {
     async fn receive(&mut self, from: usize, pass: Pass) -> Result<()> {
         let start = self.w.now();
         let sent = Duration::from_nanos(self.w.recv(from, pass.direction as u32).await?);
-        self.ledger.pipeline += self.w.now() - start.max(sent);
+        self.spent.pipeline += self.w.now() - start.max(sent);
         Ok(())
     }
 
@@ -175,7 +174,7 @@ impl GpuTrainer<'_> {
     async fn exposed(&mut self, transfers: impl IntoIterator<Item = GroupCall>) -> Result<()> {
         let start = self.w.now();
         self.transfer(transfers, 1).await?;
-        self.ledger.computing_or_data += self.w.now() - start;
+        self.spent.computing_or_data += self.w.now() - start;
         Ok(())
     }
 

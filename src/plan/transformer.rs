@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::limits::{MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH, within};
+use crate::kernels::require;
 use crate::{Error, Result};
 
 const GPT_HEAD_SIZE: usize = 128;
@@ -110,32 +111,23 @@ impl Transformer {
         let (Some(layers), Some(hidden)) = (sizes.layers, sizes.hidden) else {
             return Err(Error::invalid("give a model's config.json, or `layers` and `hidden`"));
         };
-        if sizes.heads.is_none() && hidden % GPT_HEAD_SIZE != 0 {
-            return Err(Error::invalid(format!(
+        require(sizes.heads.is_some() || hidden.is_multiple_of(GPT_HEAD_SIZE), || {
+            format!(
                 "a width of {hidden} does not divide into heads of {GPT_HEAD_SIZE}; give `heads`"
-            )));
-        }
+            )
+        })?;
         let heads = sizes.heads.unwrap_or(hidden / GPT_HEAD_SIZE);
         let kv_heads = sizes.kv_heads.unwrap_or(heads);
-        if design.head_size.is_none() && hidden % heads != 0 {
-            return Err(Error::invalid(format!(
-                "a width of {hidden} does not divide into {heads} heads"
-            )));
-        } else if !heads.is_multiple_of(kv_heads) {
-            return Err(Error::invalid(format!(
-                "{heads} heads do not divide among {kv_heads} heads of keys and values"
-            )));
-        }
-        Ok(Self {
-            layers,
-            hidden,
-            heads,
-            kv_heads,
-            head_size: design.head_size.unwrap_or(hidden / heads),
-            ffn: sizes.ffn.unwrap_or(4 * hidden),
-            vocabulary: sizes.vocabulary.unwrap_or(GPT_VOCABULARY),
-            design,
-        })
+        require(design.head_size.is_some() || hidden.is_multiple_of(heads), || {
+            format!("a width of {hidden} does not divide into {heads} heads")
+        })?;
+        require(heads.is_multiple_of(kv_heads), || {
+            format!("{heads} heads do not divide among {kv_heads} heads of keys and values")
+        })?;
+        let head_size = design.head_size.unwrap_or(hidden / heads);
+        let ffn = sizes.ffn.unwrap_or(4 * hidden);
+        let vocabulary = sizes.vocabulary.unwrap_or(GPT_VOCABULARY);
+        Ok(Self { layers, hidden, heads, kv_heads, head_size, ffn, vocabulary, design })
     }
 
     /// The number of its parameters.
@@ -208,10 +200,8 @@ impl Transformer {
 impl fmt::Display for Transformer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { layers, hidden, heads, kv_heads, ffn, vocabulary, .. } = self;
-        write!(
-            f,
-            "{layers} layers of width {hidden}, {heads} heads ({kv_heads} of keys and values), "
-        )?;
+        write!(f, "{layers} layers of width {hidden}, ")?;
+        write!(f, "{heads} heads ({kv_heads} of keys and values), ")?;
         write!(f, "feed-forward {ffn}, {vocabulary} words")
     }
 }

@@ -1,10 +1,9 @@
 //! What is to be trained, and the cluster that it is to be trained on.
 
-use super::crashes::Crashes;
-use super::gpu::Gpu;
 use super::limits::{MAX_GPUS, MAX_LENGTH, within};
-use super::transformer::Transformer;
-use crate::{Cluster, Error, Network, Noise, Result, Sim};
+use super::{Crashes, Gpu, Transformer};
+use crate::kernels::require;
+use crate::{Cluster, Network, Noise, Result, Sim};
 
 /// Bytes in a bf16 number: a weight, a gradient or an activation.
 pub const BF16: f64 = 2.0;
@@ -102,11 +101,9 @@ impl Machines {
             within("straggler", slowdown, 1e-3..=1e6)?;
         }
         let unit = sites.saturating_mul(self.network.workers_per_node().unwrap_or(1));
-        if sites > 1 && !gpus.is_multiple_of(unit) {
-            return Err(Error::invalid(format!(
-                "{gpus} GPUs do not make {sites} equal sites; make `gpus` a multiple of {unit}"
-            )));
-        }
+        require(sites == 1 || gpus.is_multiple_of(unit), || {
+            format!("{gpus} GPUs do not make {sites} equal sites; make `gpus` a multiple of {unit}")
+        })?;
         self.network.check()
     }
 

@@ -19,7 +19,6 @@
 
 mod curves;
 mod html;
-mod links;
 mod occupancy;
 
 use std::collections::BTreeMap;
@@ -96,7 +95,7 @@ impl Report {
         if !run.timeline().is_empty() {
             self.timelines.push((self.run_names[name_index].clone(), Occupancy::of(run)));
         }
-        self.links.extend(links::figure_of(&self.run_names[name_index], run));
+        self.links.extend(occupancy::links_figure(&self.run_names[name_index], run));
         self
     }
 

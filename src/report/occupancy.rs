@@ -1,13 +1,13 @@
-//! A run's timeline, as the share of each interval of time that a worker computed, waited or was
-//! down.
+//! A run's timeline and its links, as shares of each interval of time: how much of it a worker
+//! computed, waited or was down, and how busy each level of the network was.
 
 use std::time::Duration;
 
 use plotters::prelude::*;
 
-use super::curves::range;
-use super::html::{FONT, label, svg};
-use crate::{Run, SpanKind};
+use super::curves::{self, Curve, SECONDS, colour, range};
+use super::html::{FONT, figure, label, svg};
+use crate::{LinkUsage, Run, SpanKind};
 
 const COLUMNS: usize = 150;
 const MAX_ROWS: usize = 16;
@@ -41,8 +41,8 @@ impl Occupancy {
         let workers = run.workers().len();
         let group_size = workers.div_ceil(MAX_ROWS);
         let rows = vec![[[0.0; 3]; COLUMNS]; workers.div_ceil(group_size)];
-        let mut occupancy =
-            Occupancy { seconds: run.elapsed().as_secs_f64(), workers, group_size, rows };
+        let seconds = run.elapsed().as_secs_f64();
+        let mut occupancy = Occupancy { seconds, workers, group_size, rows };
         // Spans overlap, as when a worker computes while a call is in flight. So each layer covers
         // the union of its own spans and those of the layers below it. `covered` is the time up to
         // which each layer of each worker is filled.
@@ -53,8 +53,12 @@ impl Occupancy {
                 SpanKind::Call => WAITING,
                 SpanKind::Down => DOWN,
             };
+            let row = span.rank / group_size;
+            let weight = 1.0 / occupancy.members(row).len() as f64;
             for (layer, until) in covered[span.rank].iter_mut().enumerate().skip(lowest) {
-                occupancy.fill(span.rank, layer, span.start.max(*until), span.end);
+                for (column, overlap) in overlaps(span.start.max(*until), span.end, seconds) {
+                    occupancy.rows[row][column][layer] += weight * overlap;
+                }
                 *until = span.end.max(*until);
             }
         }
@@ -63,18 +67,6 @@ impl Occupancy {
 
     fn members(&self, row: usize) -> std::ops::Range<usize> {
         row * self.group_size..self.workers.min((row + 1) * self.group_size)
-    }
-
-    /// Adds the time from `start` to `end` to one layer of the row that shows `rank`.
-    fn fill(&mut self, rank: usize, layer: usize, start: Duration, end: Duration) {
-        let [start, end] =
-            [start, end].map(|time| time.as_secs_f64() / self.seconds * COLUMNS as f64);
-        let row = rank / self.group_size;
-        let weight = 1.0 / self.members(row).len() as f64;
-        for column in start as usize..(end.ceil() as usize).min(COLUMNS) {
-            let overlap = end.min(column as f64 + 1.0) - start.max(column as f64);
-            self.rows[row][column][layer] += weight * overlap.max(0.0);
-        }
     }
 
     /// All timelines of a page have the same axis, which is `longest` seconds long.
@@ -97,7 +89,7 @@ impl Occupancy {
                 .disable_mesh()
                 .x_labels(8)
                 .label_style(FONT)
-                .x_desc("seconds")
+                .x_desc(SECONDS)
                 .x_label_formatter(&label)
                 .draw()?;
             for (row, shares) in self.rows.iter().enumerate() {
@@ -132,4 +124,43 @@ impl Occupancy {
         }
         corners
     }
+}
+
+/// The figure of how busy a run's links were, unless it has no such record or no length.
+pub(super) fn links_figure<T>(name: &str, run: &Run<T>) -> Option<String> {
+    let seconds = run.elapsed().as_secs_f64();
+    if seconds == 0.0 || run.link_usage().is_empty() {
+        return None;
+    }
+    let x = |column: usize| column as f64 / COLUMNS as f64 * seconds;
+    let mut lines = Vec::new();
+    let mut legend = Vec::new();
+    for (name_index, usage) in run.link_usage().iter().enumerate() {
+        let percents = column_means(usage, run.elapsed()).map(|share| 100.0 * share);
+        let corners = (0..).zip(percents).flat_map(|(at, y)| [(x(at), y), (x(at + 1), y)]);
+        lines.push(Curve { name_index, points: corners.collect() });
+        let mean = percents.iter().sum::<f64>() / COLUMNS as f64;
+        legend.push((colour(name_index), format!("{}: {mean:.1}% on average", usage.level)));
+    }
+    let svg = curves::draw(&lines, SECONDS, range(0.0, seconds), range(0.0, 100.0));
+    Some(figure(name, &svg, legend))
+}
+
+fn column_means(usage: &LinkUsage, elapsed: Duration) -> [f64; COLUMNS] {
+    let mut means = [0.0; COLUMNS];
+    let ends = usage.steps.iter().skip(1).map(|step| step.0).chain([elapsed]);
+    for (&(start, share), end) in usage.steps.iter().zip(ends) {
+        for (column, overlap) in overlaps(start, end, elapsed.as_secs_f64()) {
+            means[column] += share * overlap;
+        }
+    }
+    means
+}
+
+/// The columns that the time from `start` to `end` reaches in a run of so many `seconds`, each with
+/// the share of it that this time covers.
+fn overlaps(start: Duration, end: Duration, seconds: f64) -> impl Iterator<Item = (usize, f64)> {
+    let [start, end] = [start, end].map(|time| time.as_secs_f64() / seconds * COLUMNS as f64);
+    let overlap = move |left: f64| (end.min(left + 1.0) - start.max(left)).max(0.0);
+    (start as usize..COLUMNS.min(end.ceil() as usize)).map(move |at| (at, overlap(at as f64)))
 }

@@ -9,9 +9,9 @@ pub(crate) enum Faults {
     None,
     /// The seed draws them, as for `explore`.
     Drawn,
-    /// The same, and the run's output lists them.
+    /// The seed draws them, and the run's output lists them.
     Recorded,
-    /// These alone, which also stand in for random crashes.
+    /// There are only these, which also stand in for random crashes.
     Listed(Arc<[Fault]>),
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernels::require;
 
 /// The most workers in a run, and the most shards in a table.
 pub(super) const MAX_ACTORS: usize = 1_000_000;
@@ -30,19 +31,14 @@ pub(crate) fn check_rank(rank: usize, workers: usize) -> Result<(), String> {
 }
 
 pub(crate) fn check_count(what: &str, count: usize) -> Result<()> {
-    if count == 0 {
-        Err(Error::invalid(format!("0 {what} were asked for; there must be at least one")))
-    } else if count > MAX_ACTORS {
+    if count > MAX_ACTORS {
         let message = format!("{count} {what} were asked for; the limit is {MAX_ACTORS}");
-        Err(Error::new(ErrorKind::Limit, message))
-    } else {
-        Ok(())
+        return Err(Error::new(ErrorKind::Limit, message));
     }
+    require(count > 0, || format!("0 {what} were asked for; there must be at least one"))
 }
 
 pub(crate) fn check_factor(what: &str, factor: f64) -> Result<()> {
-    if factor.is_finite() && factor >= 0.0 {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("{what} is {factor}; it must be finite and not negative")))
+    let is_valid = factor.is_finite() && factor >= 0.0;
+    require(is_valid, || format!("{what} is {factor}; it must be finite and not negative"))
 }

@@ -21,10 +21,10 @@ use crate::error::{Error, Result};
 /// ```
 #[derive(Clone, PartialEq)]
 pub struct Outage {
-    /// In rising order.
+    /// They are in rising order.
     workers: Vec<usize>,
     during: Range<Duration>,
-    /// `None` for a cut.
+    /// A cut has none.
     slowdown: Option<f64>,
 }
 

@@ -12,6 +12,7 @@ use super::recovery::Recovery;
 use super::scale::Scale;
 use super::warnings::Warnings;
 use crate::error::{Error, Result};
+use crate::kernels::require;
 use crate::network::{AllreduceAlgorithm, Network};
 use crate::noise::Noise;
 
@@ -42,7 +43,7 @@ pub(crate) struct Settings {
     pub(crate) algorithm: AllreduceAlgorithm,
     pub(crate) noise: Option<Noise>,
     pub(crate) stragglers: Vec<(usize, f64)>,
-    /// By rank.
+    /// The planned crashes are listed by rank.
     pub(crate) crashes: BTreeMap<usize, Vec<Crash>>,
     pub(crate) time_between_crashes: Option<Duration>,
     pub(crate) restart_delay: Nanos,
@@ -83,7 +84,7 @@ impl Settings {
         }
         self.network.check()?;
         check_factor("payload_scale", self.scale.factor())?;
-        self.noise.iter().try_for_each(Noise::check)?;
+        self.noise.as_ref().map_or(Ok(()), Noise::check)?;
         for &(rank, slowdown) in &self.stragglers {
             self.check_rank("straggler", rank)?;
             check_factor("a straggler's slowdown", slowdown)?;
@@ -97,20 +98,17 @@ impl Settings {
                 }
                 _ => continue,
             };
-            if crash.is_for_good {
-                return Err(Error::invalid(format!("{crash:?} needs {lack}")));
-            }
+            require(!crash.is_for_good, || format!("{crash:?} needs {lack}"))?;
         }
         if self.restarts_on_errors && self.recovery != Recovery::Restart {
             return Err(Error::invalid("max_restarts needs Recovery::Restart"));
         }
-        self.outages.iter().try_for_each(|outage| outage.check(self.workers))?;
-        if self.time_between_crashes == Some(Duration::ZERO) {
-            return Err(Error::invalid(
-                "random_crashes has no time between crashes; it must be above 0",
-            ));
+        for outage in &self.outages {
+            outage.check(self.workers)?;
         }
-        Ok(())
+        require(self.time_between_crashes != Some(Duration::ZERO), || {
+            "random_crashes has no time between crashes; it must be above 0".into()
+        })
     }
 
     pub(crate) fn plan(&mut self, crash: Crash) {

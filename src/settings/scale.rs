@@ -5,9 +5,9 @@ use crate::payload::{Bundle, Form, Packet};
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Scale {
-    /// That of `payload_scale`. It spares scalars and values, which do not grow with the model.
+    /// This is the factor of `payload_scale`. It spares scalars and values, which do not grow with the model.
     Arrays(f64),
-    /// That of `Worker::scaled`.
+    /// This is the factor of `Worker::scaled`, which holds for every payload.
     Always(f64),
 }
 

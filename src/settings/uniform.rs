@@ -1,7 +1,8 @@
 //! Starting values that are a function of a seed and a row's number or key.
 
 use super::numbers::check_factor;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::kernels::require;
 use crate::number::{Dtype, Element, Float, Real, mix, with_float};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,17 +14,13 @@ pub(crate) struct Uniform {
 
 impl Uniform {
     pub(super) fn check(self, dtype: Dtype) -> Result<()> {
-        if !dtype.is_float() {
-            let why = format!("init_uniform needs floats, and the table holds {dtype}");
-            return Err(Error::invalid(why));
-        }
-        check_factor("the bound of init_uniform", self.bound)?;
-        if with_float!(dtype, E => widened(rounded::<E>(self.bound)).is_infinite()) {
-            let why =
-                format!("the bound of init_uniform, {}, is too large for {dtype}", self.bound);
-            return Err(Error::invalid(why));
-        }
-        Ok(())
+        let bound = self.bound;
+        require(dtype.is_float(), || {
+            format!("init_uniform needs floats, and the table holds {dtype}")
+        })?;
+        check_factor("the bound of init_uniform", bound)?;
+        let fits = with_float!(dtype, E => widened(rounded::<E>(bound)).is_finite());
+        require(fits, || format!("the bound of init_uniform, {bound}, is too large for {dtype}"))
     }
 
     /// Writes the starting values of a row. A value that rounding takes past the bound is drawn again.

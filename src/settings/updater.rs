@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::numbers::check_factor;
 use crate::error::{Error, Result};
+use crate::kernels::require;
 use crate::number::Dtype;
 
 /// How a table turns an add into new values, for
@@ -21,8 +22,9 @@ pub struct Updater {
     pub(crate) rate: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+/// Checkpoints store these variants and their fields by name, so none may be renamed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Rule {
     #[default]
     Add,
@@ -88,17 +90,15 @@ impl Updater {
     }
 
     fn check_rate(&self, rate: f64) -> Result<f64> {
-        if rate == 0.0 && matches!(self.rule, Rule::Ftrl { .. }) {
-            return Err(Error::invalid("ftrl's alpha is 0; it must be above 0"));
-        }
+        let is_ftrl = matches!(self.rule, Rule::Ftrl { .. });
+        require(rate != 0.0 || !is_ftrl, || "ftrl's alpha is 0; it must be above 0".into())?;
         check_factor("the learning rate", rate).map(|()| rate)
     }
 
     pub(super) fn check(&self, dtype: Dtype) -> Result<()> {
-        if self.rule != Rule::Add && !dtype.is_float() {
-            let why = format!("the updater {self} needs floats, and the table holds {dtype}");
-            return Err(Error::invalid(why));
-        }
+        require(self.rule == Rule::Add || dtype.is_float(), || {
+            format!("the updater {self} needs floats, and the table holds {dtype}")
+        })?;
         match self.rule {
             Rule::Momentum(momentum) => check_factor("the momentum", momentum)?,
             Rule::AdamW(decay) => check_factor("the weight decay", decay)?,

@@ -89,11 +89,7 @@ pub fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
 
 /// Bytes in the largest decimal unit that leaves at least 1.
 pub fn show_bytes(bytes: f64) -> String {
-    let units = [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)];
-    match units.into_iter().find(|&(_, size)| bytes >= size) {
-        Some((unit, size)) => format!("{:.2} {unit}", bytes / size),
-        None => format!("{bytes:.0} B"),
-    }
+    indicatif::DecimalBytes(bytes.round() as u64).to_string()
 }
 
 /// Seconds, with three digits or more however short the time is.

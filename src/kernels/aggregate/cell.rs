@@ -26,7 +26,7 @@ pub trait Cell: StateValue + Default {
     /// Whether sums keep track of their rounding error, and correct the result by it.
     const COMPENSATES: bool = false;
     /// The type in which cells are compared.
-    type Key: Arithmetic + StateValue;
+    type Key: Arithmetic + StateValue + Default;
     /// The narrowest type that holds the sum of one segment. Narrow types make faster vector code.
     type SegmentSum: Addend;
     /// The type in which segments are added up: `f64` for floats, and `i128` otherwise.

@@ -11,7 +11,6 @@ mod cell;
 mod csr;
 mod dense;
 mod extremes;
-mod functions;
 mod kinds;
 mod loops;
 mod partial;
@@ -22,9 +21,8 @@ mod traits;
 mod variance;
 
 pub use csr::Csr;
-pub use functions::{aggregate, aggregate_axis};
 #[cfg(feature = "mpi")]
 pub(crate) use kinds::Kind;
 pub use kinds::{ArgMax, ArgMin, CountNonZero, Max, Mean, Min, Product, Sum, SumSquares, Variance};
-pub use partial::Partial;
+pub use partial::{Partial, aggregate, aggregate_axis};
 pub use traits::Aggregate;

@@ -1,9 +1,9 @@
-//! An aggregate that is not finished, so that it can be merged with those of other cells.
+//! Aggregates in one step, and the unfinished [`Partial`] that each of them makes and then finishes.
 
 use std::borrow::Cow;
 use std::fmt;
 
-use ndarray::{Array, ArrayRef, Axis, Dimension};
+use ndarray::{Array, Array1, ArrayRef, Axis, Dimension, RemoveAxis};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::csr::Csr;
@@ -12,6 +12,49 @@ use super::traits::Aggregate;
 use crate::error::Result;
 use crate::kernels::checks::{check_axis, require};
 use crate::kernels::memory::try_filled;
+
+/// Aggregates all cells of `x`.
+///
+/// # Errors
+/// `Overflow` if an integer total does not fit the output. `InvalidInput` if there are no cells and
+/// the [`Aggregate`] has no result for that.
+pub fn aggregate<E, D: Dimension, A: Aggregate<E>>(
+    x: &ArrayRef<E, D>,
+    how: A,
+) -> Result<A::Output> {
+    Partial::of(x, how).finish()
+}
+
+/// Aggregates along `axis`, which is removed: `Axis(0)` of a matrix gives a result for each column.
+///
+/// # Errors
+/// As for [`aggregate`], and `InvalidInput` if `x` has no such axis. `Limit` if the result cannot
+/// be allocated.
+pub fn aggregate_axis<E, D: RemoveAxis, A: Aggregate<E>>(
+    x: &ArrayRef<E, D>,
+    axis: Axis,
+    how: A,
+) -> Result<Array<A::Output, D::Smaller>> {
+    Partial::along(x, axis, how)?.finish_array()
+}
+
+impl<E> Csr<'_, E> {
+    /// As [`aggregate`] of the dense matrix.
+    ///
+    /// # Errors
+    /// Those of the dense function.
+    pub fn aggregate<A: Aggregate<E>>(&self, how: A) -> Result<A::Output> {
+        Partial::of_sparse(self, how)?.finish()
+    }
+
+    /// As [`aggregate_axis`] of the dense matrix.
+    ///
+    /// # Errors
+    /// Those of the dense function.
+    pub fn aggregate_axis<A: Aggregate<E>>(&self, axis: Axis, how: A) -> Result<Array1<A::Output>> {
+        Partial::along_sparse(self, axis, how)?.finish_array()
+    }
+}
 
 /// The aggregate `A` of some cells of type `E`, in a form that merges with that of further cells.
 ///
@@ -98,12 +141,9 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
         if later.count == 0 {
             return Ok(());
         }
-        require(self.shape == later.shape, || {
-            let expected = &self.shape;
-            format!(
-                "cannot merge: expected a result of shape {expected:?}, found {:?}",
-                later.shape
-            )
+        let [own, found] = [&self.shape, &later.shape];
+        require(own == found, || {
+            format!("cannot merge: expected a result of shape {own:?}, found {found:?}")
         })?;
         for (state, &other) in self.states.iter_mut().zip(&later.states) {
             *state = A::appended((*state, self.count), (other, later.count));
@@ -115,7 +155,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// The result over all cells.
     ///
     /// # Errors
-    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if the result has axes.
+    /// As for [`aggregate`], and `InvalidInput` if the result has axes.
     pub fn finish(&self) -> Result<A::Output> {
         self.check_axes(0)?;
         A::finished(self.states.first().copied(), self.count)
@@ -124,7 +164,7 @@ impl<E, A: Aggregate<E>> Partial<E, A> {
     /// The result along an axis.
     ///
     /// # Errors
-    /// As for [`aggregate`](super::aggregate), and `InvalidInput` if `D` has another number of
+    /// As for [`aggregate`], and `InvalidInput` if `D` has another number of
     /// axes.
     pub fn finish_array<D: Dimension>(&self) -> Result<Array<A::Output, D>> {
         self.check_axes(D::NDIM.unwrap_or(self.shape.len()))?;

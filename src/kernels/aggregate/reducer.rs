@@ -18,13 +18,16 @@ pub trait Reducer<E: Cell>: Copy + Debug + Default + Send + Sync + 'static {
     const KIND: Kind;
     /// Whether the result is a position, so that cells must be visited in logical order.
     const IS_POSITION: bool = false;
-    type A: Copy;
-    type B: Copy;
+    type A: Copy + Default;
+    type B: Copy + Default;
     type State: StateValue;
     type Finished: StateValue;
 
     /// A new accumulator. `origin` is the segment's first cell, which `step` is given later too.
-    fn start(origin: E::Key) -> (Self::A, Self::B);
+    #[inline(always)]
+    fn start(_origin: E::Key) -> (Self::A, Self::B) {
+        Default::default()
+    }
     /// Takes in the cell `x`, which is at `index` in its segment.
     fn step(pair: (Self::A, Self::B), x: E::Key, origin: E::Key, index: u32) -> (Self::A, Self::B);
     /// Joins two accumulators that took different cells of one segment.
@@ -36,7 +39,10 @@ pub trait Reducer<E: Cell>: Copy + Debug + Default + Send + Sync + 'static {
     fn merge(a: (Self::State, u64), b: (Self::State, u64)) -> Self::State;
     fn finish(state: Self::State, count: u64) -> Result<Self::Finished>;
     /// The result for empty input, or `None` if that is an error.
-    fn of_no_cells() -> Option<Self::Finished>;
+    fn of_no_cells() -> Option<Self::Finished> {
+        let zero = E::default().key();
+        Self::finish(Self::state(Self::start(zero), zero, 0), 0).ok()
+    }
 
     /// Applies a function to the position in a state, if the state holds one.
     fn map_position(state: Self::State, _: impl FnOnce(u64) -> u64) -> Self::State {

@@ -26,11 +26,10 @@ fn to_output<E: Cell>(kind: Kind, widest: E::Widest) -> Result<E::Total> {
 }
 
 /// Implements the aggregates that add up a `$term` for each cell. Within a segment the sum has the
-/// type `$sum_type`. `$finish` makes the result from the total and the count, and
-/// `$none` is the result for no cells.
+/// type `$sum_type`. `$finish` makes the result from the total and the count.
 macro_rules! sums {
     ($($name:ident: $sum_type:ty, |$x:ident| $term:expr,
-       $out:ty, |$total:ident, $count:pat_param| $finish:expr, $none:expr;)*) => {$(
+       $out:ty, |$total:ident, $count:pat_param| $finish:expr;)*) => {$(
         impl<E: Cell> Reducer<E> for $name {
             const KIND: Kind = Kind::$name;
             type A = $sum_type;
@@ -38,10 +37,6 @@ macro_rules! sums {
             type State = (E::Widest, E::Widest);
             type Finished = $out;
 
-            #[inline(always)]
-            fn start(_: E::Key) -> ($sum_type, $sum_type) {
-                Default::default()
-            }
             #[inline(always)]
             fn step(pair: ($sum_type, $sum_type), $x: E::Key, _: E::Key, _: u32) -> ($sum_type, $sum_type) {
                 accumulate(pair, $term, E::COMPENSATES)
@@ -60,20 +55,20 @@ macro_rules! sums {
                 let $total = sum.corrected(error);
                 $finish
             }
-            fn of_no_cells() -> Option<$out> {
-                $none
-            }
         }
     )*};
 }
 
 sums! {
-    Sum: E::SegmentSum, |x| E::to_segment_sum(x),
-        E::Total, |total, _| to_output::<E>(Kind::Sum, total), E::Widest::default().try_into().ok();
+    Sum: E::SegmentSum, |x| E::to_segment_sum(x), E::Total, |total, _| to_output::<E>(Kind::Sum, total);
     SumSquares: E::Widest, |x| E::to_widest(x).product(E::to_widest(x)),
-        E::Total, |total, _| to_output::<E>(Kind::SumSquares, total), E::Widest::default().try_into().ok();
-    Mean: E::SegmentSum, |x| E::to_segment_sum(x),
-        f64, |total, count| Ok(total.minus_as_f64(Default::default()) / count as f64), Some(f64::NAN);
+        E::Total, |total, _| to_output::<E>(Kind::SumSquares, total);
+    Mean: E::SegmentSum, |x| E::to_segment_sum(x), f64, |total, count| Ok(mean(total, count));
+}
+
+/// The mean of no cells is spelt out, since the sign of 0/0 depends on the CPU.
+fn mean<T: Widest>(total: T, count: u64) -> f64 {
+    if count == 0 { f64::NAN } else { total.minus_as_f64(T::default()) / count as f64 }
 }
 
 /// Multiplies two numbers that are each a factor and a power of two.
@@ -111,9 +106,6 @@ impl<E: Cell> Reducer<E> for Product {
     fn finish((factor, power): Self::State, _: u64) -> Result<E::Total> {
         to_output::<E>(Kind::Product, factor.scaled(power))
     }
-    fn of_no_cells() -> Option<E::Total> {
-        E::Widest::ONE.try_into().ok()
-    }
 }
 
 impl<E: Cell> Reducer<E> for CountNonZero {
@@ -123,10 +115,6 @@ impl<E: Cell> Reducer<E> for CountNonZero {
     type State = usize;
     type Finished = usize;
 
-    #[inline(always)]
-    fn start(_: E::Key) -> (u32, ()) {
-        (0, ())
-    }
     #[inline(always)]
     fn step(pair: (u32, ()), x: E::Key, _: E::Key, _: u32) -> (u32, ()) {
         (pair.0 + u32::from(x != E::default().key()), ())
@@ -143,8 +131,5 @@ impl<E: Cell> Reducer<E> for CountNonZero {
     }
     fn finish(count: usize, _: u64) -> Result<usize> {
         Ok(count)
-    }
-    fn of_no_cells() -> Option<usize> {
-        Some(0)
     }
 }

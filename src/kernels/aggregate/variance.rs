@@ -26,11 +26,6 @@ impl<E: Cell> Reducer<E> for Variance {
     type Finished = f64;
 
     #[inline(always)]
-    fn start(_: E::Key) -> (f64, f64) {
-        (0.0, 0.0)
-    }
-
-    #[inline(always)]
     fn step((sum, squares): (f64, f64), x: E::Key, origin: E::Key, _: u32) -> (f64, f64) {
         let deviation = E::to_widest(x).minus_as_f64(E::to_widest(origin));
         (sum + deviation, squares + deviation * deviation)
@@ -45,11 +40,8 @@ impl<E: Cell> Reducer<E> for Variance {
         let offset = sum / count as f64;
         // Finite cells whose squares overflow have an infinite variance, not an undefined one.
         let overflowed = squares.is_infinite() && sum.is_finite();
-        Moments {
-            origin: E::to_widest(origin),
-            offset,
-            squares: if overflowed { squares } else { squares - sum * offset },
-        }
+        let squares = if overflowed { squares } else { squares - sum * offset };
+        Moments { origin: E::to_widest(origin), offset, squares }
     }
 
     /// The pairwise update of Chan, Golub and LeVeque.

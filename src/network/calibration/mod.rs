@@ -16,6 +16,7 @@ mod least_squares;
 mod search;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use super::description::{Interior, Network};
@@ -23,8 +24,9 @@ use super::measured::{MAX_MEASURED_WORKERS, Measured};
 pub use super::nodes::Library;
 pub use super::traffic::Pattern;
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernels::require;
 
-/// Keeps the saved network below the size that `Network::load` takes.
+/// This keeps the saved network below the size that `Network::load` takes.
 const MAX_SIZES: usize = 100_000;
 const MAX_TABLES: usize = 1_000;
 
@@ -114,20 +116,16 @@ pub fn fit(
 fn tabulate(measurements: &[Measurement], node_size: usize) -> Result<Vec<Measured>> {
     let mut times: BTreeMap<_, BTreeMap<u64, Vec<Duration>>> = BTreeMap::new();
     for &Measurement { pattern, nodes, workers_per_node: each, bytes, time } in measurements {
-        let refuse = |why: String| {
-            Err(Error::invalid(format!("the {pattern} on {nodes} × {each} workers {why}")))
+        let check = |holds, why: fmt::Arguments| {
+            require(holds, || format!("the {pattern} on {nodes} × {each} workers {why}"))
         };
-        if !(2..=MAX_MEASURED_WORKERS).contains(&nodes.saturating_mul(each)) {
-            return refuse(format!(
-                "cannot be fitted: it needs from 2 to {MAX_MEASURED_WORKERS} workers"
-            ));
-        } else if each > node_size {
-            return refuse(format!("does not fit in nodes of {node_size}"));
-        } else if pattern == Pattern::Meeting {
-            return refuse("cannot be fitted: time a small allreduce instead".to_owned());
-        } else if time.is_zero() {
-            return refuse(format!("took no time for {bytes} bytes"));
-        }
+        let most = MAX_MEASURED_WORKERS;
+        let is_group = (2..=most).contains(&nodes.saturating_mul(each));
+        check(is_group, format_args!("cannot be fitted: it needs from 2 to {most} workers"))?;
+        check(each <= node_size, format_args!("does not fit in nodes of {node_size}"))?;
+        let is_meeting = pattern == Pattern::Meeting;
+        check(!is_meeting, format_args!("cannot be fitted: time a small allreduce instead"))?;
+        check(!time.is_zero(), format_args!("took no time for {bytes} bytes"))?;
         let shape = match pattern {
             Pattern::Message if nodes > 1 => (2, 1),
             Pattern::Message => (1, 2),
@@ -135,11 +133,8 @@ fn tabulate(measurements: &[Measurement], node_size: usize) -> Result<Vec<Measur
         };
         times.entry((shape, pattern)).or_default().entry(bytes).or_default().push(time);
     }
-    if times.is_empty() {
-        return Err(Error::invalid("there are no measurements to fit"));
-    } else if times.len() > MAX_TABLES
-        || times.values().map(BTreeMap::len).sum::<usize>() > MAX_SIZES
-    {
+    require(!times.is_empty(), || "there are no measurements to fit".into())?;
+    if times.len() > MAX_TABLES || times.values().map(BTreeMap::len).sum::<usize>() > MAX_SIZES {
         let why =
             format!("the limit for a fit is {MAX_TABLES} tables, and {MAX_SIZES} sizes in all");
         return Err(Error::new(ErrorKind::Limit, why));

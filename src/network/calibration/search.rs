@@ -1,10 +1,9 @@
 //! Chooses the figures with which the formulas come nearest to the measured tables.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use super::least_squares::minimise;
-use crate::network::link::Link;
+use crate::network::link::Wire;
 use crate::network::measured::Measured;
 use crate::network::nodes::{Library, NodeSpread, Nodes, Timing, Tuning};
 use crate::network::traffic::{AllreduceAlgorithm, Pattern, Transfer};
@@ -21,35 +20,21 @@ const MESSAGE_WEIGHT: f64 = 0.5;
 /// Times of sizes below this show the latency, and those above it the rate.
 const KNEE_BYTES: u64 = 256 << 10;
 
-/// A figure that is fitted by its logarithm, so that it stays above 0.
-#[derive(Clone, Copy)]
-enum Figure {
-    Launch,
-    InsideLatency,
-    InsideRate,
-    BetweenLatency,
-    BetweenRate,
-    BetweenSlowdown,
-}
+/// Scales a figure by a factor. Figures are fitted by their logarithms, so that they stay above 0.
+type Figure = fn(&mut Nodes, f64);
 
-impl Figure {
-    fn scale(self, nodes: &mut Nodes, factor: f64) {
-        let scale_latency = |link: &mut Link| {
-            link.latency = Duration::from_nanos((link.nanos() * factor).round() as u64);
-        };
-        match self {
-            Figure::Launch => nodes.tuning.launch_us *= factor,
-            Figure::InsideLatency => scale_latency(&mut nodes.inside),
-            Figure::InsideRate => nodes.inside.bytes_per_second *= factor,
-            Figure::BetweenLatency => scale_latency(&mut nodes.between),
-            Figure::BetweenRate => nodes.between.bytes_per_second *= factor,
-            Figure::BetweenSlowdown => {
-                let slowdown = &mut nodes.tuning.small_slowdown_between;
-                *slowdown = 1.0 + (*slowdown - 1.0) * factor;
-            }
-        }
-    }
-}
+const LAUNCH: Figure = |nodes, factor| nodes.tuning.launch_us *= factor;
+const INSIDE: [Figure; 2] = [
+    |Nodes { inside, .. }, factor| inside.latency = (inside.latency * factor).round(),
+    |Nodes { inside, .. }, factor| inside.bytes_per_second *= factor,
+];
+const BETWEEN: [Figure; 3] = [
+    |Nodes { between, .. }, factor| between.latency = (between.latency * factor).round(),
+    |Nodes { between, .. }, factor| between.bytes_per_second *= factor,
+    |Nodes { tuning, .. }, factor| {
+        tuning.small_slowdown_between = 1.0 + (tuning.small_slowdown_between - 1.0) * factor;
+    },
+];
 
 /// The formulas' microseconds for a size of this table.
 pub(super) fn predict(nodes: &Nodes, table: &Measured, bytes: u64) -> f64 {
@@ -65,12 +50,12 @@ fn plan(nodes: &Nodes, table: &Measured, bytes: u64) -> Timing {
 /// The best figures, and what had to be assumed for them.
 pub(super) fn fit(tables: &[Measured], library: Library, size: usize) -> (Nodes, Vec<String>) {
     let (inside, between): (Vec<_>, Vec<_>) = tables.iter().partition(|table| table.nodes == 1);
-    let mut figures = vec![Figure::Launch];
+    let mut figures = vec![LAUNCH];
     if !inside.is_empty() {
-        figures.extend([Figure::InsideLatency, Figure::InsideRate]);
+        figures.extend(INSIDE);
     }
     if !between.is_empty() {
-        figures.extend([Figure::BetweenLatency, Figure::BetweenRate, Figure::BetweenSlowdown]);
+        figures.extend(BETWEEN);
     }
     let sizes: usize = tables.iter().map(|table| table.us_by_bytes.len()).sum();
     let all = tables.iter().flat_map(|table| table.us_by_bytes.iter().map(move |row| (table, row)));
@@ -79,8 +64,8 @@ pub(super) fn fit(tables: &[Measured], library: Library, size: usize) -> (Nodes,
     let fit_from = |guess: Nodes| {
         let with = |logs: &[f64]| {
             let mut nodes = guess.clone();
-            for (figure, &log) in figures.iter().zip(logs) {
-                figure.scale(&mut nodes, libm::exp(log));
+            for (scale, &log) in figures.iter().zip(logs) {
+                scale(&mut nodes, libm::exp(log));
             }
             nodes
         };
@@ -180,8 +165,8 @@ fn guess(mut nodes: Nodes, inside: &[&Measured], between: &[&Measured]) -> Nodes
     let far = shortfall(between);
     // One worker count cannot tell the launch from the latency inside a node. The launch is what
     // differs more between machines, so the latency starts from NVLink's.
-    Figure::Launch.scale(&mut nodes, near.or(far).unwrap_or(1.0));
-    Figure::BetweenLatency.scale(&mut nodes, far.unwrap_or(1.0));
+    nodes.tuning.launch_us *= near.or(far).unwrap_or(1.0);
+    nodes.between.latency = (nodes.between.latency * far.unwrap_or(1.0)).round();
     nodes
 }
 
@@ -190,18 +175,19 @@ fn assumptions(inside: &[&Measured], between: &[&Measured], nodes: &Nodes) -> Ve
     for (tables, level) in [(inside, "inside one node"), (between, "between nodes")] {
         let sizes = || tables.iter().flat_map(|table| table.us_by_bytes.keys());
         let knee = KNEE_BYTES >> 10;
+        let doubt = |lack: &str, figure: &str| {
+            format!(
+                "No size {lack} was measured {level}, so that {figure} is little more than a guess."
+            )
+        };
         if tables.is_empty() {
             assumed.push(format!(
                 "Nothing was measured {level}, so that link is a guess, modelled on a DGX A100's."
             ));
         } else if sizes().all(|&bytes| bytes >= KNEE_BYTES) {
-            assumed.push(format!(
-                "No size under {knee} KiB was measured {level}, so that latency is little more than a guess."
-            ));
+            assumed.push(doubt(&format!("under {knee} KiB"), "latency"));
         } else if sizes().all(|&bytes| bytes < KNEE_BYTES) {
-            assumed.push(format!(
-                "No size of {knee} KiB or more was measured {level}, so that rate is little more than a guess."
-            ));
+            assumed.push(doubt(&format!("of {knee} KiB or more"), "rate"));
         }
     }
     if nodes.workers_per_node > 1 && widths(between).len() < 2 {
@@ -220,17 +206,14 @@ fn assumptions(inside: &[&Measured], between: &[&Measured], nodes: &Nodes) -> Ve
 }
 
 pub(super) fn describe(nodes: &Nodes) -> Vec<String> {
-    let link = |link: &Link| {
-        format!("{:.2} µs, {:.3} GB/s", link.nanos() / 1e3, link.bytes_per_second / 1e9)
+    let Nodes { workers_per_node, inside, between, tuning, .. } = nodes;
+    let link = |link: &Wire| {
+        format!("{:.2} µs, {:.3} GB/s", link.latency / 1e3, link.bytes_per_second / 1e9)
     };
-    let switch = if nodes.tuning.switch_reduces { ", with allreduce in the switch" } else { "" };
+    let switch = if tuning.switch_reduces { ", with allreduce in the switch" } else { "" };
     vec![
-        format!("inside a node of {}: {}{switch}", nodes.workers_per_node, link(&nodes.inside)),
-        format!(
-            "between nodes: {} a port, {} to a node",
-            link(&nodes.between),
-            nodes.between.ports
-        ),
-        format!("launch time: {:.2} µs", nodes.tuning.launch_us),
+        format!("inside a node of {workers_per_node}: {}{switch}", link(inside)),
+        format!("between nodes: {} a port, {} to a node", link(between), between.ports),
+        format!("launch time: {:.2} µs", tuning.launch_us),
     ]
 }

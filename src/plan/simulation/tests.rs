@@ -35,14 +35,12 @@ fn short_cuts_and_estimates_agree_with_every_call_on_every_gpu() {
         let machines = Machines { stragglers, ..Machines::new(8, network.clone()) };
         let shape = Layout { tensor, pipeline, interleave, micro_batch: 1, ..Layout::default() };
         let layout = Layout { sharding, recompute, ..shape }.place(&job, &machines).unwrap();
-        let simulation =
-            StepSimulation::new(&job, &machines, layout, &mut Probe::new(&machines)).unwrap();
-        let estimate = estimate::seconds(&job, &machines, &layout, &simulation.traffic);
+        let script = || Script::new(&job, &machines, layout, &mut Probe::new(&machines)).unwrap();
+        let estimate = estimate::seconds(&job, &machines, &layout, &script().traffic);
 
-        let every_call = simulation.step(vec![true; layout.data], usize::MAX);
-        let exact = simulation.measure(&every_call).unwrap();
-        let by_chunk = simulation.measure(&Script { detail: Fidelity::EveryChunk, ..every_call });
-        for cheap in [by_chunk.unwrap(), simulation.times_within(0).unwrap()] {
+        let exact = script().measure(layout.micro_batches).unwrap();
+        let mut by_chunk = Script { detail: Fidelity::EveryChunk, ..script() };
+        for cheap in [by_chunk.measure(layout.micro_batches).unwrap(), script().times(0).unwrap()] {
             let context = format!("{layout}: {exact:?}, {cheap:?}");
             assert!((cheap.total() / exact.total() - 1.0).abs() < 0.02, "{context}");
             for (cheap, part) in cheap.parts().into_iter().zip(exact.parts()) {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use trainyard::calibration::Pattern::{self, *};
 
-use crate::input::{Dialect, Source};
+use crate::input::{Dialect, InputFile};
 
 const MAX_ROWS: usize = 1_000_000;
 
@@ -103,11 +103,11 @@ fn micros(word: &str) -> Option<Duration> {
 
 /// The tables of a file, in their order.
 pub fn read(path: &Path) -> Result<Vec<Benchmark>> {
-    let source = Source::open(path, &Dialect::default())?;
+    let source = InputFile::open(path, &Dialect::default())?;
     tables(&source).context(source.name)
 }
 
-fn tables(source: &Source) -> Result<Vec<Benchmark>> {
+fn tables(source: &InputFile) -> Result<Vec<Benchmark>> {
     let mut nccl = nccl::NcclReader::default();
     let mut osu = osu::OsuReader::default();
     let mut rows = 0;

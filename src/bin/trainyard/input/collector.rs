@@ -7,7 +7,7 @@ use super::categories::Lookup;
 use super::encoder::{Encoder, Features};
 use super::missing::Missing;
 use super::notes::{Notes, listed, quoted};
-use super::source::Source;
+use super::source::InputFile;
 use crate::data::StoredRows;
 
 const NO_LABEL: &str = "rows without a label, left out";
@@ -26,7 +26,7 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(encoder: &'a Encoder, source: &Source) -> Self {
+    pub fn new(encoder: &'a Encoder, source: &InputFile) -> Self {
         let mut rows = StoredRows { feature_count: encoder.feature_count(), ..Default::default() };
         if let Features::Table(columns) = &encoder.features {
             rows.width = columns.numeric.len();

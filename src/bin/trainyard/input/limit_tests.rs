@@ -11,7 +11,7 @@ use super::args::{DataArgs, Dialect, Spelling};
 use super::classes::Classes;
 use super::encoder::{Encoder, Features, SparseFeatures};
 use super::load::load;
-use super::source::Source;
+use super::source::InputFile;
 
 fn file(bytes: impl AsRef<[u8]>) -> Result<NamedTempFile> {
     let mut file = NamedTempFile::new()?;
@@ -28,7 +28,7 @@ fn shape(rows: usize, line: impl Fn(usize) -> String) -> Result<(usize, usize)> 
 
 /// How many bytes of text a file gives.
 fn length(bytes: impl AsRef<[u8]>) -> Result<u64> {
-    let source = Source::open(file(bytes)?.path(), &Dialect::default())?;
+    let source = InputFile::open(file(bytes)?.path(), &Dialect::default())?;
     Ok(io::copy(&mut source.text()?, &mut io::sink())?)
 }
 
@@ -44,10 +44,10 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 fn a_file_of_over_4_gib_is_refused_unread() -> Result<()> {
     let file = file("")?;
     file.as_file().set_len(4 << 30)?;
-    Source::open(file.path(), &Dialect::default())?;
+    InputFile::open(file.path(), &Dialect::default())?;
     file.as_file().set_len((4 << 30) + 1)?;
     assert_refused(
-        Source::open(file.path(), &Dialect::default()),
+        InputFile::open(file.path(), &Dialect::default()),
         "larger than the limit of 4 GiB",
     );
     Ok(())

@@ -10,7 +10,7 @@ use super::collector::Collector;
 use super::encoder::{Encoder, Features};
 use super::notes::Notes;
 use super::number::Decimal;
-use super::source::{NumberedLine, Source};
+use super::source::{InputFile, NumberedLine};
 use super::split::{self, FIFTHS};
 use super::table::layout::Sheet;
 use super::{libsvm, table};
@@ -23,9 +23,9 @@ const DIGITS_NAME: &str = "UCI handwritten digits (Ethem Alpaydin and Cenk Kayna
 
 /// Reads the files that `args` name, or else the built-in digits.
 pub fn load(args: &DataArgs) -> Result<(Dataset, Encoder)> {
-    let open = |path| Source::open(path, &args.dialect);
+    let open = |path| InputFile::open(path, &args.dialect);
     let source = args.data.as_deref().map(open).transpose()?;
-    let source = source.unwrap_or_else(|| Source::built_in(DIGITS_NAME, DIGITS));
+    let source = source.unwrap_or_else(|| InputFile::built_in(DIGITS_NAME, DIGITS));
     let test_source = args.test.as_deref().map(open).transpose()?;
     let expected: Vec<_> = args.label.iter().map(String::as_str).collect();
     let name = &source.name;
@@ -87,14 +87,14 @@ pub fn load_unlabelled(
     dialect: &Dialect,
     encoder: &Encoder,
 ) -> Result<(Examples, Notes)> {
-    let mut source = Source::open(path, dialect)?;
+    let mut source = InputFile::open(path, dialect)?;
     source.is_predicted = true;
     read_with(encoder, &source)
 }
 
 /// Surveys the training file, and then encodes it.
 fn read_training_file(
-    source: &Source,
+    source: &InputFile,
     sheet: Option<&Sheet>,
     args: &DataArgs,
     mut labels: LabelSurvey,
@@ -119,7 +119,7 @@ fn read_training_file(
 }
 
 /// Reads a file other than the training file.
-fn read_with(encoder: &Encoder, source: &Source) -> Result<(Examples, Notes)> {
+fn read_with(encoder: &Encoder, source: &InputFile) -> Result<(Examples, Notes)> {
     let mut expected = Vec::new();
     if let Features::Table(columns) = &encoder.features {
         expected.extend(columns.used().map(|at| columns.names[at].as_str()));
@@ -130,7 +130,7 @@ fn read_with(encoder: &Encoder, source: &Source) -> Result<(Examples, Notes)> {
 }
 
 /// The file as a table, or None if it is LIBSVM.
-fn as_sheet<'a>(source: &'a Source, expected: &[&str]) -> Result<Option<Sheet<'a>>> {
+fn as_sheet<'a>(source: &'a InputFile, expected: &[&str]) -> Result<Option<Sheet<'a>>> {
     let head = source.head()?;
     match source.dialect.format.map_or_else(|| detect_format(source, &head), Ok)? {
         Format::Table => Sheet::open(source, &head, expected).map(Some),
@@ -139,7 +139,7 @@ fn as_sheet<'a>(source: &'a Source, expected: &[&str]) -> Result<Option<Sheet<'a
 }
 
 /// Tells a table from LIBSVM, and refuses the text formats that would pass for a table.
-fn detect_format(source: &Source, head: &[NumberedLine]) -> Result<Format> {
+fn detect_format(source: &InputFile, head: &[NumberedLine]) -> Result<Format> {
     let lines = || head.iter().map(|(_, text)| text.trim());
     let marks = lines().flat_map(str::chars).filter(|c| !c.is_whitespace());
     let first = lines().find(|text| !text.is_empty() && !text.starts_with('%'));
@@ -167,7 +167,7 @@ fn detect_format(source: &Source, head: &[NumberedLine]) -> Result<Format> {
 /// Encodes all rows, with the decimal mark and the shift of indices that `given` has, if any.
 fn encode(
     encoder: &Encoder,
-    source: &Source,
+    source: &InputFile,
     sheet: Option<&Sheet>,
     given: &Dialect,
 ) -> Result<(StoredRows, Notes)> {

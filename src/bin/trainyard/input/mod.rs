@@ -28,4 +28,4 @@ mod table;
 pub use self::args::{DataArgs, Dialect};
 pub use self::encoder::Encoder;
 pub use self::load::{load, load_unlabelled};
-pub use self::source::Source;
+pub use self::source::InputFile;

@@ -22,7 +22,7 @@ pub type NumberedLine = (u64, String);
 
 /// A file, and how it is to be read.
 #[derive(Default)]
-pub struct Source {
+pub struct InputFile {
     pub name: String,
     pub(super) dialect: Dialect,
     /// Whether the rows are read for `predict`. Then labels are not read, and every row is kept,
@@ -34,7 +34,7 @@ pub struct Source {
     bytes: Vec<u8>,
 }
 
-impl Source {
+impl InputFile {
     pub fn built_in(name: &str, bytes: &[u8]) -> Self {
         Self { name: name.to_owned(), bytes: bytes.to_vec(), ..Self::default() }
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use indicatif::HumanCount;
 use itertools::Itertools;
 use trainyard::plan::{Layout, Memory, Plan, Prediction, Shortfall, Times, Workload};
 use trainyard::report::Report;
@@ -55,7 +56,7 @@ impl PlanAnswer<'_> {
 
     pub fn assumptions(&self) -> String {
         let Workload { model, gpu, batch, sequence, flash, sync_every, .. } = &self.job;
-        let parameters = grouped(model.parameters() as f64);
+        let parameters = HumanCount(model.parameters() as u64);
         let sizes = format!("{} with {parameters} parameters\n{model}", model.family());
         let with = if *flash { "with" } else { "without" };
         let mut training = format!(
@@ -173,7 +174,7 @@ impl PlanAnswer<'_> {
         layouts.add("recompute", |row| name(row.layout.recompute));
 
         let mut speed = self.labelled();
-        speed.add("tokens/s", |row| grouped(row.tokens_per_second));
+        speed.add("tokens/s", |row| HumanCount(row.tokens_per_second.round() as u64));
         speed.add("of peak", |row| show_percent(row.peak_share, 0));
         if self.job.crashes.is_some() {
             let best = |row: &Prediction| row.checkpointing.expect("the workload has crashes");
@@ -240,13 +241,4 @@ fn flags_of(layout: &Layout) -> String {
 fn letters(index: usize) -> String {
     let before = if index < 26 { String::new() } else { letters(index / 26 - 1) };
     format!("{before}{}", char::from(b'A' + (index % 26) as u8))
-}
-
-/// A whole number, with commas between its thousands.
-fn grouped(number: f64) -> String {
-    let mut digits = format!("{number:.0}");
-    for at in (1..digits.len()).rev().skip(2).step_by(3) {
-        digits.insert(at, ',');
-    }
-    digits
 }

@@ -2,22 +2,18 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
 use trainyard::ndarray::{Array2, ArrayView2};
 use trainyard::{Error, Result, Worker};
 
 use super::job::Job;
 use super::strategy::Strategy;
 
-/// The strategy, data and settings that a checkpoint is of.
-#[derive(Serialize, Deserialize, PartialEq)]
-struct JobIdentity(String);
-
 /// The rounds that one worker has still to do.
 pub struct Rounds<'a> {
     worker: &'a Worker,
     job: &'a Job<'a>,
-    identity: JobIdentity,
+    /// The strategy, data and settings that a checkpoint is of.
+    identity: String,
     /// The steps that the checkpoint held, or 0 if there was none.
     pub steps_done: usize,
     /// The steps that this worker had taken then, where each goes at its own pace.
@@ -35,13 +31,13 @@ impl<'a> Rounds<'a> {
         job: &'a Job<'a>,
         strategy: Strategy,
     ) -> Result<(Self, Option<Array2<f32>>)> {
-        let identity = JobIdentity(format!("{strategy} on {}", job.identity()));
+        let identity = format!("{strategy} on {}", job.identity());
         let mut rounds =
             Self { worker, job, identity, steps_done: 0, own_steps: 0, resized_from: None };
         if job.checkpoint_every.is_none() {
             return Ok((rounds, None));
         }
-        let stored = worker.load_checkpoint_all::<(JobIdentity, _, _), _>().await?;
+        let stored = worker.load_checkpoint_all::<(String, _, _), _>().await?;
         let Some(((identity, steps_done, weights), all_steps)) = stored else {
             return Ok((rounds, None));
         };
@@ -51,9 +47,9 @@ impl<'a> Rounds<'a> {
                 flags => format!(" If that job read this file as it stands, add {flags}"),
             };
             return Err(Error::other(format!(
-                "the checkpoint directory belongs to another job\n  it holds  {}\n  this is   {}\n\
+                "the checkpoint directory belongs to another job\n  it holds  {identity}\n  this is   {}\n\
                  Repeat that job's data and flags, or give another --checkpoint-dir.{hint}",
-                identity.0, rounds.identity.0
+                rounds.identity
             )));
         }
         rounds.steps_done = steps_done;

@@ -13,7 +13,7 @@ use crate::input::limits::FEATURES;
 use crate::input::notes::Notes;
 use crate::input::number::Decimal;
 use crate::input::numbering::Numbering;
-use crate::input::source::Source;
+use crate::input::source::InputFile;
 
 /// If no index is higher than this, every index is a feature, used or not.
 const LAST_DENSE_INDEX: u32 = 1 << 16;
@@ -60,7 +60,7 @@ impl<T: Copy + Default> ByIndex<T> {
 
 /// The first pass over a training file: its labels, its indices and their largest values.
 pub fn survey(
-    source: &Source,
+    source: &InputFile,
     args: &DataArgs,
     labels: &mut LabelSurvey,
     notes: &mut Notes,
@@ -125,7 +125,7 @@ pub fn survey(
 /// Encodes all rows, with `shift` added to their indices. Without one, it fails if one seems needed.
 pub fn encode(
     features: &SparseFeatures,
-    source: &Source,
+    source: &InputFile,
     shift: Option<i32>,
     collector: &mut Collector,
 ) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::input::missing::Missing;
 use crate::input::notes::{Notes, quoted};
 use crate::input::number::{Decimal, is_number};
 use crate::input::pipeline;
-use crate::input::source::Source;
+use crate::input::source::InputFile;
 
 /// What SVMlight allows in place of an index: a query id, a slack id and the row's weight.
 const SVMLIGHT_KEYS: [&str; 3] = ["qid", "sid", "cost"];
@@ -116,7 +116,7 @@ impl SparseRow {
 
 /// Calls `visit` with each row. Returns notes on what was left out.
 pub fn each_row(
-    source: &Source,
+    source: &InputFile,
     missing: &Missing,
     visit: impl FnMut(&SparseRow) -> Result<()> + Send,
 ) -> Result<Notes> {

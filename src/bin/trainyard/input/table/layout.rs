@@ -11,11 +11,11 @@ use crate::input::missing::Missing;
 use crate::input::notes::{Notes, listed, quoted};
 use crate::input::number::is_number;
 use crate::input::pipeline;
-use crate::input::source::{NumberedLine, Source};
+use crate::input::source::{InputFile, NumberedLine};
 
 /// A table in a file.
 pub struct Sheet<'a> {
-    pub source: &'a Source,
+    pub source: &'a InputFile,
     pub delimiter: u8,
     /// No two are alike. A column without a name is called by its number.
     pub names: Vec<String>,
@@ -30,7 +30,7 @@ pub struct Sheet<'a> {
 
 impl<'a> Sheet<'a> {
     /// Works out the layout. A first row that holds most of the `expected` names is a header.
-    pub fn open(source: &'a Source, head: &[NumberedLine], expected: &[&str]) -> Result<Self> {
+    pub fn open(source: &'a InputFile, head: &[NumberedLine], expected: &[&str]) -> Result<Self> {
         let dialect = &source.dialect;
         // In a file of one column, commas and spaces are part of the values.
         let is_one_column = matches!((expected, head), ([only], [(_, text), ..])
@@ -139,7 +139,7 @@ impl<'a> Sheet<'a> {
 
     /// Calls `visit` with each row of data. Returns notes on the lines that are not data.
     pub fn each_row(&self, mut visit: impl FnMut(&TableRow) -> Result<()> + Send) -> Result<Notes> {
-        let Source { dialect, is_predicted, .. } = self.source;
+        let InputFile { dialect, is_predicted, .. } = self.source;
         let width = self.names.len();
         let mut notes = Notes::default();
         if self.blank_columns > 0 {
