@@ -11,11 +11,13 @@ use futures_channel::oneshot;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
+use trainyard::binding::Note;
 use trainyard::half::{bf16, f16};
 use trainyard::ndarray::ArcArray1;
-use trainyard::{Error, Number, Op, Result, Worker};
+use trainyard::{Error, ErrorKind, Number, Op, Result, Worker};
 
-use crate::memory::{MemoryFile, Received};
+use crate::failure::Description;
+use crate::memory::{MemoryFile, Part};
 
 pub type CallId = u64;
 
@@ -39,13 +41,33 @@ pub struct Call {
     seconds: f64,
     members: Vec<usize>,
     signal: Option<Py<Signal>>,
+    is_crash_point: bool,
 }
 
 /// What a finished call gives to its rank.
+#[pyclass(frozen)]
 #[derive(Default)]
 pub struct Outcome {
-    pub sender: Option<usize>,
-    pub received: Received,
+    /// The rank in the group from which a message has come.
+    #[pyo3(get)]
+    sender: Option<usize>,
+    /// These stay the simulator's arrays, which all receivers share, until the rank wants them.
+    pub parts: Vec<Box<dyn Part>>,
+    /// For each part, the call that has sent it, unless the call's name ensures that it fits.
+    sources: Vec<Note>,
+}
+
+#[pymethods]
+impl Outcome {
+    #[getter]
+    fn sizes(&self) -> Vec<usize> {
+        self.parts.iter().map(|part| part.bytes().len()).collect()
+    }
+
+    #[getter]
+    fn sources(&self) -> Vec<Option<&Description>> {
+        self.sources.iter().map(Note::get).collect()
+    }
 }
 
 type Pending<'a> = LocalBoxFuture<'a, Result<Outcome>>;
@@ -85,11 +107,21 @@ fn take<T>(slot: &Mutex<Option<T>>) -> Option<T> {
 }
 
 impl Call {
-    pub fn start<'a>(self, worlds: &'a Worlds, memory: &MemoryFile) -> Result<Pending<'a>> {
+    /// The `note` holds the call's description.
+    pub fn start<'a>(
+        self,
+        note: Note,
+        worlds: &'a Worlds,
+        memory: &MemoryFile,
+    ) -> Result<Pending<'a>> {
         let world = worlds.0.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
-        let w = world.named(&self.name).called_at(&self.site.0, self.site.1);
-        let mut pending = self.pending(w, worlds, memory)?;
-        // An `async` block makes its call when it is first polled, and calls must keep their order.
+        let w = world
+            .named(&self.name)
+            .called_at(&self.site.0, self.site.1)
+            .crash_point(self.is_crash_point)
+            .noted(note.clone());
+        let mut pending = self.pending(w, note, worlds, memory)?;
+        // A diagnosis counts a call as awaited once it has been polled.
         Ok(match pending.as_mut().now_or_never() {
             Some(outcome) => ready(outcome).boxed_local(),
             None => pending,
@@ -99,6 +131,7 @@ impl Call {
     fn pending<'a>(
         &self,
         w: Worker,
+        note: Note,
         worlds: &'a Worlds,
         memory: &MemoryFile,
     ) -> Result<Pending<'a>> {
@@ -112,26 +145,28 @@ impl Call {
             "barrier" => w.barrier().map_value(nothing).boxed_local(),
             "allreduce" | "reduce" | "reduce_scatter" => self.reduction(w, memory)?,
             "broadcast" => {
-                let mut bytes = self.part::<u8>(memory)?;
-                let root = peer()?;
-                async move {
-                    w.broadcast(&mut bytes, root).await?;
-                    Ok(many((w.rank() != root).then(|| bytes.into())))
-                }
-                .boxed_local()
+                let is_root = w.rank() == peer()?;
+                let keep = move |bytes| many((!is_root).then_some(bytes));
+                w.broadcast_shared(self.part::<u8>(memory)?, peer()?).map_value(keep).boxed_local()
             }
             "allgather" => {
                 w.allgather(part()?).map_value(|all| many(all.iter().cloned())).boxed_local()
             }
-            "alltoall" => w.alltoall(parts()?).map_value(many).boxed_local(),
+            "alltoall" => {
+                let parts = parts()?.into_iter().map(|part| (part, note.clone()));
+                w.alltoall(parts.collect()).map_value(with_sources).boxed_local()
+            }
             "gather" => w.gather(part()?, peer()?).map_value(many).boxed_local(),
             "scatter" => w.scatter(parts()?, peer()?).map_value(one).boxed_local(),
-            "send" => w.send(peer()?, self.tag, part()?).map_value(nothing).boxed_local(),
+            "send" => w.send(peer()?, self.tag, (part()?, note)).map_value(nothing).boxed_local(),
             "recv" => match self.peer {
-                Some(peer) => w.recv(peer, self.tag).map_value(move |bytes| (peer, bytes)),
+                Some(peer) => w.recv(peer, self.tag).map_value(move |message| (peer, message)),
                 None => w.recv_any(self.tag),
             }
-            .map_value(|(sender, bytes)| Outcome { sender: Some(sender), ..one::<u8>(bytes) })
+            .map_value(|(sender, message)| Outcome {
+                sender: Some(sender),
+                ..with_sources(vec![message])
+            })
             .boxed_local(),
             "group" => {
                 let id = self.id;
@@ -191,22 +226,18 @@ impl Call {
             "BXOR" => Op::BitXor,
             _ => return Err(self.malformed()),
         };
-        let mut cells = self.part::<E>(memory)?;
-        let as_bytes = |cells: Vec<E>| one(cells.into());
-        Ok(match (self.verb.as_str(), self.peer) {
-            ("reduce", Some(root)) => async move {
-                w.reduce(&mut cells, op, root).await?;
-                Ok(if w.rank() == root { as_bytes(cells) } else { nothing(()) })
-            }
-            .boxed_local(),
-            ("allreduce", _) => w.allreduce_owned(cells, op).map_value(as_bytes).boxed_local(),
-            ("reduce_scatter", _) => w.reduce_scatter(cells, op).map_value(as_bytes).boxed_local(),
-            _ => return Err(self.malformed()),
-        })
+        let cells = self.part::<E>(memory)?;
+        Ok(match self.verb.as_str() {
+            "allreduce" => w.allreduce_owned(cells, op).map_value(|cells| one(cells.into())),
+            // Of the other two, only `reduce` has a root.
+            _ => w.reduce_shared(cells, op, self.peer).map_value(one),
+        }
+        .boxed_local())
     }
 
     fn malformed(&self) -> Error {
         Error::other(format!("trainyard_torch has a bug: the call {} is malformed", self.name))
+            .with_kind(ErrorKind::Panic)
     }
 }
 
@@ -219,5 +250,11 @@ fn one<E: Pod + Send + Sync>(part: ArcArray1<E>) -> Outcome {
 }
 
 fn many<E: Pod + Send + Sync>(parts: impl IntoIterator<Item = ArcArray1<E>>) -> Outcome {
-    Outcome { sender: None, received: parts.into_iter().collect() }
+    let parts = parts.into_iter().map(|part| Box::new(part) as _);
+    Outcome { parts: parts.collect(), ..Outcome::default() }
+}
+
+fn with_sources(parts: Vec<(ArcArray1<u8>, Note)>) -> Outcome {
+    let (parts, sources): (Vec<_>, _) = parts.into_iter().unzip();
+    Outcome { sources, ..many(parts) }
 }

@@ -3,16 +3,20 @@
 //! `trainyard_torch/_native.pyi` has the signatures as Python sees them.
 
 mod calls;
+mod failure;
 mod memory;
 mod simulator;
+mod subject;
 mod trainer;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::calls::Signal;
+    use crate::calls::{Outcome, Signal};
     #[pymodule_export]
-    use crate::memory::{MemoryFile, Received};
+    use crate::failure::{Failure, RankStatus, SimulatorError};
     #[pymodule_export]
-    use crate::simulator::{Simulator, SimulatorError};
+    use crate::memory::MemoryFile;
+    #[pymodule_export]
+    use crate::simulator::Simulator;
 }

@@ -10,6 +10,8 @@ use pyo3::prelude::*;
 use rustix::fs::{MemfdFlags, memfd_create};
 use trainyard::ndarray::ArcArray1;
 
+use crate::calls::Outcome;
+
 /// The host's end of the file. `_rank/shared_memory.py` has a rank's end.
 #[pyclass(frozen)]
 pub struct MemoryFile(File);
@@ -27,9 +29,9 @@ impl MemoryFile {
         self.0.as_raw_fd()
     }
 
-    /// Writes the parts in a row.
-    fn write(&self, received: &Received, mut offset: u64) -> io::Result<()> {
-        for part in &received.0 {
+    /// Writes the parts that a call has received, in a row.
+    fn write(&self, outcome: &Outcome, mut offset: u64) -> io::Result<()> {
+        for part in &outcome.parts {
             self.0.write_all_at(part.bytes(), offset)?;
             offset += part.bytes().len() as u64;
         }
@@ -52,28 +54,8 @@ impl MemoryFile {
     }
 }
 
-/// The parts that a call has received. They stay in the simulator's arrays, which all receivers
-/// share, until the rank wants them in its tensors.
-#[pyclass(frozen)]
-#[derive(Default)]
-pub struct Received(Vec<Box<dyn Part>>);
-
-#[pymethods]
-impl Received {
-    #[getter]
-    fn sizes(&self) -> Vec<usize> {
-        self.0.iter().map(|part| part.bytes().len()).collect()
-    }
-}
-
-impl<E: Pod + Send + Sync> FromIterator<ArcArray1<E>> for Received {
-    fn from_iter<I: IntoIterator<Item = ArcArray1<E>>>(parts: I) -> Self {
-        Received(parts.into_iter().map(|part| Box::new(part) as _).collect())
-    }
-}
-
 /// An array of any type of number.
-trait Part: Send + Sync {
+pub trait Part: Send + Sync {
     fn bytes(&self) -> &[u8];
 }
 

@@ -3,18 +3,41 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use trainyard::{Cluster, Error, Network, Noise, Run, Sim};
+use trainyard::binding::Search;
+use trainyard::{Cluster, Crash, ErrorKind, Network, Noise, Outage, Run, Sim};
 
-use crate::trainer::act_for_rank;
+use crate::failure::{in_python, raise};
+use crate::subject::Processes;
 
-pyo3::create_exception!(
-    trainyard_torch._native,
-    SimulatorError,
-    PyException,
-    "Its arguments are the kind of failure, the message, and what a search adds to it."
-);
+/// `Settings` in `_settings.py`, as far as they concern the simulator.
+#[derive(FromPyObject)]
+struct Settings {
+    size: usize,
+    seed: u64,
+    network: NetworkChoice,
+    noise: Option<f64>,
+    stragglers: Vec<(usize, f64)>,
+    outages: Vec<OutageSetting>,
+    time_limit: Option<f64>,
+    trace: Option<PathBuf>,
+    /// A rank, the number of a call, and whether the crash comes after that call.
+    crash: Option<(usize, u64, bool)>,
+    max_restarts: u32,
+    restart_delay: f64,
+    failure_timeout: Option<f64>,
+    shrink_budget: u64,
+}
+
+/// `Outage` in `_settings.py`.
+#[derive(FromPyObject)]
+struct OutageSetting {
+    ranks: Vec<usize>,
+    start: f64,
+    end: f64,
+    slowdown: Option<f64>,
+}
 
 #[derive(FromPyObject)]
 enum NetworkChoice {
@@ -22,65 +45,104 @@ enum NetworkChoice {
     NameOrFile(PathBuf),
 }
 
-/// The simulated seconds of a run, and each rank's seconds computing and waiting, and its bytes
-/// sent and received.
-type Totals = (f64, Vec<(f64, f64, u64, u64)>);
+/// `Totals` in `_native.pyi`.
+type Totals = (Vec<Py<PyAny>>, f64, Vec<(f64, f64, u64, u64)>, u32);
 
 #[pyclass(frozen)]
 pub struct Simulator(Cluster<Sim>);
 
+/// Each `session` is a `Session` of `_host/session.py`.
 #[pymethods]
 impl Simulator {
     #[new]
-    fn new(
-        size: usize,
-        seed: u64,
-        network: NetworkChoice,
-        noise: Option<f64>,
-        stragglers: Vec<(usize, f64)>,
-        time_limit: Option<f64>,
-        trace: Option<PathBuf>,
-    ) -> PyResult<Self> {
-        // Ranks write files, so two runs at once could meet in them. And a run takes too long for
-        // the hundreds that shrinking makes.
-        let mut cluster = Cluster::simulated(size)
-            .seed(seed)
-            .network(network.resolve()?)
+    fn new(settings: Settings) -> PyResult<Self> {
+        let mut cluster = Cluster::simulated(settings.size)
+            .seed(settings.seed)
+            .network(settings.network.resolve()?)
+            .restart_delay(duration("restart_delay", settings.restart_delay)?)
+            .max_restarts(settings.max_restarts)
+            .shrink_budget(settings.shrink_budget)
             .synchronous_sends(true)
+            // The host gives its own, in PyTorch's terms.
+            .warnings(false)
             // `GradScaler` overflows on purpose.
             .check_finite(false)
-            .parallel_runs(1)
-            .shrinking(false);
-        if let Some(sigma) = noise {
+            // Ranks write files, so two runs at once could meet in them.
+            .parallel_runs(1);
+        if let Some(sigma) = settings.noise {
             cluster = cluster.noise(Noise::log_normal(sigma));
         }
-        for (rank, slowdown) in stragglers {
+        for (rank, slowdown) in settings.stragglers {
             cluster = cluster.straggler(rank, slowdown);
         }
-        if let Some(limit) = time_limit {
+        for outage in settings.outages {
+            cluster = cluster.outage(outage.resolve()?);
+        }
+        if let Some(limit) = settings.time_limit {
             cluster = cluster.time_limit(duration("time_limit", limit)?);
         }
-        // A run checks the settings, and an empty one does so before any process is started.
-        cluster.run(async |_| Ok(())).map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Simulator(match trace {
-            Some(file) => cluster.trace_to(file),
-            None => cluster,
-        }))
+        if let Some(timeout) = settings.failure_timeout {
+            cluster = cluster.failure_timeout(duration("failure_timeout", timeout)?);
+        }
+        // An empty run checks the settings before any process is started. An error that has a
+        // diagnosis is about the run itself, such as an outage that it has not met.
+        if let Err(error) = cluster.run(async |_| Ok(()))
+            && error.diagnosis().is_none()
+        {
+            return Err(PyValueError::new_err(error.to_string()));
+        }
+        if let Some((rank, call, is_after)) = settings.crash {
+            let crash = if is_after { Crash::after_call } else { Crash::at_call };
+            cluster = cluster.crash(crash(rank, call));
+        }
+        if let Some(file) = settings.trace {
+            cluster = cluster.trace_to(file);
+        }
+        Ok(Simulator(cluster))
     }
 
-    fn run(&self, py: Python<'_>, host: Py<PyAny>) -> PyResult<Totals> {
-        let run = py.detach(|| self.0.run(async |w| act_for_rank(&host, w).await));
-        run.map(|run| totals(&run)).map_err(raise)
+    fn run(&self, py: Python<'_>, session: Py<PyAny>) -> PyResult<Totals> {
+        let run = py.detach(|| Search::new(&self.0, Processes(session)).run());
+        run.map(|run| totals(py, &run)).map_err(|error| raise(py, &error))
     }
 
-    fn explore(&self, py: Python<'_>, host: Py<PyAny>, schedules: u64) -> PyResult<u64> {
-        let check = |run: &Run<()>| {
-            Python::attach(|py| host.call_method1(py, "check", (totals(run),)).map(drop))
-                .map_err(Error::other)
+    fn explore(
+        &self,
+        py: Python<'_>,
+        session: Py<PyAny>,
+        schedules: u64,
+        check: Py<PyAny>,
+    ) -> PyResult<u64> {
+        // A restart would hide the failure that a schedule has brought out.
+        let cluster = self.0.clone().max_restarts(0);
+        let check = |run: &Run<Py<PyAny>>| {
+            in_python(|py| check.call1(py, (totals(py, run),)).map(drop))
+                .map_err(|error| error.with_kind(ErrorKind::Panic))
         };
-        let trainer = async |w| act_for_rank(&host, w).await;
-        let explored = py.detach(|| self.0.explore(schedules, trainer, check));
-        explored.map(|explored| explored.runs).map_err(raise)
+        let search = Search::new(&cluster, Processes(session));
+        let explored = py.detach(|| search.explore(schedules, check));
+        explored.map(|explored| explored.runs).map_err(|error| raise(py, &error))
+    }
+
+    fn check_determinism(&self, py: Python<'_>, session: Py<PyAny>) -> PyResult<()> {
+        let checked = py.detach(|| Search::new(&self.0, Processes(session)).check_determinism());
+        checked.map_err(|error| raise(py, &error))
+    }
+
+    fn crash_everywhere(&self, py: Python<'_>, session: Py<PyAny>) -> PyResult<u64> {
+        let explored = py.detach(|| Search::new(&self.0, Processes(session)).crash_everywhere());
+        explored.map(|explored| explored.runs).map_err(|error| raise(py, &error))
+    }
+}
+
+impl OutageSetting {
+    fn resolve(self) -> PyResult<Outage> {
+        let start = duration("an outage's start", self.start)?;
+        let end = duration("an outage's end", self.end)?;
+        Ok(match self.slowdown {
+            None => Outage::cut_off(self.ranks, start..end),
+            Some(slowdown) => Outage::slow(self.ranks, start..end, slowdown),
+        })
     }
 }
 
@@ -110,19 +172,17 @@ impl NetworkChoice {
 
 fn duration(what: &str, seconds: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|_| {
-        PyValueError::new_err(format!("{what} is {seconds}; it must be 0 or more seconds"))
+        PyValueError::new_err(format!(
+            "{what} is {seconds}; it must be 0 or more seconds, and finite"
+        ))
     })
 }
 
-fn totals(run: &Run<()>) -> Totals {
+fn totals(py: Python<'_>, run: &Run<Py<PyAny>>) -> Totals {
+    let outputs = run.outputs().iter().map(|output| output.clone_ref(py));
     let ranks = run.workers().iter().map(|rank| {
-        let (computing, waiting) = (rank.computing.as_secs_f64(), rank.waiting.as_secs_f64());
-        (computing, waiting, rank.bytes_sent, rank.bytes_received)
+        let computing = rank.computing.as_secs_f64();
+        (computing, rank.waiting.as_secs_f64(), rank.bytes_sent, rank.bytes_received)
     });
-    (run.elapsed().as_secs_f64(), ranks.collect())
-}
-
-fn raise(error: Error) -> PyErr {
-    let schedule = error.schedule().map(str::to_owned);
-    SimulatorError::new_err((format!("{:?}", error.kind()), error.to_string(), schedule))
+    (outputs.collect(), run.elapsed().as_secs_f64(), ranks.collect(), run.workers()[0].restarts)
 }

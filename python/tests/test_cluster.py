@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from programs.common import join, own
 
-from trainyard_torch import Cluster, Deadlock, InvalidInput, spend
+from trainyard_torch import Cluster, Deadlock, InvalidInput, Outage, spend
 
 
 def test_the_readme_and_the_manual_pass() -> None:
@@ -232,6 +232,17 @@ def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
         ({"stragglers": {1: math.nan}}, "slowdown"),
         ({"noise": -1}, "sigma"),
         ({"time_limit": -1}, "time_limit"),
+        ({"restart_delay": -1}, "restart_delay is -1"),
+        ({"restart_delay": "soon"}, "restart_delay"),
+        ({"failure_timeout": math.nan}, "failure_timeout is NaN"),
+        ({"shrink_budget": -1}, "shrink_budget is -1"),
+        ({"crash": (0, 1, "before")}, 'may end with "after"'),
+        ({"outages": Outage([1], 0, 1)}, "must be a list such as"),
+        ({"outages": [Outage([2], 0, 1)]}, "rank of an outage is 2"),
+        ({"outages": [Outage([], 0, 1)]}, "names no"),
+        ({"outages": [Outage([1], 2, 1)]}, "must end after it begins"),
+        ({"outages": [Outage([1], 0, math.inf)]}, "outage's end is inf"),
+        ({"outages": [Outage([1], 0, 1, 0.5)]}, "at least 1"),
         ({"wall_limit": 0}, "wall_limit"),
         ({"size": 3, "ranks_per_node": 2}, "do not fill"),
         ({"trace": "/no/such/folder/trace.json"}, "cannot be written"),

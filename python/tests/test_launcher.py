@@ -46,6 +46,27 @@ def test_a_failure_is_status_1_with_the_diagnosis(capsys: pytest.CaptureFixture[
     assert "barrier" in Path("trace.json").read_text()
 
 
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("--outage 0,1:0:40", 40),
+        ("--outage 2:0:40 --failure-timeout 5 --restart-delay 60", 65),
+    ],
+)
+def test_flags_plan_faults(flags: str, seconds: int, capsys: pytest.CaptureFixture[str]) -> None:
+    assert main(f"--nproc-per-node 3 --network ideal {flags} train.py".split()) == 0
+    assert f"finished after {seconds} s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("budget", "is_shrunk"), [(0, False), (1, True)])
+def test_a_flag_bounds_shrinking(
+    budget: int, is_shrunk: bool, capsys: pytest.CaptureFixture[str]
+) -> None:
+    command = f"--nproc-per-node 2 --explore 1 --shrink-budget {budget} train.py --hang"
+    assert main(command.split()) == 1
+    assert ("needs only this" in capsys.readouterr().err) == is_shrunk
+
+
 def test_any_exit_with_status_0_is_a_good_end() -> None:
     Path("exits.py").write_text("import os, sys; os._exit(int(sys.argv[1]))")
     assert [main(["exits.py", status]) for status in "03"] == [0, 1]
@@ -60,6 +81,8 @@ def test_any_exit_with_status_0_is_a_good_end() -> None:
         ("--node-rank 1 train.py", "simulates all nodes"),
         ("--no-python train.py", "not supported"),
         ("--explore 0 train.py", "number of schedules"),
+        ("--outage 0:5 train.py", "as 2,3:10:20"),
+        ("--shrink-budget -1 train.py", "shrink_budget is -1"),
         ("--network fast train.py", "neither a file"),
     ],
 )

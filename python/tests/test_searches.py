@@ -1,4 +1,4 @@
-"""`explore`, `check_determinism` and `crash_everywhere` find their bugs, and pass the cures."""
+"""`explore`, `check_determinism` and `crash_everywhere` find their bugs, and pass the fixes."""
 
 import os
 import random
@@ -14,7 +14,17 @@ from programs import training
 from programs.common import join, network, parameters, sgd, train
 from torch.nn.parallel import DistributedDataParallel
 
-from trainyard_torch import Cluster, Deadlock, Diverged, Error, InvalidInput, RankFailed, Run
+from trainyard_torch import (
+    Cluster,
+    Deadlock,
+    Diverged,
+    Error,
+    InvalidInput,
+    RankFailed,
+    Run,
+    TimeLimit,
+    spend,
+)
 
 
 def arrivals() -> list[int]:
@@ -40,6 +50,37 @@ def test_explore_finds_a_race_and_its_seed_repeats_it(monkeypatch: pytest.Monkey
     assert str(again.value) == str(first.value)
 
 
+def test_explore_shrinks_a_schedule_within_its_budget() -> None:
+    def search(**settings: Any) -> tuple[int, str]:
+        runs = []
+
+        def check(run: Run[list[int]]) -> None:
+            runs.append(run)
+            in_order(run)
+
+        with pytest.raises(Error) as failure:
+            Cluster(3, **settings).explore(50, arrivals, check)
+        return len(runs), str(failure.value)
+
+    runs, message = search(shrink_budget=0)
+    assert "needs only this" not in message
+    runs_with_2, message = search(shrink_budget=2)
+    assert runs_with_2 == runs + 3 + 2 and "has used its budget" in message
+    _, message = search()
+    line = arrivals.__code__.co_firstlineno + 3
+    assert re.search(rf"needs only this:\n  rank 1's send .*py:{line} arrives .* late\nTo", message)
+
+
+def test_explore_does_not_shrink_a_run_that_passes_the_wall_limit(tmp_path: Path) -> None:
+    def loops_for_ever() -> None:
+        (tmp_path / str(os.getpid())).touch()
+        sum(range(10**18))
+
+    with pytest.raises(TimeLimit, match="TRAINYARD_SEED=0"):
+        Cluster(1, wall_limit=2).explore(5, loops_for_ever)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
 def test_explore_diagnoses_and_shows_the_run_that_failed(
     capsys: pytest.CaptureFixture[str],
 ) -> None:
@@ -51,6 +92,24 @@ def test_explore_diagnoses_and_shows_the_run_that_failed(
     with pytest.raises(Deadlock, match=r"(?s)rank 0 +waits in barrier.*TRAINYARD_SEED=\d+$"):
         Cluster(3).explore(50, hangs_if_late)
     assert capsys.readouterr().out == "[rank 0] late\n"
+
+
+def test_explore_shows_a_later_run_that_fails_once(capsys: pytest.CaptureFixture[str]) -> None:
+    def prints_its_order() -> list[int]:
+        if order := arrivals():
+            print(order)
+        return order
+
+    def passes(seed: int) -> bool:
+        try:
+            Cluster(3, seed=seed, shrink_budget=0).explore(1, arrivals, in_order)
+        except Error:
+            return False
+        return True
+
+    with pytest.raises(Error, match="needs only this"):
+        Cluster(3, seed=next(filter(passes, range(50)))).explore(50, prints_its_order, in_order)
+    assert capsys.readouterr().out == "[rank 0] [1, 2]\n[rank 0] [2, 1]\n"
 
 
 def test_each_run_of_a_search_has_a_new_folder() -> None:
@@ -145,7 +204,7 @@ def test_crash_everywhere_tries_each_call_and_each_return() -> None:
         dist.barrier()
         dist.barrier()
 
-    assert Cluster(2).crash_everywhere(two_calls).runs == 2 * 3
+    assert Cluster(2).crash_everywhere(two_calls).runs == 2 * (2 * 2 + 1)
     with pytest.raises(InvalidInput, match="never happened: rank 1 made 2 calls"):
         Cluster(2, crash=(1, 3)).run(two_calls)
 
@@ -155,12 +214,49 @@ def test_crash_everywhere_is_not_fooled_by_an_earlier_runs_checkpoint(tmp_path: 
         Cluster(2).crash_everywhere(resumable, False, tmp_path)
 
 
-def test_a_failed_job_restarts_as_often_as_it_may() -> None:
-    def fails_twice() -> str:
-        join()
-        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "2"
-        return "done"
+def test_crash_everywhere_strikes_between_two_files_and_shows_that_run(
+    capsys: pytest.CaptureFixture[str],
+) -> None:
+    def saves_in_two_parts() -> bool:
+        weights = Path(os.environ["TRAINYARD_DIR"], "weights")
+        momenta = weights.with_name("momenta")
+        is_whole = weights.exists() == momenta.exists()
+        print("whole" if is_whole else "torn")
+        weights.touch()
+        spend(1)
+        momenta.touch()
+        return is_whole
 
-    assert Cluster(2, max_restarts=2).run(fails_twice).outputs == ["done", "done"]
-    with pytest.raises(RankFailed):
-        Cluster(2, max_restarts=1).run(fails_twice)
+    with pytest.raises(Diverged, match=r"(?s)crashed before spend.*crash=\(0, 0\)\.$"):
+        Cluster(1).crash_everywhere(saves_in_two_parts)
+    assert capsys.readouterr().out == "[rank 0] whole\n[rank 0] whole\n[rank 0] torn\n"
+
+
+def test_crash_everywhere_finds_what_needs_a_crash_just_after_a_call() -> None:
+    def counts_its_steps() -> int:
+        rank, _ = join()
+        file = Path(os.environ["TRAINYARD_DIR"], "steps")
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+            return 0
+        dist.recv(torch.ones(1), 0)
+        file.write_text(file.read_text() + "." if file.exists() else ".")
+        return len(file.read_text())
+
+    # The receiver has to run on for a while before the sender's death is noticed.
+    cluster = Cluster(2, failure_timeout=1)
+    found = r'(?s)just after starting send.*crash=\(0, 0, "after"\)'
+    with pytest.raises(Diverged, match=found):
+        cluster.crash_everywhere(counts_its_steps)
+
+
+def test_crash_everywhere_gives_the_number_of_a_return() -> None:
+    def fails_after_its_end() -> None:
+        spend(1)
+        Path(os.environ["TRAINYARD_DIR"], "done").touch(exist_ok=False)
+
+    found = r"(?s)crashed before it returns.*FileExistsError.*crash=\(0, 1\)"
+    with pytest.raises(RankFailed, match=found):
+        Cluster(1).crash_everywhere(fails_after_its_end)
+    with pytest.raises(RankFailed, match="FileExistsError"):
+        Cluster(1, crash=(0, 1)).run(fails_after_its_end)

@@ -12,6 +12,7 @@ from ._cluster import Cluster
 from ._errors import Deadlock, Diverged, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
 from ._rank.clock import spend
 from ._results import Explored, RankStats, Run
+from ._settings import Outage
 
 __all__ = [
     "Cluster",
@@ -21,6 +22,7 @@ __all__ = [
     "Explored",
     "InvalidInput",
     "Mismatch",
+    "Outage",
     "RankFailed",
     "RankStats",
     "Run",

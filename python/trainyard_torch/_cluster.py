@@ -1,20 +1,21 @@
 """`Cluster`: the settings of a simulated cluster, and the ways to run a program on it."""
 
+import dataclasses
 import functools
 import inspect
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from ._errors import InvalidInput
 from ._native import Simulator
 from ._rank import scheduler
 from ._results import Explored, Run
-from ._settings import Settings
+from ._settings import Outage, Settings
 
-# These import PyTorch, which takes seconds, so the methods import them when they are needed.
+# This imports PyTorch, which takes seconds, so it is imported only when it is needed.
 if TYPE_CHECKING:
     from ._host.session import Session
 
@@ -23,6 +24,9 @@ T = TypeVar("T")
 
 # Every rank is a process. A mistyped size must not bring the machine down.
 _MOST_RANKS = 4096
+
+# A run starts a process for each rank, so the library's hundreds of runs would take too long.
+SHRINK_BUDGET = 30
 
 
 class Cluster:
@@ -35,14 +39,21 @@ class Cluster:
             `trainyard calibrate`, or a latency in seconds and a bandwidth in bytes a second.
         stragglers: For some ranks, a factor on the times that they `spend`.
         noise: Multiplies each `spend` by a log-normal factor with this sigma; 0.1 is about 10%.
-        time_limit: The simulated seconds after which a run is a `TimeLimit`.
+        time_limit: The simulated seconds after which a run is a `TimeLimit`. Its restarts count.
         wall_limit: The real seconds for which a rank may run without waiting for another, or all
             ranks may only sleep. None is no limit.
         trace: A file for a timeline that Perfetto opens. A run that fails is traced too.
         ranks_per_node: Decides LOCAL_RANK and its like. By default there is one node.
         max_restarts: How often all ranks start again after one has failed, as under torchrun.
-        crash: For `run`: a rank, and the number of the call before which it is killed once.
-        fake_cuda: Every CUDA device means the processor.
+        restart_delay: The simulated seconds from when a failure is noticed to the restart.
+        failure_timeout: The simulated seconds after which a dead rank is noticed, and one that is
+            cut off counts as dead. With None, deaths are noticed at once, and outages only delay.
+        outages: Faults of the network. One that no traffic meets fails the run.
+        crash: For `run`: a rank, and the number of the call before which it is killed once. With
+            "after" as a third item, it is killed when it has just started that call.
+        shrink_budget: The most runs in which `explore` shrinks a failing schedule, beside three
+            that record and repeat it. With 0 it does not shrink.
+        fake_cuda: Every CUDA device means the CPU.
         fresh_interpreters: Each rank is a new interpreter with a hash seed of its own, and not a
             fork. That is slower, and finds dependence on the order of a set.
 
@@ -63,7 +74,11 @@ class Cluster:
         trace: str | os.PathLike[str] | None = None,
         ranks_per_node: int | None = None,
         max_restarts: int = 0,
-        crash: tuple[int, int] | None = None,
+        restart_delay: float = 0.0,
+        failure_timeout: float | None = None,
+        outages: Iterable[Outage] = (),
+        crash: tuple[int, int] | tuple[int, int, Literal["after"]] | None = None,
+        shrink_budget: int = SHRINK_BUDGET,
         fake_cuda: bool = False,
         fresh_interpreters: bool = False,
     ) -> None:
@@ -75,34 +90,30 @@ class Cluster:
         wall_limit = math.inf if wall_limit is None else wall_limit
         if not (isinstance(wall_limit, int | float) and wall_limit > 0):
             raise InvalidInput(f"wall_limit is {wall_limit!r}; it must be seconds above 0, or None")
-        if not isinstance(stragglers, Mapping | None):
-            raise InvalidInput(
-                f"stragglers is {stragglers!r}; it must be a dict such as {{3: 2.0}}"
-            )
-        slow = [
-            (_whole("a straggler's rank", rank, 0, size - 1), factor)
-            for rank, factor in (stragglers or {}).items()
-        ]
-        if crash is not None:
-            if not (isinstance(crash, tuple | list) and len(crash) == 2):
-                raise InvalidInput(f"crash is {crash!r}; it must be a rank and a call's number")
-            rank = _whole("the rank of the crash", crash[0], 0, size - 1)
-            crash = rank, _whole("the call of the crash", crash[1], 0, 2**63)
-        self._crash = crash
         self._settings = Settings(
-            size,
-            seed,
-            ranks_per_node,
-            wall_limit,
-            _whole("max_restarts", max_restarts, 0, 2**31),
-            fake_cuda,
-            fresh_interpreters,
+            size=size,
+            seed=seed,
+            network=network,
+            noise=noise,
+            stragglers=_stragglers(stragglers, size),
+            outages=_outages(outages, size),
+            time_limit=time_limit,
+            trace=trace,
+            crash=None if crash is None else _crash(crash, size),
+            max_restarts=_whole("max_restarts", max_restarts, 0, 2**31),
+            restart_delay=restart_delay,
+            failure_timeout=failure_timeout,
+            shrink_budget=_whole("shrink_budget", shrink_budget, 0, 2**63),
+            ranks_per_node=ranks_per_node,
+            wall_limit=wall_limit,
+            fake_cuda=fake_cuda,
+            fresh_interpreters=fresh_interpreters,
         )
         try:
-            self._simulator = Simulator(size, seed, network, noise, slow, time_limit, trace)
+            self._simulator = Simulator(self._settings)
         except (TypeError, ValueError) as error:
-            notes = getattr(error, "__notes__", [])
-            raise InvalidInput(" ".join([str(error), *notes])) from None
+            cause = f": {error.__cause__}" if error.__cause__ else ""
+            raise InvalidInput(f"{error}{cause}") from None
 
     @property
     def size(self) -> int:
@@ -118,13 +129,8 @@ class Cluster:
             Error: The first thing that went wrong.
         """
         __tracebackhide__ = True
-        from . import _searches
-        from ._host.job import Plan
-
-        with self._session(function, args, kwargs) as session:
-            if self._crash:
-                return _searches.run_with_crash(session, self._simulator, self._crash)
-            return session.run(self._simulator, Plan())
+        with self._session("run", function, args, kwargs) as session:
+            return session.run(self._simulator)
 
     def explore(
         self,
@@ -138,14 +144,14 @@ class Cluster:
         schedule is run.
 
         Raises:
-            Error: The failure of the first schedule that has one, with the seed that repeats it.
+            Error: The failure of the first schedule that has one, with the few delays that it
+                needs, and the seed that repeats it.
         """
         __tracebackhide__ = True
         schedules = _whole("the number of schedules", schedules, 1, 2**63)
         if not (check is None or callable(check)):
             raise InvalidInput(f"check is {check!r}; give `function` arguments through a lambda")
-        self._refuse_crash("explore")
-        with self._session(function, (), {}) as session:
+        with self._session("explore", function, (), {}) as session:
             return Explored(session.explore(self._simulator, schedules, check))
 
     def check_determinism(
@@ -159,16 +165,13 @@ class Cluster:
             Diverged: For the first difference.
         """
         __tracebackhide__ = True
-        from . import _searches
-
-        self._refuse_crash("check_determinism")
-        with self._session(function, args, kwargs) as session:
-            _searches.check_determinism(session, self._simulator)
+        with self._session("check_determinism", function, args, kwargs) as session:
+            session.simulate(self._simulator.check_determinism)
 
     def crash_everywhere(
         self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> Explored:
-        """Kills each rank before each of its calls and before its return, one crash a run.
+        """Kills each rank before and just after each call, and before its return, one crash a run.
 
         All ranks then start again, as under torchrun, with the files in TRAINYARD_DIR. They must
         return what they do without a crash.
@@ -177,26 +180,54 @@ class Cluster:
             Diverged: For the first crash that changes an output.
         """
         __tracebackhide__ = True
-        from . import _searches
+        with self._session("crash_everywhere", function, args, kwargs) as session:
+            return Explored(session.simulate(self._simulator.crash_everywhere))
 
-        self._refuse_crash("crash_everywhere")
-        with self._session(function, args, kwargs) as session:
-            return Explored(_searches.crash_everywhere(session, self._simulator))
-
-    def _refuse_crash(self, search: str) -> None:
-        if self._crash:
-            raise InvalidInput(f"the setting crash is for run, and cannot be used with {search}")
-
-    def _session(self, function: Callable[..., object], args: Any, kwargs: Any) -> "Session":
+    def _session(
+        self, method: str, function: Callable[..., object], args: Any, kwargs: Any
+    ) -> "Session":
         from ._host.session import Session
 
+        if self._settings.crash and method != "run":
+            raise InvalidInput(f"the setting crash is for run, and cannot be used with {method}")
         if scheduler.active:
             raise InvalidInput("a rank cannot run a cluster of its own")
         if not callable(function):
             raise InvalidInput(f"a cluster runs a function, and was given {function!r}")
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise InvalidInput(f"calling {function!r} does not run it; give a plain function")
-        return Session(self._settings, functools.partial(function, *args, **kwargs))
+        return Session(self._settings, functools.partial(function, *args, **kwargs), method)
+
+
+def _stragglers(stragglers: Any, size: int) -> list[tuple[int, float]]:
+    if not isinstance(stragglers, Mapping | None):
+        raise InvalidInput(f"stragglers is {stragglers!r}; it must be a dict such as {{3: 2.0}}")
+    return [
+        (_whole("a straggler's rank", rank, 0, size - 1), factor)
+        for rank, factor in (stragglers or {}).items()
+    ]
+
+
+def _outages(outages: Any, size: int) -> list[Outage]:
+    checked = []
+    for outage in outages if isinstance(outages, Iterable) else [None]:
+        if not (isinstance(outage, Outage) and isinstance(outage.ranks, Iterable)):
+            raise InvalidInput(
+                f"outages is {outages!r}; it must be a list such as [Outage([2, 3], 10, 20)]"
+            )
+        ranks = [_whole("a rank of an outage", rank, 0, size - 1) for rank in outage.ranks]
+        checked.append(dataclasses.replace(outage, ranks=ranks))
+    return checked
+
+
+def _crash(crash: Any, size: int) -> tuple[int, int, bool]:
+    match crash:
+        case [rank, call] | [rank, call, "after"]:
+            rank = _whole("the rank of the crash", rank, 0, size - 1)
+            return rank, _whole("the call of the crash", call, 0, 2**63), len(crash) == 3
+    raise InvalidInput(
+        f'crash is {crash!r}; it must be a rank and a call\'s number, and may end with "after"'
+    )
 
 
 def _whole(what: str, value: Any, least: int, most: int) -> int:

@@ -1,53 +1,51 @@
-"""Finds the first difference between the outputs, or the calls, of two runs."""
+"""How the library's searches compare the outputs, and the calls, of two runs."""
 
+import re
 import sys
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
 from . import _words as words
-from ._host.job import JournalEntry
+from ._protocol import IDLE_VERBS, Call
 
 # Where two values differ, and what each has there.
 Difference = tuple[str, str, str]
 
+_ADDRESS = re.compile(rb"[0-9]{8,15}")
 
-def in_outputs(first: Sequence[object], second: Sequence[object]) -> Difference | None:
-    for rank, pair in enumerate(zip(first, second, strict=True)):
-        if found := _difference(*pair, "", set()):
-            path, one, other = found
-            return f"the output of rank {rank}" + (f", at {path}" if path else ""), one, other
+
+def between_outputs(expected: object, found: object) -> Difference | None:
+    """The place goes on from "the output of rank 2"."""
+    if difference := _difference(expected, found, "", set()):
+        path, one, other = difference
+        return f", at {path}" if path else "", one, other
     return None
 
 
-def in_calls(first: Sequence[JournalEntry], second: Sequence[JournalEntry]) -> str | None:
-    """Calls are compared by rank and group, as threads may take their turns in any order."""
-    streams: dict[tuple[int, int], list[JournalEntry]] = {}
-    for entry in reversed(second):
-        streams.setdefault(entry.stream, []).append(entry)
-    for entry in first:
-        stream = streams.get(entry.stream)
-        if difference := _between_calls(entry, stream.pop() if stream else None):
-            return difference
-    return next((_between_calls(None, stream[-1]) for stream in streams.values() if stream), None)
+def fingerprint(rank: int, call: Call, digest: int) -> tuple[int, int] | None:
+    """A call's stream and a hash of its data, or None if it is not compared.
+
+    Each rank has a stream for each group, as its threads may take their turns in any order.
+    """
+    if call.key or call.verb in IDLE_VERBS:
+        return None
+    return hash((rank, call.group)) % 2**64, digest if call.digest is None else call.digest
 
 
-def _between_calls(one: JournalEntry | None, other: JournalEntry | None) -> str | None:
-    def tell(entry: JournalEntry | None) -> str:
-        if entry is None:
-            return "there is no such call"
-        return f"rank {entry.rank} calls {words.call_in_full(entry.call)}".replace("\n", "\n  ")
+def of_objects(call: Call, pickled: bytes) -> int:
+    """A hash of pickled objects, without what rightly differs from run to run.
 
-    if one and other and (one.call.name, one.call.site) == (other.call.name, other.call.site):
-        if one.digest == other.digest:
-            return None
-        return f"in data\n  with other values each time, {tell(one)}"
-    return f"in their calls\n  in one run, {tell(one)}\n  in the other, {tell(other)}"
+    A pickled tensor names its storage by its address, and libraries send ids and paths.
+    """
+    return zlib.crc32(_ADDRESS.sub(b"", pickled)) if call.origin.is_direct else 0
 
 
 def _difference(one: Any, other: Any, path: str, seen: set[int]) -> Difference | None:
     """All NaNs count as one value."""
-    torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
+    torch = sys.modules["torch"]
+    numpy = sys.modules.get("numpy")
     here = path, words.shortened(repr(type(one))), words.shortened(repr(type(other)))
     if type(one).__qualname__ != type(other).__qualname__:
         return here
@@ -70,7 +68,7 @@ def _difference(one: Any, other: Any, path: str, seen: set[int]) -> Difference |
     else:
         return path, words.shortened(repr(one)), words.shortened(repr(other))
     if id(one) in seen:
-        return None  # The value holds itself.
+        return None  # This value contains itself.
     seen = seen | {id(one)}
     return next(filter(None, (_difference(*part, seen) for part in parts)), None)
 

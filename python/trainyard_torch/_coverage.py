@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -31,7 +32,7 @@ class Measurement:
         return self._own.get_data().dumps()
 
 
-def merge(measurements: list[bytes]) -> None:
+def merge(measurements: Iterable[bytes]) -> None:
     if running := _running():
         for measurement in measurements:
             data = sys.modules["coverage"].CoverageData(no_disk=True)

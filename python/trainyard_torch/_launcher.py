@@ -11,8 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ._cluster import Cluster
+from ._cluster import SHRINK_BUDGET, Cluster
 from ._errors import Error, InvalidInput
+from ._settings import Outage
 from ._words import count, time
 
 # torchrun's flags that say how real processes find each other, or where their logs go.
@@ -57,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python would complain again when it flushes at its exit.
+        # Otherwise Python would complain again when it flushes at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     print(f"trainyard-run: {count(cluster.size, 'rank')} {summary}", file=sys.stderr)
@@ -76,6 +77,10 @@ def _cluster(options: argparse.Namespace) -> Cluster:
         wall_limit=options.wall_limit,
         trace=options.trace,
         max_restarts=options.max_restarts,
+        restart_delay=options.restart_delay,
+        failure_timeout=options.failure_timeout,
+        outages=options.outage,
+        shrink_budget=options.shrink_budget,
         fake_cuda=options.fake_cuda,
         fresh_interpreters=options.fresh_interpreters,
     )
@@ -119,7 +124,35 @@ def _parser() -> argparse.ArgumentParser:
     add("nnodes", type=_nodes, default=1, metavar="N", help="nodes, all simulated here (1)")
     add("module", "-m", action="store_true", help="run a module, as python -m does")
     add("max-restarts", type=int, default=0, metavar="N", help="restarts after a rank fails (0)")
+    add(
+        "restart-delay",
+        type=float,
+        default=0.0,
+        metavar="SECONDS",
+        help="the simulated time that a restart takes (0)",
+    )
+    add(
+        "failure-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="notice a dead rank only after this simulated time, and give up one that is cut off",
+    )
+    add(
+        "outage",
+        type=_outage,
+        action="append",
+        default=[],
+        metavar="RANKS:START:END[:SLOWDOWN]",
+        help="cut or slow the links to some ranks, as 2,3:10:20",
+    )
     add("explore", type=int, metavar="N", help="run under N hostile schedules")
+    add(
+        "shrink-budget",
+        type=int,
+        default=SHRINK_BUDGET,
+        metavar="N",
+        help=f"runs for shrinking a schedule that fails ({SHRINK_BUDGET}; 0 for none)",
+    )
     add(
         "network",
         default="ethernet-10g",
@@ -127,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
         help="ethernet-10g (the default), ideal, dgx-a100, dgx-h100, or a calibrated file",
     )
     add("trace", metavar="FILE", help="write a timeline that Perfetto opens")
-    add("fake-cuda", action="store_true", help="let every CUDA device mean the processor")
+    add("fake-cuda", action="store_true", help="let every CUDA device mean the CPU")
     add("fresh-interpreters", action="store_true", help="give each rank its own hash seed")
     add("seed", type=int, default=0, metavar="N", help="for timing and unseeded generators (0)")
     add(
@@ -157,7 +190,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("standalone", "run-path", "no-python"):
         add(name, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    # Or argparse would take a script's own `--n` or `--log` for an unclear flag of ours.
+    # Otherwise argparse would take a script's own `--n` or `--log` for an unclear flag of ours.
     parser.allow_abbrev = False
     return parser
 
@@ -176,6 +209,16 @@ def _nodes(text: str) -> int:
     if len(numbers) > 2 or not all(number.isdecimal() and int(number) for number in numbers):
         raise argparse.ArgumentTypeError(f"give the number of nodes to simulate, not {text!r}")
     return int(numbers[-1])
+
+
+def _outage(text: str) -> Outage:
+    try:
+        ranks, *numbers = text.split(":")
+        return Outage([int(rank) for rank in ranks.split(",")], *map(float, numbers))
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"give ranks, a start, an end and perhaps a slowdown, as 2,3:10:20, not {text!r}"
+        ) from None
 
 
 def _straggler(text: str) -> tuple[int, float]:

@@ -1,49 +1,71 @@
-import os
-from collections.abc import Sequence
-from typing import Protocol, TypeAlias, final
+from collections.abc import Callable
+from typing import TypeAlias, final
 
-from ._protocol import Turn
+from ._host.attempt import Output
+from ._host.session import Session
+from ._protocol import Call
+from ._settings import Settings
 
-# The seconds of a run, and each rank's seconds computing and waiting, and bytes sent and received.
-Totals: TypeAlias = tuple[float, list[tuple[float, float, int, int]]]
-
-Finished: TypeAlias = tuple[int, int | None, Received]
-
-class _Host(Protocol):
-    def start(self, rank: int) -> MemoryFile: ...
-    def resume(self, rank: int, now: float, replies: list[Finished]) -> Turn | None: ...
-    def check(self, totals: Totals) -> None: ...
-
-class SimulatorError(Exception):
-    args: tuple[str, str, str | None]
+# The outputs of a run, its seconds, each rank's `RankStats` as a tuple, and its restarts.
+Totals: TypeAlias = tuple[list[Output], float, list[tuple[float, float, int, int]], int]
 
 @final
-class Received:
-    @property
-    def sizes(self) -> list[int]: ...
+class Simulator:
+    def __new__(cls, settings: Settings) -> Simulator: ...
+    def run(self, session: Session) -> Totals: ...
+    def explore(self, session: Session, schedules: int, check: Callable[[Totals], None]) -> int: ...
+    def check_determinism(self, session: Session) -> None: ...
+    def crash_everywhere(self, session: Session) -> int: ...
+
+class SimulatorError(Exception):
+    args: tuple[Failure]
+
+@final
+class Failure:
+    # The library's `ErrorKind`, and its own words.
+    kind: str
+    message: str
+    # The exception of ours that has ended the run or the search, if one has.
+    cause: BaseException | None
+    # What the schedule of `explore` did, and how to repeat it.
+    schedule: str | None
+    # When the run stopped, and where each rank stood then.
+    time: float
+    ranks: list[RankStatus]
+    # The calls of a collective's members, or the first calls in which two runs differ.
+    disputed: list[tuple[int, Call | None]]
+    # Where two runs differ otherwise, and what each has there.
+    difference: tuple[str, str, str] | None
+    # The crash that the failure needs, as in `Settings`, and its call. One at the return has
+    # neither a number nor a call.
+    crash: tuple[int, int | None, bool, Call | None] | None
+    # If the crash of the settings has never happened, the calls that its rank has made.
+    calls_without_crash: int | None
+    # The place in the settings of an outage that no traffic has met.
+    unmet_outage: int | None
+
+@final
+class RankStatus:
+    has_returned: bool
+    # All its unfinished calls, oldest first.
+    awaited: list[Call]
+    collectives: int
+    # The oldest message that it has not received: the sender's rank in their group, and the send.
+    unreceived: tuple[int, Call] | None
+
+@final
+class Outcome:
+    # The rank in the group from which a message has come.
+    sender: int | None
+    # The bytes of each part that has come, and the call that has sent it if that may not fit.
+    sizes: list[int]
+    sources: list[Call]
 
 @final
 class MemoryFile:
-    def __new__(cls) -> MemoryFile: ...
-    @property
-    def descriptor(self) -> int: ...
-    def write(self, received: Received, offset: int) -> None: ...
+    descriptor: int
+    def write(self, outcome: Outcome, offset: int) -> None: ...
 
 @final
 class Signal:
     def fire(self) -> None: ...
-
-@final
-class Simulator:
-    def __new__(
-        cls,
-        size: int,
-        seed: int,
-        network: str | os.PathLike[str] | tuple[float, float],
-        noise: float | None,
-        stragglers: Sequence[tuple[int, float]],
-        time_limit: float | None,
-        trace: str | os.PathLike[str] | None,
-    ) -> Simulator: ...
-    def run(self, host: _Host) -> Totals: ...
-    def explore(self, host: _Host, schedules: int) -> int: ...

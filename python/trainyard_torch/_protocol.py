@@ -2,7 +2,7 @@
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
 simulated time and a list of `Reply`. In between it may send a `StoreRequest` or a `Fetch`, which
-are answered at once. Its last message is `Returned`, `Raised` or `Crashed`.
+are answered at once. Its last message is `Returned` or `Raised`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -27,9 +27,11 @@ class Setup(NamedTuple):
     environment: dict[str, str]
     # For the global generators of Python, NumPy and PyTorch.
     seed: int
+    # The simulated time, which is above 0 after a restart.
+    now: float
     is_exploring: bool
-    # The number of the call before which the rank crashes. Its return counts as a last call.
-    crash_at: int | None
+    # Whether it hands over at each call, so that a crash there finds its files as they are then.
+    stops_at_calls: bool
 
 
 class Frame(NamedTuple):
@@ -61,7 +63,7 @@ class GroupInfo(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One operation for the simulator. `src/calls.rs` reads the fields from `id` to `signal`."""
+    """One operation for the simulator. `src/calls.rs` reads the fields up to `signal`."""
 
     id: int
     verb: str
@@ -93,6 +95,13 @@ class Call(NamedTuple):
     expected: Sequence[int] | None = None
     # A store and a key in it.
     key: tuple[str, str] | None = None
+    # The host sets this where `check_determinism` must not compare the bytes as they are.
+    digest: int | None = None
+
+    @property
+    def is_crash_point(self) -> bool:
+        """Sleeps and waits for a key are left out, as their number differs from run to run."""
+        return self.verb not in (*IDLE_VERBS, "store")
 
     @property
     def site(self) -> tuple[str, int]:
@@ -107,11 +116,14 @@ Reply: TypeAlias = tuple[int, int | None, int]
 class Wait(NamedTuple):
     """A thread that goes on when any one of these calls has finished."""
 
-    calls: list[int]
+    # The verb of each, by its id.
+    calls: dict[int, str]
     origin: Origin
 
 
 class Turn(NamedTuple):
+    """A rank that waits for nothing goes on at once."""
+
     calls: list[Call]
     cancelled: list[int]
     waits: list[Wait]
@@ -138,7 +150,6 @@ class Fetch(NamedTuple):
 
 class Returned(NamedTuple):
     pickled: bytes
-    calls: int
     coverage: bytes | None
 
 
@@ -148,10 +159,3 @@ class Raised(NamedTuple):
     # The user's asynchronous calls that had not been waited for.
     unwaited: list[Call]
     coverage: bytes | None
-
-
-class Crashed(NamedTuple):
-    """The rank has reached `Setup.crash_at`."""
-
-    # The call that it was about to make, or None for its return.
-    before: Call | None

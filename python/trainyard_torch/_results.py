@@ -25,7 +25,7 @@ class Run(Generic[T]):
     elapsed: float
     """Simulated seconds, over all attempts."""
     ranks: list[RankStats]
-    """The totals of the last attempt, in rank order."""
+    """The totals over all attempts, in rank order."""
     restarts: int = 0
     """How often the job was started again."""
 

@@ -1,15 +1,44 @@
-"""The settings of a cluster that concern its processes. The simulator holds the others."""
+"""The settings of a cluster, once they have been checked."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class Outage:
+    """A fault of the network between these ranks and all others, in simulated seconds.
+
+    Without a `slowdown`, whatever has to cross stands still from `start` to `end`, and then goes
+    on. With one, it moves that many times more slowly.
+    """
+
+    ranks: Sequence[int]
+    start: float
+    end: float
+    slowdown: float | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
+    """`Cluster` explains these. `src/simulator.rs` reads those up to `shrink_budget`."""
+
     size: int
     seed: int
+    network: str | os.PathLike[str] | tuple[float, float]
+    noise: float | None
+    stragglers: Sequence[tuple[int, float]]
+    outages: Sequence[Outage]
+    time_limit: float | None
+    trace: str | os.PathLike[str] | None
+    # A rank, the number of a call, and whether the crash comes after that call.
+    crash: tuple[int, int, bool] | None
+    max_restarts: int
+    restart_delay: float
+    failure_timeout: float | None
+    shrink_budget: int
     ranks_per_node: int
     wall_limit: float
-    max_restarts: int
     fake_cuda: bool
     fresh_interpreters: bool
     # A script has no output, so any exit with status 0 is a good end.

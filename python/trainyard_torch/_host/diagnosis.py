@@ -4,10 +4,15 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from .. import _words as words
-from .._errors import Deadlock, Mismatch, RankFailed, TimeLimit
+from .._errors import Deadlock, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
 from .._frames import Owner, most_telling, owner
-from .._protocol import IDLE_VERBS, Call, Frame, Raised
-from .ledger import Ledger, RankState
+from .._native import Failure, RankStatus
+from .._protocol import IDLE_VERBS, Call, Frame, Raised, Wait
+from .._settings import Settings
+from .watchdog import EndlessPolling, EndlessSleeping
+
+# What the threads of each rank wait for. The simulator knows only which calls are unfinished.
+Waits = Mapping[int, Sequence[Wait]]
 
 _UNEVEN = (
     "Every forward and backward pass of a distributed model is a meeting of all ranks, so all need "
@@ -16,26 +21,35 @@ _UNEVEN = (
 )
 
 
-def deadlock(ledger: Ledger) -> Deadlock:
-    what = f"deadlock at {words.time(ledger.now)}: no rank can go on"
-    return Deadlock(f"{what}{_whereabouts(ledger)}\n{_cure(ledger)}")
+def of_run(failure: Failure, waits: Waits, restarts: int, settings: Settings) -> BaseException:
+    whereabouts = _whereabouts(failure.ranks, waits)
+    if isinstance(failure.cause, EndlessSleeping):
+        return TimeLimit(
+            f"for {settings.wall_limit:g} s of real time, ranks have only slept or waited"
+            f"{whereabouts}\n"
+            "If they wait for something that takes longer, raise wall_limit (--wall-limit)."
+        )
+    if isinstance(failure.cause, EndlessPolling):
+        what = "deadlock: ranks keep polling for what no rank is going to do"
+        return Deadlock(f"{what}{whereabouts}\n{_fix(failure.ranks, waits)}")
+    if failure.cause:
+        return failure.cause
+    if failure.kind == "Deadlock":
+        what = f"deadlock at {words.time(failure.time)}: no rank can go on"
+        return Deadlock(f"{what}{whereabouts}\n{_fix(failure.ranks, waits)}")
+    if failure.kind == "TimeLimit":
+        text = failure.message.splitlines()[0] + whereabouts
+        if restarts:
+            text += f"\nThe limit is for all {restarts + 1} attempts together."
+        return TimeLimit(text)
+    if calls := {rank: call for rank, call in failure.disputed if call}:
+        return _mismatch(calls)
+    return in_librarys_words(failure)
 
 
-def endless_polling(ledger: Ledger) -> Deadlock:
-    what = "deadlock: ranks keep polling for what no rank is going to do"
-    return Deadlock(f"{what}{_whereabouts(ledger)}\n{_cure(ledger)}")
-
-
-def time_limit(ledger: Ledger, what: str) -> TimeLimit:
-    return TimeLimit(what + _whereabouts(ledger))
-
-
-def endless_sleeping(ledger: Ledger, wall_limit: float) -> TimeLimit:
-    return TimeLimit(
-        f"for {wall_limit:g} s of real time, ranks have only slept or waited"
-        f"{_whereabouts(ledger)}\n"
-        "If they wait for something that takes longer, raise wall_limit (--wall-limit)."
-    )
+def in_librarys_words(failure: Failure) -> Error:
+    message = failure.message.removesuffix(failure.schedule or "").rstrip()
+    return InvalidInput(message) if failure.kind in ("InvalidInput", "Io") else Error(message)
 
 
 def endless_computing(rank: int, stacks: Sequence[Sequence[Frame]], wall_limit: float) -> TimeLimit:
@@ -52,7 +66,7 @@ def endless_computing(rank: int, stacks: Sequence[Sequence[Frame]], wall_limit: 
     )
 
 
-def mismatch(calls: Mapping[int, Call]) -> Mismatch:
+def _mismatch(calls: Mapping[int, Call]) -> Mismatch:
     first = next(iter(calls.values()))
     assert first.group and first.number is not None
     states = {rank: [("has", "have", "not got there yet")] for rank in first.group.members}
@@ -60,25 +74,25 @@ def mismatch(calls: Mapping[int, Call]) -> Mismatch:
     what = f"collective #{first.number} on {words.group(first.group)}"
     if first.verb == "group":
         what = f"{words.group(first.group)}"
-        cure = (
+        fix = (
             "Every rank must call new_group for every group, its own or not, in the same order, "
             "unless its members pass use_local_synchronization=True."
         )
     elif len({call.origin.is_in_pass for call in calls.values()}) > 1:
-        cure = _UNEVEN
+        fix = _UNEVEN
     elif len({call.title for call in calls.values()}) > 1:
-        cure = (
+        fix = (
             "Collectives are matched by their order: look for one that only some ranks make, as "
             "under `if rank == 0:`."
         )
     else:
-        cure = "Every rank must give a collective the same dtype, number of elements, op and root."
-    return Mismatch(f"ranks disagree on {what}{words.listing(states)}\n{cure}")
+        fix = "Every rank must give a collective the same dtype, number of elements, op and root."
+    return Mismatch(f"ranks disagree on {what}{words.listing(states)}\n{fix}")
 
 
 def wrong_size(calls: Mapping[int, Call]) -> Mismatch:
-    cure = "The receiver's tensor must have the dtype and the number of elements of the sender's."
-    return Mismatch(f"what is sent is not what is expected{words.listing(_calls(calls))}\n{cure}")
+    fix = "The receiver's tensor must have the dtype and the number of elements of the sender's."
+    return Mismatch(f"what is sent is not what is expected{words.listing(_calls(calls))}\n{fix}")
 
 
 def raised(rank: int, message: Raised) -> RankFailed:
@@ -96,7 +110,7 @@ def raised(rank: int, message: Raised) -> RankFailed:
 
 
 def died(
-    rank: int, state: RankState, status: int, stacks: Sequence[Sequence[Frame]], errors: str
+    rank: int, last_call: Call | None, status: int, stacks: Sequence[Sequence[Frame]], errors: str
 ) -> RankFailed:
     if status >= 0:
         text = f"rank {rank} exited with status {status} before it had returned"
@@ -105,8 +119,8 @@ def died(
         text = f"rank {rank} was killed by {names.get(-status, f'signal {-status}')}"
     if stacks:
         text += words.place(most_telling(stacks[-1])).replace("\n", "\n  ")
-    elif state.last_call:
-        text += f"\nIts last call was {words.call_in_full(state.last_call)}"
+    elif last_call:
+        text += f"\nIts last call was {words.call_in_full(last_call)}"
     if lines := errors.splitlines()[-3:]:
         text += "\nIts last words were" + "".join(f"\n  {words.shortened(line)}" for line in lines)
     if status == -signal.SIGKILL:
@@ -121,25 +135,33 @@ def _calls(calls: Mapping[int, Call]) -> dict[int, list[tuple[str, str, str]]]:
     }
 
 
-def _whereabouts(ledger: Ledger) -> str:
-    return words.listing({rank: _activities(state) for rank, state in enumerate(ledger.ranks)})
+def _whereabouts(ranks: Sequence[RankStatus], waits: Waits) -> str:
+    states = {rank: _activities(status, waits.get(rank, ())) for rank, status in enumerate(ranks)}
+    return words.listing(states)
 
 
-def _activities(state: RankState) -> list[tuple[str, str, str]]:
-    if state.has_returned:
-        return [("has", "have", f"returned, after {words.count(state.collectives, 'collective')}")]
+def _awaited(status: RankStatus, wait: Wait) -> list[Call]:
+    unfinished = {call.id: call for call in status.awaited}
+    return [unfinished[call] for call in wait.calls if call in unfinished]
+
+
+def _activities(status: RankStatus, waits: Sequence[Wait]) -> list[tuple[str, str, str]]:
+    if status.has_returned:
+        return [("has", "have", f"returned, after {words.count(status.collectives, 'collective')}")]
     activities = []
-    for wait in state.waits:
-        if calls := [state.unfinished[call] for call in wait.calls if call in state.unfinished]:
+    for wait in waits:
+        if calls := _awaited(status, wait):
             text = words.call(calls[0]) + words.place(calls[0].origin.frames)
             if wait.origin.frames[:1] != calls[0].origin.frames[:1]:
                 text += words.place(wait.origin.frames[:1], "waiting at")
             activities.append(("waits in", "wait in", text))
-    return activities or [("has", "have", "not started")]
+    return activities or [("is", "are", "not running")]
 
 
-def _cure(ledger: Ledger) -> str:
-    calls = [call for state in ledger.ranks for call in state.awaited()]
+def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
+    calls = [
+        call for rank, own in waits.items() for wait in own for call in _awaited(ranks[rank], wait)
+    ]
     calls = [call for call in calls if call.verb not in IDLE_VERBS]
     verbs = {call.verb for call in calls}
     if any(call.title == "init_process_group" for call in calls):
@@ -149,10 +171,12 @@ def _cure(ledger: Ledger) -> str:
     if "group" in verbs:
         return "Every rank must call new_group for every group, with the same ranks, in one order."
     if "recv" in verbs:
-        cure = "Every recv needs a send to its rank, on the same group and with the same tag."
-        for sender, send in ledger.unreceived()[:1]:
-            cure += f" Nobody has received rank {sender}'s {words.call_in_full(send)}"
-        return cure
+        fix = "Every recv needs a send to its rank, on the same group and with the same tag."
+        for sender, send in [status.unreceived for status in ranks if status.unreceived][:1]:
+            assert send.group
+            who = send.group.members[sender]
+            fix += f" Nobody has received rank {who}'s {words.call_in_full(send)}"
+        return fix
     if "send" in verbs:
         return (
             "A send ends only when its receiver calls recv. Let one side receive first, or start "

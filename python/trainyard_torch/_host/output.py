@@ -18,6 +18,7 @@ class Printer:
     def __init__(self, holds_back: bool) -> None:
         self._held = collections.deque[tuple[str, str]](maxlen=_MOST_HELD_LINES)
         self._holds_back = holds_back
+        self.run_has_failed = False
 
     def print(self, stream: str, text: str) -> None:
         if self._holds_back:

@@ -1,8 +1,5 @@
-"""One use of a cluster: its fork server, and the jobs that the simulator runs with it."""
+"""One use of a cluster: a run or a search of the library's, and the fork server that serves it."""
 
-import dataclasses
-import functools
-import shutil
 import tempfile
 import threading
 import warnings
@@ -12,20 +9,23 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import cloudpickle
 import torch
 
+from .. import _comparison as comparison
 from .. import _coverage
-from .._errors import Error, InvalidInput, RankFailed
-from .._native import MemoryFile, Simulator, SimulatorError
-from .._protocol import Turn
+from .._errors import Error, InvalidInput
+from .._native import Failure, Simulator, SimulatorError
+from .._protocol import Call
 from .._rank import patches
 from .._rank.main import Program
 from .._results import RankStats, Run
 from .._settings import Settings
-from . import diagnosis
+from . import findings
+from .attempt import Output, Plan
 from .fork_server import ForkServer
-from .job import Job, Plan, PlannedCrash
+from .job import Job, RunFailed
+from .output import Printer
 
 if TYPE_CHECKING:
-    from .._native import Finished, Totals
+    from .._native import Totals
 
 T = TypeVar("T")
 
@@ -34,15 +34,22 @@ __tracebackhide__ = True
 
 
 class Session:
-    def __init__(self, settings: Settings, function: Callable[[], object]) -> None:
+    """`method` is the one of `Cluster` that has been called."""
+
+    def __init__(self, settings: Settings, function: Callable[[], object], method: str) -> None:
         _warn_of_untested_version()
         self._settings = settings
+        self._method = method
         self._pickled = _pickle(function) if settings.fresh_interpreters else None
         self._server = ForkServer(
             Program(function, settings.fake_cuda), settings.fresh_interpreters
         )
-        # The jobs of the last run.
-        self.jobs: list[Job] = []
+        self._coverage: set[bytes] = set()
+        self._returns: dict[int, int] = {}
+        self._is_interrupted = False
+        self._first_printer = Printer(holds_back=False)
+        # The printer of the last run whose output was not what was expected.
+        self._differing: Printer | None = None
 
     def __enter__(self) -> "Session":
         try:
@@ -55,63 +62,33 @@ class Session:
     def __exit__(self, *error: object) -> None:
         self._server.close()
 
-    def run(self, simulator: Simulator, plan: Plan) -> Run[Any]:
-        """Runs a job to its end. After a crash all ranks start again, as they do under torchrun."""
-        folder, lost_time, failures = self._new_folder(), 0.0, 0
-        self.jobs = []
-        try:
-            while True:
-                host = _Host(functools.partial(self._new_job, plan, folder))
-                try:
-                    run = host.result(self._simulate(simulator.run, host))
-                    elapsed = lost_time + run.elapsed
-                    return dataclasses.replace(run, elapsed=elapsed, restarts=plan.restarts)
-                except PlannedCrash:
-                    plan = dataclasses.replace(plan, crash=None)
-                except RankFailed as error:
-                    failures += 1
-                    if failures > self._settings.max_restarts:
-                        raise
-                    self.jobs[-1].printer.print("stderr", f"{error}\nAll ranks start again.\n")
-                lost_time += self.jobs[-1].ledger.now
-                plan = dataclasses.replace(plan, restarts=plan.restarts + 1)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def run(self, simulator: Simulator) -> Run[Any]:
+        return _result(self.simulate(simulator.run))
 
     def explore(
         self, simulator: Simulator, schedules: int, check: Callable[[Run[Any]], object] | None
     ) -> int:
-        def next_job() -> Job:
-            earlier, self.jobs = self.jobs, []
-            for job in earlier:
-                shutil.rmtree(job.folder, ignore_errors=True)
-            plan = Plan(is_exploring=True, is_quiet=bool(earlier))
-            return self._new_job(plan, self._new_folder())
+        def judge(totals: "Totals") -> None:
+            try:
+                if check:
+                    check(_result(totals))
+            except BaseException as cause:
+                printer = totals[0][0].printer
+                printer.run_has_failed = True
+                raise RunFailed(findings.of_check(cause), printer) from None
 
-        return self._simulate(
-            lambda host: simulator.explore(host, schedules), _Host(next_job, check)
-        )
+        return self.simulate(lambda session: simulator.explore(session, schedules, judge))
 
-    def _new_folder(self) -> str:
-        return tempfile.mkdtemp(prefix="run-", dir=self._server.folder)
-
-    def _new_job(self, plan: Plan, folder: str) -> Job:
-        self.jobs.append(Job(self._server, self._settings, plan, folder, self._pickled))
-        return self.jobs[-1]
-
-    def _simulate(self, simulate: Callable[["_Host"], T], host: "_Host") -> T:
+    def simulate(self, search: Callable[["Session"], T]) -> T:
         """Simulates on another thread, as this one may have to take a Ctrl-C."""
         outcome: list[Any] = []
         has_ended = threading.Event()
 
         def work() -> None:
             try:
-                try:
-                    outcome.append(simulate(host))
-                finally:
-                    host.end_job()
+                outcome.append(search(self))
             except BaseException as error:
-                outcome[:] = [error]
+                outcome.append(error)
             has_ended.set()
 
         thread = threading.Thread(target=work, name="trainyard", daemon=True)
@@ -121,103 +98,65 @@ class Session:
             while not has_ended.wait(0.1):
                 pass
         except BaseException:
-            host.is_interrupted = True
+            self._is_interrupted = True
             self._server.interrupt()
             has_ended.wait(5)
             raise
         thread.join()
-        _coverage.merge(host.coverage)
+        _coverage.merge(self._coverage)
         result = outcome.pop()
         if isinstance(result, SimulatorError):
-            host.raise_failure(*result.args)
+            self._raise(*result.args)
         if isinstance(result, BaseException):
             raise result
         return result
 
+    # `src/subject.rs` calls the next three for the library.
 
-class _Host:
-    """What the simulator's trainers call. Runs come one after another, and each gets a job."""
-
-    def __init__(
-        self, next_job: Callable[[], Job], check: Callable[[Run[Any]], object] | None = None
-    ) -> None:
-        self.is_interrupted = False
-        self.coverage: list[bytes] = []
-        self._next_job, self._check = next_job, check
-        self._job: Job | None = None
-        self._started: set[int] = set()
-        # The first job that has not passed, and its exception unless the simulator ended it.
-        # A search may run it once more, for the trace.
-        self._suspect: Job | None = None
-        self._exception: BaseException | None = None
-
-    def start(self, rank: int) -> MemoryFile:
-        if self.is_interrupted:
+    def begin(self, is_first: bool, is_twin: bool) -> Job:
+        if self._is_interrupted:
             raise KeyboardInterrupt
-        if self._job is None or rank in self._started:
-            self.end_job()
-            self._job, self._started = self._next_job(), set()
-            self._suspect = self._suspect or self._job
-        self._started.add(rank)
-        return self._job.memory
+        plan = Plan(
+            self._settings,
+            self._server,
+            self._pickled,
+            self._method,
+            salt=int(is_twin),
+            folder=tempfile.mkdtemp(prefix="run-", dir=self._server.folder),
+            printer=self._first_printer if is_first else Printer(holds_back=True),
+            coverage=self._coverage,
+            returns=self._returns,
+        )
+        return Job(plan)
 
-    def resume(self, rank: int, now: float, replies: list["Finished"]) -> Turn | None:
-        assert self._job
-        try:
-            return self._job.resume(rank, now, replies)
-        except BaseException as error:
-            self._note(error)
-            raise
+    def difference(self, expected: Output, found: Output) -> comparison.Difference | None:
+        difference = comparison.between_outputs(expected.value, found.value)
+        if difference:
+            self._differing = found.printer
+        return difference
 
-    def check(self, totals: "Totals") -> None:
-        try:
-            self.end_job()
-            if self._check:
-                self._check(self.result(totals))
-        except BaseException as error:
-            self._note(error)
-            raise
-        if self._suspect is self._job:
-            self._suspect = None
+    def fingerprint(self, rank: int, call: Call, digest: int) -> tuple[int, int] | None:
+        return comparison.fingerprint(rank, call, digest)
 
-    def end_job(self) -> None:
-        if self._job:
-            self._job.close()
-            self.coverage += set(self._job.coverage) - set(self.coverage)
-
-    def result(self, totals: "Totals") -> Run[Any]:
-        assert self._job
-        elapsed, ranks = totals
-        return Run(self._job.outputs(), elapsed, [RankStats(*rank) for rank in ranks])
-
-    def raise_failure(self, kind: str, message: str, schedule: str | None) -> NoReturn:
-        """Raises the failure that the simulator has reported, in PyTorch's terms."""
-        error, job = self._exception, self._suspect
-        if job and not isinstance(error, PlannedCrash):
-            job.printer.release()
-        if error is None:
-            error = _translate(job, kind, message.removesuffix(schedule or "").rstrip())
+    def _raise(self, failure: Failure) -> NoReturn:
+        """Shows what the ranks printed in the run that is to blame, and raises its exception."""
+        error = failure.cause or findings.of_search(failure, self._method, self._settings)
+        printer = self._differing if failure.difference else None
+        if isinstance(error, RunFailed):
+            printer = error.printer
+            error = error.error
+        # If the first run has failed, shrinking has only repeated what it has printed.
+        if printer and not self._first_printer.run_has_failed:
+            printer.release()
         if isinstance(error, Error):
-            error.__traceback__ = None
-        if schedule is None:
-            raise error from error.__cause__
-        if isinstance(error, Error):
-            raise error._surround(after=schedule) from None
-        raise Error(f"the check failed: {type(error).__name__}: {error}\n{schedule}") from error
-
-    def _note(self, error: BaseException) -> None:
-        if self._suspect is self._job and self._exception is None:
-            self._exception = error
+            error = findings.with_circumstances(error, failure, self._returns)
+        raise error from error.__cause__
 
 
-def _translate(job: Job | None, kind: str, message: str) -> Error:
-    if job and kind == "Deadlock":
-        return diagnosis.deadlock(job.ledger)
-    if job and kind == "TimeLimit":
-        return diagnosis.time_limit(job.ledger, message.splitlines()[0])
-    if job and kind == "Mismatch" and (calls := job.ledger.disputed_collective()):
-        return diagnosis.mismatch(calls)
-    return InvalidInput(message) if kind in ("InvalidInput", "Io") else Error(message)
+def _result(totals: "Totals") -> Run[Any]:
+    outputs, elapsed, ranks, restarts = totals
+    values = [output.value for output in outputs]
+    return Run(values, elapsed, [RankStats(*rank) for rank in ranks], restarts)
 
 
 def _pickle(function: Callable[[], object]) -> bytes:

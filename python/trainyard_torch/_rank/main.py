@@ -62,7 +62,7 @@ def run(program: Program, setup: Setup, host: Channel, memory: int) -> None:
         if not rank.is_own_process():
             return
         _finish(rank)
-        last = Returned(pickled, rank.calls, measurement.finish())
+        last = Returned(pickled, measurement.finish())
     except BaseException as error:
         if not rank.is_own_process():
             raise
@@ -110,7 +110,6 @@ def _finish(rank: scheduler.Scheduler) -> None:
             f"warning: nobody waited for this call, so its result was lost: {call_in_full(call)}"
         )
         print(warning, file=sys.stderr)
-    rank.count_call(None)
 
 
 def _pickle(output: object) -> bytes:

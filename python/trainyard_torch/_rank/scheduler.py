@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import _frames
 from .._channel import Channel
-from .._protocol import IDLE_VERBS, Call, Crashed, Fetch, Setup, Turn, Wait
+from .._protocol import IDLE_VERBS, Call, Fetch, Setup, Turn, Wait
 from . import threads
 from .shared_memory import SharedMemory
 
@@ -59,10 +59,9 @@ class Scheduler:
     def __init__(self, setup: Setup, host: Channel, memory: SharedMemory) -> None:
         self.rank = setup.rank
         self.size = setup.size
-        self.calls = 0
         # The simulated seconds that the rank's clocks show on top of real time. Under a hostile
         # schedule only its own sleeps count, as every deadline of the program would pass.
-        self.clock = 0.0
+        self.clock = 0.0 if setup.is_exploring else setup.now
         self._setup = setup
         self._host = host
         self._memory = memory
@@ -102,11 +101,12 @@ class Scheduler:
                 self._memory.keep(sum(operands.sizes))
             self._last_id += 1
             call = Call(self._last_id, verb, name, origin=_frames.here(), **fields)
-            if verb not in (*IDLE_VERBS, "store"):
-                self.count_call(call)
-                self._idle_time = 0.0
             self._queued.append(call)
             pending = self._unfinished[call.id] = Pending(call)
+            if call.is_crash_point:
+                self._idle_time = 0.0
+                if self._setup.stops_at_calls:
+                    self._hand_over([])
             return pending
 
     def land(self, pending: Pending, read: Callable[[memoryview], object]) -> None:
@@ -116,12 +116,6 @@ class Scheduler:
             if received:
                 self.ask(Fetch(pending.call.id, self._memory.free))
             read(received)
-
-    def count_call(self, call: Call | None) -> None:
-        """Counts a call, or with None the return, and crashes if that is planned here."""
-        if self.calls == self._setup.crash_at:
-            self.ask(Crashed(call))
-        self.calls += 1
 
     def cancel(self, pending: Pending) -> None:
         with self._lock:
@@ -191,7 +185,7 @@ class Scheduler:
             return
         self._refuse_child_process("wait")
         with self._lock:
-            wait = Wait([pending.call.id for pending in any_of], _frames.here())
+            wait = Wait({each.call.id: each.call.verb for each in any_of}, _frames.here())
             self._waits[threading.get_ident()] = wait
             try:
                 while not _any_finished(any_of):
@@ -217,7 +211,7 @@ class Scheduler:
             else:
                 # A busy thread may yet make the call that ends the wait, so this is no deadlock.
                 timer = self.start("sleep", "busy thread", seconds=self._next_pause(1e-3))
-                self._hand_over([*waits, Wait([timer.call.id], timer.call.origin)])
+                self._hand_over([*waits, Wait({timer.call.id: "sleep"}, timer.call.origin)])
                 self.cancel(timer)
         finally:
             self._has_leader = False

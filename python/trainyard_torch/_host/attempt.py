@@ -1,0 +1,222 @@
+"""One start of all ranks. It runs each rank's process when the simulator says so."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _comparison as comparison
+from .._errors import Error, RankFailed
+from .._native import MemoryFile, Outcome
+from .._protocol import IDLE_VERBS, Call, Fetch, Raised, Returned, Setup, StoreRequest, Turn, Wait
+from .._settings import Settings
+from . import diagnosis
+from .fork_server import ForkServer
+from .output import Printer
+from .rank_process import RankProcess, parse_stacks
+from .stores import Stores
+from .watchdog import Watchdog
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all attempts of a run are made from."""
+
+    settings: Settings
+    server: ForkServer
+    # The function, if ranks are new interpreters.
+    pickled: bytes | None
+    # The method of `Cluster` that makes the run.
+    method: str
+    # Runs with different salts give their ranks' generators different seeds.
+    salt: int
+    folder: str
+    printer: Printer
+    # What coverage.py has measured in the ranks is added to this.
+    coverage: set[bytes]
+    # The setting `crash` numbers a rank's return as its next call. This gets those numbers.
+    returns: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a rank has returned, and the printer of its run."""
+
+    rank: int
+    pickled: bytes
+    printer: Printer
+
+    @functools.cached_property
+    def value(self) -> Any:
+        try:
+            return pickle.loads(self.pickled)
+        except Exception as error:
+            raise Error(f"what rank {self.rank} returned cannot be unpickled: {error!r}") from error
+
+
+class Attempt:
+    def __init__(self, plan: Plan, restarts: int) -> None:
+        self.restarts = restarts
+        self.memory = MemoryFile()
+        # What each rank said that its threads wait for, when it last handed over.
+        self.waits: dict[int, list[Wait]] = {}
+        # The message of the first rank that has failed, which is shown if a restart follows.
+        self.failure = ""
+        # Whether a rank is dead. The others run on until that is noticed.
+        self.is_restart_due = False
+        self._plan = plan
+        self._processes: dict[int, RankProcess] = {}
+        self._stores = Stores()
+        self._watchdog = Watchdog(plan.settings, self.waits)
+        self._now = 0.0
+        self._last_calls: dict[int, Call] = {}
+        self._crash_points = collections.Counter[int]()
+        self._outputs: dict[int, Output] = {}
+        # The outcomes that have data and have not been fetched, by rank and call.
+        self._outcomes: dict[tuple[int, int], Outcome] = {}
+
+    def resume(self, rank: int, now: float, finished: list[tuple[Call, Outcome]]) -> Turn | None:
+        """Runs a rank until it has to wait, or with None until it has returned."""
+        self._now = now
+        replies = []
+        for call, outcome in finished:
+            _check_fit(rank, call, outcome)
+            if call.verb not in IDLE_VERBS:
+                self._watchdog.note_progress()
+            if received_bytes := sum(outcome.sizes):
+                self._outcomes[rank, call.id] = outcome
+            replies.append((call.id, outcome.sender, received_bytes))
+        if rank in self._processes:
+            self._processes[rank].send((now, replies))
+        else:
+            self._start(rank)
+        message = self._next_message(rank)
+        if isinstance(message, Turn):
+            return self._accept(rank, message)
+        if message.coverage:
+            self._plan.coverage.add(message.coverage)
+        if isinstance(message, Raised):
+            raise self._failed(diagnosis.raised(rank, message))
+        self.waits[rank] = []
+        number = self._crash_points[rank]
+        self._plan.returns.setdefault(rank, number)
+        if self._plan.settings.crash == (rank, number, False) and not self.restarts:
+            # The library strikes only at a call, so an empty one stands for the return.
+            return Turn([Call(0, "spend", "return")], [], [])
+        self._outputs[rank] = Output(rank, message.pickled, self._plan.printer)
+        self._watchdog.note_progress()
+        return None
+
+    def check_progress(self, rank: int) -> None:
+        """This comes once the simulator has the calls of the rank's turn."""
+        self._watchdog.check(rank, self._now)
+
+    def output(self, rank: int) -> Output:
+        return self._outputs.pop(rank)
+
+    def kill(self, rank: int) -> None:
+        self.is_restart_due = True
+        self._watchdog.note_crash(rank)
+        if rank in self._processes:
+            self._processes[rank].stop()
+
+    def close(self) -> None:
+        """An exception may keep this object alive, so it lets go of all that is large or scarce."""
+        del self.memory
+        self._outcomes.clear()
+        try:
+            # An interrupted server stops the ranks by itself.
+            with contextlib.suppress(Error):
+                for process in self._processes.values():
+                    process.stop()
+        finally:
+            for process in self._processes.values():
+                process.close()
+
+    def _start(self, rank: int) -> None:
+        plan = self._plan
+        settings = plan.settings
+        seed = hashlib.sha256(repr((settings.seed, plan.salt, rank)).encode()).digest()[:4]
+        setup = Setup(
+            rank,
+            settings.size,
+            settings.environment(rank, self.restarts) | {"TRAINYARD_DIR": plan.folder},
+            int.from_bytes(seed, "little"),
+            self._now,
+            is_exploring=plan.method == "explore",
+            stops_at_calls=plan.method == "crash_everywhere" or settings.crash is not None,
+        )
+        try:
+            process = RankProcess(plan.server, setup, self.memory.descriptor, plan.printer)
+        except OSError as error:
+            raise Error(
+                f"rank {rank} cannot be started: {error}. Each rank takes a process and three "
+                "open files; see `ulimit -a`."
+            ) from None
+        self._processes[rank] = process
+        if plan.pickled is not None:
+            process.send((setup, sys.argv, plan.pickled, settings.fake_cuda))
+
+    def _next_message(self, rank: int) -> Turn | Returned | Raised:
+        process = self._processes[rank]
+        settings = self._plan.settings
+        deadline = time.monotonic() + settings.wall_limit
+        try:
+            while isinstance(message := process.receive(deadline), StoreRequest | Fetch):
+                process.send(self._answer(rank, message))
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+            return message
+        except TimeoutError:
+            raise diagnosis.endless_computing(rank, process.stacks(), settings.wall_limit) from None
+        except EOFError:
+            status = process.stop()
+        if status == 0 and settings.is_script:
+            return Returned(pickle.dumps(None), None)
+        last_words, _, fatal = process.last_errors().partition("Fatal Python error")
+        last_call = self._last_calls.get(rank)
+        stacks = parse_stacks(fatal)
+        last_words = last_words if fatal else ""
+        raise self._failed(diagnosis.died(rank, last_call, status, stacks, last_words))
+
+    def _failed(self, error: RankFailed) -> RankFailed:
+        self.failure = self.failure or str(error)
+        return error
+
+    def _answer(self, rank: int, request: StoreRequest | Fetch) -> object:
+        if isinstance(request, StoreRequest):
+            return self._stores.serve(request)
+        self.memory.write(self._outcomes.pop((rank, request.call)), request.offset)
+        return None
+
+    def _accept(self, rank: int, turn: Turn) -> Turn:
+        self.waits[rank] = turn.waits
+        self._watchdog.note_turn(rank, turn)
+        for index, call in enumerate(turn.calls):
+            self._crash_points[rank] += call.is_crash_point
+            if call.verb not in IDLE_VERBS:
+                self._last_calls[rank] = call
+            if call.key:
+                turn.calls[index] = call._replace(signal=self._stores.signal_for(*call.key))
+            elif self._plan.method == "check_determinism" and "object" in call.origin.api:
+                pickled = os.pread(self.memory.descriptor, sum(call.sizes), call.offset)
+                turn.calls[index] = call._replace(digest=comparison.of_objects(call, pickled))
+        return turn
+
+
+def _check_fit(rank: int, call: Call, outcome: Outcome) -> None:
+    """The simulator sees only bytes here, so it cannot tell whether they fit their tensor."""
+    if call.group is None or call.expected is None:
+        return
+    members = call.group.members
+    senders = members if outcome.sender is None else [members[outcome.sender]]
+    parts = zip(senders, outcome.sources, outcome.sizes, call.expected, strict=True)
+    for sender, source, size, expected in parts:
+        if size != expected or source.dtype != call.dtype:
+            raise diagnosis.wrong_size({sender: source, rank: call})

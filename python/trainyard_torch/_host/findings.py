@@ -1,0 +1,93 @@
+"""The wording of what a search has found, and of a fault that was planned and never came."""
+
+from collections.abc import Mapping
+
+from .. import _words as words
+from .._errors import Diverged, Error, InvalidInput
+from .._native import Failure
+from .._protocol import Call
+from .._settings import Settings
+from . import diagnosis
+
+_OWN_FILES = (
+    "If the program keeps files from one run to the next, have it write them to the folder in the "
+    "variable TRAINYARD_DIR, which is new for each run and kept over a restart."
+)
+_UNSEEDED = (
+    "The usual causes are a generator without a seed (call torch.manual_seed, random.seed and "
+    "numpy.random.seed in each rank), the order of a set, and the wall clock."
+)
+
+
+def of_search(failure: Failure, method: str, settings: Settings) -> Error:
+    """A failure that is no single run's. `method` is the one of `Cluster` that has met it."""
+    if failure.disputed:
+        return _not_deterministic(_between_calls(*failure.disputed))
+    if failure.difference and failure.crash:
+        return Diverged(
+            "the crash changes {}\n  without it  {}\n  with it     {}".format(*failure.difference)
+        )
+    if failure.difference:
+        difference = "in {}\n  in one run    {}\n  in the other  {}".format(*failure.difference)
+        if method == "check_determinism":
+            return _not_deterministic(difference)
+        return Diverged(
+            f"even without a crash, two runs differ {difference}\n{_OWN_FILES} "
+            "Otherwise, check_determinism finds the cause."
+        )
+    if failure.calls_without_crash is not None and settings.crash:
+        made = words.count(failure.calls_without_crash, "call")
+        return InvalidInput(
+            f"{_keyword(*settings.crash)} never happened: rank {settings.crash[0]} made {made}. "
+            + _OWN_FILES
+        )
+    if failure.unmet_outage is not None:
+        return InvalidInput(
+            f"no traffic met {settings.outages[failure.unmet_outage]}, so it was not tested. "
+            "Simulated time passes only in calls, in sleeps and in `spend`."
+        )
+    return diagnosis.in_librarys_words(failure)
+
+
+def of_check(cause: BaseException) -> Error:
+    """The failure of a run whose check has raised."""
+    if isinstance(cause, Error):
+        return cause
+    error = Error(f"the check failed: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+def with_circumstances(error: Error, failure: Failure, returns: Mapping[int, int]) -> Error:
+    """Adds the crash or the schedule that the failure needs. `returns` is as in a `Plan`."""
+    if failure.crash:
+        rank, number, is_after, call = failure.crash
+        keyword = _keyword(rank, returns[rank] if number is None else number, is_after)
+        place = words.call_in_full(call) if call else "it returns"
+        error._surround(
+            f"the program passes without a crash, but not when the job restarts after rank "
+            f"{rank} has crashed {'just after starting' if is_after else 'before'} {place}",
+            "Look for state that outlasts a step and is not in the checkpoint (an optimizer's, "
+            "a scheduler's, a counter, a random generator), and for files of different steps.\n"
+            f"To run it again with this crash, give the cluster {keyword}.",
+        )
+    return error._surround(after=failure.schedule or "")
+
+
+def _keyword(rank: int, number: int, is_after: bool) -> str:
+    return f'crash=({rank}, {number}, "after")' if is_after else f"crash=({rank}, {number})"
+
+
+def _not_deterministic(difference: str) -> Diverged:
+    return Diverged(f"two runs with the same seed differ, first {difference}\n{_UNSEEDED}")
+
+
+def _between_calls(one: tuple[int, Call | None], other: tuple[int, Call | None]) -> str:
+    def tell(rank: int, call: Call | None) -> str:
+        if call is None:
+            return "there is no such call"
+        return f"rank {rank} calls {words.call_in_full(call)}".replace("\n", "\n  ")
+
+    if one[1] and other[1] and (one[1].name, one[1].site) == (other[1].name, other[1].site):
+        return f"in data\n  with other values each time, {tell(*one)}"
+    return f"in their calls\n  in one run, {tell(*one)}\n  in the other, {tell(*other)}"
