@@ -30,6 +30,7 @@ PR_SET_THP_DISABLE = 41
 CASES: dict[str, tuple[Callable[[Any, Any], object], int, int]] = {
     "all_reduce": (lambda one, many: dist.all_reduce(one), 3, 3),
     "average": (lambda one, many: dist.all_reduce(one, dist.ReduceOp.AVG), 3, 3),
+    "premul_sum": (lambda one, many: dist.all_reduce(one, dist._make_nccl_premul_sum(0.5)), 3, 3),
     "transposed": (lambda one, many: dist.all_reduce(one.view(1024, -1).t()), 3, 3),
     "reduce": (lambda one, many: dist.reduce(one, 1), 3, 1),
     "reduce_scatter": (lambda one, many: dist.reduce_scatter(one, list(many)), 9, 3),
@@ -89,9 +90,7 @@ def measured() -> Any:
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_tensor_is_copied_four_times(name: str, measured: Any, request: Any) -> None:
-    if name.startswith(("reduce", "broadcast")):
-        request.applymarker(pytest.mark.xfail(reason="The library makes a fifth.", strict=True))
+def test_a_tensor_is_copied_four_times(name: str, measured: Any) -> None:
     _, sent, received = CASES[name]
     for of_rank in measured:
         host, rank = of_rank[name]

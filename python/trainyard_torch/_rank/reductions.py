@@ -37,9 +37,20 @@ class Reduction:
             self.op = "MAX" if self.op == "SUM" else self.op
 
     def operand(self, pieces: Sequence[Tensor]) -> Operands:
-        if self._factor is not None:
-            pieces = [(piece * self._factor).to(piece.dtype) for piece in pieces]
-        return tensors.one_part(pieces)
+        sizes, write = tensors.one_part(pieces)
+        if self._factor is None:
+            return Operands(sizes, write)
+
+        def write_and_multiply(memory: memoryview) -> None:
+            write(memory)
+            cells = tensors.viewed(memory, pieces[0].dtype)
+            if cells.dtype in _INTEGERS:
+                # PyTorch refuses to multiply integers by a float in place.
+                cells.copy_(cells * self._factor)
+            else:
+                cells.mul_(self._factor)
+
+        return Operands(sizes, write_and_multiply)
 
     def land(self, tensor: Tensor, total: memoryview) -> None:
         if self.name == "AVG":
