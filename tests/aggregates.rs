@@ -281,7 +281,11 @@ fn check_dense<E: Sample>(shape: &[usize], layout: Layout, kind: Cells, seed: us
     match layout {
         Layout::Fortran => order.reverse(),
         Layout::Permuted if shape.len() > 1 => order.swap(0, 1),
-        Layout::Stepped => stored.iter_mut().for_each(|len| *len *= 2),
+        Layout::Stepped => {
+            for len in &mut stored {
+                *len *= 2;
+            }
+        }
         Layout::Broadcast if !shape.is_empty() => stored[seed % shape.len()] = 1,
         _ => {}
     }
@@ -294,7 +298,9 @@ fn check_dense<E: Sample>(shape: &[usize], layout: Layout, kind: Cells, seed: us
         _ => {}
     }
     let x = owner.broadcast(shape).unwrap();
-    axes(x.ndim()).for_each(|axis| compare(Input::Dense(&x), &x, axis));
+    for axis in axes(x.ndim()) {
+        compare(Input::Dense(&x), &x, axis);
+    }
 }
 
 /// About `quarters` in four cells are stored, zeros among them.
@@ -318,7 +324,9 @@ fn check_sparse<E: Sample>(
         starts.push(values.len());
     }
     let sparse = Csr::new((height, width), &starts, &columns, &values).unwrap();
-    axes(2).for_each(|axis| compare(Input::Sparse(&sparse), &x.view(), axis));
+    for axis in axes(2) {
+        compare(Input::Sparse(&sparse), &x.view(), axis);
+    }
 }
 
 fn check_merged<E: Sample>(heights: &[usize], width: usize, kind: Cells, seed: usize) {
@@ -329,7 +337,9 @@ fn check_merged<E: Sample>(heights: &[usize], width: usize, kind: Cells, seed: u
         parts.push(part);
         rest = below;
     }
-    axes(1).for_each(|axis| compare(Input::Parts(&parts), &x.view(), axis));
+    for axis in axes(1) {
+        compare(Input::Parts(&parts), &x.view(), axis);
+    }
 }
 
 fn shapes() -> impl Strategy<Value = Vec<usize>> {

@@ -23,7 +23,9 @@ fn layouts<E: Copy + Default>(x: &Array2<E>) -> [Array2<E>; 4] {
     let (reversed, stepped) =
         (blank(1).slice_move(s![..;-1, ..;-1]), blank(2).slice_move(s![..;2, ..;2]));
     let mut all = [blank(1), Array2::default(x.dim().f()), reversed, stepped];
-    all.iter_mut().for_each(|copy| copy.assign(x));
+    for copy in &mut all {
+        copy.assign(x);
+    }
     all
 }
 
@@ -76,11 +78,9 @@ where
     let own = first..first + groups.iter().sum::<usize>();
     let (width, region) = (own.end + after, Region::new(columns.len(), first, groups));
     let mut whole = counting((columns.len(), width)) + 2.0;
-    whole
-        .iter_mut()
-        .step_by(5)
-        .zip([f64::INFINITY, f64::NEG_INFINITY])
-        .for_each(|(cell, x)| *cell = x);
+    for (cell, x) in whole.iter_mut().step_by(5).zip([f64::INFINITY, f64::NEG_INFINITY]) {
+        *cell = x;
+    }
     let pick = |(row, &column): (usize, &u32)| match column as usize {
         at if own.contains(&at) => whole[[row, at]],
         at if at < width || column == MASKED => 0.0,

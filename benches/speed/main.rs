@@ -29,7 +29,9 @@ fn main() -> Result<()> {
         let chosen = GROUPS
             .iter()
             .filter(|group| words.is_empty() || words.iter().any(|word| word == group.0));
-        chosen.into_iter().try_for_each(|group| group.1())?;
+        for (_, run) in chosen {
+            run()?;
+        }
     }
     Ok(())
 }

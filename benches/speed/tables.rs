@@ -13,7 +13,9 @@ const BATCHES: [usize; 2] = [1, 1000];
 
 pub fn run() -> Result<()> {
     let run = Cluster::threads(2).run(client)?;
-    run.outputs()[0].iter().for_each(|(case, seconds)| report(case, *seconds));
+    for (case, seconds) in &run.outputs()[0] {
+        report(case, *seconds);
+    }
     Ok(())
 }
 
@@ -25,7 +27,9 @@ async fn client(w: Worker) -> Result<Vec<(String, f64)>> {
     let table = w.table::<f32>("table", (ROWS, COLUMNS)).open().await?;
     let mut random = ChaCha8Rng::seed_from_u64(w.rank() as u64);
     let mut rows: Vec<usize> = (0..ROWS).collect();
-    (1..ROWS).for_each(|index| rows.swap(index, random.next_u32() as usize % (index + 1)));
+    for index in 1..ROWS {
+        rows.swap(index, random.next_u32() as usize % (index + 1));
+    }
     let (whole, mut out) = (ones(ROWS)?.into_shared(), ones(ROWS)?);
 
     // Each worker adds 1 to every row three times: whole, singly and in batches.

@@ -28,7 +28,9 @@ pub async fn median(mut batch: impl AsyncFnMut(u32) -> Result<f64>) -> Result<f6
 pub fn time<T>(case: &str, mut call: impl FnMut() -> Result<T>) -> Result<()> {
     let seconds = block_on(median(async |calls| {
         let start = Instant::now();
-        (0..calls).try_for_each(|_| call().map(|result| drop(black_box(result))))?;
+        for _ in 0..calls {
+            drop(black_box(call()?));
+        }
         Ok(start.elapsed().as_secs_f64())
     }))?;
     report(case, seconds);

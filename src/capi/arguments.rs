@@ -15,11 +15,11 @@ impl InitArguments {
     /// # Safety
     /// `argv` must be null or point to `argc` pointers, each null or a C string.
     pub unsafe fn read(argc: c_int, argv: *mut *mut c_char) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised this.
         let pointers = unsafe { CSlice::new("argv", argv, unsigned("argc", argc)?) }?.read()?;
         let mut words = Vec::new();
         for (index, pointer) in pointers.into_iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller has promised this.
             words.push(unsafe { c_string(&format!("argv[{index}]"), pointer) }?);
         }
         Ok(InitArguments(words))

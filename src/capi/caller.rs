@@ -1,23 +1,25 @@
-//! The worker that the calling thread belongs to, and the beginning and end of its sessions.
+//! The worker that the calling thread belongs to, and its sessions. A session lasts from a first
+//! `Init` until each `Init` has had its matching end.
 //!
 //! A thread that `trainyard_launch` started is a worker of its own. Every other thread belongs to
 //! the one worker that the process is.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
 use super::arguments::InitArguments;
 use super::or_exit;
-use super::run::Handles;
-use super::session::{InitSession, Interface};
-use super::world::LocalWorkers;
+use super::run::{Connection, Handles, LocalWorkers};
 use crate::exit::{at_exit, report};
-use crate::launcher;
+use crate::settings::warn;
+use crate::{Consistency, Updater, launcher};
 
 pub const NO_SESSION: &str =
     "called before MV_Init or RabitInit, or after MV_ShutDown or RabitFinalize";
@@ -68,8 +70,16 @@ impl CWorker {
         Ok(PROCESS_WORKER.get_or_init(make).clone())
     }
 
-    fn finish(&self, session: InitSession) -> Result<()> {
-        session.finish(&self.world, self.rank)
+    /// Tells the other workers that this one has finished, and waits until they have too.
+    fn finish(&self, mut session: InitSession) -> Result<()> {
+        match session.connection.take() {
+            Some(connection) => connection.close(),
+            // The child of a `fork` does not speak for its parent.
+            None if self.world.is_inherited() => {}
+            // The others wait for this worker's trainer to return, even if it never made a call.
+            None => self.world.join(self.rank, session.checkpoint_dir.as_deref())?.close(),
+        }
+        Ok(())
     }
 
     /// Ends a session that the program left open, where it is unknown whether the worker failed.
@@ -82,6 +92,78 @@ impl CWorker {
             ));
         }
         self.finish(session)
+    }
+}
+
+/// Whose `Init` function was called. A program may use both, which then share the session.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interface {
+    Multiverso,
+    Rabit,
+}
+
+#[derive(Default)]
+pub struct InitSession {
+    /// This and the updater hold for the tables that are made from now on.
+    pub consistency: Consistency,
+    pub updater: Updater,
+    /// The worker's tables, by the handle that C code has.
+    pub tables: BTreeMap<usize, TableInfo>,
+    /// The global and local state that `RabitLoadCheckPoint` last gave its caller pointers into.
+    pub loaded_state: [Vec<u8>; 2],
+    /// The interfaces that have been initialised and not yet ended.
+    pub interfaces: Vec<Interface>,
+    checkpoint_dir: Option<PathBuf>,
+    has_checkpointed: bool,
+    /// The run is joined only when a call needs it, so that either `Init` can name the directory.
+    connection: Option<Connection>,
+}
+
+/// A table that the worker has made.
+#[derive(Clone, Copy)]
+pub struct TableInfo {
+    /// Its place in [`Handles::tables`].
+    pub index: usize,
+    pub shape: (usize, usize),
+    pub kind: TableKind,
+    pub consistency: Consistency,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum TableKind {
+    Array,
+    Matrix,
+}
+
+impl InitSession {
+    pub fn set_checkpoint_dir(&mut self, dir: PathBuf) -> Result<()> {
+        let is_fixed = self.checkpoint_dir.is_some() || self.connection.is_some();
+        ensure!(
+            !is_fixed || self.checkpoint_dir.as_ref() == Some(&dir),
+            "trainyard_checkpoint_dir cannot change once it is set or the workers have met; give it to the first Init"
+        );
+        self.checkpoint_dir = Some(dir);
+        Ok(())
+    }
+
+    /// Notes that the worker takes a checkpoint. Rank 0 says once if a job of processes stores none.
+    pub fn note_checkpoint(&mut self, world: &LocalWorkers, rank: usize) {
+        let is_first = !std::mem::replace(&mut self.has_checkpointed, true);
+        if is_first && rank == 0 && world.processes > 1 && self.checkpoint_dir.is_none() {
+            warn(
+                "RabitCheckPoint stores nothing, so this job cannot resume after a failure; give \
+                 trainyard_checkpoint_dir=PATH to RabitInit",
+            );
+        }
+    }
+
+    /// The connection to the worker's trainer. The first call joins the run.
+    pub fn connection(&mut self, world: &LocalWorkers, rank: usize) -> Result<Connection> {
+        let connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => world.join(rank, self.checkpoint_dir.as_deref())?,
+        };
+        Ok(self.connection.insert(connection).clone())
     }
 }
 

@@ -5,10 +5,9 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::caller;
-use super::or_exit;
 use super::pointers::Callback;
-use super::world::LocalWorkers;
+use super::run::LocalWorkers;
+use super::{caller, or_exit};
 use crate::exit::report;
 use crate::launcher;
 

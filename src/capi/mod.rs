@@ -4,10 +4,8 @@
 //! stand-in trainer, which makes the calls that the C code sends it. Imports point down this list:
 //!
 //! - [`multiverso`], [`rabit`] and [`launch`] are the exported functions.
-//! - [`caller`] finds the worker that the calling thread belongs to, and handles its exit.
-//! - [`session`] is one worker's state from `Init` to the matching end.
-//! - [`world`] is the workers of this process, who share one run at a time.
-//! - [`run`] is the stand-in trainers, and the connection to each.
+//! - [`caller`] finds the worker that the calling thread belongs to, and keeps its session.
+//! - [`run`] is the workers of this process, their stand-in trainers and the connection to each.
 //! - [`arguments`] and [`pointers`] check what comes from C.
 //!
 //! Every exported function that takes a pointer has the same contract: the pointer is null, or
@@ -20,9 +18,6 @@ mod multiverso;
 mod pointers;
 mod rabit;
 mod run;
-mod session;
-mod slice;
-mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -8,10 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use ndarray::Array2;
 
 use super::arguments::InitArguments;
-use super::caller;
+use super::caller::{self, Interface, TableInfo, TableKind};
 use super::or_exit;
 use super::pointers::{CSlice, unsigned};
-use super::session::{Interface, TableInfo, TableKind};
 use crate::Consistency;
 
 /// A handle is a number that is looked up and never dereferenced, so that a stale or foreign one is an
@@ -30,7 +29,7 @@ enum Access {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_Init(argc: *mut c_int, argv: *mut *mut c_char) {
     or_exit("MV_Init", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let arguments = unsafe {
             // Multiverso takes a null `argc` or `argv` for no arguments.
             let count = argc.as_ref().filter(|_| !argv.is_null());
@@ -79,7 +78,7 @@ extern "C" fn MV_ServerId() -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_NewArrayTable(size: c_int, out: *mut TableHandler) {
     or_exit("MV_NewArrayTable", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let out = unsafe { CSlice::new("out", out, 1) }?;
         // An array has one column, because it is rows that are spread over the shards.
         open(TableKind::Array, (unsigned("size", size)?, 1), &out)
@@ -89,7 +88,7 @@ unsafe extern "C" fn MV_NewArrayTable(size: c_int, out: *mut TableHandler) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn MV_NewMatrixTable(rows: c_int, columns: c_int, out: *mut TableHandler) {
     or_exit("MV_NewMatrixTable", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let out = unsafe { CSlice::new("out", out, 1) }?;
         open(TableKind::Matrix, (unsigned("rows", rows)?, unsigned("columns", columns)?), &out)
     })
@@ -108,9 +107,9 @@ macro_rules! accessors {
         ) {
             or_exit(stringify!($name), || {
                 let table = find($table, TableKind::$kind)?;
-                // SAFETY: the interface's contract.
+                // SAFETY: the interface's contract covers these pointers.
                 let rows = None$(.or(Some(unsafe { read_rows($ids, $count) }?)))?;
-                // SAFETY: the interface's contract.
+                // SAFETY: the interface's contract covers these pointers.
                 unsafe { access(Access::$access, table, rows, $data, $size) }
             })
         }
@@ -167,7 +166,7 @@ fn find(handle: TableHandler, kind: TableKind) -> Result<TableInfo> {
 /// # Safety
 /// `ids` must be null or point to `count` values.
 unsafe fn read_rows(ids: *const c_int, count: c_int) -> Result<Vec<usize>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised this.
     let ids = unsafe { CSlice::new("row_ids", ids, unsigned("row_count", count)?) }?;
     ids.read()?.into_iter().map(|id| unsigned("a row id", id)).collect()
 }
@@ -187,7 +186,7 @@ unsafe fn access(
     let size = unsigned("size", size)?;
     let needed = height.saturating_mul(width);
     ensure!(size == needed, "size is {size}, but the call covers {needed} elements");
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised this.
     let data = unsafe { CSlice::new("data", data, size) }?;
     if access == Access::Get {
         let values = caller::on_trainer(async move |handles| match rows {

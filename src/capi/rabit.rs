@@ -7,14 +7,13 @@ use std::ffi::{c_char, c_int, c_long, c_longlong, c_uchar, c_uint, c_ulong, c_ul
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 
 use super::arguments::InitArguments;
-use super::caller::{self, NO_SESSION};
+use super::caller::{self, InitSession, Interface, NO_SESSION};
 use super::or_exit;
 use super::pointers::{CSlice, Callback, c_string, unsigned};
-use super::session::{InitSession, Interface};
-use super::slice::Slice;
 use crate::exit::report;
 use crate::kernels::memory::try_filled;
 use crate::{Number, Op, Value};
@@ -45,7 +44,7 @@ macro_rules! for_type {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitInit(argc: c_int, argv: *mut *mut c_char) -> bool {
     or_exit("RabitInit", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let arguments = unsafe { InitArguments::read(argc, argv) }?;
         caller::begin(Interface::Rabit, &arguments)?;
         if let Some(mock) = arguments.lossy_value("mock").filter(|_| RabitGetRank() == 0) {
@@ -87,7 +86,7 @@ extern "C" fn RabitIsDistributed() -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn RabitTrackerPrint(message: *const c_char) {
     or_exit("RabitTrackerPrint", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let mut line = unsafe { c_string("message", message) }?;
         if !line.ends_with(b"\n") {
             line.push(b'\n');
@@ -109,10 +108,10 @@ unsafe extern "C" fn RabitGetProcessorName(
         let room = room.context("capacity is 0, which leaves no room for the final NUL")?;
         let mut bytes = hostname::get()?.into_encoded_bytes();
         bytes.truncate(room);
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         unsafe { CSlice::new("length", length, 1) }?.write(&[c_ulong::try_from(bytes.len())?]);
         bytes.push(0);
-        // SAFETY: the interface's contract; there are at most `capacity` bytes.
+        // SAFETY: the interface's contract covers `name`, and there are at most `capacity` bytes.
         unsafe { CSlice::new("name", name.cast::<u8>(), bytes.len()) }?.write(&bytes);
         Ok(())
     })
@@ -122,7 +121,7 @@ unsafe extern "C" fn RabitGetProcessorName(
 unsafe extern "C" fn RabitBroadcast(data: *mut c_void, size: c_ulong, root: c_int) {
     or_exit("RabitBroadcast", || {
         let size = unsigned("size", size)?;
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let data = unsafe { CSlice::new("data", data.cast::<u8>(), size) }?;
         let is_root = RabitGetRank() == root;
         if is_alone_without_session()? {
@@ -161,7 +160,7 @@ unsafe extern "C" fn RabitAllreduce(
             _ => bail!("op is {op}; it must be 0 (max), 1 (min), 2 (sum) or 3 (bitwise or)"),
         };
         let reduce = for_type!(element_type, allreduce);
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         unsafe { reduce(data, count, op, prepare, argument) }
     })
 }
@@ -175,12 +174,12 @@ unsafe fn allreduce<E: Number>(
     prepare: Callback,
     argument: *mut c_void,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised this.
     let data = unsafe { CSlice::new("data", data.cast::<E>(), count) }?;
     let is_alone = is_alone_without_session()?;
     // Rabit skips `prepare` when it replays a call after a crash. C workers are never replayed.
     if let Some(prepare) = prepare {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised this.
         unsafe { prepare(argument) };
     }
     if is_alone {
@@ -204,7 +203,7 @@ unsafe extern "C" fn RabitAllgather(
 ) {
     or_exit("RabitAllgather", || {
         let gather = for_type!(element_type, allgather);
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         unsafe { gather(buffer, Slice { total, begin, own, previous }) }
     })
 }
@@ -212,7 +211,7 @@ unsafe extern "C" fn RabitAllgather(
 /// # Safety
 /// `buffer` must be null or valid for `slice.total` values.
 unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised this.
     unsafe { CSlice::new("buffer", buffer.cast::<E>(), slice.total) }?;
     let Slice { total, begin, own, .. } = slice;
     let fits = begin.checked_add(own).is_some_and(|end| end <= total);
@@ -226,9 +225,39 @@ unsafe fn allgather<E: Number>(buffer: *mut c_void, slice: Slice) -> Result<()> 
     }
     let own = (Value(slice), part(&slice)?.read()?);
     let all = caller::on_trainer(async move |handles| handles.worker.allgather(own).await)?;
-    Slice::check_together(&Vec::from_iter(all.iter().map(|(slice, _)| slice.0)))?;
+    check_together(&Vec::from_iter(all.iter().map(|(slice, _)| slice.0)))?;
     for (Value(slice), cells) in all.iter() {
         part(slice)?.write(cells);
+    }
+    Ok(())
+}
+
+/// One rank's part of the buffer of a `RabitAllgather`, in elements.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Slice {
+    total: usize,
+    begin: usize,
+    own: usize,
+    previous: usize,
+}
+
+/// `all` is in rank order, and each lies within its buffer.
+fn check_together(all: &[Slice]) -> Result<()> {
+    let first = all[0].total;
+    for (rank, &Slice { total, previous, .. }) in all.iter().enumerate() {
+        ensure!(total == first, "total is {first} on rank 0 and {total} on rank {rank}");
+        let before = (rank + all.len() - 1) % all.len();
+        let own = all[before].own;
+        // A lone rank has no previous one.
+        if before != rank && previous != own {
+            bail!("previous is {previous} on rank {rank}, but rank {before} holds {own} elements");
+        }
+    }
+    let mut held = Vec::from_iter((0..all.len()).filter(|&rank| all[rank].own > 0));
+    held.sort_by_key(|&rank| all[rank].begin);
+    for &[left, right] in held.array_windows() {
+        let end = all[left].begin + all[left].own;
+        ensure!(end <= all[right].begin, "the slices of ranks {left} and {right} overlap");
     }
     Ok(())
 }
@@ -241,7 +270,7 @@ unsafe extern "C" fn RabitLoadCheckPoint(
     local_size: *mut c_ulong,
 ) -> c_int {
     or_exit("RabitLoadCheckPoint", || {
-        // SAFETY: the interface's contract.
+        // SAFETY: the interface's contract covers these pointers.
         let outputs = |name: &str, start, size| unsafe {
             let start = CSlice::new(name, start, 1)?;
             anyhow::Ok((start, CSlice::new(&format!("{name}_size"), size, 1)?))
@@ -278,7 +307,7 @@ unsafe extern "C" fn RabitCheckPoint(
 ) {
     or_exit("RabitCheckPoint", || {
         let state = |name, start: *const c_char, size| match unsigned(name, size)? {
-            // SAFETY: the interface's contract.
+            // SAFETY: the interface's contract covers these pointers.
             size @ ..=MOST_STATE_BYTES => unsafe { CSlice::new(name, start.cast::<u8>(), size) },
             size => bail!(
                 "the {name} state has {size} bytes, but a checkpoint takes at most \

@@ -1,11 +1,12 @@
-//! A run whose trainers make the calls that C threads send them.
+//! The C workers of this process, who share one run at a time. Its trainers make the calls that the
+//! C threads send them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{mem, process};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
@@ -15,8 +16,88 @@ use super::or_exit;
 use crate::{Cluster, Dynamic, Table, Worker};
 
 /// Why the child of a `fork` cannot use its parent's run: it has none of the run's threads.
-pub const FORKED: &str = "this process is the child of a fork, and only its parent is a worker; \
+const FORKED: &str = "this process is the child of a fork, and only its parent is a worker; \
                           a child may ask for the rank and the size, but cannot communicate";
+
+pub struct LocalWorkers {
+    /// The number of workers in all processes.
+    pub size: usize,
+    pub processes: usize,
+    /// The rank of this process's first worker.
+    pub first_rank: usize,
+    process_id: u32,
+    cluster: Cluster<Dynamic>,
+    state: Mutex<PresentRun>,
+}
+
+/// The lists have an element for each worker of this process.
+struct PresentRun {
+    /// The connections to the present run that their workers have not yet taken.
+    unclaimed: Vec<Option<Connection>>,
+    has_returned: Vec<bool>,
+    /// The directory with which the present run was started.
+    checkpoint_dir: Option<PathBuf>,
+}
+
+impl LocalWorkers {
+    /// The world whose workers are all threads of this process.
+    pub fn of_threads(workers: usize) -> Arc<Self> {
+        Self::new(Cluster::threads(workers).into_dynamic(), 0, workers)
+    }
+
+    /// The world in which this process is one worker.
+    pub fn of_process() -> Result<Arc<Self>> {
+        #[cfg(feature = "mpi")]
+        return Ok(Cluster::mpi().map(|mpi| Self::new(mpi.clone().into_dynamic(), mpi.rank(), 1))?);
+        #[cfg(not(feature = "mpi"))]
+        Ok(Self::of_threads(1))
+    }
+
+    fn new(cluster: Cluster<Dynamic>, first_rank: usize, local_workers: usize) -> Arc<Self> {
+        let size = cluster.world_size();
+        let state = Mutex::new(PresentRun {
+            unclaimed: vec![None; local_workers],
+            has_returned: vec![false; local_workers],
+            checkpoint_dir: None,
+        });
+        let processes = size / local_workers;
+        Arc::new(Self { size, processes, first_rank, process_id: process::id(), cluster, state })
+    }
+
+    /// Whether this process is the child of a `fork`, and the world is its parent's.
+    pub fn is_inherited(&self) -> bool {
+        self.process_id != process::id()
+    }
+
+    /// The worker's connection to the present run. The first worker to ask starts that run.
+    pub fn join(&self, rank: usize, checkpoint_dir: Option<&Path>) -> Result<Connection> {
+        // A lone worker needs nobody, so a child can start a run of its own for it.
+        ensure!(!self.is_inherited() || self.size == 1, FORKED);
+        let mut state = self.state.lock();
+        let index = rank - self.first_rank;
+        // A worker asks once in each run. If it has taken its connection, that run is over.
+        if state.unclaimed[index].is_none() {
+            state.checkpoint_dir = checkpoint_dir.map(Path::to_owned);
+            let connections = start(self, checkpoint_dir)?.into_iter().zip(&state.has_returned);
+            state.unclaimed = connections.map(|(one, gone)| (!gone).then_some(one)).collect();
+        }
+        if state.checkpoint_dir.as_deref() != checkpoint_dir {
+            let others = &state.checkpoint_dir;
+            let why = format!("is {checkpoint_dir:?} on rank {rank} and {others:?} on another");
+            bail!("trainyard_checkpoint_dir {why}");
+        }
+        state.unclaimed[index].take().context("this worker has returned")
+    }
+
+    /// Notes that the worker's C function has returned. Its trainer then returns at once from this
+    /// run and every later one, so that a worker that waits for it gets an error and not a hang.
+    pub fn leave(&self, rank: usize) {
+        let mut state = self.state.lock();
+        let index = rank - self.first_rank;
+        state.has_returned[index] = true;
+        state.unclaimed[index] = None;
+    }
+}
 
 /// A trainer's handles. They cannot leave its thread, so requests go to them.
 pub struct Handles {
@@ -26,20 +107,15 @@ pub struct Handles {
 
 type TrainerJob = Box<dyn FnOnce(&mut Handles) -> LocalBoxFuture<'_, ()> + Send>;
 
-/// Starts a run on a new thread, and returns a connection to each of this process's `workers`
-/// trainers, whose ranks begin at `first_rank`.
-pub fn start(
-    cluster: &Cluster<Dynamic>,
-    first_rank: usize,
-    workers: usize,
-    checkpoint_dir: Option<&Path>,
-) -> Result<Vec<Connection>> {
+/// Starts a run on a new thread, and returns a connection to each of this process's trainers.
+fn start(world: &LocalWorkers, checkpoint_dir: Option<&Path>) -> Result<Vec<Connection>> {
+    let LocalWorkers { ref cluster, size, processes, first_rank, .. } = *world;
     // Rabit's programs take checkpoints whether or not they are stored, so that only gets a warning.
     let cluster = match checkpoint_dir {
         Some(dir) => cluster.clone().checkpoint_dir(dir),
         None => cluster.clone().allow_unstored_checkpoints(true),
     };
-    let (senders, queues): (Vec<_>, Vec<_>) = (0..workers).map(|_| unbounded()).unzip();
+    let (senders, queues): (Vec<_>, Vec<_>) = (0..size / processes).map(|_| unbounded()).unzip();
     let queues: Vec<_> = queues.into_iter().map(|queue| Mutex::new(Some(queue))).collect();
     let run = move || {
         let trainer = async |worker: Worker| {

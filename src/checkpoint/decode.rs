@@ -186,15 +186,12 @@ impl Decoder<'_> {
         require(keys.cells().is_sorted_by(|&a, &b| mix(a) < mix(b)), "the order of the keys")?;
         let sizes = spec.state_sizes(table.rows);
         let [a, b, c, d] = std::array::from_fn(|state| tensor(STATES[state], sizes[state]));
+        let pending = table.pending.iter().map(|add| self.add(add, &spec));
         let rows = RowsSnapshot {
             keys: keys.into(),
             values: tensor(VALUES, (spec.dtype, table.rows * spec.columns))?,
             state: [a?, b?, c?, d?],
-            pending: table
-                .pending
-                .iter()
-                .map(|add| self.add(add, &spec))
-                .collect::<Decoded<_>>()?,
+            pending: pending.collect::<Decoded<_>>()?,
         };
         for steps in rows.state[3].chunks() {
             let in_range = steps.fetch()?.cells::<u64>().iter().all(|&count| count < HIGHEST_COUNT);

@@ -155,10 +155,8 @@ impl Folder {
             return Ok(None);
         }
         let faults: String = faults.iter().take(10).map(|fault| format!("\n  {fault}")).collect();
-        Err(error(
-            &self.path,
-            format!("holds no whole checkpoint{faults}\nTo start afresh, move these files away."),
-        ))
+        let fix = "To start afresh, move these files away.";
+        Err(error(&self.path, format!("holds no whole checkpoint{faults}\n{fix}")))
     }
 
     /// The tensors of the checkpoint that has just been written, with their pieces away in its file.

@@ -27,7 +27,6 @@ mod checks;
 pub(crate) mod fold;
 pub(crate) mod memory;
 pub(crate) mod parallel;
-mod region;
 mod replicate;
 mod select;
 pub(crate) mod update;
@@ -40,12 +39,12 @@ pub use aggregate::{
     SumSquares, Variance, aggregate, aggregate_axis,
 };
 pub(crate) use checks::{check_axis, require};
-pub use region::{Region, select_in_region, subtract_one_in_region};
 pub(crate) use replicate::check_replicated;
 pub use replicate::{Block, BlockedMatrix, Replicate, add_replicated};
 pub(crate) use select::check_indices;
 pub use select::{
-    MASKED, select_in_tile, select_per_row, subtract_one_in_tile, subtract_one_per_row,
+    MASKED, Region, select_in_region, select_in_tile, select_per_row, subtract_one_in_region,
+    subtract_one_in_tile, subtract_one_per_row,
 };
 
 pub use crate::number::Float;

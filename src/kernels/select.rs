@@ -1,4 +1,5 @@
-//! One scalar from each row of a matrix or of a tile of its columns, and the backward pass of that.
+//! One scalar from each row of a matrix, of a tile of its columns or of a region of such tiles, and
+//! the backward pass of that.
 
 use ndarray::{Array1, ArrayRef2};
 
@@ -70,7 +71,84 @@ pub fn subtract_one_in_tile<E: Float>(
     Ok(())
 }
 
-pub(super) fn subtract_one<E: Float>(cell: &mut E) {
+/// The layout of neighbouring column groups, each stored row-major, one after the other.
+///
+/// ```
+/// use trainyard::kernels::{Region, select_in_region};
+/// use trainyard::ndarray::array;
+///
+/// // 1 2 | 3
+/// // 4 5 | 6
+/// let data = [1.0f32, 2.0, 4.0, 5.0, 3.0, 6.0];
+/// let region = Region::new(2, 0, &[2, 1]);
+/// assert_eq!(select_in_region(&data, &region, 3, &[2, 0])?, array![3.0, 4.0]);
+/// # trainyard::Result::<()>::Ok(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    height: usize,
+    first_column: usize,
+    /// The offset of each group from the region's first column, followed by the region's width.
+    bounds: Vec<usize>,
+}
+
+impl Region {
+    /// `height` rows of the columns from `first_column` on, in groups of these widths.
+    pub fn new(height: usize, first_column: usize, group_widths: &[usize]) -> Region {
+        let mut bounds = vec![0usize];
+        for &width in group_widths {
+            bounds.push(bounds[bounds.len() - 1].saturating_add(width));
+        }
+        Region { height, first_column, bounds }
+    }
+
+    fn column_range(&self, cells: usize, width: usize, columns: &[u32]) -> Result<ColumnRange> {
+        let shape @ (rows, len) = (self.height, self.bounds[self.bounds.len() - 1]);
+        require(rows.checked_mul(len) == Some(cells), || {
+            format!("expected {rows} rows of {len} cells for the region, found {cells} cells")
+        })?;
+        ColumnRange::new(shape, self.first_column, width, columns)
+    }
+
+    fn position(&self, row: usize, column: usize) -> usize {
+        let group = self.bounds.partition_point(|&start| start <= column) - 1;
+        let (start, end) = (self.bounds[group], self.bounds[group + 1]);
+        start * self.height + row * (end - start) + (column - start)
+    }
+}
+
+/// [`select_in_tile`] for `data` that is laid out as `region`.
+///
+/// # Errors
+/// The same, and `InvalidInput` if the region has another number of cells than `data`.
+pub fn select_in_region<E: Float>(
+    data: &[E],
+    region: &Region,
+    width: usize,
+    columns: &[u32],
+) -> Result<Array1<E>> {
+    let range = region.column_range(data.len(), width, columns)?;
+    Ok(range.select(columns, |row, column| data[region.position(row, column)]))
+}
+
+/// [`subtract_one_in_tile`] for `data` that is laid out as `region`.
+///
+/// # Errors
+/// The same, and `InvalidInput` if the region has another number of cells than `data`.
+pub fn subtract_one_in_region<E: Float>(
+    data: &mut [E],
+    region: &Region,
+    width: usize,
+    columns: &[u32],
+) -> Result<()> {
+    let range = region.column_range(data.len(), width, columns)?;
+    for (row, column) in range.selected(columns)? {
+        subtract_one(&mut data[region.position(row, column)]);
+    }
+    Ok(())
+}
+
+fn subtract_one<E: Float>(cell: &mut E) {
     *cell = E::from_wide(cell.to_wide().plus(E::Wide::from_f64(-1.0)));
 }
 
@@ -82,7 +160,7 @@ pub(crate) fn check_indices(rows: usize, columns: &[u32]) -> Result<()> {
 
 /// The columns that a tile or a region holds, out of a matrix that is `width` wide.
 #[derive(Clone, Copy)]
-pub(super) struct ColumnRange {
+struct ColumnRange {
     first: usize,
     /// It is cut short if need be, so that the index `MASKED` is never inside the range.
     len: usize,
@@ -90,7 +168,7 @@ pub(super) struct ColumnRange {
 }
 
 impl ColumnRange {
-    pub fn new(
+    fn new(
         (rows, len): (usize, usize),
         first: usize,
         width: usize,
@@ -118,7 +196,7 @@ impl ColumnRange {
 
     /// Selects one value for each row. `cell(row, offset)` reads a cell, by its offset in the
     /// range.
-    pub fn select<E: Float>(
+    fn select<E: Float>(
         &self,
         columns: &[u32],
         cell: impl Fn(usize, usize) -> E + Copy + Sync,
@@ -143,7 +221,7 @@ impl ColumnRange {
 
     /// The row and the offset of each selected cell inside the range. It fails if any index is past
     /// the width.
-    pub fn selected(self, columns: &[u32]) -> Result<impl Iterator<Item = (usize, usize)>> {
+    fn selected(self, columns: &[u32]) -> Result<impl Iterator<Item = (usize, usize)>> {
         if let Some(row) = columns.iter().position(|&column| self.is_past_width(column)) {
             let expected = format!("a column below {} or MASKED in row {row}", self.width);
             return Err(Error::invalid(format!("expected {expected}, found {}", columns[row])));

@@ -6,8 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::link::{Link, Wire};
-use super::measured::{MAX_MEASURED_WORKERS, Measured};
-use super::nodes::{Nodes, Tuning};
+use super::nodes::{MAX_MEASURED_WORKERS, Measured, Nodes, Tuning};
 use super::traffic::Pattern;
 use crate::error::{Error, Result};
 use crate::noise::Noise;
@@ -66,7 +65,7 @@ impl Network {
         Self::of(Interior::Flat(Link::new(latency, bytes_per_second).0))
     }
 
-    /// No latency and no bandwidth limit.
+    /// This network has no latency and no limit on its bandwidth.
     pub fn ideal() -> Self {
         Self::new(Duration::ZERO, f64::INFINITY)
     }

@@ -6,12 +6,11 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{from_str, value::RawValue};
+use serde_json::{Value, from_str, value::RawValue};
 
 use super::description::{Interior, Mistake, Network, Uplinks};
 use super::link::Wire;
-use super::measured::Measured;
-use super::nodes::Nodes;
+use super::nodes::{Measured, Nodes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::noise::{Distribution, Noise};
 
@@ -78,15 +77,10 @@ fn io_error(path: &Path, done: &str, cause: io::Error) -> Error {
 }
 
 fn parse(text: &str) -> Result<Network, String> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u64,
-    }
     let locate = |field: &str, why: &str| format!("line {}: {field} {why}", line_of(text, field));
     // A later version may have fields that this one does not know, so the version comes first.
-    if let Ok(Versioned { version }) = from_str(text)
-        && version != VERSION
-    {
+    let version = from_str::<Value>(text).ok().and_then(|any| any["version"].as_u64());
+    if let Some(version) = version.filter(|&version| version != VERSION) {
         let why = format!("is {version}, but this release of trainyard reads version {VERSION}");
         return Err(locate("version", &why));
     }

@@ -141,6 +141,13 @@ impl Cohort {
     }
 }
 
+/// Lists a link or a cohort among those that have `changed`, unless it is there already.
+fn note_change<Id>(is_listed: &mut bool, id: Id, changed: &mut Vec<Id>) {
+    if !std::mem::replace(is_listed, true) {
+        changed.push(id);
+    }
+}
+
 impl Flows {
     /// Adds a flow that stands still until it is given a pace. `loads` has each link at most once.
     pub fn add(&mut self, work: u64, loads: Vec<LinkLoad>) -> FlowId {
@@ -164,9 +171,7 @@ impl Flows {
             if old == 0.0 && pace > 0.0 {
                 link.flows.push(id);
             }
-            if !std::mem::replace(&mut link.has_changed, true) {
-                self.changed_links.push(load.link);
-            }
+            note_change(&mut link.has_changed, load.link, &mut self.changed_links);
         }
         if pace > 0.0 {
             self.unsorted_flows.push(id);
@@ -228,8 +233,8 @@ impl Flows {
             for id in &link.cohorts {
                 let cohort = &mut self.cohorts[*id];
                 let is_busiest = link.told > cohort.load || old == cohort.load;
-                if is_busiest && !std::mem::replace(&mut cohort.has_changed, true) {
-                    self.changed_cohorts.push(*id);
+                if is_busiest {
+                    note_change(&mut cohort.has_changed, *id, &mut self.changed_cohorts);
                 }
             }
         }
@@ -272,9 +277,7 @@ impl Flows {
         for (level, weight) in flow.level_weights() {
             cohort.loads[level] += weight;
         }
-        if !std::mem::replace(&mut cohort.has_changed, true) {
-            self.changed_cohorts.push(cohort_id);
-        }
+        note_change(&mut cohort.has_changed, cohort_id, &mut self.changed_cohorts);
     }
 
     fn make_cohort(&mut self, now: u64, links: Arc<[LinkId]>) -> CohortId {
@@ -297,9 +300,7 @@ impl Flows {
         for (level, weight) in flow.level_weights() {
             cohort.loads[level] -= weight;
         }
-        if !std::mem::replace(&mut cohort.has_changed, true) {
-            self.changed_cohorts.push(cohort_id);
-        }
+        note_change(&mut cohort.has_changed, cohort_id, &mut self.changed_cohorts);
     }
 
     /// Gives a cohort its new speed and end, or drops it if it has no flows.

@@ -1,6 +1,6 @@
 //! The simulated network, as pure data and arithmetic. `docs/simulator.md` states the model.
 //!
-//! `description` is what a user says of a network, and `file` stores it. `flat` and `nodes` have the
+//! `description` is what a user says of a network, and `file` stores it. `link` and `nodes` have the
 //! formulas for a transfer that is alone, and `topology` says which links it loads. `fabric` holds
 //! the transfers that are under way, and `flows` shares the links between them. `calibration` fits
 //! the formulas to measurements.
@@ -9,10 +9,8 @@ pub mod calibration;
 mod description;
 mod fabric;
 mod file;
-mod flat;
 mod flows;
 mod link;
-mod measured;
 mod nodes;
 mod topology;
 mod traffic;

@@ -85,9 +85,9 @@ impl Topology {
         let has_nodes = matches!(self.site, Interior::Nodes(_));
         let inside = if has_nodes { "inside nodes" } else { "inside sites" };
         [
-            Some(Level { name: inside, links: 2 * self.endpoints }),
-            (has_nodes && nodes > 1).then_some(Level { name: "between nodes", links: 2 * nodes }),
-            (sites > 1).then_some(Level { name: "between sites", links: 2 * sites }),
+            Some((inside, 2 * self.endpoints)),
+            (has_nodes && nodes > 1).then_some(("between nodes", 2 * nodes)),
+            (sites > 1).then_some(("between sites", 2 * sites)),
         ]
     }
 

@@ -21,7 +21,7 @@ pub enum Pattern {
     Alltoall,
     /// The size is that of the root's buffer.
     Broadcast,
-    /// One message of that size, one way.
+    /// One message of that size goes one way.
     Message,
 }
 
@@ -69,12 +69,12 @@ pub enum AllreduceAlgorithm {
     Best,
     /// Everything goes to one server and comes back.
     Star,
-    /// Up a binomial tree and down again.
+    /// The data goes up a binomial tree and down again.
     Tree,
     /// A reduce-scatter and an allgather round a ring: the least traffic, the most steps.
     Ring,
     /// Pairs exchange whole buffers: the fewest steps.
     RecursiveDoubling,
-    /// Recursive halving, then recursive doubling.
+    /// Recursive halving is followed by recursive doubling.
     Rabenseifner,
 }

@@ -9,18 +9,15 @@ use super::flows::LEVELS;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LinkUsage {
-    /// `inside nodes`, `inside sites`, `between nodes` or `between sites`.
+    /// This is `inside nodes`, `inside sites`, `between nodes` or `between sites`.
     pub level: &'static str,
     /// Times in rising order from 0. From each until the next, this share of the capacity of all
     /// the level's links, in both directions, was in use.
     pub steps: Vec<(Duration, f64)>,
 }
 
-pub(super) struct Level {
-    pub name: &'static str,
-    /// Each direction counts as a link.
-    pub links: usize,
-}
+/// A level's name and its number of links, of which each direction is one.
+pub(super) type Level = (&'static str, usize);
 
 /// For each level, this has the times at which its traffic changed, and how many links' worth it then was.
 pub(super) struct UsageLog([Vec<(u64, f64)>; LEVELS]);
@@ -42,11 +39,11 @@ impl UsageLog {
 
     pub fn usage(&self, levels: [Option<Level>; LEVELS]) -> Vec<LinkUsage> {
         let usage = self.0.iter().zip(levels).filter_map(|(steps, level)| {
-            let Level { name, links } = level?;
-            let step = |&(time, carried)| {
-                (Duration::from_nanos(time), f64::min(carried / links as f64, 1.0))
-            };
-            Some(LinkUsage { level: name, steps: steps.iter().map(step).collect() })
+            let (level, links) = level?;
+            let share = |carried: f64| f64::min(carried / links as f64, 1.0);
+            let steps =
+                steps.iter().map(|&(at, carried)| (Duration::from_nanos(at), share(carried)));
+            Some(LinkUsage { level, steps: steps.collect() })
         });
         usage.collect()
     }

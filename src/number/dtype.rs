@@ -40,10 +40,7 @@ macro_rules! with_float {
     };
 }
 
-pub(crate) use all_numbers;
-pub(crate) use match_dtype;
-pub(crate) use with_dtype;
-pub(crate) use with_float;
+pub(crate) use {all_numbers, match_dtype, with_dtype, with_float};
 
 macro_rules! dtypes {
     ($($name:ident $type:ty),*) => {

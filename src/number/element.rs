@@ -1,6 +1,7 @@
 //! The types that a buffer or a table can hold, and the type in which each is computed.
 
 use std::fmt;
+use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
@@ -49,3 +50,42 @@ elements! {
     F16 f16 as f32, half_precision::f16_to_f32, half_precision::f32_to_f16;
     Bf16 bf16 as f32, half_precision::bf16_to_f32, half_precision::f32_to_bf16;
 }
+
+/// A floating-point [`Number`]: [`f16`](struct@f16), [`bf16`], `f32` or `f64`. This trait is
+/// sealed.
+pub trait Float: Number + Element<Wide: Real> {}
+impl Float for f16 {}
+impl Float for bf16 {}
+impl Float for f32 {}
+impl Float for f64 {}
+
+/// The types in which float arithmetic is done: `f32` and `f64`.
+pub trait Real:
+    Arithmetic
+    + Number
+    + Element<Wide = Self>
+    + Into<f64>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
+    fn from_f64(value: f64) -> Self;
+    fn sqrt(self) -> Self;
+}
+
+macro_rules! reals {
+    ($($type:ty)*) => {$(
+        impl Real for $type {
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn sqrt(self) -> Self {
+                <$type>::sqrt(self)
+            }
+        }
+    )*};
+}
+reals!(f32 f64);

@@ -6,13 +6,10 @@ mod element;
 mod half_precision;
 mod mix;
 mod op;
-mod real;
 
 pub(crate) use arithmetic::Arithmetic;
 pub(crate) use dtype::{Dtype, all_numbers, match_dtype, with_dtype, with_float};
-pub(crate) use element::Element;
-pub use element::Number;
+pub(crate) use element::{Element, Real};
+pub use element::{Float, Number};
 pub(crate) use mix::mix;
 pub use op::Op;
-pub use real::Float;
-pub(crate) use real::Real;

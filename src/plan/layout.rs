@@ -66,12 +66,12 @@ pub struct Layout {
 }
 
 impl Recompute {
-    /// Every kind.
+    /// This lists every kind.
     pub const ALL: &[Self] = &[Self::None, Self::Selective, Self::Full];
 }
 
 impl Sharding {
-    /// Every kind.
+    /// This lists every kind.
     pub const ALL: &[Self] = &[Self::None, Self::Optimizer, Self::Full, Self::Hybrid];
 
     /// Whether a layer's weights must be gathered for each pass through it.

@@ -18,13 +18,11 @@
 //! own name for that setting in its place.
 
 // `choices` lists the layouts, and `search` drops those that `memory` rules out and orders the rest
-// by `estimate`. `simulation` then runs the `trainer` on the best of them.
+// by the estimate of `computing`. `simulation` then runs the `trainer` on the best of them.
 mod choices;
 mod computing;
 mod config;
 mod crashes;
-mod estimate;
-mod gpu;
 mod grid;
 mod layout;
 mod limits;
@@ -39,11 +37,10 @@ mod workload;
 
 pub use self::choices::Fixed;
 pub use self::crashes::{Checkpointing, Crashes};
-pub use self::gpu::Gpu;
 pub use self::layout::{Layout, Recompute, Sharding};
 pub use self::limits::MAX_GPUS;
 pub use self::memory::Memory;
 pub use self::search::{Plan, Prediction, Shortfall, search};
 pub use self::simulation::Times;
 pub use self::transformer::{Sizes, Transformer};
-pub use self::workload::{Machines, Workload};
+pub use self::workload::{Gpu, Machines, Workload};

@@ -10,7 +10,7 @@ use super::limits::{MAX_CLUSTERS, MAX_GPUS};
 use super::simulation::BUDGET;
 use super::traffic::{LayoutTraffic, Probe};
 use super::trainer::Script;
-use super::{Checkpointing, Fixed, Layout, Machines, Memory, Times, Workload, estimate};
+use super::{Checkpointing, Fixed, Layout, Machines, Memory, Times, Workload, computing};
 use crate::kernels::require;
 use crate::{Result, Run};
 
@@ -113,7 +113,7 @@ impl Prediction {
         let Layout { tensor, pipeline, interleave, micro_batch, .. } = self.layout;
         check_sizes([tensor, pipeline, interleave, micro_batch].map(Some))?;
         let layout = self.layout.place(job, machines)?;
-        Script::new(job, machines, layout, &mut Probe::new(machines))?.picture(trace)
+        Script::new(layout, &mut Probe::new(job, machines))?.picture(trace)
     }
 }
 
@@ -154,9 +154,8 @@ pub fn search(
     }
     let mut plan = Plan::default();
     for (done, machines) in clusters.iter().enumerate() {
-        plan.add(job, machines, fixed, &mut |share| {
-            progress((done as f64 + share) / clusters.len() as f64)
-        })?;
+        let progress = |share| progress((done as f64 + share) / clusters.len() as f64);
+        plan.add(Probe::new(job, machines), fixed, progress)?;
     }
     let all = &mut plan.predictions;
     all.sort_by(|a, b| b.fits.cmp(&a.fits).then(a.step_seconds.total_cmp(&b.step_seconds)));
@@ -168,13 +167,8 @@ pub fn search(
 }
 
 impl Plan {
-    fn add(
-        &mut self,
-        job: &Workload,
-        machines: &Machines,
-        fixed: Fixed,
-        progress: &mut dyn FnMut(f64),
-    ) -> Result<()> {
+    fn add(&mut self, mut probe: Probe, fixed: Fixed, mut progress: impl FnMut(f64)) -> Result<()> {
+        let Probe { job, machines, .. } = probe;
         let all = fixed.layouts(job, machines)?;
         let mut layouts = all.clone();
         layouts.retain(|layout| Memory::of(job, layout).fits(job));
@@ -185,11 +179,10 @@ impl Plan {
             layouts.extend(all.into_iter().filter(|_| fixed.is_complete()));
         }
 
-        let mut probe = Probe::new(machines);
         let mut estimates = Vec::new();
         for layout in &layouts {
-            let traffic = LayoutTraffic::of(job, layout, &mut probe)?;
-            estimates.push((estimate::seconds(job, machines, layout, &traffic), layout));
+            let traffic = LayoutTraffic::of(layout, &mut probe)?;
+            estimates.push((computing::estimate(job, machines, layout, &traffic), layout));
             progress(0.5 * estimates.len() as f64 / layouts.len() as f64);
         }
         estimates.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -199,7 +192,7 @@ impl Plan {
             shapes.insert((layout.tensor, layout.pipeline, layout.sharding))
         });
         for (done, (_, &layout)) in (1..=SHORTLIST).zip(best.into_iter().chain(variants)) {
-            let seconds = Script::new(job, machines, layout, &mut probe)?.times(BUDGET)?;
+            let seconds = Script::new(layout, &mut probe)?.times(BUDGET)?;
             self.predictions.push(Prediction::new(job, layout, seconds));
             progress(0.5 + 0.5 * done as f64 / SHORTLIST as f64);
         }

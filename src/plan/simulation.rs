@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::traffic::{LayoutTraffic, Probe};
 use super::trainer::{self, Fidelity, Script};
-use super::{Layout, Machines, Workload, computing, estimate};
+use super::{Layout, Machines, computing};
 use crate::kernels::require;
 use crate::{Error, ErrorKind, Result, Run};
 
@@ -60,14 +60,10 @@ impl Times {
 
 impl<'a> Script<'a> {
     /// A script with every call of every GPU.
-    pub fn new(
-        job: &'a Workload,
-        machines: &'a Machines,
-        layout: Layout,
-        probe: &mut Probe,
-    ) -> Result<Self> {
-        let traffic = LayoutTraffic::of(job, &layout, probe)?;
-        require(estimate::seconds(job, machines, &layout, &traffic) <= MAX_STEP_SECONDS, || {
+    pub fn new(layout: Layout, probe: &mut Probe<'a>) -> Result<Self> {
+        let Probe { job, machines, .. } = *probe;
+        let traffic = LayoutTraffic::of(&layout, probe)?;
+        require(computing::estimate(job, machines, &layout, &traffic) <= MAX_STEP_SECONDS, || {
             format!("a step with {layout} would take over a year; check the sizes and the rates")
         })?;
         let chunks = computing::chunks(job, &layout);

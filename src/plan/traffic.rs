@@ -56,10 +56,10 @@ pub struct LayoutTraffic {
 }
 
 impl LayoutTraffic {
-    pub fn of(job: &Workload, layout: &Layout, probe: &mut Probe) -> Result<Self> {
+    pub fn of(layout: &Layout, probe: &mut Probe) -> Result<Self> {
         use GroupOp::{Allgather, Allreduce, ReduceScatter};
         let grid = layout.grid;
-        let model = &job.model;
+        let job @ Workload { model, .. } = probe.job;
         let activations = BF16 * layout.tokens(job) * model.hidden as f64;
         let weights = BF16 * model.parameters() as f64 / grid.tensor as f64;
         let layer = weights / model.layers as f64;
@@ -128,7 +128,8 @@ impl LayoutTraffic {
 
 /// Times single transfers in the simulator, each once, on no more workers than it takes.
 pub struct Probe<'a> {
-    machines: &'a Machines,
+    pub job: &'a Workload,
+    pub machines: &'a Machines,
     /// The seconds that have been measured, by the grid, the call and the bytes.
     known: HashMap<(Grid, Probed, u64), f64>,
 }
@@ -141,8 +142,8 @@ enum Probed {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(machines: &'a Machines) -> Self {
-        Self { machines, known: HashMap::new() }
+    pub fn new(job: &'a Workload, machines: &'a Machines) -> Self {
+        Self { job, machines, known: HashMap::new() }
     }
 
     fn transfer(

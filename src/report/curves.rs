@@ -19,19 +19,18 @@ const MAX_MAGNITUDE: f64 = 1e150;
 const LOG_AXIS_RATIO: f64 = 20.0;
 
 /// Okabe and Ito's colours, which people with any common colour vision can tell apart.
-const COLOURS: [(u8, u8, u8); 7] = [
-    (0, 114, 178),
-    (230, 159, 0),
-    (0, 158, 115),
-    (213, 94, 0),
-    (204, 121, 167),
-    (86, 180, 233),
-    (60, 60, 60),
+const COLOURS: [RGBColor; 7] = [
+    RGBColor(0, 114, 178),
+    RGBColor(230, 159, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(213, 94, 0),
+    RGBColor(204, 121, 167),
+    RGBColor(86, 180, 233),
+    RGBColor(60, 60, 60),
 ];
 
 pub(super) fn colour(name_index: usize) -> RGBColor {
-    let (r, g, b) = COLOURS[name_index % COLOURS.len()];
-    RGBColor(r, g, b)
+    COLOURS[name_index % COLOURS.len()]
 }
 
 /// One line of a chart. It holds finite points only.

@@ -24,9 +24,9 @@ mod occupancy;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use self::curves::Curve;
+use self::curves::{Curve, SECONDS, WORKERS};
 use self::html::{escape, figure, tag};
-use self::occupancy::Occupancy;
+use self::occupancy::{LEGEND, Occupancy};
 use crate::Run;
 
 /// The most charts that a section shows. If it has more, the page says how many.
@@ -114,28 +114,20 @@ impl Report {
     /// The whole page.
     pub fn to_html(&self) -> String {
         let chart = |title: &str, x_label, curves: &[Curve], names: &[String]| {
-            let legend = curves
-                .iter()
-                .map(|curve| (curves::colour(curve.name_index), &*names[curve.name_index]));
-            figure(title, &curves::chart(curves, x_label), legend)
+            let entry = |&Curve { name_index: at, .. }| (curves::colour(at), &names[at]);
+            figure(title, &curves::chart(curves, x_label), curves.iter().map(entry))
         };
-        let speed_up = (!self.speed_ups.is_empty())
-            .then(|| chart("speed-up", curves::WORKERS, &self.speed_ups, &self.speed_up_names));
-        let series = self
-            .series
-            .iter()
-            .map(|(name, curves)| chart(name, curves::SECONDS, curves, &self.run_names));
-        let charts = self.series.len() + speed_up.iter().len();
-        let longest =
-            self.timelines.iter().map(|(_, timeline)| timeline.seconds).fold(0.0, f64::max);
-        let timelines = self
-            .timelines
-            .iter()
-            .map(|(name, timeline)| figure(name, &timeline.chart(longest), occupancy::LEGEND));
+        let Self { series, timelines, links, speed_ups, run_names, speed_up_names, .. } = self;
+        let speed_up =
+            (!speed_ups.is_empty()).then(|| chart("speed-up", WORKERS, speed_ups, speed_up_names));
+        let series = series.iter().map(|(name, curves)| chart(name, SECONDS, curves, run_names));
+        let longest = timelines.iter().map(|(_, run)| run.seconds).fold(0.0, f64::max);
+        let timelines =
+            timelines.iter().map(|(name, run)| figure(name, &run.chart(longest), LEGEND));
         let busy = "How busy the links were, as a percentage of each level's total capacity";
-        let body = section("Curves", speed_up.into_iter().chain(series), charts)
-            + &section("Where each worker's time went", timelines, self.timelines.len())
-            + &section(busy, self.links.iter().cloned(), self.links.len());
+        let body = section("Curves", speed_up.into_iter().chain(series))
+            + &section("Where each worker's time went", timelines)
+            + &section(busy, links.iter().cloned());
         html::page(&self.title, &(self.prose.clone() + &body))
     }
 }
@@ -149,7 +141,9 @@ fn index_of(names: &mut Vec<String>, name: impl Display) -> usize {
     })
 }
 
-fn section(heading: &str, figures: impl Iterator<Item = String>, count: usize) -> String {
+fn section(heading: &str, figures: impl Iterator<Item = String>) -> String {
+    // Counting the figures one by one would draw them all.
+    let (count, _) = figures.size_hint();
     let figures: String = figures.take(MAX_CHARTS).collect();
     let shown = tag("h2", escape(heading)) + &tag("div class=charts", figures);
     match count {

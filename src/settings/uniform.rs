@@ -3,7 +3,7 @@
 use super::numbers::check_factor;
 use crate::error::Result;
 use crate::kernels::require;
-use crate::number::{Dtype, Element, Float, Real, mix, with_float};
+use crate::number::{Arithmetic, Dtype, Element, Float, Real, mix, with_float};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
@@ -19,7 +19,7 @@ impl Uniform {
             format!("init_uniform needs floats, and the table holds {dtype}")
         })?;
         check_factor("the bound of init_uniform", bound)?;
-        let fits = with_float!(dtype, E => widened(rounded::<E>(bound)).is_finite());
+        let fits = with_float!(dtype, E => !rounded::<E>(bound).to_wide().is_nan_or_infinite());
         require(fits, || format!("the bound of init_uniform, {bound}, is too large for {dtype}"))
     }
 
@@ -31,7 +31,7 @@ impl Uniform {
                 state = mix(state);
                 let unit = (state >> 11) as f64 / (1u64 << 53) as f64;
                 *cell = rounded(self.bound * (2.0 * unit - 1.0));
-                if widened(*cell).abs() <= self.bound {
+                if f64::abs(cell.to_wide().into()) <= self.bound {
                     break;
                 }
             }
@@ -41,8 +41,4 @@ impl Uniform {
 
 fn rounded<E: Float>(value: f64) -> E {
     E::from_wide(<E as Element>::Wide::from_f64(value))
-}
-
-fn widened<E: Float>(value: E) -> f64 {
-    Real::to_f64(value.to_wide())
 }

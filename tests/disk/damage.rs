@@ -41,7 +41,11 @@ fn damaged((at, damage): (usize, Damage)) -> Vec<u8> {
         Damage::Cut => bytes.truncate(at),
         Damage::Flip(bit) => bytes[at] ^= 1 << bit,
         Damage::Insert(new) => drop(bytes.splice(at..at, new)),
-        Damage::Overwrite(new) => bytes[at..].iter_mut().zip(new).for_each(|(old, new)| *old = new),
+        Damage::Overwrite(new) => {
+            for (old, new) in bytes[at..].iter_mut().zip(new) {
+                *old = new;
+            }
+        }
     }
     bytes
 }

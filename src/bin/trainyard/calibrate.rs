@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use trainyard::calibration::{self, Calibration, Library, Measurement, Pattern};
+use trainyard::calibration::{self, Calibration, Library, Measurement, Pattern, TableFit};
 
 use crate::benchmarks::{self, Benchmark};
 use crate::text::TextTable;
@@ -187,11 +187,9 @@ impl<'a> Readings<'a> {
                  file confirms that. {LABELS}"
             );
         }
-        if let Some(first) = table.broken.first() {
-            let count = table.broken.len();
-            notes.push(format!(
-                "rows that cannot be read are left out ({count}, from line {first})"
-            ));
+        if let (Some(first), count) = (table.broken.first(), table.broken.len()) {
+            let which = format!("{count}, from line {first}");
+            notes.push(format!("rows that cannot be read are left out ({which})"));
         }
 
         let is_in_parts = matches!(pattern, Pattern::Allgather | Pattern::Alltoall);
@@ -209,12 +207,10 @@ impl<'a> Readings<'a> {
 
 fn summary(fitted: &Calibration, notes: &[String]) -> String {
     let mut rows = Vec::new();
-    for table in &fitted.tables {
-        let shape = format!("{} × {}", table.nodes, table.workers_per_node);
-        rows.push((table.pattern.to_string(), shape, table.errors.clone()));
+    for TableFit { pattern, nodes, workers_per_node: each, errors, .. } in &fitted.tables {
+        rows.push((pattern.to_string(), format!("{nodes} × {each}"), errors.clone()));
     }
-    let all = fitted.tables.iter().flat_map(|table| table.errors.clone()).collect();
-    rows.push(("all".into(), String::new(), all));
+    rows.push(("all".into(), String::new(), rows.iter().flat_map(|row| row.2.clone()).collect()));
     let percentile = |errors: &[f64], share: f64| {
         let sorted = errors.iter().copied().sorted_by(f64::total_cmp).collect_vec();
         units::show_percent(sorted[(share * errors.len() as f64).ceil() as usize - 1], 1)

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use trainyard::report::Report;
 
-use crate::comparison::summary::Summary;
+use crate::comparison::Summary;
 use crate::input::{self, DataArgs, Encoder};
 use crate::output;
 use crate::training::args::TrainingArgs;
@@ -59,18 +59,16 @@ impl CommonArgs {
         let job = Job::new(data, self.training, &self.scenario, is_resumable)?;
         let Job { steps, shape, .. } = job;
         let weights = shape.0 * shape.1;
-        if weights.saturating_mul(workers) > MAX_WEIGHTS {
-            bail!(
-                "{workers} copies of a model of {weights} weights are over the limit of \
+        ensure!(
+            weights.saturating_mul(workers) <= MAX_WEIGHTS,
+            "{workers} copies of a model of {weights} weights are over the limit of \
                  {MAX_WEIGHTS} weights in one process; lower --workers"
-            );
-        }
-        if self.has_timeline() && workers.saturating_mul(steps) > MAX_TIMELINE_STEPS {
-            bail!(
-                "{workers} workers times {steps} steps are over the limit of {MAX_TIMELINE_STEPS} for \
+        );
+        ensure!(
+            !self.has_timeline() || workers.saturating_mul(steps) <= MAX_TIMELINE_STEPS,
+            "{workers} workers times {steps} steps are over the limit of {MAX_TIMELINE_STEPS} for \
                  --report and --trace; lower --workers or --steps"
-            );
-        }
+        );
         Ok((job, encoder))
     }
 
@@ -81,7 +79,7 @@ impl CommonArgs {
     }
 
     /// What belongs on standard output. What JSON has no place for goes to standard error.
-    pub fn answer(&self, summary: &Summary, json: &(impl Serialize + ?Sized)) -> Result<String> {
+    pub fn answer(&self, summary: &Summary, json: &impl Serialize) -> Result<String> {
         if self.json && self.data.data.is_some() {
             output::remark(&summary.job.data.understood);
         }

@@ -5,12 +5,10 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::common_args::CommonArgs;
-use crate::comparison::outcome::RunFigures;
-use crate::comparison::summary::Summary;
+use crate::comparison::{RunFigures, Summary};
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS};
 use crate::training::strategy::Strategy;
-use crate::training::trainer;
-use crate::{output, units};
+use crate::{output, training, units};
 
 /// A few crashes decide the time of a run, so with crashes each run is repeated this often.
 const REPEATS_WITH_CRASHES: usize = 8;
@@ -64,7 +62,7 @@ pub fn run(args: &CompareArgs) -> Result<String> {
             for repeat in 0..repeats as u64 {
                 // The stride keeps the repeats of one --seed apart from those of the next.
                 let cluster = job.cluster(workers)?.seed(job.args.seed.wrapping_add(repeat << 32));
-                let run = trainer::run(strategy, job, &cluster)?;
+                let run = training::run(strategy, job, &cluster)?;
                 runs.push(RunFigures::measure(strategy, job, &run)?);
             }
             outcomes.push(RunFigures::over_seeds(runs));
@@ -82,13 +80,13 @@ pub fn run(args: &CompareArgs) -> Result<String> {
     let cluster = job.cluster(best.workers)?.keep_timeline(true);
     if let Some(file) = &common.trace {
         output::replace_with(file, |draft| {
-            trainer::run(best.strategy, job, &cluster.clone().trace_to(draft))
+            training::run(best.strategy, job, &cluster.clone().trace_to(draft))
         })?;
     }
     common.write_report(|| {
         let mut report = summary.report("Which strategy, on how many machines?");
         for &strategy in &strategies {
-            let run = trainer::run(strategy, job, &cluster)?;
+            let run = training::run(strategy, job, &cluster)?;
             report = report.run(strategy.title(best.workers), &run);
         }
         Ok(report)

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -59,11 +59,10 @@ pub fn load(path: &Path) -> Result<(Encoder, Array2<f32>)> {
     let json = header.metadata().as_ref().and_then(|metadata| metadata.get(KEY));
     let json = json.context("it is a safetensors file, but not one that `train --save` wrote")?;
     let Metadata { version, crc32 } = serde_json::from_str(json).context(DAMAGED)?;
-    if version > VERSION {
-        bail!(
-            "it has format version {version}, and this program reads versions up to {VERSION}; use a newer trainyard"
-        );
-    }
+    ensure!(
+        version <= VERSION,
+        "it has format version {version}, and this program reads versions up to {VERSION}; use a newer trainyard"
+    );
     decode(&bytes, crc32.filter(|_| version > 0)).context(DAMAGED)
 }
 

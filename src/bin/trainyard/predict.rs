@@ -26,7 +26,9 @@ pub fn run(args: &PredictArgs) -> Result<()> {
     output::check(&args.output, [&args.model, &args.data])?;
     let unreadable = format!("cannot read the model {}", args.model.display());
     let (encoder, weights) = model::load(&args.model).context(unreadable)?;
-    let (examples, notes) = input::load_unlabelled(&args.data, &args.dialect, &encoder)?;
+    let mut file = input::InputFile::open(&args.data, &args.dialect)?;
+    file.is_predicted = true;
+    let (examples, notes) = input::load_with(&encoder, &file)?;
     for note in notes.lines() {
         output::remark(format_args!("note: {note}"));
     }

@@ -2,18 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{ArgMatches, ValueEnum};
 use trainyard::{Cluster, Dynamic, Value};
 
 use crate::common_args::CommonArgs;
-use crate::comparison::outcome::RunFigures;
-use crate::comparison::summary::Summary;
+use crate::comparison::{RunFigures, Summary};
 use crate::training::job::Job;
 use crate::training::scenario::{DEFAULT_WORKERS, MAX_WORKERS, Scenario};
 use crate::training::strategy::Strategy;
-use crate::training::trainer;
-use crate::{model, output, units};
+use crate::{model, output, training, units};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -54,7 +52,7 @@ enum EngineName {
     Mpi,
 }
 
-/// Trains, and returns what belongs on standard output: nothing, under MPI, but on rank 0.
+/// Trains, and returns what belongs on standard output. Under MPI, only rank 0 has anything.
 pub fn run(args: &TrainArgs, flags: &ArgMatches) -> Result<Option<String>> {
     let TrainArgs { strategy, engine, ref common, .. } = *args;
     if let Some(flag) = Scenario::first_flag(flags).filter(|_| engine != EngineName::Sim) {
@@ -71,12 +69,11 @@ pub fn run(args: &TrainArgs, flags: &ArgMatches) -> Result<Option<String>> {
     let workers = |count| units::show_count(count, "worker");
     let (cluster, assumed) = if let Some((cluster, _)) = mpi {
         check_agreement(&cluster, strategy, job)?;
-        if job.checkpoint_every.is_some() && args.checkpoint_dir.is_none() {
-            bail!(
-                "under MPI a failure ends the whole job, so --checkpoint-every needs a \
+        ensure!(
+            job.checkpoint_every.is_none() || args.checkpoint_dir.is_some(),
+            "under MPI a failure ends the whole job, so --checkpoint-every needs a \
                  --checkpoint-dir to resume from; give one, or leave --checkpoint-every out"
-            );
-        }
+        );
         let assumed = format!("{}, one in each MPI process", workers(cluster.world_size()));
         (cluster, vec![assumed])
     } else if engine == EngineName::Sim {
@@ -91,7 +88,7 @@ pub fn run(args: &TrainArgs, flags: &ArgMatches) -> Result<Option<String>> {
     if let Some(dir) = &args.checkpoint_dir {
         cluster = cluster.checkpoint_dir(dir).allow_resize(true);
     }
-    let train = |cluster| trainer::run(strategy, job, &cluster);
+    let train = |cluster| training::run(strategy, job, &cluster);
     let run = match common.trace.as_ref().filter(|_| has_rank_0) {
         Some(file) => output::replace_with(file, |draft| train(cluster.trace_to(draft)))?,
         None => train(cluster)?,
@@ -143,15 +140,12 @@ fn check_agreement(cluster: &Cluster<Dynamic>, strategy: Strategy, job: &Job) ->
     let jobs: Vec<_> = run.outputs()[0].iter().map(|job| &job.0).collect();
     let differing: Vec<_> = (1..jobs.len()).filter(|&rank| jobs[rank] != jobs[0]).collect();
     let Some(&rank) = differing.first() else { return Ok(()) };
+    let count = format!("{} of {}", differing.len(), jobs.len());
+    let examples = format!("  rank 0 has {}\n  rank {rank} has {}", jobs[0], jobs[rank]);
     bail!(
-        "the processes have different data or flags: {} of {} differ from rank 0\n  \
-         rank 0 has {}\n  rank {rank} has {}\n\
+        "the processes have different data or flags: {count} differ from rank 0\n{examples}\n\
          Give every process the same flags and the whole of the same file; each takes its own share \
-         of the rows.",
-        differing.len(),
-        jobs.len(),
-        jobs[0],
-        jobs[rank]
+         of the rows."
     )
 }
 

@@ -33,7 +33,7 @@ pub fn time(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Bytes a second, from `10Gbit`, `10Gbps`, `1.25GB` or `1.25 GB/s`.
+/// Reads bytes a second from `10Gbit`, `10Gbps`, `1.25GB` or `1.25 GB/s`.
 pub fn bandwidth(text: &str) -> Result<f64, String> {
     const HELP: &str = "write a rate in bits or bytes a second, such as 10Gbit or 1.25GB";
     let text = text.trim();
@@ -45,7 +45,7 @@ pub fn bandwidth(text: &str) -> Result<f64, String> {
     bytes(amount, amount.ends_with('b'), HELP)
 }
 
-/// Bytes, from `1.3GB` or `512MiB`.
+/// Reads bytes from `1.3GB` or `512MiB`.
 pub fn size(text: &str) -> Result<f64, String> {
     // Nobody gives a model's size in bits by a small `b`.
     bytes(text, false, "write a size such as 500MB, 1.3GB or 2GiB")

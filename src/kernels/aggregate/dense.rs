@@ -129,10 +129,8 @@ fn columns<E: Cell, R: Reducer<E>>(
     let tiles = states.chunks_mut(width).enumerate().flat_map(|(index, states)| {
         let (band_index, matrix) = (index / matrices, index % matrices);
         let corners = ((matrix * height + band_index * band_height) * width..).step_by(COLUMNS);
-        states
-            .chunks_mut(COLUMNS)
-            .zip(corners)
-            .map(move |(states, corner)| (states, corner, band_index))
+        let tiles = states.chunks_mut(COLUMNS).zip(corners);
+        tiles.map(move |(states, corner)| (states, corner, band_index))
     });
     parallel::for_each(size_of_val(cells), tiles, |(states, corner, band_index)| {
         loops::down::<E, R>(&cells[corner..], height_of(band_index), width, states);

@@ -1,8 +1,7 @@
 //! The smallest and the largest cell, and where they are.
 
 use super::cell::Cell;
-use super::kinds::{ArgMax, ArgMin, Kind, Max, Min};
-use super::reducer::Reducer;
+use super::reducer::{ArgMax, ArgMin, Kind, Max, Min, Reducer};
 use crate::error::Result;
 use crate::number::Arithmetic;
 

@@ -8,21 +8,20 @@
 //! - A *position* is the index of a cell in logical order, within its lane or the whole array.
 
 mod cell;
-mod csr;
 mod dense;
 mod extremes;
-mod kinds;
 mod loops;
 mod partial;
 mod reducer;
 mod sparse;
 mod totals;
 mod traits;
-mod variance;
 
-pub use csr::Csr;
-#[cfg(feature = "mpi")]
-pub(crate) use kinds::Kind;
-pub use kinds::{ArgMax, ArgMin, CountNonZero, Max, Mean, Min, Product, Sum, SumSquares, Variance};
 pub use partial::{Partial, aggregate, aggregate_axis};
+#[cfg(feature = "mpi")]
+pub(crate) use reducer::Kind;
+pub use reducer::{
+    ArgMax, ArgMin, CountNonZero, Max, Mean, Min, Product, Sum, SumSquares, Variance,
+};
+pub use sparse::Csr;
 pub use traits::Aggregate;

@@ -6,8 +6,8 @@ use std::fmt;
 use ndarray::{Array, Array1, ArrayRef, Axis, Dimension, RemoveAxis};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::csr::Csr;
-use super::kinds::Kind;
+use super::reducer::Kind;
+use super::sparse::Csr;
 use super::traits::Aggregate;
 use crate::error::Result;
 use crate::kernels::checks::{check_axis, require};

@@ -1,10 +1,50 @@
-//! The contract between one aggregate and the loops that run it.
+//! The aggregates, with a type for each, and the contract between one of them and the loops that run it.
 
 use std::fmt::Debug;
 
+use serde::{Deserialize, Serialize};
+
 use super::cell::{Cell, StateValue};
-use super::kinds::Kind;
 use crate::error::Result;
+
+macro_rules! aggregates {
+    ($($(#[$doc:meta])* $name:ident;)*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+            pub struct $name;
+        )*
+
+        /// An aggregate, as a value.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Kind { $($name),* }
+    };
+}
+
+aggregates! {
+    /// The sum. Floats are summed in `f64`, with compensation for `f64` input. Integers are summed
+    /// exactly, and `bool` counts the trues.
+    Sum;
+    /// The sum of the squares, with the precision of [`Sum`].
+    SumSquares;
+    /// The product: exact for integers, and in `f64` for floats, where only the result can
+    /// overflow.
+    Product;
+    /// The [`Sum`] over the number of cells. It never overflows for integers.
+    Mean;
+    /// The sample variance, which divides by n − 1. It stays accurate when the mean is large.
+    Variance;
+    /// The smallest cell, or NaN if any is NaN.
+    Min;
+    /// The largest cell, or NaN if any is NaN.
+    Max;
+    /// The position of the first NaN, or else of the first smallest cell, from 0 in logical order.
+    ArgMin;
+    /// The position of the first NaN, or else of the first largest cell, from 0 in logical order.
+    ArgMax;
+    /// The number of cells that are not zero. NaN counts.
+    CountNonZero;
+}
 
 /// The most cells in a segment. With so few, an integer `Cell::SegmentSum` cannot overflow.
 pub(super) const MAX_SEGMENT: usize = 1 << 15;

@@ -5,10 +5,8 @@ use std::fmt::Debug;
 use ndarray::{ArrayViewD, Axis};
 
 use super::cell::{Cell, StateValue};
-use super::csr::Csr;
-use super::kinds::*;
-use super::reducer::Reducer;
-use super::{dense, sparse};
+use super::reducer::*;
+use super::{Csr, dense, sparse};
 use crate::error::{Error, Result};
 
 /// A way to reduce cells of type `E`, which is any [`Number`](crate::Number) or `bool`. This trait

@@ -20,8 +20,8 @@ use std::fmt;
 use std::time::Duration;
 
 use super::description::{Interior, Network};
-use super::measured::{MAX_MEASURED_WORKERS, Measured};
 pub use super::nodes::Library;
+use super::nodes::{MAX_MEASURED_WORKERS, Measured};
 pub use super::traffic::Pattern;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernels::require;

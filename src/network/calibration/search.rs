@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use super::least_squares::minimise;
 use crate::network::link::Wire;
-use crate::network::measured::Measured;
-use crate::network::nodes::{Library, NodeSpread, Nodes, Timing, Tuning};
+use crate::network::nodes::{Library, Measured, NodeSpread, Nodes, Timing, Tuning};
 use crate::network::traffic::{AllreduceAlgorithm, Pattern, Transfer};
 
 /// About how many times the fit looks at. Longer tables are thinned out evenly.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::plan::{Gpu, Recompute, Sharding, Sizes, Transformer};
+use crate::plan::{Gpu, Recompute, Sharding, Sizes, Transformer, Workload};
 use crate::{Link, Network};
 
 fn job() -> Workload {
@@ -35,8 +35,8 @@ fn short_cuts_and_estimates_agree_with_every_call_on_every_gpu() {
         let machines = Machines { stragglers, ..Machines::new(8, network.clone()) };
         let shape = Layout { tensor, pipeline, interleave, micro_batch: 1, ..Layout::default() };
         let layout = Layout { sharding, recompute, ..shape }.place(&job, &machines).unwrap();
-        let script = || Script::new(&job, &machines, layout, &mut Probe::new(&machines)).unwrap();
-        let estimate = estimate::seconds(&job, &machines, &layout, &script().traffic);
+        let script = || Script::new(layout, &mut Probe::new(&job, &machines)).unwrap();
+        let estimate = computing::estimate(&job, &machines, &layout, &script().traffic);
 
         let exact = script().measure(layout.micro_batches).unwrap();
         let mut by_chunk = Script { detail: Fidelity::EveryChunk, ..script() };

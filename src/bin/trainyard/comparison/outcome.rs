@@ -9,9 +9,8 @@ use trainyard::{Point, Run};
 
 use super::time_to_loss::{Reading, TimeToLoss, mean};
 use crate::training::job::Job;
-use crate::training::softmax;
 use crate::training::strategy::Strategy;
-use crate::training::trainer::{LOSS, Weights};
+use crate::training::{LOSS, Weights, softmax};
 
 /// A run has diverged if it ends with this many times the loss that it began with. Data with
 /// nothing to learn ends near where it began.
@@ -113,16 +112,10 @@ impl RunFigures {
 
     /// Says that the run diverged and what to do about it, if it did.
     pub fn divergence(&self, job: &Job) -> Option<String> {
-        self.diverged.then(|| {
-            format!(
-                "{} diverged: the training loss went from {:.3} to {:.3e}. \
-                 Try a lower rate, such as --learning-rate {:.1e}",
-                self.title(),
-                job.first_loss(),
-                self.final_loss,
-                job.safer_rate()
-            )
-        })
+        let course = format!("from {:.3} to {:.3e}", job.first_loss(), self.final_loss);
+        let fix = format!("Try a lower rate, such as --learning-rate {:.1e}", job.safer_rate());
+        let title = self.title();
+        self.diverged.then(|| format!("{title} diverged: the training loss went {course}. {fix}"))
     }
 }
 

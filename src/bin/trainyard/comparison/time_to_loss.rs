@@ -64,11 +64,9 @@ impl Descent {
         // adds a half, except for the one that every curve makes. That one may lie anywhere in its
         // round, which adds the variance of a uniform distribution.
         let count_variance = f64::max(crossings - 1.0, 0.0) / 2.0 + 1.0 / 12.0;
-        Some(Self {
-            seconds,
-            variance_of_count: count_variance * mean_length.powi(2),
-            variance_of_lengths: rounds_above * length_variance,
-        })
+        let variance_of_count = count_variance * mean_length.powi(2);
+        let variance_of_lengths = rounds_above * length_variance;
+        Some(Self { seconds, variance_of_count, variance_of_lengths })
     }
 }
 
@@ -124,7 +122,7 @@ mod tests {
 
     use super::*;
 
-    /// One reading a second.
+    /// The curve has one reading a second.
     fn measure(losses: &[f64], target: f64) -> Option<TimeToLoss> {
         let reading = |(second, &loss)| Reading { time: Duration::from_secs(second), loss };
         TimeToLoss::measure(&[(0..).zip(losses).map(reading).collect()], target)
@@ -158,7 +156,7 @@ mod tests {
     fn the_margin_is_two_standard_deviations_of_repeated_runs() {
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let mut uniform = || f64::from(random.next_u32()) / f64::from(u32::MAX);
-        // Noise in the loss, then in the rounds' lengths, then in both.
+        // There is noise in the loss, then in the rounds' lengths, then in both.
         for (loss_noise, length_noise) in [(0.4, 0.0), (0.0, 2.0), (0.4, 2.0)] {
             let mut run = || {
                 let mut time = Duration::ZERO;

@@ -7,11 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::args::{DataArgs, Spelling};
 use super::categories::WordCounts;
-use super::decimal::Marks;
 use super::limits::CLASSES;
 use super::missing::Missing;
 use super::notes::{Notes, Tally, listed, quoted};
-use super::number::{self, Decimal, Numeral};
+use super::number::{self, Decimal, Marks, Numeral};
 use super::split::is_held_out;
 
 const ADVICE: &str =
@@ -130,24 +129,20 @@ impl LabelSurvey {
         }
         let strays: usize = words.iter().map(|class| class.count).sum();
         if is_numeric && (1..=(rows / 100).max(1)).contains(&strays) {
-            let word = words[0];
-            bail!(
-                "{word} stands among numbers in {what}; mend it, list it with --missing, or make it a class with --text"
-            );
+            let fix = "mend it, list it with --missing, or make it a class with --text";
+            bail!("{} stands among numbers in {what}; {fix}", words[0]);
         }
         let sum: f64 =
             sorted.iter().filter_map(|class| Some(value(class)? * class.count as f64)).sum();
         for class in sorted.iter().filter(|class| class.count == 1) {
             // As a row of data, the totals would swamp the deviation of every column.
             let is_sum = rows > 20 && value(class).is_some_and(|value| 2.0 * value == sum);
-            if class.text == self.last_class
-                && sorted.len() > 2
-                && !self.missing.removed.contains(&class.text)
-                && (is_sum || class.text.eq_ignore_ascii_case("total"))
-            {
+            let is_last = class.text == self.last_class && sorted.len() > 2;
+            let is_totals = is_last && (is_sum || class.text.eq_ignore_ascii_case("total"));
+            if is_totals && !self.missing.removed.contains(&class.text) {
+                let keep = format!("keep it as a class with --not-missing={}", quoted(&class.text));
                 bail!(
-                    "{class} in {what} seems to belong to a row of totals; remove that row, or keep it as a class with --not-missing={}",
-                    quoted(&class.text)
+                    "{class} in {what} seems to belong to a row of totals; remove that row, or {keep}"
                 );
             }
             notes.tally("classes with a single row").merge(class);

@@ -1,14 +1,25 @@
-//! The preprocessing that a training file decides, which then serves for every other file.
+//! The preprocessing that a training file decides, and the rows of any file as it encodes them.
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::args::Spelling;
-use super::classes::Classes;
+use super::args::{DataArgs, Dialect, Spelling};
+use super::categories::Lookup;
+use super::classes::{Classes, LabelSurvey};
 use super::limits::{CLASSES, FEATURES, WEIGHTS};
 use super::missing::Missing;
-use super::notes::{listed, quoted};
+use super::notes::{Notes, listed, quoted};
 use super::number::Decimal;
+use super::source::InputFile;
+use crate::data::StoredRows;
+
+/// What the first pass over a training file gathers beside its features, whatever the format.
+pub struct Survey<'a> {
+    pub args: &'a DataArgs,
+    pub labels: LabelSurvey,
+    pub decimal: Option<Decimal>,
+    pub notes: Notes,
+}
 
 /// How rows become features and labels become classes. Model files hold this as JSON, so a change
 /// to it, or to a type in it, needs a new format version.
@@ -63,11 +74,10 @@ impl Encoder {
         let features = self.feature_count();
         let classes = self.classes().len();
         ensure!(features > 0, "its training rows have no features");
-        if features > FEATURES || features.saturating_mul(classes) > WEIGHTS {
-            bail!(
-                "{features} features and {classes} classes are over the limit of {FEATURES} features, or of {WEIGHTS} features times classes"
-            );
-        }
+        ensure!(
+            features <= FEATURES && features.saturating_mul(classes) <= WEIGHTS,
+            "{features} features and {classes} classes are over the limit of {FEATURES} features, or of {WEIGHTS} features times classes"
+        );
         Ok(())
     }
 
@@ -141,4 +151,65 @@ pub struct SparseFeatures {
     /// How many training rows have each index. Versions 1 and 2 of the model format lack this.
     #[serde(default)]
     pub uses: Vec<u32>,
+}
+
+const NO_LABEL: &str = "rows without a label, left out";
+const MISSING_LABEL: &str =
+    "rows whose label means \"no value\", left out (--not-missing makes it a class)";
+
+/// The rows of a file so far, and notes on them.
+pub struct Collector<'a> {
+    pub encoder: &'a Encoder,
+    pub source: &'a InputFile,
+    /// The file's decimal mark and the shift of its indices are worked out, unless they are here.
+    pub decimal: Option<Decimal>,
+    pub shift: Option<i32>,
+    /// The encoder's markers, and those that `--missing` adds for this file.
+    pub missing: Missing,
+    pub rows: StoredRows,
+    pub notes: Notes,
+    /// Rows to predict have no classes.
+    classes: Option<Lookup>,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(encoder: &'a Encoder, source: &'a InputFile) -> Self {
+        let mut rows = StoredRows { feature_count: encoder.feature_count(), ..Default::default() };
+        if let Features::Table(columns) = &encoder.features {
+            rows.width = columns.numeric.len();
+        }
+        let mut missing = encoder.missing.clone();
+        missing.added.extend_from_slice(&source.dialect.missing);
+        let classes =
+            (!source.is_predicted).then(|| Lookup::new(encoder.classes(), encoder.spelling));
+        let Dialect { decimal, shift_indices: shift, .. } = source.dialect;
+        Self { encoder, source, decimal, shift, missing, rows, notes: Notes::default(), classes }
+    }
+
+    /// Makes room for a row, and returns its class, or None if it is to be left out because it has
+    /// no label. A row to predict gets class 0.
+    pub fn start_row(&mut self, line: u64, label: &str) -> Result<Option<u16>> {
+        ensure!(self.rows.make_room(), "there is not enough memory for its rows");
+        let Some(lookup) = &self.classes else { return Ok(Some(0)) };
+        if self.missing.is_missing(label) {
+            let what = if label.is_empty() { NO_LABEL } else { MISSING_LABEL };
+            self.notes.tally(what).add(line, label);
+            return Ok(None);
+        }
+        let classes = &self.encoder.classes;
+        let decimal = self.encoder.decimal.unwrap_or_default();
+        let find = |decimal| lookup.get(&classes.name(label, decimal));
+        // A test file may have the other decimal mark.
+        if let Some(class) = find(decimal).or_else(|| find(decimal.other())) {
+            return Ok(Some(class as u16));
+        }
+        let unknown = format!("line {line}: training never saw the class {}", quoted(label));
+        let Some(like) = Lookup::new(&classes.names, Spelling::Loose).get(label) else {
+            bail!("{unknown}; its classes are {}", listed(&classes.names));
+        };
+        let like = quoted(&classes.names[like as usize]);
+        bail!(
+            "{unknown}; training has {like}. Mend the file, or let case and a final full stop pass with --spelling loose"
+        )
+    }
 }

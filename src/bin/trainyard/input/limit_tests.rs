@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use super::args::{DataArgs, Dialect, Spelling};
 use super::classes::Classes;
 use super::encoder::{Encoder, Features, SparseFeatures};
-use super::load::load;
+use super::load;
 use super::source::InputFile;
 
 fn file(bytes: impl AsRef<[u8]>) -> Result<NamedTempFile> {

@@ -31,14 +31,13 @@ impl Numbering {
     /// Whether the column is to be left out, which then gets a note. `what` is its name in
     /// messages, and `value` its name for `--keep`.
     pub fn leaves_out(&self, rows: usize, what: &str, value: &str, notes: &mut Notes) -> bool {
-        let is_left_out = self.is_consecutive(rows);
-        if is_left_out {
-            let flag = format!("--keep {value}");
-            notes
-                .say(format!("{what} only numbers the rows, and is left out; {flag} trains on it"));
-            notes.undoing_flags.push(flag);
+        if !self.is_consecutive(rows) {
+            return false;
         }
-        is_left_out
+        let flag = format!("--keep {value}");
+        notes.say(format!("{what} only numbers the rows, and is left out; {flag} trains on it"));
+        notes.undoing_flags.push(flag);
+        true
     }
 
     /// Whether nearly all `rows` have a number, and these are consecutive in any order. From 20

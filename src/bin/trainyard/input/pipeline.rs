@@ -9,12 +9,14 @@ use anyhow::Result;
 const BATCH_BYTES: usize = 64 << 10;
 const BATCHES_AHEAD: usize = 4;
 
+/// This is about how many bytes an item has, or None at the end.
+type Parsed = Result<Option<usize>>;
+
 /// Calls `visit` with each item that `parse` makes. Of two errors, the one earlier in the file wins.
 ///
-/// `parse` overwrites an item that has been visited, so that memory is allocated only once. It
-/// returns about how many bytes the item has, or None at the end.
+/// `parse` overwrites an item that has been visited, so that memory is allocated only once.
 pub fn run<T: Default + Send>(
-    mut parse: impl FnMut(&mut T) -> Result<Option<usize>>,
+    mut parse: impl FnMut(&mut T) -> Parsed,
     mut visit: impl FnMut(&T) -> Result<()> + Send,
 ) -> Result<()> {
     let (full, to_visit) = mpsc::sync_channel::<Vec<T>>(BATCHES_AHEAD);
@@ -31,9 +33,8 @@ pub fn run<T: Default + Send>(
             Ok(())
         })?;
         let parsed = loop {
-            let old: Vec<T> = spent.try_recv().unwrap_or_default();
-            let mut batch = Vec::with_capacity(old.len());
-            let has_more = fill(&mut batch, old, &mut parse);
+            let mut batch = spent.try_recv().unwrap_or_default();
+            let has_more = fill(&mut batch, &mut parse);
             if full.send(batch).is_err() || !matches!(has_more, Ok(true)) {
                 break has_more.map(drop);
             }
@@ -43,12 +44,9 @@ pub fn run<T: Default + Send>(
     })
 }
 
-/// Parses items into `batch`, and returns whether there may be more.
-fn fill<T: Default>(
-    batch: &mut Vec<T>,
-    mut spent: Vec<T>,
-    mut parse: impl FnMut(&mut T) -> Result<Option<usize>>,
-) -> Result<bool> {
+/// Replaces the items of `batch` by newly parsed ones, and returns whether there may be more.
+fn fill<T: Default>(batch: &mut Vec<T>, parse: &mut impl FnMut(&mut T) -> Parsed) -> Result<bool> {
+    let mut spent = batch.split_off(0);
     let mut bytes = 0;
     while bytes < BATCH_BYTES {
         let mut item = spent.pop().unwrap_or_default();

@@ -27,7 +27,7 @@ pub struct InputFile {
     pub(super) dialect: Dialect,
     /// Whether the rows are read for `predict`. Then labels are not read, and every row is kept,
     /// even an empty one, because users match predictions to rows by position.
-    pub(super) is_predicted: bool,
+    pub is_predicted: bool,
     file: Option<File>,
     /// Without a file, this is the built-in data or what came through a pipe, which cannot be
     /// rewound.

@@ -27,10 +27,8 @@ impl Draft {
     /// be written: opening a named pipe waits for its reader, and closing it ends the reader's input.
     pub fn of(path: &Path) -> Result<Option<Self>> {
         const FOLDER: &str = "it names a folder, not a file";
-        ensure!(
-            !path.to_string_lossy().ends_with(std::path::is_separator) && !path.is_dir(),
-            FOLDER
-        );
+        let has_slash = path.to_string_lossy().ends_with(std::path::is_separator);
+        ensure!(!has_slash && !path.is_dir(), FOLDER);
         let permissions = match fs::metadata(path) {
             Ok(old) if !old.is_file() => return Ok(None),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -38,13 +36,9 @@ impl Draft {
         };
         if let redirection @ Some(_) = redirection::duplicate(path)? {
             // The error of `tempfile` names the file that it could not make, which means nothing to a user.
-            let file = listed(NamedTempFile::new).map_err(|error| {
-                anyhow!(
-                    "no draft can be made in {}: {}",
-                    std::env::temp_dir().display(),
-                    error.kind()
-                )
-            })?;
+            let refusal = format!("no draft can be made in {}", std::env::temp_dir().display());
+            let file =
+                listed(NamedTempFile::new).map_err(|why| anyhow!("{refusal}: {}", why.kind()))?;
             let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
             return Ok(Some(Self { file, target, redirection }));
         }

@@ -4,7 +4,9 @@ use std::fmt;
 
 use indicatif::HumanCount;
 use itertools::Itertools;
-use trainyard::plan::{Layout, Memory, Plan, Prediction, Shortfall, Times, Workload};
+use trainyard::plan::{
+    Checkpointing, Layout, Memory, Plan, Prediction, Shortfall, Times, Workload,
+};
 use trainyard::report::Report;
 
 use super::args::PlanArgs;
@@ -46,10 +48,8 @@ impl PlanAnswer<'_> {
                 ways => format!("It would fit with {ways}"),
             };
             let [needs, has] = [*needed_bytes as f64, self.job.gpu.memory].map(show_bytes);
-            format!(
-                "With --gpus {gpus} it does not fit: a GPU needs at least {needs} and has {has}. \
-                 {remedy}."
-            )
+            let lack = format!("a GPU needs at least {needs} and has {has}");
+            format!("With --gpus {gpus} it does not fit: {lack}. {remedy}.")
         };
         self.plan.shortfalls.iter().map(advise).collect()
     }
@@ -72,9 +72,9 @@ impl PlanAnswer<'_> {
         let peak = gpu.peak / 1e12;
         let [memory, rate, runtime] =
             [gpu.memory, gpu.memory_bandwidth, Memory::RUNTIME as f64].map(show_bytes);
-        let [matrix, attention, margin] =
-            [gpu.matrix_share, gpu.attention_share, Prediction::MARGIN]
-                .map(|share| show_percent(share, 0));
+        let matrix = show_percent(gpu.matrix_share, 0);
+        let attention = show_percent(gpu.attention_share, 0);
+        let margin = show_percent(Prediction::MARGIN, 0);
         let device = format!(
             "{name}: {peak} TFLOPS, {memory} at {rate}/s, of which the runtime takes {runtime}\n\
              matrix products reach {matrix} of that peak, and flash attention {attention}"
@@ -126,12 +126,10 @@ impl PlanAnswer<'_> {
         if self.is_tight(best) {
             lines.push("That barely fits, so a real run may be short of memory.".into());
         }
-        if let Some(best) = best.checkpointing {
-            let steps = show_count(best.steps as usize, "step");
-            let every = format!("{steps} ({})", show_span(best.seconds));
-            let kept = show_percent(best.kept_share, 1);
-            lines
-                .push(format!("With A, checkpoint every {every}, which keeps {kept} of the time."));
+        if let Some(Checkpointing { steps, seconds, kept_share, .. }) = best.checkpointing {
+            let every = format!("{} ({})", show_count(steps as usize, "step"), show_span(seconds));
+            let kept = format!("which keeps {} of the time", show_percent(kept_share, 1));
+            lines.push(format!("With A, checkpoint every {every}, {kept}."));
         }
         lines
     }

@@ -2,12 +2,12 @@
 
 mod answer;
 mod args;
-mod gpu;
 
 use std::fmt::{Debug, Display};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use itertools::Itertools;
 use trainyard::plan::{self, Machines};
 use trainyard::report::Report;
 
@@ -49,11 +49,8 @@ fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
     let PlanAnswer { args, job, plan } = answer;
     let mut report = answer.report();
     let Some(best) = plan.predictions.first() else {
-        ensure!(
-            args.trace.is_none(),
-            "there is no layout to trace. {}",
-            answer.advice().join("\n")
-        );
+        let advice = answer.advice().join("\n");
+        ensure!(args.trace.is_none(), "there is no layout to trace. {advice}");
         return Ok(report);
     };
     let machines = clusters.iter().find(|machines| machines.gpus == best.layout.gpus);
@@ -71,10 +68,9 @@ fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
             output::remark(format_args!("The trace: {title}."));
         }
     }
-    let quickest = |machines: &Machines| {
-        plan.predictions.iter().find(|row| row.fits && row.layout.gpus == machines.gpus)
-    };
-    let each: Vec<_> = clusters.iter().filter_map(quickest).collect();
+    // The first layout of each size is its quickest.
+    let each = plan.predictions.iter().filter(|row| row.fits).unique_by(|row| row.layout.gpus);
+    let each = each.sorted_by_key(|row| row.layout.gpus).collect_vec();
     if let [first, _, ..] = each[..] {
         let gains = each.iter().map(|row| (row.layout.gpus, first.step_seconds / row.step_seconds));
         let name = format!("the quickest layout, against that on {} GPUs", first.layout.gpus);

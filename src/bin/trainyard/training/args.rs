@@ -1,6 +1,6 @@
 //! The flags that say how to train, with their limits and defaults.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use crate::units::{self, count};
 
@@ -50,11 +50,10 @@ impl TrainingArgs {
         let steps_in = |epochs: f64| (epochs * rows as f64 / self.batch as f64).ceil() as usize;
         let steps = self.steps.or(self.epochs.map(steps_in));
         let steps = steps.unwrap_or(steps_in(DEFAULT_EPOCHS).clamp(DEFAULT_STEPS, MAX_STEPS));
-        if steps > MAX_STEPS {
-            bail!(
-                "--epochs comes to {steps} steps; the limit is {MAX_STEPS}. Lower it, or raise --batch"
-            );
-        }
+        ensure!(
+            steps <= MAX_STEPS,
+            "--epochs comes to {steps} steps; the limit is {MAX_STEPS}. Lower it, or raise --batch"
+        );
         Ok(steps)
     }
 

@@ -131,13 +131,12 @@ impl<'a> Job<'a> {
     /// All that decides the trained model, strategy and workers aside. Checkpoints store this text
     /// and are resumed only if it matches, so its wording must not change.
     pub fn identity(&self) -> String {
-        let Self { steps, checksum, .. } = self;
+        let Self { steps, checksum, data: Dataset { train, .. }, .. } = self;
         let TrainingArgs { batch, average_every, staleness, seed, .. } = self.args;
+        let size = format!("{} rows of {} features", train.len(), train.feature_count());
         format!(
-            "{} rows of {} features (checksum {checksum:08x}) with --steps {steps} --batch {batch} \
+            "{size} (checksum {checksum:08x}) with --steps {steps} --batch {batch} \
              --learning-rate {} --average-every {average_every} --staleness {staleness} --seed {seed}",
-            self.data.train.len(),
-            self.data.train.feature_count(),
             self.first_rate()
         )
     }
@@ -210,8 +209,7 @@ fn checksum(examples: &Examples) -> u32 {
         words.clear();
         words.push((examples.label(row) as u32).to_le());
         for (feature, value) in examples.features(row) {
-            words.push((feature as u32).to_le());
-            words.push(value.to_bits().to_le());
+            words.extend([feature as u32, value.to_bits()].map(u32::to_le));
         }
         hasher.update(bytemuck::cast_slice(&words));
     }

@@ -7,6 +7,7 @@ use trainyard::{Error, Result, Worker};
 
 use super::job::Job;
 use super::strategy::Strategy;
+use crate::{output, units};
 
 /// The rounds that one worker has still to do.
 pub struct Rounds<'a> {
@@ -19,7 +20,7 @@ pub struct Rounds<'a> {
     /// The steps that this worker had taken then, where each goes at its own pace.
     pub own_steps: usize,
     /// The number of workers that wrote the checkpoint, if that is another than now.
-    pub resized_from: Option<usize>,
+    resized_from: Option<usize>,
 }
 
 impl<'a> Rounds<'a> {
@@ -32,32 +33,39 @@ impl<'a> Rounds<'a> {
         strategy: Strategy,
     ) -> Result<(Self, Option<Array2<f32>>)> {
         let identity = format!("{strategy} on {}", job.identity());
-        let mut rounds =
-            Self { worker, job, identity, steps_done: 0, own_steps: 0, resized_from: None };
-        if job.checkpoint_every.is_none() {
-            return Ok((rounds, None));
-        }
-        let stored = worker.load_checkpoint_all::<(String, _, _), _>().await?;
-        let Some(((identity, steps_done, weights), all_steps)) = stored else {
-            return Ok((rounds, None));
+        let stored = match job.checkpoint_every {
+            Some(_) => worker.load_checkpoint_all::<(String, _, _), _>().await?,
+            None => None,
         };
-        if identity != rounds.identity {
+        let fresh = Self { worker, job, identity, steps_done: 0, own_steps: 0, resized_from: None };
+        let Some(((stored, steps_done, weights), steps)) = stored else { return Ok((fresh, None)) };
+        if stored != fresh.identity {
             let hint = match job.data.undoing_flags.join(" ").as_str() {
                 "" => String::new(),
                 flags => format!(" If that job read this file as it stands, add {flags}"),
             };
             return Err(Error::other(format!(
-                "the checkpoint directory belongs to another job\n  it holds  {identity}\n  this is   {}\n\
+                "the checkpoint directory belongs to another job\n  it holds  {stored}\n  this is   {}\n\
                  Repeat that job's data and flags, or give another --checkpoint-dir.{hint}",
-                rounds.identity
+                fresh.identity
             )));
         }
-        rounds.steps_done = steps_done;
-        rounds.resized_from = Some(all_steps.len()).filter(|&stored| stored != worker.world_size());
+        let resized_from = Some(steps.len()).filter(|&writers| writers != worker.world_size());
         // Other workers have other shares of each batch, so all go on from the same step.
-        rounds.own_steps =
-            rounds.resized_from.map_or_else(|| all_steps[worker.rank()], |_| steps_done);
-        Ok((rounds, weights))
+        let own_steps = if resized_from.is_some() { steps_done } else { steps[worker.rank()] };
+        Ok((Self { steps_done, own_steps, resized_from, ..fresh }, weights))
+    }
+
+    /// Tells the user if these rounds start from a checkpoint.
+    pub fn note_resuming(&self) {
+        let Self { steps_done: done @ 1.., job: Job { steps, .. }, .. } = self else { return };
+        let now = self.worker.world_size();
+        let writers = self.resized_from.map(|stored| units::show_count(stored, "worker"));
+        let resized = writers.map_or_else(String::new, |old| format!(" by {old}, on {now} now"));
+        output::remark(format_args!(
+            "note: resuming from --checkpoint-dir, where {done} of {steps} steps are done{resized}; \
+             give another directory to start afresh"
+        ));
     }
 
     /// The steps of each round that is still to do.

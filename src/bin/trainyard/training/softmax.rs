@@ -4,6 +4,8 @@
 //! Sums run in one fixed order and `exp` and `log` come from libm, so every machine gets the same
 //! bits. A BLAS-style matrix product would not give that.
 
+use std::ops::Range;
+
 use trainyard::ndarray::{Array2, ArrayRef2};
 
 use super::part::Part;
@@ -44,18 +46,14 @@ pub fn gradient(
 }
 
 /// Scores `weights` on `rows`.
-pub fn score(
-    weights: &ArrayRef2<f32>,
-    examples: &Examples,
-    rows: impl ExactSizeIterator<Item = usize>,
-) -> Score {
+pub fn score(weights: &ArrayRef2<f32>, examples: &Examples, rows: Range<usize>) -> Score {
     let count = rows.len() as f64;
     let mut correct = 0.0;
     let mut loss = 0.0;
     predict(weights, &Part::Whole, examples, rows, |row, log_p| {
         let label = examples.label(row);
-        let best = (0..log_p.len())
-            .reduce(|best, class| if log_p[class] > log_p[best] { class } else { best });
+        let likelier = |best, class| if log_p[class] > log_p[best] { class } else { best };
+        let best = (0..log_p.len()).reduce(likelier);
         correct += f64::from(best == Some(label));
         loss -= f64::from(log_p[label]);
     });

@@ -2,25 +2,19 @@
 
 use anyhow::{Result, bail};
 
-use super::layout::Sheet;
+use super::Sheet;
 use crate::input::categories::Lookup;
-use crate::input::collector::Collector;
-use crate::input::decimal::Marks;
-use crate::input::encoder::Columns;
+use crate::input::encoder::{Collector, Columns};
 use crate::input::notes::{Notes, listed, quoted};
-use crate::input::number::Decimal;
+use crate::input::number::Marks;
 
-/// Encodes all rows. Unless the decimal mark is `given`, their numbers must settle it.
-pub fn encode(
-    columns: &Columns,
-    sheet: &Sheet,
-    given: Option<Decimal>,
-    collector: &mut Collector,
-) -> Result<()> {
+/// Encodes all rows. Unless the decimal mark is given, their numbers must settle it.
+pub fn encode(columns: &Columns, sheet: &Sheet, collector: &mut Collector) -> Result<()> {
+    let given = collector.decimal;
     let trained = collector.encoder.decimal;
-    let assumed = given.or(trained).unwrap_or_default();
+    let assumed = *collector.decimal.get_or_insert(trained.unwrap_or_default());
     let mut marks = Marks::default();
-    let by_column = read(columns, sheet, assumed, collector)?;
+    let by_column = read(columns, sheet, collector)?;
     for (mut own, column) in by_column.into_iter().zip(&columns.numeric) {
         // After training on hundreds, `1.059` is as doubtful as it would be beside them.
         own.has_whole_numbers |= column.mean.abs() >= 100.0;
@@ -30,22 +24,19 @@ pub fn encode(
     let chosen = marks.choose(given, trained, sheet.delimiter, &mut notes)?;
     // Only a model without a decimal mark lets the file overturn the assumption.
     if chosen == Some(assumed.other()) && marks.has_ambiguous() {
-        *collector = Collector::new(collector.encoder, sheet.source);
-        read(columns, sheet, assumed.other(), collector)?;
+        *collector = Collector::new(collector.encoder, collector.source);
+        collector.decimal = chosen;
+        read(columns, sheet, collector)?;
     }
     collector.notes.append(notes);
     Ok(())
 }
 
-/// Encodes all rows, with `decimal` for the numbers whose mark is ambiguous. Returns the marks that
-/// each numeric column had.
-fn read(
-    columns: &Columns,
-    sheet: &Sheet,
-    decimal: Decimal,
-    collector: &mut Collector,
-) -> Result<Vec<Marks>> {
+/// Encodes all rows, with the collector's mark for the numbers that are ambiguous. Returns the marks
+/// that each numeric column had.
+fn read(columns: &Columns, sheet: &Sheet, collector: &mut Collector) -> Result<Vec<Marks>> {
     let places = locate(columns, sheet, &mut collector.notes)?;
+    let decimal = collector.decimal.unwrap_or_default();
     let spelling = collector.encoder.spelling;
     let lookups: Vec<_> =
         columns.text.iter().map(|column| Lookup::new(&column.categories, spelling)).collect();

@@ -3,15 +3,12 @@
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
-use super::layout::Sheet;
-use crate::input::args::DataArgs;
+use super::Sheet;
 use crate::input::categories::WordCounts;
-use crate::input::classes::LabelSurvey;
-use crate::input::decimal::Marks;
-use crate::input::encoder::{Columns, Features, NumericColumn, TextColumn};
+use crate::input::encoder::{Columns, Features, NumericColumn, Survey, TextColumn};
 use crate::input::limits::{CATEGORIES, FEATURES};
-use crate::input::notes::{Notes, Tally, quoted};
-use crate::input::number::{self, Decimal};
+use crate::input::notes::{Tally, quoted};
+use crate::input::number::{self, Decimal, Marks};
 use crate::input::numbering::Numbering;
 
 /// Sums for a mean and a deviation, taken about the first value so that an offset costs no
@@ -93,13 +90,9 @@ impl ColumnStats {
     }
 }
 
-/// Learns the features and the decimal mark from `sheet`, and adds its labels to `labels`.
-pub fn survey(
-    sheet: &Sheet,
-    args: &DataArgs,
-    labels: &mut LabelSurvey,
-    notes: &mut Notes,
-) -> Result<(Features, Option<Decimal>)> {
+/// Learns the features from `sheet`, and adds its labels and its decimal mark to `survey`.
+pub fn survey(sheet: &Sheet, survey: &mut Survey) -> Result<Features> {
+    let Survey { args, labels, notes, .. } = survey;
     let names = &sheet.names;
     let kept = sheet.columns("--keep", &args.keep)?;
     let ignored = sheet.columns("--ignore", &args.ignore)?;
@@ -128,7 +121,7 @@ pub fn survey(
     labels.classes.as_text = as_text.contains(&label);
     let no_labels = labels.clone();
     let given = args.dialect.decimal;
-    scan(sheet, args, given.unwrap_or_default(), (label, labels), &mut stats)?;
+    scan(sheet, label, &mut stats, survey)?;
     let mut marks = Marks::default();
     for column in &mut stats {
         let name = &names[column.position];
@@ -137,22 +130,23 @@ pub fn survey(
             marks.merge(&column.marks);
         } else if column.numbers > 0 {
             let what = format!("numbers among the words of {}, read as categories", quoted(name));
-            notes.say(format!("{what}: {}", column.numbers));
+            survey.notes.say(format!("{what}: {}", column.numbers));
         }
     }
     // Labels may be codes such as `1,7`, so they choose the mark only where no feature has one.
-    let deciding = if marks.is_empty() && given.is_none() { &labels.marks } else { &marks };
-    let decimal = deciding.choose(given, None, sheet.delimiter, notes)?;
-    let is_overturned = given.is_none() && decimal == Some(Decimal::Comma);
-    let is_misread = is_overturned && (marks.has_ambiguous() || !labels.marks.is_empty());
+    let of_labels = &survey.labels.marks;
+    let deciding = if marks.is_empty() && given.is_none() { of_labels } else { &marks };
+    survey.decimal = deciding.choose(given, None, sheet.delimiter, &mut survey.notes)?;
+    let is_overturned = given.is_none() && survey.decimal == Some(Decimal::Comma);
+    let is_misread = is_overturned && (marks.has_ambiguous() || !of_labels.is_empty());
     // The first scan kept only the values of numbers, so another mark or their spelling takes a
     // second.
     if is_misread || stats.iter().any(|column| column.as_text && column.numbers > 0) {
         for column in &mut stats {
             *column = ColumnStats::new(column.position, column.as_text);
         }
-        *labels = no_labels;
-        scan(sheet, args, decimal.unwrap_or_default(), (label, labels), &mut stats)?;
+        survey.labels = no_labels;
+        scan(sheet, label, &mut stats, survey)?;
     }
 
     let mut columns =
@@ -165,7 +159,7 @@ pub fn survey(
         if column.as_text && column.categories.len() > 0 {
             if let Some((rare, common)) = column.categories.lookalikes() {
                 let name = quoted(name);
-                notes.say(format!("{rare} and {common} are two categories of {name}; --spelling loose makes them one"));
+                survey.notes.say(format!("{rare} and {common} are two categories of {name}; --spelling loose makes them one"));
             }
             let categories: Vec<_> =
                 column.categories.sorted().iter().map(|word| word.text.clone()).collect();
@@ -173,26 +167,23 @@ pub fn survey(
                 unique.push(name);
             }
             columns.text.push(TextColumn { position, categories });
-        } else if kept.contains(&position) || !numbers_the_rows(column, name, labels, notes)? {
+        } else if kept.contains(&position) || !numbers_the_rows(column, name, survey)? {
             match column.spread.feature(position) {
                 Some(feature) => columns.numeric.push(feature),
                 None => empty.push(name),
             }
         }
     }
+    let notes = &mut survey.notes;
     notes.list("columns with no value in training, left out", empty);
     notes.list("text columns whose values seldom recur, which --ignore would leave out", unique);
-    Ok((Features::Table(columns), decimal))
+    Ok(Features::Table(columns))
 }
 
-/// Goes through the rows once, and adds their cells to `stats` and those of `label` to `labels`.
-fn scan(
-    sheet: &Sheet,
-    args: &DataArgs,
-    decimal: Decimal,
-    (label, labels): (usize, &mut LabelSurvey),
-    stats: &mut [ColumnStats],
-) -> Result<Notes> {
+/// Goes through the rows once, and adds their cells to `stats` and those of `label` to `survey`.
+fn scan(sheet: &Sheet, label: usize, stats: &mut [ColumnStats], survey: &mut Survey) -> Result<()> {
+    let Survey { args, labels, decimal, .. } = survey;
+    let decimal = decimal.unwrap_or_default();
     let missing = args.missing();
     let spelling = args.spelling.unwrap_or_default();
     let mut all_categories = 0;
@@ -224,16 +215,13 @@ fn scan(
             }
         }
         Ok(())
-    })
+    })?;
+    Ok(())
 }
 
 /// Whether a column is left out because it numbers the rows. Fails if that is unclear and matters.
-fn numbers_the_rows(
-    column: &ColumnStats,
-    name: &str,
-    labels: &LabelSurvey,
-    notes: &mut Notes,
-) -> Result<bool> {
+fn numbers_the_rows(column: &ColumnStats, name: &str, survey: &mut Survey) -> Result<bool> {
+    let Survey { labels, notes, .. } = survey;
     let what = format!("column {}", quoted(name));
     // The flag is for pasting into a shell, which leaves a number as it is.
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || c == '_');
