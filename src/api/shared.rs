@@ -60,7 +60,7 @@ impl SharedWorker {
 
     /// Runs `step` on the rules, and has the engine carry out the effects. `step` must not run the
     /// trainer's code.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T) -> T {
         let result = self.with_effects_deferred(step);
         self.apply_effects();
@@ -68,7 +68,7 @@ impl SharedWorker {
     }
 
     /// `apply_effects` must follow before another worker runs.
-    #[inline]
+    #[inline(always)]
     pub fn with_effects_deferred<T>(
         &self,
         step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
@@ -102,19 +102,26 @@ impl SharedWorker {
     }
 
     /// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
-    #[inline]
+    #[inline(always)]
     pub fn for_trainer<T>(
         &self,
         incarnation: u32,
         step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
     ) -> Option<T> {
-        if !self.rules().is_alive(incarnation) || self.thread.has_stopped() {
+        let mut rules = self.rules.borrow_mut();
+        if !rules.is_alive(incarnation) || self.thread.has_stopped() {
             return None;
         }
         if self.thread.times_each_call {
-            self.read_clock();
+            rules.set_time(self.now());
         }
-        Some(self.with(step))
+        let effects = &mut self.thread.outbox.borrow_mut();
+        let result = step(&mut rules, effects);
+        drop(rules);
+        if !effects.is_empty() {
+            self.thread.host.apply(Address::Worker(self.id), effects);
+        }
+        Some(result)
     }
 
     /// It is not generic, so that a program has one copy of the rules that it inlines.

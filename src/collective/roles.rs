@@ -43,7 +43,7 @@ impl Roles {
     }
 
     /// The reply to `rank`, where `whole` holds the result, at least in the part that it gets.
-    #[inline]
+    #[inline(always)]
     pub fn hand_buffer(&self, rank: usize, whole: Data) -> Received {
         let own = match self.spec.receivers {
             Receivers::Root if rank != self.root => return (Reply::Done, 0),

@@ -117,7 +117,10 @@ impl Coordinator {
         join: Box<Join>,
         out: &mut Outbox,
     ) -> Result<()> {
-        let meeting = self.gathering.entry(id).or_insert_with(|| Meeting::new(join.world.clone()));
+        let meeting = match self.gathering.get_mut(&id) {
+            Some(meeting) => meeting,
+            None => self.gathering.entry(id).or_insert(Meeting::new(join.world.clone())),
+        };
         meeting.admit(join, self.settings.checks_call_lines);
         let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {

@@ -42,18 +42,24 @@ impl Directory {
         self.workers[worker.index() - self.first_rank].deliver(message);
     }
 
-    /// Puts the message in its actor's mailbox. Returns a server that the caller must `serve`.
+    /// Gives the message to its actor, as [`Server::deliver`] does.
     #[must_use]
     #[inline]
-    pub fn deliver(&self, envelope: Envelope, host: &dyn Host) -> Option<Arc<dyn Serve>> {
+    pub fn deliver(
+        &self,
+        envelope: Envelope,
+        inline_bytes: usize,
+        host: &impl Host,
+    ) -> Option<Arc<dyn Serve>> {
         match envelope {
             Envelope::Worker(worker, message) => self.deliver_to_worker(worker, message),
             Envelope::Coordinator(message) => {
-                return self.coordinator.deliver(message);
+                return self.coordinator.deliver(message, inline_bytes, host);
             }
             Envelope::NewShard(id, new) => self.create_shard(id, *new, host),
-            Envelope::Shard(id, message) => match self.shards.get(&id) {
-                Some(server) => return server.deliver(message),
+            // The map must not stay locked, since the shard's effects may lead to a new shard.
+            Envelope::Shard(id, message) => match self.shards.get(&id).map(|entry| entry.clone()) {
+                Some(server) => return server.deliver(message, inline_bytes, host),
                 // To go on without it would drop the stored table from the next checkpoint.
                 None if matches!(message, ToShard::Restore { .. }) => {
                     let why =

@@ -7,7 +7,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::actor::{ActorAddress, Behaviour, Next, RunningActor, mailbox};
 use super::wake::MAIL;
@@ -24,8 +24,7 @@ pub(super) struct Server<R: Rules> {
     needs_time: bool,
     mailbox: ActorAddress<SharedState<R>>,
     state: SharedState<R>,
-    /// It stays locked until a poll's effects have been carried out, so that they keep their order.
-    actor: Mutex<(RunningActor<SharedState<R>>, Outbox)>,
+    actor: Mutex<RunningActor<SharedState<R>>>,
 }
 
 /// What the actor shares with whoever is polling it.
@@ -40,21 +39,25 @@ struct ServerState<R> {
 
 type SharedState<R> = Arc<Mutex<ServerState<R>>>;
 
+impl<R: Rules> ServerState<R> {
+    #[inline]
+    fn handle(&mut self, message: R::Message) {
+        let Some(rules) = self.rules.as_mut().filter(|_| !self.is_stopped) else { return };
+        let handle = AssertUnwindSafe(|| rules.handle(self.now, message, &mut self.effects));
+        if let Err(panic) = catch_unwind(handle) {
+            let message = format!("a table or collective panicked: {}", panic_message(&*panic));
+            self.effects.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
+        }
+        self.is_stopped = matches!(self.effects.last(), Some(Effect::Fail(_)));
+    }
+}
+
 impl<R: Rules> Behaviour for SharedState<R> {
     type Message = R::Message;
 
-    #[inline]
     fn handle(&self, message: R::Message) -> Next {
         let is_large = R::work(&message) >= LARGE_MESSAGE;
-        let ServerState { rules, is_stopped, now, effects } = &mut *self.lock();
-        if let Some(rules) = rules.as_mut().filter(|_| !*is_stopped) {
-            let handle = AssertUnwindSafe(|| rules.handle(*now, message, effects));
-            if let Err(panic) = catch_unwind(handle) {
-                let message = format!("a table or collective panicked: {}", panic_message(&*panic));
-                effects.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
-            }
-            *is_stopped = matches!(effects.last(), Some(Effect::Fail(_)));
-        }
+        self.lock().handle(message);
         if is_large { Next::Pause } else { Next::GoOn }
     }
 }
@@ -73,28 +76,57 @@ impl<R: Rules> Server<R> {
             ServerState { rules: Some(rules), is_stopped: false, now: 0, effects: Vec::new() };
         let state = Arc::new(Mutex::new(state));
         let (mailbox, unstarted) = mailbox();
-        let actor = Mutex::new((RunningActor::start(state.clone(), unstarted), Vec::new()));
+        let actor = Mutex::new(RunningActor::start(state.clone(), unstarted));
         Arc::new(Server { address, needs_time, mailbox, state, actor })
     }
 
-    /// If this returns the server, it was idle, and the caller has the duty to `serve` it.
+    /// If the server is idle and the message touches less than `inline_bytes`, it is handled here and now.
+    /// If this returns the server, the caller has the duty to `serve` it.
     #[must_use]
     #[inline]
-    pub fn deliver(self: &Arc<Self>, message: R::Message) -> Option<Arc<dyn Serve>> {
-        self.mailbox.send(message).then(|| self.clone() as _)
+    pub fn deliver(
+        self: &Arc<Self>,
+        message: R::Message,
+        inline_bytes: usize,
+        host: &impl Host,
+    ) -> Option<Arc<dyn Serve>> {
+        let readiness = &self.mailbox.door.readiness;
+        let is_small = inline_bytes == usize::MAX || R::work(&message) < inline_bytes;
+        let has_duty = if is_small && readiness.notify(0) {
+            let mut state = self.lock_state(host);
+            state.handle(message);
+            self.apply_effects(state, host);
+            !readiness.try_rest(MAIL)
+        } else {
+            self.mailbox.send(message)
+        };
+        has_duty.then(|| self.clone() as _)
     }
 
     #[inline]
-    fn poll(&self, (actor, effects): &mut (RunningActor<SharedState<R>>, Outbox), host: &dyn Host) {
+    fn lock_state(&self, host: &(impl Host + ?Sized)) -> MutexGuard<'_, ServerState<R>> {
         let mut state = self.state.lock();
         state.now = if self.needs_time { host.now() } else { 0 };
         state.is_stopped = host.has_stopped();
-        drop(state);
-        actor.poll(&self.mailbox);
-        std::mem::swap(effects, &mut self.state.lock().effects);
-        if !effects.is_empty() {
-            host.apply(self.address, effects);
+        state
+    }
+
+    /// The lock is held meanwhile, so that effects keep their order.
+    #[inline]
+    fn apply_effects(
+        &self,
+        mut state: MutexGuard<'_, ServerState<R>>,
+        host: &(impl Host + ?Sized),
+    ) {
+        if !state.effects.is_empty() {
+            host.apply(self.address, &mut state.effects);
         }
+    }
+
+    fn poll(&self, actor: &mut RunningActor<SharedState<R>>, host: &dyn Host) {
+        drop(self.lock_state(host));
+        actor.poll(&self.mailbox);
+        self.apply_effects(self.state.lock(), host);
     }
 
     /// Handles the messages that have come, and takes the rules out. Later messages are ignored.

@@ -157,7 +157,7 @@ impl<'a> WorkerTask<'a> {
     }
 
     /// Says whether a reply was waiting.
-    #[inline]
+    #[inline(always)]
     fn release_next(&self) -> bool {
         let Release::Released(waker) = self.worker.with(|rules, out| rules.release_next(out))
         else {

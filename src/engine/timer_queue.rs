@@ -1,15 +1,17 @@
 //! Things that are due at given times, in the order of those times and then of their adding.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use slab::Slab;
 
 use crate::settings::Nanos;
 
+/// The keys may include cancelled ones, but the first is never one of those.
 pub(super) struct TimerQueue<T> {
-    /// It may hold keys that were cancelled, but never at the top.
-    keys: BinaryHeap<Reverse<TimerKey>>,
+    /// Most keys are due no earlier than the one before, and so need no sorting.
+    in_order: VecDeque<TimerKey>,
+    others: BinaryHeap<Reverse<TimerKey>>,
     /// Each with the number of its key.
     items: Slab<(u64, T)>,
     added: u64,
@@ -24,7 +26,8 @@ pub(super) struct TimerKey {
 
 impl<T> Default for TimerQueue<T> {
     fn default() -> Self {
-        TimerQueue { keys: BinaryHeap::new(), items: Slab::new(), added: 0 }
+        let (in_order, others) = Default::default();
+        TimerQueue { in_order, others, items: Slab::new(), added: 0 }
     }
 }
 
@@ -36,9 +39,12 @@ impl<T> TimerQueue<T> {
     #[inline]
     pub fn add(&mut self, time: Nanos, item: T) -> TimerKey {
         self.added += 1;
-        let key =
-            TimerKey { time, number: self.added, slot: self.items.insert((self.added, item)) };
-        self.keys.push(Reverse(key));
+        let slot = self.items.insert((self.added, item));
+        let key = TimerKey { time, number: self.added, slot };
+        match self.in_order.back() {
+            Some(last) if time < last.time => self.others.push(Reverse(key)),
+            _ => self.in_order.push_back(key),
+        }
         key
     }
 
@@ -46,31 +52,53 @@ impl<T> TimerQueue<T> {
     pub fn cancel(&mut self, key: TimerKey) {
         if is_live(&self.items, key) {
             self.items.remove(key.slot);
-            if self.keys.len() > 2 * self.items.len() + 16 {
-                self.keys.retain(|key| is_live(&self.items, key.0));
+            if self.keys() > 2 * self.items.len() + 16 {
+                self.in_order.retain(|key| is_live(&self.items, *key));
+                self.others.retain(|key| is_live(&self.items, key.0));
             }
             self.drop_cancelled_keys();
         }
     }
 
     #[inline]
-    fn drop_cancelled_keys(&mut self) {
-        while self.keys.len() > self.items.len()
-            && self.keys.peek().is_some_and(|key| !is_live(&self.items, key.0))
-        {
-            self.keys.pop();
+    fn keys(&self) -> usize {
+        self.in_order.len() + self.others.len()
+    }
+
+    #[inline]
+    fn first(&self) -> Option<TimerKey> {
+        match (self.in_order.front(), self.others.peek()) {
+            (Some(one), Some(Reverse(other))) => Some(*one.min(other)),
+            (one, other) => one.copied().or(other.map(|key| key.0)),
         }
     }
 
+    #[inline]
+    fn remove_first(&mut self, first: TimerKey) {
+        if self.in_order.pop_front_if(|key| key.number == first.number).is_none() {
+            self.others.pop();
+        }
+    }
+
+    fn drop_cancelled_keys(&mut self) {
+        while let Some(first) = self.first().filter(|&key| !is_live(&self.items, key)) {
+            self.remove_first(first);
+        }
+    }
+
+    #[inline]
     pub fn next_time(&self) -> Option<Nanos> {
-        self.keys.peek().map(|key| key.0.time)
+        self.first().map(|key| key.time)
     }
 
     #[inline]
     pub fn pop_due(&mut self, now: Nanos) -> Option<T> {
-        self.next_time().filter(|&time| time <= now)?;
-        let (_, item) = self.items.remove(self.keys.pop()?.0.slot);
-        self.drop_cancelled_keys();
+        let first = self.first().filter(|key| key.time <= now)?;
+        self.remove_first(first);
+        let (_, item) = self.items.remove(first.slot);
+        if self.keys() > self.items.len() {
+            self.drop_cancelled_keys();
+        }
         Some(item)
     }
 }

@@ -36,14 +36,35 @@ macro_rules! data {
                 Some(())
             }
 
+            // For any one `E`, the compiler keeps a single arm of these two.
             #[inline]
-            fn any(&self) -> &dyn Any {
-                match self { Data::Small(small) => small, $(Data::$name(cells) => cells),* }
+            pub(crate) fn cells<E: Number>(&self) -> &[E] {
+                match self {
+                    Data::Small(small) if small.dtype == E::DTYPE => {
+                        &bytemuck::cast_slice(&small.words)[..small.len.into()]
+                    }
+                    $(Data::$name(cells) if E::DTYPE == Dtype::$name => {
+                        bytemuck::cast_slice(cells.as_slice().expect(CONTIGUOUS))
+                    })*
+                    _ => panic!("{AGREED}"),
+                }
             }
 
+            /// Copies the elements first if they are shared.
             #[inline]
-            fn any_mut(&mut self) -> &mut dyn Any {
-                match self { Data::Small(small) => small, $(Data::$name(cells) => cells),* }
+            pub(crate) fn cells_mut<E: Number>(&mut self) -> &mut [E] {
+                match self {
+                    Data::Small(small) if small.dtype == E::DTYPE => {
+                        &mut bytemuck::cast_slice_mut(&mut small.words)[..small.len.into()]
+                    }
+                    $(Data::$name(cells) if E::DTYPE == Dtype::$name => {
+                        if !cells.is_unique() {
+                            *cells = memory::joined(&[cells.as_slice().expect(CONTIGUOUS)]).into();
+                        }
+                        bytemuck::cast_slice_mut(cells.as_slice_mut().expect(CONTIGUOUS))
+                    })*
+                    _ => panic!("{AGREED}"),
+                }
             }
 
             #[inline]
@@ -162,28 +183,6 @@ impl Data {
     #[inline]
     pub(crate) fn size(&self) -> usize {
         self.len() * self.dtype().size()
-    }
-
-    #[inline]
-    pub(crate) fn cells<E: Number>(&self) -> &[E] {
-        if let Data::Small(small) = self {
-            assert!(small.dtype == E::DTYPE, "{AGREED}");
-            return &bytemuck::cast_slice(&small.words)[..small.len.into()];
-        }
-        self.any().downcast_ref::<ArcArray1<E>>().expect(AGREED).as_slice().expect(CONTIGUOUS)
-    }
-
-    /// Copies the elements first if they are shared.
-    pub(crate) fn cells_mut<E: Number>(&mut self) -> &mut [E] {
-        if let Data::Small(small) = self {
-            assert!(small.dtype == E::DTYPE, "{AGREED}");
-            return &mut bytemuck::cast_slice_mut(&mut small.words)[..small.len.into()];
-        }
-        let cells = self.any_mut().downcast_mut::<ArcArray1<E>>().expect(AGREED);
-        if !cells.is_unique() {
-            *cells = memory::joined(&[cells.as_slice().expect(CONTIGUOUS)]).into();
-        }
-        cells.as_slice_mut().expect(CONTIGUOUS)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -13,7 +13,7 @@ pub(crate) type Shape = SmallVec<[usize; 2]>;
 const MOST_LENGTHS: usize = 8;
 
 /// What a call carries, without the contents.
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Debug, PartialEq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub enum Form {
     Nothing,
@@ -30,6 +30,23 @@ pub enum Form {
     Option(Box<Form>),
     /// A serde value, by the name of its type.
     Value(Cow<'static, str>),
+}
+
+/// Every collective clones its form, and the derived clone would copy a shape one axis at a time.
+impl Clone for Form {
+    #[inline]
+    fn clone(&self) -> Form {
+        match self {
+            Form::Nothing => Form::Nothing,
+            Form::Cells(dtype, shape) => Form::Cells(*dtype, Shape::from_slice(shape)),
+            Form::Vector(dtype) => Form::Vector(*dtype),
+            Form::Array(dtype, axes) => Form::Array(*dtype, *axes),
+            Form::Slices(dtype, lengths) => Form::Slices(*dtype, lengths.clone()),
+            Form::Tuple(parts) => Form::Tuple(parts.clone()),
+            Form::Option(inner) => Form::Option(inner.clone()),
+            Form::Value(name) => Form::Value(name.clone()),
+        }
+    }
 }
 
 impl Form {

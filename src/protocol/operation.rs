@@ -143,6 +143,7 @@ impl Delta {
     }
 
     /// The payload: the elements, and eight bytes per row id.
+    #[inline]
     pub fn size(&self) -> usize {
         8 * self.rows().len() + self.data().map_or(0, Data::size)
     }

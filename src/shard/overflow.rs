@@ -25,13 +25,15 @@ pub(super) fn apply_checked(store: &mut Store, deltas: &[&Delta], rate: f64) -> 
         return None;
     }
     let mut excused = FxHashSet::default();
-    for_non_finite(store, deltas, |_, cell, _| {
-        excused.insert(cell);
-        None::<()>
-    });
+    if store.may_hold_non_finite {
+        for_non_finite(store, deltas, |_, cell, _| {
+            excused.insert(cell);
+            None::<()>
+        });
+    }
     store.apply(deltas, rate);
     let mut are_deltas_excused = false;
-    for_non_finite(store, deltas, |array, cell, is_in_state| {
+    let overflow = for_non_finite(store, deltas, |array, cell, is_in_state| {
         if !std::mem::replace(&mut are_deltas_excused, true) {
             for delta in deltas {
                 excuse_delta(store, delta, &mut excused);
@@ -43,7 +45,9 @@ pub(super) fn apply_checked(store: &mut Store, deltas: &[&Delta], rate: f64) -> 
             value: array.cell_text(cell),
             is_in_state,
         })
-    })
+    });
+    store.may_hold_non_finite |= are_deltas_excused;
+    overflow
 }
 
 /// Shows `visit` each cell of the named rows that is not finite, until it returns something. It gets
@@ -58,6 +62,7 @@ fn for_non_finite<T>(
     let mut look_at = |cells: Range<usize>| {
         for (array, is_in_state) in [(values, false), (first, true), (second, true)] {
             if array.len() > 0
+                && !array.is_finite(cells.clone())
                 && let Some(found) =
                     array.non_finite_in(cells.clone()).find_map(|at| visit(array, at, is_in_state))
             {

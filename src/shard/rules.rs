@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::clocks::Clocks;
 use super::contents::Contents;
@@ -221,8 +220,11 @@ impl Shard {
 
     /// One step of the updater, on the sum of `adds`.
     fn apply(&mut self, adds: &[Add]) -> Result<()> {
-        let deltas = SmallVec::<[_; 1]>::from_iter(adds.iter().map(|add| &add.delta));
-        let applied = self.contents.apply(&deltas, adds[0].rate, self.checks_finite);
+        let deltas: &[_] = match adds {
+            [only] => &[&only.delta],
+            _ => &Vec::from_iter(adds.iter().map(|add| &add.delta)),
+        };
+        let applied = self.contents.apply(deltas, adds[0].rate, self.checks_finite);
         applied.map_err(|what| diagnosis::update_not_finite(&self.spec.name, adds, &what))
     }
 

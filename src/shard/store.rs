@@ -9,7 +9,7 @@ use super::update::{Cells, OptimiserStep, add};
 use crate::kernels::memory::LOOKAHEAD;
 use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::select_per_row;
-use crate::kernels::vector::{combine, prefetch};
+use crate::kernels::vector::{are_finite, combine, prefetch};
 use crate::number::{Element, Float, Number, with_dtype, with_float};
 use crate::payload::{Data, Piece};
 use crate::protocol::{Delta, Query};
@@ -22,6 +22,8 @@ pub(super) struct Store {
     /// Shared with the snapshots that `get` gave out, until an add comes.
     values: Data,
     state: [Data; 4],
+    /// While it is false, a check for overflows need not look at the cells before an update.
+    pub may_hold_non_finite: bool,
 }
 
 impl Store {
@@ -33,14 +35,15 @@ impl Store {
         if let Some(init) = init.as_ref().filter(|_| state[0].len() > 0) {
             with_float!(spec.dtype, E => combine(state[0].cells_mut(), init.cells::<E>(), |_, x| x.to_wide()));
         }
+        let may_hold_non_finite = init.as_ref().is_some_and(|init| !init.is_finite(0..init.len()));
         let values = match init {
             // A slice would keep the whole initial value alive.
             Some(values) if spec.shard_count() > 1 => values.detached(),
             Some(values) => values,
             None => Data::zeroed(spec.dtype, rows.len() * spec.columns)?,
         };
-
-        Some(Store { rows, width: spec.columns, rule: spec.updater.rule, values, state })
+        let (width, rule) = (spec.columns, spec.updater.rule);
+        Some(Store { rows, width, rule, values, state, may_hold_non_finite })
     }
 
     /// Gives a row the starting values of the row or key `id`.
@@ -49,6 +52,7 @@ impl Store {
         with_float!(self.values.dtype(), E => {
             let values = &mut self.values.cells_mut::<E>()[start..][..self.width];
             uniform.fill(id, values);
+            self.may_hold_non_finite |= !are_finite(values);
             let master = cells_if_any(&mut self.state[0]).get_mut(start..start + self.width);
             combine(master.unwrap_or_default(), values, |_, x| x.to_wide());
         });
@@ -96,7 +100,10 @@ impl Store {
             let data = piece.into_data();
             if is_whole { data } else { data.into_unshared() }
         };
-        (self.rows, self.values, self.state) = (rows, own(values), state.map(own));
+        self.rows = rows;
+        self.values = own(values);
+        self.state = state.map(own);
+        self.may_hold_non_finite = true;
     }
 
     pub fn read(&self, query: &Query) -> Option<Data> {
@@ -136,11 +143,13 @@ impl Store {
         let (first, width) = (self.rows.start, self.width);
         let Some(sum) = Sum::<E>::new(deltas, first, width) else { return };
         let [master, first_state, second_state, steps] = &mut self.state;
-        let (state, steps) =
-            ([master, first_state, second_state].map(cells_if_any), cells_if_any::<u64>(steps));
+        let state = [cells_if_any(master), cells_if_any(first_state), cells_if_any(second_state)];
+        let steps = cells_if_any::<u64>(steps);
         let mut cells = Cells { values: self.values.cells_mut::<E>(), state };
         let Some(rows) = sum.sparse_rows() else {
-            steps.iter_mut().for_each(|step| *step += 1);
+            for step in steps.iter_mut() {
+                *step += 1;
+            }
             let bytes = size_of_val(cells.values) * deltas.len();
             let pieces = std::iter::from_fn(|| cells.split_off(PIECE)).zip((0..).step_by(PIECE));
             return parallel::for_each(bytes, pieces, |(mut piece, start)| {
@@ -172,6 +181,7 @@ impl Store {
 /// counts.
 type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);
 
+#[inline]
 fn cells_if_any<E: Number>(state: &mut Data) -> &mut [E] {
     if state.len() == 0 { &mut [] } else { state.cells_mut() }
 }

@@ -49,14 +49,16 @@ impl<'a, E> Term<'a, E> {
 impl<'a, E: Number> Sum<'a, E> {
     /// Returns `None` if the deltas name no row.
     pub fn new(deltas: &[&'a Delta], first_row: usize, width: usize) -> Option<Self> {
-        let terms = deltas.iter().filter_map(|delta| match delta {
-            Delta::Nothing => None,
-            Delta::Whole(data) => Some(Term::Whole(data.cells())),
-            Delta::Rows(rows, data) => Some(Term::Rows(rows, data.cells())),
-            Delta::EveryRow(data) => Some(Term::EveryRow(data.cells())),
-            Delta::EveryColumn(data) => Some(Term::EveryColumn(data.cells())),
-        });
-        let terms: SmallVec<[Term<E>; 1]> = terms.collect();
+        let mut terms = SmallVec::<[Term<E>; 1]>::new();
+        for delta in deltas {
+            terms.push(match delta {
+                Delta::Nothing => continue,
+                Delta::Whole(data) => Term::Whole(data.cells()),
+                Delta::Rows(rows, data) => Term::Rows(rows, data.cells()),
+                Delta::EveryRow(data) => Term::EveryRow(data.cells()),
+                Delta::EveryColumn(data) => Term::EveryColumn(data.cells()),
+            });
+        }
         let mut mentions = Mentions::default();
         let rows = match terms[..] {
             [] => return None,

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::task::Waker;
 
-use slab::Slab;
+use smallvec::SmallVec;
 
 use super::split::RowGroups;
 use crate::diagnosis::WaitsFor;
@@ -17,8 +17,17 @@ use crate::protocol::{
 };
 use crate::settings::Scale;
 
+/// A longer table is emptied when its calls are over, or one burst of calls would slow every later look
+/// at all entries.
+const FEW_ENTRIES: usize = 16;
+
+#[derive(Default)]
 pub(super) struct CallTable {
-    entries: Slab<Entry>,
+    /// An entry is large, so it stays where it is when its call is over, for the next to use.
+    entries: Vec<CallEntry>,
+    vacant: SmallVec<[u32; 2]>,
+    /// The call whose reply the trainer took last, for the wording of an error.
+    pub taken: Option<Signature>,
     pub last_number: u64,
     /// The claims that are on calls, and not on delays.
     claimed_calls: usize,
@@ -26,8 +35,10 @@ pub(super) struct CallTable {
     unreleased: VecDeque<CallId>,
 }
 
-struct Entry {
-    number: u64,
+#[derive(Default)]
+struct CallEntry {
+    /// `None` while it is vacant.
+    id: Option<CallId>,
     claim: Option<Claim>,
     progress: Progress,
 }
@@ -128,41 +139,41 @@ pub(crate) enum Release {
     Released(Option<Waker>),
 }
 
-impl Default for CallTable {
-    fn default() -> Self {
-        // Most trainers have one call under way at a time, and there may be a million workers.
-        let entries = Slab::with_capacity(1);
-        CallTable { entries, last_number: 0, claimed_calls: 0, unreleased: VecDeque::new() }
-    }
-}
-
 impl CallTable {
     #[inline]
     pub fn insert(&mut self, signature: Signature, hold: Hold) -> CallId {
+        let slot = self.vacant.pop().unwrap_or_else(|| self.add_entry());
         self.last_number += 1;
-        let number = self.last_number;
-        // An entry is large, so its claim is written in place and not copied in with it.
-        let slot = self.entries.insert(Entry { number, claim: None, progress: Progress::Nothing });
-        self.entries[slot].claim = Some(self.new_claim(signature, hold));
-        CallId { number, slot: slot as u32 }
+        let id = CallId { number: self.last_number, slot };
+        self.entries[slot as usize].id = Some(id);
+        self.reclaim(id, signature, hold);
+        id
     }
 
-    #[inline]
-    fn new_claim(&mut self, signature: Signature, hold: Hold) -> Claim {
-        self.claimed_calls += usize::from(signature.verb.is_call());
-        Claim { signature, reply: None, is_released: false, hold, waker: None }
+    #[cold]
+    fn add_entry(&mut self) -> u32 {
+        // Most trainers have one call under way at a time, and there may be a million workers.
+        self.entries.reserve_exact(usize::from(self.entries.is_empty()));
+        self.entries.push(CallEntry::default());
+        self.entries.len() as u32 - 1
     }
 
-    /// A restarted trainer claims a call that is still in progress.
+    /// Claims a call that is in progress, as a restarted trainer does.
+    #[inline(always)]
     pub fn reclaim(&mut self, id: CallId, signature: Signature, hold: Hold) {
-        let claim = self.new_claim(signature, hold);
-        let earlier = self.entry(id).expect("the call is in progress").claim.replace(claim);
-        assert!(earlier.is_none(), "a crash ends all claims");
+        self.claimed_calls += usize::from(signature.verb.is_call());
+        let claim = &mut self.entries[id.slot as usize].claim;
+        assert!(claim.is_none(), "a crash ends all claims");
+        *claim = Some(Claim { signature, reply: None, is_released: false, hold, waker: None });
     }
 
     #[inline]
-    fn entry(&mut self, id: CallId) -> Option<&mut Entry> {
-        self.entries.get_mut(id.slot as usize).filter(|entry| entry.number == id.number)
+    fn entry(&mut self, id: CallId) -> Option<&mut CallEntry> {
+        self.entries.get_mut(id.slot as usize).filter(|entry| entry.id == Some(id))
+    }
+
+    fn occupied(&self) -> impl Iterator<Item = (CallId, &CallEntry)> {
+        self.entries.iter().filter_map(|entry| Some((entry.id?, entry)))
     }
 
     #[inline]
@@ -185,7 +196,7 @@ impl CallTable {
     }
 
     /// Nothing more is expected of others. Returns what was.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, id: CallId) -> Progress {
         let Some(progress) = self.progress(id).map(std::mem::take) else {
             return Progress::Nothing;
@@ -194,15 +205,15 @@ impl CallTable {
         progress
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_if_over(&mut self, id: CallId) {
-        if let Entry { claim: None, progress: Progress::Nothing, .. } =
-            self.entries[id.slot as usize]
-        {
-            self.entries.remove(id.slot as usize);
-            if self.entries.is_empty() {
-                // So that a look at all entries is not slow for ever after one burst of calls.
+        let entry = &mut self.entries[id.slot as usize];
+        if let CallEntry { claim: None, progress: Progress::Nothing, .. } = entry {
+            entry.id = None;
+            self.vacant.push(id.slot);
+            if self.entries.len() > FEW_ENTRIES && self.vacant.len() == self.entries.len() {
                 self.entries.clear();
+                self.vacant.clear();
             }
         }
     }
@@ -240,32 +251,40 @@ impl CallTable {
         Some((id, waker))
     }
 
-    /// Whether the trainer may have the reply now. Otherwise the waker is kept for when it may.
+    /// Ends the claim, if the trainer may have the reply now. Otherwise the waker is kept for when it may.
     #[inline]
-    pub fn poll(&mut self, id: CallId, waker: &Waker) -> bool {
-        let Some(claim) = self.claim(id) else { return false };
+    pub fn take(&mut self, id: CallId, waker: &Waker) -> Option<(Reply, &Signature)> {
+        let entry = self.entries.get_mut(id.slot as usize).filter(|entry| entry.id == Some(id))?;
+        let claim = entry.claim.as_mut()?;
         let may = claim.hold == Hold::Due || (claim.hold == Hold::Free && claim.is_released);
-        let is_ready = may && claim.reply.is_some();
-        if !is_ready {
+        if !may || claim.reply.is_none() {
             claim.waker = Some(waker.clone());
+            return None;
         }
-        is_ready
+        let reply = claim.reply.take()?;
+        self.claimed_calls -= usize::from(claim.signature.verb.is_call());
+        // A swap spares the copy of the whole claim that a move would make.
+        let taken = self.taken.get_or_insert_with(|| claim.signature.clone());
+        std::mem::swap(taken, &mut claim.signature);
+        entry.claim = None;
+        self.remove_if_over(id);
+        Some((reply, self.taken.as_ref()?))
     }
 
     /// Ends all claims, and all progress that only the trainer had an interest in. Returns the calls
     /// that may have a timer set.
     pub fn crash(&mut self) -> Vec<CallId> {
         let mut timed = Vec::new();
-        self.entries.retain(|slot, entry| {
-            entry.claim = None;
-            if let Progress::Sleep | Progress::Receive(_) = entry.progress {
-                timed.push(CallId { number: entry.number, slot: slot as u32 });
-                return false;
+        for id in Vec::from_iter(self.occupied().map(|(id, _)| id)) {
+            self.unclaim(id);
+            match self.progress(id) {
+                Some(Progress::Sleep | Progress::Receive(_)) => timed.push(id),
+                Some(Progress::Work(_)) => {}
+                _ => continue,
             }
-            !matches!(entry.progress, Progress::Nothing | Progress::Work(_))
-        });
+            self.complete(id);
+        }
         self.unreleased.clear();
-        self.claimed_calls = 0;
         timed
     }
 
@@ -276,18 +295,15 @@ impl CallTable {
 
     /// What `pick` makes of each call's progress, oldest first.
     pub fn select<T>(&self, pick: impl Fn(&Progress) -> Option<T>) -> Vec<(CallId, T)> {
-        let mut picked = Vec::from_iter(self.entries.iter().filter_map(|(slot, entry)| {
-            Some((CallId { number: entry.number, slot: slot as u32 }, pick(&entry.progress)?))
-        }));
+        let picked = self.occupied().filter_map(|(id, entry)| Some((id, pick(&entry.progress)?)));
+        let mut picked = Vec::from_iter(picked);
         picked.sort_unstable_by_key(|call| call.0);
         picked
     }
 
     /// In no particular order.
     pub fn claims(&self) -> impl Iterator<Item = (CallId, &Claim)> {
-        self.entries.iter().filter_map(|(slot, entry)| {
-            Some((CallId { number: entry.number, slot: slot as u32 }, entry.claim.as_ref()?))
-        })
+        self.occupied().filter_map(|(id, entry)| Some((id, entry.claim.as_ref()?)))
     }
 
     /// The oldest call whose reply the trainer has neither taken nor dropped.

@@ -1,9 +1,7 @@
 //! A call from its start until the trainer has its reply: the table of calls, and in a run with
 //! crashes the replay layer round it. This is the only file that calls that layer's hooks.
 
-use std::task::Waker;
-
-use super::call_table::{CallTable, Claim, Hold, Release};
+use super::call_table::{CallTable, Hold, Release};
 use super::replay::{End, Repeat, Replay};
 use crate::diagnosis::Strayed;
 use crate::error::Result;
@@ -12,8 +10,6 @@ use crate::protocol::{CallId, Reply, Signature, Verb};
 pub(super) struct Calls {
     pub table: CallTable,
     pub replay: Option<Box<Replay>>,
-    /// The call whose reply the trainer took last, for the wording of an error.
-    pub taken: Option<Signature>,
 }
 
 /// How a call goes on after its start.
@@ -63,7 +59,7 @@ impl Calls {
     }
 
     /// The call's reply has come.
-    #[inline]
+    #[inline(always)]
     pub fn reply(&mut self, id: CallId, reply: Reply, is_released: bool) {
         if let Some(replay) = &mut self.replay {
             replay.end(End::Replied(id, &reply), &mut self.table);
@@ -72,28 +68,13 @@ impl Calls {
     }
 
     /// The trainer is at rest, and may have one more reply. `Err` if a replay can never go on.
-    #[inline]
     pub fn release_next(&mut self) -> Result<Release> {
-        match (self.table.release_next(), &mut self.replay) {
-            (None, None) => Ok(Release::Nothing),
-            (None, Some(replay)) => replay.release_from_log(&mut self.table),
-            (Some((id, waker)), replay) => {
-                if let Some(replay) = replay {
-                    replay.end(End::Released(id), &mut self.table);
-                }
-                Ok(Release::Released(waker))
-            }
-        }
-    }
-
-    /// Ends the call, if the trainer may have its reply now.
-    #[inline]
-    pub fn take(&mut self, id: CallId, waker: &Waker) -> Option<(Reply, &Signature)> {
-        if !self.table.poll(id, waker) {
-            return None;
-        }
-        let Claim { signature, reply, .. } = self.table.unclaim(id)?;
-        Some((reply?, self.taken.insert(signature)))
+        let replay = self.replay.as_mut().expect("without a replay, the table decides alone");
+        let Some((id, waker)) = self.table.release_next() else {
+            return replay.release_from_log(&mut self.table);
+        };
+        replay.end(End::Released(id), &mut self.table);
+        Ok(Release::Released(waker))
     }
 
     /// The trainer has taken the `reply`, in its last form.

@@ -75,7 +75,6 @@ impl WorkerRules {
             calls: Calls {
                 table: CallTable::default(),
                 replay: settings.replays().then(Box::default),
-                taken: None,
             },
             checks_all_calls: settings.has_crashes()
                 || settings.keeps_timeline()

@@ -149,7 +149,7 @@ impl WorkerRules {
     /// Gives the trainer its reply, if it may have it now.
     #[inline]
     pub fn take(&mut self, call: CallId, waker: &Waker, out: &mut Outbox) -> Option<Reply> {
-        let (mut reply, signature) = self.calls.take(call, waker)?;
+        let (mut reply, signature) = self.calls.table.take(call, waker)?;
         let verb = signature.verb;
         match reply {
             Reply::Matched(filter) => {
@@ -171,7 +171,7 @@ impl WorkerRules {
 
     /// Says that `error` came from the call whose reply the trainer took last.
     pub fn blame_taken(&self, error: Error) -> Error {
-        self.calls.taken.as_ref().expect("a reply has been taken").blame(error)
+        self.calls.table.taken.as_ref().expect("a reply has been taken").blame(error)
     }
 
     /// The trainer has dropped a call or a delay without taking its reply.
@@ -209,7 +209,7 @@ impl WorkerRules {
         out.push(Effect::Fail(error.on_rank(self.id.index())));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_spin(&mut self, repetition: Repetition, out: &mut Outbox) {
         if let Some(what) = self.trainer.spin.count(self.now, repetition) {
             let last_call = self.trainer.last_call.clone();
@@ -231,6 +231,7 @@ impl WorkerRules {
     }
 
     /// Handles a message from another actor or from the engine.
+    #[inline]
     pub fn handle(&mut self, message: ToWorker, out: &mut Outbox) {
         if self.has_checks()
             && let ToWorker::Reply { call, reply, .. } = &message
@@ -289,8 +290,16 @@ impl WorkerRules {
     }
 
     /// The trainer is at rest, and may have one more reply.
-    #[inline]
+    #[inline(always)]
     pub fn release_next(&mut self, out: &mut Outbox) -> Release {
+        if self.calls.replay.is_none() {
+            let released = self.calls.table.release_next();
+            return released.map_or(Release::Nothing, |(_, waker)| Release::Released(waker));
+        }
+        self.release_in_replay(out)
+    }
+
+    fn release_in_replay(&mut self, out: &mut Outbox) -> Release {
         let release = self.calls.release_next().unwrap_or_else(|strayed| {
             self.fail(strayed, out);
             Release::Nothing

@@ -54,6 +54,7 @@ impl Ports {
         }
     }
 
+    #[inline]
     fn port(&mut self, port: Address) -> &mut FreeAt {
         let index = endpoint(port, self.workers);
         if index >= self.ports.len() {
@@ -62,11 +63,16 @@ impl Ports {
         &mut self.ports[index]
     }
 
+    #[inline]
     fn draw_latency(&mut self) -> f64 {
-        self.wire.latency * self.random.factor(self.jitter.as_ref())
+        match &self.jitter {
+            None => self.wire.latency,
+            jitter => self.wire.latency * self.random.factor(jitter.as_ref()),
+        }
     }
 
     /// Queues a message for its sender's port, and says when it starts there.
+    #[inline]
     pub fn queue(&mut self, from: Address, to: Address, bytes: u64, now: Nanos) -> (Nanos, Flight) {
         let transfer = whole(self.wire.transfer(bytes as f64));
         let port = self.port(from);
@@ -182,6 +188,7 @@ fn first_and_last(mut members: impl Iterator<Item = usize>) -> (usize, usize) {
     (first, members.last().unwrap_or(first))
 }
 
+/// On most CPUs `round` is a call into the C library, which a small message would feel.
 fn whole(nanos: f64) -> Nanos {
-    nanos.round() as Nanos
+    (nanos + 0.5) as Nanos
 }

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::ports::Flight;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
-use crate::protocol::{Caller, Envelope, Timer, ToWorker, WorkerId};
+use crate::protocol::{Caller, Envelope, Outbox, Timer, ToWorker, WorkerId};
 use crate::settings::Nanos;
 
 /// Gives the message of a `compute`'s panic, or `None`, once it has really ended.
@@ -34,6 +34,8 @@ pub(super) enum Event {
     Conclusion(Replies),
     /// The data has moved of the collective with this number, which a loss could have aborted.
     Moved(u64),
+    /// Those of a message that the coordinator has handled ahead of its turn.
+    Effects(Outbox),
     Timer(Timer),
     Worked(Caller, Option<JobEnd>),
 }

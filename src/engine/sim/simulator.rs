@@ -15,14 +15,13 @@ use crate::engine::compute;
 use crate::engine::directory::Directory;
 use crate::engine::executor::{Assignment, Executor};
 use crate::engine::output::RunOutput;
-use crate::engine::server::Serve;
 use crate::engine::spawn::{join, spawn};
 use crate::engine::storage::Storage;
 use crate::engine::task::Trainer;
 use crate::engine::verdict::{Cause, Verdict};
 use crate::error::Result;
 use crate::observe::Journal;
-use crate::protocol::{Address, Effect, Host, Outbox, ToWorker, WorkerId};
+use crate::protocol::{Address, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
 use crate::settings::{Nanos, Settings, Warnings};
 
 /// How long a trainer that awaits something outside the library gets, when nothing else can happen.
@@ -63,6 +62,7 @@ fn attempt(
         warnings: settings.warnings.clone(),
         time_limit: settings.time_limit.unwrap_or(Nanos::MAX),
         now: Cell::new(now),
+        is_ahead: Cell::new(false),
         schedule: schedule.clone(),
     });
     let mut executor = Executor::new(assignment, &settings, sim.clone(), journal, trainer);
@@ -86,6 +86,8 @@ struct Simulator {
     time_limit: Nanos,
     /// The schedule's time, but no later than the limit.
     now: Cell<Nanos>,
+    /// Whether the coordinator is handling a message ahead of its turn, so that its effects must wait.
+    is_ahead: Cell<bool>,
     schedule: Rc<RefCell<Schedule>>,
 }
 
@@ -123,8 +125,9 @@ impl Simulator {
         match event {
             Event::Arrival(parcel) => {
                 let envelope = self.schedule.borrow_mut().queue.unpack(parcel);
-                self.serve(self.directory.deliver(envelope, self));
+                self.deliver(envelope);
             }
+            Event::Effects(mut effects) => self.apply(Address::Coordinator, &mut effects),
             Event::Departure(parcel, flight) => self.schedule.borrow_mut().depart(parcel, flight),
             Event::Crash { worker, incarnation, is_planned } => {
                 self.directory
@@ -132,7 +135,7 @@ impl Simulator {
             }
             Event::Timer(timer) => {
                 self.schedule.borrow_mut().cancel_timer(timer);
-                self.serve(self.directory.deliver(timer.envelope(), self));
+                self.deliver(timer.envelope());
             }
             Event::Moved(collective) => self.schedule.borrow_mut().on_moved(collective),
             Event::Conclusion(replies) => {
@@ -152,8 +155,9 @@ impl Simulator {
         }
     }
 
-    fn serve(&self, server: Option<Arc<dyn Serve>>) {
-        while server.as_ref().is_some_and(|server| !server.serve(self)) {}
+    fn deliver(&self, envelope: Envelope) {
+        let duty = self.directory.deliver(envelope, usize::MAX, self);
+        assert!(duty.is_none(), "between two events, every server is idle");
     }
 }
 
@@ -185,7 +189,23 @@ impl Host for Simulator {
     }
 
     fn apply(&self, from: Address, effects: &mut Outbox) {
-        let (schedule, now) = (&mut *self.schedule.borrow_mut(), self.now());
+        let mut schedule = self.schedule.borrow_mut();
+        if self.is_ahead.get() {
+            return schedule.queue.due.push_back(Event::Effects(std::mem::take(effects)));
+        }
+        // A worker's message that would be the next event anyway is spared the queue.
+        if let (Address::Worker(_), [Effect::Send(Envelope::Coordinator(_), _)]) =
+            (from, &effects[..])
+            && schedule.queue.due.is_empty()
+            && schedule.transport.outages.is_empty()
+            && let Some(Effect::Send(envelope, _)) = effects.pop()
+        {
+            drop(schedule);
+            self.is_ahead.set(true);
+            self.deliver(envelope);
+            return self.is_ahead.set(false);
+        }
+        let now = self.now();
         for effect in effects.drain(..) {
             match effect {
                 Effect::Send(envelope, route) => schedule.send(from, envelope, route),

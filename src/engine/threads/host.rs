@@ -199,7 +199,7 @@ impl ThreadHost {
             Envelope::Coordinator(message) => Coordinator::work(message),
             Envelope::Worker(..) | Envelope::NewShard(..) => 0,
         };
-        if let Some(server) = self.directory.deliver(envelope, self)
+        if let Some(server) = self.directory.deliver(envelope, INLINE_BYTES, self)
             && !(work < INLINE_BYTES && self.serve_briefly(&*server))
         {
             let subscriber = tracing::dispatcher::get_default(Clone::clone);
