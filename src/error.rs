@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::diagnosis::Diagnosis;
+
 /// The result of a call, a trainer or a run.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -23,8 +25,7 @@ struct Details {
     message: String,
     /// What `explore` says after the message.
     schedule: Option<String>,
-    /// A `Diagnosis`. Its module is built on this one, so the type cannot be named here.
-    diagnosis: Option<Arc<dyn Any + Send + Sync>>,
+    diagnosis: Option<Arc<Diagnosis>>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -92,12 +93,14 @@ impl Error {
         self
     }
 
-    pub(crate) fn attached(&self) -> Option<&(dyn Any + Send + Sync)> {
+    /// The failure as data, if it has ended a run or a search. A call that is refused has none.
+    pub fn diagnosis(&self) -> Option<&Diagnosis> {
         self.0.diagnosis.as_deref()
     }
 
-    pub(crate) fn attach(mut self, diagnosis: impl Any + Send + Sync) -> Self {
-        self.0.diagnosis = Some(Arc::new(diagnosis));
+    /// Adds to the diagnosis.
+    pub(crate) fn diagnosed(mut self, change: impl FnOnce(&mut Diagnosis)) -> Error {
+        change(Arc::make_mut(self.0.diagnosis.get_or_insert_default()));
         self
     }
 
@@ -145,13 +148,8 @@ impl Error {
 
     /// Whether this error only refuses one call, so that the trainer may handle it and go on.
     pub(crate) fn is_refusal(&self) -> bool {
-        matches!(
-            self.kind(),
-            ErrorKind::InvalidInput
-                | ErrorKind::Limit
-                | ErrorKind::Overflow
-                | ErrorKind::WorkerLost
-        )
+        use ErrorKind::{InvalidInput, Limit, Overflow, WorkerLost};
+        matches!(self.kind(), InvalidInput | Limit | Overflow | WorkerLost)
     }
 }
 
@@ -167,7 +165,7 @@ impl fmt::Display for Error {
             write!(f, "rank {rank}: ")?;
         }
         f.write_str(&self.0.message)?;
-        self.0.schedule.iter().try_for_each(|schedule| write!(f, "\n{schedule}"))
+        self.0.schedule.as_ref().map_or(Ok(()), |schedule| write!(f, "\n{schedule}"))
     }
 }
 
@@ -227,7 +225,7 @@ impl From<anyhow::Error> for Error {
 }
 
 /// Serialises an error for another process, with `#[serde(with)]`. The source cannot be
-/// serialised and is left out.
+/// serialised and is left out. Of the diagnosis only the disputed calls go, and each process adds the rest.
 #[cfg(feature = "mpi")]
 pub(crate) mod sent {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -235,13 +233,16 @@ pub(crate) mod sent {
     use super::Error;
 
     pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
-        (error.0.kind, error.0.rank, &error.0.message).serialize(serializer)
+        let disputed = error.diagnosis().map(|diagnosis| &diagnosis.disputed);
+        (error.0.kind, error.0.rank, &error.0.message, disputed).serialize(serializer)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
-        let (kind, rank, message): (_, _, String) = Deserialize::deserialize(deserializer)?;
+        let (kind, rank, message, disputed): (_, _, String, _) =
+            Deserialize::deserialize(deserializer)?;
         let mut error = Error::new(kind, message);
         error.0.rank = rank;
-        Ok(error)
+        let Some(disputed) = disputed else { return Ok(error) };
+        Ok(error.diagnosed(|diagnosis| diagnosis.disputed = disputed))
     }
 }

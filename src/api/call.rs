@@ -68,13 +68,8 @@ pub(super) struct Ticket {
 impl Ticket {
     #[inline]
     pub fn new(worker: &Rc<SharedWorker>, incarnation: u32, id: CallId) -> Ticket {
-        Ticket {
-            worker: Rc::clone(worker),
-            id,
-            incarnation,
-            is_taken: false,
-            borrows_buffer: false,
-        }
+        let worker = Rc::clone(worker);
+        Ticket { worker, id, incarnation, is_taken: false, borrows_buffer: false }
     }
 
     /// The call whose result is `finish` of the reply's contents.

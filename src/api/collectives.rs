@@ -111,12 +111,8 @@ impl Worker {
         extent: &[usize],
         op: Op,
     ) -> Ticket {
-        let signature = self.signature_on(
-            buffer,
-            Verb::Allreduce,
-            Detail::Op(op),
-            Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent)),
-        );
+        let form = Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent));
+        let signature = self.signature_on(buffer, Verb::Allreduce, Detail::Op(op), form);
         match op.check(B::Cell::DTYPE) {
             Ok(()) => self.meet(signature, || Contribution::Buffer(buffer.lend())),
             Err(why) => self.start_refused(signature, Error::invalid(why)),

@@ -9,7 +9,7 @@ use super::call::Call;
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::{Number, Op};
-use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, Shape, value};
+use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, value};
 use crate::protocol::{Contribution, Detail, Verb};
 use crate::settings::check_rank;
 
@@ -85,13 +85,7 @@ impl Worker {
     /// As for `allreduce`.
     #[track_caller]
     pub fn reduce_scatter<E: Number>(&self, whole: Vec<E>, op: Op) -> Call<'static, Vec<E>> {
-        let form = Form::Cells(E::DTYPE, Shape::from_slice(&[whole.len()]));
-        let signature = self.signature(Verb::ReduceScatter, Detail::Op(op), form);
-        if let Err(why) = op.check(E::DTYPE) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        self.meet(signature, || Contribution::Buffer(Data::from_vec(whole)))
-            .then(|own: Data| Ok(own.into_vec()))
+        self.reduce_shared(whole, op, None).map_value(|own| Data::from_array(own).into_vec())
     }
 
     /// Sends `parts[r]` to rank r, and returns what each rank sent to this one. Parts may differ in

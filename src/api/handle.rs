@@ -79,7 +79,7 @@ impl Worker {
 
     /// The machine's host name; in the simulator, `sim-` and the rank.
     pub fn processor_name(&self) -> String {
-        self.shared.processor_name()
+        self.shared.thread.host.processor_name(self.shared.id)
     }
 
     /// This worker's part of `0..len`. The first `len % world_size` ranks get one more.
@@ -148,11 +148,9 @@ impl Worker {
                 .err()
                 .map(|panic| panic_message(&*panic).to_owned())
         };
-        self.start_delay(
-            Verb::Compute,
-            Operation::Work { cost: nanos(cost), job: Some(Box::new(job)) },
-        )
-        .delay(move || result.lock().take().expect("the work ends before its delay"))
+        let work = Operation::Work { cost: nanos(cost), job: Some(Box::new(job)) };
+        let finish = move || result.lock().take().expect("the work ends before its delay");
+        self.start_delay(Verb::Compute, work).delay(finish)
     }
 
     /// Waits for `time`, on every engine. Noise and slowdowns do not apply.
@@ -169,19 +167,9 @@ impl Worker {
     #[track_caller]
     #[inline]
     pub(super) fn signature(&self, verb: Verb, detail: Detail, form: Form) -> Signature {
-        let site = match &self.site {
-            Some(site) => site.clone(),
-            None => Site::caller(),
-        };
-        Signature {
-            verb,
-            detail,
-            form,
-            site,
-            world: self.member.world.id,
-            variable: None,
-            labels: self.labels.clone(),
-        }
+        let site = self.site.clone().unwrap_or(Site::caller());
+        let (world, labels) = (self.member.world.id, self.labels.clone());
+        Signature { verb, detail, form, site, world, variable: None, labels }
     }
 
     /// The signature of a call that works on `buffer` in place.

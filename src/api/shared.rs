@@ -1,6 +1,6 @@
 //! The one way from a trainer's handles to its worker's rules, and from the rules to the engine.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -56,6 +56,11 @@ impl SharedWorker {
     #[inline]
     pub fn rules(&self) -> Ref<'_, WorkerRules> {
         self.rules.borrow()
+    }
+
+    #[inline]
+    pub fn rules_mut(&self) -> RefMut<'_, WorkerRules> {
+        self.rules.borrow_mut()
     }
 
     /// Runs `step` on the rules, and has the engine carry out the effects. `step` must not run the
@@ -186,9 +191,5 @@ impl SharedWorker {
             self.read_clock();
             self.rules.borrow_mut().record(series, step, value);
         }
-    }
-
-    pub fn processor_name(&self) -> String {
-        self.thread.host.processor_name(self.id)
     }
 }

@@ -92,7 +92,9 @@ impl Worker {
     }
 
     fn place_among(&self, members: &[usize]) -> Result<usize, String> {
-        members.iter().try_for_each(|&rank| check_rank(rank, self.world_size()))?;
+        for &rank in members {
+            check_rank(rank, self.world_size())?;
+        }
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::engines::{Dynamic, Engine, EngineKind, Threads};
+use super::engines::{Dynamic, Engine, Launcher, Threads};
 use super::run::Run;
 use super::trial::Trial;
 use crate::api::Worker;
@@ -32,23 +32,20 @@ use crate::settings::{Crash, FiniteCheck, Recovery, Settings};
 #[must_use = "a cluster does nothing until it is run"]
 pub struct Cluster<E> {
     pub(super) settings: Arc<Settings>,
-    kind: EngineKind,
+    launch: Launcher,
     engine: PhantomData<E>,
 }
 
 impl<E> Clone for Cluster<E> {
     fn clone(&self) -> Self {
-        Cluster { settings: self.settings.clone(), kind: self.kind, engine: PhantomData }
+        Cluster { settings: self.settings.clone(), launch: self.launch, engine: PhantomData }
     }
 }
 
 impl<E: Engine> Cluster<E> {
-    pub(super) fn new(kind: EngineKind, workers: usize) -> Self {
-        Cluster {
-            settings: Arc::new(Settings { workers, ..Settings::default() }),
-            kind,
-            engine: PhantomData,
-        }
+    pub(super) fn new(launch: Launcher, workers: usize) -> Self {
+        let settings = Arc::new(Settings { workers, ..Settings::default() });
+        Cluster { settings, launch, engine: PhantomData }
     }
 
     pub(super) fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -68,11 +65,8 @@ impl<E: Engine> Cluster<E> {
     /// What follows a crash, also in `explore` and `crash_everywhere`. Default: [`Recovery::Restart`].
     /// Under MPI it has no effect, since the launcher ends the job.
     pub fn recovery(self, recovery: Recovery) -> Self {
-        if self.settings.process.is_some() {
-            self
-        } else {
-            self.with(|settings| settings.recovery = recovery)
-        }
+        let is_under_mpi = self.settings.process.is_some();
+        if is_under_mpi { self } else { self.with(|settings| settings.recovery = recovery) }
     }
 
     /// Lets a checkpoint be resumed by another number of workers. The global state and the tables
@@ -157,7 +151,7 @@ impl<E: Engine> Cluster<E> {
     /// # trainyard::Result::<()>::Ok(())
     /// ```
     pub fn into_dynamic(self) -> Cluster<Dynamic> {
-        Cluster { settings: self.settings, kind: self.kind, engine: PhantomData }
+        Cluster { settings: self.settings, launch: self.launch, engine: PhantomData }
     }
 
     /// The number of workers that a run has.
@@ -176,14 +170,14 @@ impl<E: Engine> Cluster<E> {
         F: AsyncFn(Worker) -> Result<T> + Sync,
         T: Send,
     {
-        Trial::run(&self.settings, &trainer, self.kind.launcher())?.into_run()
+        Trial::run(&self.settings, &trainer, self.launch)?.into_run()
     }
 }
 
 impl Cluster<Threads> {
     /// `workers` workers on threads of this process, at full speed.
     pub fn threads(workers: usize) -> Self {
-        Self::new(EngineKind::Threads, workers)
+        Self::new(crate::engine::threads::run, workers)
     }
 
     /// The number of threads that the workers are spread over. Default: the cores available.

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::engine::{self, RunOutput, Trainer};
+use crate::engine::{RunOutput, Trainer};
 use crate::error::Result;
 use crate::settings::Settings;
 
@@ -39,25 +39,5 @@ macro_rules! engines {
 }
 engines!(Threads, Sim, Mpi, Dynamic);
 
-/// An engine, as a value.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum EngineKind {
-    Threads,
-    Sim,
-    #[cfg(feature = "mpi")]
-    Mpi,
-}
-
-/// Makes one run.
+/// An engine as a value: the function that makes one run.
 pub(super) type Launcher = fn(&Arc<Settings>, Trainer<'_>) -> Result<RunOutput>;
-
-impl EngineKind {
-    pub fn launcher(self) -> Launcher {
-        match self {
-            EngineKind::Threads => engine::threads::run,
-            EngineKind::Sim => engine::sim::run,
-            #[cfg(feature = "mpi")]
-            EngineKind::Mpi => engine::mpi::run,
-        }
-    }
-}

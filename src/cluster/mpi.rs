@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use super::builder::Cluster;
-use super::engines::{EngineKind, Mpi};
-use crate::engine::mpi::Process;
+use super::engines::Mpi;
+use crate::engine::mpi::{self, Process};
 use crate::error::Result;
 use crate::launcher;
 
@@ -29,8 +29,7 @@ impl Cluster<Mpi> {
         if process.size == 1 {
             started_alone.clone()?;
         }
-        Ok(Self::new(EngineKind::Mpi, process.size)
-            .with(|settings| settings.process = Some(process.rank)))
+        Ok(Self::new(mpi::run, process.size).with(|settings| settings.process = Some(process.rank)))
     }
 
     /// The rank of the worker in this process.

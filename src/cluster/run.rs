@@ -47,24 +47,15 @@ impl Run<()> {
     ) -> Self {
         let returned = Vec::from_iter((0..ranks).filter(|&rank| workers[rank].has_returned));
         let end = returned.iter().map(|&rank| workers[rank].observed.end).max();
+        let elapsed = Duration::from_nanos(end.unwrap_or(0));
         let observed =
             workers.into_iter().map(|worker| (worker.observed.stats, worker.observed.spans));
         let (mut workers, spans): (Vec<_>, Vec<_>) = observed.unzip();
         workers.truncate(ranks);
         let mut timeline: Vec<_> = spans.into_iter().flatten().collect();
         timeline.sort_by_key(|span| span.start);
-        let (outputs, elapsed) = (Vec::new(), Duration::from_nanos(end.unwrap_or(0)));
-        Run {
-            outputs,
-            ranks: returned,
-            is_under_mpi,
-            elapsed,
-            tables,
-            timeline,
-            links,
-            series,
-            workers,
-        }
+        let (outputs, ranks) = (Vec::new(), returned);
+        Run { outputs, ranks, is_under_mpi, elapsed, tables, timeline, links, series, workers }
     }
 
     /// `output` has none for a rank in another process.
@@ -107,33 +98,25 @@ impl<T> Run<T> {
     /// `InvalidInput` under MPI, where the shards are spread out: `get` the table in the trainer.
     /// Also unless exactly one table has this name, if it holds another type than `E`, or has keys.
     pub fn table<E: Number>(&self, name: &str) -> Result<ArcArray2<E>> {
+        let refuse = |why: &str| Err(Error::invalid(why));
         if self.is_under_mpi {
-            return Err(Error::invalid(format!(
-                "under MPI, table {name:?} is spread over the processes; get it in the trainer"
-            )));
+            let why = "is spread over the processes; get it in the trainer";
+            return refuse(&format!("under MPI, table {name:?} {why}"));
         }
-        let names = self.tables.iter().map(|table| &*table.spec.name);
-        let mut found = self.tables.iter().filter(|table| &*table.spec.name == name);
-        let TableValues { spec, cells: shards, .. } =
-            found.next().ok_or_else(|| unknown("table", name, names))?;
-        if found.next().is_some() {
-            return Err(Error::invalid(format!(
+        let found = Vec::from_iter(self.tables.iter().filter(|table| &*table.spec.name == name));
+        match found[..] {
+            [] => Err(unknown("table", name, self.tables.iter().map(|table| &*table.spec.name))),
+            [TableValues { spec, .. }] if spec.has_keys => {
+                refuse(&format!("table {name:?} has keys; read its entries in the trainer"))
+            }
+            [TableValues { spec, .. }] if spec.dtype != E::DTYPE => {
+                refuse(&format!("table {name:?} holds {}, not {}", spec.dtype, E::DTYPE))
+            }
+            [TableValues { spec, cells, .. }] => Ok(Data::join(cells).into_array(spec.shape())),
+            _ => refuse(&format!(
                 "several worlds have a table named {name:?}; get it in the trainer"
-            )));
+            )),
         }
-        if spec.has_keys {
-            return Err(Error::invalid(format!(
-                "table {name:?} has keys; read its entries in the trainer"
-            )));
-        }
-        if spec.dtype != E::DTYPE {
-            return Err(Error::invalid(format!(
-                "table {name:?} holds {}, not {}",
-                spec.dtype,
-                E::DTYPE
-            )));
-        }
-        Ok(Data::join(shards).into_array(spec.shape()))
     }
 
     /// The points that all workers recorded under this name, in time order.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::builder::Cluster;
-use super::engines::{EngineKind, Sim};
+use super::engines::Sim;
 use crate::settings::{
     AllreduceAlgorithm, FiniteCheck, Network, Noise, Outage, Scale, Warnings, nanos,
 };
@@ -14,7 +14,7 @@ impl Cluster<Sim> {
     /// A run is a function of its settings, its seed and the trainer. Simulated time passes only
     /// in calls and in [`spend`](crate::Worker::spend), `compute` and `sleep`.
     pub fn simulated(workers: usize) -> Self {
-        Self::new(EngineKind::Sim, workers)
+        Self::new(crate::engine::sim::run, workers)
             .restart_delay(Duration::from_secs(1))
             .with(|settings| settings.finite_check = FiniteCheck::Overflows)
     }

@@ -94,13 +94,12 @@ fn attempt(settings: &Arc<Settings>, launch: Launcher, trainer: Trainer<'_>) -> 
 }
 
 fn conclude(settings: &Arc<Settings>, output: RunOutput, trace: Option<TraceFile>) -> Trial<()> {
-    let RunOutput { result, mut workers, departed, tables, shards, links, journal, .. } = output;
-    let result = result.map_err(|error| with_hint(error, &workers));
+    let RunOutput { failure, mut workers, departed, tables, shards, links, journal, .. } = output;
+    let result = failure.map_or(Ok(()), |error| Err(with_hint(error, &workers)));
     let ranks = workers.len();
     workers.extend(departed);
-    let series = Recorder::merge(
-        workers.iter_mut().map(|worker| std::mem::take(&mut worker.observed.series)),
-    );
+    let recorded = workers.iter_mut().map(|worker| std::mem::take(&mut worker.observed.series));
+    let series = Recorder::merge(recorded);
     let spans = || workers.iter().map(|worker| &worker.observed.spans[..]).collect::<Vec<_>>();
     let traced = trace.map_or(Ok(()), |trace| trace.write(&spans(), &shards, &links, &series));
     let warning = match (&result, &traced) {
@@ -122,17 +121,13 @@ fn conclude(settings: &Arc<Settings>, output: RunOutput, trace: Option<TraceFile
     }
     let unfired = workers.iter().flat_map(|worker| &worker.unfired).cloned().map(Missed::Crash);
     let unmet = output.unmet_outages.into_iter().map(Missed::Outage);
-    Trial {
-        settings: settings.clone(),
-        calls,
-        crashed_at,
-        missed: unfired.chain(unmet).collect(),
-        run: result.and(traced).map(|()| {
-            Run::new(workers, ranks, (tables, links, series), settings.process.is_some())
-        }),
-        journal,
-        faults: output.faults,
-    }
+    let missed = unfired.chain(unmet).collect();
+    let is_under_mpi = settings.process.is_some();
+    let run = result
+        .and(traced)
+        .map(|()| Run::new(workers, ranks, (tables, links, series), is_under_mpi));
+    let settings = settings.clone();
+    Trial { settings, run, calls, missed, crashed_at, journal, faults: output.faults }
 }
 
 /// A replayed trainer that talks to others only after a load fails in one of many ways.

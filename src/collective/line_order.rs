@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::diagnosis;
 use crate::error::Error;
-use crate::protocol::{Key, Origin, Signature, World, WorldId};
+use crate::protocol::{HashBytes, Origin, Signature, World, WorldId};
 
 /// How many different collectives with several lines are kept for each world.
 const MOST_KEPT: usize = 32;
@@ -26,7 +26,7 @@ struct Mixed {
     /// In rank order.
     origins: Vec<Origin>,
     /// The call at each line, as far as it is known here.
-    calls: FxHashMap<Key, Signature>,
+    calls: FxHashMap<HashBytes, Signature>,
 }
 
 /// The collective must not be carried out. Under MPI, only a member that has been at all the lines of
@@ -71,7 +71,10 @@ impl LineOrder {
 }
 
 /// Two ranks, and the collectives in which their keys form a circle, of which the newest is the last.
-fn find_circle(kept: &VecDeque<Mixed>, key: fn(Origin) -> Key) -> Option<([usize; 2], Vec<usize>)> {
+fn find_circle(
+    kept: &VecDeque<Mixed>,
+    key: fn(Origin) -> HashBytes,
+) -> Option<([usize; 2], Vec<usize>)> {
     let newest = kept.len() - 1;
     let histories = (0..kept[newest].origins.len())
         .map(|rank| (rank, Vec::from_iter(kept.iter().map(|mixed| key(mixed.origins[rank])))));
@@ -96,7 +99,11 @@ fn find_circle(kept: &VecDeque<Mixed>, key: fn(Origin) -> Key) -> Option<([usize
 
 /// The collectives that lead from `start` to the first rank's newest key. Each leads from the first
 /// rank's key to the second's.
-fn find_way(histories: [&[Key]; 2], start: Key, unused: &mut Vec<usize>) -> Option<Vec<usize>> {
+fn find_way(
+    histories: [&[HashBytes]; 2],
+    start: HashBytes,
+    unused: &mut Vec<usize>,
+) -> Option<Vec<usize>> {
     let [own, theirs] = histories;
     if own.last() == Some(&start) {
         return Some(Vec::new());

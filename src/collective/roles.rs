@@ -30,6 +30,7 @@ impl Roles {
         self.spec.senders == Senders::All || rank == self.root
     }
 
+    #[cfg(feature = "mpi")]
     pub fn senders(&self) -> usize {
         match self.spec.senders {
             Senders::All => self.members,
@@ -59,10 +60,8 @@ impl Roles {
     pub fn hand_parts(&self, parts: Bundle) -> Received {
         let bytes = self.scale.of_bundle(&parts);
         if self.spec.combine == Combine::Collect {
-            return (
-                Reply::Gathered(Arc::new(Gathered::new(parts.into_packets().collect()))),
-                bytes,
-            );
+            let all = Gathered::new(parts.into_packets().collect());
+            return (Reply::Gathered(Arc::new(all)), bytes);
         }
         (Reply::Bundle(parts), bytes)
     }

@@ -33,6 +33,8 @@ pub(super) struct Checkpointer {
     unopened: BTreeMap<(WorldId, Arc<str>), StoredTable>,
     /// Tables that this run has opened and that file does not have, since the last checkpoint.
     not_stored: Vec<Arc<str>>,
+    /// Whether a worker was lost before the newest save, so that the run may hold messages that nobody will receive.
+    pub is_after_loss: bool,
     has_warned_of_messages: bool,
     collecting: Option<Collecting>,
 }
@@ -42,8 +44,6 @@ struct Collecting {
     meeting: MeetingId,
     call: Signature,
     writers: World,
-    /// Whether a worker has been lost, so that the run may hold messages that nobody will receive.
-    is_after_loss: bool,
     checkpoint: Checkpoint,
     shards: BTreeMap<ShardId, RowsSnapshot>,
     clocks: BTreeMap<(TableId, WorkerId), Clock>,
@@ -79,7 +79,6 @@ impl Checkpointer {
         id: MeetingId,
         meeting: &Meeting,
         brought: Vec<Contribution>,
-        is_after_loss: bool,
         tables: &OpenTables,
         out: &mut Outbox,
     ) -> Result<usize> {
@@ -131,7 +130,6 @@ impl Checkpointer {
             meeting: id,
             call: call.clone(),
             writers: writers.clone(),
-            is_after_loss,
             checkpoint,
             shards: BTreeMap::new(),
             clocks: BTreeMap::new(),
@@ -189,18 +187,16 @@ impl Checkpointer {
             if !self.set_up_worlds.contains_key(&world.id) {
                 return Err(diagnosis::split_after_load(&call, &format!("table {:?}", spec.name)));
             }
+            let clock = |member| clocks.get(&(id, member)).copied().unwrap_or_default();
             checkpoint.tables.push(StoredTable {
                 world: world.id,
                 spec: TableSpec::clone(spec),
-                clocks: world
-                    .members()
-                    .map(|member| clocks.get(&(id, member)).copied().unwrap_or_default())
-                    .collect(),
+                clocks: world.members().map(clock).collect(),
                 parts: shards.iter().map(|(_, rows)| rows.clone()).collect(),
             });
         }
         let is_everybody = writers.size() == self.settings.workers;
-        if collected.is_after_loss || !is_everybody {
+        if self.is_after_loss || !is_everybody {
             // No later run has the worlds that these were sent in.
             let is_kept = |message: &PeerMessage| {
                 is_everybody && self.set_up_worlds.contains_key(&message.world)
@@ -266,9 +262,8 @@ impl Checkpointer {
             let resized = resizing::resize(&mut checkpoint, workers);
             resized.map_err(|what| self.unfit(&format!("{sizes}, but it holds {what}")))?;
         } else if is_other_split && !(allows_resize && checkpoint.worlds.len() == 1) {
-            return Err(
-                self.unfit("was written after another split of the workers than this run has made")
-            );
+            let why = "was written after another split of the workers than this run has made";
+            return Err(self.unfit(why));
         }
         self.newest.replace(&checkpoint, (!is_resized).then_some(&everybody), workers);
         let by_name = |table: StoredTable| ((table.world, table.spec.name.clone()), table);
@@ -276,11 +271,8 @@ impl Checkpointer {
         let mut stored = checkpoint.workers.into_iter().map(|worker| worker.messages);
         for worker in everybody.members() {
             let messages = Some(stored.next().unwrap_or_default());
-            out.push(restore_worker(
-                worker,
-                WorkerSnapshot { clocks: Vec::new(), messages },
-                meeting,
-            ));
+            let snapshot = WorkerSnapshot { clocks: Vec::new(), messages };
+            out.push(restore_worker(worker, snapshot, meeting));
         }
         let mut missing = workers;
         for (&table, (spec, world)) in tables {

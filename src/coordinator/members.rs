@@ -130,7 +130,9 @@ impl Members {
         let outside =
             (0..self.standings.len()).filter(|&id| self.standings[id] == Standing::Outside);
         let outside = Vec::from_iter(outside.map(WorkerId::new));
-        outside.iter().for_each(|&worker| self.finish(worker));
+        for &worker in &outside {
+            self.finish(worker);
+        }
         outside
     }
 }

@@ -55,15 +55,12 @@ impl Newest {
             (self.shares_memory || verb == Verb::LoadCheckpointAll).then(|| locals.clone());
         let local = self.own[worker.index()].clone();
         let own = |tensor: &Tensor| tensor.for_worker(worker.index(), self.own.len());
-        let tensors = match verb {
-            _ if self.may_crash => SavedTensors::Whole(self.tensors.clone()),
-            Verb::LoadCheckpointTensors if self.shares_memory => {
-                SavedTensors::Whole(self.tensors.clone())
+        let is_wanted = verb == Verb::LoadCheckpointTensors;
+        let tensors = match self.may_crash || (is_wanted && self.shares_memory) {
+            true => SavedTensors::Whole(self.tensors.clone()),
+            false => {
+                SavedTensors::Own(self.tensors.iter().filter(|_| is_wanted).map(own).collect())
             }
-            Verb::LoadCheckpointTensors => {
-                SavedTensors::Own(self.tensors.iter().map(own).collect())
-            }
-            _ => SavedTensors::Own(Vec::new()),
         };
         Some(Saved { version: self.version, global: global.clone(), local, locals, tensors })
     }
@@ -80,8 +77,6 @@ impl Newest {
 }
 
 fn common(locals: &[Data]) -> Option<Data> {
-    locals
-        .first()
-        .filter(|first| locals.iter().all(|local| local.bytes() == first.bytes()))
-        .cloned()
+    let first = locals.first()?;
+    locals.iter().all(|local| local.bytes() == first.bytes()).then(|| first.clone())
 }

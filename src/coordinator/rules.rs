@@ -172,15 +172,8 @@ impl Coordinator {
                 (meeting.all_get(Reply::Done), missing.map_err(|error| call.blame(error))?)
             }
             Some(Duty::Save) => {
-                let is_after_loss = self.members.has_lost_any();
-                let missing = self.checkpoints.save(
-                    id,
-                    &meeting,
-                    brought,
-                    is_after_loss,
-                    &self.tables,
-                    out,
-                )?;
+                self.checkpoints.is_after_loss = self.members.has_lost_any();
+                let missing = self.checkpoints.save(id, &meeting, brought, &self.tables, out)?;
                 (self.checkpoints.hand_out(world, Verb::Checkpoint), missing)
             }
             Some(Duty::Load) => {

@@ -68,11 +68,8 @@ impl MembersTensors {
     pub fn combine(&self) -> Arc<[Tensor]> {
         let whole = |(index, first): (usize, &Tensor)| {
             let shares = self.0.iter().map(|(_, own)| own[index].piece().clone());
-            if first.is_divided {
-                Tensor::divided(first.name.clone(), shares)
-            } else {
-                first.clone()
-            }
+            let name = first.name.clone();
+            if first.is_divided { Tensor::divided(name, shares) } else { first.clone() }
         };
         self.0[0].1.iter().enumerate().map(whole).collect()
     }

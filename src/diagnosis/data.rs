@@ -3,12 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::error::Error;
 use crate::payload::Note;
 use crate::protocol::Signature;
 use crate::settings::Crash;
 
-/// What [`Error::diagnosis`] gives: the ranks, calls and lines behind the message.
+/// What [`Error::diagnosis`](crate::Error::diagnosis) gives: the ranks, calls and lines behind the message.
 ///
 /// ```
 /// use trainyard::{Cluster, ErrorKind};
@@ -108,41 +107,5 @@ impl CallInfo {
 impl fmt::Display for CallInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.signature.numbered(self.number))
-    }
-}
-
-impl Error {
-    /// The failure as data, if it has ended a run or a search. A call that is refused has none.
-    pub fn diagnosis(&self) -> Option<&Diagnosis> {
-        self.attached()?.downcast_ref()
-    }
-
-    /// Adds to the diagnosis.
-    pub(crate) fn diagnosed(self, change: impl FnOnce(&mut Diagnosis)) -> Error {
-        let mut diagnosis = self.diagnosis().cloned().unwrap_or_default();
-        change(&mut diagnosis);
-        self.attach(diagnosis)
-    }
-}
-
-/// Serialises an error with its disputed calls, with `#[serde(with)]`. Each process adds the rest of the
-/// diagnosis itself.
-#[cfg(feature = "mpi")]
-pub(crate) mod sent {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    use super::{CallInfo, Error};
-
-    #[derive(Serialize, Deserialize)]
-    struct SentError(#[serde(with = "crate::error::sent")] Error, Vec<(usize, Option<CallInfo>)>);
-
-    pub fn serialize<S: Serializer>(error: &Error, serializer: S) -> Result<S::Ok, S::Error> {
-        let disputed = error.diagnosis().map(|diagnosis| diagnosis.disputed.clone());
-        SentError(error.clone(), disputed.unwrap_or_default()).serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Error, D::Error> {
-        let SentError(error, disputed) = Deserialize::deserialize(deserializer)?;
-        Ok(error.diagnosed(|diagnosis| diagnosis.disputed = disputed))
     }
 }

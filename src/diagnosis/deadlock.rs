@@ -25,13 +25,10 @@ pub(crate) struct Status {
 impl Status {
     pub fn public(&self) -> RankStatus {
         let unreceived = self.unreceived.as_ref();
+        let awaited = self.awaited().iter().map(|(call, waits_for)| numbered(call, *waits_for));
         RankStatus {
             has_returned: matches!(self.activity, Activity::Returned | Activity::Draining(_)),
-            awaited: self
-                .awaited()
-                .iter()
-                .map(|(call, waits_for)| numbered(call, *waits_for))
-                .collect(),
+            awaited: awaited.collect(),
             collectives: self.collectives,
             unreceived: unreceived.map(|(_, from, send)| (*from, CallInfo::new(send, None))),
         }
@@ -77,11 +74,9 @@ pub(crate) enum WaitsFor {
 
 /// `statuses` is in rank order.
 pub(crate) fn deadlock(at: Nanos, statuses: &[&Status]) -> Error {
-    let cure = cure(statuses).map(|cure| format!("\n{cure}")).unwrap_or_default();
-    Error::new(
-        ErrorKind::Deadlock,
-        format!("deadlock at {}: no worker can go on{}{cure}", time(at), whereabouts(statuses)),
-    )
+    let fix = fix(statuses).map(|fix| format!("\n{fix}")).unwrap_or_default();
+    let what = format!("deadlock at {}: no worker can go on", time(at));
+    Error::new(ErrorKind::Deadlock, what + &whereabouts(statuses) + &fix)
 }
 
 pub(crate) fn time_limit(limit: Nanos, statuses: &[&Status]) -> Error {
@@ -95,45 +90,44 @@ pub(crate) fn time_limit(limit: Nanos, statuses: &[&Status]) -> Error {
 fn whereabouts(statuses: &[&Status]) -> String {
     let mut listing = Listing::default();
     for (rank, status) in statuses.iter().enumerate() {
-        match &status.activity {
+        let (verb, text) = match &status.activity {
             Activity::Waiting(calls) => {
                 for (call, waits_for) in calls {
                     let text = numbered(call, *waits_for).to_string();
-                    listing.add(rank, ["waits in", "wait in"], call.brief(), text);
+                    listing.add(rank, ["waits in", "wait in"], &call.brief(), text);
                 }
+                continue;
             }
             Activity::Outside(last) => {
                 let after =
                     last.as_ref().map(|(verb, site)| format!(", after {} at {site}", verb.name()));
                 let text = format!("something outside trainyard{}", after.unwrap_or_default());
-                listing.add(rank, ["waits for", "wait for"], text.clone(), text);
+                (["waits for", "wait for"], text)
             }
             Activity::Draining(table) => {
-                let text = format!("returned, with adds to table {table:?} still to send");
-                listing.add(rank, ["has", "have"], text.clone(), text);
+                (["has", "have"], format!("returned, with adds to table {table:?} still to send"))
             }
-            Activity::Down => {
-                listing.add(rank, ["is", "are"], "down".to_owned(), "down".to_owned())
-            }
-            Activity::Returned => {}
-        }
+            Activity::Down => (["is", "are"], "down".to_owned()),
+            Activity::Returned => continue,
+        };
+        listing.add(rank, verb, &text, text.clone());
     }
     for (rank, status) in statuses.iter().enumerate() {
         if let Activity::Returned = status.activity {
             let text = format!("returned, after {}", count(status.collectives, "collective"));
-            listing.add(rank, ["has", "have"], "returned".to_owned(), text);
+            listing.add(rank, ["has", "have"], "returned", text);
         }
     }
     listing.render()
 }
 
-fn cure(statuses: &[&Status]) -> Option<String> {
+fn fix(statuses: &[&Status]) -> Option<String> {
     if statuses.iter().any(|status| matches!(status.activity, Activity::Outside(_))) {
-        let cure = "Real timers, sockets and threads are not simulated. The simulator gives a \
+        let fix = "Real timers, sockets and threads are not simulated. The simulator gives a \
                     channel that a thread of the trainer's own feeds one second, so a run that \
                     needs more may pass or fail by chance. Use `sleep` to wait, and do outside \
                     work in `compute`.";
-        return Some(cure.to_owned());
+        return Some(fix.to_owned());
     }
     let waits = || statuses.iter().flat_map(|status| status.awaited());
     let on_clock = waits().filter_map(|(call, waits_for)| match (&call.detail, waits_for) {
@@ -146,21 +140,19 @@ fn cure(statuses: &[&Status]) -> Option<String> {
         return behind(statuses, world, table, needed);
     }
     if waits().any(|(call, _)| call.verb == Verb::Send) {
-        let cure = "With synchronous_sends, a send ends only when a receive has taken its message. \
+        let fix = "With synchronous_sends, a send ends only when a receive has taken its message. \
                     Start the receive before you await the send, or have one side receive first.";
-        return Some(cure.to_owned());
+        return Some(fix.to_owned());
     }
     if waits().any(|(call, _)| call.verb == Verb::Group) {
-        return Some(
-            "Each rank in a group's list must call it, with the list in the same order.".into(),
-        );
+        let fix = "Each rank in a group's list must call it, with the list in the same order.";
+        return Some(fix.to_owned());
     }
     if waits().any(|(call, _)| call.verb.receives()) {
-        let cure = "Every receive needs a send to its rank with the same tag, made before the \
+        let fix = "Every receive needs a send to its rank with the same tag, made before the \
                     sender waits itself.";
-        return Some(
-            unreceived(statuses).map_or(cure.to_owned(), |found| format!("{cure} Here {found}.")),
-        );
+        let found = unreceived(statuses).map(|found| format!(" Here {found}."));
+        return Some(fix.to_owned() + &found.unwrap_or_default());
     }
     waits().any(|(_, waits_for)| matches!(waits_for, WaitsFor::Meeting(_))).then(|| {
         "Every worker must make the same collectives in the same order: look for an early return, \
@@ -187,15 +179,11 @@ fn behind(statuses: &[&Status], world: WorldId, table: &str, needed: u64) -> Opt
 
 /// Tells of the messages that have arrived and were not received, if there are any.
 pub(crate) fn unreceived(statuses: &[&Status]) -> Option<String> {
-    let inboxes = || {
-        statuses
-            .iter()
-            .enumerate()
-            .filter_map(|(rank, status)| Some((rank, status.unreceived.as_ref()?)))
-    };
-    let (rank, (_, from, send)) = inboxes().next()?;
+    let inboxes = statuses.iter().map(|status| status.unreceived.as_ref()).enumerate();
+    let inboxes = inboxes.filter_map(|(rank, inbox)| Some((rank, inbox?)));
+    let (rank, (_, from, send)) = inboxes.clone().next()?;
     let Detail::To(_, tag) = send.detail else { unreachable!("a send has a tag") };
-    let total: usize = inboxes().map(|(_, (count, ..))| count).sum();
+    let total: usize = inboxes.map(|(_, (count, ..))| count).sum();
     let which = if total == 1 { "was never received:" } else { "were never received, among them" };
     let oldest =
         format!("one to rank {rank} from rank {from} with tag {tag}, sent at {}", send.site);

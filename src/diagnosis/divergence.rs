@@ -40,23 +40,16 @@ pub(crate) fn tensors_differ(
     index: usize,
     values: Vec<(usize, String)>,
 ) -> Error {
-    differ_at(
-        call,
-        format!("{} of tensor {:?}", element(&tensor.form(), index), tensor.name),
-        values,
-    )
+    let place = format!("{} of tensor {:?}", element(&tensor.form(), index), tensor.name);
+    differ_at(call, place, values)
 }
 
 fn differ_at(call: &Signature, place: String, mut values: Vec<(usize, String)>) -> Error {
-    let mut listing = Listing::default();
     values.sort_unstable();
-    values.into_iter().for_each(|(rank, value)| {
-        listing.add(rank, ["has", "have"], "other values".to_owned(), value)
-    });
     let message = format!(
         "{call}: workers differ, first at {place}{}\n\
          Look for a starting value that was not broadcast, or an update that only some ranks make.",
-        listing.render()
+        Listing::of_values("other values", values)
     );
     Error::new(ErrorKind::Diverged, message)
 }
@@ -72,16 +65,13 @@ pub(crate) fn globals_differ(call: &Signature, states: &[(usize, &[u8])]) -> Err
     let same = |state: &[u8]| state.iter().zip(first).take_while(|(a, b)| a == b).count();
     let others = states.iter().filter(|(_, state)| *state != first);
     let place = Place::of_byte(first, others.map(|(_, state)| same(state)).min().unwrap_or(0));
-    let mut listing = Listing::default();
-    for (rank, state) in states {
-        listing.add(*rank, ["has", "have"], "other values".to_owned(), place.value_in(state));
-    }
+    let values = states.iter().map(|(rank, state)| (*rank, place.value_in(state)));
     let (key, causes) =
         if place.is_key { ("a key of ", [ORDER, DRIFT]) } else { ("", [DRIFT, ORDER]) };
     let message = format!(
         "{call}: the global state differs between workers, first at {key}global{}{}\n{}",
         place.path,
-        listing.render(),
+        Listing::of_values("other values", values),
         causes.join("\n"),
     );
     Error::new(ErrorKind::Diverged, message)

@@ -9,9 +9,9 @@ const MOST_LINES: usize = 8;
 /// A line for each fault. `journal` is that of a run with just these.
 pub(crate) fn faults(faults: &[Fault], journal: &[JournalEntry]) -> Vec<String> {
     let mut lines = Vec::from_iter(faults.iter().take(MOST_LINES).map(|one| fault(one, journal)));
-    lines.extend(
-        (faults.len() > MOST_LINES).then(|| format!("and {} more", faults.len() - MOST_LINES)),
-    );
+    if faults.len() > MOST_LINES {
+        lines.push(format!("and {} more", faults.len() - MOST_LINES));
+    }
     lines
 }
 

@@ -27,8 +27,8 @@ struct Family {
 }
 
 impl Listing {
-    pub fn add(&mut self, rank: usize, verb: Agreeing, family: String, text: String) {
-        let index = *self.by_name.entry(family).or_insert_with_key(|name| {
+    pub fn add(&mut self, rank: usize, verb: Agreeing, family: &str, text: String) {
+        let index = *self.by_name.entry(family.to_owned()).or_insert_with_key(|name| {
             let name = name.clone();
             self.families.push(Family { verb, name, lines: Vec::new(), others: Vec::new() });
             self.families.len() - 1
@@ -42,6 +42,15 @@ impl Listing {
         if ranks.last() != Some(&rank) {
             ranks.push(rank);
         }
+    }
+
+    /// What each rank has, where all should have the same. `others` sums up the rest of a long list.
+    pub fn of_values(others: &str, values: impl IntoIterator<Item = (usize, String)>) -> String {
+        let mut listing = Listing::default();
+        for (rank, value) in values {
+            listing.add(rank, ["has", "have"], others, value);
+        }
+        listing.render()
     }
 
     /// The lines, each after a line break.

@@ -11,15 +11,15 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
     let mut listing = Listing::default();
     let present = || calls.iter().filter_map(|(rank, call)| Some((*rank, (*call)?)));
     for (rank, call) in present() {
-        listing.add(rank, ["calls", "call"], call.brief(), call.to_string());
+        listing.add(rank, ["calls", "call"], &call.brief(), call.to_string());
     }
     for (rank, _) in calls.iter().filter(|(_, call)| call.is_none()) {
-        listing.add(*rank, ["has", "have"], String::new(), "not got there yet".to_owned());
+        listing.add(*rank, ["has", "have"], "", "not got there yet".to_owned());
     }
     let (_, first) = present().next().expect("a meeting begins with a member");
     let all =
         |agree: fn(&Signature, &Signature) -> bool| present().all(|(_, call)| agree(first, call));
-    let cure = if !all(|a, b| a.verb == b.verb) {
+    let fix = if !all(|a, b| a.verb == b.verb) {
         "Collectives are matched by their order: look for one that only some ranks make."
     } else if !all(|a, b| a.name() == b.name()) {
         "Every worker must give a collective the same name, or none. Collectives are matched by \
@@ -42,7 +42,7 @@ pub(crate) fn mismatch(number: u64, calls: &[(usize, Option<&Signature>)]) -> Er
     });
     let place = odd_buffers.min().map(|index| format!(" Buffer {index} is the first to differ."));
     let (listing, place) = (listing.render(), place.unwrap_or_default());
-    let message = format!("workers disagree on collective #{number}{listing}\n{cure}{place}");
+    let message = format!("workers disagree on collective #{number}{listing}\n{fix}{place}");
     let info = |call| CallInfo::new(call, Some(number));
     let disputed = calls.iter().map(|&(rank, call)| (rank, call.map(info))).collect();
     Error::new(ErrorKind::Mismatch, message).diagnosed(|diagnosis| diagnosis.disputed = disputed)
@@ -54,18 +54,15 @@ pub(crate) fn tensors_mismatch(
     name: &str,
     forms: Vec<(usize, Option<Form>)>,
 ) -> Error {
-    let mut listing = Listing::default();
-    for (rank, form) in forms {
-        let text = match form {
-            Some(Form::Vector(dtype)) => format!("a share of a vector of {dtype}"),
-            Some(form) => form.to_string(),
-            None => "none of that name".to_owned(),
-        };
-        listing.add(rank, ["has", "have"], "other tensors".to_owned(), text);
-    }
-    let cure = "Every worker must insert the same names, with the same types and shapes. Only a share may differ in length.";
-    let message =
-        format!("{call}: workers disagree on tensor {name:?}{}\n{cure}", listing.render());
+    let text = |form| match form {
+        Some(Form::Vector(dtype)) => format!("a share of a vector of {dtype}"),
+        Some(form) => form.to_string(),
+        None => "none of that name".to_owned(),
+    };
+    let values = forms.into_iter().map(|(rank, form)| (rank, text(form)));
+    let listing = Listing::of_values("other tensors", values);
+    let fix = "Every worker must insert the same names, with the same types and shapes. Only a share may differ in length.";
+    let message = format!("{call}: workers disagree on tensor {name:?}{listing}\n{fix}");
     Error::new(ErrorKind::Mismatch, message)
 }
 
@@ -84,7 +81,7 @@ pub(crate) fn opposite_order(
             Some(calls) => Vec::from_iter(calls.iter().map(|call| call.brief())).join(", then "),
             None => "them on the same variables in another order, from other lines".to_owned(),
         };
-        listing.add(rank, ["calls", "call"], text.clone(), text);
+        listing.add(rank, ["calls", "call"], &text, text.clone());
     }
     let message = format!(
         "ranks {first} and {second} reach collectives in opposite order, so each is combined with another{}\n\
@@ -100,15 +97,10 @@ pub(crate) fn opposite_order(
 pub(crate) fn rates_differ(table: &str, round: u64, adds: &[Add]) -> Error {
     let mut listing = Listing::default();
     for Add { caller, rate, site, .. } in adds {
-        listing.add(
-            caller.worker.index(),
-            ["adds", "add"],
-            format!("at {site}"),
-            format!("with rate {rate} at {site}"),
-        );
+        let text = format!("with rate {rate} at {site}");
+        listing.add(caller.worker.index(), ["adds", "add"], &format!("at {site}"), text);
     }
-    let cure =
-        "The adds of a Bsp round are one step: work out the rate from the step number alone.";
+    let fix = "The adds of a Bsp round are one step: work out the rate from the step number alone.";
     let what = format!("workers disagree on the learning rate in round {round} of table {table:?}");
-    Error::new(ErrorKind::Mismatch, format!("{what}{}\n{cure}", listing.render()))
+    Error::new(ErrorKind::Mismatch, format!("{what}{}\n{fix}", listing.render()))
 }

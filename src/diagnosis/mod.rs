@@ -13,8 +13,6 @@ mod serialised;
 mod trainer;
 mod words;
 
-#[cfg(feature = "mpi")]
-pub(crate) use data::sent;
 pub use data::{CallInfo, Diagnosis, Difference, RankStatus};
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
 pub(crate) use divergence::{buffers_differ, globals_differ, tensors_differ};

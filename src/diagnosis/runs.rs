@@ -94,17 +94,9 @@ pub(crate) fn compare_tables(
     found: &[TableValues],
 ) -> Result<()> {
     if !expected.iter().map(|table| &table.spec).eq(found.iter().map(|table| &table.spec)) {
-        let list = |tables: &[TableValues]| {
-            tables
-                .iter()
-                .map(|TableValues { spec, .. }| format!("{:?} ({spec}) ", spec.name))
-                .collect()
-        };
-        return Err(runs_differ(
-            how,
-            "which tables there are".into(),
-            [list(expected), list(found)],
-        ));
+        let entry = |TableValues { spec, .. }: &_| format!("{:?} ({spec}) ", spec.name);
+        let lists = [expected, found].map(|tables| tables.iter().map(entry).collect());
+        return Err(runs_differ(how, "which tables there are".into(), lists));
     }
     for (expected, found) in expected.iter().zip(found) {
         let (TableSpec { name, columns, .. }, [(keys, before), (other_keys, after)]) =
@@ -115,15 +107,10 @@ pub(crate) fn compare_tables(
         }
         if let Some(index) = before.first_difference(&after) {
             let (row, column) = (index / columns, index % columns);
-            let what = format!(
-                "element [{}, {column}] of table {name:?}",
-                keys.get(row).map_or(row as u64, |key| *key)
-            );
-            return Err(runs_differ(
-                how,
-                what,
-                [before, after].map(|values| values.cell_text(index)),
-            ));
+            let id = keys.get(row).map_or(row as u64, |key| *key);
+            let values = [before, after].map(|values| values.cell_text(index));
+            let what = format!("element [{id}, {column}] of table {name:?}");
+            return Err(runs_differ(how, what, values));
         }
     }
     Ok(())

@@ -59,10 +59,12 @@ fn repeat(
         let starts_at: Nanos = now.saturating_add(settings.restart_delay).max(latest.unwrap_or(0));
         last = Relaunch { crashes: last.crashes + 1, stopped_at: now, starts_at, version };
         if latest.is_none() || last.crashes - crashes_before == MOST_RESTARTS {
-            output.workers.iter_mut().for_each(|worker| worker.close(now));
+            for worker in &mut output.workers {
+                worker.close(now);
+            }
             let stalled = || diagnosis::too_many_restarts("job", MOST_RESTARTS, now);
             let error = if latest.is_none() { diagnosis::all_lost(now) } else { stalled() };
-            return RunOutput { result: Err(error), departed, shards, ..output };
+            return RunOutput { failure: Some(error), departed, shards, ..output };
         }
 
         let has_failed =

@@ -38,13 +38,13 @@ impl Pool {
             let tasks = tasks.clone();
             let serve = move || {
                 POOL.set(self.inner.get_or_init(Box::default));
-                std::iter::from_fn(|| tasks.lock().recv().ok()).for_each(|task| task());
+                for task in std::iter::from_fn(|| tasks.lock().recv().ok()) {
+                    task();
+                }
             };
             let thread = thread::Builder::new().name(format!("trainyard-compute-{index}"));
-            thread
-                .stack_size(STACK_BYTES)
-                .spawn(serve)
-                .expect("the system refused to start a thread");
+            let started = thread.stack_size(STACK_BYTES).spawn(serve);
+            started.expect("the system refused to start a thread");
         }
         queue
     }

@@ -48,26 +48,24 @@ impl Directory {
     pub fn deliver(
         &self,
         envelope: Envelope,
-        inline_bytes: usize,
+        is_small: bool,
         host: &impl Host,
     ) -> Option<Arc<dyn Serve>> {
         match envelope {
             Envelope::Worker(worker, message) => self.deliver_to_worker(worker, message),
             Envelope::Coordinator(message) => {
-                return self.coordinator.deliver(message, inline_bytes, host);
+                return self.coordinator.deliver(message, is_small, host);
             }
             Envelope::NewShard(id, new) => self.create_shard(id, *new, host),
             // The map must not stay locked, since the shard's effects may lead to a new shard.
             Envelope::Shard(id, message) => match self.shards.get(&id).map(|entry| entry.clone()) {
-                Some(server) => return server.deliver(message, inline_bytes, host),
+                Some(server) => return server.deliver(message, is_small, host),
                 // To go on without it would drop the stored table from the next checkpoint.
                 None if matches!(message, ToShard::Restore { .. }) => {
                     let why =
                         "a table in the checkpoint cannot be restored: the allocator refused it";
-                    host.apply(
-                        Address::Server(id.index),
-                        &mut vec![Effect::Fail(Error::new(ErrorKind::Limit, why))],
-                    );
+                    let error = Error::new(ErrorKind::Limit, why);
+                    host.apply(Address::Server(id.index), &mut vec![Effect::Fail(error)]);
                 }
                 None => {}
             },
@@ -90,7 +88,9 @@ impl Directory {
     /// Lets the servers finish their mail and stops them. Returns the tables and the shards' spans.
     pub fn close(&self, host: &dyn Host) -> (Vec<TableValues>, Vec<ShardTrack>) {
         let (mut effects, mut tracks) = (Outbox::new(), Vec::new());
-        self.coordinator.close(host).into_iter().for_each(|rules| rules.finish(&mut effects));
+        if let Some(rules) = self.coordinator.close(host) {
+            rules.finish(&mut effects);
+        }
         host.apply(Address::Coordinator, &mut effects);
         let mut servers =
             Vec::from_iter(self.shards.iter().map(|entry| (*entry.key(), entry.value().clone())));
@@ -103,11 +103,8 @@ impl Directory {
             let (mut specs, (cells, keys)): (Vec<_>, (Vec<_>, _)) =
                 shards.into_iter().map(Shard::into_values).unzip();
             // A table that could be allocated only in part was never opened.
-            specs.pop().filter(|spec| spec.shard_count() == cells.len()).map(|spec| TableValues {
-                spec,
-                cells,
-                keys,
-            })
+            let spec = specs.pop().filter(|spec| spec.shard_count() == cells.len())?;
+            Some(TableValues { spec, cells, keys })
         });
         (tables.collect(), tracks)
     }

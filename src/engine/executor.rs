@@ -59,22 +59,15 @@ impl<'a> Executor<'a> {
                 Some(survivor) => WorkerRules::relaunched(id, settings, survivor, out),
                 None => WorkerRules::new(id, settings, journal.cloned(), out),
             });
-            WorkerTask::new(
-                unstarted,
-                worker,
-                Membership::new(World::whole(settings.workers), rank),
-                trainer,
-            )
+            let member = Membership::new(World::whole(settings.workers), rank);
+            WorkerTask::new(unstarted, worker, member, trainer)
         };
-        Executor {
-            tasks: (first_rank..).zip(workers).map(start).collect(),
-            queue,
-            woken: Woken::new(),
-        }
+        let tasks = (first_rank..).zip(workers).map(start).collect();
+        Executor { tasks, queue, woken: Woken::new() }
     }
 
-    /// Polls the workers that were woken, in the order in which they were. Says whether any was.
-    pub fn poll(&mut self) -> bool {
+    /// Polls the workers that were woken, in the order in which they were.
+    pub fn poll(&mut self) {
         self.queue.take(&mut self.woken);
         for (position, &place) in self.woken.iter().enumerate() {
             if self.tasks.len() >= PREFETCH_FROM {
@@ -90,7 +83,6 @@ impl<'a> Executor<'a> {
             }
             self.tasks[place as usize].poll();
         }
-        !self.woken.is_empty()
     }
 
     /// Whether no worker can be set going by anything outside the library.

@@ -1,14 +1,15 @@
 //! What an engine gives back when a run has ended, well or badly.
 
-use crate::error::Result;
+use crate::error::Error;
 use crate::network::LinkUsage;
 use crate::observe::{JournalEntry, ShardTrack};
 use crate::protocol::TableValues;
 use crate::settings::{Fault, Nanos};
 use crate::worker::WorkerReport;
 
+#[derive(Default)]
 pub(crate) struct RunOutput {
-    pub result: Result<()>,
+    pub failure: Option<Error>,
     /// In rank order.
     pub workers: Vec<WorkerReport>,
     /// Those that crashed for good in an earlier attempt of the job.
@@ -23,23 +24,4 @@ pub(crate) struct RunOutput {
     pub unmet_outages: Vec<usize>,
     /// Those that the schedule drew, if it was to record them.
     pub faults: Vec<Fault>,
-}
-
-impl RunOutput {
-    pub fn new(result: Result<()>, workers: Vec<WorkerReport>) -> RunOutput {
-        let (departed, restarts_at, tables, shards, links, journal, unmet_outages, faults) =
-            Default::default();
-        RunOutput {
-            result,
-            workers,
-            departed,
-            restarts_at,
-            tables,
-            shards,
-            links,
-            journal,
-            unmet_outages,
-            faults,
-        }
-    }
 }

@@ -80,18 +80,17 @@ impl<R: Rules> Server<R> {
         Arc::new(Server { address, needs_time, mailbox, state, actor })
     }
 
-    /// If the server is idle and the message touches less than `inline_bytes`, it is handled here and now.
+    /// If the server is idle and the message `is_small`, it is handled here and now.
     /// If this returns the server, the caller has the duty to `serve` it.
     #[must_use]
     #[inline]
     pub fn deliver(
         self: &Arc<Self>,
         message: R::Message,
-        inline_bytes: usize,
+        is_small: bool,
         host: &impl Host,
     ) -> Option<Arc<dyn Serve>> {
         let readiness = &self.mailbox.door.readiness;
-        let is_small = inline_bytes == usize::MAX || R::work(&message) < inline_bytes;
         let has_duty = if is_small && readiness.notify(0) {
             let mut state = self.lock_state(host);
             state.handle(message);

@@ -24,11 +24,8 @@ impl Storage {
     /// Fails if the checkpoint directory cannot be used.
     pub fn open(settings: &Settings) -> Result<Storage> {
         let folder = settings.checkpoint_dir.as_deref().map(Folder::open).transpose()?;
-        Ok(Storage(Mutex::new(State {
-            folder,
-            leaves_in_file: settings.process.is_some(),
-            ..State::default()
-        })))
+        let leaves_in_file = settings.process.is_some();
+        Ok(Storage(Mutex::new(State { folder, leaves_in_file, ..State::default() })))
     }
 
     /// Unlocks the directory at once, though a thread of a pool may hold the storage a moment longer.
@@ -62,10 +59,8 @@ impl Storage {
             Some(folder) => read(folder, *leaves_in_file),
             None => Ok(kept.as_deref().map(recall)),
         };
-        Envelope::Coordinator(ToCoordinator::Loaded(
-            meeting,
-            result.map(|loaded| loaded.map(Box::new)),
-        ))
+        let result = result.map(|loaded| loaded.map(Box::new));
+        Envelope::Coordinator(ToCoordinator::Loaded(meeting, result))
     }
 }
 
@@ -78,9 +73,8 @@ fn read(folder: &mut Folder, leaves_in_file: bool) -> Result<Option<Loaded>> {
 /// What reading it from a file would give.
 fn recall(kept: &Checkpoint) -> Loaded {
     let mut checkpoint = kept.clone();
-    checkpoint
-        .tables
-        .iter_mut()
-        .for_each(|table| table.parts = vec![RowsSnapshot::join(&table.parts)]);
+    for table in &mut checkpoint.tables {
+        table.parts = vec![RowsSnapshot::join(&table.parts)];
+    }
     Loaded { source: format!("checkpoint {}", checkpoint.version), checkpoint }
 }

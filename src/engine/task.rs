@@ -12,7 +12,6 @@ use super::wake::{MAIL, ReadyQueue, TRAINER};
 use crate::api::{SharedWorker, Worker};
 use crate::error::{Result, panic_message};
 use crate::kernels::vector::prefetch_whole;
-use crate::observe::Event;
 use crate::protocol::{Membership, ToWorker};
 use crate::worker::{Release, WorkerReport};
 
@@ -98,12 +97,11 @@ pub(super) struct WorkerTask<'a> {
 
 impl<'a> WorkerTask<'a> {
     pub fn new(
-        unstarted: Unstarted,
+        Unstarted(mailbox, address): Unstarted,
         worker: Rc<SharedWorker>,
         member: Arc<Membership>,
         trainer: Trainer<'a>,
     ) -> Self {
-        let Unstarted(mailbox, address) = unstarted;
         let actor = RunningActor::start(WorkerBehaviour(worker.clone()), mailbox);
         let waker = Waker::from(address.clone());
         WorkerTask { worker, future: None, incarnation: 0, address, waker, trainer, member, actor }
@@ -136,7 +134,7 @@ impl<'a> WorkerTask<'a> {
 
     /// Lets the trainer come to rest after each reply, before the next is released.
     fn drive_trainer(&mut self) {
-        self.worker.with(|rules, _| rules.begin_turn());
+        self.worker.rules_mut().begin_turn();
         let mut polls = 0;
         loop {
             self.drop_crashed_trainer();
@@ -159,10 +157,11 @@ impl<'a> WorkerTask<'a> {
     /// Says whether a reply was waiting.
     #[inline(always)]
     fn release_next(&self) -> bool {
-        let Release::Released(waker) = self.worker.with(|rules, out| rules.release_next(out))
-        else {
+        if !self.worker.rules().may_release() {
             return false;
-        };
+        }
+        let release = self.worker.with(|rules, out| rules.release_next(out));
+        let Release::Released(waker) = release else { return false };
         if let Some(waker) = waker {
             waker.wake();
         }
@@ -186,8 +185,8 @@ impl<'a> WorkerTask<'a> {
 
     fn poll_trainer(&mut self) {
         // The clock was read a moment ago, and on threads reading it again would slow a small call.
-        let (rank, time) = (self.worker.id.index(), self.worker.rules().now());
-        self.note_polling(true);
+        let time = self.worker.rules_mut().note_polling(true);
+        let rank = self.worker.id.index();
         // At the highest level, so that every line that passes a filter has the rank and the time.
         let _span = tracing::error_span!(target: "trainyard", "worker", rank, time = ?Duration::from_nanos(time)).entered();
         let start = || {
@@ -197,22 +196,16 @@ impl<'a> WorkerTask<'a> {
             self.worker.trainer_memory.set(memory);
             future
         };
-        let polled = self
-            .future
-            .get_or_insert_with(start)
-            .as_mut()
-            .poll(&mut Context::from_waker(&self.waker));
-        self.worker.read_clock();
-        self.note_polling(false);
+        let future = self.future.get_or_insert_with(start);
+        let polled = future.as_mut().poll(&mut Context::from_waker(&self.waker));
+        let mut rules = self.worker.rules_mut();
+        rules.set_time(self.worker.now());
+        rules.note_polling(false);
+        drop(rules);
         if let Poll::Ready(result) = polled {
             self.future = None;
             self.worker.for_trainer(self.incarnation, |rules, out| rules.on_return(result, out));
         }
-    }
-
-    #[inline(always)]
-    fn note_polling(&self, is_polling: bool) {
-        self.worker.with_effects_deferred(|rules, _| rules.note(Event::Polling(is_polling)));
     }
 
     #[inline]

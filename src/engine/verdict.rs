@@ -6,11 +6,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::directory::Directory;
+use super::output::RunOutput;
 use crate::diagnosis::{self, Status};
-use crate::error::{Error, Result};
+use crate::error::Error;
+use crate::protocol::Host;
 use crate::settings::Nanos;
 use crate::worker::WorkerReport;
 
+#[derive(Default)]
 pub(super) struct Verdict {
     /// A restart of the job stops its attempt as a failure does.
     pub has_failed: Arc<AtomicBool>,
@@ -22,7 +26,7 @@ pub(super) struct Verdict {
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Cause {
-    Error(#[cfg_attr(feature = "mpi", serde(with = "diagnosis::sent"))] Error),
+    Error(#[cfg_attr(feature = "mpi", serde(with = "crate::error::sent"))] Error),
     /// This and the next are put into words once the workers have stopped and said where they stand.
     Deadlock(Nanos),
     TimeLimit(Nanos),
@@ -30,12 +34,7 @@ pub(super) enum Cause {
 
 impl Verdict {
     pub fn new(workers: usize) -> Verdict {
-        Verdict {
-            has_failed: Arc::default(),
-            restarts: false.into(),
-            unretired: workers.into(),
-            cause: Mutex::new(None),
-        }
+        Verdict { unretired: workers.into(), ..Verdict::default() }
     }
 
     #[inline]
@@ -96,8 +95,17 @@ impl Verdict {
         self.cause.lock().take()
     }
 
-    pub fn result(&self, workers: &[WorkerReport], now: Nanos) -> Result<()> {
-        self.take_cause().map_or(Ok(()), |cause| Err(cause.into_error(workers, now)))
+    /// Ends an attempt in one process, whose `workers` have stopped.
+    pub fn conclude(
+        &self,
+        workers: Vec<WorkerReport>,
+        directory: &Directory,
+        host: &dyn Host,
+    ) -> RunOutput {
+        let (tables, shards) = directory.close(host);
+        let restarts_at = self.restarts().then(|| host.now());
+        let failure = self.take_cause().map(|cause| cause.into_error(&workers, host.now()));
+        RunOutput { failure, workers, restarts_at, tables, shards, ..RunOutput::default() }
     }
 }
 

@@ -46,34 +46,30 @@ impl Observer {
         let (rank, time) = (self.worker.index(), || Duration::from_nanos(now));
         match (event, &self.journal) {
             (Event::Submitted(id, call, operation), Some(journal)) => {
-                let entry = JournalEntry {
+                let (call, digest) = (call.clone(), digest(operation));
+                journal.lock().push(JournalEntry {
                     rank,
                     number: id.number,
                     at: now,
-                    call: call.clone(),
-                    digest: digest(operation),
-                };
-                journal.lock().push(entry);
+                    call,
+                    digest,
+                });
             }
             (Event::Recorded { series, step, value }, _) => {
-                self.recorder
-                    .get_or_insert_default()
-                    .record(series, Point { step, time: time(), rank, value });
+                self.recorder().record(series, Point { step, time: time(), rank, value });
             }
             (Event::Crashed, _) => {
                 tracing::info!(target: "trainyard", parent: None, rank, time = ?time(), "the worker crashes");
             }
-            (Event::Restarted, _) => {
-                self.recorder.iter_mut().for_each(|recorder| recorder.on_restart())
-            }
-            (Event::Checkpointing(version), _) => {
-                self.recorder.get_or_insert_default().mark(version)
-            }
-            (Event::RolledBack(version), _) => {
-                self.recorder.get_or_insert_default().roll_back(version)
-            }
+            (Event::Restarted, _) => self.recorder().on_restart(),
+            (Event::Checkpointing(version), _) => self.recorder().mark(version),
+            (Event::RolledBack(version), _) => self.recorder().roll_back(version),
             _ => {}
         }
+    }
+
+    fn recorder(&mut self) -> &mut Recorder {
+        self.recorder.get_or_insert_default()
     }
 
     pub fn finish(&mut self, now: Nanos) -> Observations {

@@ -35,10 +35,8 @@ pub(crate) struct Meter {
     counted_until: Nanos,
     computing: Nanos,
     waiting: Nanos,
-    bytes_sent: u64,
-    bytes_received: u64,
-    peak_unreceived_bytes: u64,
-    restarts: u32,
+    /// Its two times are filled in at the end.
+    totals: WorkerStats,
     unfinished_calls: u32,
     unfinished_costs: u32,
     is_polling: bool,
@@ -48,13 +46,13 @@ pub(crate) struct Meter {
 impl Meter {
     #[inline(always)]
     pub fn note(&mut self, now: Nanos, event: Event<'_>) {
+        let WorkerStats { bytes_sent: sent, bytes_received: received, .. } = &mut self.totals;
         match event {
-            Event::Sent(bytes) => return self.bytes_sent = self.bytes_sent.saturating_add(bytes),
-            Event::Received(bytes) => {
-                return self.bytes_received = self.bytes_received.saturating_add(bytes);
-            }
+            Event::Sent(bytes) => return *sent = sent.saturating_add(bytes),
+            Event::Received(bytes) => return *received = received.saturating_add(bytes),
             Event::Unreceived(bytes) => {
-                return self.peak_unreceived_bytes = self.peak_unreceived_bytes.max(bytes);
+                let peak = &mut self.totals.peak_unreceived_bytes;
+                return *peak = bytes.max(*peak);
             }
             Event::Submitted(..) => return,
             _ => self.advance(now),
@@ -67,7 +65,7 @@ impl Meter {
             Event::Polling(is_polling) => self.is_polling = is_polling,
             Event::Crashed | Event::Stopped => {
                 (self.unfinished_calls, self.unfinished_costs, self.is_retired) = (0, 0, false);
-                self.restarts += 1;
+                self.totals.restarts += 1;
             }
             Event::Retired => self.is_retired = true,
             _ => {}
@@ -90,18 +88,8 @@ impl Meter {
     /// The totals, and the time up to which they count.
     pub fn finish(&mut self, now: Nanos) -> (WorkerStats, Nanos) {
         self.advance(now);
-        let Meter { bytes_sent, bytes_received, restarts, peak_unreceived_bytes, .. } = *self;
-        let [computing, waiting] = [self.computing, self.waiting].map(Duration::from_nanos);
-        (
-            WorkerStats {
-                computing,
-                waiting,
-                bytes_sent,
-                bytes_received,
-                restarts,
-                peak_unreceived_bytes,
-            },
-            self.counted_until,
-        )
+        self.totals.computing = Duration::from_nanos(self.computing);
+        self.totals.waiting = Duration::from_nanos(self.waiting);
+        (self.totals.clone(), self.counted_until)
     }
 }

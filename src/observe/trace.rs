@@ -66,12 +66,8 @@ impl TraceFile {
             for (name, points) in series {
                 // JSON has no NaN or infinity, and Perfetto takes no stand-in for them.
                 for point in points.iter().filter(|point| point.value.is_finite()) {
-                    trace.counter(
-                        point.rank + 1,
-                        name,
-                        point.time,
-                        json!({"value": point.value}),
-                    )?;
+                    let value = json!({"value": point.value});
+                    trace.counter(point.rank + 1, name, point.time, value)?;
                 }
             }
             trace.out.write_all(b"\n]}\n")?;

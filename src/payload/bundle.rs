@@ -71,7 +71,9 @@ fn next_part<'a>(packed: &'a [u8], at: &mut usize) -> Option<Option<&'a [u8]>> {
 impl FromIterator<Packet> for Bundle {
     fn from_iter<I: IntoIterator<Item = Packet>>(packets: I) -> Bundle {
         let mut bundle = Bundle::default();
-        packets.into_iter().for_each(|packet| bundle.push(packet));
+        for packet in packets {
+            bundle.push(packet);
+        }
         bundle
     }
 }

@@ -138,14 +138,6 @@ impl Data {
         with_dtype!(dtype, E => memory::try_zeroed::<E>(len).map(Data::from_vec))
     }
 
-    /// `None` if the bytes end within an element, or the allocator refuses.
-    pub(crate) fn from_bytes(dtype: Dtype, bytes: &[u8]) -> Option<Data> {
-        let mut data = Data::zeroed(dtype, bytes.len() / dtype.size())
-            .filter(|data| data.size() == bytes.len())?;
-        memory::join_into(data.bytes_mut(), &[bytes]);
-        Some(data)
-    }
-
     /// A copy in logical order.
     pub(crate) fn from_view<E: Number, D: Dimension>(array: &ArrayRef<E, D>) -> Data {
         match array.as_slice() {

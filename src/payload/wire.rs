@@ -6,6 +6,7 @@ use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Data;
+use crate::kernels::memory;
 use crate::number::Dtype;
 
 thread_local! {
@@ -60,7 +61,12 @@ impl<'de> Deserialize<'de> for Data {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Data, D::Error> {
         let data = match Option::<(Dtype, &[u8])>::deserialize(deserializer)? {
             Some((dtype, bytes)) if bytes.len() <= Data::SMALL => Some(Data::small(dtype, bytes)),
-            Some((dtype, bytes)) => Data::from_bytes(dtype, bytes),
+            Some((dtype, bytes)) => {
+                Data::zeroed(dtype, bytes.len() / dtype.size()).map(|mut data| {
+                    memory::join_into(data.bytes_mut(), &[bytes]);
+                    data
+                })
+            }
             None => ATTACHED.with_borrow_mut(Vec::pop),
         };
         data.ok_or_else(|| de::Error::custom("the numbers are missing"))

@@ -32,13 +32,13 @@ enum AgreedForm<'a> {
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Origin {
-    pub line: Key,
+    pub line: HashBytes,
     /// The line again, if the call works on none of the trainer's variables.
-    pub variable: Key,
+    pub variable: HashBytes,
 }
 
 /// A hash, as bytes since those are quicker to serialise.
-pub(crate) type Key = [u8; 8];
+pub(crate) type HashBytes = [u8; 8];
 
 impl Signature {
     pub fn agreement(&self, checks_lines: bool) -> Agreement<'_> {

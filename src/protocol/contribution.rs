@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::clock::Clock;
 use super::ids::TableId;
+use super::rows::Clock;
 use super::tensor::Tensor;
 use crate::payload::{Bundle, Data, Packet};
 use crate::settings::{Scale, TableSpec};

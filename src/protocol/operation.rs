@@ -64,9 +64,10 @@ pub(crate) struct Receive {
 }
 
 /// When an add or a send ends for the trainer.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Wait {
+    #[default]
     UntilSent,
     /// For a send, until a receive holds its message.
     UntilApplied,

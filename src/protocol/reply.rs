@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::changes::Changes;
 use super::ids::{Filter, WorkerId};
 use super::operation::PeerMessage;
+use super::rows::Changes;
 use super::snapshot::Saved;
 use super::world::Membership;
 use crate::error::Error;

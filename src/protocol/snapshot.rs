@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::clock::Clock;
 use super::ids::{TableId, WorldId};
 use super::operation::{Delta, PeerMessage};
+use super::rows::Clock;
 use super::tensor::Tensor;
 use super::world::World;
 use crate::payload::{Data, Piece};

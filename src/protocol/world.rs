@@ -14,12 +14,12 @@ pub(crate) struct World {
     /// How often the run had regrouped when this world, or the one that it is a part of, was formed.
     /// A worker that is lost in some generation is lost to all worlds up to that one.
     pub generation: u32,
-    members: Members,
+    members: MemberList,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-enum Members {
+enum MemberList {
     /// Evenly spaced, as in most worlds. This keeps a world small, since every join carries it.
     Strided {
         first: u32,
@@ -32,7 +32,7 @@ enum Members {
 impl World {
     /// All workers of the run.
     pub fn whole(workers: usize) -> World {
-        let members = Members::Strided { first: 0, step: 1, len: WorkerId::new(workers).0 };
+        let members = MemberList::Strided { first: 0, step: 1, len: WorkerId::new(workers).0 };
         World { id: WorldId::WHOLE, generation: 0, members }
     }
 
@@ -42,9 +42,9 @@ impl World {
         let mut steps = members.windows(2).map(step);
         let members = match (members.first(), steps.next().unwrap_or(Some(1))) {
             (Some(first), Some(step)) if steps.all(|other| other == Some(step)) => {
-                Members::Strided { first: first.0, step, len: members.len() as u32 }
+                MemberList::Strided { first: first.0, step, len: members.len() as u32 }
             }
-            _ => Members::Listed(members.into()),
+            _ => MemberList::Listed(members.into()),
         };
         World { id, generation: 0, members }
     }
@@ -82,16 +82,16 @@ impl World {
 
     pub fn size(&self) -> usize {
         match &self.members {
-            Members::Strided { len, .. } => *len as usize,
-            Members::Listed(members) => members.len(),
+            MemberList::Strided { len, .. } => *len as usize,
+            MemberList::Listed(members) => members.len(),
         }
     }
 
     pub fn member(&self, rank: usize) -> WorkerId {
         debug_assert!(rank < self.size(), "the world has no rank {rank}");
         match &self.members {
-            Members::Strided { first, step, .. } => WorkerId(first + step * rank as u32),
-            Members::Listed(members) => members[rank],
+            MemberList::Strided { first, step, .. } => WorkerId(first + step * rank as u32),
+            MemberList::Listed(members) => members[rank],
         }
     }
 

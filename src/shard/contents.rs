@@ -35,7 +35,9 @@ impl Contents {
         let own = spec.rows_of(shard);
         let mut store = Store::new(&spec, if spec.has_keys { 0..1 } else { own.clone() }, init)?;
         if let Some(uniform) = spec.uniform.filter(|_| spec.columns > 0) {
-            own.for_each(|row| store.start_row(row, row, uniform));
+            for row in own {
+                store.start_row(row, row, uniform);
+            }
         }
         Some(Contents { spec, shard, store, rows: FxHashMap::default(), changes: None })
     }
@@ -82,9 +84,7 @@ impl Contents {
 
     /// All are looked up before any is made, so that their cache misses overlap.
     fn find(&self, keys: &[usize]) -> RowIds {
-        RowIds::from_vec(
-            keys.iter().map(|key| self.rows.get(key).copied().unwrap_or(usize::MAX)).collect(),
-        )
+        keys.iter().map(|key| self.rows.get(key).copied().unwrap_or(usize::MAX)).collect()
     }
 
     fn rows_for_adding(&mut self, keys: &[usize]) -> RowIds {
@@ -114,10 +114,8 @@ impl Contents {
                 let Some(rows) = changed.filter(|_| *has_earlier) else {
                     return (self.store.read(&Query::Whole), None);
                 };
-                (
-                    self.store.read(&Query::Rows(RowIds::from_slice(&rows))),
-                    Some(Data::from_vec(rows)),
-                )
+                let cells = self.store.read(&Query::Rows(RowIds::from_slice(&rows)));
+                (cells, Some(Data::from_vec(rows)))
             }
             query => (self.store.read(query), None),
         }
@@ -126,7 +124,9 @@ impl Contents {
     fn read_keys(&self, keys: &[usize]) -> Data {
         let (mut rows, width) = (self.find(keys), self.spec.columns);
         let absent = Vec::from_iter((0..keys.len()).filter(|&at| rows[at] == usize::MAX));
-        absent.iter().for_each(|&at| rows[at] = 0);
+        for &at in &absent {
+            rows[at] = 0;
+        }
         let mut cells = self.store.arrays().0.gather_rows(width, 0, &rows);
         for at in absent {
             match self.spec.uniform {
@@ -144,13 +144,12 @@ impl Contents {
     /// All cells, and in a key table the keys of their rows. It shares the shard's memory.
     pub fn entries(&self) -> (Data, Data) {
         let mut keys = vec![0; self.rows.len()];
-        self.rows.iter().for_each(|(&key, &row)| keys[row] = key as u64);
+        for (&key, &row) in &self.rows {
+            keys[row] = key as u64;
+        }
         let values = self.store.arrays().0;
-        let cells = if self.spec.has_keys {
-            values.slice(0..keys.len() * self.spec.columns)
-        } else {
-            values.clone()
-        };
+        let len = if self.spec.has_keys { keys.len() * self.spec.columns } else { values.len() };
+        let cells = values.slice(0..len);
         (cells, Data::from_vec(keys))
     }
 

@@ -6,7 +6,7 @@ use super::clocks::Clocks;
 use crate::protocol::{Caller, FINISHED, WorkerId};
 
 /// The clock of each member. Its methods take the shard's `Clocks`, to keep those counts in step.
-pub(super) struct Members(FxHashMap<WorkerId, Member>);
+pub(super) struct MemberClocks(FxHashMap<WorkerId, Member>);
 
 #[derive(Clone, Copy, Default)]
 struct Member {
@@ -24,9 +24,9 @@ impl Member {
     }
 }
 
-impl Members {
-    pub fn new(workers: impl Iterator<Item = WorkerId>) -> Members {
-        Members(workers.map(|worker| (worker, Member::default())).collect())
+impl MemberClocks {
+    pub fn new(workers: impl Iterator<Item = WorkerId>) -> MemberClocks {
+        MemberClocks(workers.map(|worker| (worker, Member::default())).collect())
     }
 
     /// An add or a `finish` moves the caller's clock to `clock`, unless it is *late*: the worker has

@@ -18,11 +18,8 @@ impl Mentions {
     pub fn new<'a>(terms: impl Iterator<Item = &'a [usize]>) -> Mentions {
         let mut all = Vec::new();
         for (term, rows) in terms.enumerate() {
-            all.extend(rows.iter().enumerate().map(|(position, &row)| Mention {
-                row,
-                term,
-                position,
-            }));
+            let mention = |(position, &row)| Mention { row, term, position };
+            all.extend(rows.iter().enumerate().map(mention));
         }
         all.sort_unstable();
         Mentions(all)

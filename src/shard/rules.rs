@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::clocks::Clocks;
 use super::contents::Contents;
-use super::members::Members;
+use super::members::MemberClocks;
 use crate::diagnosis;
 use crate::error::Result;
 use crate::observe::{Event, ShardTrack, Timeline};
@@ -26,7 +26,7 @@ pub(crate) struct Shard {
     contents: Contents,
     world: World,
     clocks: Clocks,
-    members: Option<Members>,
+    members: Option<MemberClocks>,
     /// The `Bsp` adds of lost workers that missed their round. Each takes effect alone, with the next
     /// round, so that all who read at one clock still see the same.
     late: Vec<Add>,
@@ -52,8 +52,10 @@ impl Shard {
         let mut clocks =
             if spec.keeps_clocks() { Clocks::new(world.size()) } else { Clocks::default() };
         let members = absent.filter(|_| spec.keeps_clocks()).map(|absent| {
-            let mut members = Members::new(world.members());
-            absent.into_iter().for_each(|worker| members.lose(worker, 0, &mut clocks));
+            let mut members = MemberClocks::new(world.members());
+            for worker in absent {
+                members.lose(worker, 0, &mut clocks);
+            }
             members
         });
         let is_shuffled = spec.consistency == Consistency::Bsp && !world.members().is_sorted();
@@ -80,10 +82,8 @@ impl Shard {
     /// Takes out the shard's spans, if it keeps them.
     pub fn track(&mut self, now: Nanos) -> Option<ShardTrack> {
         let spans = self.timeline.take()?.into_spans(now);
-        Some(ShardTrack {
-            name: format!("shard {} of table {:?}", self.id.index, self.spec.name),
-            spans,
-        })
+        let name = format!("shard {} of table {:?}", self.id.index, self.spec.name);
+        Some(ShardTrack { name, spans })
     }
 
     fn note(&mut self, event: Event<'_>) {
@@ -111,11 +111,8 @@ impl Shard {
 
     fn restore(&mut self, snapshot: RowsSnapshot, clocks: &[u64], out: &mut Outbox) {
         // The set-up's own adds are thrown away, and nobody must wait for them.
-        for add in std::mem::take(&mut self.rounds)
-            .into_values()
-            .flatten()
-            .chain(std::mem::take(&mut self.late))
-        {
+        let unapplied = std::mem::take(&mut self.rounds).into_values().flatten();
+        for add in unapplied.chain(std::mem::take(&mut self.late)) {
             self.acknowledge(add, Receipt::Applied, out);
         }
         self.contents.restore(&snapshot.keys, snapshot.values, snapshot.state);
@@ -165,9 +162,9 @@ impl Shard {
                 }
             }
             ToShard::Lost { worker, clock } => {
-                self.members
-                    .iter_mut()
-                    .for_each(|members| members.lose(worker, clock, &mut self.clocks));
+                if let Some(members) = &mut self.members {
+                    members.lose(worker, clock, &mut self.clocks);
+                }
             }
             ToShard::Rejoined { worker, clock, last_call } => {
                 self.take_lost_out_of_rounds();
@@ -248,7 +245,9 @@ impl Shard {
                 adds.sort_unstable_by_key(|add| self.ranks[&add.caller.worker]);
             }
             self.apply(&adds)?;
-            adds.into_iter().for_each(|add| self.acknowledge(add, Receipt::Applied, out));
+            for add in adds {
+                self.acknowledge(add, Receipt::Applied, out);
+            }
         }
         if lowest == FINISHED && !self.late.is_empty() {
             self.answer_up_to(FINISHED - 1, out);
@@ -260,7 +259,9 @@ impl Shard {
 
     fn answer_up_to(&mut self, clock: u64, out: &mut Outbox) {
         while let Some(reads) = self.waiting.first_entry().filter(|reads| *reads.key() <= clock) {
-            reads.remove().into_iter().for_each(|read| self.answer(read, out));
+            for read in reads.remove() {
+                self.answer(read, out);
+            }
         }
     }
 
@@ -289,10 +290,8 @@ impl Shard {
 
 fn send_receipt(to: Caller, receipt: Receipt, route: Route, out: &mut Outbox) {
     if to.call != CallId::NONE {
-        out.push(Effect::Send(
-            Envelope::Worker(to.worker, ToWorker::Receipt(to.call, receipt)),
-            route,
-        ));
+        let message = ToWorker::Receipt(to.call, receipt);
+        out.push(Effect::Send(Envelope::Worker(to.worker, message), route));
     }
 }
 

@@ -167,12 +167,8 @@ impl Store {
                 *step += 1;
             }
             let start = (row - first) * width;
-            update(
-                cells.part(start..start + width),
-                sum.sparse_row(index, &mut scratch),
-                start,
-                steps,
-            );
+            let block = sum.sparse_row(index, &mut scratch);
+            update(cells.part(start..start + width), block, start, steps);
         }
     }
 }

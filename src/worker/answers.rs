@@ -30,9 +30,13 @@ pub(super) fn on_answer(
             read.answers.extend(read.answers.clone());
         }
         let shards = read.answers.len() / 2;
-        ids.into_iter().for_each(|ids| read.answers[shards + part] = *ids);
+        if let Some(ids) = ids {
+            read.answers[shards + part] = *ids;
+        }
     }
-    data.into_iter().for_each(|data| read.answers[part] = data);
+    if let Some(data) = data {
+        read.answers[part] = data;
+    }
     read.missing -= 1;
     if read.missing == 0
         && let Progress::Read(read) = cx.calls.table.complete(call)
@@ -67,10 +71,8 @@ fn changes(answers: &Answers, spec: &TableSpec) -> Changes {
         // A shard that sends all its rows leaves the ids as they were before any answer.
         let (own, is_listed) = (spec.rows_of(shard), ids.dtype() != Dtype::U8);
         changes.moved += if is_listed { ids.len() } else { own.len() };
-        changes.parts.push((
-            if is_listed { Rows::Listed(ids.clone()) } else { Rows::From(own.start) },
-            cells.clone(),
-        ));
+        let rows = if is_listed { Rows::Listed(ids.clone()) } else { Rows::From(own.start) };
+        changes.parts.push((rows, cells.clone()));
     }
     changes
 }

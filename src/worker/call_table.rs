@@ -32,7 +32,7 @@ pub(super) struct CallTable {
     /// The claims that are on calls, and not on delays.
     claimed_calls: usize,
     /// Replies that have come and are not released yet, oldest first.
-    unreleased: VecDeque<CallId>,
+    pub unreleased: VecDeque<CallId>,
 }
 
 #[derive(Default)]
@@ -81,30 +81,31 @@ pub(super) enum Progress {
         others: Vec<CallId>,
     },
     Write(Write),
-    Read(Read),
+    Read(PendingRead),
     Receive(Receive),
     Work(Site),
     Sleep,
 }
 
 /// An add, a send or a `finish` that waits for its targets' receipts.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Write {
     pub lane: usize,
     /// The room that it takes in the lane's window, if it takes any.
     pub size: Option<usize>,
-    /// How many fences had been held back when it was made.
-    pub epoch: u64,
     pub wait: Wait,
-    pub unarrived: u32,
-    pub unapplied: u32,
     /// The clock that all workers must reach before it takes effect, if it is an add.
     pub needs: Option<u64>,
     /// The receiver, the world and the tag, if it is a send.
     pub message: Option<(WorkerId, WorldId, u32)>,
+    /// How many fences had been held back when it was made. The lanes set this and the two counts.
+    pub epoch: u64,
+    pub unarrived: u32,
+    pub unapplied: u32,
 }
 
 /// A read that waits for its shards' answers.
-pub(super) struct Read {
+pub(super) struct PendingRead {
     pub answers: Answers,
     pub missing: u32,
     /// What the answers count as.
@@ -333,7 +334,7 @@ impl Progress {
                 WaitsFor::Meeting(number)
             }
             Progress::Write(Write { needs: Some(needs), .. })
-            | Progress::Read(Read { needs, .. }) => WaitsFor::Clock(needs),
+            | Progress::Read(PendingRead { needs, .. }) => WaitsFor::Clock(needs),
             _ => WaitsFor::Other,
         }
     }

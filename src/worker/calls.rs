@@ -1,11 +1,11 @@
 //! A call from its start until the trainer has its reply: the table of calls, and in a run with
-//! crashes the replay layer round it. This is the only file that calls that layer's hooks.
+//! crashes the replay layer round it.
 
-use super::call_table::{CallTable, Hold, Release};
-use super::replay::{End, Repeat, Replay};
+use super::call_table::{CallTable, Hold};
+use super::replay::Replay;
 use crate::diagnosis::Strayed;
 use crate::error::Result;
-use crate::protocol::{CallId, Reply, Signature, Verb};
+use crate::protocol::{CallId, Reply, Signature};
 
 pub(super) struct Calls {
     pub table: CallTable,
@@ -52,36 +52,16 @@ impl Calls {
         let Some(replay) = &mut self.replay else {
             return Ok(Start::Submit(self.table.insert(signature, Hold::Free)));
         };
-        Ok(match replay.start(signature, may_end_at_once, &mut self.table)? {
-            Repeat::Again(id) => Start::Submit(id),
-            Repeat::FromLog(id) => Start::Settled(id),
-        })
+        replay.start(signature, may_end_at_once, &mut self.table)
     }
 
     /// The call's reply has come.
     #[inline(always)]
     pub fn reply(&mut self, id: CallId, reply: Reply, is_released: bool) {
         if let Some(replay) = &mut self.replay {
-            replay.end(End::Replied(id, &reply), &mut self.table);
+            replay.on_reply(id, &reply);
         }
         self.table.put_reply(id, reply, is_released);
-    }
-
-    /// The trainer is at rest, and may have one more reply. `Err` if a replay can never go on.
-    pub fn release_next(&mut self) -> Result<Release> {
-        let replay = self.replay.as_mut().expect("without a replay, the table decides alone");
-        let Some((id, waker)) = self.table.release_next() else {
-            return replay.release_from_log(&mut self.table);
-        };
-        replay.end(End::Released(id), &mut self.table);
-        Ok(Release::Released(waker))
-    }
-
-    /// The trainer has taken the `reply`, in its last form.
-    pub fn log_taken(&mut self, id: CallId, verb: Verb, reply: &Reply) {
-        if let Some(replay) = &mut self.replay {
-            replay.end(End::Taken(id, verb, reply), &mut self.table);
-        }
     }
 
     /// `Err` if the trainer has returned with less done than an earlier incarnation had.

@@ -208,7 +208,9 @@ impl WorkerRules {
         reply: &mut Reply,
         out: &mut Outbox,
     ) {
-        self.calls.log_taken(call, verb, reply);
+        if let Some(replay) = &mut self.calls.replay {
+            replay.on_take(call, verb, reply, &mut self.calls.table);
+        }
         self.note(Event::Closed(call, verb));
         self.submit_deferred(out);
         if verb.is_call() && verb != Verb::Open {

@@ -22,7 +22,7 @@ pub(super) struct Inbox {
     /// Each message that no receive holds, under both filters that would take it.
     free: BTreeSet<(Filter, Arrival)>,
     /// None is empty.
-    queues: BTreeMap<Filter, Queue>,
+    queues: BTreeMap<Filter, Receives>,
 }
 
 pub(super) struct Arrived {
@@ -36,7 +36,7 @@ pub(super) struct Arrived {
 /// The receives with one filter, oldest first. The n-th holds the n-th message, and those past the
 /// last message wait. So dropping one passes the messages along without touching the others.
 #[derive(Default)]
-struct Queue {
+struct Receives {
     receives: VecDeque<CallId>,
     held: VecDeque<Arrival>,
 }
@@ -89,7 +89,7 @@ impl Inbox {
         self.bytes.try_into().unwrap_or(u64::MAX)
     }
 
-    fn queue(&mut self, filter: Filter) -> &mut Queue {
+    fn queue(&mut self, filter: Filter) -> &mut Receives {
         self.queues.entry(filter).or_default()
     }
 
@@ -159,7 +159,7 @@ impl Inbox {
     /// The first receive `after` that one which could take the `freed` message and holds a newer.
     fn next_to_prefer(&self, freed: Arrival, after: CallId) -> Option<(CallId, Filter, usize)> {
         let first = |filter: Filter| {
-            let Queue { receives, held } = self.queues.get(&filter)?;
+            let Receives { receives, held } = self.queues.get(&filter)?;
             let later = receives.partition_point(|&call| call <= after);
             let position = later.max(held.partition_point(|&own| own < freed));
             (position < held.len()).then(|| (receives[position], filter, position))

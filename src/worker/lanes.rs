@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::call_table::{Progress, Write};
 use super::context::Context;
 use super::fences::Fences;
-use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait, WorkerId, WorldId};
+use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait, WorkerId};
 
 const WINDOW_ITEMS: usize = 1024;
 const WINDOW_BYTES: usize = 64 << 20;
@@ -23,38 +23,29 @@ pub(super) struct Lanes {
 #[derive(Default)]
 struct Lane {
     /// A write that does not fit the window, and all that came after it.
-    waiting: VecDeque<(Request, Vec<Effect>)>,
+    waiting: VecDeque<(LaneItem, Vec<Effect>)>,
     window_items: usize,
     window_bytes: usize,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Request {
+struct LaneItem {
     /// The room that it takes in the window, if it takes any.
     size: Option<usize>,
     /// The call that ends as soon as it has left.
     ends: Option<CallId>,
 }
 
-/// A write as its maker describes it. The fields are those of [`Write`].
-pub(super) struct NewWrite {
-    pub lane: usize,
-    pub size: Option<usize>,
-    pub wait: Wait,
-    pub needs: Option<u64>,
-    pub message: Option<(WorkerId, WorldId, u32)>,
-}
-
 impl Lane {
     /// A write that is larger than the window passes alone.
-    fn has_room(&self, request: Request) -> bool {
+    fn has_room(&self, request: LaneItem) -> bool {
         request.size.is_none_or(|size| {
             self.window_items == 0
                 || (self.window_items < WINDOW_ITEMS && self.window_bytes + size <= WINDOW_BYTES)
         })
     }
 
-    fn on_leaving(&mut self, request: Request, cx: &mut Context<'_>) {
+    fn on_leaving(&mut self, request: LaneItem, cx: &mut Context<'_>) {
         if let Some(size) = request.size {
             self.window_items += 1;
             self.window_bytes += size;
@@ -66,7 +57,7 @@ impl Lane {
 
     /// The request's envelopes are in the outbox from `first` on. They stay there if they may leave.
     #[inline]
-    fn pass(&mut self, request: Request, first: usize, cx: &mut Context<'_>) {
+    fn pass(&mut self, request: LaneItem, first: usize, cx: &mut Context<'_>) {
         if self.waiting.is_empty() && self.has_room(request) {
             self.on_leaving(request, cx);
         } else {
@@ -96,7 +87,7 @@ impl Lanes {
     pub fn write(
         &mut self,
         call: CallId,
-        NewWrite { lane, size, wait, needs, message }: NewWrite,
+        write: Write,
         cx: &mut Context<'_>,
         fill: impl FnOnce(&mut Outbox),
     ) {
@@ -106,22 +97,13 @@ impl Lanes {
         if targets == 0 {
             return cx.reply(call, Reply::Done);
         }
-        let (epoch, unarrived, unapplied) = (self.fences.on_write(), targets, targets);
+        let epoch = self.fences.on_write();
         cx.expect(
             call,
-            Progress::Write(Write {
-                lane,
-                size,
-                epoch,
-                wait,
-                unarrived,
-                unapplied,
-                needs,
-                message,
-            }),
+            Progress::Write(Write { epoch, unarrived: targets, unapplied: targets, ..write }),
         );
-        let ends = (wait == Wait::UntilSent).then_some(call);
-        self.lanes[lane].pass(Request { size, ends }, first, cx);
+        let ends = (write.wait == Wait::UntilSent).then_some(call);
+        self.lanes[write.lane].pass(LaneItem { size: write.size, ends }, first, cx);
     }
 
     /// Sends, in their turn, the envelopes that `fill` lists. They take no room in the window.
@@ -129,7 +111,7 @@ impl Lanes {
     pub fn send(&mut self, lane: usize, cx: &mut Context<'_>, fill: impl FnOnce(&mut Outbox)) {
         let first = cx.out.len();
         fill(cx.out);
-        self.lanes[lane].pass(Request::default(), first, cx);
+        self.lanes[lane].pass(LaneItem::default(), first, cx);
     }
 
     pub fn on_receipt(&mut self, call: CallId, receipt: Receipt, cx: &mut Context<'_>) {
@@ -165,12 +147,10 @@ impl Lanes {
         let unsent = FxHashSet::from_iter(self.waiting(lane).flatten());
         self.lanes[lane] = Lane::default();
         let writes = cx.calls.table.select(|progress| match progress {
-            Progress::Write(write) if write.lane == lane => {
-                Some((write.wait, write.unarrived, write.epoch))
-            }
+            Progress::Write(write) if write.lane == lane => Some(*write),
             _ => None,
         });
-        for (call, (wait, unarrived, epoch)) in writes {
+        for (call, Write { wait, unarrived, epoch, .. }) in writes {
             cx.calls.table.complete(call);
             if wait == Wait::UntilApplied || unsent.contains(&call) {
                 cx.reply(call, Reply::Lost(lost, None));
@@ -183,7 +163,7 @@ impl Lanes {
 
     /// Nothing that has not left ever will, and no receipt is expected.
     pub fn clear(&mut self) {
-        self.lanes.iter_mut().for_each(|lane| *lane = Lane::default());
+        self.lanes.fill_with(Lane::default);
         self.fences = Fences::default();
     }
 

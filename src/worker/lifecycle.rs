@@ -8,7 +8,7 @@ use super::checkpoints::Checkpoints;
 use super::crash_plan::{CrashPlan, Reason};
 use super::report::{self, Survivor, WorkerReport};
 use super::requests::Requests;
-use super::rules::{Phase, TrainerState, WorkerRules};
+use super::rules::{Phase, RunningTrainer, WorkerRules};
 use crate::diagnosis::{self, Activity};
 use crate::error::{ErrorKind, Result};
 use crate::observe::{Event, Journal, Observer};
@@ -64,6 +64,7 @@ impl WorkerRules {
         observer: Observer,
         crash_plan: CrashPlan,
     ) -> Self {
+        let replay = settings.replays().then(Box::default);
         let mut requests = Requests::default();
         requests.losses = settings.regroups().then(Box::default);
         WorkerRules {
@@ -71,11 +72,8 @@ impl WorkerRules {
             now: 0,
             phase: Phase::Down { ready_at: Some(0) },
             incarnation: 0,
-            trainer: TrainerState::default(),
-            calls: Calls {
-                table: CallTable::default(),
-                replay: settings.replays().then(Box::default),
-            },
+            trainer: RunningTrainer::default(),
+            calls: Calls { table: CallTable::default(), replay },
             checks_all_calls: settings.has_crashes()
                 || settings.keeps_timeline()
                 || settings.keeps_journal
@@ -110,7 +108,9 @@ impl WorkerRules {
             true => self.crash_plan.at_time(self.now, self.settings.failure_timeout),
             false => Some(Reason::Fault),
         };
-        reason.into_iter().for_each(|reason| self.crash(reason, out));
+        if let Some(reason) = reason {
+            self.crash(reason, out);
+        }
     }
 
     /// Its trainer may be in the middle of a poll, and may still use its handles. They carry the
@@ -123,10 +123,8 @@ impl WorkerRules {
         };
         let noticed = self.now.saturating_add(timeout);
         let ready_at = noticed.saturating_add(self.settings.restart_delay).max(cut_until);
-        self.drop_trainer(
-            Phase::Down { ready_at: (reason != Reason::ForGood).then_some(ready_at) },
-            out,
-        );
+        let returns = reason != Reason::ForGood;
+        self.drop_trainer(Phase::Down { ready_at: returns.then_some(ready_at) }, out);
         self.checkpoints.on_crash();
         if let Some(replay) = &mut self.calls.replay {
             replay.rewind();
@@ -168,9 +166,9 @@ impl WorkerRules {
         if self.calls.table.progress(call).is_some() {
             (self.checkpoints.version, self.checkpoints.latest) = (version, saved);
             let Requests { tables, lanes, .. } = &mut self.requests;
-            clocks
-                .into_iter()
-                .for_each(|(id, spec, adds)| tables.learn_of(id, spec, lanes).rejoin(adds));
+            for (id, spec, adds) in clocks {
+                tables.learn_of(id, spec, lanes).rejoin(adds);
+            }
         }
     }
 

@@ -1,9 +1,8 @@
 //! Sends and receives: a worker's dealings with other workers.
 
-use super::call_table::Progress;
+use super::call_table::{Progress, Write};
 use super::context::Context;
 use super::inbox::Arrived;
-use super::lanes::NewWrite;
 use super::requests::Requests;
 use crate::observe::Event;
 use crate::protocol::{
@@ -32,19 +31,11 @@ impl Requests {
             true => (Wait::UntilApplied, None),
             false => (Wait::UntilSent, Some(message.packet.size())),
         };
-        let write = NewWrite {
-            lane,
-            size,
-            wait,
-            needs: None,
-            message: Some((to, message.world, message.tag)),
-        };
-        let envelope = Envelope::Worker(
-            to,
-            ToWorker::Message { sender: cx.caller(call), wait, generation, message },
-        );
-        self.lanes
-            .write(call, write, cx, |out| out.push(Effect::Send(envelope, Route::Data(bytes))));
+        let address = Some((to, message.world, message.tag));
+        let write = Write { lane, size, wait, message: address, ..Write::default() };
+        let message = ToWorker::Message { sender: cx.caller(call), wait, generation, message };
+        let send = Effect::Send(Envelope::Worker(to, message), Route::Data(bytes));
+        self.lanes.write(call, write, cx, |out| out.push(send));
     }
 
     pub fn receive(&mut self, call: CallId, receive: Receive, cx: &mut Context<'_>) {
@@ -60,9 +51,8 @@ impl Requests {
 
     /// The receive holds no message.
     fn fail_if_starved(&mut self, call: CallId, receive: &Receive, cx: &mut Context<'_>) {
-        if let Some(lost) =
-            self.losses.as_ref().and_then(|losses| losses.starves(cx.worker, receive))
-        {
+        let Some(losses) = &self.losses else { return };
+        if let Some(lost) = losses.starves(cx.worker, receive) {
             stop_waiting(call, cx);
             self.inbox.cancel(call, receive.filter);
             cx.reply(call, Reply::Lost(lost, None));
@@ -74,7 +64,9 @@ impl Requests {
             Progress::Receive(receive) => Some(*receive),
             _ => None,
         });
-        waiting.iter().for_each(|(call, receive)| self.fail_if_starved(*call, receive, cx));
+        for (call, receive) in &waiting {
+            self.fail_if_starved(*call, receive, cx);
+        }
     }
 
     pub fn on_message(
@@ -84,10 +76,9 @@ impl Requests {
         cx: &mut Context<'_>,
     ) {
         let was_coming = self.losses.as_mut().is_some_and(|losses| losses.on_arrival(sender));
-        let losses = self.losses.as_ref();
         // One for an incarnation that has crashed gets no receipt. Its sender will hear of the loss.
-        if losses
-            .is_some_and(|losses| losses.lost_among([Some(cx.worker), None], generation).is_some())
+        if let Some(losses) = &self.losses
+            && losses.lost_among([Some(cx.worker), None], generation).is_some()
         {
             return;
         }

@@ -1,6 +1,7 @@
-//! The replay layer. It lies round the table of calls and has two hooks: a call's [`start`] and its
-//! [`end`]. Usually they write the log. After a crash they hold the restarted trainer to the log:
-//! it gets the replies that it got before, each only when all that came before it has happened again.
+//! The replay layer. It lies round the table of calls, and hears when a call starts, and when its reply
+//! comes, is released and is taken. Usually it writes that in the log. After a crash it holds the
+//! restarted trainer to the log: that gets the replies that it got before, each only when all that came
+//! before it has happened again.
 //!
 //! Calls are matched with the log's in order, and the n-th delay at a site with the n-th there.
 //!
@@ -16,17 +17,16 @@
 //!   by the second call, the first k were reloads.
 //!
 //! A reload stands outside the log's order, and ends when it is ready. The log is never changed.
-//!
-//! [`start`]: Replay::start
-//! [`end`]: Replay::end
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call_table::{CallTable, Claim, Hold, Release};
-use super::replay_log::{Ending, Event, Log};
+use super::calls::Start;
+use super::replay_log::{Ending, Log, LogEvent};
 use crate::diagnosis::{self, Earlier, Strayed};
 use crate::error::Result;
 use crate::protocol::{CallId, Reply, Signature, Site, Verb, WorldId};
@@ -57,21 +57,6 @@ struct Position {
     skipped: FxHashSet<usize>,
 }
 
-/// What a start has found.
-pub(super) enum Repeat {
-    /// The operation is to be carried out, for the first time or again.
-    Again(CallId),
-    /// The reply is in the log, or on its way.
-    FromLog(CallId),
-}
-
-/// The steps in which a call ends.
-pub(super) enum End<'a> {
-    Replied(CallId, &'a Reply),
-    Released(CallId),
-    Taken(CallId, Verb, &'a Reply),
-}
-
 impl Replay {
     pub fn is_replaying(&self) -> bool {
         self.position.next_event.is_some()
@@ -89,33 +74,25 @@ impl Replay {
         })
     }
 
-    /// The first hook: enters a call or a delay in the table.
+    /// Enters a call or a delay in the table.
     pub fn start(
         &mut self,
         signature: Signature,
         at_once: bool,
         table: &mut CallTable,
-    ) -> Result<Repeat> {
-        let repeat = if signature.verb.is_call() {
+    ) -> Result<Start> {
+        let start = if signature.verb.is_call() {
             self.start_call(signature, at_once, table)?
         } else {
             self.start_delay(signature, table)
         };
-        self.give_turn(table);
-        Ok(repeat)
+        self.lift_holds(table);
+        Ok(start)
     }
 
-    /// The second hook.
-    pub fn end(&mut self, step: End<'_>, table: &mut CallTable) {
-        let (End::Replied(id, _) | End::Released(id) | End::Taken(id, ..)) = step;
-        let index = self.entry_of.get(&id).copied();
-        match (step, index) {
-            (End::Replied(_, reply), Some(index)) => {
-                self.log.entries[index].reply = Some(reply.clone())
-            }
-            (End::Released(_), Some(index)) if !self.is_replaying() => self.log.note_release(index),
-            (End::Taken(_, verb, reply), Some(index)) => self.on_take(index, verb, reply, table),
-            _ => {}
+    pub fn on_reply(&mut self, id: CallId, reply: &Reply) {
+        if let Some(&index) = self.entry_of.get(&id) {
+            self.log.entries[index].reply = Some(reply.clone());
         }
     }
 
@@ -124,7 +101,7 @@ impl Replay {
         signature: Signature,
         at_once: bool,
         table: &mut CallTable,
-    ) -> Result<Repeat> {
+    ) -> Result<Start> {
         let index = self.position.unmade.front().copied();
         if let Some(expected) = index.map(|index| &self.log.entries[index].signature)
             && !signature.repeats(expected)
@@ -137,27 +114,27 @@ impl Replay {
             self.seek(0);
         }
         let Some(index) = index else {
-            let id = table.insert(signature.clone(), self.turn_of(Ending::Untaken));
+            let id = table.insert(signature.clone(), self.hold_for(Ending::Untaken));
             self.entry_of.insert(id, self.log.add(signature, id));
-            return Ok(Repeat::Again(id));
+            return Ok(Start::Submit(id));
         };
         let entry = &self.log.entries[index];
-        let hold = self.turn_of(entry.ending);
+        let hold = self.hold_for(entry.ending);
         if entry.reply.is_none() && table.progress(entry.id).is_some() {
             table.reclaim(entry.id, signature, hold);
-            return Ok(Repeat::FromLog(entry.id));
+            return Ok(Start::Settled(entry.id));
         }
         // The crash has withdrawn every receive whose message the trainer had not taken.
         let is_withdrawn = signature.verb.receives() && entry.ending == Ending::Untaken;
         let reply = entry.reply.clone().filter(|_| !is_withdrawn);
         let id = table.insert(signature, hold);
         self.bind(index, id);
-        let Some(reply) = reply else { return Ok(Repeat::Again(id)) };
+        let Some(reply) = reply else { return Ok(Start::Submit(id)) };
         table.put_reply(id, reply, at_once);
-        Ok(Repeat::FromLog(id))
+        Ok(Start::Settled(id))
     }
 
-    fn start_delay(&mut self, signature: Signature, table: &mut CallTable) -> Repeat {
+    fn start_delay(&mut self, signature: Signature, table: &mut CallTable) -> Start {
         let (site, verb) = (signature.site.clone(), signature.verb);
         // A reload must not take the entry of a delay that comes after a later call.
         let end = self.position.unmade.front().copied().filter(|_| self.may_reload());
@@ -166,7 +143,7 @@ impl Replay {
             .and_then(|entries| entries.pop_front_if(|index| end.is_none_or(|end| *index < end)));
         let ending = index.map(|index| self.log.entries[index].ending);
         let id = table
-            .insert(signature.clone(), ending.map_or(Hold::Free, |ending| self.turn_of(ending)));
+            .insert(signature.clone(), ending.map_or(Hold::Free, |ending| self.hold_for(ending)));
         if self.may_reload() {
             self.position.since_last_call.1.push((site, id));
         }
@@ -179,13 +156,15 @@ impl Replay {
         // A cost is paid again, but a sleep that has been slept takes no time.
         if verb == Verb::Sleep && ending.is_some_and(|ending| ending != Ending::Untaken) {
             table.put_reply(id, Reply::Done, false);
-            return Repeat::FromLog(id);
+            return Start::Settled(id);
         }
-        Repeat::Again(id)
+        Start::Submit(id)
     }
 
-    fn on_take(&mut self, index: usize, verb: Verb, reply: &Reply, table: &mut CallTable) {
-        if self.next() == Some(Event::Taken(index)) {
+    /// The trainer has taken the `reply`, in its last form.
+    pub fn on_take(&mut self, id: CallId, verb: Verb, reply: &Reply, table: &mut CallTable) {
+        let Some(&index) = self.entry_of.get(&id) else { return };
+        if self.next() == Some(LogEvent::Taken(index)) {
             self.seek(1);
         } else {
             self.log.note_take(index);
@@ -193,7 +172,7 @@ impl Replay {
         if verb.receives() {
             self.log.entries[index].reply = Some(reply.clone());
         }
-        self.give_turn(table);
+        self.lift_holds(table);
         match reply {
             Reply::Saved(_) if verb.loads() => {
                 self.log.end_set_up();
@@ -201,9 +180,8 @@ impl Replay {
             }
             Reply::Saved(_) if verb.saves() => {
                 assert!(!self.is_replaying(), "a checkpoint that was taken is in no log");
-                self.log.end_round(
-                    table.claims().map(|(_, claim)| claim.signature.site.clone()).collect(),
-                );
+                let carried = table.claims().map(|(_, claim)| claim.signature.site.clone());
+                self.log.end_round(carried.collect());
                 self.entry_of.retain(|_, index| *index < self.log.entries.len());
                 self.position = Position { is_in_round: true, ..Position::default() };
             }
@@ -211,30 +189,40 @@ impl Replay {
         }
     }
 
-    /// The trainer is at rest and no reply outside the log's order is waiting: wakes whoever the
-    /// log has next.
-    pub fn release_from_log(&mut self, table: &mut CallTable) -> Result<Release> {
+    /// The trainer is at rest. Unless the table has `released` a reply that is outside the log's order, this
+    /// wakes whoever the log has next. `Err` if the replay can never go on.
+    pub fn release(
+        &mut self,
+        released: Option<(CallId, Option<Waker>)>,
+        table: &mut CallTable,
+    ) -> Result<Release> {
+        if let Some((id, waker)) = released {
+            if let Some(&index) = self.entry_of.get(&id).filter(|_| !self.is_replaying()) {
+                self.log.note_release(index);
+            }
+            return Ok(Release::Released(waker));
+        }
         let Some(event) = self.next() else { return Ok(Release::Nothing) };
-        let (Event::Made(index) | Event::Released(index) | Event::Taken(index)) = event;
+        let (LogEvent::Made(index) | LogEvent::Released(index) | LogEvent::Taken(index)) = event;
         let entry = &self.log.entries[index];
         let waker = match (event, table.claim(entry.id)) {
             // Its cost is being paid again.
-            (Event::Released(_), Some(Claim { reply: None, .. }))
+            (LogEvent::Released(_), Some(Claim { reply: None, .. }))
                 if matches!(entry.ending, Ending::Taken { .. }) =>
             {
                 return Ok(Release::Nothing);
             }
-            (Event::Released(_), claim) => {
+            (LogEvent::Released(_), claim) => {
                 let waker = claim.and_then(|claim| claim.waker.take());
                 self.seek(1);
                 waker
             }
-            (Event::Taken(_), Some(Claim { reply: Some(_), waker: waker @ Some(_), .. })) => {
+            (LogEvent::Taken(_), Some(Claim { reply: Some(_), waker: waker @ Some(_), .. })) => {
                 waker.take()
             }
             _ => return self.on_wait_out_of_order(table),
         };
-        self.give_turn(table);
+        self.lift_holds(table);
         Ok(Release::Released(waker))
     }
 
@@ -255,12 +243,12 @@ impl Replay {
         if let Some(&(reload, ..)) = delays.next().filter(|_| self.may_reload()) {
             self.unbind(reload, table);
             self.seek(0);
-            self.give_turn(table);
+            self.lift_holds(table);
             return Ok(Release::Released(None));
         }
-        awaited
-            .first()
-            .map_or(Ok(()), |(_, call, _)| self.check_nothing_is_left(Strayed::Waits(call)))?;
+        if let Some((_, call, _)) = awaited.first() {
+            self.check_nothing_is_left(Strayed::Waits(call))?;
+        }
         Ok(Release::Nothing)
     }
 
@@ -274,13 +262,12 @@ impl Replay {
         }
         let mut by_site: FxHashMap<Site, (Vec<usize>, Vec<CallId>)> = FxHashMap::default();
         for index in (first..call).filter(|&index| self.log.is_of_round(index)) {
-            by_site
-                .entry(self.log.entries[index].signature.site.clone())
-                .or_default()
-                .0
-                .push(index);
+            let site = self.log.entries[index].signature.site.clone();
+            by_site.entry(site).or_default().0.push(index);
         }
-        started.into_iter().for_each(|(site, id)| by_site.entry(site).or_default().1.push(id));
+        for (site, id) in started {
+            by_site.entry(site).or_default().1.push(id);
+        }
         let mut sites = Vec::from_iter(by_site);
         sites.sort_unstable_by_key(|(_, (logged, started))| {
             (started.first().copied(), logged.first().copied())
@@ -299,7 +286,9 @@ impl Replay {
             if reloads == 0 {
                 continue;
             }
-            started.iter().for_each(|&id| self.unbind(id, table));
+            for &id in &started {
+                self.unbind(id, table);
+            }
             for (&index, &id) in logged.iter().zip(&started[reloads..]) {
                 let is_past = matches!(self.log.entries[index].ending, Ending::Taken { entries } if entries <= call);
                 if let Some(claim) = table.claim(id).filter(|_| !is_past) {
@@ -327,15 +316,17 @@ impl Replay {
         }
     }
 
-    fn next(&self) -> Option<Event> {
+    fn next(&self) -> Option<LogEvent> {
         self.position.next_event.map(|event| self.log.events[event])
     }
 
     /// Whether this incarnation has yet to repeat the event, given that it has not passed it.
-    fn is_outstanding(&self, event: Event) -> bool {
+    fn is_outstanding(&self, event: LogEvent) -> bool {
         match event {
-            Event::Made(index) => self.position.unmade.front() == Some(&index),
-            Event::Released(index) | Event::Taken(index) => !self.position.skipped.contains(&index),
+            LogEvent::Made(index) => self.position.unmade.front() == Some(&index),
+            LogEvent::Released(index) | LogEvent::Taken(index) => {
+                !self.position.skipped.contains(&index)
+            }
         }
     }
 
@@ -346,24 +337,25 @@ impl Replay {
         self.position.next_event = rest.find(|&event| self.is_outstanding(self.log.events[event]));
     }
 
-    fn turn_of(&self, ending: Ending) -> Hold {
+    fn hold_for(&self, ending: Ending) -> Hold {
         if self.is_replaying() && ending != Ending::Unordered { Hold::Held } else { Hold::Free }
     }
 
     /// Lets the trainer take the reply that the log has next or, once it has run out, any.
-    fn give_turn(&mut self, table: &mut CallTable) {
+    fn lift_holds(&mut self, table: &mut CallTable) {
         match self.next() {
-            Some(Event::Taken(index)) => {
-                table
-                    .claim(self.log.entries[index].id)
-                    .into_iter()
-                    .for_each(|claim| claim.hold = Hold::Due);
+            Some(LogEvent::Taken(index)) => {
+                if let Some(claim) = table.claim(self.log.entries[index].id) {
+                    claim.hold = Hold::Due;
+                }
             }
             None if std::mem::take(&mut self.position.holds_claims) => {
                 let order = |id| (self.entry_of.get(&id).copied().unwrap_or(usize::MAX), id);
                 let mut claims = Vec::from_iter(table.claims().map(|(id, _)| order(id)));
                 claims.sort_unstable();
-                claims.into_iter().for_each(|(_, id)| table.set_free(id));
+                for (_, id) in claims {
+                    table.set_free(id);
+                }
             }
             _ => {}
         }
@@ -372,17 +364,15 @@ impl Replay {
     /// `Err` if an earlier incarnation did more than this one has.
     pub fn check_nothing_is_left(&self, how: Strayed<'_>) -> Result<()> {
         let rest = self.position.next_event.map_or(&[][..], |next| &self.log.events[next..]);
-        let earlier =
-            rest.iter().filter(|&&event| self.is_outstanding(event)).find_map(
-                |&event| match event {
-                    Event::Made(index) => Some(Earlier::Called(&self.log.entries[index].signature)),
-                    Event::Taken(index) => {
-                        Some(Earlier::SawEnd(&self.log.entries[index].signature))
-                    }
-                    Event::Released(_) => None,
-                },
-            );
-        earlier.map_or(Ok(()), |earlier| Err(diagnosis::replay(how, earlier)))
+        for &event in rest.iter().filter(|&&event| self.is_outstanding(event)) {
+            let earlier = match event {
+                LogEvent::Made(index) => Earlier::Called(&self.log.entries[index].signature),
+                LogEvent::Taken(index) => Earlier::SawEnd(&self.log.entries[index].signature),
+                LogEvent::Released(_) => continue,
+            };
+            return Err(diagnosis::replay(how, earlier));
+        }
+        Ok(())
     }
 
     /// The worker has crashed, so the next incarnation starts at the top of the log.

@@ -9,8 +9,8 @@ use crate::protocol::{CallId, Reply, Signature, Site};
 #[derive(Default)]
 pub(super) struct Log {
     /// In the order in which they were started.
-    pub entries: Vec<Entry>,
-    pub events: Vec<Event>,
+    pub entries: Vec<LogEntry>,
+    pub events: Vec<LogEvent>,
     /// The numbers of entries and of events in the set-up, once it has ended.
     pub set_up: Option<(usize, usize)>,
     /// How many rounds have begun.
@@ -20,7 +20,7 @@ pub(super) struct Log {
 }
 
 /// A call or a delay.
-pub(super) struct Entry {
+pub(super) struct LogEntry {
     pub signature: Signature,
     /// Kept for calls only. A delay is done again.
     pub reply: Option<Reply>,
@@ -31,8 +31,8 @@ pub(super) struct Entry {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Ending {
-    /// The trainer has not taken its reply. In a replay it does not end before the log runs out, so
-    /// the loser of a race loses again.
+    /// The trainer has not taken its reply. Say that it raced a receive against a sleep, and the message
+    /// won: a replay must not let the sleep end first. So this one waits until the log has run out.
     Untaken,
     /// The trainer took its reply when the log had so many entries.
     Taken { entries: usize },
@@ -42,7 +42,7 @@ pub(super) enum Ending {
 
 /// Each holds the index of an entry.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Event {
+pub(super) enum LogEvent {
     /// The trainer made this call. The starts of delays are no events.
     Made(usize),
     /// The reply was released, which woke whatever awaited it. Even this is repeated, since a
@@ -56,22 +56,22 @@ impl Log {
     pub fn add(&mut self, signature: Signature, id: CallId) -> usize {
         let index = self.entries.len();
         if signature.verb.is_call() {
-            self.events.push(Event::Made(index));
+            self.events.push(LogEvent::Made(index));
         }
-        self.entries.push(Entry { signature, reply: None, ending: Ending::Untaken, id });
+        self.entries.push(LogEntry { signature, reply: None, ending: Ending::Untaken, id });
         index
     }
 
     pub fn note_release(&mut self, index: usize) {
         if self.entries[index].ending == Ending::Untaken {
-            self.events.push(Event::Released(index));
+            self.events.push(LogEvent::Released(index));
         }
     }
 
     pub fn note_take(&mut self, index: usize) {
         if self.entries[index].ending == Ending::Untaken {
             self.entries[index].ending = Ending::Taken { entries: self.entries.len() };
-            self.events.push(Event::Taken(index));
+            self.events.push(LogEvent::Taken(index));
         }
     }
 
@@ -93,7 +93,7 @@ impl Log {
         self.rounds += 1;
         self.entries.truncate(entries);
         for event in self.events.drain(events..) {
-            if let Event::Taken(index) = event
+            if let LogEvent::Taken(index) = event
                 && let Some(entry) = self.entries.get_mut(index)
             {
                 entry.ending = Ending::Unordered;

@@ -108,21 +108,12 @@ impl Requests {
         if Roles::of(&signature, member.world.size(), cx.scale).sends(rank) {
             cx.note(Event::Sent(contribution.bytes(cx.scale)));
         }
-        let join = Box::new(Join {
-            world: member.world.clone(),
-            number,
-            rank,
-            call,
-            signature,
-            contribution,
-        });
+        let world = member.world.clone();
+        let join = Box::new(Join { world, number, rank, call, signature, contribution });
         let message =
             if is_alone { ToCoordinator::LoadAlone(join) } else { ToCoordinator::Join(join) };
-        self.lanes.fences.send(
-            Effect::to_coordinator(message),
-            verb.is_fence() && !is_alone,
-            cx.out,
-        );
+        let is_fence = verb.is_fence() && !is_alone;
+        self.lanes.fences.send(Effect::to_coordinator(message), is_fence, cx.out);
     }
 
     /// Opening a table again needs no meeting, but ends no sooner than the first `open`.
@@ -139,10 +130,10 @@ impl Requests {
         match cx.calls.table.complete(call) {
             Progress::Opening { table, others, .. } => {
                 let reply = self.tables.end_open(table, reply, &mut self.lanes, cx);
-                return [call]
-                    .into_iter()
-                    .chain(others)
-                    .for_each(|call| cx.reply(call, reply.clone()));
+                for call in [call].into_iter().chain(others) {
+                    cx.reply(call, reply.clone());
+                }
+                return;
             }
             Progress::Meeting { lent: Some(lent), .. } => {
                 if let Reply::Lost(_, given_back) = &mut reply {
@@ -188,11 +179,15 @@ impl Requests {
         answer_to: MeetingId,
         cx: &mut Context<'_>,
     ) {
-        snapshot.clocks.into_iter().for_each(|(table, clock)| self.tables.restore(table, clock));
+        for (table, clock) in snapshot.clocks {
+            self.tables.restore(table, clock);
+        }
         if let Some(messages) = snapshot.messages {
             self.inbox.discard_free();
             self.release_sends(cx);
-            messages.into_iter().for_each(|message| self.deliver(Box::new(message), None, cx));
+            for message in messages {
+                self.deliver(Box::new(message), None, cx);
+            }
         }
         cx.out.push(Effect::to_coordinator(ToCoordinator::Ready(answer_to)));
     }

@@ -31,7 +31,7 @@ pub(crate) struct WorkerRules {
     pub(super) phase: Phase,
     /// How often the worker has crashed.
     pub(super) incarnation: u32,
-    pub(super) trainer: TrainerState,
+    pub(super) trainer: RunningTrainer,
     pub(super) calls: Calls,
     pub(super) observer: Observer,
     pub(super) requests: Requests,
@@ -62,7 +62,7 @@ pub(super) enum Phase {
 
 /// What the rules keep about the running trainer, apart from its calls.
 #[derive(Default)]
-pub(super) struct TrainerState {
+pub(super) struct RunningTrainer {
     pub(super) last_call: Option<(Verb, Site)>,
     /// What a dropped call has lost. It fails the run at the next call or at the return.
     pub(super) loss: Option<Error>,
@@ -225,8 +225,15 @@ impl WorkerRules {
         self.now = now;
     }
 
+    /// The trainer's own code starts or stops running. Returns the time that the engine gave last.
     #[inline(always)]
-    pub fn note(&mut self, event: Event<'_>) {
+    pub fn note_polling(&mut self, is_polling: bool) -> Nanos {
+        self.observer.meter.note(self.now, Event::Polling(is_polling));
+        self.now
+    }
+
+    #[inline(always)]
+    pub(super) fn note(&mut self, event: Event<'_>) {
         self.observer.note(self.now, event);
     }
 
@@ -292,15 +299,11 @@ impl WorkerRules {
     /// The trainer is at rest, and may have one more reply.
     #[inline(always)]
     pub fn release_next(&mut self, out: &mut Outbox) -> Release {
-        if self.calls.replay.is_none() {
-            let released = self.calls.table.release_next();
+        let released = self.calls.table.release_next();
+        let Some(replay) = &mut self.calls.replay else {
             return released.map_or(Release::Nothing, |(_, waker)| Release::Released(waker));
-        }
-        self.release_in_replay(out)
-    }
-
-    fn release_in_replay(&mut self, out: &mut Outbox) -> Release {
-        let release = self.calls.release_next().unwrap_or_else(|strayed| {
+        };
+        let release = replay.release(released, &mut self.calls.table).unwrap_or_else(|strayed| {
             self.fail(strayed, out);
             Release::Nothing
         });
@@ -334,9 +337,10 @@ impl WorkerRules {
 
 /// Questions, which change nothing.
 impl WorkerRules {
-    /// The time that the engine gave last.
-    pub fn now(&self) -> Nanos {
-        self.now
+    /// Whether `release_next` could find anything to do.
+    #[inline]
+    pub fn may_release(&self) -> bool {
+        !self.calls.table.unreleased.is_empty() | self.calls.replay.is_some()
     }
 
     pub fn incarnation(&self) -> u32 {

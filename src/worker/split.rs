@@ -37,7 +37,9 @@ pub(super) fn delta(spec: &TableSpec, delta: Delta) -> ByShard<Delta> {
         return parts;
     }
     let mut all = every_shard(spec, |_| Delta::Nothing);
-    parts.into_iter().for_each(|(shard, delta)| all[shard].1 = delta);
+    for (shard, delta) in parts {
+        all[shard].1 = delta;
+    }
     all
 }
 

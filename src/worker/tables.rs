@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::call_table::{Assembly, Progress, Read as PendingRead, Refresh};
+use super::call_table::{Assembly, PendingRead, Progress, Refresh, Write};
 use super::context::Context;
-use super::lanes::{Lanes, NewWrite};
+use super::lanes::Lanes;
 use super::split::{self, ByShard};
 use crate::error::Error;
 use crate::observe::Event;
@@ -58,7 +58,7 @@ impl Tables {
         spec: Arc<TableSpec>,
         lane: usize,
     ) -> usize {
-        let (place, clock) = (self.opened.len(), Clock::default());
+        let place = self.opened.len();
         let is_outside = opening.is_none() && spec.keeps_clocks();
         self.by_name.insert((id.world.of_tables(), spec.name.clone()), place);
         self.by_id.insert(id, place);
@@ -66,10 +66,10 @@ impl Tables {
             id,
             spec,
             lane,
-            clock,
             opening,
-            is_restored: false,
             is_outside,
+            clock: Clock::default(),
+            is_restored: false,
             refreshed_in: None,
             mirror: None,
         });
@@ -178,11 +178,8 @@ impl OpenTable {
 
     /// The clock that all workers must reach before this one's adds have taken effect.
     fn effect_needs(&self) -> u64 {
-        if self.spec.consistency == Consistency::Bsp && !self.is_outside {
-            self.clock.adds
-        } else {
-            0
-        }
+        let has_rounds = self.spec.consistency == Consistency::Bsp && !self.is_outside;
+        if has_rounds { self.clock.adds } else { 0 }
     }
 
     pub fn add(
@@ -205,13 +202,8 @@ impl OpenTable {
         let parts = split::delta(&self.spec, delta);
         let size = parts.iter().map(|(_, delta)| delta.size()).sum();
         cx.note(Event::Sent(scale.of(size)));
-        let write = NewWrite {
-            lane: self.lane,
-            size: Some(size),
-            wait,
-            needs: Some(self.effect_needs()),
-            message: None,
-        };
+        let needs = Some(self.effect_needs());
+        let write = Write { lane: self.lane, size: Some(size), wait, needs, ..Write::default() };
         lanes.write(call, write, cx, |out| {
             self.address(parts, caller.worker, out, |_, shard, delta| {
                 let own = delta.size();
@@ -300,13 +292,7 @@ impl OpenTable {
     }
 
     pub fn finish(&mut self, call: CallId, lanes: &mut Lanes, cx: &mut Context<'_>) {
-        let write = NewWrite {
-            lane: self.lane,
-            size: None,
-            wait: Wait::UntilSent,
-            needs: None,
-            message: None,
-        };
+        let write = Write { lane: self.lane, ..Write::default() };
         let caller = cx.caller(call);
         lanes.write(call, write, cx, |out| self.stop_clock(caller, true, out));
     }
@@ -351,10 +337,8 @@ impl OpenTable {
         let first = out.len();
         for (position, (index, part)) in parts.into_iter().enumerate() {
             let (message, route) = message(position, index, part);
-            out.push(Effect::Send(
-                Envelope::Shard(ShardId { table: self.id, index }, message),
-                route,
-            ));
+            let shard = ShardId { table: self.id, index };
+            out.push(Effect::Send(Envelope::Shard(shard, message), route));
         }
         if before_home > 0 {
             out[first..].rotate_left(before_home);

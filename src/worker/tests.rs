@@ -23,7 +23,9 @@ impl Tested {
     fn new(crash: Option<Crash>) -> Tested {
         let mut settings =
             Settings { workers: 2, recovery: Recovery::Replay, ..Settings::default() };
-        crash.into_iter().for_each(|crash| settings.plan(crash));
+        if let Some(crash) = crash {
+            settings.plan(crash);
+        }
         let (id, mut out) = (WorkerId(0), Vec::new());
         let rules = WorkerRules::new(id, &Arc::new(settings), None, &mut out);
         Tested { rules, member: Membership::new(World::whole(2), 0), out }

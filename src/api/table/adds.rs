@@ -85,18 +85,16 @@ impl<E: Number> Table<E> {
     /// Waits until this worker's adds so far have taken effect.
     #[track_caller]
     pub fn flush(&self) -> Call<'static, ()> {
-        self.worker
-            .start(self.signature(Verb::Flush, None), || Operation::Flush { table: self.index })
-            .done()
+        let signature = self.signature(Verb::Flush, None);
+        self.worker.start(signature, || Operation::Flush { table: self.index }).done()
     }
 
     /// Says that this worker will add no more, as returning does. Nobody waits for it any longer,
     /// and its own `Bsp` and `Ssp` reads wait until all have finished.
     #[track_caller]
     pub fn finish(&self) -> Call<'static, ()> {
-        self.worker
-            .start(self.signature(Verb::Finish, None), || Operation::Finish { table: self.index })
-            .done()
+        let signature = self.signature(Verb::Finish, None);
+        self.worker.start(signature, || Operation::Finish { table: self.index }).done()
     }
 
     #[track_caller]
@@ -111,17 +109,11 @@ impl<E: Number> Table<E> {
         let checked = match rows {
             None => check_shape("the delta", shape, self.shape(), "the table's"),
             Some(rows) => self.check_rows(rows).and_then(|()| {
-                let expected = (rows.len(), self.spec.columns);
-                check_shape(
-                    "the delta",
-                    shape,
-                    expected,
-                    if self.spec.has_keys {
-                        "a row for each key"
-                    } else {
-                        "a row of the table for each row id"
-                    },
-                )
+                let why = match self.spec.has_keys {
+                    true => "a row for each key",
+                    false => "a row of the table for each row id",
+                };
+                check_shape("the delta", shape, (rows.len(), self.spec.columns), why)
             }),
         };
         self.send_add(signature, checked, || match rows {
@@ -144,8 +136,7 @@ impl<E: Number> Table<E> {
             Verb::AddAsync | Verb::AddRowsAsync => Wait::UntilSent,
             _ => Wait::UntilApplied,
         };
-        self.worker
-            .start(signature, || Operation::Add { table: self.index, delta: delta(), rate, wait })
-            .done()
+        let add = || Operation::Add { table: self.index, delta: delta(), rate, wait };
+        self.worker.start(signature, add).done()
     }
 }

@@ -129,6 +129,8 @@ impl<E: Number> TableBuilder<E> {
 
     /// Settings that were not given are those of the `known` table, or else the defaults.
     fn spec(&self, known: Option<&TableSpec>) -> TableSpec {
+        let consistency = self.consistency.or(known.map(|spec| spec.consistency));
+        let updater = self.updater.as_ref().or(known.map(|spec| &spec.updater));
         TableSpec {
             name: self.name.clone(),
             dtype: E::DTYPE,
@@ -136,30 +138,18 @@ impl<E: Number> TableBuilder<E> {
             uniform: known.map_or(self.uniform, |spec| spec.uniform),
             rows: self.shape.0,
             columns: self.shape.1,
-            consistency: self
-                .consistency
-                .or(known.map(|spec| spec.consistency))
-                .unwrap_or_default(),
+            consistency: consistency.unwrap_or_default(),
             shards: self.shards.or(known.map(|spec| spec.shards)).unwrap_or(1),
-            updater: self
-                .updater
-                .as_ref()
-                .or(known.map(|spec| &spec.updater))
-                .cloned()
-                .unwrap_or_default(),
+            updater: updater.cloned().unwrap_or_default(),
         }
     }
 
     fn check(&self, spec: &TableSpec, known: Option<&TableSpec>) -> Result<()> {
         spec.check()?;
         self.init.as_ref().map_err(Error::clone)?;
-        match known.filter(|&known| known != spec) {
-            None => Ok(()),
-            Some(known) => Err(Error::new(
-                ErrorKind::Mismatch,
-                format!("it is already open as ({known}), and is now asked for as ({spec})"),
-            )),
-        }
+        let Some(known) = known.filter(|&known| known != spec) else { return Ok(()) };
+        let why = format!("it is already open as ({known}), and is now asked for as ({spec})");
+        Err(Error::new(ErrorKind::Mismatch, why))
     }
 }
 

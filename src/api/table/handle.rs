@@ -52,13 +52,10 @@ impl<E> Table<E> {
     }
 
     pub(super) fn check_rows(&self, rows: &[usize]) -> Result<()> {
-        match rows.iter().find(|&&row| !self.spec.has_keys && row >= self.spec.rows) {
-            None => Ok(()),
-            Some(row) => Err(Error::invalid(format!(
-                "row {row} is out of range; the table has {}",
-                crate::diagnosis::count(self.spec.rows, "row")
-            ))),
-        }
+        let is_out_of_range = |&&row: &&usize| !self.spec.has_keys && row >= self.spec.rows;
+        let Some(row) = rows.iter().find(is_out_of_range) else { return Ok(()) };
+        let rows = crate::diagnosis::count(self.spec.rows, "row");
+        Err(Error::invalid(format!("row {row} is out of range; the table has {rows}")))
     }
 }
 

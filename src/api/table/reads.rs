@@ -88,16 +88,15 @@ impl<E: Number> Table<E> {
             return self.worker.refuse(signature, error);
         }
         let row_size = self.spec.row_size();
-        self.start_read(signature, || Query::Changed { has_earlier: false }).then_fill(
-            move |changes: Arc<Changes>| {
-                if !copy.is_standard_layout() {
-                    *copy = copy.as_standard_layout().into_owned();
-                }
-                let cells = copy.as_slice_mut().expect("it is in standard layout");
-                changes.write_to(bytemuck::cast_slice_mut(cells), row_size);
-                Ok(changes.moved)
-            },
-        )
+        let read = self.start_read(signature, || Query::Changed { has_earlier: false });
+        read.then_fill(move |changes: Arc<Changes>| {
+            if !copy.is_standard_layout() {
+                *copy = copy.as_standard_layout().into_owned();
+            }
+            let cells = copy.as_slice_mut().expect("it is in standard layout");
+            changes.write_to(bytemuck::cast_slice_mut(cells), row_size);
+            Ok(changes.moved)
+        })
     }
 
     #[track_caller]
@@ -109,11 +108,10 @@ impl<E: Number> Table<E> {
             return self.worker.refuse(signature, error);
         }
         // The worker has joined the shards' answers into one.
-        self.start_read(signature, || Query::Rows(RowIds::from_slice(rows))).then(
-            move |mut answers: Answers| {
-                Ok(Array2::from_shape_vec(shape, answers.remove(0).into_vec())?)
-            },
-        )
+        let read = self.start_read(signature, || Query::Rows(RowIds::from_slice(rows)));
+        read.then(move |mut all: Answers| {
+            Ok(Array2::from_shape_vec(shape, all.remove(0).into_vec())?)
+        })
     }
 
     fn as_snapshot(&self, read: Ticket) -> Call<'static, ArcArray2<E>> {

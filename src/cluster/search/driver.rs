@@ -10,7 +10,7 @@ use super::subject::{Purpose, Subject};
 use crate::cluster::engines::Launcher;
 use crate::cluster::trial::{Missed, Trial};
 use crate::cluster::{Cluster, Run, Sim};
-use crate::diagnosis::{self, Comparison};
+use crate::diagnosis::{self, Comparison, Difference};
 use crate::engine::{self, sim};
 use crate::error::{Error, Result};
 use crate::observe::TraceFile;
@@ -75,9 +75,8 @@ impl<'a, S: Subject> Search<'a, S> {
         self.settings.check()?;
         if self.settings.checkpoint_dir.is_some() {
             let why = "its runs would resume from each other's checkpoints";
-            return Err(Error::invalid(format!(
-                "{search} cannot be used with checkpoint_dir: {why}"
-            )));
+            let message = format!("{search} cannot be used with checkpoint_dir: {why}");
+            return Err(Error::invalid(message));
         }
         // The traced run may be the last, which is too late to learn of a wrong path.
         self.settings.trace.as_deref().map(TraceFile::open).transpose()?;
@@ -146,12 +145,8 @@ impl<'a, S: Subject> Search<'a, S> {
             let output = |rest: &str| format!("the output of rank {rank}{rest}");
             let difference = self.subject.difference([expected, found]);
             let blame = |error: Error| error.reworded(|why| output(&format!(" {why}")));
-            if let Some(difference) = difference.map_err(blame)? {
-                return Err(diagnosis::runs_differ(
-                    how,
-                    output(&difference.place),
-                    difference.values,
-                ));
+            if let Some(Difference { place, values }) = difference.map_err(blame)? {
+                return Err(diagnosis::runs_differ(how, output(&place), values));
             }
         }
         Ok(())

@@ -21,7 +21,7 @@ pub(super) struct Failure {
     pub faults: Vec<Fault>,
 }
 
-type Attempt<'a> = &'a (dyn Fn(Settings) -> Option<Failure> + Sync);
+type Rerun<'a> = &'a (dyn Fn(Settings) -> Option<Failure> + Sync);
 
 pub(super) struct Shrunk {
     pub error: Error,
@@ -31,7 +31,7 @@ pub(super) struct Shrunk {
 }
 
 /// `None` if the run with these `settings` does not fail in that way again.
-pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Attempt<'_>) -> Option<Shrunk> {
+pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Rerun<'_>) -> Option<Shrunk> {
     let settings = &Settings { warnings: Warnings::None, ..settings.clone() };
     quietly(|| {
         let Failure { faults, calls, .. } =
@@ -43,13 +43,12 @@ pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Attempt<'_>)
         shrinker.shrink();
         let Failure { error, journal, .. } = shrinker.run(&shrinker.faults, true)?;
         let mut lines = diagnosis::faults(&shrinker.faults, &journal);
-        lines.extend(
-            lines.is_empty().then(|| "nothing: it fails with nobody late or slow".to_owned()),
-        );
-        lines.extend(
-            (shrinker.runs_left == 0)
-                .then(|| "(or less: shrinking has used its budget)".to_owned()),
-        );
+        if lines.is_empty() {
+            lines.push("nothing: it fails with nobody late or slow".to_owned());
+        }
+        if shrinker.runs_left == 0 {
+            lines.push("(or less: shrinking has used its budget)".to_owned());
+        }
         Some(Shrunk { error, faults: shrinker.faults, lines })
     })?
 }
@@ -57,7 +56,7 @@ pub(super) fn shrink(settings: &Settings, kind: ErrorKind, attempt: Attempt<'_>)
 struct Shrinker<'a> {
     settings: &'a Settings,
     kind: ErrorKind,
-    attempt: Attempt<'a>,
+    attempt: Rerun<'a>,
     /// The smallest schedule that is known to fail.
     faults: Vec<Fault>,
     runs_left: u64,
@@ -65,11 +64,8 @@ struct Shrinker<'a> {
 
 impl Shrinker<'_> {
     fn run(&self, faults: &[Fault], keeps_journal: bool) -> Option<Failure> {
-        let settings = Settings {
-            faults: Faults::Listed(faults.into()),
-            keeps_journal,
-            ..self.settings.clone()
-        };
+        let faults = Faults::Listed(faults.into());
+        let settings = Settings { faults, keeps_journal, ..self.settings.clone() };
         (self.attempt)(settings).filter(|failure| failure.error.kind() == self.kind)
     }
 
@@ -100,7 +96,9 @@ impl Shrinker<'_> {
                 break;
             }
         }
-        (0..self.faults.len()).for_each(|index| self.reduce(index));
+        for index in 0..self.faults.len() {
+            self.reduce(index);
+        }
         self.leave_out();
     }
 

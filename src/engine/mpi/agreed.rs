@@ -60,12 +60,10 @@ impl IncomingParts {
             // Each member starts with another receiver, so that not all send to one at a time.
             own.sort_by_key(|(to, _)| (to + members - rank) % members);
             for (to, part) in own {
+                let process = join.world.member(to).index();
                 match to == rank {
                     true => here.push((rank, part)),
-                    false => steps.push(Step::Send(
-                        join.world.member(to).index(),
-                        Frame::Part(id, rank, part),
-                    )),
+                    false => steps.push(Step::Send(process, Frame::Part(id, rank, part))),
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::frame::Report;
+use super::frame::ProcessReport;
 use crate::payload::Parcel;
 use crate::protocol::Join;
 
@@ -16,7 +16,7 @@ pub(super) enum Command {
     Join(Box<Join>),
     /// This process's worker has retired.
     Retire,
-    Report(Box<Report>),
+    Report(Box<ProcessReport>),
 }
 
 /// The queue of commands, and the means to wake the MPI thread for them. Those that come after the

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::payload::Data;
-use crate::protocol::{Combine, Join, Key, Origin, hash};
+use crate::protocol::{Combine, HashBytes, Join, Origin, hash};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Digest {
     /// The call's `Agreement`, and the buffer of an `ensure_same`.
-    call: Key,
-    fixed_shape: Option<Key>,
+    call: HashBytes,
+    fixed_shape: Option<HashBytes>,
     pub origin: Option<Origin>,
 }
 
@@ -31,6 +31,6 @@ impl Digest {
     }
 }
 
-fn are_alike(mut hashes: impl Iterator<Item = Key>) -> bool {
+fn are_alike(mut hashes: impl Iterator<Item = HashBytes>) -> bool {
     hashes.next().is_none_or(|first| hashes.all(|other| other == first))
 }

@@ -4,11 +4,12 @@
 //! for error codes, and our communicators inherit that.
 
 use std::ffi::c_int;
-use std::io::{self, Write};
 
 use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
+
+use crate::exit::report;
 
 /// Calls a function of MPI, and ends the job if it fails.
 macro_rules! checked {
@@ -34,8 +35,7 @@ fn fail(function: &str, code: c_int) -> ! {
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     let why = String::from_utf8_lossy(&text[..len as usize]);
     let rank = SimpleCommunicator::world().rank();
-    let line = format!("trainyard: {function} has failed on rank {rank}, so the job ends: {why}\n");
-    let _ = io::stderr().write_all(line.as_bytes());
+    report(format_args!("{function} has failed on rank {rank}, so the job ends: {why}"));
     abort_job()
 }
 

@@ -26,9 +26,9 @@ pub(super) enum Frame {
     // For `loans.rs`:
     /// An envelope whose large pieces have stayed with its sender.
     Lending(Envelope, Lent),
-    Request(Request),
+    Request(PieceRequest),
     /// For the request of this number.
-    Answer(u64, Answer),
+    Answer(u64, PieceAnswer),
     /// The borrower is done with this loan.
     Return(u64),
 
@@ -51,7 +51,7 @@ pub(super) enum Frame {
         slices: u64,
     },
     /// Its last frame.
-    Report(Box<Report>),
+    Report(Box<ProcessReport>),
 }
 
 /// What one member of a meeting tells all others.
@@ -72,7 +72,7 @@ pub(super) struct Lent {
 
 /// Asks for some `elements` of piece `index` of a loan.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Request {
+pub(super) struct PieceRequest {
     pub number: u64,
     pub loan: u64,
     pub index: usize,
@@ -80,11 +80,11 @@ pub(super) struct Request {
 }
 
 /// The elements that were asked for, or why there are none.
-pub(super) type Answer = Result<Data, String>;
+pub(super) type PieceAnswer = Result<Data, String>;
 
 /// What is left of a run in one process.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Report {
+pub(super) struct ProcessReport {
     pub cause: Option<Cause>,
     /// Empty if the worker could not be started.
     pub worker: Vec<WorkerReport>,

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::commands::{Command, Commands};
-use super::frame::{Answer, Frame, Lent, Request};
+use super::frame::{Frame, Lent, PieceAnswer, PieceRequest};
 use crate::engine::spawn::spawn_detached;
 use crate::error::{Error, ErrorKind, Result};
 use crate::payload::{Data, Parcel, Piece, Source};
@@ -39,7 +39,7 @@ struct Ledger {
     /// The number of the last loan or request.
     count: u64,
     lent: FxHashMap<u64, Vec<Piece>>,
-    waiting: FxHashMap<u64, mpsc::Sender<Answer>>,
+    waiting: FxHashMap<u64, mpsc::Sender<PieceAnswer>>,
     is_closed: bool,
 }
 
@@ -87,8 +87,8 @@ impl Loans {
 
     /// Answers the process `from`. The caller holds the session, and so must not wait for a piece
     /// that is itself away.
-    pub fn on_request(self: &Arc<Self>, from: usize, request: Request) -> Result<()> {
-        let Request { number, loan, index, elements } = request;
+    pub fn on_request(self: &Arc<Self>, from: usize, request: PieceRequest) -> Result<()> {
+        let PieceRequest { number, loan, index, elements } = request;
         // The loan is gone only if this process has closed, and the asker is then about to.
         let piece = self.state.lock().lent.get(&loan).map(|lent| lent[index].slice(elements));
         let Some(piece) = piece else { return Ok(()) };
@@ -105,7 +105,7 @@ impl Loans {
         Ok(())
     }
 
-    pub fn on_answer(&self, request: u64, answer: Answer) {
+    pub fn on_answer(&self, request: u64, answer: PieceAnswer) {
         if let Some(asker) = self.state.lock().waiting.remove(&request) {
             let _ = asker.send(answer);
         }
@@ -195,7 +195,7 @@ impl Source for Borrowed {
             drop(state);
             let elements = next..next + bytes.len() / self.element;
             next = elements.end;
-            let request = Request { number, loan: *loan, index: self.index, elements };
+            let request = PieceRequest { number, loan: *loan, index: self.index, elements };
             loans.send(*lender, &Frame::Request(request));
             let answer = answers.recv().map_err(|_| ended())?;
             bytes.copy_from_slice(answer.map_err(io::Error::other)?.bytes());

@@ -19,7 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::{Backoff, Urgency};
 use super::failure::{abort_job, checked};
-use super::frame::Report;
+use super::frame::ProcessReport;
 use super::requests::{Channel, largest_tag};
 use super::router::Router;
 use super::session::Channels;
@@ -115,7 +115,7 @@ impl Process {
     }
 
     /// Has the MPI thread take its part in the run. Its answer is every process's report.
-    pub(super) fn carry(&self, router: Arc<Router>) -> mpsc::Receiver<Vec<Report>> {
+    pub(super) fn carry(&self, router: Arc<Router>) -> mpsc::Receiver<Vec<ProcessReport>> {
         let subscriber = tracing::dispatcher::get_default(Clone::clone);
         self.ask(move |_| {
             tracing::dispatcher::with_default(&subscriber, || router.progress.poll_until_over())

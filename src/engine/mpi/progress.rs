@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::backoff::{Backoff, Urgency};
 use super::commands::{Command, Commands};
 use super::failure::abort_job;
-use super::frame::Report;
+use super::frame::ProcessReport;
 use super::session::{Polled, Session};
 use crate::engine::wake::ReadyQueue;
 use crate::settings::nanos;
@@ -32,7 +32,7 @@ const NEAR_TIME: Duration = Duration::from_micros(100);
 /// The coordinator is notified of a call that has waited from one to two ticks.
 const TICK: Duration = Duration::from_millis(100);
 
-pub(super) struct Progress {
+pub(super) struct Poller {
     pub commands: Arc<Commands>,
     /// This is `None` before and after the run. Whoever holds the lock may call MPI.
     session: Mutex<Option<Session>>,
@@ -43,9 +43,9 @@ pub(super) struct Progress {
     is_awaited: AtomicBool,
 }
 
-impl Progress {
-    pub fn new(commands: Arc<Commands>) -> Progress {
-        Progress {
+impl Poller {
+    pub fn new(commands: Arc<Commands>) -> Poller {
+        Poller {
             commands,
             session: Mutex::new(None),
             start: Instant::now(),
@@ -130,7 +130,7 @@ impl Progress {
     }
 
     /// The MPI thread's part in a run. Returns every process's report.
-    pub fn poll_until_over(&self) -> Vec<Report> {
+    pub fn poll_until_over(&self) -> Vec<ProcessReport> {
         let mut backoff = Backoff::default();
         let mut next_tick = TICK;
         loop {

@@ -6,7 +6,7 @@ use super::commands::{Command, Commands};
 use super::frame::Frame;
 use super::loans::Loans;
 use super::meetings::Meetings;
-use super::progress::Progress;
+use super::progress::Poller;
 use crate::engine::threads::Remote;
 use crate::engine::verdict::Cause;
 use crate::engine::wake::ReadyQueue;
@@ -19,7 +19,7 @@ use crate::settings::Settings;
 pub(super) struct Router {
     rank: usize,
     settings: Arc<Settings>,
-    pub progress: Progress,
+    pub progress: Poller,
     pub loans: Arc<Loans>,
 }
 
@@ -27,7 +27,7 @@ impl Router {
     pub fn new(rank: usize, settings: &Arc<Settings>) -> Router {
         let commands = Arc::new(Commands::default());
         let loans = Loans::new(settings.workers, commands.clone());
-        Router { rank, settings: settings.clone(), progress: Progress::new(commands), loans }
+        Router { rank, settings: settings.clone(), progress: Poller::new(commands), loans }
     }
 
     /// Returns the envelope if it is for this process.

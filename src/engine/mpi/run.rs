@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use super::commands::Command;
-use super::frame::Report;
+use super::frame::ProcessReport;
 use super::process::Process;
 use super::router::Router;
 use super::session::Session;
@@ -51,7 +51,9 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let place = (process.rank, process.channels);
     progress.begin(Session::new(place, settings, host.clone(), progress.commands.clone(), loans));
     let fail = |error| host.fail(error);
-    unusable.into_iter().for_each(fail);
+    if let Some(error) = unusable {
+        fail(error);
+    }
     let reports = process.carry(router.clone());
 
     let worker = thread::scope(|scope| {
@@ -67,14 +69,18 @@ pub(crate) fn run(settings: &Arc<Settings>, trainer: Trainer<'_>) -> Result<RunO
     let (_, shards) = host.directory.close(&host);
     storage.close();
     let cause = host.verdict.take_cause();
-    progress.command(Command::Report(Box::new(Report { cause: cause.clone(), worker, shards })));
+    progress.command(Command::Report(Box::new(ProcessReport {
+        cause: cause.clone(),
+        worker,
+        shards,
+    })));
     progress.commands.wake_mpi_thread();
     let reports = reports.recv().map_err(|_| Error::other("the MPI thread has stopped"))?;
     Ok(combine(reports, cause, host.now()))
 }
 
 /// The first cause to reach rank 0 is in its report, so it comes first.
-fn combine(mut reports: Vec<Report>, own: Option<Cause>, now: Nanos) -> RunOutput {
+fn combine(mut reports: Vec<ProcessReport>, own: Option<Cause>, now: Nanos) -> RunOutput {
     let cause = match (reports.iter_mut().find_map(|report| report.cause.take()), own) {
         // The copy that never left this process still has its source.
         (Some(Cause::Error(first)), Some(Cause::Error(own)))
@@ -84,9 +90,11 @@ fn combine(mut reports: Vec<Report>, own: Option<Cause>, now: Nanos) -> RunOutpu
         }
         (first, _) => first,
     };
-    let (workers, shards): (Vec<_>, Vec<_>) =
-        reports.into_iter().map(|report| (report.worker, report.shards)).unzip();
-    let workers: Vec<_> = workers.into_iter().flatten().collect();
-    let result = cause.map_or(Ok(()), |cause| Err(cause.into_error(&workers, now)));
-    RunOutput { shards: shards.into_iter().flatten().collect(), ..RunOutput::new(result, workers) }
+    let mut output = RunOutput::default();
+    for report in reports {
+        output.workers.extend(report.worker);
+        output.shards.extend(report.shards);
+    }
+    output.failure = cause.map(|cause| cause.into_error(&output.workers, now));
+    output
 }

@@ -5,12 +5,13 @@
 //! collectives and flushes, so that the tables get their last messages. It stops its actors, and
 //! reports to all. A report is a process's last frame, so nothing of this run is left in MPI for the next.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::agreed::Step;
 use super::commands::{Command, Commands};
 use super::exchange::Exchanges;
-use super::frame::{Frame, Lent, Report};
+use super::frame::{Frame, Lent, ProcessReport};
 use super::loans::{self, Loans};
 use super::meetings::Meetings;
 use super::pipe::Pipe;
@@ -62,6 +63,12 @@ pub(super) struct Session {
     largest_tag: u32,
     /// The frames sent and received that can make a worker go on, for finding a deadlock.
     counts: Counts,
+    end: RunEnd,
+}
+
+/// How far the processes have come in agreeing on the run's end.
+#[derive(Default)]
+struct RunEnd {
     /// Only rank 0 uses this and the next two fields.
     retired: usize,
     waves: Waves,
@@ -70,10 +77,10 @@ pub(super) struct Session {
     /// The slices that those who have flushed have sent to this process.
     slices_due: u64,
     /// This process's report, until the others have flushed.
-    unsent: Option<Box<Report>>,
+    unsent: Option<Box<ProcessReport>>,
     has_reported: bool,
-    reports: Vec<Option<Report>>,
-    unreported: usize,
+    /// By rank.
+    reports: BTreeMap<usize, ProcessReport>,
 }
 
 impl Session {
@@ -98,21 +105,13 @@ impl Session {
             slices: Arc::new(Slices::new(channels.slices, size)),
             largest_tag: channels.largest_tag,
             counts: Counts::default(),
-            retired: 0,
-            waves: Waves::default(),
-            has_said_stop: false,
-            flushed: 0,
-            slices_due: 0,
-            unsent: None,
-            has_reported: false,
-            reports: (0..size).map(|_| None).collect(),
-            unreported: size,
+            end: RunEnd::default(),
         }
     }
 
     pub fn execute(&mut self, command: Command) {
         match command {
-            Command::Send(..) | Command::SendCounted(..) if self.has_reported => {}
+            Command::Send(..) | Command::SendCounted(..) if self.end.has_reported => {}
             Command::Send(to, parcel) => self.pipe.send(to, parcel),
             Command::SendCounted(to, parcel) => {
                 self.counts.sent += 1;
@@ -124,7 +123,7 @@ impl Session {
                 // The notices are in the queue of commands now, and must reach rank 0 first.
                 self.commands.push(Command::Send(0, Parcel::of(&Frame::Retired)));
             }
-            Command::Report(report) => self.unsent = Some(report),
+            Command::Report(report) => self.end.unsent = Some(report),
         }
     }
 
@@ -141,7 +140,7 @@ impl Session {
         match self.pipe.is_moving() || !self.exchanges.is_empty() {
             _ if is_busy => Polled::Busy,
             true => Polled::Moving,
-            false if self.unreported == 0 => Polled::Over,
+            false if self.end.reports.len() == self.size => Polled::Over,
             false => Polled::Idle,
         }
     }
@@ -150,8 +149,8 @@ impl Session {
         self.meet(Meetings::tick);
     }
 
-    pub fn into_reports(self) -> Vec<Report> {
-        self.reports.into_iter().flatten().collect()
+    pub fn into_reports(self) -> Vec<ProcessReport> {
+        self.end.reports.into_values().collect()
     }
 
     /// Says whether an exchange has got further.
@@ -222,28 +221,28 @@ impl Session {
             Frame::Answer(request, answer) => self.loans.on_answer(request, answer),
             Frame::Return(loan) => self.loans.on_return(loan),
             Frame::Failed(cause) => self.host.end(cause),
-            Frame::Retired => self.retired += 1,
-            Frame::Probe if self.has_reported => {}
+            Frame::Retired => self.end.retired += 1,
+            Frame::Probe if self.end.has_reported => {}
             Frame::Probe => {
                 let counts = self.is_quiescent().then_some(self.counts);
                 self.pipe.send(0, Parcel::of(&Frame::Quiescent(counts)));
             }
             Frame::Quiescent(counts) => {
-                if self.waves.answer(counts) && !self.has_said_stop {
+                if self.end.waves.answer(counts) && !self.end.has_said_stop {
                     self.host.end(Cause::Deadlock(self.host.now()));
                 }
             }
             Frame::Stop { has_failed } => self.stop(has_failed),
             Frame::Flushed { slices } => {
-                (self.flushed, self.slices_due) = (self.flushed + 1, self.slices_due + slices);
-                if self.flushed == self.size {
+                self.end.flushed += 1;
+                self.end.slices_due += slices;
+                if self.end.flushed == self.size {
                     self.host.retire();
                 }
             }
             Frame::Report(report) => {
                 self.loans.close();
-                self.reports[from] = Some(*report);
-                self.unreported -= 1;
+                self.end.reports.insert(from, *report);
             }
         }
     }
@@ -283,23 +282,24 @@ impl Session {
     /// Takes the next step towards the end, if it is due.
     fn move_on(&mut self) {
         let has_failed = self.host.has_stopped();
-        if self.rank == 0 && !self.has_said_stop {
-            if has_failed || self.retired == self.size {
-                self.has_said_stop = true;
+        if self.rank == 0 && !self.end.has_said_stop {
+            if has_failed || self.end.retired == self.size {
+                self.end.has_said_stop = true;
                 self.tell_all(&Frame::Stop { has_failed });
-            } else if self.host.is_quiescent() && self.waves.begin(self.size) {
+            } else if self.host.is_quiescent() && self.end.waves.begin(self.size) {
                 self.tell_all(&Frame::Probe);
             }
         }
-        if self.meetings.is_some() || self.has_reported {
+        if self.meetings.is_some() || self.end.has_reported {
             return;
         }
         self.slices.throw_away();
-        let is_drained = self.flushed == self.size && self.slices.received() == self.slices_due;
-        if let Some(report) = self.unsent.take_if(|_| is_drained) {
+        let is_drained =
+            self.end.flushed == self.size && self.slices.received() == self.end.slices_due;
+        if let Some(report) = self.end.unsent.take_if(|_| is_drained) {
             // Its own copy comes back through the pipe, as every other process's does.
             self.tell_all(&Frame::Report(report));
-            self.has_reported = true;
+            self.end.has_reported = true;
         }
     }
 

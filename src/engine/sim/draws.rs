@@ -1,6 +1,6 @@
 //! The hostile schedule that `explore` draws for a seed: who is late, who is slow, and how erratic.
 
-use super::random::{Purpose, Random};
+use super::random::{Random, Stream};
 use crate::settings::{Noise, Settings};
 
 /// A late worker's messages are late by multiples of at least this many nanoseconds, so that an
@@ -27,7 +27,7 @@ struct WorkerFactors {
 
 impl Draws {
     pub(crate) fn new(settings: &Settings) -> Draws {
-        let mut random = Random::new(settings.seed, Purpose::Hostility);
+        let mut random = Random::new(settings.seed, Stream::Hostility);
         let spread = random.pick([None, Some(0.5), Some(2.0)]).map(Noise::log_normal);
         let pauses = random.pick([0.0, 0.02, 0.2]);
         let factors = |_| {

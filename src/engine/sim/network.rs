@@ -1,7 +1,7 @@
 //! A network of nodes or sites in a run: it turns messages and collectives into transfers.
 
 use super::ports::endpoint;
-use super::random::{Purpose, Random};
+use super::random::{Random, Stream};
 use crate::network::{Cost, Fabric, LinkUsage, Topology};
 use crate::protocol::{Address, Traffic};
 use crate::settings::{Noise, Settings};
@@ -21,7 +21,7 @@ impl<T> SharedLinks<T> {
             fabric: Fabric::new(settings.keeps_timeline()),
             topology: Topology::new(&settings.network, settings.workers, settings.algorithm),
             jitter: settings.network.jitter.clone(),
-            random: Random::new(settings.seed, Purpose::Jitter),
+            random: Random::new(settings.seed, Stream::Jitter),
             workers: settings.workers,
         }
     }

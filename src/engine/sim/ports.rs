@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::outages::Outages;
-use super::random::{Purpose, Random};
+use super::random::{Random, Stream};
 use crate::network::Wire;
 use crate::protocol::{Address, Traffic};
 use crate::settings::{AllreduceAlgorithm, Nanos, Noise, Settings};
@@ -43,9 +43,8 @@ impl Ports {
     pub fn new(settings: &Settings, wire: Wire) -> Ports {
         Ports {
             wire,
-
             jitter: settings.network.jitter.clone(),
-            random: Random::new(settings.seed, Purpose::Jitter),
+            random: Random::new(settings.seed, Stream::Jitter),
             algorithm: settings.algorithm,
             workers: settings.workers,
             ports: vec![FreeAt::default(); settings.workers],
@@ -107,11 +106,9 @@ impl Ports {
         if !varies {
             return arrival;
         }
-        *self
-            .arrivals
-            .entry((from, to))
-            .and_modify(|last| *last = arrival.max(*last))
-            .or_insert(arrival)
+        let last = self.arrivals.entry((from, to)).or_default();
+        *last = arrival.max(*last);
+        *last
     }
 
     fn cross(
@@ -144,7 +141,9 @@ impl Ports {
         let time = whole(wire.collective(traffic, members.len(), self.algorithm));
         let start = free.fold(now, Nanos::max);
         let end = start.saturating_add(time);
-        members.clone().for_each(|rank| self.ports[rank].meeting = end);
+        for rank in members.clone() {
+            self.ports[rank].meeting = end;
+        }
         if crossed.is_empty() {
             return end;
         }
@@ -156,7 +155,9 @@ impl Ports {
 
     /// Frees the members' ports of a collective that has come to nothing.
     pub fn vacate(&mut self, members: impl Iterator<Item = usize> + Clone) {
-        members.clone().for_each(|rank| self.ports[rank].meeting = 0);
+        for rank in members.clone() {
+            self.ports[rank].meeting = 0;
+        }
         self.crossings.remove(&first_and_last(members));
     }
 

@@ -18,12 +18,12 @@ pub(super) type Replies = Vec<(WorkerId, ToWorker)>;
 
 /// An envelope's place in the queue. Envelopes are large and events are moved often, so an event has only this.
 #[derive(Clone, Copy)]
-pub(super) struct Parcel(usize);
+pub(super) struct EnvelopeId(usize);
 
-pub(super) enum Event {
+pub(super) enum SimEvent {
     /// A message starts to leave its sender's port.
-    Departure(Parcel, Flight),
-    Arrival(Parcel),
+    Departure(EnvelopeId, Flight),
+    Arrival(EnvelopeId),
     /// A worker's incarnation ends, by plan or at random.
     Crash {
         worker: WorkerId,
@@ -41,21 +41,21 @@ pub(super) enum Event {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct EventQueue {
     pub now: Nanos,
     /// The events of this instant, in order.
-    pub due: VecDeque<Event>,
-    pub later: TimerQueue<Event>,
+    pub due: VecDeque<SimEvent>,
+    pub later: TimerQueue<SimEvent>,
     envelopes: Slab<Envelope>,
 }
 
-impl Queue {
+impl EventQueue {
     pub fn starting_at(now: Nanos) -> Self {
         Self { now, ..Self::default() }
     }
 
     #[inline]
-    pub fn plan(&mut self, at: Nanos, event: Event) -> Option<TimerKey> {
+    pub fn plan(&mut self, at: Nanos, event: SimEvent) -> Option<TimerKey> {
         if at > self.now {
             return Some(self.later.add(at, event));
         }
@@ -64,27 +64,27 @@ impl Queue {
     }
 
     #[inline]
-    pub fn pack(&mut self, envelope: Envelope) -> Parcel {
-        Parcel(self.envelopes.insert(envelope))
+    pub fn pack(&mut self, envelope: Envelope) -> EnvelopeId {
+        EnvelopeId(self.envelopes.insert(envelope))
     }
 
     #[inline]
-    pub fn envelope(&self, parcel: Parcel) -> &Envelope {
-        &self.envelopes[parcel.0]
+    pub fn envelope(&self, packed: EnvelopeId) -> &Envelope {
+        &self.envelopes[packed.0]
     }
 
     #[inline]
-    pub fn unpack(&mut self, parcel: Parcel) -> Envelope {
-        self.envelopes.remove(parcel.0)
+    pub fn unpack(&mut self, packed: EnvelopeId) -> Envelope {
+        self.envelopes.remove(packed.0)
     }
 
     pub fn deliver_first(&mut self, envelope: Envelope) {
-        let parcel = self.pack(envelope);
-        self.due.push_front(Event::Arrival(parcel));
+        let packed = self.pack(envelope);
+        self.due.push_front(SimEvent::Arrival(packed));
     }
 
     #[inline]
-    pub fn next_due(&mut self) -> Option<Event> {
+    pub fn next_due(&mut self) -> Option<SimEvent> {
         self.due.pop_front()
     }
 }

@@ -12,7 +12,7 @@ use crate::settings::{Distribution, Noise};
 /// What draws are for. Each purpose has a stream of its own, so that turning one on leaves the
 /// others' draws as they were.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
+pub(super) enum Stream {
     Noise,
     Crashes,
     Jitter,
@@ -22,7 +22,7 @@ pub(super) enum Purpose {
 pub(super) struct Random(ChaCha8Rng);
 
 impl Random {
-    pub fn new(seed: u64, purpose: Purpose) -> Random {
+    pub fn new(seed: u64, purpose: Stream) -> Random {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         generator.set_stream(purpose as u64);
         Random(generator)

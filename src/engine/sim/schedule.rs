@@ -6,9 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::hostility::Hostility;
-use super::ports::Flight;
-use super::queue::{Event, JobEnd, Parcel, Queue, Replies};
-use super::random::{Purpose, Random};
+use super::queue::{EventQueue, JobEnd, Replies, SimEvent};
+use super::random::{Random, Stream};
 use super::transport::Transport;
 use crate::engine::timer_queue::{TimerKey, TimerQueue};
 use crate::protocol::{
@@ -20,11 +19,11 @@ use crate::settings::{Fault, Nanos, Settings, nanos};
 pub(super) struct Schedule {
     /// Those of the first attempt.
     settings: Arc<Settings>,
-    pub queue: Queue,
+    pub queue: EventQueue,
     pub transport: Transport,
     timers: FxHashMap<Timer, TimerKey>,
     /// Crashes come only if time gets there for another reason, and then before all else.
-    crashes: TimerQueue<Event>,
+    crashes: TimerQueue<SimEvent>,
     /// The collectives whose data is moving, by number, if a loss could abort them.
     moving: BTreeMap<u64, (Pattern, Replies)>,
     collectives: u64,
@@ -54,30 +53,27 @@ impl Schedule {
         }
         let transport = Transport::new(settings);
         // Each worker fails on its own, at its share of the whole job's rate.
-        let mean_uptime = settings.time_between_crashes.map(|time| {
-            nanos(time) as f64
-                * settings.workers as f64
-                * transport.hostility.as_ref().map_or(1.0, Hostility::stretch)
-        });
+        let stretch = transport.hostility.as_ref().map_or(1.0, Hostility::stretch);
+        let own_uptime = |time| nanos(time) as f64 * settings.workers as f64 * stretch;
         Schedule {
             settings: settings.clone(),
-            queue: Queue::default(),
+            queue: EventQueue::default(),
             transport,
             timers: FxHashMap::default(),
             crashes: TimerQueue::default(),
             moving: BTreeMap::new(),
             collectives: 0,
             processors,
-            noise: Random::new(settings.seed, Purpose::Noise),
-            crash_draws: Random::new(settings.seed, Purpose::Crashes),
-            mean_uptime,
+            noise: Random::new(settings.seed, Stream::Noise),
+            crash_draws: Random::new(settings.seed, Stream::Crashes),
+            mean_uptime: settings.time_between_crashes.map(own_uptime),
         }
     }
 
     /// Drops all that an earlier attempt had under way. Returns the time.
     pub fn begin_attempt(&mut self, places: Vec<usize>) -> Nanos {
         let now = self.queue.now;
-        (self.queue, self.crashes) = (Queue::starting_at(now), TimerQueue::default());
+        (self.queue, self.crashes) = (EventQueue::starting_at(now), TimerQueue::default());
         self.timers.clear();
         self.transport.begin_attempt(places, now);
         for processor in &mut self.processors {
@@ -112,13 +108,8 @@ impl Schedule {
 
     #[inline]
     pub fn send(&mut self, from: Address, envelope: Envelope, route: Route) {
-        let parcel = self.queue.pack(envelope);
-        self.transport.send(from, parcel, route, &mut self.queue);
-    }
-
-    #[inline]
-    pub fn depart(&mut self, parcel: Parcel, flight: Flight) {
-        self.transport.depart(parcel, flight, &mut self.queue);
+        let packed = self.queue.pack(envelope);
+        self.transport.send(from, packed, route, &mut self.queue);
     }
 
     pub fn conclude(&mut self, traffic: Traffic, replies: Replies) {
@@ -126,16 +117,16 @@ impl Schedule {
         let end = if self.settings.regroups() {
             self.collectives += 1;
             self.moving.insert(self.collectives, (traffic.pattern, replies));
-            Event::Moved(self.collectives)
+            SimEvent::Moved(self.collectives)
         } else {
-            Event::Conclusion(replies)
+            SimEvent::Conclusion(replies)
         };
         self.transport.conclude(traffic, members, end, &mut self.queue);
     }
 
     pub fn on_moved(&mut self, collective: u64) {
         if let Some((_, replies)) = self.moving.remove(&collective) {
-            self.transport.plan(self.queue.now, Event::Conclusion(replies), &mut self.queue);
+            self.transport.plan(self.queue.now, SimEvent::Conclusion(replies), &mut self.queue);
         }
     }
 
@@ -160,11 +151,13 @@ impl Schedule {
     /// A timer for this very instant fires only after all else that the instant holds.
     pub fn set_timer(&mut self, timer: Timer, at: Nanos) {
         self.timers
-            .insert(timer, self.queue.later.add(at.max(self.queue.now), Event::Timer(timer)));
+            .insert(timer, self.queue.later.add(at.max(self.queue.now), SimEvent::Timer(timer)));
     }
 
     pub fn cancel_timer(&mut self, timer: Timer) {
-        self.timers.remove(&timer).into_iter().for_each(|key| self.queue.later.cancel(key));
+        if let Some(key) = self.timers.remove(&timer) {
+            self.queue.later.cancel(key);
+        }
     }
 
     /// Plans the end of an incarnation that began `at` that time: the `planned` one or a random one.
@@ -180,16 +173,11 @@ impl Schedule {
         if let Some(hostility) = &mut self.transport.hostility {
             uptime = uptime.and_then(|drawn| hostility.uptime(worker, incarnation, drawn));
         }
-        let times =
-            [(planned, true), (uptime.map(|uptime| at.saturating_add(uptime as Nanos)), false)];
-        let first = times
-            .into_iter()
-            .filter_map(|(time, is_planned)| Some((time?, is_planned)))
-            .min_by_key(|crash| crash.0);
-        self.processors[self.transport.place(worker)].next_crash =
-            first.map(|(time, is_planned)| {
-                self.crashes.add(time, Event::Crash { worker, incarnation, is_planned })
-            });
+        let random = uptime.map(|uptime| at.saturating_add(uptime as Nanos));
+        let first = planned.into_iter().chain(random).min();
+        let crash = SimEvent::Crash { worker, incarnation, is_planned: first == planned };
+        let processor = &mut self.processors[self.transport.place(worker)];
+        processor.next_crash = first.map(|time| self.crashes.add(time, crash));
     }
 
     /// The worker has crashed.
@@ -197,8 +185,12 @@ impl Schedule {
         let (place, now) = (self.transport.place(worker), self.queue.now);
         let processor = &mut self.processors[place];
         processor.free_at = now;
-        processor.ends.drain(..).for_each(|end| self.queue.later.cancel(end));
-        processor.next_crash.take().into_iter().for_each(|crash| self.crashes.cancel(crash));
+        for end in processor.ends.drain(..) {
+            self.queue.later.cancel(end);
+        }
+        if let Some(crash) = processor.next_crash.take() {
+            self.crashes.cancel(crash);
+        }
         // A cut that the watchdog has acted on has had its effect, with or without traffic.
         if let Some(began) =
             self.settings.failure_timeout.and_then(|timeout| now.checked_sub(timeout))
@@ -222,7 +214,7 @@ impl Schedule {
         };
         processor.free_at = processor.free_at.max(now).saturating_add(cost);
         while processor.ends.pop_front_if(|end| end.time <= now).is_some() {}
-        let key = self.queue.plan(processor.free_at, Event::Worked(caller, job));
+        let key = self.queue.plan(processor.free_at, SimEvent::Worked(caller, job));
         processor.ends.extend(key.filter(|_| self.settings.has_crashes()));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::queue::Event;
+use super::queue::SimEvent;
 use super::schedule::Schedule;
 use crate::diagnosis;
 use crate::engine::attempts::{self, Attempt};
@@ -21,7 +21,7 @@ use crate::engine::task::Trainer;
 use crate::engine::verdict::{Cause, Verdict};
 use crate::error::Result;
 use crate::observe::Journal;
-use crate::protocol::{Address, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
+use crate::protocol::{Address, Caller, Effect, Envelope, Host, Outbox, ToWorker, WorkerId};
 use crate::settings::{Nanos, Settings, Warnings};
 
 /// How long a trainer that awaits something outside the library gets, when nothing else can happen.
@@ -68,14 +68,7 @@ fn attempt(
     let mut executor = Executor::new(assignment, &settings, sim.clone(), journal, trainer);
     sim.drive(&mut executor);
     let workers = executor.finish(sim.verdict.restarts());
-    let (tables, shards) = sim.directory.close(&*sim);
-    let restarts_at = sim.verdict.restarts().then(|| sim.now());
-    RunOutput {
-        tables,
-        shards,
-        restarts_at,
-        ..RunOutput::new(sim.verdict.result(&workers, sim.now()), workers)
-    }
+    sim.verdict.conclude(workers, &sim.directory, &*sim)
 }
 
 struct Simulator {
@@ -121,42 +114,42 @@ impl Simulator {
     }
 
     #[inline]
-    fn happen(&self, event: Event) {
+    fn happen(&self, event: SimEvent) {
         match event {
-            Event::Arrival(parcel) => {
-                let envelope = self.schedule.borrow_mut().queue.unpack(parcel);
+            SimEvent::Arrival(packed) => {
+                let envelope = self.schedule.borrow_mut().queue.unpack(packed);
                 self.deliver(envelope);
             }
-            Event::Effects(mut effects) => self.apply(Address::Coordinator, &mut effects),
-            Event::Departure(parcel, flight) => self.schedule.borrow_mut().depart(parcel, flight),
-            Event::Crash { worker, incarnation, is_planned } => {
+            SimEvent::Effects(mut effects) => self.apply(Address::Coordinator, &mut effects),
+            SimEvent::Departure(packed, flight) => {
+                let Schedule { transport, queue, .. } = &mut *self.schedule.borrow_mut();
+                transport.depart(packed, flight, queue);
+            }
+            SimEvent::Crash { worker, incarnation, is_planned } => {
                 self.directory
                     .deliver_to_worker(worker, ToWorker::Crash { incarnation, is_planned });
             }
-            Event::Timer(timer) => {
+            SimEvent::Timer(timer) => {
                 self.schedule.borrow_mut().cancel_timer(timer);
                 self.deliver(timer.envelope());
             }
-            Event::Moved(collective) => self.schedule.borrow_mut().on_moved(collective),
-            Event::Conclusion(replies) => {
-                replies
-                    .into_iter()
-                    .for_each(|(worker, reply)| self.directory.deliver_to_worker(worker, reply));
+            SimEvent::Moved(collective) => self.schedule.borrow_mut().on_moved(collective),
+            SimEvent::Conclusion(replies) => {
+                for (worker, reply) in replies {
+                    self.directory.deliver_to_worker(worker, reply);
+                }
             }
             // Once all have returned, only their last messages to the tables matter.
-            Event::Worked(..) if self.verdict.have_all_retired() => {}
-            Event::Worked(caller, job) => {
+            SimEvent::Worked(..) if self.verdict.have_all_retired() => {}
+            SimEvent::Worked(Caller { worker, call }, job) => {
                 let panic = job.and_then(|job| job.recv().ok()?);
-                self.directory.deliver_to_worker(
-                    caller.worker,
-                    ToWorker::Worked { call: caller.call, panic },
-                );
+                self.directory.deliver_to_worker(worker, ToWorker::Worked { call, panic });
             }
         }
     }
 
     fn deliver(&self, envelope: Envelope) {
-        let duty = self.directory.deliver(envelope, usize::MAX, self);
+        let duty = self.directory.deliver(envelope, true, self);
         assert!(duty.is_none(), "between two events, every server is idle");
     }
 }
@@ -191,7 +184,7 @@ impl Host for Simulator {
     fn apply(&self, from: Address, effects: &mut Outbox) {
         let mut schedule = self.schedule.borrow_mut();
         if self.is_ahead.get() {
-            return schedule.queue.due.push_back(Event::Effects(std::mem::take(effects)));
+            return schedule.queue.due.push_back(SimEvent::Effects(std::mem::take(effects)));
         }
         // A worker's message that would be the next event anyway is spared the queue.
         if let (Address::Worker(_), [Effect::Send(Envelope::Coordinator(_), _)]) =

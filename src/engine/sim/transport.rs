@@ -7,7 +7,7 @@ use super::hostility::Hostility;
 use super::network::SharedLinks;
 use super::outages::{Ends, Outages, Selection};
 use super::ports::{Flight, Ports};
-use super::queue::{Event, Parcel, Queue};
+use super::queue::{EnvelopeId, EventQueue, SimEvent};
 use crate::network::LinkUsage;
 use crate::protocol::{
     Address, Duty, Envelope, Join, Route, ToCoordinator, ToWorker, Traffic, Verb, WorkerId,
@@ -30,12 +30,12 @@ enum Links {
     Queued(Ports),
     /// With nodes or sites, its arrival moves whenever another transfer starts or ends. So the links
     /// keep the event until it is due.
-    Shared(Box<SharedLinks<(Ends, Event)>>),
+    Shared(Box<SharedLinks<(Ends, SimEvent)>>),
 }
 
 enum Held {
-    Message(Address, Parcel, Route),
-    Collective(Traffic, Vec<WorkerId>, Event),
+    Message(Address, EnvelopeId, Route),
+    Collective(Traffic, Vec<WorkerId>, SimEvent),
 }
 
 impl Transport {
@@ -69,16 +69,19 @@ impl Transport {
     /// The address with the worker's place for its rank.
     #[inline]
     fn placed(&self, address: Address) -> Address {
-        if let Address::Worker(worker) = address {
-            Address::Worker(WorkerId::new(self.place(worker)))
-        } else {
-            address
-        }
+        let Address::Worker(worker) = address else { return address };
+        Address::Worker(WorkerId::new(self.place(worker)))
     }
 
     #[inline]
-    pub fn send(&mut self, from: Address, parcel: Parcel, route: Route, queue: &mut Queue) {
-        let envelope = queue.envelope(parcel);
+    pub fn send(
+        &mut self,
+        from: Address,
+        packed: EnvelopeId,
+        route: Route,
+        queue: &mut EventQueue,
+    ) {
+        let envelope = queue.envelope(packed);
         if !self.outages.is_empty() {
             let crossed = self.crossed_by(from, envelope, queue.now);
             if self.outages.has_cut(&crossed) {
@@ -86,28 +89,26 @@ impl Transport {
                 if !matches!(envelope, Envelope::Coordinator(ToCoordinator::Finished(_))) {
                     self.outages.meet(&crossed);
                 }
-                return self.held.push(Held::Message(from, parcel, route));
+                return self.held.push(Held::Message(from, packed, route));
             }
         }
         let Route::Data(bytes) = route else {
-            return queue.due.push_back(Event::Arrival(parcel));
+            return queue.due.push_back(SimEvent::Arrival(packed));
         };
         let ends = (self.placed(from), self.placed(envelope.address()));
         match &mut self.links {
             Links::Queued(ports) => {
                 let (start, flight) = ports.queue(ends.0, ends.1, bytes, queue.now);
-                queue.plan(start, Event::Departure(parcel, flight));
+                queue.plan(start, SimEvent::Departure(packed, flight));
             }
             Links::Shared(links) => {
-                let delay = self
-                    .hostility
-                    .as_mut()
-                    .map(|hostility| |usual| hostility.message(ends, envelope, usual));
+                let hostility = self.hostility.as_mut();
+                let delay = hostility.map(|own| |usual| own.message(ends, envelope, usual));
                 let cost = links.message(ends, bytes, delay);
                 let ends = ends_of_message(&self.outages, ends);
                 let pace = self.outages.pace(&ends, queue.now);
                 let at_once =
-                    links.fabric.begin(queue.now, cost, pace, (ends, Event::Arrival(parcel)));
+                    links.fabric.begin(queue.now, cost, pace, (ends, SimEvent::Arrival(packed)));
                 queue.due.extend(at_once.map(|(_, event)| event));
             }
         }
@@ -145,17 +146,15 @@ impl Transport {
 
     /// Only a flat network has departures.
     #[inline]
-    pub fn depart(&mut self, parcel: Parcel, flight: Flight, queue: &mut Queue) {
-        let envelope = queue.envelope(parcel);
+    pub fn depart(&mut self, packed: EnvelopeId, flight: Flight, queue: &mut EventQueue) {
+        let envelope = queue.envelope(packed);
         let ends = (flight.from, flight.to);
         let crossed = ends_of_message(&self.outages, ends);
         if let Links::Queued(ports) = &mut self.links {
-            let delay = self
-                .hostility
-                .as_mut()
-                .map(|hostility| |usual| hostility.message(ends, envelope, usual));
+            let hostility = self.hostility.as_mut();
+            let delay = hostility.map(|own| |usual| own.message(ends, envelope, usual));
             let arrival = ports.depart(flight, queue.now, delay, (&mut self.outages, &crossed));
-            queue.plan(arrival, Event::Arrival(parcel));
+            queue.plan(arrival, SimEvent::Arrival(packed));
         }
     }
 
@@ -164,8 +163,8 @@ impl Transport {
         &mut self,
         traffic: Traffic,
         members: Vec<WorkerId>,
-        end: Event,
-        queue: &mut Queue,
+        end: SimEvent,
+        queue: &mut EventQueue,
     ) {
         let places = members.iter().map(|member| self.places[member.index()]);
         let crossed = self.ends_of_collective(members.iter().copied());
@@ -189,9 +188,9 @@ impl Transport {
 
     /// In a hostile schedule, each member of a collective hears late by as much as one of its
     /// messages would be.
-    pub fn plan(&mut self, time: Nanos, event: Event, queue: &mut Queue) {
+    pub fn plan(&mut self, time: Nanos, event: SimEvent, queue: &mut EventQueue) {
         match (event, &mut self.hostility) {
-            (Event::Conclusion(replies), Some(hostility)) => {
+            (SimEvent::Conclusion(replies), Some(hostility)) => {
                 let usual = match &self.links {
                     Links::Queued(ports) => ports.latency(),
                     Links::Shared(links) => links.latency(),
@@ -199,8 +198,8 @@ impl Transport {
                 for (worker, reply) in replies {
                     let late =
                         hostility.lateness((worker, self.places[worker.index()]), &reply, usual);
-                    let parcel = queue.pack(Envelope::Worker(worker, reply));
-                    queue.plan(time.saturating_add(late), Event::Arrival(parcel));
+                    let packed = queue.pack(Envelope::Worker(worker, reply));
+                    queue.plan(time.saturating_add(late), SimEvent::Arrival(packed));
                 }
             }
             (event, _) => _ = queue.plan(time, event),
@@ -214,7 +213,7 @@ impl Transport {
         members: impl Iterator<Item = WorkerId> + Clone,
         now: Nanos,
     ) {
-        let is_it = |event: &Event| matches!(event, Event::Moved(own) if *own == number);
+        let is_it = |event: &SimEvent| matches!(event, SimEvent::Moved(own) if *own == number);
         self.held.retain(|held| !matches!(held, Held::Collective(_, _, end) if is_it(end)));
         match &mut self.links {
             Links::Queued(ports) => ports.vacate(members.map(|member| self.places[member.index()])),
@@ -235,7 +234,7 @@ impl Transport {
     }
 
     /// Time has moved on from `before`.
-    pub fn advance(&mut self, before: Nanos, queue: &mut Queue) {
+    pub fn advance(&mut self, before: Nanos, queue: &mut EventQueue) {
         let now = queue.now;
         let has_changed = self.outages.next_change(before).is_some_and(|change| change <= now);
         if let Links::Shared(links) = &mut self.links {
@@ -244,12 +243,14 @@ impl Transport {
             if has_changed {
                 links.fabric.set_paces(now, |(ends, _)| self.outages.pace(ends, now));
             }
-            arrived.into_iter().for_each(|event| self.plan(now, event, queue));
+            for event in arrived {
+                self.plan(now, event, queue);
+            }
         }
         if has_changed {
             for held in std::mem::take(&mut self.held) {
                 match held {
-                    Held::Message(from, parcel, route) => self.send(from, parcel, route, queue),
+                    Held::Message(from, packed, route) => self.send(from, packed, route, queue),
                     Held::Collective(traffic, members, end) => {
                         self.conclude(traffic, members, end, queue)
                     }

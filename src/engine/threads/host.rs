@@ -135,12 +135,16 @@ impl ThreadHost {
     }
 
     fn sleep(&self, executor: &Executor<'_>) {
-        self.remote.iter().for_each(|remote| remote.set_awaited(executor.depends_on_others()));
+        if let Some(remote) = &self.remote {
+            remote.set_awaited(executor.depends_on_others());
+        }
         executor.queue.sleep_for(OUTSIDE_TIME);
         if !executor.queue.has_news() {
             executor.queue.sleep(executor.depends_on_others());
         }
-        self.remote.iter().for_each(|remote| remote.set_awaited(false));
+        if let Some(remote) = &self.remote {
+            remote.set_awaited(false);
+        }
     }
 
     /// The body of the timekeeper: fires timers until the run is over, and calls `on_quiescence`
@@ -154,10 +158,8 @@ impl ThreadHost {
                     self.deliver(timer.envelope());
                 }
                 Some(Due::Crash(worker, incarnation)) => {
-                    self.deliver(Envelope::Worker(
-                        worker,
-                        ToWorker::Crash { incarnation, is_planned: true },
-                    ));
+                    let crash = ToWorker::Crash { incarnation, is_planned: true };
+                    self.directory.deliver_to_worker(worker, crash);
                 }
                 None => {
                     if self.is_quiescent() {
@@ -188,7 +190,9 @@ impl ThreadHost {
     }
 
     pub fn wake_all(&self) {
-        self.queues.iter().for_each(|queue| queue.interrupt());
+        for queue in &self.queues {
+            queue.interrupt();
+        }
         self.activity.wake_timekeeper();
     }
 
@@ -199,7 +203,7 @@ impl ThreadHost {
             Envelope::Coordinator(message) => Coordinator::work(message),
             Envelope::Worker(..) | Envelope::NewShard(..) => 0,
         };
-        if let Some(server) = self.directory.deliver(envelope, INLINE_BYTES, self)
+        if let Some(server) = self.directory.deliver(envelope, work < INLINE_BYTES, self)
             && !(work < INLINE_BYTES && self.serve_briefly(&*server))
         {
             let subscriber = tracing::dispatcher::get_default(Clone::clone);
@@ -267,22 +271,21 @@ impl ThreadHost {
         match effect {
             Effect::Send(envelope, _) => self.deliver(envelope),
             Effect::Conclude(_, replies) => {
-                replies
-                    .into_iter()
-                    .for_each(|(worker, reply)| self.directory.deliver_to_worker(worker, reply));
+                for (worker, reply) in replies {
+                    self.directory.deliver_to_worker(worker, reply);
+                }
             }
             Effect::SetTimer(timer, when) => {
                 let Timers { queue, keys } = &mut *self.timers.lock();
-                keys.insert(
-                    timer,
-                    queue
-                        .add(when.time(self.now()), Due::Timer(timer, Active::new(&self.activity))),
-                );
+                let due = Due::Timer(timer, Active::new(&self.activity));
+                keys.insert(timer, queue.add(when.time(self.now()), due));
                 self.activity.wake_timekeeper();
             }
             Effect::CancelTimer(timer) => {
                 let Timers { queue, keys } = &mut *self.timers.lock();
-                keys.remove(&timer).into_iter().for_each(|key| queue.cancel(key));
+                if let Some(key) = keys.remove(&timer) {
+                    queue.cancel(key);
+                }
             }
             Effect::Work { caller, job: Some(job), .. } => self.compute(caller, job),
             Effect::Work { caller: Caller { worker, call }, job: None, .. } => {
@@ -348,12 +351,12 @@ impl Host for ThreadHost {
 
     fn apply(&self, from: Address, effects: &mut Outbox) {
         for effect in effects.drain(..) {
-            match &self.remote {
-                None => self.apply_here(effect),
-                Some(remote) => remote
-                    .forward(from, effect, self.has_stopped())
-                    .into_iter()
-                    .for_each(|rest| self.apply_here(rest)),
+            let rest = match &self.remote {
+                None => Some(effect),
+                Some(remote) => remote.forward(from, effect, self.has_stopped()),
+            };
+            if let Some(effect) = rest {
+                self.apply_here(effect);
             }
         }
     }

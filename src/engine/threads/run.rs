@@ -32,9 +32,9 @@ fn attempt(
     let ranks = (0..threads).map(|thread| share(settings.workers, threads, thread));
     let (host, mut assignments) = ThreadHost::new(&settings, ranks, storage, start, None);
     let mut survivors = survivors.into_iter();
-    assignments
-        .iter_mut()
-        .for_each(|own| own.survivors.extend(survivors.by_ref().take(own.workers.len())));
+    for own in &mut assignments {
+        own.survivors.extend(survivors.by_ref().take(own.workers.len()));
+    }
     let workers: Vec<_> = thread::scope(|scope| {
         let start = |(index, assignment)| {
             let thread = spawn(scope, format!("trainyard-{index}"), || {
@@ -46,12 +46,5 @@ fn attempt(
         host.keep_time(|| host.end(Cause::Deadlock(host.now())));
         threads.into_iter().flat_map(join).collect()
     });
-    let (tables, shards) = host.directory.close(&host);
-    let restarts_at = host.verdict.restarts().then(|| host.now());
-    RunOutput {
-        tables,
-        shards,
-        restarts_at,
-        ..RunOutput::new(host.verdict.result(&workers, host.now()), workers)
-    }
+    host.verdict.conclude(workers, &host.directory, &host)
 }
