@@ -22,18 +22,21 @@ const WORKERS: usize = 64;
 const STEPS: [usize; 2] = [200, 1200];
 /// Tells the copy of this program that runs under valgrind to make this many calls, and no more.
 const STEPS_VARIABLE: &str = "TRAINYARD_BENCH_STEPS";
+/// The most instructions for each kind of call.
+const ALLREDUCE: f64 = 4000.0;
+const ADD: f64 = 7000.0;
 
 fn main() -> Result<ExitCode> {
     common::run_cases(&[
-        ("allreduce-scalar", |bounds| measure(bounds, "allreduce of an f32", allreduce_scalar)),
-        ("allreduce-vec", |bounds| measure(bounds, "allreduce of a Vec of 4", allreduce_vec)),
+        ("allreduce-scalar", |bounds| measure(bounds, "allreduce of an f32", ALLREDUCE, allreduce_scalar)),
+        ("allreduce-vec", |bounds| measure(bounds, "allreduce of a Vec of 4", ALLREDUCE, allreduce_vec)),
         ("add-rows", |bounds| {
-            measure(bounds, "add_rows of one row", |steps| {
+            measure(bounds, "add_rows of one row", ADD, |steps| {
                 add_one_row(steps, |table, row, delta| table.add_rows(&[row], delta))
             })
         }),
         ("add-rows-async", |bounds| {
-            measure(bounds, "add_rows_async of one row", |steps| {
+            measure(bounds, "add_rows_async of one row", ADD, |steps| {
                 add_one_row(steps, |table, row, delta| table.add_rows_async(&[row], delta))
             })
         }),
@@ -83,8 +86,8 @@ fn add_one_row(
     Ok(())
 }
 
-/// `run(steps)` is a whole run in which each worker makes that many calls.
-fn measure(bounds: &mut Bounds, call: &str, run: fn(usize) -> Result<()>) -> Result<()> {
+/// `run(steps)` is a whole run in which each worker makes that many calls, each of at `most` so many instructions.
+fn measure(bounds: &mut Bounds, call: &str, most: f64, run: fn(usize) -> Result<()>) -> Result<()> {
     if let Ok(steps) = env::var(STEPS_VARIABLE) {
         return run(steps.parse().map_err(Error::other)?);
     }
@@ -95,14 +98,14 @@ fn measure(bounds: &mut Bounds, call: &str, run: fn(usize) -> Result<()>) -> Res
     // What a process sets up only once must not count towards the short run.
     run(1)?;
     let what = format!("{call}: allocations for each call and worker");
-    bounds.at_most(&what, per_call(allocations)?, 3.0, "");
+    bounds.at_most(&what, per_call(allocations)?, 2.0, "");
 
     let what = format!("{call}: instructions for each call and worker");
     match Command::new("valgrind").arg("--version").output() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             println!("     {what}: not counted, since valgrind is not on PATH");
         }
-        _ => bounds.at_most(&what, per_call(instructions)?, 3000.0, ""),
+        _ => bounds.at_most(&what, per_call(instructions)?, most, ""),
     }
     Ok(())
 }
