@@ -70,9 +70,9 @@ pub fn amount(text: &str) -> Option<f64> {
 }
 
 fn prefixed(text: &str, suffix: ByteSuffix) -> Option<f64> {
-    // The parser wants a digit before the point, even in `.5GB`.
-    let count = Config::new().with_byte_suffix(suffix).parse_size(format!("0{text}"));
-    count.ok().map(|count| count as f64)
+    // The parser takes no sign, and wants a digit before the point, even in `.5GB`.
+    let text = format!("0{}", text.strip_prefix('+').unwrap_or(text));
+    Config::new().with_byte_suffix(suffix).parse_size(text).ok().map(|count| count as f64)
 }
 
 /// A plain number from `least` to `most`.
@@ -128,6 +128,7 @@ mod tests {
         for text in ["10Gbit", "10 Gbit/s", "10gbps", "10Gb", "1.25GB", "1.25GB/s", "1250MBps"] {
             assert_eq!(bandwidth(text), Ok(1.25e9), "{text}");
         }
+        assert_eq!(size("+2GB"), Ok(2e9));
         assert_eq!((time("10m"), time("0")), (Ok(Duration::from_secs(600)), Ok(Duration::ZERO)));
         assert_eq!([size("1.3GB"), size("1.3gb"), size("2KiB")], [1.3e9, 1.3e9, 2048.0].map(Ok));
     }
