@@ -31,7 +31,8 @@ impl Sample {
         while reader.read(&mut lines, &mut row)?.is_some() {
             if row.used_len() > 0 {
                 *lengths.entry(row.len()).or_insert(0) += usize::from(!row.has_comment_mark());
-                rows.push(row.clone());
+                // A clone would keep all the room that an earlier, long line needed.
+                rows.push(std::mem::take(&mut row));
             }
         }
         // In a short file, titles may outnumber the rows; they do not come last.
