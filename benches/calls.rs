@@ -28,8 +28,12 @@ const ADD: f64 = 7000.0;
 
 fn main() -> Result<ExitCode> {
     common::run_cases(&[
-        ("allreduce-scalar", |bounds| measure(bounds, "allreduce of an f32", ALLREDUCE, allreduce_scalar)),
-        ("allreduce-vec", |bounds| measure(bounds, "allreduce of a Vec of 4", ALLREDUCE, allreduce_vec)),
+        ("allreduce-scalar", |bounds| {
+            measure(bounds, "allreduce of an f32", ALLREDUCE, allreduce_scalar)
+        }),
+        ("allreduce-vec", |bounds| {
+            measure(bounds, "allreduce of a Vec of 4", ALLREDUCE, allreduce_vec)
+        }),
         ("add-rows", |bounds| {
             measure(bounds, "add_rows of one row", ADD, |steps| {
                 add_one_row(steps, |table, row, delta| table.add_rows(&[row], delta))

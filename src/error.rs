@@ -153,6 +153,11 @@ impl Error {
     }
 }
 
+/// Refuses the input unless the condition `holds`. The reason is worded only if it does not.
+pub(crate) fn require(holds: bool, why: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(why())) }
+}
+
 /// The text of a caught panic.
 pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let owned = || panic.downcast_ref::<String>().map(String::as_str);

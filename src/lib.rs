@@ -92,6 +92,8 @@ pub mod binding {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/bindings.md")]
+    struct Bindings;
     #[cfg(feature = "plan")]
     #[doc = include_str!("../docs/plan.md")]
     struct PlanPage;

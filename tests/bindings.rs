@@ -232,6 +232,8 @@ fn shared_collectives_give_the_usual_results_in_the_memory_that_was_given() -> R
         cluster.run(async |w| {
             let own = || vec![w.rank() as u32 + 1; 100];
             assert_eq!(w.broadcast_shared(own(), 2).await?.to_vec(), [3; 100]);
+            let large = w.broadcast_shared(vec![w.rank() as f32; 100_000], 1).await?;
+            assert!(large.len() == 100_000 && large.iter().all(|&cell| cell == 1.0));
             let at_root = w.reduce_shared(own(), Op::Sum, Some(1)).await?;
             assert_eq!(at_root.to_vec(), vec![6; if w.rank() == 1 { 100 } else { 0 }]);
             let share = w.reduce_shared(own(), Op::Max, None).await?;

@@ -51,12 +51,11 @@ impl Worker {
         root: usize,
     ) -> Call<'static, ArcArray1<E>> {
         let signature = self.signature(Verb::Broadcast, Detail::Root(root), Form::Vector(E::DTYPE));
-        if let Err(why) = check_rank(root, self.world_size()) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        let own = (self.rank() == root).then(|| Data::from_vec(cells));
-        self.meet(signature, || own.map_or(Contribution::Nothing, Contribution::Buffer))
-            .then(shared)
+        let own = |()| match self.rank() == root {
+            true => Contribution::Buffer(Data::from_vec(cells)),
+            false => Contribution::Nothing,
+        };
+        self.meet(signature, check_rank(root, self.world_size()), own).then(shared)
     }
 
     /// [`reduce`](Self::reduce) to a `root`, or without one [`reduce_scatter`](Self::reduce_scatter), with
@@ -76,10 +75,9 @@ impl Worker {
             Some(root) => self.signature(Verb::Reduce, Detail::OpAndRoot(op, root), form),
             None => self.signature(Verb::ReduceScatter, Detail::Op(op), form),
         };
-        if let Err(why) = check_rank(signature.root(), self.world_size()).and(op.check(E::DTYPE)) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        let ticket = self.meet(signature, || Contribution::Buffer(Data::from_vec(cells)));
+        let checked = check_rank(signature.root(), self.world_size()).and(op.check(E::DTYPE));
+        let ticket =
+            self.meet(signature, checked, |()| Contribution::Buffer(Data::from_vec(cells)));
         match root {
             Some(root) if root != self.rank() => ticket.then(|()| Ok(Vec::new().into())),
             _ => ticket.then(shared),

@@ -105,11 +105,6 @@ impl Ticket {
         self.then(Ok)
     }
 
-    /// For a call whose reply is a refusal, which never gets as far as `finish`.
-    pub fn refused<'a, T>(self) -> Call<'a, T> {
-        self.then_with_reply(|reply| unreachable!("a refused call is not answered with {reply:?}"))
-    }
-
     #[inline]
     fn poll(&mut self, context: &Context<'_>) -> Poll<Reply> {
         let taken = self.worker.take(self.incarnation, self.id, context.waker());

@@ -99,10 +99,7 @@ impl Worker {
                 tensors: tensors.into_list()?,
             })))
         };
-        match self.check_whole_world().and_then(|()| state()) {
-            Ok(state) => self.meet(signature, || state).done(),
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-        }
+        self.meet(signature, self.check_whole_world().and_then(|()| state()), |state| state).done()
     }
 
     /// The global and local state of the newest checkpoint, or `None` if there is none.
@@ -159,14 +156,13 @@ impl Worker {
         complete: impl FnOnce(G, &Saved) -> Result<T> + 'static,
     ) -> Call<'static, Option<T>> {
         let signature = self.signature(verb, Detail::None, Form::Nothing);
-        if let Err(why) = self.check_whole_world() {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        if self.shared.rules().is_first_load_unfinished() {
-            let why = "the first load_checkpoint has not been awaited";
-            return self.refuse(signature, Error::invalid(why));
-        }
-        self.meet(signature, || Contribution::Nothing).then(|saved: Option<Arc<Saved>>| {
+        let checked = match self.shared.rules().is_first_load_unfinished() {
+            true => Err("the first load_checkpoint has not been awaited".to_owned()),
+            false => Ok(()),
+        };
+        let checked = self.check_whole_world().and(checked);
+        let ticket = self.meet(signature, checked, |()| Contribution::Nothing);
+        ticket.then(|saved: Option<Arc<Saved>>| {
             let Some(saved) = saved else { return Ok(None) };
             complete(read(&saved.global, "global", saved.version)?, &saved).map(Some)
         })

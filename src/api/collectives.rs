@@ -19,7 +19,7 @@ impl Worker {
     #[track_caller]
     pub fn barrier(&self) -> Call<'static, ()> {
         let signature = self.signature(Verb::Barrier, Detail::None, Form::Nothing);
-        self.meet(signature, || Contribution::Nothing).done()
+        self.meet(signature, Ok(()), |()| Contribution::Nothing).done()
     }
 
     /// Replaces every worker's `buffer` with the element-wise reduction of all, in rank order.
@@ -40,10 +40,7 @@ impl Worker {
     #[track_caller]
     pub fn allreduce<'a, B: Buffer + ?Sized>(&self, buffer: &'a mut B, op: Op) -> Call<'a, ()> {
         let extent = buffer.extent();
-        self.start_allreduce(buffer, &extent, op).then_fill(move |data: Data| {
-            buffer.take_back(data, &extent);
-            Ok(())
-        })
+        self.start_allreduce(buffer, &extent, op).fill(buffer, extent)
     }
 
     /// [`allreduce`](Self::allreduce) for a buffer that must not stay borrowed, such as a bucket of
@@ -86,14 +83,11 @@ impl Worker {
         let buffers = Vec::from_iter(buffers);
         let form = Form::Slices(E::DTYPE, buffers.iter().map(|buffer| buffer.len()).collect());
         let signature = self.signature(Verb::AllreduceEach, Detail::Op(op), form);
-        if let Err(why) = op.check(E::DTYPE) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        let joined = || {
+        let joined = |()| {
             let parts = Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
             Contribution::Buffer(Data::from_vec(memory::joined(&parts)))
         };
-        self.meet(signature, joined).then_fill(move |data: Data| {
+        self.meet(signature, op.check(E::DTYPE), joined).then_fill(move |data: Data| {
             let mut rest = data.cells::<E>();
             for buffer in buffers {
                 let (own, later) = rest.split_at(buffer.len());
@@ -113,10 +107,7 @@ impl Worker {
     ) -> Ticket {
         let form = Form::Cells(B::Cell::DTYPE, Shape::from_slice(extent));
         let signature = self.signature_on(buffer, Verb::Allreduce, Detail::Op(op), form);
-        match op.check(B::Cell::DTYPE) {
-            Ok(()) => self.meet(signature, || Contribution::Buffer(buffer.lend())),
-            Err(why) => self.start_refused(signature, Error::invalid(why)),
-        }
+        self.meet(signature, op.check(B::Cell::DTYPE), |()| Contribution::Buffer(buffer.lend()))
     }
 
     /// [`allreduce`](Self::allreduce) of what `prepare` puts in the buffer. When a replay after a
@@ -135,8 +126,8 @@ impl Worker {
         let mut extent = buffer.extent();
         let signature =
             self.signature_on(buffer, Verb::Allreduce, Detail::Op(op), open_form(buffer));
-        if let Err(why) = op.check(B::Cell::DTYPE) {
-            return self.refuse(signature, Error::invalid(why));
+        if op.check(B::Cell::DTYPE).is_err() {
+            return self.allreduce(buffer, op);
         }
         let call = self.shared.start_preparing(self.restarts(), signature, || {
             prepare(buffer);
@@ -170,17 +161,12 @@ impl Worker {
         let extent = buffer.extent();
         let form = Form::Cells(B::Cell::DTYPE, extent.clone());
         let signature = self.signature_on(buffer, Verb::Reduce, Detail::OpAndRoot(op, root), form);
-        if let Err(why) = check_rank(root, self.world_size()).and(op.check(B::Cell::DTYPE)) {
-            return self.refuse(signature, Error::invalid(why));
-        }
+        let checked = check_rank(root, self.world_size()).and(op.check(B::Cell::DTYPE));
         if self.rank() != root {
-            let copy = || Contribution::Buffer(buffer.copy_out());
-            return self.meet(signature, copy).done();
+            let copy = |()| Contribution::Buffer(buffer.copy_out());
+            return self.meet(signature, checked, copy).done();
         }
-        self.meet(signature, || Contribution::Buffer(buffer.lend())).then_fill(move |data: Data| {
-            buffer.take_back(data, &extent);
-            Ok(())
-        })
+        self.meet(signature, checked, |()| Contribution::Buffer(buffer.lend())).fill(buffer, extent)
     }
 
     /// Ends the run as `Diverged`, naming the ranks and the first element, unless all workers hold
@@ -189,7 +175,7 @@ impl Worker {
     pub fn ensure_same<B: Buffer + ?Sized>(&self, name: &str, buffer: &B) -> Call<'static, ()> {
         let form = Form::Cells(B::Cell::DTYPE, buffer.extent());
         let signature = self.signature(Verb::EnsureSame, Detail::Name(name.into()), form);
-        self.meet(signature, || Contribution::Buffer(buffer.copy_out())).done()
+        self.meet(signature, Ok(()), |()| Contribution::Buffer(buffer.copy_out())).done()
     }
 
     /// Replaces every worker's `buffer` with that of `root`.
@@ -217,13 +203,8 @@ impl Worker {
         let extent = buffer.extent();
         let signature =
             self.signature_on(buffer, Verb::Broadcast, Detail::Root(root), open_form(buffer));
-        if let Err(why) = check_rank(root, self.world_size()) {
-            return self.refuse(signature, Error::invalid(why));
-        }
-        self.meet(signature, || Contribution::Buffer(buffer.lend())).then_fill(move |data: Data| {
-            buffer.take_back(data, &extent);
-            Ok(())
-        })
+        let checked = check_rank(root, self.world_size());
+        self.meet(signature, checked, |()| Contribution::Buffer(buffer.lend())).fill(buffer, extent)
     }
 
     /// Replaces every worker's `value` with that of `root`, through serde.
@@ -241,17 +222,24 @@ impl Worker {
         let part = check_rank(root, self.world_size()).and_then(|()| {
             if self.rank() == root { value::encode(value).map(Some) } else { Ok(None) }
         });
-        match part {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(part) => self
-                .meet(signature, || part.map_or(Contribution::Nothing, Contribution::Buffer))
-                .then_fill(|data: Data| {
-                    let unreadable =
-                        |why| Error::new(ErrorKind::Mismatch, format!("the root's value {why}"));
-                    *value = value::decode(&data).map_err(unreadable)?;
-                    Ok(())
-                }),
-        }
+        let own = |part: Option<Data>| part.map_or(Contribution::Nothing, Contribution::Buffer);
+        self.meet(signature, part, own).then_fill(|data: Data| {
+            let unreadable =
+                |why| Error::new(ErrorKind::Mismatch, format!("the root's value {why}"));
+            *value = value::decode(&data).map_err(unreadable)?;
+            Ok(())
+        })
+    }
+}
+
+impl Ticket {
+    /// The call whose reply goes back into the `buffer` that was lent.
+    #[inline]
+    fn fill<B: Buffer + ?Sized>(self, buffer: &mut B, extent: Shape) -> Call<'_, ()> {
+        self.then_fill(move |data: Data| {
+            buffer.take_back(data, &extent);
+            Ok(())
+        })
     }
 }
 

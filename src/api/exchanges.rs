@@ -9,7 +9,7 @@ use super::call::Call;
 use super::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::{Number, Op};
-use crate::payload::{Bundle, Data, Form, Gathered, Packet, Payload, value};
+use crate::payload::{Bundle, Data, Form, Gathered, Pack, Packet, Payload, Value};
 use crate::protocol::{Contribution, Detail, Verb};
 use crate::settings::check_rank;
 
@@ -31,12 +31,8 @@ impl Worker {
     #[track_caller]
     pub fn allgather<P: Payload>(&self, part: P) -> Call<'static, Arc<[P]>> {
         let signature = self.signature(Verb::Allgather, Detail::None, P::packet_form());
-        match part.into_packet() {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(packet) => self
-                .meet(signature, || Contribution::Part(packet))
-                .then(|gathered: Arc<Gathered>| gathered.unpack().map_err(unreadable)),
-        }
+        let ticket = self.meet(signature, part.into_packet(), Contribution::Part);
+        ticket.then(|all: Arc<Gathered>| all.unpack().map_err(unreadable))
     }
 
     /// Reduces the workers' serde values with a function of your own, in rank order:
@@ -64,15 +60,10 @@ impl Worker {
         combine: impl Fn(T, T) -> T + 'a,
     ) -> Call<'a, T> {
         let signature = self.signature(Verb::AllreduceBy, Detail::None, Form::value::<T>());
-        let own = match value::encode(&value) {
-            Ok(data) => Packet::One(Form::value::<T>(), data),
-            Err(why) => return self.refuse(signature, Error::invalid(why)),
-        };
-        self.meet(signature, || Contribution::Part(own)).then(move |all: Arc<Gathered>| {
-            let mut values = all.parts.iter().map(|part| match part {
-                Packet::One(_, data) => value::decode(data).map_err(unreadable),
-                _ => unreachable!("members agree on the form"),
-            });
+        let ticket = self.meet(signature, Value(value).into_packet(), Contribution::Part);
+        ticket.then(move |all: Arc<Gathered>| {
+            let read = |part: &Packet| Value::from_packet(part.clone()).map_err(unreadable);
+            let mut values = all.parts.iter().map(|part| read(part).map(|Value(value)| value));
             let first = values.next().expect("a world has a member")?;
             values.try_fold(first, |folded, value| Ok(combine(folded, value?)))
         })
@@ -96,12 +87,8 @@ impl Worker {
     #[track_caller]
     pub fn alltoall<P: Payload>(&self, parts: Vec<P>) -> Call<'static, Vec<P>> {
         let signature = self.signature(Verb::Alltoall, Detail::None, P::packet_form());
-        match self.pack(parts) {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(parts) => self
-                .meet(signature, || Contribution::Parts(parts))
-                .then(|own: Bundle| unpack(own.into_packets())),
-        }
+        let ticket = self.meet(signature, self.pack(parts), Contribution::Parts);
+        ticket.then(|own: Bundle| unpack(own.into_packets()))
     }
 
     /// Every worker's `part` in rank order at the `root`, and nothing elsewhere. Parts may differ in
@@ -112,12 +99,9 @@ impl Worker {
     #[track_caller]
     pub fn gather<P: Payload>(&self, part: P, root: usize) -> Call<'static, Vec<P>> {
         let signature = self.signature(Verb::Gather, Detail::Root(root), P::packet_form());
-        match check_rank(root, self.world_size()).and_then(|()| part.into_packet()) {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(part) => self
-                .meet(signature, || Contribution::Part(part))
-                .then(|all: Arc<Gathered>| unpack(all.into_parts().into_iter())),
-        }
+        let part = check_rank(root, self.world_size()).and_then(|()| part.into_packet());
+        let ticket = self.meet(signature, part, Contribution::Part);
+        ticket.then(|all: Arc<Gathered>| unpack(all.into_parts().into_iter()))
     }
 
     /// This worker's part of the `root`'s. The root gives one for each worker, and the others none.
@@ -142,12 +126,8 @@ impl Worker {
             0 => Ok(Bundle::default()),
             found => Err(format!("only the root, rank {root}, gives parts; found {found}")),
         });
-        match bundle {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(parts) => self.meet(signature, || Contribution::Parts(parts)).then(|own: Bundle| {
-                Ok(unpack(own.into_packets())?.pop().expect("each member gets one part"))
-            }),
-        }
+        let ticket = self.meet(signature, bundle, Contribution::Parts);
+        ticket.then(|own: Bundle| Ok(unpack(own.into_packets())?.remove(0)))
     }
 
     /// `parts` must have one for each worker.

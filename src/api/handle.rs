@@ -1,4 +1,4 @@
-//! The `Worker` handle: who the worker is, its time, and how its calls start.
+//! The `Worker` handle: who the worker is, its time, and how its calls are qualified and start.
 
 use std::fmt;
 use std::ops::Range;
@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::call::{Call, Delay, Ticket};
+use super::call::{Delay, Ticket};
 use super::shared::SharedWorker;
-use crate::error::{Error, panic_message};
+use crate::error::{Error, Result, panic_message};
 use crate::payload::Form;
 use crate::protocol::{
     CallId, Contribution, Detail, Labels, Membership, NamedWorld, Operation, Signature, Site, Verb,
@@ -20,7 +20,7 @@ use crate::settings::{nanos, share};
 
 /// One worker's handle on the cluster, given to its trainer. Cheap to clone.
 ///
-/// A method that returns a [`Call`] talks to other workers or to a table. With a bad argument the
+/// A method that returns a [`Call`](crate::Call) talks to other workers or to a table. With a bad argument the
 /// call returns [`InvalidInput`](crate::ErrorKind::InvalidInput): nothing is sent, and the worker
 /// can go on. It can also go on after `WorkerLost`, `Overflow`, and a `Limit` that refuses the call.
 /// Anything else that goes wrong, such as a mismatch or a deadlock, ends the run.
@@ -96,7 +96,7 @@ impl Worker {
     /// shows unless the program has set a `tracing` subscriber.
     pub fn print(&self, message: impl fmt::Display) {
         let (rank, time) = (self.shared.id.index(), self.now());
-        if self.incarnation == self.shared.rules().incarnation() {
+        if self.incarnation == self.shared.rules().incarnation {
             tracing::info!(target: "trainyard", parent: None, rank, ?time, "{message}");
         }
     }
@@ -144,9 +144,8 @@ impl Worker {
             // If the trainer has dropped the `Delay`, the result is dropped here, and may panic
             // too.
             let work = move || drop(place.lock().replace(work()));
-            catch_unwind(AssertUnwindSafe(work))
-                .err()
-                .map(|panic| panic_message(&*panic).to_owned())
+            let panic = catch_unwind(AssertUnwindSafe(work)).err()?;
+            Some(panic_message(&*panic).to_owned())
         };
         let work = Operation::Work { cost: nanos(cost), job: Some(Box::new(job)) };
         let finish = move || result.lock().take().expect("the work ends before its delay");
@@ -186,10 +185,17 @@ impl Worker {
         Signature { variable, ..self.signature(verb, detail, form) }
     }
 
-    /// Starts a collective. `part` runs only if the call is really sent.
+    /// Starts a collective, or refuses it as `InvalidInput` if `checked` says why. `part` runs only if the
+    /// call is really sent.
     #[inline]
-    pub(super) fn meet(&self, signature: Signature, part: impl FnOnce() -> Contribution) -> Ticket {
-        self.start(signature, || Operation::Collective(&self.member, part()))
+    pub(super) fn meet<T>(
+        &self,
+        signature: Signature,
+        checked: Result<T, String>,
+        part: impl FnOnce(T) -> Contribution,
+    ) -> Ticket {
+        let join = |arguments| Operation::Collective(&self.member, part(arguments));
+        self.start_if(signature, checked.map_err(Error::invalid), join)
     }
 
     /// Starts a call or a delay. `operation` runs only if it is really carried out, as a replayed
@@ -205,13 +211,18 @@ impl Worker {
         self.ticket(self.shared.start(self.incarnation, signature, &mut once))
     }
 
-    /// A call that has a bad argument.
-    pub(super) fn refuse<'a, T>(&self, signature: Signature, error: Error) -> Call<'a, T> {
-        self.start_refused(signature, error).refused()
-    }
-
-    pub(super) fn start_refused(&self, signature: Signature, error: Error) -> Ticket {
-        self.ticket(self.shared.refuse(self.incarnation, signature, error))
+    /// `start`, unless the arguments have failed their check. Then the call is refused.
+    #[inline]
+    pub(super) fn start_if<'a, T>(
+        &self,
+        signature: Signature,
+        checked: Result<T>,
+        operation: impl FnOnce(T) -> Operation<'a>,
+    ) -> Ticket {
+        match checked {
+            Ok(arguments) => self.start(signature, || operation(arguments)),
+            Err(error) => self.ticket(self.shared.refuse(self.incarnation, signature, error)),
+        }
     }
 
     #[inline]
@@ -222,9 +233,62 @@ impl Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker")
-            .field("rank", &self.member.rank)
-            .field("world_size", &self.member.world.size())
-            .finish()
+        let mut worker = f.debug_struct("Worker");
+        worker.field("rank", &self.rank()).field("world_size", &self.world_size()).finish()
+    }
+}
+
+/// Each of these gives a cheap handle on the same worker and world, whose calls are qualified. They
+/// combine. A world that is made through such a handle starts unqualified.
+impl Worker {
+    /// Members of a collective must give the same name, or all give none; otherwise the run ends
+    /// with a `Mismatch`. Diagnoses, spans and traces show the name, and a world that is made
+    /// through this handle is known by it.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Op};
+    ///
+    /// let swapped = Cluster::simulated(2).run(async |w| {
+    ///     for layer in [w.rank(), 1 - w.rank()] {
+    ///         w.named(&format!("layer {layer}")).allreduce(&mut [0.5; 100], Op::Mean).await?;
+    ///     }
+    ///     Ok(())
+    /// });
+    /// assert!(swapped.unwrap_err().to_string().contains(r#"rank 1  calls allreduce "layer 1""#));
+    /// ```
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn named(&self, name: &str) -> Worker {
+        self.clone().labelled(|labels| labels.name = Some(name.into()))
+    }
+
+    /// Payloads count as `factor` times their size, scalars too, in simulated time and in the byte
+    /// statistics. This takes the place of [`payload_scale`](crate::Cluster::payload_scale) and of an
+    /// earlier `scaled`, also for tables that are opened through the handle.
+    ///
+    /// Members of a collective must agree on it, or the run ends with a `Mismatch`. With a factor
+    /// that is negative or not finite, each call is `InvalidInput`.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Op};
+    ///
+    /// // This stands for 2 GB, and allocates nothing.
+    /// let run = Cluster::simulated(2).run(async |w| w.scaled(2e9).allreduce(&mut 0u8, Op::Sum).await)?;
+    /// assert_eq!(run.elapsed().as_millis(), 1600);
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn scaled(&self, factor: f64) -> Worker {
+        self.clone().labelled(|labels| labels.scale = Some(factor))
+    }
+
+    /// The handle that a table keeps. The name and the place were those of its `open` alone.
+    pub(super) fn for_table(mut self) -> Worker {
+        self.site = None;
+        if self.labels.is_some() { self.labelled(|labels| labels.name = None) } else { self }
+    }
+
+    pub(super) fn labelled(mut self, change: impl FnOnce(&mut Labels)) -> Worker {
+        change(Arc::make_mut(self.labels.get_or_insert_default()));
+        self
     }
 }

@@ -32,20 +32,15 @@ impl Worker {
     #[track_caller]
     pub fn send<P: Payload>(&self, to: usize, tag: u32, data: P) -> Call<'static, ()> {
         let signature = self.signature(Verb::Send, Detail::To(to, tag), P::packet_form());
-        match check_rank(to, self.world_size()).and_then(|()| data.into_packet()) {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(packet) => {
-                let (world, site) = (signature.world, signature.site.clone());
-                let (from, labels) = (self.rank(), signature.labels.clone());
-                let message = Box::new(PeerMessage { world, from, tag, packet, site, labels });
-                self.start(signature, || Operation::Send {
-                    to: self.member.world.member(to),
-                    generation: self.member.world.generation,
-                    message,
-                })
-                .done()
-            }
-        }
+        let packet = check_rank(to, self.world_size()).and_then(|()| data.into_packet());
+        let (world, from) = (&self.member.world, self.rank());
+        let (site, labels) = (signature.site.clone(), signature.labels.clone());
+        let send = |packet| {
+            let message =
+                Box::new(PeerMessage { world: world.id, from, tag, packet, site, labels });
+            Operation::Send { to: world.member(to), generation: world.generation, message }
+        };
+        self.start_if(signature, packet.map_err(Error::invalid), send).done()
     }
 
     /// The next message from `from` with this tag.
@@ -55,9 +50,6 @@ impl Worker {
     #[track_caller]
     pub fn recv<P: Payload>(&self, from: usize, tag: u32) -> Call<'static, P> {
         let signature = self.signature(Verb::Recv, Detail::From(Some(from), tag), P::packet_form());
-        if let Err(why) = check_rank(from, self.world_size()) {
-            return self.refuse(signature, Error::invalid(why));
-        }
         self.receive(signature, Some(from), tag, None)
             .then(|message| Ok(unpack(message)?.expect(NO_DEADLINE).1))
     }
@@ -92,8 +84,11 @@ impl Worker {
     ) -> Ticket {
         let filter = Filter { world: signature.world, tag, from };
         let (world, deadline) = (&self.member.world, deadline.map(nanos));
-        let (from, generation) = (from.map(|rank| world.member(rank)), world.generation);
-        self.start(signature, || Operation::Receive(Receive { filter, from, generation, deadline }))
+        let checked = check_rank(from.unwrap_or(0), world.size()).map_err(Error::invalid);
+        self.start_if(signature, checked, |()| {
+            let from = from.map(|rank| world.member(rank));
+            Operation::Receive(Receive { filter, from, generation: world.generation, deadline })
+        })
     }
 }
 

@@ -8,7 +8,6 @@ mod collectives;
 mod exchanges;
 mod handle;
 mod messages;
-mod qualifiers;
 mod shared;
 mod table;
 mod tensors;

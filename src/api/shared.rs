@@ -67,18 +67,9 @@ impl SharedWorker {
     /// trainer's code.
     #[inline(always)]
     pub fn with<T>(&self, step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T) -> T {
-        let result = self.with_effects_deferred(step);
+        let result = step(&mut self.rules_mut(), &mut self.thread.outbox.borrow_mut());
         self.apply_effects();
         result
-    }
-
-    /// `apply_effects` must follow before another worker runs.
-    #[inline(always)]
-    pub fn with_effects_deferred<T>(
-        &self,
-        step: impl FnOnce(&mut WorkerRules, &mut Outbox) -> T,
-    ) -> T {
-        step(&mut self.rules.borrow_mut(), &mut self.thread.outbox.borrow_mut())
     }
 
     #[inline]
@@ -103,7 +94,7 @@ impl SharedWorker {
     /// Gives the rules the engine's time.
     #[inline]
     pub fn read_clock(&self) {
-        self.rules.borrow_mut().set_time(self.now());
+        self.rules.borrow_mut().now = self.now();
     }
 
     /// Runs `step` for the trainer of this incarnation, unless it has crashed or the run has failed.
@@ -118,7 +109,7 @@ impl SharedWorker {
             return None;
         }
         if self.thread.times_each_call {
-            rules.set_time(self.now());
+            rules.now = self.now();
         }
         let effects = &mut self.thread.outbox.borrow_mut();
         let result = step(&mut rules, effects);
@@ -187,7 +178,7 @@ impl SharedWorker {
     }
 
     pub fn record(&self, incarnation: u32, series: &str, step: u64, value: f64) {
-        if incarnation == self.rules().incarnation() {
+        if incarnation == self.rules().incarnation {
             self.read_clock();
             self.rules.borrow_mut().record(series, step, value);
         }

@@ -28,7 +28,7 @@ impl Worker {
     #[track_caller]
     pub fn split(&self, color: usize) -> Call<'static, Worker> {
         let signature = self.signature(Verb::Split, Detail::None, Form::Nothing);
-        self.enter(self.meet(signature, || Contribution::Choice { color, split: 0 }))
+        self.enter(self.meet(signature, Ok(()), |()| Contribution::Choice { color, split: 0 }))
     }
 
     /// A world of these ranks of this one, in the order given. Only they call it, and it waits for
@@ -49,15 +49,11 @@ impl Worker {
     pub fn group(&self, members: &[usize]) -> Call<'static, Worker> {
         let detail = Detail::Members(Arc::new(members.to_vec()));
         let signature = self.signature(Verb::Group, detail, Form::Nothing);
-        match self.place_among(members) {
-            Err(why) => self.refuse(signature, Error::invalid(why)),
-            Ok(rank) => {
-                let member = Membership::new(self.member.world.part(members), rank);
-                let group =
-                    || Operation::Collective(&member, Contribution::Choice { color: 0, split: 0 });
-                self.enter(self.start(signature, group))
-            }
-        }
+        let place = self.place_among(members).map_err(Error::invalid);
+        let member = place.map(|rank| Membership::new(self.member.world.part(members), rank));
+        let join =
+            |member| Operation::Collective(member, Contribution::Choice { color: 0, split: 0 });
+        self.enter(self.start_if(signature, member.as_deref().map_err(Error::clone), join))
     }
 
     /// A meeting of the whole run, whichever world this handle is in, that gives a world of those
@@ -88,7 +84,7 @@ impl Worker {
     #[track_caller]
     pub fn regroup(&self) -> Call<'static, Worker> {
         let signature = self.signature(Verb::Regroup, Detail::None, Form::Nothing);
-        self.enter(self.meet(signature, || Contribution::Clocks(Vec::new())))
+        self.enter(self.meet(signature, Ok(()), |()| Contribution::Clocks(Vec::new())))
     }
 
     fn place_among(&self, members: &[usize]) -> Result<usize, String> {

@@ -1,7 +1,6 @@
 //! What a user starts a run with and gets back from it, and the searches that make many runs.
 
 mod builder;
-mod engines;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod run;
@@ -9,7 +8,6 @@ mod search;
 mod simulated;
 mod trial;
 
-pub use builder::Cluster;
-pub use engines::{Dynamic, Engine, Mpi, Sim, Threads};
+pub use builder::{Cluster, Dynamic, Engine, Mpi, Sim, Threads};
 pub use run::Run;
 pub use search::{Explored, Fingerprint, Purpose, Search, Subject};

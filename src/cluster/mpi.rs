@@ -2,8 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::builder::Cluster;
-use super::engines::Mpi;
+use super::builder::{Cluster, Mpi};
 use crate::engine::mpi::{self, Process};
 use crate::error::Result;
 use crate::launcher;

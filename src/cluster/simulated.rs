@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::builder::Cluster;
-use super::engines::Sim;
+use super::builder::{Cluster, Sim};
 use crate::settings::{
     AllreduceAlgorithm, FiniteCheck, Network, Noise, Outage, Scale, Warnings, nanos,
 };

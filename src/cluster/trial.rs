@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::engines::Launcher;
+use super::builder::Launcher;
 use super::run::Run;
 use crate::api::Worker;
 use crate::diagnosis;
@@ -123,9 +123,8 @@ fn conclude(settings: &Arc<Settings>, output: RunOutput, trace: Option<TraceFile
     let unmet = output.unmet_outages.into_iter().map(Missed::Outage);
     let missed = unfired.chain(unmet).collect();
     let is_under_mpi = settings.process.is_some();
-    let run = result
-        .and(traced)
-        .map(|()| Run::new(workers, ranks, (tables, links, series), is_under_mpi));
+    let left = (tables, links, series);
+    let run = result.and(traced).map(|()| Run::new(workers, ranks, left, is_under_mpi));
     let settings = settings.clone();
     Trial { settings, run, calls, missed, crashed_at, journal, faults: output.faults }
 }

@@ -1,6 +1,6 @@
 //! The rules of collectives, for the coordinator and for the members that do without it under MPI.
 //!
-//! They read each collective's `Spec` in `protocol/verb.rs`, and know no collective by its name. What
+//! They read each collective's `Spec` in `protocol/verb.rs`, and not its name. What
 //! members must agree on is in `protocol/agreement.rs`.
 
 #![deny(clippy::wildcard_enum_match_arm)]

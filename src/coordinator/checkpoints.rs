@@ -167,9 +167,8 @@ impl Checkpointer {
             collecting.checkpoint.workers[rank.expect("only writers are asked")].messages =
                 messages;
         }
-        collecting
-            .clocks
-            .extend(own.clocks.into_iter().map(|(table, clock)| ((table, worker), clock)));
+        let clocks = own.clocks.into_iter().map(|(table, clock)| ((table, worker), clock));
+        collecting.clocks.extend(clocks);
         self.on_snapshot(tables, out)
     }
 

@@ -1,5 +1,8 @@
 //! One collective while its members arrive, and its replies once all have.
 
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::collective::{LineOrder, OutOfOrder, Received};
@@ -7,7 +10,8 @@ use crate::diagnosis;
 use crate::error::{Error, Result};
 use crate::payload::Shape;
 use crate::protocol::{
-    CallId, Caller, Contribution, Effect, Join, Reply, Signature, ToWorker, Traffic, World,
+    CallId, Caller, Contribution, Effect, Join, MeetingId, Reply, Signature, ToWorker, Traffic,
+    World, WorldId,
 };
 
 pub(super) struct Meeting {
@@ -124,5 +128,43 @@ impl Meeting {
         let messages =
             messages.map(|(&call, (reply, bytes))| ToWorker::Reply { call, reply, bytes });
         Effect::Conclude(Traffic { pattern, bytes }, self.world.members().zip(messages).collect())
+    }
+}
+
+/// Finds the meeting of a `group` call. Its members have no world yet in which to count their calls.
+#[derive(Default)]
+pub(super) struct Groups {
+    /// The unfinished meetings of each list of members, oldest first.
+    forming: FxHashMap<World, VecDeque<MeetingId>>,
+    begun: u64,
+}
+
+impl Groups {
+    /// The oldest meeting with this list that the caller has not come to, or a new one.
+    pub fn meeting_of(
+        &mut self,
+        join: &Join,
+        gathering: &FxHashMap<MeetingId, Meeting>,
+    ) -> MeetingId {
+        let meetings = self.forming.entry(join.world.clone()).or_default();
+        let place = meetings.partition_point(|id| gathering[id].has_come(join.rank));
+        if place == meetings.len() {
+            self.begun += 1;
+            meetings.push_back(MeetingId { world: WorldId::FORMING, number: self.begun - 1 });
+        }
+        meetings[place]
+    }
+
+    /// A meeting no longer gathers.
+    #[inline]
+    pub fn on_end(&mut self, id: MeetingId, world: &World) {
+        if id.world == WorldId::FORMING
+            && let Some(meetings) = self.forming.get_mut(world)
+        {
+            meetings.remove(meetings.partition_point(|&earlier| earlier < id));
+            if meetings.is_empty() {
+                self.forming.remove(world);
+            }
+        }
     }
 }

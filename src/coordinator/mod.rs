@@ -1,7 +1,6 @@
 //! The coordinator: it gathers each collective, checks that the workers agree, and answers them.
 
 mod checkpoints;
-mod groups;
 mod meeting;
 mod members;
 mod newest;

@@ -95,10 +95,8 @@ impl Coordinator {
                 slowest.entry(*table).and_modify(|least| *least = own.min(*least)).or_insert(own);
             }
         }
-        let shared = self
-            .tables
-            .iter()
-            .filter(|(id, (spec, _))| !id.world.is_split() && spec.keeps_clocks());
+        let shared = self.tables.iter().filter(|(id, _)| !id.world.is_split());
+        let shared = shared.filter(|(_, (spec, _))| spec.keeps_clocks());
         let clocks = Vec::from_iter(shared.map(|(id, (spec, _))| {
             (*id, spec.clone(), slowest.get(id).map_or(0, |clock| clock.1))
         }));

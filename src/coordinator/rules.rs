@@ -5,8 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::checkpoints::{Checkpointer, OpenTables};
-use super::groups::Groups;
-use super::meeting::Meeting;
+use super::meeting::{Groups, Meeting};
 use super::members::Members;
 use crate::collective::{LineOrder, Received, Resolver};
 use crate::error::Result;

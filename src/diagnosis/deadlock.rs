@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::data::{CallInfo, RankStatus};
-use super::listing::Listing;
-use super::words::{count, time};
+use super::words::{Listing, count, time};
 use crate::error::{Error, ErrorKind};
 use crate::protocol::{Detail, Signature, Site, Verb, WorldId, ranks};
 use crate::settings::Nanos;

@@ -1,7 +1,7 @@
 //! The wording of workers that should hold the same bits, and do not.
 
-use super::listing::Listing;
 use super::serialised::Place;
+use super::words::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
 use crate::protocol::{Signature, Tensor};

@@ -16,24 +16,16 @@ pub(crate) fn not_finite(
     operation: &Operation<'_>,
     check: FiniteCheck,
 ) -> Option<Error> {
-    let (data, index) = match (check, operation) {
-        (FiniteCheck::Off, _) => return None,
-        (_, Operation::Add { delta, .. }) => {
-            let data = delta.data()?;
-            let is_forbidden = |&index: &usize| check == FiniteCheck::All || data.is_nan(index);
-            (data, data.non_finite().find(is_forbidden)?)
-        }
-        (
-            FiniteCheck::All,
-            Operation::Collective(_, Contribution::Table { init: Some(data), .. }),
-        ) => (data, data.non_finite().next()?),
-        (FiniteCheck::All, Operation::Collective(_, Contribution::Buffer(data)))
-            if call.verb.combine() == Some(Combine::Fold) =>
-        {
-            (data, data.non_finite().next()?)
-        }
+    let is_strict = check == FiniteCheck::All;
+    let data = match operation {
+        Operation::Add { delta, .. } if check != FiniteCheck::Off => delta.data()?,
+        Operation::Collective(_, own) if is_strict => match own {
+            Contribution::Table { init, .. } => init.as_ref()?,
+            _ => own.buffer().filter(|_| call.verb.combine() == Some(Combine::Fold))?,
+        },
         _ => return None,
     };
+    let index = data.non_finite().find(|&index| is_strict || data.is_nan(index))?;
     let form = match operation {
         Operation::Add { delta: Delta::EveryRow(_) | Delta::EveryColumn(_), .. } => Form::Nothing,
         Operation::Collective(_, Contribution::Table { spec, .. }) => {

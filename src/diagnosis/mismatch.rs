@@ -1,7 +1,7 @@
 //! The wording of workers that came to one meeting, or one round, with different calls.
 
 use super::data::CallInfo;
-use super::listing::Listing;
+use super::words::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::payload::Form;
 use crate::protocol::{Add, Lines, Signature, Verb};

@@ -3,9 +3,7 @@
 mod data;
 mod deadlock;
 mod divergence;
-mod faults;
 mod finite;
-mod listing;
 mod mismatch;
 mod recovery;
 mod runs;
@@ -16,7 +14,6 @@ mod words;
 pub use data::{CallInfo, Diagnosis, Difference, RankStatus};
 pub(crate) use deadlock::{Activity, Status, WaitsFor, deadlock, time_limit, unreceived};
 pub(crate) use divergence::{buffers_differ, globals_differ, tensors_differ};
-pub(crate) use faults::faults;
 pub(crate) use finite::*;
 pub(crate) use mismatch::*;
 pub(crate) use recovery::*;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::output::RunOutput;
 use super::storage::Storage;
+use super::verdict::RunOutput;
 use crate::diagnosis;
 use crate::error::Result;
 use crate::observe::ShardTrack;

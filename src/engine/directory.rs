@@ -5,9 +5,8 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
-use super::executor::Assignment;
 use super::server::{Serve, Server};
-use super::task::WorkerAddress;
+use super::task::{Assignment, WorkerAddress};
 use crate::coordinator::Coordinator;
 use crate::error::{Error, ErrorKind};
 use crate::observe::ShardTrack;

@@ -4,10 +4,8 @@ mod actor;
 mod attempts;
 mod compute;
 mod directory;
-mod executor;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
-mod output;
 mod server;
 pub(crate) mod sim;
 mod spawn;
@@ -20,6 +18,6 @@ mod verdict;
 mod wake;
 
 pub(crate) use compute::cores;
-pub(crate) use output::RunOutput;
 pub(crate) use spawn::{join, spawn};
 pub(crate) use task::Trainer;
+pub(crate) use verdict::RunOutput;

@@ -15,12 +15,10 @@ pub(crate) fn spawn<'scope, T: Send + 'scope>(
     let pool = compute::POOL.get();
     let body = move || {
         compute::POOL.set(pool);
-        body()
+        tracing::dispatcher::with_default(&subscriber, body)
     };
     let builder = thread::Builder::new().name(name).stack_size(STACK_BYTES);
-    builder
-        .spawn_scoped(scope, move || tracing::dispatcher::with_default(&subscriber, body))
-        .map_err(refused)
+    builder.spawn_scoped(scope, body).map_err(refused)
 }
 
 /// Starts a thread that logs where its parent does, and that nobody joins.

@@ -44,10 +44,8 @@ impl Storage {
         *written = checkpoint.version;
         let result = folder.as_mut().map_or(Ok(None), |folder| {
             folder.write(&checkpoint)?;
-            let has_tensors = !checkpoint.tensors.is_empty();
-            (*leaves_in_file && has_tensors)
-                .then(|| folder.tensors_in_file(&checkpoint))
-                .transpose()
+            let leaves_tensors = *leaves_in_file && !checkpoint.tensors.is_empty();
+            leaves_tensors.then(|| folder.tensors_in_file(&checkpoint)).transpose()
         });
         *kept = folder.is_none().then_some(checkpoint);
         Envelope::Coordinator(ToCoordinator::Written(meeting, result))

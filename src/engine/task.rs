@@ -1,5 +1,7 @@
-//! One worker as an engine runs it: its actor, and the trainer's future beside it.
+//! Workers as an engine runs them. Each is an actor with the trainer's future beside it, and those that
+//! share a thread are polled when something has woken them.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -8,12 +10,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use super::actor::{ActorAddress, Behaviour, Mailbox, Next, RunningActor, mailbox};
-use super::wake::{MAIL, ReadyQueue, TRAINER};
-use crate::api::{SharedWorker, Worker};
+use super::wake::{ActivityCount, MAIL, ReadyQueue, TRAINER, Woken};
+use crate::api::{SharedWorker, Worker, WorkerThread};
 use crate::error::{Result, panic_message};
 use crate::kernels::vector::prefetch_whole;
-use crate::protocol::{Membership, ToWorker};
-use crate::worker::{Release, WorkerReport};
+use crate::observe::Journal;
+use crate::protocol::{Host, Membership, ToWorker, WorkerId, World};
+use crate::settings::Settings;
+use crate::worker::{Relaunch, Release, Survivor, WorkerReport, WorkerRules};
 
 /// How often in a row a trainer may wake itself before the others get a turn.
 const SELF_WAKES: u32 = 64;
@@ -32,7 +36,7 @@ impl Behaviour for WorkerBehaviour {
     /// Carrying out an effect may poll another actor, so that waits until this poll is over.
     #[inline]
     fn handle(&self, message: ToWorker) -> Next {
-        self.0.with_effects_deferred(|rules, out| rules.handle(message, out));
+        self.0.rules_mut().handle(message, &mut self.0.thread.outbox.borrow_mut());
         Next::GoOn
     }
 }
@@ -171,7 +175,7 @@ impl<'a> WorkerTask<'a> {
     /// The next poll of the trainer then starts it from the top.
     #[inline]
     fn drop_crashed_trainer(&mut self) {
-        let incarnation = self.worker.rules().incarnation();
+        let incarnation = self.worker.rules().incarnation;
         if std::mem::replace(&mut self.incarnation, incarnation) != incarnation {
             self.future = None;
             self.waker.wake_by_ref();
@@ -199,7 +203,7 @@ impl<'a> WorkerTask<'a> {
         let future = self.future.get_or_insert_with(start);
         let polled = future.as_mut().poll(&mut Context::from_waker(&self.waker));
         let mut rules = self.worker.rules_mut();
-        rules.set_time(self.worker.now());
+        rules.now = self.worker.now();
         rules.note_polling(false);
         drop(rules);
         if let Poll::Ready(result) = polled {
@@ -231,5 +235,91 @@ impl<'a> WorkerTask<'a> {
         let report = self.worker.with(|rules, _| rules.report(restarts));
         self.catching_panics(|task| drop(task.future.take()));
         report
+    }
+}
+
+/// With fewer workers, all their memory stays in the cache.
+const PREFETCH_FROM: usize = 256;
+
+/// A task never ends: a worker whose trainer has returned still takes receipts and messages.
+pub(super) struct Executor<'a> {
+    tasks: Vec<WorkerTask<'a>>,
+    pub queue: Arc<ReadyQueue>,
+    /// The workers being polled, kept between polls for its memory.
+    woken: Woken,
+}
+
+/// The workers of one thread, before it has started them.
+pub(super) struct Assignment {
+    pub first_rank: usize,
+    pub workers: Vec<Unstarted>,
+    pub queue: Arc<ReadyQueue>,
+    /// One for each worker, or none in the job's first attempt.
+    pub survivors: Vec<(Survivor, Relaunch)>,
+}
+
+impl Assignment {
+    pub fn new(ranks: Range<usize>, activity: &Arc<ActivityCount>) -> Assignment {
+        let queue = Arc::new(ReadyQueue::new(activity));
+        let workers = new_workers(ranks.len(), &queue);
+        Assignment { first_rank: ranks.start, workers, queue, survivors: Vec::new() }
+    }
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(
+        Assignment { first_rank, workers, queue, survivors }: Assignment,
+        settings: &Arc<Settings>,
+        host: Rc<dyn Host>,
+        journal: Option<&Journal>,
+        trainer: Trainer<'a>,
+    ) -> Self {
+        let times_each_call = settings.keeps_timeline() || settings.has_crashes();
+        let (stop_flag, outbox) = (host.stop_flag().clone(), Default::default());
+        let thread = Rc::new(WorkerThread { host, stop_flag, outbox, times_each_call });
+        let mut survivors = survivors.into_iter();
+        let start = |(rank, unstarted)| {
+            let id = WorkerId::new(rank);
+            let worker = SharedWorker::new(id, &thread, |out| match survivors.next() {
+                Some(survivor) => WorkerRules::relaunched(id, settings, survivor, out),
+                None => WorkerRules::new(id, settings, journal.cloned(), out),
+            });
+            let member = Membership::new(World::whole(settings.workers), rank);
+            WorkerTask::new(unstarted, worker, member, trainer)
+        };
+        let tasks = (first_rank..).zip(workers).map(start).collect();
+        Executor { tasks, queue, woken: Woken::new() }
+    }
+
+    /// Polls the workers that were woken, in the order in which they were.
+    pub fn poll(&mut self) {
+        self.queue.take(&mut self.woken);
+        for (position, &place) in self.woken.iter().enumerate() {
+            if self.tasks.len() >= PREFETCH_FROM {
+                let task = |ahead: usize| {
+                    self.woken.get(position + ahead).map(|&place| &self.tasks[place as usize])
+                };
+                if let Some(next) = task(1) {
+                    next.prefetch();
+                }
+                if let Some(after_next) = task(2) {
+                    prefetch_whole(after_next);
+                }
+            }
+            self.tasks[place as usize].poll();
+        }
+    }
+
+    /// Whether no worker can be set going by anything outside the library.
+    pub fn depends_on_others(&self) -> bool {
+        self.tasks.iter().all(WorkerTask::depends_on_others)
+    }
+
+    pub fn may_be_woken_from_outside(&self) -> bool {
+        self.tasks.iter().any(WorkerTask::may_be_woken_from_outside)
+    }
+
+    pub fn finish(self, restarts: bool) -> Vec<WorkerReport> {
+        self.tasks.into_iter().map(|task| task.finish(restarts)).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Whether a run is over, and the first cause if it failed.
+//! How a run ends: whether it is over, the first cause if it failed, and what an engine gives back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -7,11 +7,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::directory::Directory;
-use super::output::RunOutput;
 use crate::diagnosis::{self, Status};
 use crate::error::Error;
-use crate::protocol::Host;
-use crate::settings::Nanos;
+use crate::network::LinkUsage;
+use crate::observe::{JournalEntry, ShardTrack};
+use crate::protocol::{Host, TableValues};
+use crate::settings::{Fault, Nanos};
 use crate::worker::WorkerReport;
 
 #[derive(Default)]
@@ -132,4 +133,23 @@ impl Cause {
 fn log(error: &Error, at: Nanos) {
     let time = Duration::from_nanos(at);
     tracing::error!(target: "trainyard", parent: None, ?time, "{error}");
+}
+
+#[derive(Default)]
+pub(crate) struct RunOutput {
+    pub failure: Option<Error>,
+    /// In rank order.
+    pub workers: Vec<WorkerReport>,
+    /// Those that crashed for good in an earlier attempt of the job.
+    pub departed: Vec<WorkerReport>,
+    /// If this is only the end of an attempt: when that was.
+    pub restarts_at: Option<Nanos>,
+    pub tables: Vec<TableValues>,
+    pub shards: Vec<ShardTrack>,
+    pub links: Vec<LinkUsage>,
+    pub journal: Vec<JournalEntry>,
+    /// The planned outages that no traffic met, by their place in the settings.
+    pub unmet_outages: Vec<usize>,
+    /// Those that the schedule drew, if it was to record them.
+    pub faults: Vec<Fault>,
 }

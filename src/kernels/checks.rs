@@ -2,12 +2,7 @@
 
 use ndarray::Axis;
 
-use crate::error::{Error, Result};
-
-/// Refuses the input unless the condition `holds`. The reason is worded only if it does not.
-pub(crate) fn require(holds: bool, why: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::invalid(why())) }
-}
+use crate::error::{Result, require};
 
 pub(crate) fn check_axis(axis: Axis, shape: &[usize]) -> Result<()> {
     let axes = shape.len();

@@ -38,7 +38,7 @@ pub use aggregate::{
     Aggregate, ArgMax, ArgMin, CountNonZero, Csr, Max, Mean, Min, Partial, Product, Sum,
     SumSquares, Variance, aggregate, aggregate_axis,
 };
-pub(crate) use checks::{check_axis, require};
+pub(crate) use checks::check_axis;
 pub(crate) use replicate::check_replicated;
 pub use replicate::{Block, BlockedMatrix, Replicate, add_replicated};
 pub(crate) use select::check_indices;

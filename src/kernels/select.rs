@@ -3,9 +3,8 @@
 
 use ndarray::{Array1, ArrayRef2};
 
-use super::checks::require;
 use super::parallel;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::number::{Arithmetic, Float, Real};
 
 /// A row with this index selects 0, and is left alone in the backward pass.

@@ -1,7 +1,7 @@
 //! The one stream of events. It feeds the statistics, the series, the timeline with its trace, and
 //! the journal of `check_determinism`.
 
-use crate::protocol::{CallId, Caller, Operation, Signature, Site, Verb};
+use crate::protocol::{CallId, Operation, Signature, Verb};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Event<'a> {
@@ -35,9 +35,4 @@ pub(crate) enum Event<'a> {
     Restarted,
     /// The worker has no more to do, and its time no longer counts.
     Retired,
-
-    /// A request has reached a shard: an add with its site, or a read.
-    Arrived(Caller, Option<&'a Site>),
-    /// The shard has applied or answered it.
-    Served(Caller),
 }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
-use crate::protocol::{CallId, Caller, Verb, WorkerId};
+use crate::protocol::{CallId, Caller, Site, Verb, WorkerId};
 use crate::settings::Nanos;
 
 /// One `spend`, `compute`, call or time down, from [`Run::timeline`](crate::Run::timeline). Spans
@@ -78,17 +78,11 @@ impl Timeline {
         }
     }
 
-    pub fn note_of_shard(&mut self, now: Nanos, event: Event<'_>) {
-        match event {
-            Event::Arrived(caller, site) => {
-                let what = if site.is_some() { "add" } else { "read" };
-                let name = format!("{what} from rank {}", caller.worker.0);
-                let site = site.map_or(String::new(), |site| site.to_string());
-                self.open(caller, now, SpanKind::Call, name, site);
-            }
-            Event::Served(caller) => self.close(caller, now),
-            _ => {}
-        }
+    /// A request has reached a shard: an add with its site, or a read. Its span is closed when it is served.
+    pub fn open_request(&mut self, caller: Caller, now: Nanos, site: Option<&Site>) {
+        let what = if site.is_some() { "add" } else { "read" };
+        let name = format!("{what} from rank {}", caller.worker.0);
+        self.open(caller, now, SpanKind::Call, name, site.map(Site::to_string).unwrap_or_default());
     }
 
     fn open(&mut self, caller: Caller, now: Nanos, kind: SpanKind, name: String, site: String) {
@@ -98,7 +92,7 @@ impl Timeline {
         self.open.insert(caller, (place, Span { start, end: start, rank, kind, name, site }));
     }
 
-    fn close(&mut self, caller: Caller, now: Nanos) {
+    pub fn close(&mut self, caller: Caller, now: Nanos) {
         if let Some((_, span)) = self.open.remove(&caller) {
             self.push(span, now);
         }

@@ -62,6 +62,16 @@ impl Form {
         }
     }
 
+    /// The type of a buffer's numbers. A serde value has none, and travels as bytes.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn dtype(&self) -> Option<Dtype> {
+        use Form::{Array, Cells, Slices, Vector};
+        let (Cells(dtype, _) | Vector(dtype) | Array(dtype, _) | Slices(dtype, _)) = self else {
+            return None;
+        };
+        Some(*dtype)
+    }
+
     pub(crate) fn value<V>() -> Form {
         Form::Value(std::any::type_name::<V>().into())
     }

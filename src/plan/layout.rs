@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::grid::Grid;
 use super::{Machines, Transformer, Workload};
 use crate::Result;
-use crate::kernels::require;
+use crate::error::require;
 
 /// What the data-parallel replicas split among themselves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]

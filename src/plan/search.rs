@@ -11,7 +11,7 @@ use super::simulation::BUDGET;
 use super::traffic::{LayoutTraffic, Probe};
 use super::trainer::Script;
 use super::{Checkpointing, Fixed, Layout, Machines, Memory, Times, Workload, computing};
-use crate::kernels::require;
+use crate::error::require;
 use crate::{Result, Run};
 
 /// This many layouts are simulated for each cluster.

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::traffic::{LayoutTraffic, Probe};
 use super::trainer::{self, Fidelity, Script};
 use super::{Layout, Machines, computing};
-use crate::kernels::require;
+use crate::error::require;
 use crate::{Error, ErrorKind, Result, Run};
 
 /// The calls of all workers together that a layout should take, and the most that it may.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::limits::{MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_LENGTH, within};
-use crate::kernels::require;
+use crate::error::require;
 use crate::{Error, Result};
 
 const GPT_HEAD_SIZE: usize = 128;

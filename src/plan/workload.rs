@@ -2,7 +2,7 @@
 
 use super::limits::{MAX_GPUS, MAX_LENGTH, within};
 use super::{Crashes, Transformer};
-use crate::kernels::require;
+use crate::error::require;
 use crate::{Cluster, Network, Noise, Result, Sim};
 
 /// Bytes in a bf16 number: a weight, a gradient or an activation.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::ids::TableId;
 use super::rows::Clock;
-use super::tensor::Tensor;
+use super::snapshot::Tensor;
 use crate::payload::{Bundle, Data, Packet};
 use crate::settings::{Scale, TableSpec};
 
@@ -91,10 +91,8 @@ impl Contribution {
         let (same, each) = match self {
             Self::Part(part) => (Some(std::iter::repeat_n(part, members)), None),
             Self::Parts(parts) => (None, Some(parts.into_packets())),
-            Self::Nothing | Self::Buffer(_) | Self::Choice { .. } | Self::Table { .. } => {
-                (None, None)
-            }
-            Self::State(_) | Self::Clocks(_) | Self::Withheld(_) => (None, None),
+            Self::Nothing | Self::Buffer(_) | Self::Choice { .. } | Self::State(_) => (None, None),
+            Self::Table { .. } | Self::Clocks(_) | Self::Withheld(_) => (None, None),
         };
         same.into_iter().flatten().chain(each.into_iter().flatten())
     }

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::network::Traffic;
 use crate::settings::Nanos;
 
-/// The rules of a shard or of the coordinator. They use no lock, clock or I/O.
+/// The rules of a shard or of the coordinator. They read no clock, do no I/O and wait for no other actor.
 pub(crate) trait Rules: Send + Unpin + 'static {
     type Message: Send + 'static;
 

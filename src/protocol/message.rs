@@ -1,15 +1,13 @@
-//! The messages between workers, shards and the coordinator.
+//! What the actors say to each other.
 
 use std::sync::Arc;
 
 use super::contribution::Contribution;
-use super::ids::{Address, CallId, Caller, MeetingId, ShardId, TableId, WorkerId};
-use super::loss::{Admission, Loss, SentMessage};
+use super::ids::{Address, CallId, Caller, MeetingId, ShardId, TableId, WorkerId, WorldId};
 use super::operation::{Delta, PeerMessage, Query, Wait};
 use super::reply::Reply;
 use super::signature::{Signature, Site};
-use super::snapshot::{Loaded, RowsSnapshot, WorkerSnapshot};
-use super::tensor::Tensor;
+use super::snapshot::{Loaded, RowsSnapshot, Saved, Tensor, WorkerSnapshot};
 use super::verb::Combine;
 use super::world::World;
 use crate::error::Result;
@@ -266,4 +264,37 @@ impl Join {
         let size = init.as_ref().map_or_else(|| self.contribution.size(), Data::size);
         size.saturating_mul(self.world.size())
     }
+}
+
+/// What a crashed worker leaves. The coordinator gets it when the crash is noticed.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Loss {
+    pub worker: WorkerId,
+    /// The number of its last call, by which late requests are told from those of a later incarnation.
+    pub last_call: u64,
+    /// Its clocks, counting the adds that have left. None is given if it is cut off, so that no round waits.
+    pub clocks: Vec<(TableId, u64)>,
+    /// Its messages that may still be on their way, oldest first.
+    pub sent: Vec<SentMessage>,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct SentMessage {
+    pub call: CallId,
+    pub to: WorkerId,
+    pub world: WorldId,
+    pub tag: u32,
+}
+
+/// What a restarted worker learns as it is admitted, just before the reply to its `regroup`.
+#[derive(Debug)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct Admission {
+    pub call: CallId,
+    pub version: u64,
+    pub saved: Option<Arc<Saved>>,
+    /// The shared tables that keep clocks, each with the clock at which it takes part again.
+    pub clocks: Vec<(TableId, Arc<TableSpec>, u64)>,
 }

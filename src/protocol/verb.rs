@@ -88,7 +88,7 @@ pub(crate) enum Duty {
 pub(crate) enum Receivers {
     All,
     Root,
-    /// Each gets its `share` of a buffer. Of parts, each gets all, as with `All`.
+    /// Each gets its `share` of a fold.
     EachItsShare,
 }
 
@@ -138,6 +138,14 @@ impl Verb {
             | Add | AddRows | AddAsync | AddRowsAsync | AddReplicated | Flush | Finish
             | Aggregate | AggregateAxis | SelectPerRow => return None,
         };
+        // The engines would not agree on any other combination.
+        debug_assert!(matches!(
+            (senders, combine, receivers),
+            (S::All, C::Fold, _)
+                | (S::Root, C::Copy | C::Deal, R::All)
+                | (S::All, C::Collect, R::Root)
+                | (S::All, C::Nothing | C::Compare | C::Collect | C::Deal | C::Split | C::Coordinator(_), R::All)
+        ));
         Some(Spec { senders, combine, receivers, pattern, lines })
     }
 

@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::kernels::require;
+use crate::error::{Error, ErrorKind, Result, require};
 
 /// The most workers in a run, and the most shards in a table.
 pub(super) const MAX_ACTORS: usize = 1_000_000;

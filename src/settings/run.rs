@@ -11,8 +11,7 @@ use super::outage::Outage;
 use super::recovery::Recovery;
 use super::scale::Scale;
 use super::warnings::Warnings;
-use crate::error::{Error, Result};
-use crate::kernels::require;
+use crate::error::{Error, Result, require};
 use crate::network::{AllreduceAlgorithm, Network};
 use crate::noise::Noise;
 

@@ -1,8 +1,7 @@
 //! Starting values that are a function of a seed and a row's number or key.
 
 use super::numbers::check_factor;
-use crate::error::Result;
-use crate::kernels::require;
+use crate::error::{Result, require};
 use crate::number::{Arithmetic, Dtype, Element, Float, Real, mix, with_float};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

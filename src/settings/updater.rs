@@ -3,8 +3,7 @@
 use std::fmt;
 
 use super::numbers::check_factor;
-use crate::error::{Error, Result};
-use crate::kernels::require;
+use crate::error::{Error, Result, require};
 use crate::number::Dtype;
 
 /// How a table turns an add into new values, for

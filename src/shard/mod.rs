@@ -3,8 +3,6 @@
 mod changes;
 mod clocks;
 mod contents;
-mod members;
-mod mentions;
 mod overflow;
 mod rules;
 mod store;

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::clocks::Clocks;
+use super::clocks::{Clocks, MemberClocks};
 use super::contents::Contents;
-use super::members::MemberClocks;
 use crate::diagnosis;
 use crate::error::Result;
-use crate::observe::{Event, ShardTrack, Timeline};
+use crate::observe::{ShardTrack, Timeline};
 use crate::payload::Data;
 use crate::protocol::{
     Add, Address, AnswerSize, CallId, Caller, Effect, Envelope, FINISHED, NewShard, Outbox,
@@ -86,9 +85,15 @@ impl Shard {
         Some(ShardTrack { name, spans })
     }
 
-    fn note(&mut self, event: Event<'_>) {
+    fn note_arrival(&mut self, caller: Caller, site: Option<&Site>) {
         if let Some(timeline) = &mut self.timeline {
-            timeline.note_of_shard(self.now, event);
+            timeline.open_request(caller, self.now, site);
+        }
+    }
+
+    fn note_served(&mut self, caller: Caller) {
+        if let Some(timeline) = &mut self.timeline {
+            timeline.close(caller, self.now);
         }
     }
 
@@ -133,11 +138,11 @@ impl Shard {
     fn try_handle(&mut self, message: ToShard, out: &mut Outbox) -> Result<()> {
         match message {
             ToShard::Add(add) => {
-                self.note(Event::Arrived(add.caller, Some(&add.site)));
+                self.note_arrival(add.caller, Some(&add.site));
                 self.add(*add, out)?;
             }
             ToShard::Read(read) => {
-                self.note(Event::Arrived(read.caller, None));
+                self.note_arrival(read.caller, None);
                 if read.needs <= self.clocks.lowest() {
                     self.answer(*read, out);
                 } else {
@@ -234,10 +239,8 @@ impl Shard {
             self.answer_up_to(number - 1, out);
             self.apply_late(out)?;
             adds.sort_unstable_by_key(|add| add.caller.worker);
-            debug_assert!(
-                adds.is_sorted_by(|a, b| a.caller.worker < b.caller.worker),
-                "one add from each"
-            );
+            // Each worker has made at most one.
+            debug_assert!(adds.is_sorted_by(|a, b| a.caller.worker < b.caller.worker));
             if adds.iter().any(|add| add.rate != adds[0].rate) {
                 return Err(diagnosis::rates_differ(&self.spec.name, number, &adds));
             }
@@ -276,13 +279,13 @@ impl Shard {
             }
         };
         let answer = ToWorker::Answer { call: caller.call, part, data, ids: ids.map(Box::new) };
-        self.note(Event::Served(caller));
+        self.note_served(caller);
         out.push(Effect::Send(Envelope::Worker(caller.worker, answer), route));
     }
 
     /// Tells the worker that its add has taken effect.
     fn acknowledge(&mut self, add: Add, receipt: Receipt, out: &mut Outbox) {
-        self.note(Event::Served(add.caller));
+        self.note_served(add.caller);
         let route = if add.wait == Wait::UntilApplied { Route::Data(0) } else { Route::Control };
         send_receipt(add.caller, receipt, route, out);
     }

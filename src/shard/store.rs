@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::ArrayView2;
 
-use super::sum::{Block, Sum};
+use super::sum::{Sum, SumPart};
 use super::update::{Cells, OptimiserStep, add};
 use crate::kernels::memory::LOOKAHEAD;
 use crate::kernels::parallel::{self, PIECE};
@@ -175,7 +175,7 @@ impl Store {
 
 /// Updates some cells by their part of the sum. It also gets their place in the shard, and Adam's
 /// counts.
-type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, Block<'_, E>, usize, &[u64]) + Sync);
+type Update<'a, E> = &'a (dyn Fn(Cells<'_, E>, SumPart<'_, E>, usize, &[u64]) + Sync);
 
 #[inline]
 fn cells_if_any<E: Number>(state: &mut Data) -> &mut [E] {

@@ -6,9 +6,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use super::mentions::{Mention, Mentions, all_differ};
 use crate::kernels::fold::fold_in;
 use crate::kernels::parallel::BLOCK;
 use crate::kernels::vector::combine;
@@ -16,7 +16,7 @@ use crate::number::{Arithmetic, Number, Op};
 use crate::protocol::Delta;
 
 /// A part of the sum.
-pub(super) enum Block<'a, E: Number> {
+pub(super) enum SumPart<'a, E: Number> {
     /// There was only one term.
     Plain(&'a [E]),
     Summed(&'a [E::Wide]),
@@ -77,26 +77,26 @@ impl<'a, E: Number> Sum<'a, E> {
     }
 
     /// The sum for the row at `index` in `sparse_rows`.
-    pub fn sparse_row<'s>(&'s self, index: usize, scratch: &'s mut Vec<E::Wide>) -> Block<'s, E> {
+    pub fn sparse_row<'s>(&'s self, index: usize, scratch: &'s mut Vec<E::Wide>) -> SumPart<'s, E> {
         if self.mentions.is_empty() {
-            return Block::Plain(self.mentioned(Mention { row: 0, term: 0, position: index }));
+            return SumPart::Plain(self.mentioned(Mention { row: 0, term: 0, position: index }));
         }
         let row = self.rows.as_ref().expect("the sum is sparse")[index];
         let mut total = RunningSum::new(scratch, self.width);
         for of_one_add in self.mentions.of(row).chunk_by(|a, b| a.term == b.term) {
             self.add_mentions(&mut total, of_one_add, 0..self.width);
         }
-        Block::Summed(total.sum)
+        SumPart::Summed(total.sum)
     }
 
     /// Gives `visit` the sum for `cells` of the shard, in blocks, each with its place in `cells`.
     pub fn for_each_block(
         &self,
         cells: Range<usize>,
-        mut visit: impl FnMut(Range<usize>, Block<'_, E>),
+        mut visit: impl FnMut(Range<usize>, SumPart<'_, E>),
     ) {
         if let [Term::Whole(only)] = self.terms[..] {
-            return visit(0..cells.len(), Block::Plain(&only[cells]));
+            return visit(0..cells.len(), SumPart::Plain(&only[cells]));
         }
         let by_row = !self.terms.iter().all(|term| matches!(term, Term::Whole(_)));
         let mut scratch = Vec::new();
@@ -118,7 +118,7 @@ impl<'a, E: Number> Sum<'a, E> {
                     }
                 }
             }
-            visit(start - cells.start..start - cells.start + len, Block::Summed(total.sum));
+            visit(start - cells.start..start - cells.start + len, SumPart::Summed(total.sum));
             start += len;
         }
     }
@@ -178,5 +178,51 @@ impl<'s, E: Number> RunningSum<'s, E> {
         } else {
             fold_in(self.sum, operand, Op::Sum);
         }
+    }
+}
+
+/// One occurrence of a row: in which of the adds, and at which place in that add's list.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mention {
+    pub row: usize,
+    pub term: usize,
+    pub position: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Mentions(Vec<Mention>);
+
+impl Mentions {
+    /// `terms` has the rows that each add names.
+    pub fn new<'a>(terms: impl Iterator<Item = &'a [usize]>) -> Mentions {
+        let mut all = Vec::new();
+        for (term, rows) in terms.enumerate() {
+            let mention = |(position, &row)| Mention { row, term, position };
+            all.extend(rows.iter().enumerate().map(mention));
+        }
+        all.sort_unstable();
+        Mentions(all)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The distinct rows.
+    pub fn rows(&self) -> Vec<usize> {
+        self.0.chunk_by(|a, b| a.row == b.row).map(|mentions| mentions[0].row).collect()
+    }
+
+    /// The mentions of one row, in the order in which they are to be summed.
+    pub fn of(&self, row: usize) -> &[Mention] {
+        let from_row = &self.0[self.0.partition_point(|other| other.row < row)..];
+        &from_row[..from_row.iter().take_while(|other| other.row == row).count()]
+    }
+}
+
+pub(super) fn all_differ(rows: &[usize]) -> bool {
+    rows.is_sorted_by(|a, b| a < b) || {
+        let mut seen = FxHashSet::with_capacity_and_hasher(rows.len(), Default::default());
+        rows.iter().all(|&row| seen.insert(row))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sum::Block;
+use super::sum::SumPart;
 use crate::kernels::update;
 use crate::kernels::vector::{combine, combine_long};
 use crate::number::{Arithmetic, Float, Number, Real};
@@ -34,12 +34,12 @@ impl<'a, E: Number> Cells<'a, E> {
     }
 }
 
-pub(super) fn add<E: Number>(values: &mut [E], block: Block<'_, E>) {
+pub(super) fn add<E: Number>(values: &mut [E], block: SumPart<'_, E>) {
     match block {
-        Block::Plain(delta) => {
+        SumPart::Plain(delta) => {
             combine_long(values, delta, |w, g| E::from_wide(w.to_wide().plus(g.to_wide())))
         }
-        Block::Summed(delta) => combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g))),
+        SumPart::Summed(delta) => combine(values, delta, |w, g| E::from_wide(w.to_wide().plus(g))),
     }
 }
 
@@ -54,14 +54,14 @@ pub(super) struct OptimiserStep<'a> {
 
 impl OptimiserStep<'_> {
     /// `start` is the place of `cells` in the shard.
-    pub fn take<E: Float>(&self, cells: Cells<'_, E>, gradient: Block<'_, E>, start: usize) {
+    pub fn take<E: Float>(&self, cells: Cells<'_, E>, gradient: SumPart<'_, E>, start: usize) {
         let Cells { values, state: [master, first, second] } = cells;
         // Without a master copy, the values are of the wide type themselves.
         let weights =
             if master.is_empty() { bytemuck::cast_slice_mut(&mut *values) } else { &mut *master };
         match gradient {
-            Block::Plain(gradient) => self.descend(weights, [first, second], gradient, start),
-            Block::Summed(gradient) => self.descend(weights, [first, second], gradient, start),
+            SumPart::Plain(gradient) => self.descend(weights, [first, second], gradient, start),
+            SumPart::Summed(gradient) => self.descend(weights, [first, second], gradient, start),
         }
         combine(values, master, |_, weight| E::from_wide(weight));
     }

@@ -1,11 +1,13 @@
-//! A call from its start until the trainer has its reply: the table of calls, and in a run with
-//! crashes the replay layer round it.
+//! A call from its start until the trainer has its reply: the table of calls with the replay layer round
+//! it, and the context in which the other parts of the rules work on them.
 
-use super::call_table::{CallTable, Hold};
+use super::call_table::{CallTable, Hold, Progress};
 use super::replay::Replay;
 use crate::diagnosis::Strayed;
 use crate::error::Result;
-use crate::protocol::{CallId, Reply, Signature};
+use crate::observe::{Event, Observer};
+use crate::protocol::{CallId, Caller, Outbox, Reply, Signature, WorkerId};
+use crate::settings::{Nanos, Scale, Settings};
 
 pub(super) struct Calls {
     pub table: CallTable,
@@ -66,8 +68,47 @@ impl Calls {
 
     /// `Err` if the trainer has returned with less done than an earlier incarnation had.
     pub fn check_return(&self) -> Result<()> {
-        self.replay
-            .as_ref()
-            .map_or(Ok(()), |replay| replay.check_nothing_is_left(Strayed::Returned))
+        let Some(replay) = &self.replay else { return Ok(()) };
+        replay.check_nothing_is_left(Strayed::Returned)
+    }
+}
+
+pub(super) struct Context<'a> {
+    pub worker: WorkerId,
+    pub now: Nanos,
+    pub settings: &'a Settings,
+    /// That of the call that the trainer is making, or else the run's.
+    pub scale: Scale,
+    pub calls: &'a mut Calls,
+    pub observer: &'a mut Observer,
+    pub out: &'a mut Outbox,
+    /// The call that the trainer is making, if it may have the reply without waiting for a release.
+    pub at_once: CallId,
+}
+
+impl Context<'_> {
+    pub fn caller(&self, call: CallId) -> Caller {
+        Caller { worker: self.worker, call }
+    }
+
+    #[inline(always)]
+    pub fn note(&mut self, event: Event<'_>) {
+        self.observer.note(self.now, event);
+    }
+
+    /// Notes what the call, which has just started, waits for.
+    #[inline]
+    pub fn expect(&mut self, call: CallId, progress: Progress) {
+        *self.calls.table.progress(call).expect("the call has just started") = progress;
+    }
+
+    /// An answer has come for a call that is not waiting for one.
+    pub fn assert_forgotten(&self, call: CallId) {
+        assert!(self.settings.regroups(), "only a loss makes a worker forget {call:?}");
+    }
+
+    #[inline]
+    pub fn reply(&mut self, call: CallId, reply: Reply) {
+        self.calls.reply(call, reply, call == self.at_once);
     }
 }

@@ -11,7 +11,8 @@ use crate::error::Error;
 use crate::observe::Event;
 use crate::payload::Form;
 use crate::protocol::{
-    CallId, Combine, Contribution, Membership, Operation, Outbox, Reply, Signature, Verb,
+    CallId, Combine, Contribution, Membership, Operation, Outbox, Receivers, Reply, Signature,
+    Spec, Verb,
 };
 use crate::settings::{FiniteCheck, check_factor};
 
@@ -191,10 +192,11 @@ impl WorkerRules {
         if self.settings.finite_check == FiniteCheck::All
             && let Reply::Data(result) = reply
             && let Some(claim) = self.calls.table.claim(call)
-            && claim.signature.verb.combine() == Some(Combine::Fold)
+            && let Some(Spec { combine: Combine::Fold, receivers, .. }) =
+                claim.signature.verb.spec()
             && let Some(index) = result.non_finite().next()
         {
-            let is_share = claim.signature.verb == Verb::ReduceScatter;
+            let is_share = receivers == Receivers::EachItsShare;
             let error = diagnosis::reduction_overflowed(&claim.signature, result, index, is_share);
             self.fail(error, out);
         }

@@ -1,5 +1,8 @@
-//! Flow control. Requests to one table, or messages to one worker, go down a *lane* in order, and
-//! the lane's window bounds the writes that have left and not yet taken effect.
+//! The order in which a worker's requests leave it.
+//!
+//! Requests to one table, or messages to one worker, go down a *lane* in order, and the lane's window
+//! bounds the writes that have left and not yet taken effect. A *fence*, which is a barrier or a
+//! checkpoint, is held back until the worker's earlier writes have arrived.
 
 use std::collections::VecDeque;
 
@@ -7,8 +10,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::call_table::{Progress, Write};
-use super::context::Context;
-use super::fences::Fences;
+use super::calls::Context;
 use crate::protocol::{CallId, Effect, Outbox, Receipt, Reply, Wait, WorkerId};
 
 const WINDOW_ITEMS: usize = 1024;
@@ -98,10 +100,8 @@ impl Lanes {
             return cx.reply(call, Reply::Done);
         }
         let epoch = self.fences.on_write();
-        cx.expect(
-            call,
-            Progress::Write(Write { epoch, unarrived: targets, unapplied: targets, ..write }),
-        );
+        let write = Write { epoch, unarrived: targets, unapplied: targets, ..write };
+        cx.expect(call, Progress::Write(write));
         let ends = (write.wait == Wait::UntilSent).then_some(call);
         self.lanes[write.lane].pass(LaneItem { size: write.size, ends }, first, cx);
     }
@@ -174,5 +174,57 @@ impl Lanes {
 
     pub fn is_blocked(&self, lane: usize) -> bool {
         !self.lanes[lane].waiting.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Fences {
+    held: VecDeque<Fence>,
+    /// How many fences were held and have left.
+    released: u64,
+    /// The writes made since the last held fence that have not arrived.
+    unarrived: usize,
+}
+
+struct Fence {
+    /// The writes made between the previous held fence and this one that have not arrived.
+    unarrived: usize,
+    /// The fence, and the other collectives that were made after it and must not overtake it.
+    joins: Vec<Effect>,
+}
+
+impl Fences {
+    /// Counts a new write. Returns its epoch, for `on_arrival`.
+    pub fn on_write(&mut self) -> u64 {
+        self.unarrived += 1;
+        self.released + self.held.len() as u64
+    }
+
+    pub fn on_arrival(&mut self, epoch: u64, out: &mut Outbox) {
+        match self.held.get_mut((epoch - self.released) as usize) {
+            Some(fence) => fence.unarrived -= 1,
+            None => self.unarrived -= 1,
+        }
+        while let Some(fence) = self.held.pop_front_if(|fence| fence.unarrived == 0) {
+            self.released += 1;
+            out.extend(fence.joins);
+        }
+    }
+
+    /// Sends `join` to the coordinator, now or when its turn has come.
+    #[inline]
+    pub fn send(&mut self, join: Effect, is_fence: bool, out: &mut Outbox) {
+        if self.unarrived > 0 && is_fence {
+            let unarrived = std::mem::take(&mut self.unarrived);
+            self.held.push_back(Fence { unarrived, joins: vec![join] });
+        } else if let Some(last) = self.held.back_mut() {
+            last.joins.push(join);
+        } else {
+            out.push(join);
+        }
+    }
+
+    pub fn have_all_arrived(&self) -> bool {
+        self.unarrived == 0 && self.held.is_empty()
     }
 }

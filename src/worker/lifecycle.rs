@@ -1,4 +1,4 @@
-//! The worker's rules for how it starts, crashes, recovers and retires.
+//! The worker's rules for how it starts, crashes, recovers and retires, and what it leaves at the end.
 
 use std::sync::Arc;
 
@@ -6,14 +6,15 @@ use super::call_table::CallTable;
 use super::calls::Calls;
 use super::checkpoints::Checkpoints;
 use super::crash_plan::{CrashPlan, Reason};
-use super::report::{self, Survivor, WorkerReport};
 use super::requests::Requests;
 use super::rules::{Phase, RunningTrainer, WorkerRules};
-use crate::diagnosis::{self, Activity};
+use crate::diagnosis::{self, Activity, Status};
 use crate::error::{ErrorKind, Result};
-use crate::observe::{Event, Journal, Observer};
-use crate::protocol::{Admission, Effect, Outbox, Timer, ToCoordinator, When, WorkerId};
-use crate::settings::{FiniteCheck, Nanos, Recovery, Settings};
+use crate::observe::{Event, Journal, Observations, Observer};
+use crate::protocol::{
+    Admission, Effect, Outbox, Signature, Site, Timer, ToCoordinator, Verb, When, WorkerId,
+};
+use crate::settings::{Crash, FiniteCheck, Nanos, Recovery, Settings};
 
 /// Restarts without a new checkpoint, after which the run would probably never end.
 pub(crate) const MOST_RESTARTS: u32 = 1000;
@@ -220,15 +221,15 @@ impl WorkerRules {
     pub fn report(&mut self, restarts: bool) -> WorkerReport {
         let activity = match self.phase {
             Phase::Down { .. } | Phase::Dismissed => Activity::Down,
-            Phase::Running => report::running(&self.calls.table, self.trainer.last_call.clone()),
-            Phase::Returned | Phase::Retired => report::returned(&self.requests),
+            Phase::Running => running(&self.calls.table, self.trainer.last_call.clone()),
+            Phase::Returned | Phase::Retired => returned(&self.requests),
         };
         let place = self.crash_plan.place;
         let (calls, unfired) = (self.crash_plan.calls, self.crash_plan.unfired());
         let crashed_at = self.crash_plan.fired_at.clone();
         let survivor = restarts.then(|| Box::new(self.take_survivor()));
         WorkerReport {
-            status: report::status(self.id, activity, &self.requests),
+            status: status(self.id, activity, &self.requests),
             observed: self.observer.finish(self.now),
             place,
             calls,
@@ -260,4 +261,72 @@ impl WorkerRules {
             has_failed: self.has_failed,
         }
     }
+}
+
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub(crate) struct WorkerReport {
+    /// Its rank in the job's first attempt.
+    pub place: usize,
+    pub status: Status,
+    pub observed: Observations,
+    /// The calls of its first incarnation.
+    pub calls: u64,
+    /// Its planned crashes that never fired.
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    pub unfired: Vec<Crash>,
+    /// The call at which its last planned crash fired, unless that was at no call.
+    pub crashed_at: Option<Box<Signature>>,
+    /// Whether its trainer has returned.
+    pub has_returned: bool,
+    /// The call that it made after a replay's load, if no call has ended since.
+    pub call_after_resume: Option<Box<Signature>>,
+    /// In place of `observed`, if the job restarts.
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    pub survivor: Option<Box<Survivor>>,
+}
+
+/// What outlasts a restart of the whole job.
+pub(crate) struct Survivor {
+    pub(super) observer: Observer,
+    pub(super) crash_plan: CrashPlan,
+    pub(super) last_call: u64,
+    /// `None` if it has crashed for good. Otherwise it cannot start before then.
+    pub ready_at: Option<Nanos>,
+    /// Whether it is its trainer's error that restarts the job.
+    pub has_failed: bool,
+}
+
+impl WorkerReport {
+    /// The worker takes part in no further attempt.
+    pub fn close(&mut self, now: Nanos) {
+        if let Some(mut survivor) = self.survivor.take() {
+            self.observed = survivor.observer.finish(now);
+        }
+    }
+}
+
+/// What a trainer that is still running waits for.
+fn running(table: &CallTable, last_call: Option<(Verb, Site)>) -> Activity {
+    let awaited = table.awaited().into_iter().map(|(_, call, waits_for)| (call.clone(), waits_for));
+    match Vec::from_iter(awaited) {
+        calls if calls.is_empty() => Activity::Outside(last_call),
+        calls => Activity::Waiting(calls),
+    }
+}
+
+fn returned(requests: &Requests) -> Activity {
+    match requests.tables.opened.iter().find(|table| requests.lanes.is_blocked(table.lane)) {
+        Some(table) => Activity::Draining(table.spec.name.clone()),
+        None => Activity::Returned,
+    }
+}
+
+fn status(worker: WorkerId, activity: Activity, requests: &Requests) -> Status {
+    let clocked = requests.tables.clocks();
+    let clocks = clocked
+        .map(|table| (table.id.world.of_tables(), table.spec.name.clone(), table.clock.reading()));
+    let mut messages = requests.inbox.messages();
+    let count = messages.len();
+    let unreceived = messages.next().map(|oldest| (count, oldest.from, oldest.send(worker)));
+    Status { activity, clocks: clocks.collect(), collectives: requests.collectives, unreceived }
 }

@@ -1,7 +1,7 @@
 //! Sends and receives: a worker's dealings with other workers.
 
 use super::call_table::{Progress, Write};
-use super::context::Context;
+use super::calls::Context;
 use super::inbox::Arrived;
 use super::requests::Requests;
 use crate::observe::Event;

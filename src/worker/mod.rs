@@ -1,17 +1,14 @@
-//! The rules of one worker. They use no lock, clock or I/O.
+//! The rules of one worker. They read no clock, do no I/O and wait for no other actor.
 //!
 //! [`rules`] takes the trainer's calls and the other actors' messages, and [`checks`] has all that a plain
 //! call is spared. [`calls`] follows each call from its start until the trainer has its reply, and
 //! [`requests`] deals with the other actors. [`lifecycle`] has what happens at a crash.
 
-mod answers;
 mod call_table;
 mod calls;
 mod checkpoints;
 mod checks;
-mod context;
 mod crash_plan;
-mod fences;
 mod inbox;
 mod lanes;
 mod lifecycle;
@@ -19,7 +16,6 @@ mod losses;
 mod messages;
 mod replay;
 mod replay_log;
-mod report;
 mod requests;
 mod rules;
 mod spin;
@@ -30,6 +26,5 @@ mod tests;
 
 pub(crate) use call_table::Release;
 pub(crate) use calls::Start;
-pub(crate) use lifecycle::{MOST_RESTARTS, Relaunch};
-pub(crate) use report::{Survivor, WorkerReport};
+pub(crate) use lifecycle::{MOST_RESTARTS, Relaunch, Survivor, WorkerReport};
 pub(crate) use rules::WorkerRules;

@@ -229,17 +229,14 @@ impl Replay {
     /// The trainer waits, and not for what the log has next.
     fn on_wait_out_of_order(&mut self, table: &mut CallTable) -> Result<Release> {
         let ending = |id| self.entry_of.get(&id).map(|&index| self.log.entries[index].ending);
-        if table
-            .claims()
-            .any(|(id, claim)| claim.reply.is_none() && ending(id) != Some(Ending::Untaken))
-        {
+        let may_end = |id| ending(id) != Some(Ending::Untaken);
+        if table.claims().any(|(id, claim)| claim.reply.is_none() && may_end(id)) {
             // Something that may end is still running.
             return Ok(Release::Nothing);
         }
         let awaited = table.awaited();
-        let mut delays = awaited
-            .iter()
-            .filter(|(id, call, _)| !call.verb.is_call() && self.entry_of.contains_key(id));
+        let delays = awaited.iter().filter(|(_, call, _)| !call.verb.is_call());
+        let mut delays = delays.filter(|(id, ..)| self.entry_of.contains_key(id));
         if let Some(&(reload, ..)) = delays.next().filter(|_| self.may_reload()) {
             self.unbind(reload, table);
             self.seek(0);

@@ -4,7 +4,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call_table::{CallTable, Progress};
-use super::context::Context;
+use super::calls::Context;
 use super::inbox::Inbox;
 use super::lanes::Lanes;
 use super::losses::Losses;

@@ -4,14 +4,13 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::answers;
 use super::call_table::{Hold, Progress, Release};
-use super::calls::Calls;
+use super::calls::{Calls, Context};
 use super::checkpoints::{Checkpoints, Load};
-use super::context::Context;
 use super::crash_plan::CrashPlan;
 use super::requests::Requests;
 use super::spin::{Repetition, SpinCounter};
+use super::split::on_answer;
 use crate::diagnosis;
 use crate::error::{Error, ErrorKind};
 use crate::observe::{Event, Observer};
@@ -27,10 +26,10 @@ const CALLS_PER_TURN: u32 = 512;
 pub(crate) struct WorkerRules {
     pub(super) id: WorkerId,
     /// The time that the engine gave last.
-    pub(super) now: Nanos,
+    pub now: Nanos,
     pub(super) phase: Phase,
     /// How often the worker has crashed.
-    pub(super) incarnation: u32,
+    pub incarnation: u32,
     pub(super) trainer: RunningTrainer,
     pub(super) calls: Calls,
     pub(super) observer: Observer,
@@ -220,11 +219,6 @@ impl WorkerRules {
 
 /// What the engine does.
 impl WorkerRules {
-    #[inline]
-    pub fn set_time(&mut self, now: Nanos) {
-        self.now = now;
-    }
-
     /// The trainer's own code starts or stops running. Returns the time that the engine gave last.
     #[inline(always)]
     pub fn note_polling(&mut self, is_polling: bool) -> Nanos {
@@ -253,7 +247,7 @@ impl WorkerRules {
                 requests.on_reply(call, reply, cx);
             }
             ToWorker::Answer { call, part, data, ids } => {
-                answers::on_answer(call, part, (data, ids), &mut requests.tables, cx)
+                on_answer(call, part, (data, ids), &mut requests.tables, cx)
             }
             ToWorker::Receipt(call, receipt) => requests.lanes.on_receipt(call, receipt, cx),
             ToWorker::Message { sender, wait, generation, message } => {
@@ -341,10 +335,6 @@ impl WorkerRules {
     #[inline]
     pub fn may_release(&self) -> bool {
         !self.calls.table.unreleased.is_empty() | self.calls.replay.is_some()
-    }
-
-    pub fn incarnation(&self) -> u32 {
-        self.incarnation
     }
 
     /// Whether what the trainer of this incarnation does still has an effect.

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::call_table::{Assembly, PendingRead, Progress, Refresh, Write};
-use super::context::Context;
+use super::calls::Context;
 use super::lanes::Lanes;
 use super::split::{self, ByShard};
 use crate::error::Error;

@@ -128,15 +128,12 @@ impl<E: Number> Table<E> {
         checked: Result<()>,
         delta: impl FnOnce() -> Delta,
     ) -> Call<'static, ()> {
-        let rate = match checked.and_then(|()| self.spec.updater.rate_or(self.rate)) {
-            Ok(rate) => rate,
-            Err(error) => return self.worker.refuse(signature, error),
-        };
+        let rate = checked.and_then(|()| self.spec.updater.rate_or(self.rate));
         let wait = match signature.verb {
             Verb::AddAsync | Verb::AddRowsAsync => Wait::UntilSent,
             _ => Wait::UntilApplied,
         };
-        let add = || Operation::Add { table: self.index, delta: delta(), rate, wait };
-        self.worker.start(signature, add).done()
+        let add = |rate| Operation::Add { table: self.index, delta: delta(), rate, wait };
+        self.worker.start_if(signature, rate, add).done()
     }
 }

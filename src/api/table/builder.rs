@@ -10,7 +10,7 @@ use crate::api::handle::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::number::Number;
 use crate::payload::{Data, Form, IntoMatrix};
-use crate::protocol::{Contribution, Detail, Verb};
+use crate::protocol::{Contribution, Detail, Operation, Verb};
 use crate::settings::{Consistency, TableSpec, Uniform, Updater};
 
 /// The settings of a table that is about to be opened, from [`Worker::table`].
@@ -116,12 +116,11 @@ impl<E: Number> TableBuilder<E> {
         let spec = Arc::new(self.spec(known.as_deref()));
         let signature =
             self.worker.signature(Verb::Open, Detail::Settings(spec.clone()), Form::Nothing);
-        if let Err(error) = self.check(&spec, known.as_deref()) {
-            return self.worker.refuse(signature, error);
-        }
+        let checked = self.check(&spec, known.as_deref());
         let TableBuilder { worker, init, element, .. } = self;
-        let init = init.unwrap_or_default();
-        let ticket = worker.meet(signature, || Contribution::Table { spec: spec.clone(), init });
+        let ticket = worker.start_if(signature, checked.and(init), |init| {
+            Operation::Collective(&worker.member, Contribution::Table { spec: spec.clone(), init })
+        });
         ticket.then(move |index| {
             Ok(Table { worker: worker.for_table(), index, spec, rate: None, element })
         })

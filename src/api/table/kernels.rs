@@ -3,7 +3,7 @@
 use ndarray::{Array1, Axis};
 
 use super::handle::{Table, check_room};
-use crate::api::call::{Call, Ticket};
+use crate::api::call::Call;
 use crate::error::{Error, Result};
 use crate::kernels::{Aggregate, Partial, check_axis, check_indices};
 use crate::number::{Float, Number};
@@ -33,7 +33,8 @@ impl<E: Number> Table<E> {
     #[track_caller]
     pub fn aggregate<A: Aggregate<E>>(&self, how: A) -> Call<'static, A::Output> {
         let signature = self.kernel_signature(Verb::Aggregate, format!("{how:?}"));
-        self.start_aggregate::<A>(signature, None).then(|answers| merged::<E, A>(answers)?.finish())
+        let query = || Query::Aggregate(Aggregation::new::<E, A>(None));
+        self.read(signature, Ok(()), query).then(|answers| merged::<E, A>(answers)?.finish())
     }
 
     /// Aggregates each column (`Axis(0)`) or each row (`Axis(1)`).
@@ -53,10 +54,8 @@ impl<E: Number> Table<E> {
         let results = if axis == Axis(0) { (1, columns) } else { (rows, 1) };
         let checked = check_axis(axis, &[rows, columns])
             .and_then(|()| check_room::<A::Output>("the result", results));
-        if let Err(error) = checked {
-            return self.worker.refuse(signature, error);
-        }
-        self.start_aggregate::<A>(signature, Some(axis)).then(move |answers| {
+        let query = || Query::Aggregate(Aggregation::new::<E, A>(Some(axis)));
+        self.read(signature, checked, query).then(move |answers| {
             if axis == Axis(0) {
                 return merged::<E, A>(answers)?.finish_array();
             }
@@ -79,20 +78,14 @@ impl<E: Number> Table<E> {
         E: Float,
     {
         let signature = self.signature(Verb::SelectPerRow, None);
-        if let Err(error) = check_indices(self.spec.rows, columns) {
-            return self.worker.refuse(signature, error);
-        }
-        self.start_read(signature, || Query::Select(columns.to_vec()))
+        let checked = check_indices(self.spec.rows, columns);
+        self.read(signature, checked, || Query::Select(columns.to_vec()))
             .then(|answers: Answers| Ok(Data::join(&answers).into_vec().into()))
     }
 
     #[track_caller]
     fn kernel_signature(&self, verb: Verb, how: String) -> Signature {
         Signature { form: Form::Value(how.into()), ..self.signature(verb, None) }
-    }
-
-    fn start_aggregate<A: Aggregate<E>>(&self, signature: Signature, axis: Option<Axis>) -> Ticket {
-        self.start_read(signature, || Query::Aggregate(Aggregation::new::<E, A>(axis)))
     }
 }
 

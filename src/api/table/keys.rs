@@ -89,7 +89,7 @@ impl<E: Number> KeyTable<E> {
     #[track_caller]
     pub fn entries(&self) -> Call<'static, (Vec<u64>, Array2<E>)> {
         let spec = TableSpec::clone(&self.0.spec);
-        let read = self.0.start_read(self.0.signature(Verb::Entries, None), || Query::Entries);
+        let read = self.0.read(self.0.signature(Verb::Entries, None), Ok(()), || Query::Entries);
         read.then(|answers: Answers| {
             // The shards' cells come first, and then their keys.
             let width = spec.columns;

@@ -6,6 +6,7 @@ use ndarray::{ArcArray2, Array2};
 
 use super::handle::{Table, check_room, check_shape};
 use crate::api::call::{Call, Ticket};
+use crate::error::Result;
 use crate::kernels::memory;
 use crate::number::Number;
 use crate::payload::{Data, Lend};
@@ -17,7 +18,8 @@ impl<E: Number> Table<E> {
     /// changes; drop it before the next add to spare the table a copy.
     #[track_caller]
     pub fn get(&self) -> Call<'static, ArcArray2<E>> {
-        self.as_snapshot(self.read_whole(Verb::Get))
+        let signature = self.signature(Verb::Get, Some(self.shape()));
+        self.as_snapshot(self.read(signature, Ok(()), || Query::Whole))
     }
 
     /// For monitoring: the values as they are now.
@@ -36,10 +38,9 @@ impl<E: Number> Table<E> {
     /// `InvalidInput` if `out` does not have the table's shape.
     #[track_caller]
     pub fn get_into<'a>(&self, out: &'a mut Array2<E>) -> Call<'a, ()> {
-        if let Err(error) = check_shape("the array", out.dim(), self.shape(), "the table's") {
-            return self.worker.refuse(self.signature(Verb::GetInto, Some(out.dim())), error);
-        }
-        self.read_whole(Verb::GetInto).then_fill(|parts: Answers| {
+        let signature = self.signature(Verb::GetInto, Some(out.dim()));
+        let checked = check_shape("the array", out.dim(), self.shape(), "the table's");
+        self.read(signature, checked, || Query::Whole).then_fill(|parts: Answers| {
             match out.as_slice_mut() {
                 Some(out) => {
                     memory::join_into(out, &parts.iter().map(Data::cells).collect::<Vec<_>>())
@@ -84,11 +85,9 @@ impl<E: Number> Table<E> {
     #[track_caller]
     pub fn refresh<'a>(&self, copy: &'a mut Array2<E>) -> Call<'a, usize> {
         let signature = self.signature(Verb::Refresh, Some(copy.dim()));
-        if let Err(error) = check_shape("the copy", copy.dim(), self.shape(), "the table's") {
-            return self.worker.refuse(signature, error);
-        }
+        let checked = check_shape("the copy", copy.dim(), self.shape(), "the table's");
         let row_size = self.spec.row_size();
-        let read = self.start_read(signature, || Query::Changed { has_earlier: false });
+        let read = self.read(signature, checked, || Query::Changed { has_earlier: false });
         read.then_fill(move |changes: Arc<Changes>| {
             if !copy.is_standard_layout() {
                 *copy = copy.as_standard_layout().into_owned();
@@ -104,11 +103,8 @@ impl<E: Number> Table<E> {
         let shape = (rows.len(), self.spec.columns);
         let signature = self.signature(verb, Some(shape));
         let checked = self.check_rows(rows).and_then(|()| check_room::<E>("the result", shape));
-        if let Err(error) = checked {
-            return self.worker.refuse(signature, error);
-        }
         // The worker has joined the shards' answers into one.
-        let read = self.start_read(signature, || Query::Rows(RowIds::from_slice(rows)));
+        let read = self.read(signature, checked, || Query::Rows(RowIds::from_slice(rows)));
         read.then(move |mut all: Answers| {
             Ok(Array2::from_shape_vec(shape, all.remove(0).into_vec())?)
         })
@@ -119,12 +115,13 @@ impl<E: Number> Table<E> {
         read.then(move |answers: Answers| Ok(Data::join(&answers).into_array(shape)))
     }
 
-    #[track_caller]
-    fn read_whole(&self, verb: Verb) -> Ticket {
-        self.start_read(self.signature(verb, Some(self.shape())), || Query::Whole)
-    }
-
-    pub(super) fn start_read(&self, signature: Signature, query: impl FnOnce() -> Query) -> Ticket {
-        self.worker.start(signature, || Operation::Read { table: self.index, query: query() })
+    pub(super) fn read(
+        &self,
+        call: Signature,
+        checked: Result<()>,
+        query: impl FnOnce() -> Query,
+    ) -> Ticket {
+        self.worker
+            .start_if(call, checked, |()| Operation::Read { table: self.index, query: query() })
     }
 }

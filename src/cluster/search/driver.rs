@@ -7,7 +7,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use super::subject::{Purpose, Subject};
-use crate::cluster::engines::Launcher;
+use crate::cluster::builder::Launcher;
 use crate::cluster::trial::{Missed, Trial};
 use crate::cluster::{Cluster, Run, Sim};
 use crate::diagnosis::{self, Comparison, Difference};

@@ -4,7 +4,6 @@ mod crashes;
 mod determinism;
 mod driver;
 mod explore;
-mod quiet;
 mod shrink;
 mod subject;
 

@@ -1,10 +1,13 @@
 //! Shrinks a failing schedule: leaves faults out, and makes the rest smaller, until none can go.
 
-use super::quiet::quietly;
-use crate::diagnosis;
+use std::cell::Cell;
+use std::sync::Once;
+use std::{panic, thread};
+
 use crate::error::{Error, ErrorKind};
 use crate::observe::JournalEntry;
 use crate::settings::{Fault, Faults, Settings, Stage, Warnings};
+use crate::{diagnosis, engine};
 
 /// The budget is counted in the trainer's calls and not in time, so that the result is repeatable.
 const CALL_BUDGET: u64 = 2_000_000;
@@ -140,9 +143,8 @@ impl Shrinker<'_> {
         let Fault { target, nanos } = self.faults[index];
         let decades = std::iter::successors(Some(SMALLEST), |decade| Some(decade * 10.0));
         let round = decades.flat_map(|decade| [1.0, 2.0, 3.0, 5.0].map(|digit| digit * decade));
-        let candidates = Vec::from_iter(
-            round.take_while(|&round| round < 2.0 * nanos && target.stage != Stage::Crash),
-        );
+        let is_candidate = |&round: &f64| round < 2.0 * nanos && target.stage != Stage::Crash;
+        let candidates = Vec::from_iter(round.take_while(is_candidate));
         let mut open = &candidates[..];
         while !open.is_empty() {
             let (middle, mut faults) = (open.len() / 2, self.faults.clone());
@@ -150,4 +152,29 @@ impl Shrinker<'_> {
             open = if self.adopt(faults) { &open[..middle] } else { &open[middle + 1..] };
         }
     }
+}
+
+thread_local! {
+    static IS_QUIET: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `body` on a thread of its own, without its logs and its panics' messages. `None` if none can be started.
+fn quietly<T: Send>(body: impl FnOnce() -> T + Send) -> Option<T> {
+    // The hook belongs to the whole process, so it is wrapped once, and stays as it was for other threads.
+    static WRAP: Once = Once::new();
+    let quiet = || {
+        WRAP.call_once(|| {
+            let usual = panic::take_hook();
+            panic::set_hook(Box::new(move |panic| {
+                if !IS_QUIET.get() {
+                    usual(panic);
+                }
+            }));
+        });
+        IS_QUIET.set(true);
+        tracing::dispatcher::with_default(&tracing::Dispatch::none(), body)
+    };
+    thread::scope(|scope| {
+        engine::spawn(scope, "trainyard-shrink".into(), quiet).map(engine::join).ok()
+    })
 }

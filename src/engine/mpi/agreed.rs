@@ -8,6 +8,7 @@ use super::exchange::Exchange;
 use super::frame::{Entry, Frame};
 use crate::collective::{Received, Resolver, Roles};
 use crate::error::{Error, ErrorKind, Result};
+use crate::number::Dtype;
 use crate::payload::{Data, Packet};
 use crate::protocol::{CallId, Combine, Contribution, Effect, Join, MeetingId};
 use crate::settings::Settings;
@@ -106,13 +107,10 @@ pub(super) fn carry_out(
     match roles.spec.combine {
         Combine::Collect | Combine::Deal => parts.swap(join, entries, roles, steps),
         Combine::Fold | Combine::Copy => {
-            // Only a serde value, which is bytes, comes to a broadcast without a buffer.
-            let own =
-                join.contribution.into_buffer().unwrap_or_else(|| Data::from_slice::<u8>(&[]));
-            let dtype = own.dtype();
-            let data = (own.size() == size)
-                .then_some(own)
-                .or_else(|| Data::zeroed(dtype, size / dtype.size()));
+            // A member of a broadcast may come without a buffer.
+            let dtype = join.signature.form.dtype().unwrap_or(Dtype::U8);
+            let own = join.contribution.into_buffer().filter(|own| own.size() == size);
+            let data = own.or_else(|| Data::zeroed(dtype, size / dtype.size()));
             let why = || format!("a broadcast of {size} bytes cannot be allocated");
             steps.push(Step::Exchange(Exchange {
                 data: data.ok_or_else(|| Error::new(ErrorKind::Limit, why()))?,

@@ -127,11 +127,9 @@ impl Peers<'_> {
             let own = theirs.remove(self.own);
             let arrivals = cast_slice_mut(&mut arrivals).chunks_mut(segment);
             let mut operands = Vec::from_iter(arrivals.map(|arrival| &mut arrival[..own.len()]));
-            self.swap(
-                others().zip(theirs.iter().map(|part| &**part)).collect(),
-                others().zip(operands.iter_mut().map(|part| &mut **part)).collect(),
-            )
-            .await?;
+            let outgoing = others().zip(theirs.iter().map(|part| &**part));
+            let incoming = others().zip(operands.iter_mut().map(|part| &mut **part));
+            self.swap(outgoing.collect(), incoming.collect()).await?;
             if !own.is_empty() {
                 let mut all = Vec::from_iter(operands.iter_mut().map(|part| &mut **part));
                 all.insert(self.own, own);
@@ -141,11 +139,8 @@ impl Peers<'_> {
                 }
             }
             let wanting = others().filter(|&rank| wants_whole(rank));
-            self.swap(
-                wanting.map(|rank| (rank, &*own)).collect(),
-                others().zip(theirs).filter(|_| wants_whole(self.own)).collect(),
-            )
-            .await?;
+            let incoming = others().zip(theirs).filter(|_| wants_whole(self.own));
+            self.swap(wanting.map(|rank| (rank, &*own)).collect(), incoming.collect()).await?;
         }
         Ok(())
     }

@@ -4,13 +4,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::digest::Digest;
 use super::quiescence::Counts;
 use crate::engine::verdict::Cause;
 use crate::number::Dtype;
 use crate::observe::ShardTrack;
 use crate::payload::{Data, Packet};
-use crate::protocol::{Contribution, Envelope, MeetingId};
+use crate::protocol::{Combine, Contribution, Envelope, HashBytes, Join, MeetingId, Origin, hash};
 use crate::worker::WorkerReport;
 
 #[derive(Serialize, Deserialize)]
@@ -89,4 +88,35 @@ pub(super) struct ProcessReport {
     /// Empty if the worker could not be started.
     pub worker: Vec<WorkerReport>,
     pub shards: Vec<ShardTrack>,
+}
+
+/// A call in a few bytes, by which the members of a meeting tell whether they agree.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Digest {
+    /// The call's `Agreement`, and the buffer of an `ensure_same`.
+    call: HashBytes,
+    fixed_shape: Option<HashBytes>,
+    pub origin: Option<Origin>,
+}
+
+impl Digest {
+    pub fn of(Join { signature, contribution, .. }: &Join, checks_lines: bool) -> Digest {
+        let compared =
+            contribution.buffer().filter(|_| signature.verb.combine() == Some(Combine::Compare));
+        Digest {
+            call: hash(&(signature.agreement(checks_lines), compared.map(Data::bytes)))
+                .to_ne_bytes(),
+            fixed_shape: signature.fixed_shape().map(|shape| hash(shape).to_ne_bytes()),
+            origin: signature.origin(),
+        }
+    }
+
+    pub fn all_agree(digests: impl Iterator<Item = Digest> + Clone) -> bool {
+        are_alike(digests.clone().map(|digest| digest.call))
+            && are_alike(digests.filter_map(|digest| digest.fixed_shape))
+    }
+}
+
+fn are_alike(mut hashes: impl Iterator<Item = HashBytes>) -> bool {
+    hashes.next().is_none_or(|first| hashes.all(|other| other == first))
 }

@@ -11,14 +11,13 @@
 
 #![deny(clippy::wildcard_enum_match_arm)]
 
-use std::collections::hash_map::Entry::Occupied;
+use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::agreed::{self, IncomingParts, Step};
-use super::digest::Digest;
-use super::frame::{Entry, Frame};
+use super::frame::{Digest, Entry, Frame};
 use crate::collective::{LineOrder, OutOfOrder, Roles};
 use crate::payload::Packet;
 use crate::protocol::{Combine, Contribution, Effect, Join, MeetingId, ToCoordinator};
@@ -108,7 +107,7 @@ impl Meetings {
                 open.entries.extend(entries);
                 self.go_on(id, open, steps);
             }
-            _ => _ = self.early.insert((id, distance), entries),
+            Occupied(_) | Vacant(_) => _ = self.early.insert((id, distance), entries),
         }
     }
 

@@ -6,9 +6,7 @@
 //! says which thread calls MPI when.
 
 mod agreed;
-mod backoff;
 mod commands;
-mod digest;
 mod exchange;
 mod failure;
 mod frame;
@@ -23,7 +21,6 @@ mod router;
 mod run;
 mod session;
 mod slices;
-mod spares;
 
 pub(crate) use process::Process;
 pub(crate) use run::run;

@@ -9,8 +9,8 @@ use std::mem;
 
 use super::frame::Frame;
 use super::requests::{Channel, Listener, Transfers};
-use super::spares::Spares;
-use crate::number::{Dtype, with_dtype};
+use crate::kernels::memory;
+use crate::number::{Dtype, Number, with_dtype};
 use crate::payload::{Data, Parcel};
 
 /// The tag of a message that is a parcel's bytes and no more.
@@ -177,5 +177,34 @@ impl Pipe {
             }
         };
         Some((from, parcel))
+    }
+}
+
+const MOST_SPARE_BYTES: usize = 64 << 20;
+
+/// The memory of what has been sent, kept for what arrives next. The system zeroes new memory page by
+/// page, which takes about as long as the transfer. An alltoall or a pipeline's stage sends and receives
+/// buffers of one size again and again, and so needs none.
+#[derive(Default)]
+struct Spares {
+    /// The type and the length of what arrived last. Every spare has them.
+    kind: Option<(Dtype, usize)>,
+    spares: Vec<Data>,
+}
+
+impl Spares {
+    pub fn offer(&mut self, data: Data) {
+        let has_room = (self.spares.len() + 1) * data.size() <= MOST_SPARE_BYTES;
+        if self.kind == Some((data.dtype(), data.len())) && has_room && !data.is_shared() {
+            self.spares.push(data);
+        }
+    }
+
+    /// A `Vec` with a capacity of at least `len`, and any contents.
+    pub fn room_for<E: Number>(&mut self, len: usize) -> Vec<E> {
+        if self.kind.replace((E::DTYPE, len)) != self.kind {
+            self.spares.clear();
+        }
+        self.spares.pop().map_or_else(|| memory::with_capacity(len), Data::into_vec)
     }
 }

@@ -17,7 +17,7 @@ use mpi::traits::*;
 use mpi::{Threading, ffi};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::backoff::{Backoff, Urgency};
+use super::commands::{Backoff, Urgency};
 use super::failure::{abort_job, checked};
 use super::frame::ProcessReport;
 use super::requests::{Channel, largest_tag};

@@ -14,8 +14,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::backoff::{Backoff, Urgency};
-use super::commands::{Command, Commands};
+use super::commands::{Backoff, Command, Commands, Urgency};
 use super::failure::abort_job;
 use super::frame::ProcessReport;
 use super::session::{Polled, Session};

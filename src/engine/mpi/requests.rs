@@ -69,14 +69,8 @@ impl Channel {
         unsafe {
             let message = message.as_mut_ptr();
             let status = status.as_mut_ptr();
-            checked!(MPI_Improbe(
-                RSMPI_ANY_SOURCE,
-                RSMPI_ANY_TAG,
-                self.0,
-                &mut has_come,
-                message,
-                status
-            ));
+            let (source, tag) = (RSMPI_ANY_SOURCE, RSMPI_ANY_TAG);
+            checked!(MPI_Improbe(source, tag, self.0, &mut has_come, message, status));
             if has_come != 0 {
                 let len = length(&*status);
                 let mut bytes = vec![0u8; len as usize];

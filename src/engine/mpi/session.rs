@@ -201,11 +201,10 @@ impl Session {
     }
 
     fn on_frame(&mut self, from: usize, frame: Frame) {
-        let is_counted = matches!(
-            frame,
-            Frame::Envelope(_) | Frame::Lending(..) | Frame::Round(..) | Frame::Part(..)
-        );
-        self.counts.received += u64::from(is_counted);
+        if let Frame::Envelope(_) | Frame::Lending(..) | Frame::Round(..) | Frame::Part(..) = frame
+        {
+            self.counts.received += 1;
+        }
         match frame {
             Frame::Envelope(envelope) => self.host.deliver(envelope),
             Frame::Round(id, distance, entries) => {

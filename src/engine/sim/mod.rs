@@ -3,7 +3,6 @@
 //! [`simulator`] runs the actors. [`schedule`] says when what they ask for comes to its end, with
 //! [`transport`] for all that crosses the network.
 
-mod draws;
 mod hostility;
 mod network;
 mod outages;
@@ -14,5 +13,5 @@ mod schedule;
 mod simulator;
 mod transport;
 
-pub(crate) use draws::Draws;
+pub(crate) use hostility::Draws;
 pub(crate) use simulator::{run, run_here};

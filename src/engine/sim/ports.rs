@@ -134,10 +134,8 @@ impl Ports {
             return now;
         }
         let wire = Wire { latency: self.draw_latency(), ..self.wire };
-        let free = members
-            .clone()
-            .map(|rank| self.ports[rank])
-            .map(|port| port.sending.max(port.receiving).max(port.meeting));
+        let ports = members.clone().map(|rank| self.ports[rank]);
+        let free = ports.map(|port| port.sending.max(port.receiving).max(port.meeting));
         let time = whole(wire.collective(traffic, members.len(), self.algorithm));
         let start = free.fold(now, Nanos::max);
         let end = start.saturating_add(time);

@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::reducer::Kind;
 use super::sparse::Csr;
 use super::traits::Aggregate;
-use crate::error::Result;
-use crate::kernels::checks::{check_axis, require};
+use crate::error::{Result, require};
+use crate::kernels::checks::check_axis;
 use crate::kernels::memory::try_filled;
 
 /// Aggregates all cells of `x`.

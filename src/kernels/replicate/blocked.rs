@@ -6,8 +6,7 @@ use std::str::FromStr;
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
 use super::apply;
-use crate::error::{Error, Result};
-use crate::kernels::checks::require;
+use crate::error::{Error, Result, require};
 use crate::number::Number;
 
 /// A block and its place in a grid of blocks.

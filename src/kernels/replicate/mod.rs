@@ -5,8 +5,8 @@ mod blocked;
 pub use blocked::{Block, BlockedMatrix, Replicate};
 use ndarray::{ArrayRef1, ArrayRef2, ArrayViewMut2, Axis, aview1};
 
-use crate::error::Result;
-use crate::kernels::checks::{check_axis, require};
+use crate::error::{Result, require};
+use crate::kernels::checks::check_axis;
 use crate::kernels::parallel::{self, PIECE};
 use crate::kernels::vector::{combine_long, combine_rows, vectorized};
 use crate::number::{Arithmetic, Number};

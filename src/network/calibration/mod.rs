@@ -20,11 +20,11 @@ use std::fmt;
 use std::time::Duration;
 
 use super::description::{Interior, Network};
-pub use super::nodes::Library;
 use super::nodes::{MAX_MEASURED_WORKERS, Measured};
+use crate::error::{Error, ErrorKind, Result, require};
+
+pub use super::nodes::Library;
 pub use super::traffic::Pattern;
-use crate::error::{Error, ErrorKind, Result};
-use crate::kernels::require;
 
 /// This keeps the saved network below the size that `Network::load` takes.
 const MAX_SIZES: usize = 100_000;
