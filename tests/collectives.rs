@@ -248,7 +248,8 @@ fn a_refused_collective_sends_nothing_and_leaves_the_buffer() -> Result<()> {
 fn allreduce_by_folds_in_rank_order_and_gives_every_member_the_result() -> Result<()> {
     passes(&[1, 2, 3, 4], async |w| {
         let nested = w.allreduce_by(w.rank().to_string(), |a, b| format!("({a} {b})")).await?;
-        assert_eq!(nested, ["0", "(0 1)", "((0 1) 2)", "(((0 1) 2) 3)"][w.world_size() - 1]);
+        let closings: String = (1..w.world_size()).map(|rank| format!(" {rank})")).collect();
+        assert_eq!(nested, format!("{}0{closings}", "(".repeat(w.world_size() - 1)));
 
         let half = w.split(w.rank() % 2).await?;
         let large = BTreeMap::from([(w.rank(), vec![w.rank() as u32; 100_000])]);
