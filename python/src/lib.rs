@@ -4,6 +4,7 @@
 
 mod calls;
 mod failure;
+mod gpu;
 mod memory;
 mod simulator;
 mod subject;
@@ -15,6 +16,8 @@ mod _native {
     use crate::calls::{Outcome, Signal};
     #[pymodule_export]
     use crate::failure::{Failure, RankStatus, SimulatorError};
+    #[pymodule_export]
+    use crate::gpu::find_gpu;
     #[pymodule_export]
     use crate::memory::MemoryFile;
     #[pymodule_export]

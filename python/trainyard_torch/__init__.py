@@ -9,12 +9,22 @@ their lines.
 """
 
 from ._cluster import Cluster
-from ._errors import Deadlock, Diverged, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
+from ._errors import (
+    CheckFailed,
+    Deadlock,
+    Diverged,
+    Error,
+    InvalidInput,
+    Mismatch,
+    RankFailed,
+    TimeLimit,
+)
 from ._rank.clock import spend
 from ._results import Explored, RankStats, Run
 from ._settings import Outage
 
 __all__ = [
+    "CheckFailed",
     "Cluster",
     "Deadlock",
     "Diverged",

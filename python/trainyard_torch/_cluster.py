@@ -6,14 +6,16 @@ import inspect
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
+from . import _checks
 from ._errors import InvalidInput
-from ._native import Simulator
+from ._native import Simulator, find_gpu
 from ._rank import scheduler
 from ._results import Explored, Run
-from ._settings import Outage, Settings
+from ._settings import Gpu, Outage, Settings
 
 # This imports PyTorch, which takes seconds, so it is imported only when it is needed.
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Cluster:
         seed: Decides timing, and the generators that the program does not seed itself.
         network: "ethernet-10g", "ideal", "dgx-a100", "dgx-h100", a file from
             `trainyard calibrate`, or a latency in seconds and a bandwidth in bytes a second.
+            By default it is that of `gpu` if one is named, and otherwise "ethernet-10g".
         stragglers: For some ranks, a factor on the times that they `spend`.
         noise: Multiplies each `spend` by a log-normal factor with this sigma; 0.1 is about 10%.
         time_limit: The simulated seconds after which a run is a `TimeLimit`. Its restarts count.
@@ -54,6 +57,10 @@ class Cluster:
         shrink_budget: The most runs in which `explore` shrinks a failing schedule, beside three
             that record and repeat it. With 0 it does not shrink.
         fake_cuda: Every CUDA device means the CPU.
+        gpus_per_node: By default, one for each rank of a node.
+        gpu: "h100", which is the default, "a100" or "a100-40gb".
+        gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
+        allow: The names of checks to turn off. A `CheckFailed` gives its name.
         fresh_interpreters: Each rank is a new interpreter with a hash seed of its own, and not a
             fork. That is slower, and finds dependence on the order of a set.
 
@@ -66,7 +73,7 @@ class Cluster:
         size: int,
         *,
         seed: int = 0,
-        network: str | os.PathLike[str] | tuple[float, float] = "ethernet-10g",
+        network: str | os.PathLike[str] | tuple[float, float] | None = None,
         stragglers: Mapping[int, float] | None = None,
         noise: float | None = None,
         time_limit: float | None = None,
@@ -80,6 +87,10 @@ class Cluster:
         crash: tuple[int, int] | tuple[int, int, Literal["after"]] | None = None,
         shrink_budget: int = SHRINK_BUDGET,
         fake_cuda: bool = False,
+        gpus_per_node: int | None = None,
+        gpu: str | None = None,
+        gpu_memory: int | str | None = None,
+        allow: Iterable[str] = (),
         fresh_interpreters: bool = False,
     ) -> None:
         size = _whole("the number of ranks", size, 1, _MOST_RANKS)
@@ -90,10 +101,15 @@ class Cluster:
         wall_limit = math.inf if wall_limit is None else wall_limit
         if not (isinstance(wall_limit, int | float) and wall_limit > 0):
             raise InvalidInput(f"wall_limit is {wall_limit!r}; it must be seconds above 0, or None")
+        if not fake_cuda and (gpus_per_node, gpu, gpu_memory) != (None, None, None):
+            raise InvalidInput("gpus_per_node, gpu and gpu_memory need fake_cuda (--fake-cuda)")
+        gpus_per_node = ranks_per_node if gpus_per_node is None else gpus_per_node
+        _whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
+        device, its_network = _gpu(gpu, gpu_memory)
         self._settings = Settings(
             size=size,
             seed=seed,
-            network=network,
+            network=its_network if network is None else network,
             noise=noise,
             stragglers=_stragglers(stragglers, size),
             outages=_outages(outages, size),
@@ -107,6 +123,9 @@ class Cluster:
             ranks_per_node=ranks_per_node,
             wall_limit=wall_limit,
             fake_cuda=fake_cuda,
+            gpus_per_node=int(gpus_per_node) if fake_cuda else 0,
+            gpu=device,
+            allow=_allowed(allow),
             fresh_interpreters=fresh_interpreters,
         )
         try:
@@ -197,6 +216,39 @@ class Cluster:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise InvalidInput(f"calling {function!r} does not run it; give a plain function")
         return Session(self._settings, functools.partial(function, *args, **kwargs), method)
+
+
+def _gpu(name: Any, memory: Any) -> tuple[Gpu, str]:
+    """Also gives the network that it brings."""
+    try:
+        model, network, own_memory = find_gpu("h100" if name is None else str(name))
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
+    gpu = Gpu(model, own_memory if memory is None else _bytes("gpu_memory", memory))
+    return gpu, "ethernet-10g" if name is None else network
+
+
+def _bytes(what: str, size: Any) -> int:
+    """As in `trainyard plan`, a GB is 1000³ bytes and a GiB is 1024³."""
+    pattern = r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) *(?:([kmgtp])(i?)b|b?)"
+    if match := re.fullmatch(pattern, str(size).strip().lower()):
+        number, prefix, is_binary = match.groups()
+        power = "kmgtp".index(prefix) + 1 if prefix else 0
+        count = float(number) * (1024 if is_binary else 1000) ** power
+        if 1 <= count <= 1e15:
+            return round(count)
+    raise InvalidInput(f'{what} is {size!r}; it must be a size from 1B to 1PB, such as "24GiB"')
+
+
+def _allowed(names: Any) -> frozenset[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InvalidInput(f'allow is {names!r}; it must be a list such as ["other-gpu"]')
+    names = list(names)
+    for name in names:
+        if name not in _checks.NAMES:
+            known = ", ".join(_checks.NAMES)
+            raise InvalidInput(f"there is no check {name!r} to allow; the checks are {known}")
+    return frozenset(names)
 
 
 def _stragglers(stragglers: Any, size: int) -> list[tuple[int, float]]:

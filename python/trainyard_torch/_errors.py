@@ -41,3 +41,14 @@ class RankFailed(Error):
         super().__init__(message)
         self.rank = rank
         self.traceback = traceback
+
+
+class CheckFailed(Error):
+    """The program does something that a real cluster lets pass, and that is usually a bug."""
+
+    check: str
+    """Its name, which `allow` takes."""
+
+    def __init__(self, message: str, check: str = "") -> None:
+        super().__init__(message)
+        self.check = check

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from . import _checks
 from ._cluster import SHRINK_BUDGET, Cluster
 from ._errors import Error, InvalidInput
 from ._settings import Outage
@@ -82,6 +83,10 @@ def _cluster(options: argparse.Namespace) -> Cluster:
         outages=options.outage,
         shrink_budget=options.shrink_budget,
         fake_cuda=options.fake_cuda,
+        gpus_per_node=options.gpus_per_node,
+        gpu=options.gpu,
+        gpu_memory=options.gpu_memory,
+        allow=options.allow,
         fresh_interpreters=options.fresh_interpreters,
     )
     given = {name: getattr(options, name) for name in _VARIABLES.values()}
@@ -155,12 +160,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "network",
-        default="ethernet-10g",
         metavar="NAME|FILE",
-        help="ethernet-10g (the default), ideal, dgx-a100, dgx-h100, or a calibrated file",
+        help="ethernet-10g, ideal, dgx-a100, dgx-h100, or a calibrated file (that of --gpu, or "
+        "else ethernet-10g)",
     )
     add("trace", metavar="FILE", help="write a timeline that Perfetto opens")
     add("fake-cuda", action="store_true", help="let every CUDA device mean the CPU")
+    add("no-fake-cuda", dest="fake_cuda", action="store_false", help="give the nodes no GPUs")
+    add("gpus-per-node", type=int, metavar="N", help="GPUs in each node (one for each rank)")
+    add("gpu", metavar="MODEL", help="h100 (the default), a100 or a100-40gb; brings its network")
+    add("gpu-memory", metavar="SIZE", help="in place of that GPU's own, as 24GiB")
+    add(
+        "allow",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        metavar="CHECK,...",
+        help=f"turn off some of the checks {', '.join(_checks.NAMES)}",
+    )
     add("fresh-interpreters", action="store_true", help="give each rank its own hash seed")
     add("seed", type=int, default=0, metavar="N", help="for timing and unseeded generators (0)")
     add(

@@ -2,7 +2,7 @@
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
 simulated time and a list of `Reply`. In between it may send a `StoreRequest` or a `Fetch`, which
-are answered at once. Its last message is `Returned` or `Raised`.
+are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -11,6 +11,8 @@ all ranks, and which belongs to the rank that is running.
 import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from ._settings import Node
 
 # A rank that gets this signal writes the stacks of its threads to its socket, as text.
 DUMP_STACKS = signal.SIGRTMIN + 7
@@ -24,6 +26,7 @@ class Setup(NamedTuple):
 
     rank: int
     size: int
+    node: Node
     environment: dict[str, str]
     # For the global generators of Python, NumPy and PyTorch.
     seed: int

@@ -20,6 +20,28 @@ class Outage:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    # As `trainyard plan` names it: "a100", "a100-40gb" or "h100".
+    model: str
+    # In bytes.
+    memory: int
+
+
+@dataclass(frozen=True)
+class Node:
+    """The machine that a rank runs on."""
+
+    index: int
+    # The ranks that run on it. A rank's place among them is its LOCAL_RANK.
+    ranks: range
+    # It is 0 without `fake_cuda`.
+    gpu_count: int
+    gpu: Gpu
+    # The checks that are turned off.
+    allow: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Settings:
     """`Cluster` explains these. `src/simulator.rs` reads those up to `shrink_budget`."""
 
@@ -40,11 +62,19 @@ class Settings:
     ranks_per_node: int
     wall_limit: float
     fake_cuda: bool
+    gpus_per_node: int
+    gpu: Gpu
+    allow: frozenset[str]
     fresh_interpreters: bool
     # A script has no output, so any exit with status 0 is a good end.
     is_script: bool = False
     # These take the place of the defaults in `environment`.
     variables: dict[str, str] = field(default_factory=dict)
+
+    def node(self, rank: int) -> Node:
+        index = rank // self.ranks_per_node
+        ranks = range(index * self.ranks_per_node, (index + 1) * self.ranks_per_node)
+        return Node(index, ranks, self.gpus_per_node, self.gpu, self.allow)
 
     def environment(self, rank: int, restarts: int) -> dict[str, str]:
         """The variables that torchrun sets, and one that hides real GPUs."""

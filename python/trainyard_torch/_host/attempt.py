@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _comparison as comparison
-from .._errors import Error, RankFailed
+from .._errors import CheckFailed, Error, RankFailed
 from .._native import MemoryFile, Outcome
 from .._protocol import IDLE_VERBS, Call, Fetch, Raised, Returned, Setup, StoreRequest, Turn, Wait
 from .._settings import Settings
@@ -146,6 +146,7 @@ class Attempt:
         setup = Setup(
             rank,
             settings.size,
+            settings.node(rank),
             settings.environment(rank, self.restarts) | {"TRAINYARD_DIR": plan.folder},
             int.from_bytes(seed, "little"),
             self._now,
@@ -172,6 +173,8 @@ class Attempt:
                 process.send(self._answer(rank, message))
                 if time.monotonic() > deadline:
                     raise TimeoutError
+            if isinstance(message, CheckFailed):
+                raise message
             return message
         except TimeoutError:
             raise diagnosis.endless_computing(rank, process.stacks(), settings.wall_limit) from None

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from . import patches, scheduler, store
+from . import scheduler, store
 from .group import Group, meet_at_start
 from .group_identity import BACKEND
+from .patches import backends as patches
 
 _default_groups = itertools.count()
 _rendezvous = itertools.count()

@@ -11,9 +11,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from . import patches, scheduler
+from . import scheduler
 from .collectives import Collectives
 from .group_identity import GroupIdentity
+from .patches import backends as patches
 from .store import SharedStore
 from .work import Step, Work, hidden_from_dynamo
 

@@ -19,7 +19,7 @@ from .._channel import Channel
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
-from . import distributed, fake_cuda, patches, patching, process, scheduler, work
+from . import distributed, fake_cuda, node, patches, patching, process, scheduler, work
 from .shared_memory import SharedMemory
 
 
@@ -42,6 +42,7 @@ def prepare(program: Program) -> None:
 def run(program: Program, setup: Setup, host: Channel, memory: int) -> None:
     """`memory` is the descriptor of the shared memory."""
     os.environ.update(setup.environment)
+    node.enter(setup.node)
     process.open_standard_streams()
     process.keep_temporary_files_in(os.path.dirname(os.environ["TRAINYARD_DIR"]))
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,7 +9,7 @@ import sys
 import warnings
 from typing import Any
 
-from . import patches
+from .patches import processes as patches
 
 # The whole path of a socket has at most 107 bytes.
 _LONGEST_FOLDER_FOR_SOCKETS = 85

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from . import patches
+from .patches import backends as patches
 from .scheduler import Operands
 
 

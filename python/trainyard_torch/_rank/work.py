@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from .._protocol import Call
-from . import patches, scheduler, threads
+from . import scheduler, threads
+from .patches import backends as patches
 from .scheduler import Pending
 
 # The real seconds between two looks of the thread that completes forgotten futures.

@@ -1,0 +1,18 @@
+"""The checks that have names: faults for which a real cluster raises no error of its own."""
+
+from collections.abc import Collection
+
+from ._errors import CheckFailed
+
+NAMES = ("other-gpu", "tags")
+
+
+def fail(check: str, message: str, allowed: Collection[str]) -> None:
+    """Raises `CheckFailed`, unless the check is allowed. A rank uses `node.fail_check`."""
+    assert check in NAMES
+    if check not in allowed:
+        raise CheckFailed(
+            f"the check {check} has failed: {message}\n"
+            f'If that is intended, turn it off with allow=["{check}"] (--allow {check}).',
+            check,
+        )

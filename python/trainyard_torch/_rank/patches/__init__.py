@@ -1,0 +1,18 @@
+"""All that a rank replaces in PyTorch and CPython, and all the private names that it relies on.
+
+A new version of either breaks this folder first. `tests/test_patches.py` checks that each target
+exists, and that no other file replaces anything or uses a private name.
+
+A section imports the modules that hold its replacements only inside its `table`, as they in turn
+use the section's other functions.
+"""
+
+from ..patching import Patch
+from . import backends, gpu, processes
+
+# The versions of PyTorch on which the tests have been run.
+TESTED_VERSIONS = ("2.10", "2.14", "2.16")
+
+
+def table(fakes_cuda: bool) -> list[Patch]:
+    return [*backends.table(), *processes.table(), *(gpu.table() if fakes_cuda else [])]

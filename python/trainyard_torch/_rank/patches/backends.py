@@ -1,0 +1,144 @@
+"""The patches for process groups, stores, futures and the clock."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from ..patching import Patch, by
+
+Class = TypeVar("Class", bound=type)
+
+# This is the original, which does not poll.
+is_future_done = torch._C.Future.done
+
+
+def table() -> list[Patch]:
+    from .. import clock, distributed, store, work
+
+    ddp = "torch.nn.parallel.DistributedDataParallel"
+    return [
+        # Process groups and stores.
+        Patch(
+            "torch.distributed.distributed_c10d._new_process_group_helper",
+            distributed.making_simulated_groups,
+            "Every group is the simulator's, whatever backend it names.",
+        ),
+        Patch(
+            "torch.distributed.distributed_c10d.rendezvous",
+            by(distributed.rendezvous),
+            "Ranks meet in the simulator, whatever address they name.",
+        ),
+        Patch("torch.distributed.TCPStore", by(store.TCPStore), "No port may be opened."),
+        Patch(
+            "torch.distributed.FileStore",
+            by(store.FileStore),
+            "It would wait in real time for a rank that is not running.",
+        ),
+        Patch(
+            "torch.distributed.rpc.init_rpc",
+            by(distributed.unsupported("torch.distributed.rpc")),
+            "It would wait in real time for a rank that is not running.",
+        ),
+        Patch(
+            "torch.distributed.ProcessGroupGloo.__init__",
+            by(distributed.unsupported("ProcessGroupGloo(); use new_group")),
+            "It would wait in real time for a rank that is not running.",
+            applies=dist.is_gloo_available(),
+        ),
+        Patch(
+            "torch.distributed.ProcessGroupNCCL.__init__",
+            by(distributed.unsupported("ProcessGroupNCCL(); use new_group")),
+            "It would wait in real time for a rank that is not running.",
+            applies=dist.is_nccl_available(),
+        ),
+        # Futures.
+        Patch(
+            "torch._C.Future.wait",
+            work.completing_futures_first,
+            "No other thread would complete the future of a call.",
+        ),
+        Patch(
+            "torch._C.Future.done",
+            work.polling_futures_first,
+            "A loop that polls a future has to let the other ranks run.",
+        ),
+        Patch(
+            f"{ddp}._register_builtin_comm_hook",
+            by(distributed.register_python_comm_hook),
+            "DDP's hooks in C++ cannot read the future of a group that is written in Python.",
+        ),
+        # Time.
+        Patch(
+            "time.sleep",
+            # Like a built-in function, a `staticmethod` does not get `self` when a class holds it.
+            by(staticmethod(clock.sleep)),
+            "A rank that polls for another's file has to let the other run.",
+        ),
+        Patch(
+            "time.time time.monotonic time.perf_counter",
+            clock.advanced(float),
+            "A loop that sleeps until a deadline has to see its sleeps on the clock.",
+        ),
+        Patch(
+            "time.time_ns time.monotonic_ns time.perf_counter_ns",
+            clock.advanced(lambda seconds: round(seconds * 1e9)),
+            "They have to agree with the clocks in seconds.",
+        ),
+    ]
+
+
+def with_private_names_of_group(group: Class) -> Class:
+    """Gives our process group's members the other names under which PyTorch looks for them."""
+    for theirs, ours in {
+        "_device_types": "known_devices",
+        "_end_coalescing": "end_batch",
+        "_get_backend": "get_backend",
+        "_get_backend_name": "getBackendName",
+        "_get_sequence_number_for_group": "refuse_sequence_number",
+        "_set_group_desc": "setGroupDesc",
+        "_set_group_name": "setGroupName",
+        "_set_sequence_number_for_group": "ignore_sequence_number",
+        "_start_coalescing": "begin_batch",
+        "_supports_time_estimate": "estimates_time",
+        # PyTorch 2.13 renamed the rest.
+        "_allgather_base": "all_gather_single",
+        "_reduce_scatter_base": "reduce_scatter_single",
+        "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+        "alltoall_base": "all_to_all_single",
+        "gather_into_tensor": "gather_single",
+        "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    }.items():
+        setattr(group, theirs, getattr(group, ours))
+    return group
+
+
+def with_private_names_of_work(work: Class) -> Class:
+    setattr(work, "_source_rank", vars(work)["source_rank"])  # noqa: B010
+    return work
+
+
+def record_backend(group: Any, backend: str, configuration: str, store: Any) -> None:
+    """Decides what `get_backend` and `get_backend_config` say of a group."""
+    c10d._world.pg_map[group] = (backend, store)
+    c10d._world.pg_backend_config[group] = configuration
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_at_end_of_backward() -> bool:
+    return is_in_backward() and torch._C._current_autograd_node() is None
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def without_wrapper(tensor: Any) -> Any:
+    """The result of a functional collective is wrapped until it is first used."""
+    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
