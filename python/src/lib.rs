@@ -6,6 +6,7 @@ mod calls;
 mod failure;
 mod gpu;
 mod memory;
+mod network;
 mod simulator;
 mod subject;
 mod trainer;

@@ -6,9 +6,10 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use trainyard::binding::Search;
-use trainyard::{Cluster, Crash, ErrorKind, Network, Noise, Outage, Run, Sim};
+use trainyard::{Cluster, Crash, ErrorKind, Noise, Outage, Run, Sim};
 
 use crate::failure::{in_python, raise};
+use crate::network::{NetworkChoice, with_nodes_of};
 use crate::subject::Processes;
 
 /// `Settings` in `_settings.py`, as far as they concern the simulator.
@@ -17,6 +18,7 @@ struct Settings {
     size: usize,
     seed: u64,
     network: NetworkChoice,
+    ranks_per_network_node: Option<usize>,
     noise: Option<f64>,
     stragglers: Vec<(usize, f64)>,
     outages: Vec<OutageSetting>,
@@ -39,12 +41,6 @@ struct OutageSetting {
     slowdown: Option<f64>,
 }
 
-#[derive(FromPyObject)]
-enum NetworkChoice {
-    LatencyAndBandwidth(f64, f64),
-    NameOrFile(PathBuf),
-}
-
 /// `Totals` in `_native.pyi`.
 type Totals = (Vec<Py<PyAny>>, f64, Vec<(f64, f64, u64, u64)>, u32);
 
@@ -56,9 +52,13 @@ pub struct Simulator(Cluster<Sim>);
 impl Simulator {
     #[new]
     fn new(settings: Settings) -> PyResult<Self> {
+        let mut network = settings.network.resolve()?;
+        if let Some(ranks) = settings.ranks_per_network_node {
+            network = with_nodes_of(network, ranks)?;
+        }
         let mut cluster = Cluster::simulated(settings.size)
             .seed(settings.seed)
-            .network(settings.network.resolve()?)
+            .network(network)
             .restart_delay(duration("restart_delay", settings.restart_delay)?)
             .max_restarts(settings.max_restarts)
             .shrink_budget(settings.shrink_budget)
@@ -146,31 +146,7 @@ impl OutageSetting {
     }
 }
 
-impl NetworkChoice {
-    fn resolve(self) -> PyResult<Network> {
-        let file = match self {
-            Self::LatencyAndBandwidth(latency, bandwidth) => {
-                return Ok(Network::new(duration("the network's latency", latency)?, bandwidth));
-            }
-            Self::NameOrFile(file) => file,
-        };
-        match file.to_str() {
-            Some("ethernet-10g") => Ok(Network::ethernet_10g()),
-            Some("ideal") => Ok(Network::ideal()),
-            Some("dgx-a100") => Ok(Network::dgx_a100()),
-            Some("dgx-h100") => Ok(Network::dgx_h100()),
-            _ if file.exists() => {
-                Network::load(file).map_err(|error| PyValueError::new_err(error.to_string()))
-            }
-            _ => Err(PyValueError::new_err(format!(
-                "the network {file:?} is neither a file nor one of ethernet-10g, ideal, dgx-a100 \
-                 and dgx-h100"
-            ))),
-        }
-    }
-}
-
-fn duration(what: &str, seconds: f64) -> PyResult<Duration> {
+pub fn duration(what: &str, seconds: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|_| {
         PyValueError::new_err(format!(
             "{what} is {seconds}; it must be 0 or more seconds, and finite"

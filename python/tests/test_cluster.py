@@ -150,6 +150,25 @@ def test_ranks_fill_nodes() -> None:
     assert run.outputs[5] == [5, 1, 2, 2, 6]
 
 
+def test_a_network_from_a_file_gets_the_clusters_nodes(tmp_path: Path) -> None:
+    def program() -> None:
+        if (rank := join()[0]) == 0:
+            dist.send(torch.ones(1), 2)
+        elif rank == 2:
+            dist.recv(torch.ones(1), 0)
+
+    def link(seconds: int) -> dict[str, float]:
+        return {"latency_us": seconds * 1e6, "bytes_per_second": 1e15}
+
+    table = {"pattern": "allreduce", "nodes": 1, "workers_per_node": 4, "us_by_bytes": {"8": 1}}
+    nodes = {"workers_per_node": 4, "inside": link(1), "between": link(10), "measured": [table]}
+    sites = {"workers_per_site": 8, "uplink": link(100)}
+    file = tmp_path / "network.json"
+    file.write_text(json.dumps({"version": 1, "nodes": nodes, "sites": sites}))
+    runs = [Cluster(4, network=file, ranks_per_node=each).run(program) for each in (None, 2, 1)]
+    assert [round(math.log10(run.elapsed)) for run in runs] == [0, 1, 2]
+
+
 def test_lines_of_output_carry_their_rank(capsys: pytest.CaptureFixture[str]) -> None:
     def program() -> None:
         print("one", end="", flush=True)
@@ -245,6 +264,13 @@ def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
         ({"outages": [Outage([1], 0, 1, 0.5)]}, "at least 1"),
         ({"wall_limit": 0}, "wall_limit"),
         ({"size": 3, "ranks_per_node": 2}, "do not fill"),
+        ({"fake_cuda": True, "gpu": "v100"}, "one of a100, a100-40gb and h100"),
+        ({"fake_cuda": True, "gpu_memory": "80Gi"}, 'such as "24GiB"'),
+        ({"fake_cuda": True, "gpu_memory": 0}, "gpu_memory is 0"),
+        ({"fake_cuda": True, "gpus_per_node": 0}, "gpus_per_node is 0"),
+        ({"fake_cuda": False, "gpu": "h100"}, "need fake_cuda"),
+        ({"allow": "tags"}, "must be a list"),
+        ({"allow": ["tag"]}, "no check 'tag'"),
         ({"trace": "/no/such/folder/trace.json"}, "cannot be written"),
     ],
 )

@@ -10,7 +10,7 @@ SCRIPT = """
 import os, sys, torch, torch.distributed as dist
 import beside
 if __name__ == "__main__":
-    dist.init_process_group("nccl")
+    dist.init_process_group("gloo")
     dist.all_reduce(total := torch.tensor(beside.ONE))
     print(int(total), os.environ["LOCAL_RANK"], os.environ["MASTER_PORT"], *sys.argv[1:])
     if "--hang" in sys.argv and dist.get_rank():
@@ -32,12 +32,49 @@ def project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         "--standalone --nproc_per_node=2 --nnodes=1:2 --master_port=7 --node_rank=0 -m train",
         "--nproc-per-node 2 --nnodes 2 --master-port 7 --rdzv_backend c10d --tee 3 -- train.py",
         "--nproc-per-node 2 --nnodes 2 --master-port 7 --explore 2 --network dgx-h100 train.py",
+        "--nproc_per 2 --nnode=2 --master-p 7 train.py --",
+        "--fake-cuda --nproc-per-node gpu --nnodes 2 --master-port 7 train.py",
     ],
 )
 def test_a_script_gets_its_arguments(command: str, capsys: pytest.CaptureFixture[str]) -> None:
     assert main([*command.split(), "--seed", "x", "--n", "-m"]) == 0
     lines = sorted(capsys.readouterr().out.splitlines())
     assert lines == [f"[rank {rank}] 4 {rank % 2} 7 --seed x --n -m" for rank in range(4)]
+
+
+def test_variables_stand_for_flags_that_are_not_given(
+    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    variables = dict(NNODES=2, NPROC_PER_NODE=5, MODULE=1, NO_PYTHON=0, LOCAL_RANKS_FILTER=1)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"PET_{name}", str(value))
+    assert main("--nproc-per-node 2 train x -- y".split()) == 0
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == [f"[rank {rank}] 4 1 29500 x -- y" for rank in (1, 3)]
+
+
+@pytest.mark.parametrize("command", ["saves.py", "-m saves", "folder"])
+def test_the_script_is_still_main_at_exit(command: str, capsys: pytest.CaptureFixture[str]) -> None:
+    Path("folder").mkdir()
+    for file in ("saves.py", "folder/__main__.py"):
+        Path(file).write_text(
+            "import atexit, pickle, sys\n"
+            "class State: pass\n"
+            "atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State()))), sys.argv))"
+        )
+    assert main([*command.split(), "x"]) == 0
+    name = Path("saves.py").absolute() if "-m" in command else command
+    assert capsys.readouterr().out == f"[rank 0] <class '__main__.State'> ['{name}', 'x']\n"
+
+
+def test_nodes_reach_the_network(capsys: pytest.CaptureFixture[str]) -> None:
+    def microseconds(flags: str) -> float:
+        assert main(f"{flags} train.py".split()) == 0
+        return float(capsys.readouterr().err.split()[-5])
+
+    one_node = microseconds("--network dgx-h100 --nproc-per-node 4")
+    assert microseconds("--network dgx-h100 --nnodes 4") > 1.5 * one_node
+    assert microseconds("--fake-cuda --gpu h100 --nproc-per-node 4") == one_node
 
 
 def test_a_failure_is_status_1_with_the_diagnosis(capsys: pytest.CaptureFixture[str]) -> None:
@@ -77,7 +114,13 @@ def test_any_exit_with_status_0_is_a_good_end() -> None:
     [
         ("", "name a script"),
         ("missing.py", "no script missing.py"),
-        ("--nproc-per-node gpu train.py", "number of ranks"),
+        ("--nproc-per-node tpu train.py", "number of ranks"),
+        ("--nproc-per-node gpu --no-fake-cuda train.py", "cannot be used with"),
+        ("--local-ranks-filter first train.py", "as 0,1"),
+        ("--shutdown-timeout -1 train.py", "0 or more seconds"),
+        ("--allow tags,all train.py", "no check 'all'"),
+        ("--straggler 1:2 train.py", "straggler's rank is 1"),
+        ("accelerate launch train.py", "-m accelerate.commands.launch"),
         ("--node-rank 1 train.py", "simulates all nodes"),
         ("--no-python train.py", "not supported"),
         ("--explore 0 train.py", "number of schedules"),

@@ -14,7 +14,7 @@ import trainyard_torch
 from trainyard_torch._rank import patches, patching
 
 PACKAGE = Path(trainyard_torch.__file__).parent
-OTHER_FILES = sorted(set(PACKAGE.rglob("*.py")) - set(Path(patches.__file__).parent.iterdir()))
+OTHER_FILES = sorted(set(PACKAGE.rglob("*.py")) - set(Path(patches.__file__).parent.rglob("*")))
 TABLE = [patch for patch in patches.table(fakes_cuda=True) if patch.applies]
 TARGETS = [target for patch in TABLE for target in patch.targets.split()]
 

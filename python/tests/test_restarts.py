@@ -1,7 +1,10 @@
 """Crashes, restarts and outages: what they do to the ranks, and what they cost."""
 
+import atexit
 import json
 import os
+import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -131,6 +134,60 @@ def test_a_crashed_rank_is_dead_before_the_others_notice() -> None:
         return log("end")[0] == "False"
 
     assert Cluster(2, crash=(1, 2), failure_timeout=5).run(program).outputs[0]
+
+
+@pytest.mark.parametrize("cause", ["raise", "crash"])
+def test_survivors_get_sigterm_and_thirty_seconds(cause: str) -> None:
+    def program() -> list[str]:
+        rank, _ = join()
+        if restarts():
+            return log("again")[:-1]
+        stops: list[int] = []
+
+        def handle(number: int, frame: object) -> None:
+            log("handled")
+            stops.append(number)
+            if rank == 0:
+                time.sleep(1)
+                atexit.register(log, "exited")
+                sys.exit(0)
+
+        signal.signal(signal.SIGTERM, handle if rank < 5 else signal.SIG_DFL)
+        if rank in (2, 3):
+            while not stops:
+                spend(0.3)
+            time.sleep(29 if rank == 2 else 31)
+            return log("saved")
+        if rank == 1:
+            time.sleep(1)
+            spend(1)
+            raise ValueError
+        try:
+            dist.barrier()
+        finally:
+            log("unwound")
+        return []
+
+    settings: Any = {"crash": (1, 0)} if cause == "crash" else {"max_restarts": 1}
+    assert Cluster(6, **settings).run(program).outputs == [
+        ["handled", "unwound", "exited"],
+        [],
+        ["handled", "saved"],
+        ["handled"],
+        ["handled"],
+        [],
+    ]
+
+
+def test_survivors_get_sigterm_when_no_restart_follows(tmp_path: Path) -> None:
+    def program() -> None:
+        signal.signal(signal.SIGTERM, lambda *_: (tmp_path / os.environ["RANK"]).touch())
+        assert join()[0] == 0
+        dist.barrier()
+
+    with pytest.raises(RankFailed, match="rank 1 raised AssertionError"):
+        Cluster(2).run(program)
+    assert os.listdir(tmp_path) == ["0"]
 
 
 def test_a_timeout_that_a_crash_causes_is_no_second_failure() -> None:

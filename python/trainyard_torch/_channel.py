@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pickle
+import socket
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -30,6 +32,22 @@ class Channel:
             return pickle.load(self._reader)
         except (ConnectionError, pickle.UnpicklingError):
             raise EOFError from None
+
+    def send_descriptors(self, descriptors: Iterable[int]) -> None:
+        """The other end must have read all that came before, or its buffer would swallow these."""
+        with self._socket() as end:
+            for descriptor in descriptors:
+                socket.send_fds(end, [b"."], [descriptor])
+
+    def receive_descriptors(self, count: int) -> list[int]:
+        with self._socket() as end:
+            return [each for _ in range(count) for each in socket.recv_fds(end, 1, 1)[1]]
+
+    def _socket(self) -> socket.socket:
+        end = socket.socket(fileno=os.dup(self.descriptor))
+        # The program may have set a default timeout for all sockets.
+        end.setblocking(True)
+        return end
 
     def disown(self) -> None:
         """Lets go of the socket in a forked child, and sends nothing that is in the buffer."""

@@ -46,7 +46,8 @@ class Cluster:
         wall_limit: The real seconds for which a rank may run without waiting for another, or all
             ranks may only sleep. None is no limit.
         trace: A file for a timeline that Perfetto opens. A run that fails is traced too.
-        ranks_per_node: Decides LOCAL_RANK and its like. By default there is one node.
+        ranks_per_node: Decides LOCAL_RANK and its like, and the size of the network's nodes. By
+            default the ranks see one node, and the network keeps its own.
         max_restarts: How often all ranks start again after one has failed, as under torchrun.
         restart_delay: The simulated seconds from when a failure is noticed to the restart.
         failure_timeout: The simulated seconds after which a dead rank is noticed, and one that is
@@ -95,6 +96,7 @@ class Cluster:
     ) -> None:
         size = _whole("the number of ranks", size, 1, _MOST_RANKS)
         seed = _whole("seed", seed, 0, 2**64 - 1)
+        has_nodes = ranks_per_node is not None
         ranks_per_node = size if ranks_per_node is None else ranks_per_node
         if size % _whole("ranks_per_node", ranks_per_node, 1, size):
             raise InvalidInput(f"{size} ranks do not fill nodes of {ranks_per_node}")
@@ -110,6 +112,7 @@ class Cluster:
             size=size,
             seed=seed,
             network=its_network if network is None else network,
+            ranks_per_network_node=ranks_per_node if has_nodes else None,
             noise=noise,
             stragglers=_stragglers(stragglers, size),
             outages=_outages(outages, size),

@@ -4,12 +4,14 @@ import enum
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable
 
 from ._protocol import Frame, Origin
 
 _MOST_FRAMES = 4
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -52,6 +54,11 @@ def most_telling(stack: Iterable[Frame]) -> tuple[Frame, ...]:
     owned = [(owner(frame.file), frame) for frame in stack]
     best = min((who for who, _ in owned), default=None)
     return tuple(frame for who, frame in owned if who == best)[:_MOST_FRAMES]
+
+
+def parse_frames(text: str) -> list[Frame]:
+    """Reads lines in the form that `faulthandler` gives them."""
+    return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
 
 
 def here() -> Origin:

@@ -35,6 +35,10 @@ class Setup(NamedTuple):
     is_exploring: bool
     # Whether it hands over at each call, so that a crash there finds its files as they are then.
     stops_at_calls: bool
+    # Whether it is a script's own process, which may send the messages of `_launch.py`.
+    may_launch: bool
+    # The path of the pipe for `_host/refusals.py`.
+    refusals: str
 
 
 class Frame(NamedTuple):
@@ -162,3 +166,11 @@ class Raised(NamedTuple):
     # The user's asynchronous calls that had not been waited for.
     unwaited: list[Call]
     coverage: bytes | None
+
+
+class Terminate(NamedTuple):
+    """Comes in place of the answer to a `Turn`, and has the rank send itself SIGTERM."""
+
+
+class Survived(NamedTuple):
+    """The rank's handler for SIGTERM has returned, and it waits for that answer again."""

@@ -1,8 +1,11 @@
 """The settings of a cluster, once they have been checked."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from ._errors import RankFailed
+from ._launch import Spawn, Torchrun
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Settings:
     size: int
     seed: int
     network: str | os.PathLike[str] | tuple[float, float]
+    # With None, the network keeps its own nodes.
+    ranks_per_network_node: int | None
     noise: float | None
     stragglers: Sequence[tuple[int, float]]
     outages: Sequence[Outage]
@@ -70,6 +75,17 @@ class Settings:
     is_script: bool = False
     # These take the place of the defaults in `environment`.
     variables: dict[str, str] = field(default_factory=dict)
+    # The local ranks whose output is shown, or None for all.
+    shown_local_ranks: frozenset[int] | None = None
+    # The seconds from SIGTERM to SIGKILL.
+    shutdown_timeout: float = 30.0
+    # Simulates the ranks that a script starts, whose arguments hold these descriptors. It gives a
+    # failure that the script is to hear of.
+    launch: Callable[[Spawn | Torchrun, list[int]], RankFailed | None] | None = None
+
+    def is_shown(self, rank: int) -> bool:
+        shown = self.shown_local_ranks
+        return shown is None or rank % self.ranks_per_node in shown
 
     def node(self, rank: int) -> Node:
         index = rank // self.ranks_per_node
@@ -93,6 +109,7 @@ class Settings:
             "MASTER_PORT": 29500,
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": 1,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
             "TORCHELASTIC_RUN_ID": "none",
             "TORCHELASTIC_RESTART_COUNT": restarts,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,

@@ -8,18 +8,21 @@ import os
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _comparison as comparison
 from .._errors import CheckFailed, Error, RankFailed
+from .._launch import Join, Spawn, Torchrun
 from .._native import MemoryFile, Outcome
 from .._protocol import IDLE_VERBS, Call, Fetch, Raised, Returned, Setup, StoreRequest, Turn, Wait
 from .._settings import Settings
-from . import diagnosis
+from . import diagnosis, survivors
 from .fork_server import ForkServer
 from .output import Printer
 from .rank_process import RankProcess, parse_stacks
+from .refusals import Refusals
 from .stores import Stores
 from .watchdog import Watchdog
 
@@ -42,6 +45,8 @@ class Plan:
     coverage: set[bytes]
     # The setting `crash` numbers a rank's return as its next call. This gets those numbers.
     returns: dict[int, int]
+    # Has the caller's thread call a function, and gives the result.
+    on_callers_thread: Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,10 @@ class Attempt:
         self.is_restart_due = False
         self._plan = plan
         self._processes: dict[int, RankProcess] = {}
+        self._refusals = Refusals(plan.server.folder)
+        # The last turn of each rank that is alive and waits for the answer.
+        self._turns: dict[int, Turn] = {}
+        self._launch_failure: RankFailed | None = None
         self._stores = Stores()
         self._watchdog = Watchdog(plan.settings, self.waits)
         self._now = 0.0
@@ -84,6 +93,7 @@ class Attempt:
     def resume(self, rank: int, now: float, finished: list[tuple[Call, Outcome]]) -> Turn | None:
         """Runs a rank until it has to wait, or with None until it has returned."""
         self._now = now
+        before = self._turns.pop(rank, None)
         replies = []
         for call, outcome in finished:
             _check_fit(rank, call, outcome)
@@ -98,6 +108,7 @@ class Attempt:
             self._start(rank)
         message = self._next_message(rank)
         if isinstance(message, Turn):
+            self._turns[rank] = survivors.with_calls_of(before, message)
             return self._accept(rank, message)
         if message.coverage:
             self._plan.coverage.add(message.coverage)
@@ -121,15 +132,25 @@ class Attempt:
         return self._outputs.pop(rank)
 
     def kill(self, rank: int) -> None:
+        """The simulator has dropped the rank: it has crashed or failed, or another has."""
+        is_survivor = (self.is_restart_due or self.failure) and rank in self._turns
         self.is_restart_due = True
         self._watchdog.note_crash(rank)
-        if rank in self._processes:
+        if rank in self._processes and not is_survivor:
+            self._turns.pop(rank, None)
             self._processes[rank].stop()
+
+    def terminate_survivors(self) -> None:
+        for rank, turn in sorted(self._turns.items()):
+            process = self._processes[rank]
+            survivors.terminate(process, turn, self._stores, self._now, self._plan.settings)
+            process.stop()
 
     def close(self) -> None:
         """An exception may keep this object alive, so it lets go of all that is large or scarce."""
         del self.memory
         self._outcomes.clear()
+        self._refusals.close()
         try:
             # An interrupted server stops the ranks by itself.
             with contextlib.suppress(Error):
@@ -147,14 +168,19 @@ class Attempt:
             rank,
             settings.size,
             settings.node(rank),
-            settings.environment(rank, self.restarts) | {"TRAINYARD_DIR": plan.folder},
+            {"TRAINYARD_DIR": plan.folder} | settings.environment(rank, self.restarts),
             int.from_bytes(seed, "little"),
             self._now,
             is_exploring=plan.method == "explore",
             stops_at_calls=plan.method == "crash_everywhere" or settings.crash is not None,
+            may_launch=settings.launch is not None,
+            refusals=self._refusals.path,
         )
+        printer = plan.printer if settings.is_shown(rank) else None
         try:
-            process = RankProcess(plan.server, setup, self.memory.descriptor, plan.printer)
+            process = RankProcess(
+                plan.server, setup, self.memory.descriptor, printer, self._refusals
+            )
         except OSError as error:
             raise Error(
                 f"rank {rank} cannot be started: {error}. Each rank takes a process and three "
@@ -169,13 +195,21 @@ class Attempt:
         settings = self._plan.settings
         deadline = time.monotonic() + settings.wall_limit
         try:
-            while isinstance(message := process.receive(deadline), StoreRequest | Fetch):
+            while True:
+                message = process.receive(deadline)
+                if isinstance(message, Turn | Returned | Raised):
+                    return message
+                if isinstance(message, CheckFailed):
+                    raise message
+                if isinstance(message, Spawn | Torchrun):
+                    self._launch(process, message)
+                    deadline = time.monotonic() + settings.wall_limit
+                    continue
                 process.send(self._answer(rank, message))
                 if time.monotonic() > deadline:
                     raise TimeoutError
-            if isinstance(message, CheckFailed):
-                raise message
-            return message
+        except RankFailed as refusal:
+            raise self._failed(refusal) from None
         except TimeoutError:
             raise diagnosis.endless_computing(rank, process.stacks(), settings.wall_limit) from None
         except EOFError:
@@ -192,7 +226,24 @@ class Attempt:
         self.failure = self.failure or str(error)
         return error
 
-    def _answer(self, rank: int, request: StoreRequest | Fetch) -> object:
+    def _launch(self, process: RankProcess, request: Spawn | Torchrun) -> None:
+        """The script's process runs on meanwhile, as its ranks may be waiting for its queue."""
+        launch = self._plan.settings.launch
+        assert launch
+        process.send(None)
+        count = request.descriptor_count if isinstance(request, Spawn) else 0
+        descriptors = process.receive_descriptors(count)
+        try:
+            run = functools.partial(launch, request, descriptors)
+            self._launch_failure = self._plan.on_callers_thread(run)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        self._watchdog.note_progress()
+
+    def _answer(self, rank: int, request: StoreRequest | Fetch | Join) -> object:
+        if isinstance(request, Join):
+            return self._launch_failure
         if isinstance(request, StoreRequest):
             return self._stores.serve(request)
         self.memory.write(self._outcomes.pop((rank, request.call)), request.offset)

@@ -21,7 +21,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from .._channel import Channel
 from .._errors import Error
 from .._protocol import Setup
 from .._rank import main, process, scheduler
@@ -156,7 +155,7 @@ def _become_rank(
         os.set_inheritable(host, is_fresh)
         os.set_inheritable(memory, is_fresh)
         if not is_fresh:
-            return main.run(program, setup, Channel(host), memory)
+            return main.run(program, setup, host, memory)
         environment = os.environ | setup.environment
         environment["PYTHONHASHSEED"] = str(setup.seed)
         # The path comes first, as this package itself may be found only through it.

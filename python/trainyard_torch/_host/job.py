@@ -1,8 +1,9 @@
 """One run of the program, which has an attempt for each start of its ranks."""
 
+import contextlib
 import shutil
 
-from .._errors import Error
+from .._errors import Error, RankFailed
 from .._native import Failure
 from . import diagnosis
 from .attempt import Attempt, Plan
@@ -27,7 +28,7 @@ class Job:
         """The attempt that follows so many restarts. What is left of the one before is killed."""
         if self._attempt is None or self._attempt.restarts != restarts:
             failure = self._attempt.failure if self._attempt else ""
-            self._end_attempt()
+            self._end_attempt(has_survivors=True)
             if failure:
                 self._plan.printer.print("stderr", f"{failure}\nAll ranks start again.\n")
             self._attempt = Attempt(self._plan, restarts)
@@ -37,21 +38,23 @@ class Job:
         """Closes the job, and puts its failure into PyTorch's terms."""
         waits = self._attempt.waits if self._attempt else {}
         restarts = self._attempt.restarts if self._attempt else 0
-        self.close()
+        self.close(has_survivors=isinstance(failure.cause, RankFailed))
         error = diagnosis.of_run(failure, waits, restarts, self._plan.settings)
         if isinstance(error, Error):
             error.__traceback__ = None
         self._plan.printer.run_has_failed = True
         return RunFailed(error, self._plan.printer)
 
-    def close(self) -> None:
+    def close(self, has_survivors: bool = False) -> None:
         try:
-            self._end_attempt()
+            self._end_attempt(has_survivors)
         finally:
             shutil.rmtree(self._plan.folder, ignore_errors=True)
 
-    def _end_attempt(self) -> None:
+    def _end_attempt(self, has_survivors: bool) -> None:
         attempt = self._attempt
         self._attempt = None
         if attempt:
-            attempt.close()
+            with contextlib.closing(attempt):
+                if has_survivors:
+                    attempt.terminate_survivors()

@@ -38,7 +38,7 @@ class Printer:
 class Pipe:
     """One rank's `stdout` or `stderr`."""
 
-    def __init__(self, rank: int, stream: str, printer: Printer) -> None:
+    def __init__(self, rank: int, stream: str, printer: Printer | None) -> None:
         self.descriptor, self.far_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         self.last_lines = collections.deque[str](maxlen=100)
@@ -66,7 +66,9 @@ class Pipe:
             self._print(line + b"\n")
 
     def _print(self, line: bytes) -> None:
-        if line == b"\r":
-            return self._printer.print(self._stream, "\r")
-        self.last_lines.append(line.decode(errors="backslashreplace"))
-        self._printer.print(self._stream, self._prefix + self.last_lines[-1])
+        text = line.decode(errors="backslashreplace")
+        if text != "\r":
+            self.last_lines.append(text)
+            text = self._prefix + text
+        if self._printer:
+            self._printer.print(self._stream, text)

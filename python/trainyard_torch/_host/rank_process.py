@@ -2,22 +2,31 @@
 
 import contextlib
 import os
-import re
 import select
 import socket
 import time
 from typing import Any
 
 from .._channel import Channel
+from .._frames import parse_frames
 from .._protocol import DUMP_STACKS, Frame, Setup
 from .fork_server import ForkServer
 from .output import Pipe, Printer
-
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+from .refusals import Refusals
 
 
 class RankProcess:
-    def __init__(self, server: ForkServer, setup: Setup, memory: int, printer: Printer) -> None:
+    """Without a printer, its output is not shown."""
+
+    def __init__(
+        self,
+        server: ForkServer,
+        setup: Setup,
+        memory: int,
+        printer: Printer | None,
+        refusals: Refusals,
+    ) -> None:
+        self._refusals = refusals
         self._server = server
         self._status: int | None = None
         with contextlib.ExitStack() as near_ends, contextlib.ExitStack() as far_ends:
@@ -34,6 +43,7 @@ class RankProcess:
             self._pid = server.start(setup, [far_end.fileno(), memory, *outputs])
             self._near_ends = near_ends.pop_all()
         self._poll = select.poll()
+        self._poll.register(refusals.descriptor, select.POLLIN)
         for descriptor in (self._channel.descriptor, *(pipe.descriptor for pipe in self._pipes)):
             self._poll.register(descriptor, select.POLLIN)
 
@@ -48,10 +58,15 @@ class RankProcess:
             for pipe in self._pipes:
                 if pipe.descriptor in ready and not pipe.pass_on():
                     self._poll.unregister(pipe.descriptor)
+            if self._refusals.descriptor in ready:
+                raise self._refusals.error()
             if self._channel.descriptor in ready:
                 return self._channel.receive()
             if left <= 0:
                 raise TimeoutError
+
+    def receive_descriptors(self, count: int) -> list[int]:
+        return self._channel.receive_descriptors(count)
 
     def stacks(self) -> list[list[Frame]]:
         """Where each thread is, innermost frame first. The process cannot go on after this."""
@@ -87,7 +102,7 @@ def parse_stacks(text: str) -> list[list[Frame]]:
         return name.encode("ascii", "ignore").decode("unicode_escape", "replace")
 
     stacks = [
-        [Frame(unescaped(file), int(line), unescaped(name)) for file, line, name in frames]
-        for frames in map(_FRAME.findall, text.split("(most recent call first)")[1:])
+        [Frame(unescaped(file), line, unescaped(name)) for file, line, name in frames]
+        for frames in map(parse_frames, text.split("(most recent call first)")[1:])
     ]
     return [stack for stack in stacks if stack]

@@ -1,5 +1,8 @@
 """One use of a cluster: a run or a search of the library's, and the fork server that serves it."""
 
+import concurrent.futures
+import contextlib
+import queue
 import tempfile
 import threading
 import warnings
@@ -47,6 +50,8 @@ class Session:
         self._coverage: set[bytes] = set()
         self._returns: dict[int, int] = {}
         self._is_interrupted = False
+        # What the simulator's thread wants done on the caller's. None says that it has ended.
+        self._errands = queue.SimpleQueue[Callable[[], None] | None]()
         self._first_printer = Printer(holds_back=False)
         # The printer of the last run whose output was not what was expected.
         self._differing: Printer | None = None
@@ -90,13 +95,16 @@ class Session:
             except BaseException as error:
                 outcome.append(error)
             has_ended.set()
+            self._errands.put(None)
 
         thread = threading.Thread(target=work, name="trainyard", daemon=True)
         try:
             thread.start()
             # A signal may go to any thread, and is then noticed only when this one wakes.
-            while not has_ended.wait(0.1):
-                pass
+            while not has_ended.is_set():
+                with contextlib.suppress(queue.Empty):
+                    if errand := self._errands.get(timeout=0.1):
+                        errand()
         except BaseException:
             self._is_interrupted = True
             self._server.interrupt()
@@ -110,6 +118,21 @@ class Session:
         if isinstance(result, BaseException):
             raise result
         return result
+
+    def _on_callers_thread(self, function: Callable[[], T]) -> T:
+        """A script's own ranks are simulated from there, so that a Ctrl-C ends them too."""
+        future = concurrent.futures.Future[T]()
+
+        def errand() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+                if not isinstance(error, Exception):
+                    raise
+
+        self._errands.put(errand)
+        return future.result()
 
     # `src/subject.rs` calls the next three for the library.
 
@@ -126,6 +149,7 @@ class Session:
             printer=self._first_printer if is_first else Printer(holds_back=True),
             coverage=self._coverage,
             returns=self._returns,
+            on_callers_thread=self._on_callers_thread,
         )
         return Job(plan)
 

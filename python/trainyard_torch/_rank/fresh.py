@@ -1,5 +1,6 @@
 """A rank in a new interpreter."""
 
+import contextlib
 import os
 import pickle
 import sys
@@ -9,12 +10,12 @@ from . import main
 
 
 def run(descriptor: int, memory: int) -> None:
-    host = Channel(descriptor)
     os.set_inheritable(descriptor, False)
     os.set_inheritable(memory, False)
-    setup, sys.argv, pickled, fakes_cuda = host.receive()
+    with contextlib.closing(Channel(os.dup(descriptor))) as host:
+        setup, sys.argv, pickled, fakes_cuda = host.receive()
     # Unpickling imports the user's modules, whose errors are the rank's like any other.
     program = main.Program(lambda: pickle.loads(pickled)(), fakes_cuda)
     main.prepare(program)
-    main.run(program, setup, host, memory)
+    main.run(program, setup, descriptor, memory)
     os._exit(0)

@@ -15,12 +15,23 @@ import cloudpickle
 import torch
 
 from .. import _coverage
-from .._channel import Channel
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
-from . import distributed, fake_cuda, node, patches, patching, process, scheduler, work
+from . import (
+    children,
+    distributed,
+    fake_cuda,
+    launching,
+    node,
+    patches,
+    patching,
+    process,
+    scheduler,
+    work,
+)
 from .shared_memory import SharedMemory
+from .termination import HostChannel
 
 
 class Program(NamedTuple):
@@ -39,10 +50,15 @@ def prepare(program: Program) -> None:
         torch.compiler.set_stance("force_eager")
 
 
-def run(program: Program, setup: Setup, host: Channel, memory: int) -> None:
-    """`memory` is the descriptor of the shared memory."""
+def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
+    """The last two are the descriptors of the socket to the host, and of the shared memory."""
+    shared = SharedMemory(memory)
+    host = HostChannel(socket, setup, shared)
     os.environ.update(setup.environment)
     node.enter(setup.node)
+    children.guard(setup.rank, setup.refusals)
+    if setup.may_launch:
+        launching.allow(host)
     process.open_standard_streams()
     process.keep_temporary_files_in(os.path.dirname(os.environ["TRAINYARD_DIR"]))
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -55,7 +71,7 @@ def run(program: Program, setup: Setup, host: Channel, memory: int) -> None:
     torch.set_num_threads(1)
     _start_autograd()
     _seed_generators(setup.seed)
-    rank = scheduler.active = scheduler.Scheduler(setup, host, SharedMemory(memory))
+    rank = scheduler.active = scheduler.Scheduler(setup, host, shared)
     measurement = _coverage.Measurement()
     last: Returned | Raised
     try:

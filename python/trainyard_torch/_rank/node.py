@@ -2,6 +2,7 @@
 
 from .. import _checks, _frames, _words
 from .._errors import CheckFailed
+from .._protocol import Frame
 from .._settings import Node
 from . import scheduler
 
@@ -19,13 +20,14 @@ def current() -> Node:
     return _current
 
 
-def fail_check(check: str, what: str) -> None:
+def fail_check(check: str, what: str, frames: tuple[Frame, ...] | None = None) -> None:
     """Ends the run, or returns if the check is allowed. `what` goes on from "rank 3 ".
 
     A real cluster would raise nothing here, so the program gets no exception that it could catch.
+    `frames` is the guilty place, if the rank is no longer there.
     """
     rank = scheduler.current()
-    place = _words.place(_frames.here().frames).replace("\n", "\n  ")
+    place = _words.place(frames or _frames.here().frames).replace("\n", "\n  ")
     try:
         _checks.fail(check, f"rank {rank.rank} {what}{place}", current().allow)
     except CheckFailed as error:

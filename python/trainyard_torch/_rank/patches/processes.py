@@ -1,16 +1,22 @@
-"""The patches for how a rank's process starts and ends."""
+"""The patches for how a rank's process starts and ends, and for those that it starts."""
 
 import atexit
+import contextlib
 import multiprocessing.process
 import multiprocessing.util
+import runpy
 import threading
 import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed.launcher.api  # noqa: F401  The caller imports it once for all runs.
 
 from ..patching import Patch, by
 
 
 def table() -> list[Patch]:
-    from .. import process
+    from .. import children, launching, process
 
     return [
         Patch(
@@ -22,6 +28,26 @@ def table() -> list[Patch]:
             "weakref.finalize._registered_with_atexit",
             by(False),
             "The caller's `atexit` functions are dropped, so the next finalizer registers anew.",
+        ),
+        Patch(
+            "torch.multiprocessing.spawn.start_processes",
+            launching.simulating_spawn,
+            "The processes that a script spawns are simulated ranks.",
+        ),
+        Patch(
+            "torch.distributed.launcher.api.launch_agent",
+            by(launching.launch_agent),
+            "So are those of `accelerate launch`, which calls torchrun's agent.",
+        ),
+        Patch(
+            "os.putenv",
+            launching.noting_variables,
+            "A spawned rank inherits RANK and its like only if the script has set them.",
+        ),
+        Patch(
+            "subprocess.Popen.__init__",
+            children.guarding_subprocesses,
+            "A child with an environment of its own must not make a real process group either.",
         ),
     ]
 
@@ -43,3 +69,23 @@ def configure_multiprocessing(**settings: object) -> None:
 def join_threads_and_run_exit_functions() -> None:
     vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()
+
+
+def run_module_as_main(name: str, names_itself: bool) -> None:
+    """Runs it in the `__main__` that is there. `names_itself` puts its file into `sys.argv`."""
+    vars(runpy)["_run_module_as_main"](name, names_itself)
+
+
+@contextlib.contextmanager
+def bootstrapping() -> Iterator[None]:
+    """`multiprocessing` then refuses a script that spawns while it is being imported."""
+    process = vars(multiprocessing.current_process())
+    process["_inheriting"] = True
+    try:
+        yield
+    finally:
+        del process["_inheriting"]
+
+
+def local_ranks_filter(config: Any) -> frozenset[int] | None:
+    return frozenset(config.logs_specs._local_ranks_filter or ()) or None

@@ -1,0 +1,151 @@
+"""Turns the ranks that a script's own process starts into requests to its host."""
+
+import functools
+import io
+import multiprocessing.context
+import multiprocessing.reduction
+import multiprocessing.spawn
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.multiprocessing import ProcessRaisedException
+
+from .._channel import Channel
+from .._launch import Join, Spawn, Torchrun
+from . import scheduler, script
+from .patches import processes as patches
+
+# These say which rank a process is. The script has them as under torchrun, in case it is the only
+# rank, but a child of `spawn` has only those that the script has set itself.
+_RANK_VARIABLES = """RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE
+    ROLE_NAME ROLE_RANK ROLE_WORLD_SIZE TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE""".split()
+
+_host: Channel | None = None
+_set_by_script: set[str] = set()
+
+
+def allow(host: Channel) -> None:
+    global _host
+    _host = host
+    _set_by_script.clear()
+
+
+def _may_launch() -> bool:
+    return _host is not None and scheduler.current().is_own_process()
+
+
+def noting_variables(putenv: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def note(name: Any, value: Any, /) -> None:
+        putenv(name, value)
+        _set_by_script.add(os.fsdecode(name))
+
+    return note
+
+
+class _Context:
+    """Stands for a `ProcessContext`. The ranks are no children of the script, so it lists none."""
+
+    processes: tuple[()] = ()
+
+    def pids(self) -> list[int]:
+        return []
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        scheduler.flush_output()
+        if failure := scheduler.current().ask(Join()):
+            raise ProcessRaisedException(f"\n\n{failure}", failure.rank, 0)
+        return True
+
+
+class _Descriptors:
+    """Stands for the child that `multiprocessing` is about to start, and collects its files."""
+
+    DupFd = script.Inherited
+
+    def __init__(self) -> None:
+        self.all: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.all.append(descriptor)
+        return len(self.all) - 1
+
+
+def simulating_spawn(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def start_processes(
+        fn: Callable[..., object],
+        args: Any = (),
+        nprocs: int = 1,
+        join: bool = True,
+        daemon: bool = False,
+        start_method: str = "spawn",
+    ) -> Any:
+        # A forked child needs the script's memory, which a simulated rank does not have.
+        if not _may_launch() or start_method not in ("spawn", "forkserver") or nprocs < 1:
+            return original(fn, args, nprocs, join, daemon, start_method)
+        pickled = io.BytesIO()
+        descriptors = _Descriptors()
+        multiprocessing.context.set_spawning_popen(descriptors)  # type: ignore[arg-type]
+        try:
+            for part in (multiprocessing.spawn.get_preparation_data("rank"), (fn, args)):
+                multiprocessing.reduction.dump(part, pickled)
+        finally:
+            multiprocessing.context.set_spawning_popen(None)
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in _RANK_VARIABLES or name in _set_by_script
+        }
+        request = Spawn(nprocs, environment, pickled.getvalue(), len(descriptors.all), join)
+        _launch(request, descriptors.all)
+        if not join:
+            return _Context()
+        _Context().join()
+        return None
+
+    return start_processes
+
+
+def launch_agent(config: Any, entrypoint: Any, args: list[Any], **_: object) -> dict[int, None]:
+    """Stands for torchrun's agent, which runs `python -u [-m] script arguments` for each rank."""
+    if not _may_launch():
+        raise NotImplementedError(
+            "trainyard does not support torchrun or accelerate launch inside a rank. Run "
+            "`trainyard-run -m accelerate.commands.launch ...` without --nproc-per-node."
+        )
+    is_python = entrypoint == sys.executable and args[:1] == ["-u"]
+    is_first_node = not config.rdzv_configs.get("rank")
+    if not is_python or not is_first_node or getattr(config, "virtual_local_rank", False):
+        raise NotImplementedError(
+            "trainyard does not support this use of torchrun's agent. It takes a Python script or "
+            "module, simulates all nodes from the node rank 0, and has no virtual local ranks. "
+            "Use `trainyard-run --nnodes N --nproc-per-node N script.py`."
+        )
+    variables = {"ROLE_NAME": config.role, "TORCHELASTIC_RUN_ID": config.run_id}
+    address, _colon, port = config.rdzv_endpoint.rpartition(":")
+    if config.rdzv_backend == "static" and address:
+        variables.update(MASTER_ADDR=address, MASTER_PORT=port)
+    is_module = args[1] == "-m"
+    request = Torchrun(
+        config.nproc_per_node,
+        dict(os.environ),
+        nodes=config.max_nodes,
+        folder=os.getcwd(),
+        command=args[2:] if is_module else args[1:],
+        is_module=is_module,
+        max_restarts=config.max_restarts,
+        variables=variables,
+        shown_local_ranks=patches.local_ranks_filter(config),
+    )
+    _launch(request, [])
+    _Context().join()
+    return dict.fromkeys(range(config.nproc_per_node))
+
+
+def _launch(request: Spawn | Torchrun, descriptors: list[int]) -> None:
+    assert _host
+    scheduler.flush_output()
+    scheduler.current().ask(request)
+    _host.send_descriptors(descriptors)
