@@ -17,7 +17,10 @@ PACKAGE = Path(trainyard_torch.__file__).parent
 OTHER_FILES = sorted(set(PACKAGE.rglob("*.py")) - set(Path(patches.__file__).parent.rglob("*")))
 TABLE = [patch for patch in patches.table(fakes_cuda=True) if patch.applies]
 TARGETS = [target for patch in TABLE for target in patch.targets.split()]
+OPTIONAL = {target for patch in TABLE if patch.may_be_missing for target in patch.targets.split()}
 
+# Both of its patches call the original, so neither undoes the other.
+WRAPPED_TWICE = {"os.putenv"}
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_replace"}
 # These are members of our own classes that other files use.
@@ -28,10 +31,10 @@ VARIABLES = {"sys.argv", "sys.stdin", "sys.stdout", "sys.stderr"}
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target_exists_and_is_patched_once(target: str) -> None:
-    holder, name = patching.find(target)
-    # Every class inherits an `__init__`, so a class has to define its target itself.
-    assert name in vars(holder)
-    assert TARGETS.count(target) == 1
+    holder, name = patching.find(target, target in OPTIONAL)
+    # Every class inherits an `__init__`, so a class has to define that itself.
+    assert name != "__init__" or name in vars(holder)
+    assert TARGETS.count(target) == (2 if target in WRAPPED_TWICE else 1)
 
 
 def test_a_missing_target_is_named() -> None:

@@ -107,7 +107,6 @@ class Settings:
             "ROLE_WORLD_SIZE": self.size,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": 29500,
-            "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": 1,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
             "TORCHELASTIC_RUN_ID": "none",
@@ -115,4 +114,7 @@ class Settings:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
+        if not self.fake_cuda:
+            # With simulated GPUs, the variable is the program's, and the rank hides real ones.
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         return {name: str(value) for name, value in variables.items()} | self.variables

@@ -8,8 +8,24 @@ from torch import Tensor, nn
 
 WIDTH = 16
 
+_device = torch.device("cpu")
 
-def join(backend: str = "gloo") -> tuple[int, int]:
+
+def device() -> Any:
+    """Where the programs compute."""
+    return _device
+
+
+def on_gpu(program: Callable[[], object]) -> Any:
+    """Runs a program on the rank's GPU and on NCCL, in place of the CPU and gloo."""
+    global _device
+    _device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(_device)
+    return program()
+
+
+def join(backend: str | None = None) -> tuple[int, int]:
+    backend = backend or ("nccl" if device().type == "cuda" else "gloo")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, os.environ.get("INIT_METHOD"), rank=rank, world_size=size)
     return rank, size
@@ -18,7 +34,7 @@ def join(backend: str = "gloo") -> tuple[int, int]:
 def own(*shape: int, dtype: Any = torch.float32) -> Tensor:
     """Values that differ from rank to rank, and from run to run do not."""
     generator = torch.Generator().manual_seed(int(os.environ["RANK"]) + 100 * sum(shape))
-    return (3 * torch.rand(shape, generator=generator) + 1).to(dtype)
+    return (3 * torch.rand(shape, generator=generator) + 1).to(device(), dtype)
 
 
 def network(blocks: int = 3) -> Any:
@@ -28,14 +44,14 @@ def network(blocks: int = 3) -> Any:
             nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.Tanh(), nn.Linear(2 * WIDTH, WIDTH))
             for _ in range(blocks)
         )
-    )
+    ).to(device())
 
 
 def train(model: Callable[[Tensor], Tensor], optimizer: Any, seed: int, steps: int = 3) -> None:
     generator = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         optimizer.zero_grad()
-        inputs, targets = torch.randn(2, 8, WIDTH, generator=generator)
+        inputs, targets = torch.randn(2, 8, WIDTH, generator=generator).to(device())
         (model(inputs) - targets).square().mean().backward()
         optimizer.step()
 

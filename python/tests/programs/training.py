@@ -11,13 +11,14 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from .common import WIDTH, join, network, own, parameters, sgd, train
+from .common import WIDTH, device, join, network, own, parameters, sgd, train
 
 
 def _data_parallel(*hook: Any, bucket_cap_mb: float = 0.004, **options: Any) -> object:
@@ -77,9 +78,10 @@ def ddp_with_sparse_gradients() -> object:
 
 def ddp_with_loader_and_buffers() -> object:
     join()
-    model = DistributedDataParallel(nn.Sequential(network(1), nn.BatchNorm1d(WIDTH)))
+    model = DistributedDataParallel(nn.Sequential(network(1), nn.BatchNorm1d(WIDTH)).to(device()))
     rows, optimizer = torch.randn(32, WIDTH), sgd(model)
     for batch in DataLoader(rows, 4, sampler=DistributedSampler(rows), num_workers=1):
+        batch = batch.to(device())
         with model.no_sync():
             model(batch).abs().mean().backward()
         (model(batch) - batch).square().mean().backward()
@@ -104,8 +106,16 @@ def zero() -> object:
     return parameters(model), optimizer.state_dict()["state"] if rank == 0 else None
 
 
+def first_fsdp() -> object:
+    rank, _ = join()
+    policy = ModuleWrapPolicy([nn.Linear])
+    model = FullyShardedDataParallel(network(2), auto_wrap_policy=policy, device_id=device())
+    train(model, torch.optim.AdamW(model.parameters()), rank)
+    return parameters(model)
+
+
 def _fully_sharded() -> Any:
-    mesh, model = init_device_mesh("cpu", (dist.get_world_size(),)), network(2)
+    mesh, model = init_device_mesh(device().type, (dist.get_world_size(),)), network(2)
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     return model
@@ -118,7 +128,10 @@ def fsdp_with_checkpoints() -> object:
     train(model, optimizer := sgd(model), rank)
     state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
     dcp.save({"model": state["model"]}, checkpoint_id=f"{folder}/now")
-    dcp.async_save({"optimizer": state["optimizer"]}, checkpoint_id=f"{folder}/later").result()
+    # It saves from the CPU, which NCCL cannot.
+    group = dist.new_group(backend="gloo")
+    later = {"optimizer": state["optimizer"]}
+    dcp.async_save(later, checkpoint_id=f"{folder}/later", process_group=group).result()
 
     model = _fully_sharded()
     of_model, of_optimizer = get_state_dict(model, optimizer := sgd(model))
@@ -131,7 +144,7 @@ def fsdp_with_checkpoints() -> object:
 
 def tensor_parallel_and_sharded() -> object:
     _, size = join()
-    mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("data", "tensor"))
+    mesh = init_device_mesh(device().type, (size // 2, 2), mesh_dim_names=("data", "tensor"))
     model = network(2)
     for block in model:
         parallelize_module(block, mesh["tensor"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -143,8 +156,8 @@ def tensor_parallel_and_sharded() -> object:
 def pipeline() -> object:
     rank, size = join()
     block = network(size)[rank]
-    stage = pipelining.PipelineStage(block, rank, size, torch.device("cpu"))
+    stage = pipelining.PipelineStage(block, rank, size, device())
     schedule = pipelining.Schedule1F1B(stage, size, loss_fn=nn.functional.mse_loss)
-    inputs, targets = torch.randn(2, 2 * size, WIDTH)
+    inputs, targets = torch.randn(2, 2 * size, WIDTH).to(device())
     schedule.step(*[inputs] * (rank == 0), target=targets if rank == size - 1 else None)
     return [parameter.grad for parameter in block.parameters()]

@@ -1,6 +1,5 @@
 """A rank from its start to its last message."""
 
-import contextlib
 import faulthandler
 import os
 import pickle
@@ -18,18 +17,9 @@ from .. import _coverage
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
-from . import (
-    children,
-    distributed,
-    fake_cuda,
-    launching,
-    node,
-    patches,
-    patching,
-    process,
-    scheduler,
-    work,
-)
+from . import children, distributed, launching, node, patches, patching, process, scheduler, work
+from .gpu import generator, lifecycle, ownership
+from .gpu.memory import leaving_the_rank
 from .shared_memory import SharedMemory
 from .termination import HostChannel
 
@@ -43,11 +33,10 @@ class Program(NamedTuple):
 
 def prepare(program: Program) -> None:
     """The part of a rank's start that is the same for all, and so can come before their fork."""
+    if program.fakes_cuda:
+        lifecycle.install()
     distributed.register_backend()
     patching.apply(patches.table(program.fakes_cuda))
-    if program.fakes_cuda:
-        # The compiler would take minutes to build kernels that are not those of the real run.
-        torch.compiler.set_stance("force_eager")
 
 
 def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
@@ -69,7 +58,8 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     # As under torchrun, so that results do not depend on the number of cores. It cannot come before
     # the fork, at which LLVM's OpenMP forgets it.
     torch.set_num_threads(1)
-    _start_autograd()
+    if torch.version.cuda and not program.fakes_cuda:
+        lifecycle.start_autograd()
     _seed_generators(setup.seed)
     rank = scheduler.active = scheduler.Scheduler(setup, host, shared)
     measurement = _coverage.Measurement()
@@ -88,28 +78,16 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     rank.tell(last)
 
 
-def _start_autograd() -> None:
-    """Has autograd count the devices now, while there are none.
-
-    In a build for CUDA without a GPU, the first fake tensor, as `torch.compile` and DTensor make
-    them, leaves eight fake devices behind. Autograd would start a thread for each, which can abort.
-    """
-    if torch.version.cuda:
-        with contextlib.suppress(RuntimeError):  # The program's own backward pass will say why.
-            torch.zeros((), requires_grad=True).backward()
-
-
 def _seed_generators(seed: int) -> None:
     """Each real process seeds them at random. Here they differ between ranks too, but repeat."""
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    generator.make_defaults(seed)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed)
 
 
 def _call(program: Program) -> object:
-    if program.fakes_cuda:
-        fake_cuda.enter()
     try:
         return program.function()
     except SystemExit as exit:
@@ -120,6 +98,7 @@ def _call(program: Program) -> object:
 
 def _finish(rank: scheduler.Scheduler) -> None:
     process.wind_down()
+    ownership.check()
     rank.finish_calls()
     work.complete_finished_futures()
     for call in work.unwaited_calls()[:1]:
@@ -131,7 +110,8 @@ def _finish(rank: scheduler.Scheduler) -> None:
 
 def _pickle(output: object) -> bytes:
     try:
-        return cloudpickle.dumps(output)
+        with leaving_the_rank():
+            return cloudpickle.dumps(output)
     except Exception as error:
         raise pickle.PicklingError(
             f"the {type(output).__name__} that the rank returned cannot be pickled: {error}. "

@@ -18,6 +18,8 @@ class Patch(NamedTuple):
     replacement: Replacement
     reason: str
     applies: bool = True
+    # Whether only some builds or versions have the targets. In others, they are added.
+    may_be_missing: bool = False
 
 
 def by(new: object) -> Replacement:
@@ -25,11 +27,11 @@ def by(new: object) -> Replacement:
     return lambda original: new
 
 
-def find(target: str) -> tuple[Any, str]:
+def find(target: str, may_be_missing: bool = False) -> tuple[Any, str]:
     """The module or class that holds a target, and the target's name in it."""
     path, _, name = target.rpartition(".")
     holder = pkgutil.resolve_name(path)
-    if not hasattr(holder, name):
+    if not may_be_missing and not hasattr(holder, name):
         raise ImportError(f"trainyard has to replace {target}, which this version does not have")
     return holder, name
 
@@ -38,11 +40,11 @@ def apply(patches: Iterable[Patch]) -> None:
     in_modules: dict[str, list[tuple[Any, Any]]] = {}
     for patch in patches:
         for target in patch.targets.split() if patch.applies else []:
-            holder, name = find(target)
-            old = getattr(holder, name)
+            holder, name = find(target, patch.may_be_missing)
+            old = getattr(holder, name, None)
             new = patch.replacement(old)
             setattr(holder, name, new)
-            if isinstance(holder, ModuleType):
+            if isinstance(holder, ModuleType) and callable(old):
                 in_modules.setdefault(name, []).append((old, new))
     _spread(in_modules)
 
@@ -50,7 +52,8 @@ def apply(patches: Iterable[Patch]) -> None:
 def _spread(replaced: dict[str, list[tuple[Any, Any]]]) -> None:
     """Also reaches the modules that have already done `from holder import name`.
 
-    Those of the standard library and of this package keep the originals.
+    Those of the standard library and of this package keep the originals. So do compiled modules,
+    in which `pickle` looks for the classes that they define.
     """
     for module in list(sys.modules.values()):
         # `vars` and `isinstance` could make a lazy module load itself.
@@ -58,7 +61,8 @@ def _spread(replaced: dict[str, list[tuple[Any, Any]]]) -> None:
             continue
         names = object.__getattribute__(module, "__dict__")
         held = replaced.keys() & names.keys()
-        if held and owner(str(names.get("__file__") or "")) < Owner.PYTHON:
+        file = str(names.get("__file__") or "")
+        if held and owner(file) < Owner.PYTHON and not file.endswith(".so"):
             for name in held:
                 for old, new in replaced[name]:
                     if names[name] is old:

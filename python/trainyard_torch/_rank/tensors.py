@@ -6,24 +6,25 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from . import gpu
 from .patches import backends as patches
 from .scheduler import Operands
 
 
 def plain(tensor: Tensor, operation: str) -> Tensor:
-    """A view of `tensor` that autograd does not see, if it is one whose memory can be copied."""
+    """A view of `tensor` on the CPU that autograd does not see, if its memory can be copied."""
     tensor = patches.without_wrapper(tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{operation} takes tensors, and was given a {type(tensor).__name__}")
     # Such a subclass may have no memory of its own, as a DTensor or a fake tensor.
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         kind = f"a {type(tensor).__name__}; give it a plain tensor, such as a DTensor's to_local()"
-    elif tensor.device.type != "cpu":
-        kind = f"a tensor on the device {tensor.device}; ranks compute on the CPU"
+    elif not tensor.is_cpu and not gpu.holds(tensor):
+        kind = f"a tensor on the device {tensor.device}"
     elif tensor.layout != torch.strided or tensor.is_nested:
         kind = "a nested tensor" if tensor.is_nested else f"a tensor with layout {tensor.layout}"
     else:
-        return tensor.detach()
+        return tensor.detach() if tensor.is_cpu else gpu.host_view(tensor)
     raise NotImplementedError(f"trainyard does not support {operation} of {kind}")
 
 

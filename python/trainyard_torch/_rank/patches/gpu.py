@@ -1,196 +1,320 @@
 """The patches for CUDA. They apply only with `fake_cuda`."""
 
-import torch
-import torch.distributed.fsdp  # The caller imports this target once, and so no run has to.
+import inspect
+from collections.abc import Callable
+from typing import Any
 
-from ..patching import Patch, by
+import torch
+import torch.jit._builtins
+
+from ..patching import Patch, Replacement, by
+
+# These functions of a build for CUDA do not reach the driver.
+_HARMLESS = (
+    "_cuda_getArchFlags",
+    "_cuda_getCompiledVersion",
+    "_cuda_get_cudnn_benchmark_limit",
+    "_cuda_set_cudnn_benchmark_limit",
+    "_cuda_isHistoryEnabled",
+)
+_FOR_THE_DRIVER = ("_cuda_", "_nccl_")
+# `nn.DataParallel` is made of these.
+_FOR_DATA_PARALLEL = ("_scatter", "_gather", "_broadcast", "_broadcast_coalesced")
+
+_LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
 
 
 def table() -> list[Patch]:
-    from .. import fake_cuda, sync_batch_norm, work
-    from ..fake_cuda import answering, for_user, rewriting
+    return [*_names_of_devices(), *_storages(), *_computing(), *_driver()]
 
-    ddp = "torch.nn.parallel.DistributedDataParallel"
+
+def _names_of_devices() -> list[Patch]:
+    from ..gpu import disguise
+    from ..gpu.disguise import around
+
+    fake_tensor = "torch._subclasses.fake_tensor.FakeTensor"
+    converting = around(disguise.with_backend_devices)
     return [
-        # What the user's code is told about GPUs.
         Patch(
-            "torch.cuda.is_available torch.accelerator.is_available",
-            answering(lambda: True, others=False),
-            "The script takes its path for GPUs, and libraries take theirs for the CPU.",
+            f"torch.Tensor.device torch.UntypedStorage.device {fake_tensor}.device",
+            disguise.DeviceAttribute,
+            "Programs and libraries choose their paths by it.",
+        ),
+        Patch("torch.Tensor.is_cuda", disguise.IsCudaAttribute, "The same holds for this."),
+        Patch(
+            "torch.device",
+            _known_to_torchscript("device", by(disguise.AnyDevice)),
+            "`torch.device(0)` has to be `cuda:0`.",
         ),
         Patch(
-            "torch.cuda.device_count torch.accelerator.device_count",
-            answering(fake_cuda.device_count, others=0),
-            "The script sees a GPU for each rank of its node, and libraries see none.",
+            "torch.Tensor.to",
+            converting,
+            "C++ would ask the driver which GPU is current, and copy a tensor to where it is.",
+        ),
+        Patch("torch.Tensor.cuda", around(disguise.cuda), "The same holds for this."),
+        *(
+            Patch(
+                f"torch.{name}",
+                _known_to_torchscript(name, converting),
+                "C++ would ask the driver which GPU is current.",
+            )
+            for name in ("tensor", "as_tensor", "asarray")
         ),
         Patch(
-            "torch.distributed.is_nccl_available torch.cuda.is_bf16_supported",
-            answering(lambda: True),
-            "Scripts choose their backend and their dtype by these.",
-        ),
-        Patch(
-            "torch.accelerator.current_accelerator",
-            answering(lambda: fake_cuda.CPU),
-            "Scripts put their tensors on the device that it gives.",
-        ),
-        Patch(
-            "torch.cuda.current_device torch.accelerator.current_device_index",
-            answering(fake_cuda.current_device),
-            "They give back what `set_device` was given.",
-        ),
-        Patch(
-            "torch.cuda.get_device_name",
-            answering(lambda: fake_cuda.PROPERTIES.name),
-            "There is no driver to ask.",
-        ),
-        Patch(
-            "torch.cuda.get_device_capability",
-            answering(lambda: (fake_cuda.PROPERTIES.major, fake_cuda.PROPERTIES.minor)),
-            "There is no driver to ask.",
-        ),
-        Patch(
-            "torch.cuda.get_device_properties",
-            answering(lambda: fake_cuda.PROPERTIES),
-            "There is no driver to ask.",
-        ),
-        Patch(
-            "torch.cuda.mem_get_info",
-            answering(lambda: (fake_cuda.PROPERTIES.total_memory,) * 2),
-            "Nothing counts a GPU's memory, so all of it is free.",
-        ),
-        Patch(
-            "torch.cuda.memory_allocated torch.cuda.max_memory_allocated "
-            "torch.cuda.memory_reserved torch.cuda.max_memory_reserved",
-            answering(lambda: 0),
-            "Nothing counts a GPU's memory.",
-        ),
-        Patch("torch.cuda.memory_summary", answering(str), "Nothing counts a GPU's memory."),
-        # What is done to GPUs.
-        Patch(
-            "torch.cuda.set_device torch.accelerator.set_device_index",
-            by(fake_cuda.set_device),
-            "There is no GPU to choose, so the choice is only remembered.",
-        ),
-        Patch("torch.cuda.device", by(fake_cuda.Device), "There is no GPU to choose."),
-        Patch(
-            "torch.cuda.synchronize torch.accelerator.synchronize",
-            by(lambda device=None: work.wait_for_all()),
-            "On a GPU, these wait for the rank's asynchronous calls too.",
-        ),
-        Patch(
-            "torch.cuda.init torch.cuda.empty_cache torch.cuda.reset_peak_memory_stats "
-            "torch.cuda.reset_max_memory_allocated torch.cuda.set_per_process_memory_fraction "
-            "torch.cuda.nvtx.range_push torch.cuda.nvtx.range_pop torch.cuda.nvtx.mark",
-            by(fake_cuda.nothing),
-            "They would reach the driver, and have no effect on values.",
-        ),
-        # Streams and events.
-        Patch("torch.cuda.Event", by(fake_cuda.Event), "A kernel has ended when it returns."),
-        Patch("torch.cuda.Stream", by(fake_cuda.Stream), "A kernel has ended when it returns."),
-        Patch("torch.cuda.stream", by(fake_cuda.on_stream), "All streams are the same."),
-        Patch(
-            "torch.cuda.current_stream torch.cuda.default_stream",
-            answering(fake_cuda.Stream),
-            "All streams are the same.",
-        ),
-        # Generators.
-        Patch("torch.Generator", by(fake_cuda.Generator), "It takes a device."),
-        Patch(
-            "torch.cuda.manual_seed torch.cuda.manual_seed_all",
-            for_user(fake_cuda.manual_seed, others=None),
-            "The CPU's generator is the GPU's. `torch.manual_seed` calls these, and has seeded it.",
-        ),
-        Patch(
-            "torch.cuda.get_rng_state",
-            by(lambda device=None: torch.get_rng_state()),
-            "The CPU's generator is the GPU's.",
-        ),
-        Patch(
-            "torch.cuda.get_rng_state_all",
-            answering(lambda: [torch.get_rng_state()]),
-            "The CPU's generator is the GPU's.",
-        ),
-        Patch(
-            "torch.cuda.set_rng_state",
-            by(lambda new_state, device=None: torch.set_rng_state(new_state)),
-            "The CPU's generator is the GPU's.",
-        ),
-        Patch(
-            "torch.cuda.set_rng_state_all",
-            by(lambda new_states: torch.set_rng_state(list(new_states)[0])),
-            "The CPU's generator is the GPU's.",
-        ),
-        # Where the mode that rewrites devices would be off.
-        Patch(
-            "threading.Thread.start",
-            fake_cuda.starting_in_mode,
-            "A mode holds only in the thread that has entered it.",
-        ),
-        Patch(
-            "torch.autograd._engine_run_backward",
-            fake_cuda.in_mode,
-            "A mode is off inside the calls that it passes on, and this runs the user's hooks.",
-        ),
-        # Arguments that the mode does not see, or sees too late.
-        Patch(
-            "torch.utils._device.DeviceContext.__init__",
-            rewriting(fake_cuda.converted("device")),
+            "torch.utils._device.DeviceContext.__torch_function__",
+            around(disguise.with_default_device),
             "It is behind `torch.set_default_device` and `with torch.device(...)`.",
         ),
         Patch(
-            f"{ddp}.__init__",
-            rewriting(fake_cuda.without("device_ids", "output_device")),
-            "DDP refuses GPUs for a model on the CPU.",
+            f"torch.Tensor._make_wrapper_subclass {fake_tensor}.__new__",
+            converting,
+            "Autograd aborts the process at a tensor that says `cuda` to C++.",
         ),
         Patch(
-            "torch.distributed.fsdp.FullyShardedDataParallel.__init__",
-            rewriting(lambda given: given.update(device_id=fake_cuda.CPU)),
-            "FSDP runs on the CPU only if it is told to.",
+            "torch._C._nn._parse_to",
+            around(disguise.parsing_to_cuda),
+            "`Module.to(0)` shows its result to the module.",
         ),
         Patch(
-            "torch.distributed.init_process_group torch.distributed.barrier",
-            rewriting(fake_cuda.without("device_id", "device_ids")),
-            "They check that the GPU exists.",
+            "torch._C._group_tensors_by_device_and_dtype",
+            around(disguise.grouping_by_cuda),
+            "Optimizers choose their kernels by its keys.",
         ),
+        Patch("torch.Tensor.numpy", around(disguise.numpy), "Its error names the device."),
         Patch(
-            "torch.distributed.device_mesh.init_device_mesh torch.distributed.DeviceMesh.__init__",
-            rewriting(fake_cuda.converted("device_type")),
-            "A mesh decides where DTensors are.",
+            "torch.Tensor.__dlpack__",
+            around(disguise.exporting),
+            "Another library would read a made-up address.",
         ),
+        Patch("torch.Tensor.new_tensor", around(disguise.new_tensor), "C++ would take GPU 0."),
+        Patch("torch.Tensor.new", around(disguise.new), "C++ would take GPU 0."),
         Patch(
-            "torch.amp.GradScaler.__init__",
-            rewriting(fake_cuda.converted("device", "cuda")),
-            "A scaler for CUDA turns itself off without it.",
+            " ".join(f"torch.cuda.{name}Tensor" for name in _LEGACY_TYPES),
+            disguise.legacy_type,
+            "Older libraries make tensors with them, and test for them.",
         ),
+        Patch("torch.Tensor.type", around(disguise.type_of), "It takes and names those types."),
         Patch(
-            "torch.autocast.__init__",
-            rewriting(fake_cuda.autocast_on_cpu),
-            "Autocast for CUDA leaves tensors on the CPU alone.",
-        ),
-        Patch(
-            "torch.utils.data.DataLoader.__init__",
-            rewriting(fake_cuda.without("pin_memory", "pin_memory_device")),
-            "Pinned memory needs a driver.",
-        ),
-        Patch(
-            "torch.nn.Module.to",
-            rewriting(fake_cuda.first_on_cpu),
-            "It parses its device before any tensor sees it.",
-        ),
-        Patch(
-            "torch.load",
-            rewriting(fake_cuda.load_on_cpu),
-            "Both `map_location` and the file may name a GPU.",
-        ),
-        # SyncBatchNorm.
-        Patch(
-            "torch.nn.SyncBatchNorm.forward",
-            by(sync_batch_norm.forward),
-            "PyTorch has its kernels only for GPUs.",
-        ),
-        Patch(
-            f"{ddp}._passing_sync_batchnorm_handle",
-            by(fake_cuda.nothing),
-            "It refuses a SyncBatchNorm on the CPU.",
+            "torch.set_default_tensor_type",
+            around(disguise.set_default_type),
+            "It takes those types.",
         ),
     ]
+
+
+def _storages() -> list[Patch]:
+    from ..gpu import errors, storages
+
+    storage = "torch.UntypedStorage"
+    on_host = """size nbytes __len__ __getitem__ __setitem__ copy_ fill_ resizable _byteswap
+        _write_file _set_from_file"""
+    return [
+        Patch(f"{storage}.__new__", storages.making, "C++ has no allocator for these GPUs."),
+        Patch(f"{storage}.new", storages.making_alike, "C++ has no allocator for these GPUs."),
+        Patch(f"{storage}.resize_", storages.resizing, "FSDP frees parameters with it."),
+        Patch(
+            " ".join(f"{storage}.{name}" for name in on_host.split()),
+            storages.on_host,
+            "C++ knows neither the size nor the address of the values.",
+        ),
+        Patch(
+            f"{storage}._share_cuda_",
+            by(errors.refusing("sending its tensors to another process; send tensor.cpu()")),
+            "It would reach the driver.",
+        ),
+    ]
+
+
+def _computing() -> list[Patch]:
+    from ..gpu import autocast, backward, disguise, generator
+    from . import gpu_kernels
+
+    return [
+        Patch(
+            "torch.autograd.Variable._execution_engine",
+            backward.Engine,
+            "A backward pass has to run in the thread that starts it.",
+        ),
+        Patch(
+            "torch.set_autocast_enabled",
+            autocast.switching_the_backend_too,
+            "Autocast for CUDA leaves the backend's tensors alone.",
+        ),
+        Patch(
+            "torch.clear_autocast_cache",
+            autocast.clearing_our_cache_too,
+            "Weights that were cast go stale at the end of the region.",
+        ),
+        Patch(
+            "torch.Generator",
+            by(disguise.any_generator(gpu_kernels.guard_cpu_kernels)),
+            "A backend in Python cannot give C++ a generator.",
+        ),
+        Patch("torch.cuda.default_generators", by(generator.defaults), "The driver makes them."),
+        Patch(
+            "torch.backends.cudnn.is_acceptable",
+            by(lambda tensor: False),
+            "Recurrent layers would hand their weights to cuDNN.",
+        ),
+        Patch(
+            "torch.futures.Future.__init__",
+            disguise.around(lambda make, future, *, devices=None: make(future)),
+            "A future with devices would record CUDA's events.",
+        ),
+        Patch(
+            "torch.autograd.profiler.profile.__init__",
+            disguise.around(_profiling_the_cpu),
+            "The profiler would reach the driver.",
+        ),
+    ]
+
+
+def _driver() -> list[Patch]:
+    from ..gpu import devices, driver, errors, generator, streams
+    from ..gpu.driver import answering
+
+    nothing = answering(None)
+    # The functions in Python above these keep their checks of arguments.
+    in_cpp: dict[str, Callable[..., object]] = {
+        "_get_accelerator _accelerator_getAccelerator": answering(torch.device("cuda")),
+        "_cuda_init": devices.initialize,
+        "_cuda_getDevice _accelerator_getDeviceIndex": devices.current,
+        "_cuda_setDevice _accelerator_setDeviceIndex": devices.choose,
+        "_cuda_exchangeDevice _cuda_maybeExchangeDevice": devices.exchange,
+        "_accelerator_exchangeDevice _accelerator_maybeExchangeDevice": devices.exchange,
+        "_cuda_synchronize _accelerator_synchronizeDevice": driver.synchronize,
+        "_accelerator_getStream": streams.current,
+        "_accelerator_setStream": streams.make_current,
+        "_accelerator_getDefaultGenerator": generator.default,
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_cuda_memoryStats _accelerator_getDeviceStats": driver.memory_statistics,
+        "_cuda_resetPeakMemoryStats _accelerator_resetPeakStats": driver.reset_peak,
+        "_cuda_resetAccumulatedMemoryStats _accelerator_resetAccumulatedStats": driver.reset_totals,
+        "_accelerator_getMemoryInfo": driver.free_and_total_memory,
+        "_cuda_getMemoryFraction": driver.memory_fraction,
+        "_cuda_setMemoryFraction": driver.set_memory_fraction,
+        "_cuda_getAllocatorBackend": answering("native"),
+        "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
+        "_cuda_isCurrentStreamCapturing": answering(False),
+        "_cuda_get_sync_debug_mode": answering(0),
+        "_cuda_emptyCache _accelerator_emptyCache _accelerator_emptyHostCache": nothing,
+        "_host_emptyCache _cuda_clearCublasWorkspaces _cuda_ipc_collect _cuda_sleep": nothing,
+        "_cuda_set_sync_debug_mode _cuda_cudaCachingAllocator_set_allocator_settings": nothing,
+    }
+    in_python: dict[str, object] = {
+        "is_available": lambda: devices.count() > 0,
+        "device_count": devices.count,
+        "_lazy_init": devices.initialize,
+        "_lazy_call": devices.once_initialized,
+        "_is_in_bad_fork": devices.is_in_bad_fork,
+        "_exchange_device _maybe_exchange_device": devices.exchange,
+        "_cudart": driver.Runtime(),
+        "current_stream": streams.current,
+        "default_stream": streams.default,
+        "set_stream": streams.make_current,
+        "nccl.version": answering(driver.NCCL_VERSION),
+        "nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end nvtx.mark": answering(0),
+    }
+    refused = {
+        "MemPool.__new__": "pools of memory",
+        "ExternalStream.__new__": "external streams",
+        "_get_pynvml_handler": "NVML's readings, such as utilization and temperature",
+        "list_gpu_processes": "torch.cuda.list_gpu_processes",
+    }
+    simulated = " ".join(in_cpp).split()
+    left = [
+        name
+        for name, value in vars(torch._C).items()
+        if _reaches_the_driver(name) and inspect.isbuiltin(value) and name not in simulated
+    ]
+    no_driver = "There is no driver to ask."
+    return [
+        Patch(
+            "os.putenv os.unsetenv",
+            devices.sparing_the_driver,
+            "A program that sets CUDA_VISIBLE_DEVICES must not uncover a real GPU.",
+        ),
+        Patch(
+            "torch.distributed.is_nccl_available",
+            by(answering(True)),
+            "Scripts choose their backend by it.",
+        ),
+        *(
+            Patch(_within("torch._C", names), by(function), no_driver, may_be_missing=True)
+            for names, function in in_cpp.items()
+        ),
+        *(
+            Patch(_within("torch.cuda", names), by(new), no_driver)
+            for names, new in in_python.items()
+        ),
+        Patch(
+            "torch.cuda._get_device_properties",
+            by(driver.properties),
+            "The driver adds it.",
+            may_be_missing=True,
+        ),
+        Patch("torch.cuda.Stream torch.Stream", by(streams.Stream), no_driver),
+        Patch("torch.cuda.Event torch.Event", by(streams.Event), no_driver),
+        Patch("torch.Tensor.record_stream", by(nothing), "C++ does not know these streams."),
+        Patch(
+            "torch.version.cuda",
+            lambda version: version or driver.CUDA_VERSION,
+            "Libraries parse it once they have seen a GPU.",
+        ),
+        Patch("torch.backends.cuda.is_built", by(answering(True)), "Scripts assert it."),
+        *(
+            Patch(f"torch.cuda.{name}", by(errors.refusing(what)), no_driver)
+            for name, what in refused.items()
+        ),
+        Patch(
+            _within("torch._C", " ".join(left)),
+            lambda original: errors.refusing(_in_words(original.__name__)),
+            "In a build for CUDA, they would reach the driver.",
+        ),
+        Patch(
+            "torch._C.__getattr__",
+            by(_explain_missing),
+            "In a build without CUDA, they are missing, and the error should say why.",
+            may_be_missing=True,
+        ),
+    ]
+
+
+def _within(module: str, names: str) -> str:
+    return " ".join(f"{module}.{name}" for name in names.split())
+
+
+def _reaches_the_driver(name: str) -> bool:
+    return name in _FOR_DATA_PARALLEL or (
+        name.startswith(_FOR_THE_DRIVER) and name not in _HARMLESS
+    )
+
+
+def _in_words(name: str) -> str:
+    return (
+        "nn.DataParallel and torch.cuda.comm" if name in _FOR_DATA_PARALLEL else f"torch._C.{name}"
+    )
+
+
+def _explain_missing(name: str) -> None:
+    from ..gpu import errors
+
+    if _reaches_the_driver(name):
+        raise errors.missing(_in_words(name))
+    raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+
+
+def _known_to_torchscript(name: str, replacement: Replacement) -> Replacement:
+    """TorchScript knows PyTorch's functions by their identity."""
+
+    def replace(original: Any) -> Any:
+        new = replacement(original)
+        torch.jit._builtins._register_builtin(new, f"aten::{name}")
+        return new
+
+    return replace
+
+
+def _profiling_the_cpu(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("use_cuda", None)
+    make(*args, **kwargs | {"use_device": None, "use_cpu": True})

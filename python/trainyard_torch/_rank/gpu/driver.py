@@ -1,0 +1,94 @@
+"""Answers what `torch.cuda` and `torch.accelerator` would ask CUDA's driver and runtime."""
+
+import uuid
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from .. import node, work
+from . import devices, errors
+from .allocator import allocators
+
+CUDA_VERSION = "12.8"
+NCCL_VERSION = (2, 28, 9)
+
+# The name, the major compute capability, the multiprocessors, and the MiB of the L2 cache.
+_MODELS = {
+    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 40),
+    "a100-40gb": ("NVIDIA A100-SXM4-40GB", 8, 108, 40),
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 50),
+}
+
+
+class Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise errors.missing(f"get_device_properties().{name}")
+
+
+def properties(index: int) -> Properties:
+    own = node.current()
+    name, major, multiprocessors, cache = _MODELS[own.gpu.model]
+    return Properties(
+        name=name,
+        gcnArchName=name,
+        major=major,
+        minor=0,
+        total_memory=own.gpu.memory,
+        multi_processor_count=multiprocessors,
+        L2_cache_size=cache << 20,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        pci_domain_id=0,
+        pci_bus_id=devices.physical(index),
+        pci_device_id=0,
+        uuid=uuid.UUID(int=own.index << 64 | devices.physical(index)),
+    )
+
+
+def synchronize(index: int | None = None) -> None:
+    """On a GPU, this waits for the rank's asynchronous calls too."""
+    work.wait_for_all()
+
+
+def free_and_total_memory(index: int) -> tuple[int, int]:
+    allocator = allocators[index]
+    return allocator.capacity - allocator.allocated, allocator.capacity
+
+
+def memory_statistics(index: int) -> dict[str, Any]:
+    return allocators[index].statistics()
+
+
+def reset_peak(index: int) -> None:
+    allocators[index].peak = allocators[index].allocated
+
+
+def reset_totals(index: int) -> None:
+    allocators[index].freed = allocators[index].failures = 0
+
+
+def memory_fraction(index: int) -> float:
+    return allocators[index].fraction
+
+
+def set_memory_fraction(fraction: float, index: int) -> None:
+    allocators[index].fraction = fraction
+
+
+def answering(answer: object) -> Callable[..., object]:
+    return lambda *args, **kwargs: answer
+
+
+class Runtime:
+    """This is what `torch.cuda.cudart()` gives."""
+
+    cudaError = SimpleNamespace(success=0)
+    cudaMemGetInfo = staticmethod(free_and_total_memory)
+    cudaHostRegister = cudaHostUnregister = staticmethod(answering(0))
+    cudaProfilerStart = cudaProfilerStop = staticmethod(answering(0))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise errors.missing(f"cudart().{name}")

@@ -1,0 +1,209 @@
+"""Runs an operator on the GPU: the CPU's kernel computes on views of the tensors' values."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patches import gpu_internals as internals
+from ..patches.gpu_internals import Operator, storage_of
+from . import devices, generator, memory, placement
+from .allocator import Allocator, allocators
+from .errors import unsupported
+
+Kernel = Callable[..., Any]
+
+# cuBLAS multiplies no integers, though the CPU does.
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
+# `isinstance` is slow to say that something is no tensor.
+_NUMBERS = frozenset((int, float, bool, type(None)))
+
+
+class _Operands:
+    """The tensors of one call."""
+
+    __slots__ = ("allocator", "is_mixed", "originals")
+
+    def __init__(self) -> None:
+        # That of the GPU on which they are.
+        self.allocator: Any = None
+        self.is_mixed = False
+        # What the kernel is given, and what the call was given, by the id of the former.
+        self.originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def on_host(self, values: Iterable[Any]) -> list[Any]:
+        found = []
+        for value in values:
+            if type(value) in _NUMBERS:
+                pass
+            elif isinstance(value, Tensor):
+                original = value
+                own = getattr(storage_of(value), "memory", None)
+                if own is None:
+                    self.is_mixed = True
+                else:
+                    value = own.view(value)
+                    if own.allocator is not self.allocator:
+                        self.is_mixed |= self.allocator is not None
+                        self.allocator = own.allocator
+                self.originals[id(value)] = value, original
+            elif type(value) is list:
+                value = self.on_host(value)
+            found.append(value)
+        return found
+
+    def on_gpu(self, result: Any) -> Any:
+        if result is None:
+            return None
+        if isinstance(result, Tensor):
+            if id(result) in self.originals:
+                return self.originals[id(result)][1]
+            # This looks the allocator up again, which a forked process may not.
+            return memory.adopt(allocators[self.allocator.index], result)
+        if isinstance(result, tuple):
+            return tuple([self.on_gpu(each) for each in result])
+        if isinstance(result, list):
+            return [self.on_gpu(each) for each in result]
+        return result
+
+    def follow_resized(self) -> None:
+        for view, original in self.originals.values():
+            if view.size() != original.size():
+                storage_of(original).memory.follow(original, view)
+
+
+def on_host(
+    operator: Operator, is_random: bool = False, on_mixed_devices: Kernel | None = None
+) -> Kernel:
+    """The GPU's kernel for an operator. A random one is also given a `generator` of the CPU."""
+    takes_device = "device" in operator.arguments
+    is_product = operator.name in _PRODUCTS
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        operands = _Operands()
+        host_args = operands.on_host(args)
+        host_kwargs = kwargs and dict(zip(kwargs, operands.on_host(kwargs.values()), strict=True))
+        stays_on_gpu = True
+        if takes_device and (device := kwargs.get("device")) is not None:
+            if stays_on_gpu := devices.is_gpu(device):
+                operands.allocator = _allocator_of(device)
+                host_kwargs["device"] = devices.CPU
+        elif operands.is_mixed:
+            if on_mixed_devices:
+                return on_mixed_devices(*args, **kwargs)
+            operands.allocator = allocators[placement.check(operator, args, kwargs).index]
+        if is_product:
+            _check_product(operator.name, host_args[0].dtype)
+        if is_random:
+            _pass_generator(operator, host_args, host_kwargs, operands.allocator.index)
+        result = _compute(operator.run, host_args, host_kwargs, operands.allocator)
+        if operator.resizes:
+            operands.follow_resized()
+        return operands.on_gpu(result) if stays_on_gpu else result
+
+    return kernel
+
+
+def _compute(run: Kernel, args: Sequence[Any], kwargs: dict[str, Any], allocator: Allocator) -> Any:
+    try:
+        if not torch.is_autocast_enabled("cpu"):
+            return run(*args, **kwargs)
+        with internals.without_any_autocast():
+            return run(*args, **kwargs)
+    except RuntimeError as error:
+        if wanted := re.search(r"DefaultCPUAllocator.* allocate (\d+) bytes", str(error)):
+            allocator.give_back(allocator.take(int(wanted[1])))
+            raise MemoryError(
+                f"trainyard keeps the values of a GPU's tensors on this machine, which has no room "
+                f"for {wanted[1]} more bytes. Use a smaller model, and scale gpu_memory with it."
+            ) from None
+        if re.search(r"not implemented for '(Half|BFloat16|ComplexHalf|Float8)", str(error)):
+            raise unsupported(f"this type here, as it uses the CPU's kernels: {error}") from None
+        raise
+
+
+def _check_product(name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point and not dtype.is_complex:
+        kind = internals.host_empty((0,), dtype=dtype).type().removeprefix("torch.")
+        kernel = "addmm" if name == "mm" else name
+        raise NotImplementedError(
+            f"\"{kernel}_cuda\" not implemented for '{kind.removesuffix('Tensor')}'"
+        )
+
+
+def _pass_generator(
+    operator: Operator, args: list[Any], kwargs: dict[str, Any], index: int
+) -> None:
+    if "generator" in operator.arguments[: len(args)]:
+        position = operator.arguments.index("generator")
+        args[position] = generator.for_kernel(args[position], index)
+    else:
+        kwargs["generator"] = generator.for_kernel(kwargs.get("generator"), index)
+
+
+def for_cpu_generators(run: Kernel) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("generator") is not None and generator.is_for_gpu(kwargs["generator"]):
+            raise RuntimeError("Expected a 'cpu' device type for generator but found 'cuda'")
+        return run(*args, **kwargs)
+
+    return kernel
+
+
+def _allocator_of(device: Any) -> Allocator:
+    return allocators[devices.current() if device.index is None else device.index]
+
+
+def _factory(make: Kernel) -> Kernel:
+    def kernel(*args: Any, device: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
+        if pin_memory:
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        allocator = _allocator_of(device)
+        return memory.adopt(allocator, _compute(make, args, kwargs, allocator))
+
+    return kernel
+
+
+empty = _factory(internals.host_empty)
+empty_strided = _factory(internals.host_empty_strided)
+
+
+def resize(tensor: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:
+    if list(size) == list(tensor.size()) and memory_format is None:
+        return tensor
+    like = torch.empty(size, device="meta", memory_format=memory_format)
+    return set_storage(tensor, storage_of(tensor), tensor.storage_offset(), size, like.stride())
+
+
+def set_storage(
+    tensor: Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> Tensor:
+    """As on any device, a storage that is too small for the view grows."""
+    if storage.device != tensor.device:
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on '
+            f'different device "{storage.device}".  This is no longer allowed; the devices must '
+            "match."
+        )
+    stride = stride or [math.prod(size[after:]) for after in range(1, len(size) + 1)]
+    internals.set_storage(tensor, storage, offset, size, stride)
+    last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    if tensor.numel() and (needed := (last + 1) * tensor.itemsize) > storage.nbytes():
+        storage.resize_(needed)
+    return tensor
+
+
+def set_whole_storage(tensor: Tensor, storage: Any) -> Tensor:
+    return set_storage(tensor, storage, 0, [storage.nbytes() // tensor.itemsize])
+
+
+def set_nothing(tensor: Tensor) -> Tensor:
+    return set_whole_storage(tensor, torch.UntypedStorage(0, device=tensor.device))
+
+
+def can_share_data(tensor: Tensor, source: Tensor) -> bool:
+    """Whether `tensor.data = source` works. If not, `Module.cuda()` unties tied weights."""
+    return all(each.layout is torch.strided and not each.is_meta for each in (tensor, source))

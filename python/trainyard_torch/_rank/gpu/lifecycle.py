@@ -1,0 +1,34 @@
+"""Gives a process its simulated GPUs."""
+
+import contextlib
+import warnings
+
+import torch
+
+from ..patches import gpu_internals as internals
+from ..patches import gpu_kernels
+from . import devices, memory
+
+
+def install() -> None:
+    """This comes before the patches, and may come before the ranks' fork."""
+    devices.hide_real_gpus()
+    start_autograd()
+    # The caller may have used a real GPU.
+    internals.set_cuda_initialized(False)
+    internals.register_backend()
+    gpu_kernels.register()
+    torch.serialization.register_package(0, memory.tag_for_the_caller, lambda *_: None)
+    # The compiler would take minutes to build kernels that are not those of the real run.
+    torch.compiler.set_stance("force_eager")
+    warnings.filterwarnings("ignore", "Time stats are currently only collected for CPU and CUDA")
+
+
+def start_autograd() -> None:
+    """Has autograd count the devices now, while there are none.
+
+    It would start a thread for each, which can abort. Even without simulated GPUs, in a build for
+    CUDA the first fake tensor, as `torch.compile` and DTensor make them, leaves eight fake devices.
+    """
+    with contextlib.suppress(RuntimeError):  # The program's own backward pass will say why.
+        torch.zeros((), requires_grad=True).backward()

@@ -1,0 +1,57 @@
+"""CUDA's rules on which devices a kernel's tensors may be."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..patches.gpu_internals import Operator, device_of
+from .devices import to_cuda
+
+# These arguments may be on the CPU whatever their size.
+_MAY_BE_ON_CPU = {
+    "bernoulli": ("p",),
+    "ctc_loss": ("input_lengths", "target_lengths"),
+    "ctc_loss_backward": ("input_lengths", "target_lengths"),
+}
+_INDEXING = ("index", "unsafe_index", "index_put", "unsafe_index_put", "index_put_impl")
+
+
+def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For a call whose tensors are on several devices. Gives the GPU on which it runs."""
+    given = dict(zip(operator.arguments, args, strict=False)) | kwargs
+    if operator.name == "copy":
+        return next(device_of(tensor) for tensor in args[:2] if not tensor.is_cpu)
+    if operator.name in _INDEXING:
+        _check_indices(given["self"], given.pop("indices"))
+    for name in _MAY_BE_ON_CPU.get(operator.name, ()):
+        given.pop(name, None)
+
+    first = None
+    for name, tensor in _tensors_that_count(given, operator.written):
+        first = first or device_of(tensor)
+        if device_of(tensor) != first:
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{to_cuda(first)} and {tensor.device}! (when checking argument for argument "
+                f"{name} in method wrapper_CUDA_{operator.name})"
+            )
+    return first
+
+
+def _check_indices(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
+    for index in indices:
+        if index is not None and not index.is_cpu and index.device != tensor.device:
+            raise RuntimeError(
+                "indices should be either on cpu or on the same device as the indexed tensor "
+                f"({tensor.device})"
+            )
+
+
+def _tensors_that_count(given: dict[str, Any], written: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """A kernel takes a tensor of the CPU without dimensions as a number, if it only reads it."""
+    for name, value in given.items():
+        if isinstance(value, list):
+            yield from ((name, each) for each in value if isinstance(each, Tensor))
+        elif isinstance(value, Tensor) and (not value.is_cpu or value.dim() or name in written):
+            yield name, value

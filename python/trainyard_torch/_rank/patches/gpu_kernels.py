@@ -1,0 +1,186 @@
+"""The table of the simulated GPU's kernels: which function runs which of PyTorch's operators."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..gpu import attention, autocast, cuda_only, kernels, pinning, sync_batch_norm
+from ..gpu.errors import refusing
+from . import gpu_internals as internals
+
+Kernel = Callable[..., Any]
+
+# These stand in for kernels that the CPU lacks, and are given tensors on the host.
+_ON_HOST: dict[str, Kernel] = {
+    "_scaled_dot_product_flash_attention": attention.flash,
+    "_scaled_dot_product_flash_attention_backward": attention.flash_backward,
+    "_scaled_dot_product_efficient_attention": attention.efficient,
+    "_scaled_dot_product_efficient_attention_backward": attention.efficient_backward,
+    "batch_norm_stats": sync_batch_norm.statistics,
+    "batch_norm_gather_stats_with_counts": sync_batch_norm.combine_statistics,
+    "batch_norm_elemt": sync_batch_norm.normalize,
+    "batch_norm_backward_reduce": sync_batch_norm.sum_gradients,
+    "batch_norm_backward_elemt": sync_batch_norm.input_gradient,
+    "native_dropout": cuda_only.dropout,
+    "histc": cuda_only.histogram,
+    **{
+        f"{product}.{variant}": functools.partial(cuda_only.wide_product, getattr(torch, product))
+        for product in ("mm", "bmm", "addmm", "baddbmm")
+        for variant in ("dtype", "dtype_out")
+    },
+}
+
+# These make tensors, and also take `device="cuda"`.
+_FACTORIES: dict[str, Kernel] = {
+    "empty.memory_format": kernels.empty,
+    "empty_strided": kernels.empty_strided,
+}
+_FACTORIES_ON_HOST = ("_to_copy", "tril_indices", "triu_indices")
+
+_ON_GPU: dict[str, Kernel] = {
+    "resize_": kernels.resize,
+    "set_": kernels.set_nothing,
+    "set_.source_Storage": kernels.set_whole_storage,
+    "set_.source_Storage_storage_offset": kernels.set_storage,
+}
+
+# These are made of other operators, so autograd sees their parts.
+_COMPOSED: dict[str, Kernel] = {
+    "scaled_dot_product_attention": attention.choose_kernel,
+    "_thnn_fused_lstm_cell": cuda_only.lstm_cell,
+    "_thnn_fused_gru_cell": cuda_only.gru_cell,
+    "_has_compatible_shallow_copy_type": kernels.can_share_data,
+}
+
+_ON_CPU: dict[str, Kernel] = {
+    "empty.memory_format": pinning.pinning(internals.host_empty),
+    "empty_strided": pinning.pinning(internals.host_empty_strided),
+    "is_pinned": pinning.is_pinned,
+    "_pin_memory": pinning.pinned_copy,
+}
+
+# PyTorch's own code for these suits any device, and running them on the host would be wrong: they
+# make a view, read no values, or return a tensor that stays on the CPU.
+_LEFT_ALONE = re.compile(
+    r"(\w+_like|_?new_\w+|_unsafe_view|unsafe_split\w*|lift\w*|copy|is_pinned|_pin_memory|sym_\w+"
+    r"|_has_same_storage_numel|is_same_size|dense_dim|is_coalesced|resize_as_|_resize_output_?"
+    r"|shallow_copy_data_|_assert_tensor_metadata|_pack_padded_sequence|\w*(sparse|nested)\w*)(\.|$)"
+)
+# The CPU's kernels for these read no values.
+_READ_NOTHING = ("is_set_to", "_efficientzerotensor")
+_VIEW = re.compile(r"Tensor\(\w( -> \*)?\)")
+
+# The CPU's kernels that draw numbers. All others that do are made of these.
+_DRAWING = """randperm.generator_out normal_ uniform_ exponential_ random_ random_.from random_.to
+    bernoulli_.float bernoulli_.Tensor bernoulli.out multinomial""".split()
+
+# A kernel is dropped with its library.
+_libraries: list[Any] = []
+
+
+def register() -> None:
+    implicit = _registered("CompositeImplicitAutograd")
+    on_cpu = _registered("CPU")
+    composite = _registered("CompositeExplicitAutograd")
+    composite |= _registered("CompositeExplicitAutogradNonFunctional")
+    # The fallback serves all others. These would be taken apart before it saw them, which is slow
+    # and rounds otherwise than the CPU.
+    whole = {name for name in composite if name in on_cpu or _is_worth_running_whole(name)}
+    whole |= on_cpu & implicit
+
+    factories = _FACTORIES | {name: _lazily(name) for name in _FACTORIES_ON_HOST}
+    on_gpu = {name: _lazily(name) for name in whole | _ON_HOST.keys()}
+    _implement("PrivateUse1", on_gpu | factories | _ON_GPU | _COMPOSED)
+    _implement("AutogradPrivateUse1", _COMPOSED)
+    _implement("CUDA", factories)
+    _implement("CPU", _ON_CPU)
+    _implement("AutocastPrivateUse1", {n: _casting(n) for n in _registered("AutocastCUDA")})
+
+    fallbacks = torch.library.Library("_", "IMPL")
+    fallbacks.fallback(lambda op, *args, **kwargs: _kernel(op)(*args, **kwargs), "PrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for layout, key in {"sparse": "Sparse", "nested": "NestedTensor"}.items():
+        refusal = refusing(f"{layout} tensors")
+        fallbacks.fallback(refusal, f"{key}PrivateUse1")
+    _libraries.append(fallbacks)
+
+
+@functools.cache
+def guard_cpu_kernels() -> None:
+    """From now on, the CPU's kernels refuse a GPU's generator. That slows them a little."""
+    guarded = {name: internals.cpu_kernel(f"aten::{name}") for name in _DRAWING}
+    _implement("CPU", {name: kernels.for_cpu_generators(run) for name, run in guarded.items()})
+
+
+def _registered(key: str) -> set[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def _is_worth_running_whole(name: str) -> bool:
+    if name.endswith("out") or _LEFT_ALONE.match(name):
+        return False
+    packet, _, variant = name.partition(".")
+    arguments = str(torch._C._get_schema(f"aten::{packet}", variant)).partition("(")[2]
+    is_factory = "Device?" in arguments
+    return not is_factory and not _VIEW.search(arguments)
+
+
+def _implement(key: str, table: dict[str, Kernel]) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, kernel in table.items():
+            # `Library.impl` adds bookkeeping that would take a tenth of a second for all these.
+            library.m.impl(name, key, kernel, False)
+    _libraries.append(library)
+
+
+def _overload(name: str) -> Any:
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+def _lazily(name: str) -> Kernel:
+    """Looking at all operators would take longer than most runs."""
+    kernel = None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal kernel
+        if kernel is None:
+            kernel = _kernel(_overload(name))
+        return kernel(*args, **kwargs)
+
+    return run
+
+
+def _casting(name: str) -> Kernel:
+    return lambda *args, **kwargs: autocast.run(_overload(name), name, args, kwargs)
+
+
+@functools.cache
+def _kernel(overload: Any) -> Kernel:
+    name = overload.name().removeprefix("aten::")
+    operator = internals.describe(overload)
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags
+    if name in _ON_HOST:
+        is_random = is_random and not name.endswith("backward")
+        return kernels.on_host(operator._replace(run=_ON_HOST[name]), is_random)
+    # An operator that a library has written in Python for CUDA may need nothing but PyTorch.
+    custom = torch._library.custom_ops.OPDEFS.get(name)
+    if custom and "cuda" in custom._backend_fns:
+        return custom._backend_fns["cuda"]
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), "CPU"):
+        return refusing(f"the operator {overload}, which has no kernel for the CPU")
+    if overload.is_view or torch.Tag.inplace_view in overload.tags or name in _READ_NOTHING:
+        return internals.cpu_kernel(overload)
+    has_cpu_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CPU")
+    if is_random and not has_cpu_kernel:
+        return internals.cpu_kernel(overload)  # Its parts draw the numbers.
+    if name.startswith("_foreach"):
+        return kernels.on_host(operator, on_mixed_devices=internals.cpu_kernel(overload))
+    return kernels.on_host(operator, "generator" in operator.arguments)
