@@ -81,7 +81,8 @@ impl Worlds {
     }
 }
 
-/// Ends a rank's wait for a key of a store, in no simulated time.
+/// Lets the host tell a waiting rank something, in no simulated time: that a key of a store is
+/// there, or that its timeout is going to pass.
 #[pyclass(frozen)]
 pub struct Signal {
     sender: Mutex<Option<oneshot::Sender<()>>>,
@@ -99,6 +100,15 @@ impl Signal {
     /// Dropping the sender wakes the receiver.
     fn fire(&self) {
         take(&self.sender);
+    }
+}
+
+impl Signal {
+    /// Only the first to ask has to wait.
+    pub async fn fired(&self) {
+        if let Some(receiver) = take(&self.receiver) {
+            let _ = receiver.await;
+        }
     }
 }
 

@@ -111,8 +111,8 @@ pub fn in_python<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> trainyard::
             let kind = match class.as_deref() {
                 // Only this kind restarts the job.
                 Ok("RankFailed") => ErrorKind::Other,
-                Ok("Mismatch") => ErrorKind::Mismatch,
-                Ok("EndlessPolling") => ErrorKind::Deadlock,
+                Ok("Mismatch" | "CheckFailed") => ErrorKind::Mismatch,
+                Ok("EndlessPolling" | "EndlessWaiting") => ErrorKind::Deadlock,
                 // What is left is a limit of real time or a fault of the host. Neither depends on
                 // the schedule, and so this kind is not shrunk.
                 _ => ErrorKind::Limit,

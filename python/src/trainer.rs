@@ -6,16 +6,18 @@
 
 use std::collections::HashMap;
 use std::future::{pending, poll_fn};
+use std::pin::pin;
 use std::task::Poll;
+use std::time::Duration;
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{Either, LocalBoxFuture, select};
 use futures_util::stream::{AbortHandle, Abortable, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use pyo3::prelude::*;
 use trainyard::binding::Note;
 use trainyard::{ErrorKind, Result, Worker};
 
-use crate::calls::{Call, CallId, Outcome, Worlds};
+use crate::calls::{Call, CallId, Outcome, Signal, Worlds};
 use crate::failure::{Description, in_python};
 use crate::memory::MemoryFile;
 
@@ -26,6 +28,8 @@ struct Turn {
     cancelled: Vec<CallId>,
     /// The rank goes on when any one of these has finished, or at once if there are none.
     awaited: Vec<CallId>,
+    /// Once the signal has fired, the rank also goes on at this time.
+    alarm: Option<(Py<Signal>, f64)>,
 }
 
 /// `job` is a `Job` of `_host/job.py`. Gives what the rank has returned.
@@ -78,7 +82,7 @@ impl Trainer<'_> {
                 }
             }
             self.process.call("check_progress")?;
-            finished = self.wait_for_any(&turn.awaited).await?;
+            finished = self.wait_for_any(&turn.awaited, ring(w, turn.alarm)).await?;
         }
         self.process.has_returned = true;
         self.process.call("output")
@@ -96,14 +100,21 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// Gives all calls that have finished by then.
-    async fn wait_for_any(&mut self, awaited: &[CallId]) -> Result<Vec<(Description, Outcome)>> {
+    /// Gives all calls that have finished by then, or by the end of the `alarm`.
+    async fn wait_for_any(
+        &mut self,
+        awaited: &[CallId],
+        alarm: impl Future<Output = ()>,
+    ) -> Result<Vec<(Description, Outcome)>> {
         let mut finished = Vec::new();
         if awaited.is_empty() {
             let_a_crash_happen().await;
             return Ok(finished);
         }
-        while let Some((id, description, outcome)) = self.unfinished.next().await {
+        let mut alarm = pin!(alarm);
+        while let Either::Left((Some((id, description, outcome)), _)) =
+            select(self.unfinished.next(), alarm.as_mut()).await
+        {
             self.cancellers.remove(&id);
             let Some(outcome) = outcome else { continue };
             finished.push((description, outcome?));
@@ -113,6 +124,14 @@ impl Trainer<'_> {
         }
         Ok(finished)
     }
+}
+
+/// The timer is set only at the signal, since the simulator sees no deadlock while one is running.
+async fn ring(w: &Worker, alarm: Option<(Py<Signal>, f64)>) {
+    let Some((signal, time)) = alarm else { return pending().await };
+    signal.get().fired().await;
+    let time = Duration::try_from_secs_f64(time).unwrap_or(Duration::MAX);
+    w.named("timeout").crash_point(false).sleep(time.saturating_sub(w.now())).await;
 }
 
 /// A trainer that has crashed at a call is dropped only when it next yields. Without this, its

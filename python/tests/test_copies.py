@@ -31,7 +31,11 @@ CASES: dict[str, tuple[Callable[[Any, Any], object], int, int]] = {
     "all_reduce": (lambda one, many: dist.all_reduce(one), 3, 3),
     "average": (lambda one, many: dist.all_reduce(one, dist.ReduceOp.AVG), 3, 3),
     "premul_sum": (lambda one, many: dist.all_reduce(one, dist._make_nccl_premul_sum(0.5)), 3, 3),
-    "transposed": (lambda one, many: dist.all_reduce(one.view(1024, -1).t()), 3, 3),
+    "channels_last": (
+        lambda one, many: dist.all_reduce(one.view(4, 16, -1, 16).permute(0, 3, 1, 2)),
+        3,
+        3,
+    ),
     "reduce": (lambda one, many: dist.reduce(one, 1), 3, 1),
     "reduce_scatter": (lambda one, many: dist.reduce_scatter(one, list(many)), 9, 3),
     "reduce_scatter_tensor": (lambda one, many: dist.reduce_scatter_tensor(one, many), 9, 3),
@@ -66,7 +70,7 @@ def counts(pid: int) -> Any:
 
 def measure(host: int) -> dict[str, Any]:
     """For each case, the counts of the host and of this rank, in sizes of a tensor."""
-    join()
+    join("nccl")
     one = torch.ones(ELEMENTS)
     many = torch.ones(SIZE, ELEMENTS)
     found = {}
@@ -108,7 +112,8 @@ def test_calls_under_way_keep_their_own_data_whatever_its_layout() -> None:
         return [odd_bytes, waves.t(), waves.conj().imag, values[:0], values.double()[:, ::2]]
 
     def program() -> list[Any]:
-        rank, _ = join()
+        # No rule of this backend is known, so it takes every layout.
+        rank, _ = join("mpi")
         # The large tensor makes the shared memory grow while the others are in it.
         tensors = [*layouts(rank), torch.full((ELEMENTS,), rank + 1.0)]
         works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
@@ -120,10 +125,12 @@ def test_calls_under_way_keep_their_own_data_whatever_its_layout() -> None:
 
     expected = [one + other for one, other in zip(layouts(0), layouts(1), strict=True)]
     expected.append(torch.full((ELEMENTS,), 3.0))
-    torch.testing.assert_close(Cluster(2).run(program).outputs, [expected, expected])
+    torch.testing.assert_close(
+        Cluster(2, fake_cuda=False).run(program).outputs, [expected, expected]
+    )
 
 
 if __name__ == "__main__":
     # One huge page would count as one small page.
     ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    print(json.dumps(Cluster(SIZE).run(measure, os.getpid()).outputs))
+    print(json.dumps(Cluster(SIZE, fake_cuda=False).run(measure, os.getpid()).outputs))

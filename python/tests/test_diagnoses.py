@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from programs.common import join, network, sgd, train
+from programs.common import join, join_nccl, network, sgd, train
 from torch.nn.parallel import DistributedDataParallel
 
 from trainyard_torch import Cluster, Deadlock, Error, Mismatch, RankFailed, TimeLimit, spend
@@ -91,6 +91,121 @@ def wrong_tag() -> None:
     if rank == 1:
         work = dist.irecv(torch.ones(1), 0, tag=2)  # here
         work.wait()  # here
+
+
+def exchange_in_turns(rank: int) -> None:
+    """This makes the communicator of ranks 0 and 1."""
+    (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
+
+
+@fails(Deadlock, "rank 0 waits in isend (dst=1", "in order", "one batch_isend_irecv")
+def both_isend_first_on_nccl() -> None:
+    rank, _ = join_nccl()
+    if rank < 2:
+        sent = dist.isend(torch.ones(1), 1 - rank)  # here
+        received = dist.irecv(torch.ones(1), 1 - rank)
+        sent.wait()  # here
+        received.wait()
+
+
+@fails(Deadlock, "rank 0 waits in isend (dst=1", "behind irecv (src=1")
+def both_irecv_first_on_nccl() -> None:
+    rank, _ = join_nccl()
+    if rank < 2:
+        exchange_in_turns(rank)
+        dist.irecv(torch.ones(1), 1 - rank)  # here
+        dist.isend(torch.ones(1), 1 - rank).wait()  # here
+
+
+@fails(Deadlock, "rank 2 waits in isend (dst=0", "first call blocks")
+def ring_of_first_messages_on_nccl() -> None:
+    rank, size = join_nccl()
+    sent = dist.isend(torch.ones(1), (rank + 1) % size)  # here
+    dist.recv(torch.ones(1), (rank - 1) % size)
+    sent.wait()
+
+
+@fails(Deadlock, "rank 2 has returned", "call barrier() first")
+def first_batch_of_some_ranks_on_nccl() -> None:
+    rank, _ = join_nccl()
+    if rank < 2:
+        operation = dist.P2POp(dist.isend if rank else dist.irecv, torch.ones(1), 1 - rank)
+        dist.batch_isend_irecv([operation])  # here
+
+
+@fails(Deadlock, "can only be received in a batch")
+def batch_on_one_side_on_nccl() -> None:
+    rank, _ = join_nccl()
+    dist.barrier()
+    if rank == 0:
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 1)])[0].wait()  # here
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)  # here
+
+
+@fails(Deadlock, "rank 0 waits in all_reduce #1", "behind batch_isend_irecv")
+def receive_across_a_collective_on_nccl() -> None:
+    rank, _ = join_nccl()
+    dist.barrier()
+    if rank == 0:
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1), 1)])  # here
+    dist.all_reduce(torch.ones(1))  # here
+    if rank == 1:
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 0)])
+
+
+@fails(Deadlock, "rank 0 waits in all_reduce #1", "behind irecv", fake_cuda=True)
+def receive_across_a_collective_with_a_device_id() -> None:
+    rank, _ = join_nccl(binds_device=True)
+    dist.barrier()
+    if rank == 0:
+        dist.irecv(torch.ones(1), 1)  # here
+    dist.all_reduce(torch.ones(1))  # here
+    if rank == 1:
+        dist.send(torch.ones(1), 0)
+
+
+@fails(Deadlock, "on group '1' of ranks 0-2", "several groups", fake_cuda=True)
+def synchronizes_between_groups_in_other_order() -> None:
+    rank, _ = join_nccl(binds_device=True)
+    for group in [dist.new_group(), None][:: 1 if rank else -1]:
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)  # here
+        torch.cuda.synchronize()  # here
+
+
+@fails(RankFailed, "Duplicate GPU detected : rank 1 and rank 0", fake_cuda=True)
+def all_on_one_gpu() -> None:
+    join("nccl")
+    dist.all_reduce(torch.ones(1).cuda())  # here
+
+
+@fails(Deadlock, "guesses its GPU", fake_cuda=True, gpus_per_node=4)
+def barrier_guesses_another_gpu() -> None:
+    rank, _ = join("nccl")
+    torch.cuda.set_device([0, 1, 3][rank])
+    dist.barrier()
+    dist.all_reduce(torch.ones(1).cuda())  # here
+
+
+@fails(Deadlock, "same type of device", fake_cuda=True)
+def one_rank_on_the_cpu() -> None:
+    rank, _ = join("cpu:gloo,cuda:nccl")
+    dist.all_reduce(torch.ones(1, device=rank or "cpu"))  # here
+
+
+@fails(Mismatch, "torch.channels_last", "scrambled")
+def other_memory_format() -> None:
+    form = torch.channels_last if join()[0] else torch.contiguous_format
+    dist.all_reduce(torch.ones(2, 3, 4, 4).contiguous(memory_format=form))  # here
+
+
+@fails(Mismatch, "strides=[1, 2]", "scrambled")
+def transposed_message_on_nccl() -> None:
+    rank, _ = join_nccl()
+    if rank == 0:
+        dist.send(torch.ones(3, 2).t(), 1)  # here
+    if rank == 1:
+        dist.recv(torch.ones(2, 3), 0)  # here
 
 
 @fails(Deadlock, "on group '1' of ranks 0-2", "on the default group", "several groups")
@@ -220,7 +335,7 @@ def returns_a_lock() -> object:
 @pytest.mark.parametrize(("program", "kind", "phrases", "settings"), CASES)
 def test_failure(program: Program, kind: type[Error], phrases: list[str], settings: Any) -> None:
     with pytest.raises(kind) as failure:
-        Cluster(3, **settings).run(program)
+        Cluster(3, **{"fake_cuda": False} | settings).run(program)
     message = " ".join(str(failure.value).split())
     lines, first = inspect.getsourcelines(program)
     for number, line in enumerate(lines, first):

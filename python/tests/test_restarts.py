@@ -275,7 +275,7 @@ def test_a_rank_that_is_cut_off_for_the_failure_timeout_restarts_the_job() -> No
 
 def test_polling_through_a_long_outage_is_no_deadlock() -> None:
     def program() -> None:
-        join()
+        dist.init_process_group("gloo", timeout=timedelta(hours=2))
         work = dist.barrier(async_op=True)
         while not work.is_completed():
             pass

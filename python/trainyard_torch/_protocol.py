@@ -1,8 +1,8 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
-simulated time and a list of `Reply`. In between it may send a `StoreRequest` or a `Fetch`, which
-are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
+simulated time, a list of `Reply` and any `Expiry`. In between it may send a `StoreRequest` or a
+`Fetch`, which are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -19,6 +19,10 @@ DUMP_STACKS = signal.SIGRTMIN + 7
 
 # Calls with these verbs only let time pass while a rank waits for something.
 IDLE_VERBS = ("sleep", "poll")
+
+# PyTorch's default timeouts are this long or longer. Where no rank can go on, a deadlock is
+# reported in place of them. Programs set shorter ones in order to catch them.
+LONG_TIMEOUT = 300.0
 
 
 class Setup(NamedTuple):
@@ -67,6 +71,7 @@ class GroupInfo(NamedTuple):
     # Tells groups with the same members apart.
     serial: int
     label: str
+    backend: str
 
 
 class Call(NamedTuple):
@@ -100,6 +105,12 @@ class Call(NamedTuple):
     number: int | None = None
     # The bytes of each part that the rank expects, where `name` cannot ensure them.
     expected: Sequence[int] | None = None
+    # How a message lies in memory, if it is not contiguous.
+    layout: str = ""
+    # The program's tag, where the backend ignores it and `tag` stands for the communicator.
+    ignored_tag: int | None = None
+    # The verb of the call for which the rank waits at `key` until its communicator is made.
+    connects_for: str = ""
     # A store and a key in it.
     key: tuple[str, str] | None = None
     # The host sets this where `check_determinism` must not compare the bytes as they are.
@@ -123,9 +134,32 @@ Reply: TypeAlias = tuple[int, int | None, int]
 class Wait(NamedTuple):
     """A thread that goes on when any one of these calls has finished."""
 
-    # The verb of each, by its id.
-    calls: dict[int, str]
+    calls: list[Call]
     origin: Origin
+    # The call that the thread waits for, if that cannot start before all those have finished.
+    held: Call | None = None
+
+
+class Timeout(NamedTuple):
+    seconds: float
+    # Whether it ends the rank, as NCCL's watchdog does. Otherwise the call raises.
+    is_fatal: bool = False
+
+
+class Deadline(NamedTuple):
+    """When a call's timeout passes, in simulated seconds."""
+
+    time: float
+    timeout: Timeout
+    call: Call
+
+
+class Expiry(NamedTuple):
+    """The news that a call's timeout has passed."""
+
+    call: int
+    # It says where all ranks stood at that time.
+    message: str
 
 
 class Turn(NamedTuple):
@@ -134,10 +168,17 @@ class Turn(NamedTuple):
     calls: list[Call]
     cancelled: list[int]
     waits: list[Wait]
+    # The rank is also woken when one of these has finished, to start the calls behind it.
+    watched: Sequence[int] = ()
+    # The earliest of the rank's deadlines.
+    deadline: Deadline | None = None
+    # The host sets this to a signal and that time. `src/trainer.rs` reads it.
+    alarm: tuple[Any, float] | None = None
 
     @property
     def awaited(self) -> list[int]:
-        return [call for wait in self.waits for call in wait.calls]
+        calls = [call.id for wait in self.waits for call in wait.calls]
+        return [*calls, *self.watched] if calls else []
 
 
 class StoreRequest(NamedTuple):

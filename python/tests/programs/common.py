@@ -31,6 +31,17 @@ def join(backend: str | None = None) -> tuple[int, int]:
     return rank, size
 
 
+def join_nccl(binds_device: bool = False) -> tuple[int, int]:
+    """Where there are GPUs, new tensors are on the rank's own from here on."""
+    device = None
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        torch.set_default_device(device)
+    dist.init_process_group("nccl", device_id=device if binds_device else None)
+    return dist.get_rank(), dist.get_world_size()
+
+
 def own(*shape: int, dtype: Any = torch.float32) -> Tensor:
     """Values that differ from rank to rank, and from run to run do not."""
     generator = torch.Generator().manual_seed(int(os.environ["RANK"]) + 100 * sum(shape))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _checks
 from .. import _comparison as comparison
 from .._errors import CheckFailed, Error, RankFailed
 from .._launch import Join, Spawn, Torchrun
@@ -24,6 +25,7 @@ from .output import Printer
 from .rank_process import RankProcess, parse_stacks
 from .refusals import Refusals
 from .stores import Stores
+from .timeouts import Timeouts
 from .watchdog import Watchdog
 
 
@@ -83,6 +85,7 @@ class Attempt:
         self._launch_failure: RankFailed | None = None
         self._stores = Stores()
         self._watchdog = Watchdog(plan.settings, self.waits)
+        self._timeouts = Timeouts(plan.settings, self.waits)
         self._now = 0.0
         self._last_calls: dict[int, Call] = {}
         self._crash_points = collections.Counter[int]()
@@ -94,16 +97,20 @@ class Attempt:
         """Runs a rank until it has to wait, or with None until it has returned."""
         self._now = now
         before = self._turns.pop(rank, None)
+        try:
+            expiry = self._timeouts.expiry(rank, now, [call.id for call, _ in finished])
+        except RankFailed as error:
+            raise self._failed(error) from None
         replies = []
         for call, outcome in finished:
-            _check_fit(rank, call, outcome)
+            _check_fit(rank, call, outcome, self._plan.settings)
             if call.verb not in IDLE_VERBS:
                 self._watchdog.note_progress()
             if received_bytes := sum(outcome.sizes):
                 self._outcomes[rank, call.id] = outcome
             replies.append((call.id, outcome.sender, received_bytes))
         if rank in self._processes:
-            self._processes[rank].send((now, replies))
+            self._processes[rank].send((now, replies, expiry))
         else:
             self._start(rank)
         message = self._next_message(rank)
@@ -113,7 +120,8 @@ class Attempt:
         if message.coverage:
             self._plan.coverage.add(message.coverage)
         if isinstance(message, Raised):
-            raise self._failed(diagnosis.raised(rank, message))
+            deadlock = self._timeouts.deadlock_behind(message.traceback)
+            raise deadlock or self._failed(diagnosis.raised(rank, message))
         self.waits[rank] = []
         number = self._crash_points[rank]
         self._plan.returns.setdefault(rank, number)
@@ -136,6 +144,7 @@ class Attempt:
         is_survivor = (self.is_restart_due or self.failure) and rank in self._turns
         self.is_restart_due = True
         self._watchdog.note_crash(rank)
+        self._timeouts.note_crash()
         if rank in self._processes and not is_survivor:
             self._turns.pop(rank, None)
             self._processes[rank].stop()
@@ -261,16 +270,18 @@ class Attempt:
             elif self._plan.method == "check_determinism" and "object" in call.origin.api:
                 pickled = os.pread(self.memory.descriptor, sum(call.sizes), call.offset)
                 turn.calls[index] = call._replace(digest=comparison.of_objects(call, pickled))
-        return turn
+        return self._timeouts.note_turn(rank, turn, self._now)
 
 
-def _check_fit(rank: int, call: Call, outcome: Outcome) -> None:
+def _check_fit(rank: int, call: Call, outcome: Outcome, settings: Settings) -> None:
     """The simulator sees only bytes here, so it cannot tell whether they fit their tensor."""
-    if call.group is None or call.expected is None:
+    if call.group is None or call.expected is None or call.verb == "store":
         return
     members = call.group.members
     senders = members if outcome.sender is None else [members[outcome.sender]]
     parts = zip(senders, outcome.sources, outcome.sizes, call.expected, strict=True)
     for sender, source, size, expected in parts:
-        if size != expected or source.dtype != call.dtype:
+        if source.ignored_tag != call.ignored_tag:
+            _checks.fail("tags", diagnosis.other_tags({sender: source, rank: call}), settings.allow)
+        if size != expected or (source.dtype, source.layout) != (call.dtype, call.layout):
             raise diagnosis.wrong_size({sender: source, rank: call})

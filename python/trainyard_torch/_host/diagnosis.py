@@ -7,9 +7,9 @@ from .. import _words as words
 from .._errors import Deadlock, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
 from .._frames import Owner, most_telling, owner
 from .._native import Failure, RankStatus
-from .._protocol import IDLE_VERBS, Call, Frame, Raised, Wait
+from .._protocol import IDLE_VERBS, Call, Deadline, Frame, Raised, Wait
 from .._settings import Settings
-from .watchdog import EndlessPolling, EndlessSleeping
+from .watchdog import EndlessPolling, EndlessSleeping, EndlessWaiting
 
 # What the threads of each rank wait for. The simulator knows only which calls are unfinished.
 Waits = Mapping[int, Sequence[Wait]]
@@ -18,6 +18,10 @@ _UNEVEN = (
     "Every forward and backward pass of a distributed model is a meeting of all ranks, so all need "
     "the same number of batches. Use a DistributedSampler, or `with model.join():` round the loop. "
     "To run the model on one rank alone, call `model.module`."
+)
+_LAYOUTS = (
+    "A backend moves memory as it lies, so tensors of different layouts would be scrambled without "
+    "an error. Use .contiguous() on all ranks."
 )
 
 
@@ -31,6 +35,11 @@ def of_run(failure: Failure, waits: Waits, restarts: int, settings: Settings) ->
         )
     if isinstance(failure.cause, EndlessPolling):
         what = "deadlock: ranks keep polling for what no rank is going to do"
+        return Deadlock(f"{what}{whereabouts}\n{_fix(failure.ranks, waits)}")
+    if isinstance(failure.cause, EndlessWaiting):
+        what = (
+            f"deadlock: no rank can go on, and a timeout has passed at {words.time(failure.time)}"
+        )
         return Deadlock(f"{what}{whereabouts}\n{_fix(failure.ranks, waits)}")
     if failure.cause:
         return failure.cause
@@ -85,6 +94,8 @@ def _mismatch(calls: Mapping[int, Call]) -> Mismatch:
             "Collectives are matched by their order: look for one that only some ranks make, as "
             "under `if rank == 0:`."
         )
+    elif len({call.layout for call in calls.values()}) > 1:
+        fix = _LAYOUTS
     else:
         fix = "Every rank must give a collective the same dtype, number of elements, op and root."
     return Mismatch(f"ranks disagree on {what}{words.listing(states)}\n{fix}")
@@ -92,7 +103,33 @@ def _mismatch(calls: Mapping[int, Call]) -> Mismatch:
 
 def wrong_size(calls: Mapping[int, Call]) -> Mismatch:
     fix = "The receiver's tensor must have the dtype and the number of elements of the sender's."
+    if len({call.layout for call in calls.values()}) > 1:
+        fix = _LAYOUTS
     return Mismatch(f"what is sent is not what is expected{words.listing(_calls(calls))}\n{fix}")
+
+
+def other_tags(calls: Mapping[int, Call]) -> str:
+    return (
+        f"a message has gone to a receive with another tag{words.listing(_calls(calls))}\n"
+        "NCCL ignores tags, and pairs sends with receives by their order. Make them in the same "
+        "order on both ranks."
+    )
+
+
+def timed_out(rank: int, deadline: Deadline, waits: Waits) -> str:
+    """`waits` has the ranks that have started, as they were at the deadline."""
+    states = {
+        other: [_activity(wait, wait.calls) for wait in own] or [("has", "have", "returned")]
+        for other, own in waits.items()
+    }
+    return (
+        f"Timed out waiting {round(deadline.timeout.seconds * 1000)}ms: at "
+        f"{words.time(deadline.time)}, rank {rank} has not finished "
+        f"{words.call_in_full(deadline.call)}\n"
+        f"Meanwhile{words.listing(states)}\n"
+        "Share the late rank's work among the ranks, or give the group or the store a longer "
+        "timeout."
+    )
 
 
 def raised(rank: int, message: Raised) -> RankFailed:
@@ -141,21 +178,25 @@ def _whereabouts(ranks: Sequence[RankStatus], waits: Waits) -> str:
 
 
 def _awaited(status: RankStatus, wait: Wait) -> list[Call]:
-    unfinished = {call.id: call for call in status.awaited}
-    return [unfinished[call] for call in wait.calls if call in unfinished]
+    unfinished = {call.id for call in status.awaited}
+    return [call for call in wait.calls if call.id in unfinished]
 
 
 def _activities(status: RankStatus, waits: Sequence[Wait]) -> list[tuple[str, str, str]]:
     if status.has_returned:
         return [("has", "have", f"returned, after {words.count(status.collectives, 'collective')}")]
-    activities = []
-    for wait in waits:
-        if calls := _awaited(status, wait):
-            text = words.call(calls[0]) + words.place(calls[0].origin.frames)
-            if wait.origin.frames[:1] != calls[0].origin.frames[:1]:
-                text += words.place(wait.origin.frames[:1], "waiting at")
-            activities.append(("waits in", "wait in", text))
+    activities = [_activity(wait, calls) for wait in waits if (calls := _awaited(status, wait))]
     return activities or [("is", "are", "not running")]
+
+
+def _activity(wait: Wait, calls: Sequence[Call]) -> tuple[str, str, str]:
+    call = wait.held or calls[0]
+    text = words.call(call) + words.place(call.origin.frames)
+    if wait.origin.frames[:1] != call.origin.frames[:1]:
+        text += words.place(wait.origin.frames[:1], "waiting at")
+    if wait.held:
+        text += f"\nbehind {words.call(calls[0])}{words.place(calls[0].origin.frames[:1])}"
+    return ("waits in", "wait in", text)
 
 
 def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
@@ -163,13 +204,17 @@ def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
         call for rank, own in waits.items() for wait in own for call in _awaited(ranks[rank], wait)
     ]
     calls = [call for call in calls if call.verb not in IDLE_VERBS]
-    verbs = {call.verb for call in calls}
+    verbs = {call.connects_for or call.verb for call in calls}
     if any(call.title == "init_process_group" for call in calls):
         return "Every rank must call init_process_group."
+    if any(call.title == "split_group" for call in calls):
+        return "Every rank of a group must call split_group on it, whether it gets a group or not."
     if "store" in verbs or not calls:
         return "Some rank must set a key in the same store before another can get it."
     if "group" in verbs:
         return "Every rank must call new_group for every group, with the same ranks, in one order."
+    if messages := [call for call in calls if call.ignored_tag is not None]:
+        return _fix_for_nccls_messages(messages)
     if "recv" in verbs:
         fix = "Every recv needs a send to its rank, on the same group and with the same tag."
         for sender, send in [status.unreceived for status in ranks if status.unreceived][:1]:
@@ -179,14 +224,46 @@ def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
         return fix
     if "send" in verbs:
         return (
-            "A send ends only when its receiver calls recv. Let one side receive first, or start "
-            "both with isend and irecv, or with batch_isend_irecv, before waiting for either."
+            "A send ends only when its receiver calls recv. Let one side receive first, or put "
+            "each rank's sends and receives into one batch_isend_irecv."
         )
     if any(call.origin.is_in_pass for call in calls):
         return _UNEVEN
-    if len({call.group for call in calls}) > 1:
+    connecting = {call.group for call in calls if call.connects_for}
+    if any(call.group in connecting for call in calls if not call.connects_for):
+        return (
+            "Some ranks have changed to another GPU, for which NCCL makes a new communicator that "
+            "the others never join. A group's first barrier guesses its GPU from the rank, so give "
+            "init_process_group a device_id."
+        )
+    groups = {call.group for call in calls if call.group}
+    if len({(group.label, group.members) for group in groups}) < len(groups):
+        return (
+            "A group gives tensors on the CPU to one backend, and those on a GPU to another. "
+            "All ranks must have a collective's tensors on the same type of device."
+        )
+    if len(groups) > 1:
         return "Ranks that share several groups must use them in the same order."
     return (
         "Every rank of a group must make the same collectives in the same order: look for an "
         "early return, or a branch or a loop count that depends on the rank."
     )
+
+
+def _fix_for_nccls_messages(calls: Sequence[Call]) -> str:
+    fix = (
+        "Every send needs a recv, and NCCL runs a communicator's calls in order: isend then irecv "
+        "on both sides can hang, as can a receive that is open across a collective. Put each "
+        "rank's sends and receives into one batch_isend_irecv, or let one side receive first."
+    )
+    if len({call.tag for call in calls}) > 1:
+        fix += (
+            " Without a device_id, what is sent in a batch can only be received in a batch, as "
+            "other messages use a communicator of their two ranks."
+        )
+    if any(call.connects_for for call in calls):
+        fix += (
+            " A communicator's first call blocks until all its ranks have made one, even if it is "
+            "asynchronous. For a batch those are all ranks of the group, so call barrier() first."
+        )
+    return fix

@@ -39,11 +39,11 @@ def terminate(
                 if call.id in turn.awaited and call.verb in (*IDLE_VERBS, "spend")
             ]
             if not turn.awaited:
-                process.send((now, []))
+                process.send((now, [], None))
             elif timers and now + min(timers)[0] <= end:
                 seconds, timer = min(timers)
                 now += seconds
-                process.send((now, [(timer, None, 0)]))
+                process.send((now, [(timer, None, 0)], None))
             else:
                 return
 

@@ -21,6 +21,10 @@ class EndlessPolling(Exception):
     """Ranks poll for what nobody is going to do. `src/failure.rs` knows this class by its name."""
 
 
+class EndlessWaiting(Exception):
+    """A timeout has passed in a deadlock. `src/failure.rs` knows this class by its name."""
+
+
 class EndlessSleeping(Exception):
     """Ranks have only slept or waited for longer than `wall_limit`."""
 
@@ -52,12 +56,12 @@ class Watchdog:
         if not self._idle_turns[rank] or self._idle_turns[rank] % _LEAST_SLEEPS:
             return
         timers = [
-            (verb, self._idle_turns[waiter])
+            (call.verb, self._idle_turns[waiter])
             for waiter, waits in self._waits.items()
             if waiter not in self._crashed
             for wait in waits
-            for verb in wait.calls.values()
-            if verb in (*IDLE_VERBS, "spend")
+            for call in wait.calls
+            if call.verb in (*IDLE_VERBS, "spend")
         ]
         if not timers:
             return

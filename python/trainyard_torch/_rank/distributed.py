@@ -1,15 +1,21 @@
 """The replacements that point `torch.distributed` at the simulator."""
 
+import inspect
 import itertools
+import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from .._protocol import Timeout
 from . import scheduler, store
-from .group import Group, meet_at_start
-from .group_identity import BACKEND
+from .backends.options import ProcessGroupNCCL
+from .gpu import devices
+from .group import Group
+from .group_identity import BACKEND, backends_by_device
 from .patches import backends as patches
 
 _default_groups = itertools.count()
@@ -17,31 +23,75 @@ _rendezvous = itertools.count()
 
 
 def register_backend() -> None:
-    dist.Backend.register_backend(BACKEND, Group, extended_api=True, devices=["cpu"])
+    def make(options: Any, backend_options: object) -> Group:
+        return Group(options.store, options.group_rank, options.group_size, options.group_id)
+
+    dist.Backend.register_backend(BACKEND, make, extended_api=True, devices=["cpu"])
+    patches.provide_nccl(ProcessGroupNCCL)
 
 
 def making_simulated_groups(original: Callable[..., Any]) -> Callable[..., Any]:
-    def new_group(
-        size: int, rank: int, members: list[int], backend: str, *args: Any, **kwargs: Any
-    ) -> Any:
+    signature = inspect.signature(original)
+
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        members = given["global_ranks_in_group"]
+        asked = given["backend"]
+        if asked == "undefined":
+            asked = "nccl" if devices.count() else "gloo"
+        names = backends_by_device(asked)
         if not members:
-            rank, size = _true_place(rank, size)
-            meet_at_start(next(_default_groups))
-        kwargs["device_id"] = None
-        made, store = original(size, rank, members, dist.Backend(BACKEND), *args, **kwargs)
-        if isinstance(made, Group):
-            made.name_device()
+            place = _true_place(given["group_rank"], given["group_size"])
+            given["group_rank"], given["group_size"] = place
+            _meet_at_start(given["timeout"])
+        made, store = original(**given | {"backend": dist.Backend(BACKEND), "device_id": None})
+        # For a tag that it knows, PyTorch gives a group that is open already.
+        if isinstance(made, Group) and not made.known_devices:
+            options = given.get("backend_options")
+            made.open(members, names, given["timeout"], options, given.get("device_id"))
             # Programs branch on `get_backend()`, so it says what they asked for.
-            asked = dist.Backend("gloo" if backend == "undefined" else backend)
-            patches.record_backend(made, asked, asked if ":" in asked else f"cpu:{asked}", store)
+            pairs = ",".join(f"{device}:{name}" for device, name in names.items())
+            patches.record_backend(
+                made, dist.Backend(asked), asked if ":" in asked else pairs, store
+            )
         return made, store
 
     return new_group
 
 
+def batching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def batch_isend_irecv(p2p_op_list: Any) -> Any:
+        patches.check_batch(p2p_op_list)
+        group = p2p_op_list[0].group or dist.group.WORLD
+        backend = group.get_backend(p2p_op_list[0].tensor.device)
+        if not backend.supports_coalescing:
+            return original(p2p_op_list)
+        backend.begin_batch()
+        try:
+            original(p2p_op_list)
+        finally:
+            work = backend.end_batch()
+        return [work]
+
+    return batch_isend_irecv
+
+
+def set_timeout(timeout: timedelta, group: Any = None) -> None:
+    group = group or dist.group.WORLD
+    if not isinstance(group, Group):
+        raise ValueError("Invalid process group specified")
+    group.set_timeout(timeout)
+
+
 def rendezvous(
     url: str, rank: int = -1, world_size: int = -1, **_: object
 ) -> Iterator[tuple[store.SharedStore, int, int]]:
+    if url.startswith("env:"):
+        rank = int(_variable("RANK")) if rank == -1 and "rank=" not in url else rank
+        if world_size == -1 and "world_size=" not in url:
+            world_size = int(_variable("WORLD_SIZE"))
+        _variable("MASTER_ADDR")
+        _variable("MASTER_PORT")
     shared = store.SharedStore(f"rendezvous {next(_rendezvous)}").kept()
     yield shared, *_true_place(rank, world_size)
 
@@ -60,6 +110,25 @@ def unsupported(what: str) -> Callable[..., NoReturn]:
         raise NotImplementedError(f"trainyard does not support {what}")
 
     return refuse
+
+
+def _variable(name: str) -> str:
+    if not os.environ.get(name):
+        raise ValueError(
+            "Error initializing torch.distributed using env:// rendezvous: environment variable "
+            f"{name} expected, but not set"
+        )
+    return os.environ[name]
+
+
+def _meet_at_start(timeout: timedelta) -> None:
+    """Like any rendezvous, `init_process_group` waits for all ranks."""
+    rank = scheduler.current()
+    call = rank.describe("store", "init_process_group()", title="init_process_group")
+    shared = store.SharedStore(f"init_process_group {next(_default_groups)}")
+    if shared.meet(rank.size, call, Timeout(timeout.total_seconds())):
+        # The last to come lets the others go first, so that ranks go on in the order of coming.
+        rank.wait([rank.start("poll", "init_process_group")])
 
 
 def _true_place(rank: int, size: int) -> tuple[int, int]:

@@ -4,6 +4,7 @@ Its methods have the forms of the C++ class: lists of tensors with an options ob
 with plain arguments.
 """
 
+import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from . import scheduler
+from .._protocol import Timeout
+from .backends.base import Operation
 from .collectives import Collectives
-from .group_identity import GroupIdentity
+from .group_identity import GroupIdentity, type_of
 from .patches import backends as patches
-from .store import SharedStore
-from .work import Step, Work, hidden_from_dynamo
+from .tensors import plain
+from .work import Work, hidden_from_dynamo
 
 Tensors = Sequence[Tensor]
 
@@ -24,63 +26,82 @@ Tensors = Sequence[Tensor]
 @hidden_from_dynamo
 @patches.with_private_names_of_group
 class Group(GroupIdentity):
-    def __init__(self, options: Any, backend_options: object) -> None:
-        super().__init__(options)
-        self._calls = Collectives(options.global_ranks_in_group, options.group_id)
-        self._monitored_barriers = 0
-        self._coalesced: list[Work] | None = None
+    def __init__(self, store: Any, rank: int, size: int, name: str) -> None:
+        super().__init__(store, rank, size, name)
+        self._monitored_barriers = itertools.count()
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
-        return self._work([self._calls.barrier()], [])
+        backend = self._main_backend()
+        if opts is not None and type_of(opts.device) in self._backends:
+            backend = self.get_backend(opts.device)
+        gpu = backend.barrier_gpu(next(iter(opts.device_ids), None) if opts else None)
+        calls = Collectives(backend, Operation("barrier", [], [], gpu))
+        # NCCL ignores a timeout here, and PyTorch gives a negative one for none.
+        seconds = (timeout or opts.timeout).total_seconds() if timeout or opts else 0
+        calls.barrier(Timeout(seconds) if seconds > 0 and backend.name() != "nccl" else None)
+        return calls.work([])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        self._monitored_barriers += 1
-        members, serial, _ = self._calls.info
-        arrived = SharedStore(f"monitored_barrier {members} {serial} {self._monitored_barriers}")
+        backend = self.backend_for("cpu")
+        calls = Collectives(backend, Operation("monitored_barrier", [], [], None))
+        arrived = backend.world.store(f"monitored_barrier {next(self._monitored_barriers)}")
         arrived.set(str(self.rank()), "")
+        limit = Timeout(timeout.total_seconds()) if timeout else backend.timeout
+        calls.barrier(limit)
         try:
-            Work([self._calls.barrier("monitored_barrier")], []).wait(timeout)
-        except dist.DistBackendError:
-            assert timeout
+            calls.work([]).wait(timeout)
+        except dist.DistBackendError as error:
+            assert limit
             late = [str(rank) for rank in range(self.size()) if not arrived.has(str(rank))]
             who = f"Ranks {', '.join(late)}" if wait_all_ranks else f"Rank {''.join(late[:1])}"
-            time = round(timeout.total_seconds() * 1000)
-            raise RuntimeError(f"{who} failed to pass monitoredBarrier in {time} ms") from None
+            what = f"{who} failed to pass monitoredBarrier in {round(limit.seconds * 1000)} ms"
+            raise RuntimeError("\n".join([what, *str(error).splitlines()[1:]])) from None
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
         tensor = _only(tensors)
-        return self._work([self._calls.all_reduce(tensor, _op(op or opts))], [tensor])
+        calls = self._begin("all_reduce", [tensor])
+        calls.all_reduce(calls.inputs[0], _op(op or opts))
+        return calls.work([tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._work([self._calls.all_reduce(each, _op(opts)) for each in tensors], tensors)
+        calls = self._begin("all_reduce_coalesced", tensors)
+        for tensor in calls.inputs:
+            calls.all_reduce(tensor, _op(opts))
+        return calls.work(tensors)
 
     def reduce(self, tensors: Any, opts: Any = 0, op: Any = None, timeout: Any = None) -> Work:
         tensor = _only(tensors)
+        calls = self._begin("reduce", [tensor])
         op = _op(op if isinstance(opts, int) else opts)
-        return self._work([self._calls.reduce(tensor, tensor, op, _root(opts))], [tensor])
+        calls.reduce(calls.outputs[0], calls.inputs[0], op, _root(opts))
+        return calls.work([tensor])
 
     def broadcast(self, tensors: Any, opts: Any = 0, timeout: Any = None, root: Any = None) -> Work:
         tensor = _only(tensors)
-        return self._work([self._calls.broadcast(tensor, _root(root or opts))], [tensor])
+        calls = self._begin("broadcast", [tensor])
+        calls.broadcast(calls.inputs[0], _root(root or opts))
+        return calls.work([tensor])
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         outputs = _only_list(outputs)
-        return self._work([self._calls.all_gather(outputs, _only(inputs))], outputs)
+        calls = self._begin("all_gather", [_only(inputs)], outputs)
+        calls.all_gather(calls.outputs, calls.inputs[0])
+        return calls.work(outputs)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
         if any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise RuntimeError("all_gather_coalesced needs an output for each input and each rank")
-        steps = [
-            self._calls.all_gather([of_rank[index] for of_rank in outputs], tensor)
-            for index, tensor in enumerate(inputs)
-        ]
-        return self._work(steps, [tensor for of_rank in outputs for tensor in of_rank])
+        in_a_row = [tensor for of_rank in outputs for tensor in of_rank]
+        calls = self._begin("all_gather_coalesced", inputs, in_a_row)
+        for index, tensor in enumerate(calls.inputs):
+            calls.all_gather(calls.outputs[index :: len(inputs)], tensor)
+        return calls.work(in_a_row)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor])
@@ -88,36 +109,36 @@ class Group(GroupIdentity):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return self._work([self._calls.all_gather_single(*pair) for pair in pairs], outputs)
+        calls = self._begin("all_gather_single", inputs, outputs)
+        for whole, part in zip(calls.outputs, calls.inputs, strict=True):
+            calls.all_gather_single(whole, part)
+        return calls.work(outputs)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = 0, timeout: Any = None) -> Work:
         outputs = _only_list(outputs)
-        return self._work([self._calls.gather(outputs, _only(inputs), _root(opts))], outputs)
+        calls = self._begin("gather", [_only(inputs)], outputs)
+        calls.gather(calls.outputs, calls.inputs[0], _root(opts))
+        return calls.work(outputs)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = 0) -> Work:
-        return self._work([self._calls.gather(output, tensor, _root(opts))], [output])
+        is_root = _root(opts) == self.rank()
+        calls = self._begin("gather_single", [tensor], [output] if is_root else [])
+        calls.gather(calls.outputs[0] if is_root else [], calls.inputs[0], _root(opts))
+        return calls.work([output])
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = 0, timeout: Any = None) -> Work:
         output = _only(outputs)
-        return self._work([self._calls.scatter(output, _only_list(inputs), _root(opts))], [output])
+        calls = self._begin("scatter", _only_list(inputs), [output])
+        calls.scatter(calls.outputs[0], calls.inputs, _root(opts))
+        return calls.work([output])
 
     def reduce_scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
         output = _only(outputs)
-        inputs = _only_list(inputs)
-        op = _op(op or opts)
-        if len(inputs) != self.size() or inputs[self.rank()].numel() != output.numel():
-            raise RuntimeError(
-                f"reduce_scatter needs a list of {self.size()} tensors, in which this rank's has "
-                "the size of the output"
-            )
-        if all(tensor.numel() == output.numel() for tensor in inputs):
-            steps = [self._calls.reduce_scatter_list(output, inputs, op)]
-        else:
-            steps = [self._calls.reduce(output, part, op, root) for root, part in enumerate(inputs)]
-        return self._work(steps, [output])
+        calls = self._begin("reduce_scatter", _only_list(inputs), [output])
+        calls.reduce_scatter(calls.outputs[0], calls.inputs, _op(op or opts))
+        return calls.work([output])
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -125,11 +146,15 @@ class Group(GroupIdentity):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return self._work([self._calls.reduce_scatter(*pair, _op(opts)) for pair in pairs], outputs)
+        calls = self._begin("reduce_scatter_single", inputs, outputs)
+        for part, whole in zip(calls.outputs, calls.inputs, strict=True):
+            calls.reduce_scatter_single(part, whole, _op(opts))
+        return calls.work(outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._work([self._calls.all_to_all(outputs, inputs)], outputs)
+        calls = self._begin("all_to_all", inputs, outputs)
+        calls.all_to_all(calls.outputs, calls.inputs)
+        return calls.work(outputs)
 
     def all_to_all_single(
         self,
@@ -140,43 +165,52 @@ class Group(GroupIdentity):
         opts: Any = None,
         timeout: Any = None,
     ) -> Work:
-        outputs = self._calls.split(output, output_split_sizes)
-        inputs = self._calls.split(tensor, input_split_sizes)
-        return self._work([self._calls.all_to_all(outputs, inputs)], [output])
+        calls = self._begin("all_to_all_single", [tensor], [output])
+        outputs = calls.split(calls.outputs[0], output_split_sizes)
+        calls.all_to_all(outputs, calls.split(calls.inputs[0], input_split_sizes))
+        return calls.work([output])
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._work([self._calls.send(_only(tensors), dstRank, tag)], tensors)
+        calls = self._begin("send", [_only(tensors)], [])
+        calls.send(calls.inputs[0], dstRank, tag)
+        return calls.work(tensors)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
-        return self._work([self._calls.recv(_only(tensors), srcRank, tag)], tensors)
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work:
+        calls = self._begin("recv", [], [_only(tensors)])
+        calls.recv(calls.outputs[0], srcRank, tag)
+        return calls.work(tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        return self._work([self._calls.recv(_only(tensors), None, tag)], tensors)
+        return self.recv(tensors, None, tag)
 
-    def begin_batch(self, device: object) -> None:
-        self._coalesced = []
+    def begin_batch(self, device: Any) -> None:
+        self.get_backend(device).begin_batch()
 
-    def end_batch(self, device: object) -> Work:
-        works = self._coalesced or []
-        self._coalesced = None
-        return Work([step for work in works for step in work.give_up_steps()], [])
+    def end_batch(self, device: Any) -> Work:
+        return self.get_backend(device).end_batch()
 
-    def _work(self, steps: Sequence[Step], result: Tensors) -> Work:
-        work = Work(steps, result)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+    def _begin(self, name: str, inputs: Tensors, outputs: Tensors | None = None) -> Collectives:
+        """An operation without `outputs` works in place."""
+        given = [*inputs, *(outputs or ())]
+        views = [
+            tensor if name == "all_reduce" and _is_sparse(tensor) else plain(tensor, name)
+            for tensor in given
+        ]
+        places = {tensor.device.index if tensor.is_cuda else None for tensor in given}
+        if len(places) > 1:
+            devices = " and ".join(sorted({str(tensor.device) for tensor in given}))
+            raise ValueError(f"Tensors must be on the same device, and {name} was given {devices}")
+        if not places:
+            raise ValueError(f"Tensor list must be nonempty, and {name} was given none")
+        gpu = places.pop()
+        read = views[: len(inputs)]
+        written = read if outputs is None else views[len(inputs) :]
+        backend = self.backend_for("cpu" if gpu is None else "cuda")
+        return Collectives(backend, Operation(name, read, written, gpu))
 
 
-def meet_at_start(attempt: int) -> None:
-    """Like any rendezvous, `init_process_group` waits for all ranks."""
-    store = SharedStore(f"init_process_group {attempt}")
-    rank = scheduler.current()
-    if store.add("ranks", 1) < rank.size:
-        return store.wait_for("all", None, title="init_process_group")
-    store.set("all", "")
-    # The last to come lets the others go first, so that ranks go on in the order of their coming.
-    rank.wait([rank.start("poll", "init_process_group")])
+def _is_sparse(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.is_sparse
 
 
 def _only(tensors: Any) -> Tensor:

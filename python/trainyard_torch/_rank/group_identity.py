@@ -1,37 +1,145 @@
 """What PyTorch expects of a process group besides its collectives."""
 
+import itertools
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from . import gpu, node, scheduler
+from .backends.base import Backend
+from .backends.gloo import Gloo
+from .backends.nccl import Nccl
+from .backends.world import World
+
+# The name under which PyTorch knows our group.
 BACKEND = "trainyard"
+
+_RULES = {"gloo": Gloo, "nccl": Nccl}
+
+
+def backends_by_device(asked: str) -> dict[str, str]:
+    """Reads `"nccl"` or `"cpu:gloo,cuda:nccl"`. Without GPUs, the CPU stands in for one."""
+    if ":" in asked:
+        pairs = [pair.split(":") for pair in asked.lower().split(",")]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError(
+                f"Invalid device:backend pairing in {asked!r}, as 'cpu:gloo,cuda:nccl'"
+            )
+        names = {device: name for device, name in pairs}
+    elif asked == "nccl":
+        names = {"cuda": asked}
+    else:
+        names = {"cpu": asked, "cuda": asked}
+    if node.current().gpu_count:
+        return names
+    return {"cpu": names.get("cpu") or next(iter(names.values()))}
+
+
+def type_of(device: Any) -> str:
+    return gpu.to_cuda(torch.device(device)).type
 
 
 class GroupIdentity(dist.ProcessGroup):
-    """A group in C++ passes its calls on to a backend. This one is its own backend."""
+    """As in C++, a group passes each call on to its backend for the tensors' device."""
 
-    supports_coalescing = supports_splitting = estimates_time = False
+    # This hides the property of C++, which takes only real devices.
+    bound_device_id: Any = None
 
-    def __init__(self, options: Any) -> None:
-        super().__init__(options.group_rank, options.group_size)
-        self._name = options.group_id
+    def __init__(self, store: Any, rank: int, size: int, name: str) -> None:
+        super().__init__(rank, size)
+        self._name = name
         self._description = ""
-        self._store = options.store
-        self._devices: list[torch.device] = []
+        self._store = store
+        self._backends: dict[str, Backend] = {}
+        self._splits = itertools.count()
 
-    def name_device(self) -> None:
-        """This comes after the group has been made.
+    def open(
+        self,
+        members: Sequence[int],
+        names: dict[str, str],
+        timeout: timedelta,
+        options: Any,
+        device: Any,
+    ) -> None:
+        """Makes a backend for each type of device in `names`. No `members` stand for all ranks.
 
-        Until then, PyTorch attaches hooks for C++ backends to any group that has a device.
+        This comes after PyTorch has made the group, as it attaches hooks for C++ backends to any
+        group that has a device.
         """
-        self._devices = [torch.device("cpu")]
+        made: dict[str, Backend] = {}
+        for name in dict.fromkeys(names.values()):
+            world = World(members, self._name, name)
+            backend = _RULES.get(name, Backend)(world, timeout, options)
+            if members or made:
+                world.separate(backend.timeout if backend.connects_at_once or device else None)
+            if device:
+                backend.bind(device.index)
+            made[name] = backend
+        self._backends = {device_type: made[name] for device_type, name in names.items()}
+        self.bound_device_id = device
 
     @property
     def known_devices(self) -> list[torch.device]:
-        return self._devices
+        return [torch.device(device_type) for device_type in self._backends]
+
+    def get_backend(self, device: Any) -> Backend:
+        return self.backend_for(type_of(device))
+
+    def backend_for(self, device_type: str) -> Backend:
+        if not node.current().gpu_count:
+            device_type = "cpu"
+        if device_type not in self._backends:
+            raise RuntimeError(f"No backend type associated with device type {device_type}")
+        return self._backends[device_type]
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta,
+        opts: Any = None,
+        group_name: str = "",
+        group_desc: str | None = None,
+        device_types: Sequence[Any] | None = None,
+    ) -> "GroupIdentity | None":
+        """All ranks of this group take part. Those that are not among `ranks` get no group."""
+        parent = self._main_backend()
+        members = parent.world.info.members
+        if not all(0 <= rank < len(members) for rank in ranks):
+            raise ValueError(f"split_group was given {list(ranks)} of {len(members)} ranks")
+        call = scheduler.current().describe(
+            "group", "split_group", title="split_group", group=parent.world.info
+        )
+        parent.world.store(f"split {next(self._splits)}").meet(len(members), call, parent.timeout)
+        if self.rank() not in ranks:
+            return None
+        kept = [type_of(each) for each in device_types] if device_types else self._backends
+        store = dist.PrefixStore(f"{group_name}/", self._store)
+        child = type(self)(store, list(ranks).index(self.rank()), len(ranks), group_name)
+        child.setGroupDesc(group_desc or f"{self._description}:split")
+        names = {device_type: self._backends[device_type].name() for device_type in kept}
+        child.open([members[rank] for rank in ranks], names, timeout, opts, self.bound_device_id)
+        return child
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for backend in self._backends.values():
+            backend.set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        for backend in self._backends.values():
+            backend.shutdown()
+
+    def abort(self) -> None:
+        for backend in self._backends.values():
+            backend.abort()
+
+    def name(self) -> str:
+        return self._main_backend().name()
 
     def getBackendName(self) -> str:
+        """C++ asks this, and would look for its own backend behind a name that it knows."""
         return BACKEND
 
     def getGroupName(self) -> str:
@@ -46,9 +154,6 @@ class GroupIdentity(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_backend(self, device: object) -> "GroupIdentity":
-        return self
-
     def get_group_store(self) -> Any:
         return self._store
 
@@ -58,6 +163,8 @@ class GroupIdentity(dist.ProcessGroup):
     def ignore_sequence_number(self) -> None:
         pass
 
-    name = getBackendName
+    def _main_backend(self) -> Backend:
+        return self._backends.get("cuda") or next(iter(self._backends.values()))
+
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)

@@ -14,20 +14,31 @@ from .shared_memory import ALIGNMENT
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
 _ARITHMETIC = ("SUM", "AVG", "PREMUL_SUM", "PRODUCT", "MIN", "MAX")
-_BITWISE = ("BAND", "BOR", "BXOR")
+BITWISE = ("BAND", "BOR", "BXOR")
+
+
+def name_of(op: Any) -> str:
+    return getattr(op, "op", op).name
 
 
 class Reduction:
-    """A `ReduceOp` on one dtype, in a group of `size` ranks."""
+    """A `ReduceOp` on one dtype, in a group of `size` ranks.
 
-    def __init__(self, op: Any, dtype: torch.dtype, size: int) -> None:
-        self.name: str = getattr(op, "op", op).name
+    With `scales_first`, an average of floats is the sum of shares, and so does not overflow.
+    """
+
+    def __init__(self, op: Any, dtype: torch.dtype, size: int, scales_first: bool) -> None:
+        self.name = name_of(op)
         self._size = size
         self._factor = op.__getstate__()[1] if self.name == "PREMUL_SUM" else None
         real = dtype.to_real() if self.name in ("SUM", "AVG", "PREMUL_SUM") else dtype
-        ops = _ARITHMETIC + _BITWISE if real in _INTEGERS else _ARITHMETIC
+        ops = _ARITHMETIC + BITWISE if real in _INTEGERS else _ARITHMETIC
+        if real.is_floating_point and real not in _FLOATS:
+            raise NotImplementedError(f"trainyard does not support reductions of {dtype}")
         if real not in _FLOATS + _INTEGERS or self.name not in ops:
             raise RuntimeError(f"Cannot use ReduceOp.{self.name} with {dtype}")
+        if self.name == "AVG" and scales_first and real in _FLOATS:
+            self._factor = torch.tensor(1 / size, dtype=real, device="cpu").item()
         self.op = "SUM" if self.name in ("AVG", "PREMUL_SUM") else self.name
         self.dtype = str(real).removeprefix("torch.")
         if dtype == torch.bool:
@@ -53,7 +64,7 @@ class Reduction:
         return Operands(sizes, write_and_multiply)
 
     def land(self, tensor: Tensor, total: memoryview) -> None:
-        if self.name == "AVG":
+        if self.name == "AVG" and self._factor is None:
             rounding = "trunc" if tensor.dtype in _INTEGERS else None
             tensors.viewed(total, tensor.dtype).div_(self._size, rounding_mode=rounding)
         tensors.fill([tensor], total)

@@ -1,5 +1,7 @@
 """Queues a rank's calls, and hands over to the simulator when the rank has to wait."""
 
+import collections
+import itertools
 import os
 import sys
 import threading
@@ -8,7 +10,18 @@ from typing import Any, NamedTuple
 
 from .. import _frames
 from .._channel import Channel
-from .._protocol import IDLE_VERBS, Call, Fetch, Setup, Turn, Wait
+from .._protocol import (
+    IDLE_VERBS,
+    LONG_TIMEOUT,
+    Call,
+    Deadline,
+    Fetch,
+    Origin,
+    Setup,
+    Timeout,
+    Turn,
+    Wait,
+)
 from . import threads
 from .shared_memory import SharedMemory
 
@@ -17,9 +30,6 @@ from .shared_memory import SharedMemory
 _PAUSE_SHARE = 0.01
 _LEAST_PAUSE = 10e-6
 _MOST_PAUSE = 1.0
-
-# PyTorch's default timeouts are this long or longer. A deadlock is reported in place of them.
-_ENDLESS_TIMEOUT = 300.0
 
 # A hostile schedule can be a million times slower than a plain one. Timeouts are lengthened by
 # this much under it, so that they pass only when nothing else can happen.
@@ -39,14 +49,51 @@ class Operands(NamedTuple):
     write: Callable[[memoryview], None]
 
 
+# It puts what a call has received into the call's tensors.
+Land = Callable[[memoryview], object]
+
+
 class Pending:
     """A call that has been made, and its reply once that has come."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(
+        self, call: Call, operands: Operands | None = None, land: Land | None = None
+    ) -> None:
         self.call = call
+        # These two are dropped once they have been used, and with them their tensors.
+        self.operands = operands
+        self.land = land
+        # The timeout counts from the start or, for a call that has no deadline yet, from the wait.
+        self.timeout: Timeout | None = None
+        self.deadline: Deadline | None = None
+        self.lane: Lane | None = None
+        # On a lane, the addresses of the storages that the call reads and writes.
+        self.reads: frozenset[int] = frozenset()
+        self.writes: frozenset[int] = frozenset()
         self.is_finished = False
+        # The rank may return although such a call is unfinished.
+        self.is_abandoned = False
+        # The message of the timeout that has ended it, if one has.
+        self.expiry = ""
         self.sender: int | None = None
         self.received_bytes = 0
+
+
+class Lane:
+    """Batches of calls that run one after another, as those of a NCCL communicator do."""
+
+    def __init__(self) -> None:
+        self.running: list[Pending] = []
+        self.held: collections.deque[list[Pending]] = collections.deque()
+        # The calls that have been started and whose results have not landed, oldest first.
+        self.unlanded: dict[Pending, None] = {}
+
+    @property
+    def last(self) -> list[Pending]:
+        return self.held[-1] if self.held else self.running
+
+    def unfinished(self) -> list[Pending]:
+        return [pending for pending in self.running if not pending.is_finished]
 
 
 class Scheduler:
@@ -62,6 +109,8 @@ class Scheduler:
         # The simulated seconds that the rank's clocks show on top of real time. Under a hostile
         # schedule only its own sleeps count, as every deadline of the program would pass.
         self.clock = 0.0 if setup.is_exploring else setup.now
+        # The calls that the user has made and whose results have not been asked for, oldest first.
+        self.unwaited: dict[Pending, None] = {}
         self._setup = setup
         self._host = host
         self._memory = memory
@@ -75,7 +124,8 @@ class Scheduler:
         self._queued: list[Call] = []
         self._cancelled: list[int] = []
         self._unfinished: dict[int, Pending] = {}
-        self._waits: dict[int, Wait] = {}
+        self._lanes_with_held: dict[Lane, None] = {}
+        self._waits: dict[int, tuple[Sequence[Pending], Origin]] = {}
         self._callers = threading.local()
 
     def is_own_process(self) -> bool:
@@ -88,34 +138,62 @@ class Scheduler:
         """Whether no thread is waiting for a call."""
         return not self._waits
 
-    def start(
-        self, verb: str, name: str, operands: Operands | None = None, **fields: Any
-    ) -> Pending:
-        """Makes a call. The simulator hears of it at the next hand-over, at the same instant."""
+    def describe(self, verb: str, name: str, **fields: Any) -> Call:
+        """A call that comes from where this thread is."""
         self._refuse_child_process(name)
         self._callers.has_called = True
         with self._lock:
-            if operands:
-                fields.update(offset=self._memory.free, sizes=operands.sizes)
-                operands.write(self._memory.view(sum(operands.sizes)))
-                self._memory.keep(sum(operands.sizes))
             self._last_id += 1
-            call = Call(self._last_id, verb, name, origin=_frames.here(), **fields)
-            self._queued.append(call)
-            pending = self._unfinished[call.id] = Pending(call)
-            if call.is_crash_point:
-                self._idle_time = 0.0
-                if self._setup.stops_at_calls:
+            return Call(self._last_id, verb, name, origin=_frames.here(), **fields)
+
+    def start(self, verb: str, name: str, **fields: Any) -> Pending:
+        """Makes a call that has no data."""
+        return self.submit(Pending(self.describe(verb, name, **fields)))
+
+    def submit(self, pending: Pending, joins_batch: bool = False) -> Pending:
+        """The simulator hears of the call at the next hand-over, at the same instant.
+
+        On a lane, that has to wait until the batches before the call's own have finished.
+        """
+        with self._lock:
+            if pending.land and pending.call.origin.is_direct:
+                self.unwaited[pending] = None
+            lane = pending.lane
+            if lane and joins_batch and lane.held:
+                lane.held[-1].append(pending)
+            elif lane and not joins_batch and (lane.held or lane.unfinished()):
+                lane.held.append([pending])
+                self._lanes_with_held[lane] = None
+            else:
+                if lane and not joins_batch:
+                    lane.running = []
+                self._launch(pending)
+                if pending.call.is_crash_point and self._setup.stops_at_calls:
                     self._hand_over([])
             return pending
 
-    def land(self, pending: Pending, read: Callable[[memoryview], object]) -> None:
-        """Shows `read` what a finished call has received. That can be done only once."""
+    def start_timeout(self, pending: Pending, timeout: Timeout | None) -> None:
+        """Under a hostile schedule every timeout would pass, so there none does."""
+        if timeout and not self._setup.is_exploring:
+            deadline = Deadline(self.clock + timeout.seconds, timeout, pending.call)
+            if not pending.deadline or deadline.time < pending.deadline.time:
+                pending.deadline = deadline
+
+    def land(self, pending: Pending) -> None:
+        """Puts a finished call's result into its tensors, after the earlier ones of its lane."""
         with self._lock:
-            received = self._memory.view(pending.received_bytes)
-            if received:
-                self.ask(Fetch(pending.call.id, self._memory.free))
-            read(received)
+            unlanded = pending.lane.unlanded if pending.lane else {}
+            earlier = itertools.takewhile(lambda other: other.call.id < pending.call.id, unlanded)
+            for each in [*earlier, pending]:
+                if each.is_finished and (land := each.land):
+                    each.land = None
+                    unlanded.pop(each, None)
+                    self.unwaited.pop(each, None)
+                    if not each.expiry:
+                        received = self._memory.view(each.received_bytes)
+                        if received:
+                            self.ask(Fetch(each.call.id, self._memory.free))
+                        land(received)
 
     def cancel(self, pending: Pending) -> None:
         with self._lock:
@@ -123,16 +201,20 @@ class Scheduler:
                 self._cancelled.append(pending.call.id)
 
     def abandon(self, pending: Pending) -> None:
-        """Lets the rank return although this call is unfinished."""
-        pending.call = pending.call._replace(verb="abandoned")
+        pending.is_abandoned = True
+        pending.deadline = None
+        self.unwaited.pop(pending, None)
 
     def wait(self, any_of: Sequence[Pending], timeout: float | None = None) -> bool:
-        """Says whether one of the calls finished within the simulated `timeout`."""
-        if timeout is None or timeout >= _ENDLESS_TIMEOUT:
+        """Says whether one of the calls finished within the simulated `timeout`, and its own."""
+        if timeout is not None and timeout < LONG_TIMEOUT:
+            patience = _HOSTILE_PATIENCE if self._setup.is_exploring else 0.0
+            self._wait_at_most(any_of, "sleep", "timeout", max(timeout, 0.0) + patience)
+        else:
+            for pending in any_of:
+                self.start_timeout(pending, Timeout(timeout) if timeout else pending.timeout)
             self._block(any_of)
-            return True
-        patience = _HOSTILE_PATIENCE if self._setup.is_exploring else 0.0
-        return self._wait_at_most(any_of, "sleep", "timeout", max(timeout, 0.0) + patience)
+        return any(pending.is_finished and not pending.expiry for pending in any_of)
 
     def poll(self, any_of: Sequence[Pending] = ()) -> bool:
         """Lets a moment pass, so that a loop of polls ends. Says whether a call has finished."""
@@ -163,9 +245,41 @@ class Scheduler:
 
     def finish_calls(self) -> None:
         """Waits for the calls that other ranks depend on, before the rank returns."""
-        for pending in list(self._unfinished.values()):
-            if pending.call.verb not in (*IDLE_VERBS, "recv", "store", "abandoned"):
+        held = [each for lane in self._lanes_with_held for batch in lane.held for each in batch]
+        for pending in [*self._unfinished.values(), *held]:
+            if pending.call.verb not in (*IDLE_VERBS, "recv", "store") and not pending.is_abandoned:
                 self._block([pending])
+
+    def _launch(self, pending: Pending) -> None:
+        if lane := pending.lane:
+            # Results land as late as they may, so only those that this call reads do so now.
+            for earlier in list(lane.unlanded):
+                if earlier.is_finished and earlier.writes & pending.reads:
+                    self.land(earlier)
+        if operands := pending.operands:
+            pending.operands = None
+            pending.call = pending.call._replace(offset=self._memory.free, sizes=operands.sizes)
+            operands.write(self._memory.view(sum(operands.sizes)))
+            self._memory.keep(sum(operands.sizes))
+        if lane:
+            lane.running.append(pending)
+            if pending.land:
+                lane.unlanded[pending] = None
+        self._queued.append(pending.call)
+        self._unfinished[pending.call.id] = pending
+        if pending.call.is_crash_point:
+            self._idle_time = 0.0
+
+    def _launch_held(self) -> None:
+        for lane in [lane for lane in self._lanes_with_held if not lane.unfinished()]:
+            batch = lane.held.popleft()
+            if not lane.held:
+                del self._lanes_with_held[lane]
+            lane.running = []
+            for pending in batch:
+                self._launch(pending)
+        if self._queued and self._setup.stops_at_calls:
+            self._hand_over([])
 
     def _next_pause(self, least: float) -> float:
         pause = max(least, self._idle_time * _PAUSE_SHARE)
@@ -185,8 +299,7 @@ class Scheduler:
             return
         self._refuse_child_process("wait")
         with self._lock:
-            wait = Wait({each.call.id: each.call.verb for each in any_of}, _frames.here())
-            self._waits[threading.get_ident()] = wait
+            self._waits[threading.get_ident()] = (any_of, _frames.here())
             try:
                 while not _any_finished(any_of):
                     if self._has_leader:
@@ -211,23 +324,32 @@ class Scheduler:
             else:
                 # A busy thread may yet make the call that ends the wait, so this is no deadlock.
                 timer = self.start("sleep", "busy thread", seconds=self._next_pause(1e-3))
-                self._hand_over([*waits, Wait({timer.call.id: "sleep"}, timer.call.origin)])
+                self._hand_over([*waits, ([timer], timer.call.origin)])
                 self.cancel(timer)
         finally:
             self._has_leader = False
             self._lock.notify_all()
 
-    def _hand_over(self, waits: list[Wait]) -> None:
-        if any(call not in self._unfinished for wait in waits for call in wait.calls):
+    def _hand_over(self, waiting: list[tuple[Sequence[Pending], Origin]]) -> None:
+        if any(_any_finished(any_of) for any_of, _ in waiting):
             return  # A thread has its reply, and has not yet woken up to it.
         flush_output()
-        turn = Turn(self._queued, self._cancelled, waits)
+        waits = [self._describe_wait(*each) for each in waiting]
+        watched = [each.call.id for lane in self._lanes_with_held for each in lane.unfinished()]
+        deadlines = [each.deadline for each in self._unfinished.values() if each.deadline]
+        deadline = min(deadlines, key=lambda each: each.time, default=None)
+        turn = Turn(self._queued, self._cancelled, waits, watched, deadline)
         self._queued = []
         self._cancelled = []
-        now, replies = self.ask(turn)
+        now, replies, expiry = self.ask(turn)
         self._memory.free = 0
         if not self._setup.is_exploring:
             self.clock = now
+        if expiry:
+            expired = self._unfinished[expiry.call]
+            expired.is_finished = True
+            expired.expiry = expiry.message
+            self.cancel(expired)
         for call, sender, received_bytes in replies:
             if pending := self._unfinished.pop(call, None):
                 pending.is_finished = True
@@ -235,6 +357,19 @@ class Scheduler:
                 pending.received_bytes = received_bytes
                 if pending.call.verb not in IDLE_VERBS:
                     self._idle_time = 0.0
+        self._launch_held()
+
+    def _describe_wait(self, any_of: Sequence[Pending], origin: Origin) -> Wait:
+        """The simulator has not heard of a held call, so the calls ahead of that stand for it."""
+        calls: dict[int, Call] = {}
+        held = None
+        for pending in any_of:
+            ahead = [pending]
+            if pending.lane and pending.call.id not in self._unfinished:
+                ahead = pending.lane.unfinished()
+                held = pending.call if pending is any_of[0] else held
+            calls.update((each.call.id, each.call) for each in ahead)
+        return Wait(list(calls.values()), origin, held)
 
     def _refuse_child_process(self, what: str) -> None:
         if not self.is_own_process():

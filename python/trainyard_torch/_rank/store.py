@@ -6,8 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._protocol import StoreRequest
+from .._protocol import Call, StoreRequest, Timeout
 from . import scheduler
+from .scheduler import Pending
 
 Value = str | bytes
 
@@ -81,7 +82,7 @@ class SharedStore(dist.Store):
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self.wait_for(key, self.timeout if timeout is None else timeout)
+            self._wait_for(key, self.timeout if timeout is None else timeout)
 
     def clone(self) -> "SharedStore":
         return self
@@ -92,21 +93,36 @@ class SharedStore(dist.Store):
     def has(self, key: str) -> bool:
         return self._ask("check", [key])
 
-    def wait_for(self, key: str, timeout: timedelta | None, title: str = "") -> None:
+    def meet(self, size: int, call: Call, timeout: Timeout | None) -> bool:
+        """Waits until so many ranks have come, and says whether this one is the last.
+
+        A diagnosis gives the `call` for the wait.
+        """
+        if self.add("ranks", 1) == size:
+            self.set("all", "")
+            return True
+        rank = scheduler.current()
+        pending = rank.submit(Pending(call._replace(verb="store", key=(self._name, "all"))))
+        pending.timeout = timeout
+        if not rank.wait([pending]):
+            raise dist.DistStoreError(pending.expiry)
+        return False
+
+    def _wait_for(self, key: str, timeout: timedelta | None) -> None:
         if self.has(key):
             return
         rank = scheduler.current()
-        title, arguments = (title, "") if title else ("Store.wait", repr(key))
         pending = rank.start(
             "store",
-            f"{title}({arguments})",
+            f"Store.wait({key!r})",
             key=(self._name, key),
-            title=title,
-            arguments=arguments,
+            title="Store.wait",
+            arguments=repr(key),
         )
         if not rank.wait([pending], timeout.total_seconds() if timeout else None):
             rank.cancel(pending)
-            raise dist.DistStoreError(f"wait timeout after {timeout}, keys: {key}")
+            message = f"wait timeout after {timeout}, keys: {key}\n{pending.expiry}"
+            raise dist.DistStoreError(message.rstrip())
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         answer = scheduler.current().ask(StoreRequest(self._name, method, arguments))

@@ -1,15 +1,17 @@
 """The handle of an asynchronous call, and the futures that come from it.
 
 A result lands in its tensors as late as PyTorch's contract allows: at `wait`, when `is_completed`
-gives True, or before the future's callbacks. A missing `wait` therefore always shows.
+gives True, before the future's callbacks, or when the backend's rules say that a later call has
+seen it. A missing `wait` therefore always shows.
 """
 
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from time import sleep
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,27 +19,15 @@ import torch.distributed as dist
 from .._protocol import Call
 from . import scheduler, threads
 from .patches import backends as patches
-from .scheduler import Pending
+from .scheduler import Lane, Pending
 
 # The real seconds between two looks of the thread that completes forgotten futures.
 _FORGOTTEN_AFTER = 0.25
 
-
-# It puts what a call has received into the call's tensors.
-Land = Callable[[memoryview], object]
-
-
-class Step(NamedTuple):
-    """One of the calls of a `Work`."""
-
-    pending: Pending
-    land: Land | None = None
-
-
 # The works whose futures have been asked for and are not complete, oldest first.
 _promised: dict["Work", None] = {}
-# The works that the user has asked for and has not waited for, oldest first.
-_unwaited: dict["Work", None] = {}
+# The lanes that have had calls since the rank last waited for all of them.
+_used_lanes: dict[Lane, None] = {}
 _lock = threading.RLock()
 _helper: threading.Thread | None = None
 
@@ -53,24 +43,32 @@ def hidden_from_dynamo(cls: patches.Class) -> patches.Class:
 @hidden_from_dynamo
 @patches.with_private_names_of_work
 class Work(dist.Work):
-    def __init__(self, steps: Sequence[Step], result: Sequence[torch.Tensor]) -> None:
+    def __init__(self, steps: Sequence[Pending], result: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.steps = list(steps)
-        self._first = steps[0].pending if steps else None
         self._result = list(result)
         self._future: Any = None
-        if self._first and self._first.call.origin.is_direct and steps[0].land:
-            _unwaited[self] = None
+        if steps and steps[0].lane:
+            _used_lanes[steps[0].lane] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         rank = scheduler.current()
-        for pending in self.unfinished():
+        for pending in self.steps:
             if not rank.wait([pending], timeout.total_seconds() if timeout else None):
                 for step in self.steps:
-                    rank.abandon(step.pending)
-                _unwaited.pop(self, None)
-                raise dist.DistBackendError(f"Timed out after {timeout} in {pending.call.title}")
-        self._land()
+                    rank.abandon(step)
+                error = dist.DistBackendError(
+                    pending.expiry or f"Timed out after {timeout} in {pending.call.title}"
+                )
+                if pending.expiry and _promised.pop(self, False) is None:
+                    self._future.set_exception(error)
+                raise error
+        with _lock:
+            was_promised = _promised.pop(self, False) is None
+            for pending in self.steps:
+                rank.land(pending)
+        if was_promised:
+            self._future.set_result(self._result)
         return True
 
     def is_completed(self) -> bool:
@@ -91,19 +89,21 @@ class Work(dist.Work):
         return self._result
 
     def source_rank(self) -> int:
-        if self._first is None or self._first.sender is None:
+        if not self.steps or self.steps[0].sender is None:
             raise RuntimeError("only a receive that has been waited for has a source rank")
-        return self._first.sender
+        return self.steps[0].sender
 
     def get_future(self) -> Any:
         if self._future is None:
             self._future = torch.futures.Future()
             _promised[self] = None
-            _unwaited.pop(self, None)
+            for step in self.steps:
+                scheduler.current().unwaited.pop(step, None)
+            has_landed = all(step.is_finished and not step.land for step in self.steps)
             # DDP waits for its futures in C++, where the rank cannot hand over. It does so in a
             # callback at the end of the backward pass, so they are completed in an earlier one.
             # With `static_graph` it asks from inside such a callback, and that is too late.
-            if not self.steps or patches.is_at_end_of_backward():
+            if has_landed or patches.is_at_end_of_backward():
                 self.wait()
             elif patches.is_in_backward():
                 patches.at_end_of_backward(_complete_futures_of_backward)
@@ -112,23 +112,7 @@ class Work(dist.Work):
         return self._future
 
     def unfinished(self) -> list[Pending]:
-        return [step.pending for step in self.steps if not step.pending.is_finished]
-
-    def give_up_steps(self) -> list[Step]:
-        _unwaited.pop(self, None)
-        steps = self.steps
-        self.steps = []
-        return steps
-
-    def _land(self) -> None:
-        with _lock:
-            steps = self.give_up_steps()
-            was_promised = _promised.pop(self, False) is None
-            for pending, land in steps:
-                if land:
-                    scheduler.current().land(pending, land)
-        if was_promised:
-            self._future.set_result(self._result)
+        return [step for step in self.steps if not step.is_finished]
 
 
 def completing_futures_first(wait: Callable[[Any], object]) -> Callable[[Any], object]:
@@ -149,13 +133,23 @@ def polling_futures_first(done: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def unwaited_calls() -> list[Call]:
-    return [work.steps[0].pending.call for work in list(_unwaited) if work.steps]
+    return [pending.call for pending in list(scheduler.current().unwaited)]
 
 
 def wait_for_all() -> None:
-    for work in list(_unwaited):
-        work.wait()
-    complete_futures()
+    """Waits for NCCL's calls, as a GPU that is synchronised does. gloo's do not run on it."""
+    while _used_lanes:
+        lane = next(iter(_used_lanes))
+        wait_for_lane(lane)
+        _used_lanes.pop(lane, None)
+        # The callbacks of these may make further calls.
+        for work in list(_promised):
+            if work.steps and work.steps[0].lane is lane:
+                work.wait()
+
+
+def wait_for_lane(lane: Lane) -> None:
+    Work([pending for pending in lane.last if not pending.is_abandoned], []).wait()
 
 
 def complete_futures(until: Callable[[], bool] = lambda: False) -> None:
@@ -181,7 +175,7 @@ def _complete_futures_of_backward() -> None:
 
 
 def _is_collective(work: Work) -> bool:
-    return any(step.pending.call.verb not in ("send", "recv") for step in work.steps)
+    return any(step.call.verb not in ("send", "recv") for step in work.steps)
 
 
 def poll_futures() -> None:
@@ -208,7 +202,9 @@ def _help() -> None:
         while oldest in _promised and scheduler.current().is_left_alone():
             if not threads.others_come_to_rest(within=0.01):
                 break
-            poll_futures()
+            # Whoever waits for the future gets this error from it.
+            with contextlib.suppress(dist.DistBackendError):
+                poll_futures()
         with _lock:
             if not _promised:
                 _helper = None

@@ -1,6 +1,8 @@
 """The patches for process groups, stores, futures and the clock."""
 
+import operator
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +20,9 @@ is_future_done = torch._C.Future.done
 
 def table() -> list[Patch]:
     from .. import clock, distributed, store, work
+    from ..backends import options
 
+    groups = "torch.distributed.distributed_c10d"
     ddp = "torch.nn.parallel.DistributedDataParallel"
     return [
         # Process groups and stores.
@@ -31,6 +35,26 @@ def table() -> list[Patch]:
             "torch.distributed.distributed_c10d.rendezvous",
             by(distributed.rendezvous),
             "Ranks meet in the simulator, whatever address they name.",
+        ),
+        Patch(
+            f"{groups}._get_split_source",
+            by(lambda group: None),
+            "It would give one of our backends to C++.",
+        ),
+        Patch(
+            f"{groups}._set_pg_timeout",
+            by(distributed.set_timeout),
+            "In PyTorch 2.10 it passes over any backend that is not written in C++.",
+        ),
+        Patch(
+            f"{groups}.batch_isend_irecv",
+            distributed.batching,
+            "PyTorch 2.10 makes no batch on a group that is written in Python.",
+        ),
+        Patch(
+            f"torch.distributed.constants.default_pg_nccl_timeout {groups}.default_pg_nccl_timeout",
+            by(options.NCCL_TIMEOUT),
+            "A build without NCCL does not know it.",
         ),
         Patch("torch.distributed.TCPStore", by(store.TCPStore), "No port may be opened."),
         Patch(
@@ -97,13 +121,12 @@ def with_private_names_of_group(group: Class) -> Class:
         "_device_types": "known_devices",
         "_end_coalescing": "end_batch",
         "_get_backend": "get_backend",
-        "_get_backend_name": "getBackendName",
+        "_get_backend_name": "name",
         "_get_sequence_number_for_group": "refuse_sequence_number",
         "_set_group_desc": "setGroupDesc",
         "_set_group_name": "setGroupName",
         "_set_sequence_number_for_group": "ignore_sequence_number",
         "_start_coalescing": "begin_batch",
-        "_supports_time_estimate": "estimates_time",
         # PyTorch 2.13 renamed the rest.
         "_allgather_base": "all_gather_single",
         "_reduce_scatter_base": "reduce_scatter_single",
@@ -116,6 +139,17 @@ def with_private_names_of_group(group: Class) -> Class:
     return group
 
 
+def with_private_names_of_backend(backend: Class) -> Class:
+    for theirs, ours in {
+        "_set_default_timeout": "set_timeout",
+        "_set_sequence_number_for_group": "ignore_sequence_number",
+    }.items():
+        # Subclasses may have their own.
+        setattr(backend, theirs, property(operator.attrgetter(ours)))
+    setattr(backend, "_supports_time_estimate", False)  # noqa: B010
+    return backend
+
+
 def with_private_names_of_work(work: Class) -> Class:
     setattr(work, "_source_rank", vars(work)["source_rank"])  # noqa: B010
     return work
@@ -125,6 +159,26 @@ def record_backend(group: Any, backend: str, configuration: str, store: Any) -> 
     """Decides what `get_backend` and `get_backend_config` say of a group."""
     c10d._world.pg_map[group] = (backend, store)
     c10d._world.pg_backend_config[group] = configuration
+
+
+def record_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def provide_nccl(process_group_nccl: type) -> None:
+    """Adds the names that a build without NCCL lacks, and that programs for GPUs use."""
+    bindings = torch._C._distributed_c10d
+    for module in (dist, c10d, bindings):
+        vars(module).setdefault("ProcessGroupNCCL", process_group_nccl)
+    # PyTorch logs NCCL's version with every error of a call, and with every checkpoint.
+    vars(torch._C).setdefault("_nccl_version", lambda: 2 << 32 | 27 << 16 | 5)
+    vars(torch._C).setdefault("_nccl_version_suffix", bytes)
+    # With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch logs this of each object that it sends.
+    bindings._hash_tensors = lambda tensors: hash(tuple(tuple(each.tolist()) for each in tensors))
+
+
+def check_batch(operations: Any) -> None:
+    c10d._check_p2p_op_list(operations)
 
 
 def is_in_backward() -> bool:

@@ -1,0 +1,130 @@
+"""gloo's rules. `tests/test_backends.py` holds them to the real gloo."""
+
+import collections
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scheduler import Pending
+from ..work import Work
+from . import layouts
+from .base import MESSAGES, Backend, Operation
+from .world import World
+
+_DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+}
+# gloo works on the memory of these operations' tensors. The others copy theirs first.
+_IN_PLACE = ("all_reduce", "reduce", "broadcast", "scatter", "all_to_all_single")
+_HAS_ALL_TO_ALL = not torch.__version__.startswith("2.10.")
+
+
+class Gloo(Backend):
+    supports_splitting = True
+
+    def __init__(self, world: World, timeout: timedelta, options: Any) -> None:
+        super().__init__(world, timeout, options)
+        # The collectives that a barrier would have to wait for, oldest first.
+        self._open: collections.deque[Pending] = collections.deque()
+
+    def check(self, operation: Operation) -> str:
+        name = operation.name
+        tensors = operation.tensors
+        if name in MESSAGES:
+            if operation.gpu is not None:
+                raise RuntimeError(
+                    f"gloo cannot {name} a tensor that is on a GPU, and would fail with "
+                    "'Bad address'. Use NCCL, or move it to the CPU."
+                )
+            if not tensors[0].is_contiguous():
+                raise RuntimeError("input tensor has to be contiguous")
+            return ""
+        if not tensors or tensors[0].is_sparse:
+            return ""
+        if name == "all_to_all" and not _HAS_ALL_TO_ALL:
+            raise RuntimeError("Backend gloo does not support alltoall")
+        dtype = tensors[0].dtype
+        if (dtype if name == "gather" else dtype.to_real()) not in _DTYPES:
+            raise RuntimeError(f"Invalid scalar type: gloo's {name} does not take {dtype}")
+        self._check_shapes(operation)
+        return self._layout(operation)
+
+    def check_reduction(self, op: str, dtype: torch.dtype) -> None:
+        if op == "PREMUL_SUM":
+            raise RuntimeError("Cannot use ReduceOp.PREMUL_SUM with Gloo")
+        if op == "AVG" and not dtype.to_real().is_floating_point:
+            raise RuntimeError(
+                f"result type Float can't be cast to the desired output type {dtype}"
+            )
+
+    def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
+        if pending.call.verb in MESSAGES and pending.call.peer == self.world.rank:
+            raise RuntimeError(f"gloo cannot {pending.call.verb} between a rank and itself")
+        super().start(pending, operation, is_first)
+
+    def work(self, operation: Operation, steps: list[Pending], result: Sequence[Tensor]) -> Work:
+        while self._open and _has_ended(self._open[0]):
+            self._open.popleft()
+        if operation.name == "barrier":
+            return Work([*steps, *(each for each in self._open if not _has_ended(each))], result)
+        # The result of a `reduce_scatter` is copied out only by its own `wait`.
+        if operation.name not in (*MESSAGES, "reduce_scatter_single"):
+            self._open += steps
+        return Work(steps, result)
+
+    def begin_batch(self) -> None:
+        raise RuntimeError("Backend gloo does not implement startCoalescing")
+
+    def _check_shapes(self, operation: Operation) -> None:
+        name, inputs, outputs, _ = operation
+        size = len(self.world.info.members)
+        if name in ("all_gather", "gather", "all_to_all") and inputs:
+            _require_shape(name, inputs[0].shape, inputs)
+            _require_shape(name, inputs[0].shape, outputs)
+        elif name == "scatter":
+            _require_shape(name, outputs[0].shape, inputs)
+        elif name == "all_gather_single":
+            for whole, part in zip(outputs, inputs, strict=True):
+                _require_shape("all_gather", part.shape, whole.chunk(size) if whole.ndim else [])
+        elif name == "reduce_scatter_single":
+            for part, whole in zip(outputs, inputs, strict=True):
+                if not part.ndim or not whole.ndim or len(part) * size != len(whole):
+                    raise RuntimeError(
+                        "Check failed: outputShape[0] * worldSize == inputShape[0]. gloo's "
+                        f"reduce_scatter was given {list(whole.shape)} for {list(part.shape)}"
+                    )
+
+    def _layout(self, operation: Operation) -> str:
+        name, inputs, outputs, _ = operation
+        if name == "all_to_all_single":
+            layouts.require_contiguous(operation.tensors)
+        if len(self.world.info.members) == 1:
+            return ""
+        if name in _IN_PLACE:
+            layout = layouts.common(operation.tensors, name, "gloo")
+            # A rank that exchanges nothing has no layout to agree on.
+            return "" if name == "all_to_all_single" else layout
+        # These reduce clones of their inputs, and a clone keeps a dense layout.
+        if name == "reduce_scatter":
+            clones = [tensor for tensor in inputs if layouts.is_dense(tensor)]
+            return layouts.common([*outputs, *clones], name, "gloo")
+        if name == "reduce_scatter_single" and layouts.is_dense(inputs[0]):
+            return layouts.name(inputs[0])
+        return ""
+
+
+def _has_ended(pending: Pending) -> bool:
+    return pending.is_abandoned or pending.is_finished and not pending.land
+
+
+def _require_shape(name: str, shape: torch.Size, tensors: Sequence[Tensor]) -> None:
+    for index, tensor in enumerate(tensors):
+        if tensor.shape != shape:
+            raise RuntimeError(
+                f"ProcessGroupGloo::{name.replace('_', '')}: invalid tensor size at index {index} "
+                f"(expected {list(shape)}, got {list(tensor.shape)})"
+            )
