@@ -62,7 +62,7 @@ def outcome(name: str) -> str:
         return "skipped"
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return max(trainyard.Cluster(SIZE).run(run_case, name).outputs)
+            return max(trainyard.Cluster(SIZE, fake_cuda=False).run(run_case, name).outputs)
     except trainyard.Error as error:
         print(name, *str(error).splitlines(), sep="\n    ", flush=True)
     try:

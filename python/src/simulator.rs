@@ -9,7 +9,7 @@ use trainyard::binding::Search;
 use trainyard::{Cluster, Crash, ErrorKind, Noise, Outage, Run, Sim};
 
 use crate::failure::{in_python, raise};
-use crate::network::{NetworkChoice, with_nodes_of};
+use crate::network::NetworkChoice;
 use crate::subject::Processes;
 
 /// `Settings` in `_settings.py`, as far as they concern the simulator.
@@ -54,7 +54,7 @@ impl Simulator {
     fn new(settings: Settings) -> PyResult<Self> {
         let mut network = settings.network.resolve()?;
         if let Some(ranks) = settings.ranks_per_network_node {
-            network = with_nodes_of(network, ranks)?;
+            network = network.resize_nodes(ranks);
         }
         let mut cluster = Cluster::simulated(settings.size)
             .seed(settings.seed)

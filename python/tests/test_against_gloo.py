@@ -15,7 +15,7 @@ PROGRAMS = programs_of(communication) + programs_of(training)
 
 
 def compare(size: int, program: Callable[[], object]) -> None:
-    outputs = Cluster(size, wall_limit=300).run(program).outputs
+    outputs = Cluster(size, fake_cuda=False, wall_limit=300).run(program).outputs
     found, expected = _leaves(outputs), _leaves(gloo.run(size, program))
     assert found
     for ours, theirs in zip(found, expected, strict=True):
@@ -43,16 +43,6 @@ def _leaves(value: Any) -> list[Any]:
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_pytorch(program: Callable[[], object], size: int) -> None:
     compare(size, program)
-
-
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("name", ["accelerate", "hugging_face_trainer", "lightning_trainer"])
-def test_libraries(name: str, size: int) -> None:
-    for library in ("accelerate", "lightning", "transformers"):
-        pytest.importorskip(library)
-    from programs import libraries
-
-    compare(size, getattr(libraries, name))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from trainyard_torch import Cluster, Deadlock, InvalidInput, Outage, spend
 
 
 def test_the_readme_and_the_manual_pass() -> None:
-    for page in ("README.md", "docs/pytorch.md"):
+    for page in ("README.md", "docs/pytorch.md", "docs/pytorch-gpu.md", "docs/pytorch-backends.md"):
         names: dict[str, Any] = {}
         for code in re.findall(
             r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text()
@@ -110,7 +110,7 @@ def test_any_backend_and_address_mean_the_simulator() -> None:
         return name, total.item()
 
     backends = ["nccl", "mpi", "cpu:gloo,cuda:nccl", None]
-    run = Cluster(2).run(lambda: [program(backend) for backend in backends])
+    run = Cluster(2, fake_cuda=False).run(lambda: [program(backend) for backend in backends])
     assert run.outputs[1] == [(backend or "gloo", 2) for backend in backends]
 
 
@@ -129,7 +129,7 @@ def test_calls_that_only_nccl_has() -> None:
         dist.all_reduce(half := torch.ones(1), dist._make_nccl_premul_sum(0.5))
         assert half.item() == 1.5
 
-    Cluster(3).run(program)
+    Cluster(3, fake_cuda=False).run(program)
 
 
 def test_ranks_share_a_store_of_their_own_making() -> None:
@@ -209,7 +209,8 @@ def test_the_callers_threads_and_modes_do_not_reach_a_rank() -> None:
         assert Cluster(1).run(program).outputs == [True]
 
 
-def test_fake_tensors_leave_autograd_without_device_threads() -> None:
+@pytest.mark.parametrize("fake_cuda", [False, True])
+def test_fake_tensors_leave_autograd_without_device_threads(fake_cuda: bool) -> None:
     def program() -> int:
         with torch._subclasses.FakeTensorMode():
             torch.ones(1)
@@ -217,7 +218,7 @@ def test_fake_tensors_leave_autograd_without_device_threads() -> None:
         torch.ones((), requires_grad=True).backward()
         return len(os.listdir("/proc/self/task")) - before
 
-    assert Cluster(1).run(program).outputs == [0]
+    assert Cluster(1, fake_cuda=fake_cuda).run(program).outputs == [0]
 
 
 def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
@@ -264,10 +265,10 @@ def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
         ({"outages": [Outage([1], 0, 1, 0.5)]}, "at least 1"),
         ({"wall_limit": 0}, "wall_limit"),
         ({"size": 3, "ranks_per_node": 2}, "do not fill"),
-        ({"fake_cuda": True, "gpu": "v100"}, "one of a100, a100-40gb and h100"),
-        ({"fake_cuda": True, "gpu_memory": "80Gi"}, 'such as "24GiB"'),
-        ({"fake_cuda": True, "gpu_memory": 0}, "gpu_memory is 0"),
-        ({"fake_cuda": True, "gpus_per_node": 0}, "gpus_per_node is 0"),
+        ({"gpu": "v100"}, "one of a100, a100-40gb and h100"),
+        ({"gpu_memory": "80Gi"}, 'such as "24GiB"'),
+        ({"gpu_memory": 0}, "gpu_memory is 0"),
+        ({"gpus_per_node": 0}, "gpus_per_node is 0"),
         ({"fake_cuda": False, "gpu": "h100"}, "need fake_cuda"),
         ({"allow": "tags"}, "must be a list"),
         ({"allow": ["tag"]}, "no check 'tag'"),

@@ -33,7 +33,7 @@ def project(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         "--nproc-per-node 2 --nnodes 2 --master-port 7 --rdzv_backend c10d --tee 3 -- train.py",
         "--nproc-per-node 2 --nnodes 2 --master-port 7 --explore 2 --network dgx-h100 train.py",
         "--nproc_per 2 --nnode=2 --master-p 7 train.py --",
-        "--fake-cuda --nproc-per-node gpu --nnodes 2 --master-port 7 train.py",
+        "--nproc-per-node gpu --nnodes 2 --master-port 7 train.py",
     ],
 )
 def test_a_script_gets_its_arguments(command: str, capsys: pytest.CaptureFixture[str]) -> None:
@@ -74,7 +74,7 @@ def test_nodes_reach_the_network(capsys: pytest.CaptureFixture[str]) -> None:
 
     one_node = microseconds("--network dgx-h100 --nproc-per-node 4")
     assert microseconds("--network dgx-h100 --nnodes 4") > 1.5 * one_node
-    assert microseconds("--fake-cuda --gpu h100 --nproc-per-node 4") == one_node
+    assert microseconds("--gpu h100 --nproc-per-node 4") == one_node
 
 
 def test_a_failure_is_status_1_with_the_diagnosis(capsys: pytest.CaptureFixture[str]) -> None:

@@ -53,12 +53,12 @@ def test_spawned_processes_are_ranks_and_the_script_runs_once(run: Runner) -> No
             LEVEL = "set by the script"
             os.mkdir("once")
             results, shared = mp.get_context("spawn").SimpleQueue(), torch.zeros(3).share_memory_()
-            for size in (2, 3):
+            for size in (torch.cuda.device_count(), 3):
                 mp.spawn(work, (size, results, shared), size)
                 print(*{results.get() for _ in range(size)}, shared.tolist())
                 os.environ["WORLD_SIZE"] = "3"
     """
-    status, lines, errors = run(script, "--fake-cuda --trace trace.json")
+    status, lines, errors = run(script, "--trace trace.json")
     assert (status, lines) == (
         0,
         [
@@ -186,11 +186,12 @@ def test_a_child_that_makes_a_group_fails_the_run_before_it_opens_a_port(start: 
     assert ("in child: dist.init_process_group" in str(e.value)) == (start == "fork")
 
 
-def test_other_children_run_with_their_own_sitecustomize(tmp_path: Path) -> None:
+def test_other_children_run_with_their_own_sitecustomize_and_see_no_gpu(tmp_path: Path) -> None:
     (tmp_path / "sitecustomize.py").write_text("print('customized')")
 
     def program() -> bytes:
-        own = os.environ | {"PYTHONPATH": str(tmp_path)}
-        return subprocess.check_output([sys.executable, "-c", "print('ran')"], env=own)
+        own = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+        code = "import os; print([os.environ['CUDA_VISIBLE_DEVICES']])"
+        return subprocess.check_output([sys.executable, "-c", code], env=own)
 
-    assert Cluster(1).run(program).outputs == [b"customized\nran\n"]
+    assert Cluster(1).run(program).outputs == [b"customized\n['']\n"]

@@ -57,7 +57,8 @@ class Cluster:
             "after" as a third item, it is killed when it has just started that call.
         shrink_budget: The most runs in which `explore` shrinks a failing schedule, beside three
             that record and repeat it. With 0 it does not shrink.
-        fake_cuda: Every CUDA device means the CPU.
+        fake_cuda: Whether nodes have simulated GPUs. Without them, a tensor on the CPU may stand
+            in for a GPU's under "nccl".
         gpus_per_node: By default, one for each rank of a node.
         gpu: "h100", which is the default, "a100" or "a100-40gb".
         gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
@@ -87,7 +88,7 @@ class Cluster:
         outages: Iterable[Outage] = (),
         crash: tuple[int, int] | tuple[int, int, Literal["after"]] | None = None,
         shrink_budget: int = SHRINK_BUDGET,
-        fake_cuda: bool = False,
+        fake_cuda: bool = True,
         gpus_per_node: int | None = None,
         gpu: str | None = None,
         gpu_memory: int | str | None = None,
@@ -104,7 +105,9 @@ class Cluster:
         if not (isinstance(wall_limit, int | float) and wall_limit > 0):
             raise InvalidInput(f"wall_limit is {wall_limit!r}; it must be seconds above 0, or None")
         if not fake_cuda and (gpus_per_node, gpu, gpu_memory) != (None, None, None):
-            raise InvalidInput("gpus_per_node, gpu and gpu_memory need fake_cuda (--fake-cuda)")
+            raise InvalidInput(
+                "gpus_per_node, gpu and gpu_memory need fake_cuda, which is turned off"
+            )
         gpus_per_node = ranks_per_node if gpus_per_node is None else gpus_per_node
         _whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
         device, its_network = _gpu(gpu, gpu_memory)

@@ -176,7 +176,12 @@ def _add_flags(parser: Parser) -> None:
         "else ethernet-10g)",
     )
     add("trace", metavar="FILE", help="write a timeline that Perfetto opens")
-    add("fake-cuda", action="store_true", help="let every CUDA device mean the CPU")
+    add(
+        "fake-cuda",
+        action="store_true",
+        default=True,
+        help="give the nodes simulated GPUs (the default)",
+    )
     add("no-fake-cuda", dest="fake_cuda", action="store_false", help="give the nodes no GPUs")
     add(
         "gpus-per-node",

@@ -208,6 +208,5 @@ class _LoneProcess:
             variables=request.variables | cluster._settings.variables | variables,
             shown_local_ranks=options.local_ranks_filter or request.shown_local_ranks,
         )
-        # The launcher's choice of GPUs stands, as with `accelerate launch --gpu_ids`.
-        own = cluster._settings.environment(0, 0).keys() - {"CUDA_VISIBLE_DEVICES"}
+        own = list(cluster._settings.environment(0, 0))
         return cluster, functools.partial(script.run_launched, request, own)

@@ -98,6 +98,30 @@ impl Network {
         self
     }
 
+    /// Puts this many workers in each node. The links stay the same, and so does the number of
+    /// nodes in a site. A flat network has no nodes, and does not change.
+    ///
+    /// ```
+    /// use trainyard::{Cluster, Network};
+    ///
+    /// let barrier = |network| Cluster::simulated(4).network(network).run(async |w| w.barrier().await);
+    /// let apart = barrier(Network::dgx_h100().resize_nodes(1))?;
+    /// assert!(apart.elapsed() > barrier(Network::dgx_h100())?.elapsed());
+    /// # trainyard::Result::<()>::Ok(())
+    /// ```
+    #[must_use]
+    pub fn resize_nodes(mut self, workers_per_node: usize) -> Self {
+        if let Interior::Nodes(nodes) = &mut self.site {
+            for sites in &mut self.uplinks {
+                let nodes_per_site = sites.workers_per_site / nodes.workers_per_node.max(1);
+                sites.workers_per_site = nodes_per_site.saturating_mul(workers_per_node);
+            }
+            nodes.workers_per_node = workers_per_node;
+            nodes.measured.retain(|table| table.workers_per_node <= workers_per_node);
+        }
+        self
+    }
+
     /// Multiplies the latency of each message and each collective by a draw from `noise`.
     /// Messages from one sender to one receiver still keep their order.
     #[must_use]

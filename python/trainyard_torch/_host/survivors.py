@@ -17,6 +17,8 @@ def terminate(
 
     The simulator is done with it, so its sleeps and `spend`s are answered here.
     """
+    if not settings.shutdown_timeout:
+        return
     end = now + settings.shutdown_timeout
     deadline = time.monotonic() + min(settings.shutdown_timeout, settings.wall_limit)
     turn = last_turn

@@ -38,7 +38,8 @@ def guarding_subprocesses(original: Callable[..., None]) -> Callable[..., None]:
         given = call.arguments.get("env")
         given = os.environ if given is None else given
         environment = {os.fsdecode(name): value for name, value in given.items()}
-        call.arguments["env"] = environment | variables(environment)
+        # A rank's `os.environ` does not show that real GPUs are hidden.
+        call.arguments["env"] = environment | variables(environment) | {"CUDA_VISIBLE_DEVICES": ""}
         original(*call.args, **call.kwargs)
 
     return start
