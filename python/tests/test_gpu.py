@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,15 @@ def failures() -> Any:
 def test_on_a_gpu(program: Callable[[], object], failures: dict[str, str]) -> None:
     if failure := failures[program.__name__]:
         pytest.fail(failure, pytrace=False)
+
+
+def test_an_error_in_a_backward_pass_survives_a_tracer() -> None:
+    def program() -> None:
+        # Debuggers and coverage.py do this.
+        sys.settrace(lambda *event: None)
+        gpu.an_error_in_a_backward_pass_reaches_the_caller()
+
+    Cluster(1, fake_cuda=True, gpus_per_node=2).run(program)
 
 
 def test_without_fake_cuda_a_node_has_no_gpu() -> None:

@@ -1,6 +1,7 @@
 """What one process may do with two GPUs. Each function asserts what CUDA would do."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -29,7 +30,8 @@ def _same(found: Any, expected: Any, tolerance: float = 0) -> None:
 def _all_raise(error: type[Exception], words: str, *calls: Callable[[], object]) -> None:
     for call in calls:
         with pytest.raises(error, match=words):
-            print("not refused:", call, call())
+            call()
+            pytest.fail(f"number {calls.index(call)} was not refused")
 
 
 def _with_gradients(function: Callable[..., Tensor], device: Any, *inputs: Tensor) -> list[Tensor]:
@@ -137,6 +139,9 @@ def what_cuda_lets_mix_is_not_refused() -> None:
     gpu[torch.tensor([0])] = torch.tensor(7.0)
     gpu[1] = cpu[0]
     assert gpu.tolist() == [[7, 7], [1, 2]]
+    counts = torch.zeros(2)
+    counts[torch.tensor([0])] = gpu[0, 0]
+    assert counts.tolist() == [7, 0] and counts.fill_(gpu[1, 0]).tolist() == [1, 1]
     packed = nn.utils.rnn.pack_padded_sequence(gpu[..., None], [2, 1])
     assert packed.data.is_cuda and packed.batch_sizes.is_cpu
     scores = torch.randn(4, 1, 3).log_softmax(2)
@@ -162,6 +167,8 @@ def other_mistakes_are_refused_in_cudas_words() -> None:
     )
     with pytest.raises(RuntimeError, match="\"addmm_cuda\" not implemented for 'Long'"):
         gpu.long() @ gpu.long()
+    with pytest.raises(RuntimeError, match="expected scalar type BFloat16 but found Float"):
+        nn.LayerNorm(2).to(SECOND)(gpu.bfloat16())
     with pytest.raises(RuntimeError, match="only dense CPU tensors can be pinned"):
         gpu.pin_memory()
     with pytest.raises(RuntimeError, match="Cannot re-initialize CUDA in forked subprocess"):
@@ -175,6 +182,18 @@ def an_error_in_a_backward_pass_reaches_the_caller() -> None:
     with pytest.raises(RuntimeError, match=MIXED):
         y.sum().backward()
 
+    class Failing(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Tensor) -> Tensor:
+            return x * 2
+
+        @staticmethod
+        def backward(context: Any, gradient: Tensor) -> Tensor:
+            raise KeyError("backward")
+
+    with pytest.raises(KeyError, match="backward"):
+        checkpoint(Failing.apply, x, use_reentrant=True).sum().backward()
+
 
 def what_is_not_simulated_says_so() -> None:
     gpu = torch.ones(2, 2, device=FIRST)
@@ -184,10 +203,13 @@ def what_is_not_simulated_says_so() -> None:
         "trainyard's simulated GPU does not support",
         gpu.to_sparse,
         lambda: gpu.cpu().to_sparse().cuda(),
+        lambda: gpu.cpu().to_sparse_csr().cuda().to_dense(),
         lambda: table(gpu.long()).sum().backward(),
         lambda: torch.nested.nested_tensor([gpu, gpu]) * 2,
         lambda: torch.cudnn_grid_sampler(gpu, gpu),
+        lambda: torch.sparse_coo_tensor([[0]], [1.0], device="cuda"),
         lambda: torch.from_dlpack(gpu),
+        lambda: gpu.__cuda_array_interface__,
         lambda: nn.DataParallel(nn.Linear(2, 2).cuda())(gpu),
         lambda: torch.cuda.caching_allocator_alloc(1),
         lambda: torch.cuda.get_device_properties(0).clock_rate,
@@ -200,6 +222,7 @@ def what_is_not_simulated_says_so() -> None:
 
 
 def memory_is_counted_for_each_gpu() -> None:
+    gc.collect()
     torch.cuda.reset_peak_memory_stats(1)
     before = [torch.cuda.memory_allocated(index) for index in (0, 1)]
 
@@ -226,6 +249,7 @@ def memory_is_counted_for_each_gpu() -> None:
 
 
 def too_little_memory_is_refused() -> None:
+    gc.collect()
     total = torch.cuda.get_device_properties(0).total_memory
     before = torch.cuda.memory_allocated()
     column = torch.ones(1 << 20, 1, device=FIRST)
@@ -238,8 +262,11 @@ def too_little_memory_is_refused() -> None:
     torch.cuda.set_per_process_memory_fraction((before + (6 << 20)) / total)
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"allocate 4\.00 MiB\. GPU 0 has a"):
         column + 1
+    with pytest.raises(torch.OutOfMemoryError):
+        column.requires_grad_().max().backward()
     assert (column.to(1) + 1).is_cuda
     torch.cuda.set_per_process_memory_fraction(1.0)
+    gc.collect()
     assert torch.cuda.memory_allocated() == before + (4 << 20)
 
 
@@ -263,7 +290,7 @@ def files_remember_the_gpu() -> None:
     for options in ({}, {"_use_new_zipfile_serialization": False}):
         torch.save([x, x[1]], file := io.BytesIO(), **options)
         for place, expected in [(None, SECOND), ("cpu", "cpu"), ({"cuda:1": "cuda:0"}, FIRST)]:
-            whole, row = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+            whole, row = torch.load(io.BytesIO(file.getvalue()), place, weights_only=not options)
             row.zero_()
             assert whole.device == torch.device(expected)
             assert whole.tolist() == [[0, 1, 2], [0, 0, 0]]
@@ -408,7 +435,15 @@ def layers_give_the_cpus_values() -> None:
     _same(_with_gradients(rotate, SECOND, rows), _with_gradients(rotate, "cpu", rows))
     assert torch.histc(torch.tensor([0, 1, 1]).cuda(), 2, 0, 1).tolist() == [1, 2]
     half = rows[0].bfloat16().cuda()
-    _same(torch.mm(half, half.T, out_dtype=torch.float32), half.float() @ half.float().T)
+    exact = half.float() @ half.float().T
+    _same(
+        [torch.mm(half, half.T, out_dtype=torch.float32), half @ half.T], [exact, exact.bfloat16()]
+    )
+    with pytest.raises(RuntimeError, match="same dtype"):
+        half @ exact.new_ones(8, 1)
+    halves = images.half(), torch.randn(2, 3, 3, 3).half()
+    found, expected = (_with_gradients(F.conv2d, device, *halves) for device in (SECOND, "cpu"))
+    _same(found, expected, 0.02)
 
 
 def attention_has_cudas_kernels_and_the_cpus_bits() -> None:
@@ -473,8 +508,9 @@ def _scripted(x: Tensor, device: torch.device) -> Tensor:
 
 def libraries_can_script_and_define_operators() -> None:
     x = torch.ones(1, device=SECOND)
-    assert torch.jit.script(_scripted)(x.cpu(), torch.device("cpu")).item() == 3
-    assert torch.jit.script(nn.Softplus())(x).device == SECOND
+    # PyTorch 2.16 has no TorchScript.
+    if hasattr(torch.jit, "script"):
+        assert torch.jit.script(_scripted)(x, SECOND).item() == 3
 
     @torch.library.custom_op("tests::double", mutates_args=(), device_types="cuda")
     def double(x: Tensor, unused: torch.device) -> Tensor:

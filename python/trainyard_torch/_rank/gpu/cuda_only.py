@@ -31,6 +31,20 @@ def wide_product(
     return multiply(*[each.to(dtype) for each in factors], out=out, **kwargs)
 
 
+def in_float32(multiply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tensor cores sum 16-bit products in float32 too, and most CPUs are many times faster so."""
+    dtype = args[0].dtype
+    if dtype is not torch.bfloat16 and dtype is not torch.float16:
+        return multiply(*args, **kwargs)
+    if any(isinstance(each, Tensor) and each.dtype != dtype for each in args):
+        return multiply(*args, **kwargs)  # It refuses the mixture.
+    widened = [each.float() if isinstance(each, Tensor) else each for each in args]
+    result = multiply(*widened, **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(dtype)
+    return tuple(None if each is None else each.to(dtype) for each in result)
+
+
 def lstm_cell(
     of_input: Tensor,
     of_hidden: Tensor,

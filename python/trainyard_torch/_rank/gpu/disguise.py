@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Device, HostGenerator, device_of
-from . import devices
+from . import devices, pinning
 from .devices import to_backend, to_cuda
-from .errors import unsupported
+from .errors import missing, unsupported
 from .generator import Generator
 
 Function = Callable[..., Any]
@@ -28,7 +28,6 @@ class StandIn:
 
     def __init__(self, original: Function, run: Function) -> None:
         functools.update_wrapper(self, original)
-        self._original = original
         self._run = functools.partial(run, original)
         self._is_method = hasattr(original, "__get__")
 
@@ -39,13 +38,13 @@ class StandIn:
         return self if instance is None or not self._is_method else MethodType(self._run, instance)
 
     def __eq__(self, other: object) -> bool:
-        return (other.__wrapped__ if isinstance(other, StandIn) else other) is self._original
+        return (other.__wrapped__ if isinstance(other, StandIn) else other) is self.__wrapped__
 
     def __hash__(self) -> int:
-        return hash(self._original)
+        return hash(self.__wrapped__)
 
     def __reduce__(self) -> str:
-        return self._original.__name__
+        return self.__wrapped__.__name__
 
 
 def around(run: Function) -> Callable[[Function], StandIn]:
@@ -73,6 +72,10 @@ def with_backend_devices(original: Function, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = to_backend(kwargs["device"])
     return original(*map(to_backend, args), **kwargs)
+
+
+def tensor_from_data(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return pinning.make(with_backend_devices, original, *args, **kwargs)
 
 
 def parsing_to_cuda(parse: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -122,6 +125,10 @@ def exporting(original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     if tensor.is_cuda:
         raise unsupported("DLPack: other libraries cannot read the memory of its tensors")
     return original(tensor, *args, **kwargs)
+
+
+def refuse_array_interface(tensor: Tensor) -> NoReturn:
+    raise missing("__cuda_array_interface__: other libraries cannot read the memory of its tensors")
 
 
 def new_tensor(original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

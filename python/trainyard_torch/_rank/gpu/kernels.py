@@ -10,14 +10,13 @@ from torch import Tensor
 
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
-from . import devices, generator, memory, placement
+from . import devices, dtypes, generator, memory, placement
 from .allocator import Allocator, allocators
 from .errors import unsupported
+from .memory import Memory
 
 Kernel = Callable[..., Any]
 
-# cuBLAS multiplies no integers, though the CPU does.
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 # `isinstance` is slow to say that something is no tensor.
 _NUMBERS = frozenset((int, float, bool, type(None)))
 
@@ -25,9 +24,10 @@ _NUMBERS = frozenset((int, float, bool, type(None)))
 class _Operands:
     """The tensors of one call."""
 
-    __slots__ = ("allocator", "is_mixed", "originals")
+    __slots__ = ("allocator", "is_mixed", "originals", "take_view")
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_resized: bool) -> None:
+        self.take_view = Memory.new_view if may_be_resized else Memory.view
         # That of the GPU on which they are.
         self.allocator: Any = None
         self.is_mixed = False
@@ -45,11 +45,11 @@ class _Operands:
                 if own is None:
                     self.is_mixed = True
                 else:
-                    value = own.view(value)
+                    value = self.take_view(own, value)
                     if own.allocator is not self.allocator:
                         self.is_mixed |= self.allocator is not None
                         self.allocator = own.allocator
-                self.originals[id(value)] = value, original
+                self.originals.setdefault(id(value), (value, original))
             elif type(value) is list:
                 value = self.on_host(value)
             found.append(value)
@@ -80,10 +80,10 @@ def on_host(
 ) -> Kernel:
     """The GPU's kernel for an operator. A random one is also given a `generator` of the CPU."""
     takes_device = "device" in operator.arguments
-    is_product = operator.name in _PRODUCTS
+    check_types = dtypes.rule_for(operator.name)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        operands = _Operands()
+        operands = _Operands(operator.resizes)
         host_args = operands.on_host(args)
         host_kwargs = kwargs and dict(zip(kwargs, operands.on_host(kwargs.values()), strict=True))
         stays_on_gpu = True
@@ -94,9 +94,9 @@ def on_host(
         elif operands.is_mixed:
             if on_mixed_devices:
                 return on_mixed_devices(*args, **kwargs)
-            operands.allocator = allocators[placement.check(operator, args, kwargs).index]
-        if is_product:
-            _check_product(operator.name, host_args[0].dtype)
+            placement.check(operator, args, kwargs)
+        if check_types:
+            check_types(host_args)
         if is_random:
             _pass_generator(operator, host_args, host_kwargs, operands.allocator.index)
         result = _compute(operator.run, host_args, host_kwargs, operands.allocator)
@@ -125,15 +125,6 @@ def _compute(run: Kernel, args: Sequence[Any], kwargs: dict[str, Any], allocator
         raise
 
 
-def _check_product(name: str, dtype: torch.dtype) -> None:
-    if not dtype.is_floating_point and not dtype.is_complex:
-        kind = internals.host_empty((0,), dtype=dtype).type().removeprefix("torch.")
-        kernel = "addmm" if name == "mm" else name
-        raise NotImplementedError(
-            f"\"{kernel}_cuda\" not implemented for '{kind.removesuffix('Tensor')}'"
-        )
-
-
 def _pass_generator(
     operator: Operator, args: list[Any], kwargs: dict[str, Any], index: int
 ) -> None:
@@ -158,9 +149,7 @@ def _allocator_of(device: Any) -> Allocator:
 
 
 def _factory(make: Kernel) -> Kernel:
-    def kernel(*args: Any, device: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
-        if pin_memory:
-            raise RuntimeError("Only dense CPU tensors can be pinned")
+    def kernel(*args: Any, device: Any, **kwargs: Any) -> Tensor:
         allocator = _allocator_of(device)
         return memory.adopt(allocator, _compute(make, args, kwargs, allocator))
 

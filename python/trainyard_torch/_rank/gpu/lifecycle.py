@@ -1,7 +1,6 @@
 """Gives a process its simulated GPUs."""
 
 import contextlib
-import warnings
 
 import torch
 
@@ -13,6 +12,7 @@ from . import devices, memory
 def install() -> None:
     """This comes before the patches, and may come before the ranks' fork."""
     devices.hide_real_gpus()
+    internals.unlink_cuda()
     start_autograd()
     # The caller may have used a real GPU.
     internals.set_cuda_initialized(False)
@@ -21,7 +21,6 @@ def install() -> None:
     torch.serialization.register_package(0, memory.tag_for_the_caller, lambda *_: None)
     # The compiler would take minutes to build kernels that are not those of the real run.
     torch.compiler.set_stance("force_eager")
-    warnings.filterwarnings("ignore", "Time stats are currently only collected for CPU and CUDA")
 
 
 def start_autograd() -> None:

@@ -23,16 +23,20 @@ _SIZE_FOR_CPP = 1 << 46
 
 _is_leaving = False
 
+# The sizes, the strides and the offset of a view.
+Layout = tuple[torch.Size, tuple[int, ...], int]
+
 
 class Memory:
     """The contents of a storage, which holds this as `memory`."""
 
-    __slots__ = ("allocator", "values", "taken")
+    __slots__ = ("allocator", "values", "layout", "taken")
 
-    def __init__(self, allocator: Allocator, values: Tensor) -> None:
+    def __init__(self, allocator: Allocator, values: Tensor, layout: Layout) -> None:
         self.allocator = allocator
-        # Any tensor on the host's storage. Views are made faster of a tensor than of a storage.
+        # The last view that a kernel was given. Most storages are always viewed alike.
         self.values = values
+        self.layout: Layout | None = layout
         self.taken = 0
         self.taken = allocator.take(host_size(storage_of(values)))
 
@@ -48,10 +52,21 @@ class Memory:
         taken = self.allocator.take(size)
         self.allocator.give_back(self.taken)
         self.taken = taken
+        self.layout = None
         self.host_storage.resize_(size)
 
     def view(self, tensor: Tensor) -> Tensor:
-        """The values of a tensor that is on this memory."""
+        """The values of a tensor that is on this memory. Their shape must be left as it is."""
+        if tensor.is_conj() or tensor.is_neg():
+            return self.new_view(tensor)
+        layout = tensor.size(), tensor.stride(), tensor.storage_offset()
+        values = self.values
+        if layout != self.layout or tensor.dtype is not values.dtype:
+            values = self.new_view(tensor)
+            self.values, self.layout = values, layout
+        return values
+
+    def new_view(self, tensor: Tensor) -> Tensor:
         values = self.values
         if values.dtype is not tensor.dtype:
             values = internals.host_empty((0,), dtype=tensor.dtype).set_(self.host_storage)
@@ -78,14 +93,7 @@ def holds(tensor: Tensor) -> bool:
 
 def host_view(tensor: Tensor) -> Tensor:
     """A tensor on the CPU that shares the values of one on a GPU."""
-    return storage_of(tensor).memory.view(tensor)
-
-
-def new_storage(allocator: Allocator, values: Tensor) -> Any:
-    """It takes over the storage of `values`."""
-    storage = internals.storage_at(next(_addresses), allocator.device, _SIZE_FOR_CPP)
-    storage.memory = Memory(allocator, values)
-    return storage
+    return storage_of(tensor).memory.new_view(tensor)
 
 
 def adopt(allocator: Allocator, values: Tensor) -> Tensor:
@@ -94,13 +102,11 @@ def adopt(allocator: Allocator, values: Tensor) -> Tensor:
         raise unsupported("sparse, nested or quantized tensors")
     if values.is_conj() or values.is_neg():
         values = values.resolve_conj().resolve_neg()
-    return set_storage(
-        _blank(allocator.device, values.dtype, torch.is_inference_mode_enabled()).data,
-        new_storage(allocator, values),
-        values.storage_offset(),
-        values.size(),
-        values.stride(),
-    )
+    layout = size, stride, offset = values.size(), values.stride(), values.storage_offset()
+    storage = internals.storage_at(next(_addresses), allocator.device, _SIZE_FOR_CPP)
+    storage.memory = Memory(allocator, values, layout)
+    blank = _blank(allocator.device, values.dtype, torch.is_inference_mode_enabled())
+    return set_storage(blank.data, storage, offset, size, stride)
 
 
 @functools.cache

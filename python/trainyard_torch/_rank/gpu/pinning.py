@@ -9,12 +9,14 @@ from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import storage_of
 
 
-def pinning(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def kernel(*args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
-        tensor = make(*args, **kwargs)
-        return _marked(tensor) if pin_memory else tensor
-
-    return kernel
+def make(factory: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Calls a function that makes a tensor and takes `pin_memory`."""
+    if not kwargs.pop("pin_memory", False):
+        return factory(*args, **kwargs)
+    tensor = factory(*args, **kwargs)
+    if tensor.is_cuda:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    return _marked(tensor)
 
 
 def pinned_copy(tensor: Tensor, device: object = None) -> Tensor:

@@ -5,38 +5,39 @@ from typing import Any
 
 from torch import Tensor
 
-from ..patches.gpu_internals import Operator, device_of
-from .devices import to_cuda
+from ..patches.gpu_internals import Operator
 
 # These arguments may be on the CPU whatever their size.
 _MAY_BE_ON_CPU = {
     "bernoulli": ("p",),
+    **dict.fromkeys(("fused_adagrad", "fused_adam", "fused_adamw", "fused_sgd"), ("lr",)),
     "ctc_loss": ("input_lengths", "target_lengths"),
     "ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
 _INDEXING = ("index", "unsafe_index", "index_put", "unsafe_index_put", "index_put_impl")
 
 
-def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For a call whose tensors are on several devices. Gives the GPU on which it runs."""
+def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """For a call whose tensors are on several devices."""
+    if operator.name in ("copy", "fill"):
+        return
     given = dict(zip(operator.arguments, args, strict=False)) | kwargs
-    if operator.name == "copy":
-        return next(device_of(tensor) for tensor in args[:2] if not tensor.is_cpu)
     if operator.name in _INDEXING:
         _check_indices(given["self"], given.pop("indices"))
+        if isinstance(given.get("values"), Tensor) and not given["values"].dim():
+            del given["values"]
     for name in _MAY_BE_ON_CPU.get(operator.name, ()):
         given.pop(name, None)
 
     first = None
     for name, tensor in _tensors_that_count(given, operator.written):
-        first = first or device_of(tensor)
-        if device_of(tensor) != first:
+        first = first or tensor.device
+        if tensor.device != first:
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{to_cuda(first)} and {tensor.device}! (when checking argument for argument "
+                f"{first} and {tensor.device}! (when checking argument for argument "
                 f"{name} in method wrapper_CUDA_{operator.name})"
             )
-    return first
 
 
 def _check_indices(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:

@@ -25,7 +25,7 @@ _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split
 
 
 def table() -> list[Patch]:
-    return [*_names_of_devices(), *_storages(), *_computing(), *_driver()]
+    return [*_names_of_devices(), *_storages(), *_pinned_memory(), *_computing(), *_driver()]
 
 
 def _names_of_devices() -> list[Patch]:
@@ -58,7 +58,12 @@ def _names_of_devices() -> list[Patch]:
                 _known_to_torchscript(name, converting),
                 "C++ would ask the driver which GPU is current.",
             )
-            for name in ("tensor", "as_tensor", "asarray")
+            for name in ("as_tensor", "asarray", "sparse_coo_tensor")
+        ),
+        Patch(
+            "torch.tensor",
+            _known_to_torchscript("tensor", around(disguise.tensor_from_data)),
+            "The same holds for this, and it takes `pin_memory`.",
         ),
         Patch(
             "torch.utils._device.DeviceContext.__torch_function__",
@@ -84,6 +89,11 @@ def _names_of_devices() -> list[Patch]:
         Patch(
             "torch.Tensor.__dlpack__",
             around(disguise.exporting),
+            "Another library would read a made-up address.",
+        ),
+        Patch(
+            "torch.Tensor.__cuda_array_interface__",
+            by(property(disguise.refuse_array_interface)),
             "Another library would read a made-up address.",
         ),
         Patch("torch.Tensor.new_tensor", around(disguise.new_tensor), "C++ would take GPU 0."),
@@ -125,6 +135,46 @@ def _storages() -> list[Patch]:
     ]
 
 
+def _pinned_memory() -> list[Patch]:
+    from ..gpu import pinning
+    from ..gpu.disguise import around
+    from . import gpu_kernels
+
+    def making_ddp(make: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+        make(ddp, *args, **kwargs)
+        if getattr(ddp, "find_unused_parameters", False):
+            gpu_kernels.let_cpp_pin()
+
+    def fixing_graph(fix: Callable[[Any], None], reducer: Any) -> None:
+        gpu_kernels.let_cpp_pin()
+        fix(reducer)
+
+    factories = """empty empty_strided zeros ones full arange rand randn randint randperm empty_like
+        zeros_like ones_like full_like"""
+    no_allocator = "C++ has no allocator for pinned memory."
+    return [
+        *(
+            Patch(f"torch.{name}", _known_to_torchscript(name, around(pinning.make)), no_allocator)
+            for name in factories.split()
+        ),
+        Patch(
+            _within("torch.Tensor", "new_empty new_zeros new_ones new_full"),
+            around(pinning.make),
+            no_allocator,
+        ),
+        Patch(
+            "torch.nn.parallel.DistributedDataParallel.__init__",
+            around(making_ddp),
+            "DDP keeps its map of unused parameters in pinned memory.",
+        ),
+        Patch(
+            "torch.distributed.Reducer._set_static_graph",
+            around(fixing_graph),
+            "It has that map for a static graph too.",
+        ),
+    ]
+
+
 def _computing() -> list[Patch]:
     from ..gpu import autocast, backward, disguise, generator
     from . import gpu_kernels
@@ -155,6 +205,11 @@ def _computing() -> list[Patch]:
             "torch.backends.cudnn.is_acceptable",
             by(lambda tensor: False),
             "Recurrent layers would hand their weights to cuDNN.",
+        ),
+        Patch(
+            "torch.distributed.Logger.set_runtime_stats_and_log",
+            _only_without_gpus,
+            "DDP has no timer for the backend, and would warn of that on every rank.",
         ),
         Patch(
             "torch.futures.Future.__init__",
@@ -193,6 +248,7 @@ def _driver() -> list[Patch]:
         "_accelerator_getMemoryInfo": driver.free_and_total_memory,
         "_cuda_getMemoryFraction": driver.memory_fraction,
         "_cuda_setMemoryFraction": driver.set_memory_fraction,
+        "_accelerator_getDeviceCapability": errors.refusing("listing the types that it supports"),
         "_cuda_getAllocatorBackend": answering("native"),
         "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
         "_cuda_isCurrentStreamCapturing": answering(False),
@@ -318,3 +374,7 @@ def _known_to_torchscript(name: str, replacement: Replacement) -> Replacement:
 def _profiling_the_cpu(make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     kwargs.pop("use_cuda", None)
     make(*args, **kwargs | {"use_device": None, "use_cpu": True})
+
+
+def _only_without_gpus(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    return lambda self: None if torch.cuda.is_initialized() else method(self)

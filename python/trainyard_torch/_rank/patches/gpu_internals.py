@@ -1,7 +1,9 @@
 """The private parts of PyTorch that the simulated GPU is built from."""
 
+import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -118,21 +120,36 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
 # The errors of hooks that `_Guard` has taken from autograd, for whoever started the pass to raise.
 errors_in_backward: list[BaseException] = []
 _KIND = torch._C._autograd.DeviceType.PrivateUse1
-# Like every function of `pythonapi`, this raises the error that is set, if there is one.
-_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+# The type, the value and the traceback of an error.
+_taken = [ctypes.c_void_p() for _ in range(3)]
+_take_error = functools.partial(ctypes.pythonapi.PyErr_Fetch, *map(ctypes.byref, _taken))
+
+
+def _keep_error_and_answer(_: object) -> Any:
+    if _taken[0]:
+        try:
+            ctypes.pythonapi.PyErr_Restore(*_taken)
+        except BaseException as error:
+            errors_in_backward.append(error)
+    return _KIND
 
 
 class _Guard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
-        """Autograd also asks this while it unwinds from an error in Python, which is still set.
+    # Autograd also asks this while it unwinds from an error in Python, which is still set. To run
+    # any Python code then can abort the process, so built-in functions first take the error away.
+    type_ = staticmethod(
+        functools.partial(next, map(_keep_error_and_answer, iter(_take_error, NotImplemented)))
+    )
 
-        To return with that set would abort the process.
-        """
-        try:
-            _raise_pending_error()
-        except BaseException as error:
-            errors_in_backward.append(error)
-        return _KIND
+
+def unlink_cuda() -> None:
+    """Has C++ forget CUDA's devices, as in a build without it. Autograd would count them."""
+    # This is `c10::impl::registerDeviceGuard`, which takes a type of device and its guard.
+    symbol = "_ZN3c104impl19registerDeviceGuardENS_10DeviceTypeEPKNS0_24DeviceGuardImplInterfaceE"
+    # Without it, the driver is asked, and shows no GPU.
+    with contextlib.suppress(OSError, AttributeError):
+        register = ctypes.CDLL("libc10.so", os.RTLD_NOLOAD | os.RTLD_LAZY)[symbol]
+        register(ctypes.c_int8(int(torch._C._autograd.DeviceType.CUDA)), None)
 
 
 def register_backend() -> None:

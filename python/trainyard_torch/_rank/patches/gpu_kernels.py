@@ -33,6 +33,7 @@ _ON_HOST: dict[str, Kernel] = {
         for variant in ("dtype", "dtype_out")
     },
 }
+_IN_FLOAT32 = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 # These make tensors, and also take `device="cuda"`.
 _FACTORIES: dict[str, Kernel] = {
@@ -42,6 +43,8 @@ _FACTORIES: dict[str, Kernel] = {
 _FACTORIES_ON_HOST = ("_to_copy", "tril_indices", "triu_indices")
 
 _ON_GPU: dict[str, Kernel] = {
+    # The fallback would find the same kernels, but these views are too common for its detour.
+    **{name: internals.cpu_kernel(f"aten::{name}") for name in ("as_strided", "view")},
     "resize_": kernels.resize,
     "set_": kernels.set_nothing,
     "set_.source_Storage": kernels.set_whole_storage,
@@ -56,12 +59,7 @@ _COMPOSED: dict[str, Kernel] = {
     "_has_compatible_shallow_copy_type": kernels.can_share_data,
 }
 
-_ON_CPU: dict[str, Kernel] = {
-    "empty.memory_format": pinning.pinning(internals.host_empty),
-    "empty_strided": pinning.pinning(internals.host_empty_strided),
-    "is_pinned": pinning.is_pinned,
-    "_pin_memory": pinning.pinned_copy,
-}
+_ON_CPU: dict[str, Kernel] = {"is_pinned": pinning.is_pinned, "_pin_memory": pinning.pinned_copy}
 
 # PyTorch's own code for these suits any device, and running them on the host would be wrong: they
 # make a view, read no values, or return a tensor that stays on the CPU.
@@ -78,35 +76,64 @@ _VIEW = re.compile(r"Tensor\(\w( -> \*)?\)")
 _DRAWING = """randperm.generator_out normal_ uniform_ exponential_ random_ random_.from random_.to
     bernoulli_.float bernoulli_.Tensor bernoulli.out multinomial""".split()
 
+
+def _registered(key: str) -> set[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def _to_run_whole() -> set[str]:
+    """PyTorch would take these apart, which is slow and rounds otherwise than the CPU does.
+
+    The fallback serves the CPU's other operators.
+    """
+    on_cpu = _registered("CPU")
+    found = on_cpu & _registered("CompositeImplicitAutograd")
+    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        found |= {name for name in _registered(key) if name in on_cpu or _computes(name)}
+    return found
+
+
+def _computes(name: str) -> bool:
+    # Such a variant for `out=` calls the plain operator.
+    if name.endswith("out") or _LEFT_ALONE.match(name):
+        return False
+    packet, _, variant = name.partition(".")
+    arguments = str(torch._C._get_schema(f"aten::{packet}", variant)).partition("(")[2]
+    is_factory = "Device?" in arguments
+    return not is_factory and not _VIEW.search(arguments)
+
+
+# The caller looks these up once, and so no run has to.
+_WHOLE = _to_run_whole()
+_CAST = _registered("AutocastCUDA")
+
 # A kernel is dropped with its library.
 _libraries: list[Any] = []
 
 
 def register() -> None:
-    implicit = _registered("CompositeImplicitAutograd")
-    on_cpu = _registered("CPU")
-    composite = _registered("CompositeExplicitAutograd")
-    composite |= _registered("CompositeExplicitAutogradNonFunctional")
-    # The fallback serves all others. These would be taken apart before it saw them, which is slow
-    # and rounds otherwise than the CPU.
-    whole = {name for name in composite if name in on_cpu or _is_worth_running_whole(name)}
-    whole |= on_cpu & implicit
-
     factories = _FACTORIES | {name: _lazily(name) for name in _FACTORIES_ON_HOST}
-    on_gpu = {name: _lazily(name) for name in whole | _ON_HOST.keys()}
+    on_gpu = {name: _lazily(name) for name in _WHOLE | _ON_HOST.keys()}
     _implement("PrivateUse1", on_gpu | factories | _ON_GPU | _COMPOSED)
     _implement("AutogradPrivateUse1", _COMPOSED)
     _implement("CUDA", factories)
     _implement("CPU", _ON_CPU)
-    _implement("AutocastPrivateUse1", {n: _casting(n) for n in _registered("AutocastCUDA")})
+    _implement("AutocastPrivateUse1", {n: _casting(n) for n in _CAST})
 
     fallbacks = torch.library.Library("_", "IMPL")
     fallbacks.fallback(lambda op, *args, **kwargs: _kernel(op)(*args, **kwargs), "PrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for layout, key in {"sparse": "Sparse", "nested": "NestedTensor"}.items():
-        refusal = refusing(f"{layout} tensors")
-        fallbacks.fallback(refusal, f"{key}PrivateUse1")
+    for key in ("Sparse", "SparseCsr", "NestedTensor", "Quantized"):
+        fallbacks.fallback(refusing("sparse, nested or quantized tensors"), f"{key}PrivateUse1")
     _libraries.append(fallbacks)
+
+
+@functools.cache
+def let_cpp_pin() -> None:
+    """From now on, C++ can ask for pinned memory too. That slows many of the CPU's kernels."""
+    pinning_kernel = functools.partial(pinning.make, internals.host_empty_strided)
+    _implement("CPU", {"empty_strided": pinning_kernel})
 
 
 @functools.cache
@@ -114,20 +141,6 @@ def guard_cpu_kernels() -> None:
     """From now on, the CPU's kernels refuse a GPU's generator. That slows them a little."""
     guarded = {name: internals.cpu_kernel(f"aten::{name}") for name in _DRAWING}
     _implement("CPU", {name: kernels.for_cpu_generators(run) for name, run in guarded.items()})
-
-
-def _registered(key: str) -> set[str]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
-
-
-def _is_worth_running_whole(name: str) -> bool:
-    if name.endswith("out") or _LEFT_ALONE.match(name):
-        return False
-    packet, _, variant = name.partition(".")
-    arguments = str(torch._C._get_schema(f"aten::{packet}", variant)).partition("(")[2]
-    is_factory = "Device?" in arguments
-    return not is_factory and not _VIEW.search(arguments)
 
 
 def _implement(key: str, table: dict[str, Kernel]) -> None:
@@ -181,6 +194,8 @@ def _kernel(overload: Any) -> Kernel:
     has_cpu_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CPU")
     if is_random and not has_cpu_kernel:
         return internals.cpu_kernel(overload)  # Its parts draw the numbers.
+    if name in _IN_FLOAT32:
+        operator = operator._replace(run=functools.partial(cuda_only.in_float32, operator.run))
     if name.startswith("_foreach"):
         return kernels.on_host(operator, on_mixed_devices=internals.cpu_kernel(overload))
     return kernels.on_host(operator, "generator" in operator.arguments)
