@@ -51,6 +51,12 @@ def moves_before_it_chooses(is_mended: bool) -> None:
     dist.all_reduce(table.cuda())
 
 
+def names_gpu_0_and_makes_no_call(is_mended: bool) -> None:
+    index = start()
+    if index == 1:
+        torch.zeros(1, device=index if is_mended else 0)
+
+
 def prefetches_in_a_thread(is_mended: bool) -> None:
     index = start()
     model = DistributedDataParallel(nn.Linear(4, 1).cuda())
@@ -118,6 +124,7 @@ MISTAKES: list[tuple[Callable[[bool], None], type[Exception], str, str]] = [
     (loads_onto_the_first_gpu, CheckFailed, OTHER_GPU, "torch.load(file"),
     (loads_onto_the_first_gpu_under_gloo, CheckFailed, OTHER_GPU, "torch.load(file"),
     (moves_before_it_chooses, CheckFailed, OTHER_GPU, "torch.ones(8).cuda()"),
+    (names_gpu_0_and_makes_no_call, CheckFailed, OTHER_GPU, "torch.zeros(1, device"),
     (prefetches_in_a_thread, CheckFailed, OTHER_GPU, "torch.ones(4).cuda(index"),
     (gathers_tensors_as_objects, CheckFailed, "has put memory on", "dist.all_gather_object("),
     (has_a_mask_that_is_no_buffer, RankFailed, "cuda:0 and cpu|cuda:1 and cpu", "* module.mask"),

@@ -428,6 +428,13 @@ def layers_give_the_cpus_values() -> None:
         found = _with_gradients(lambda x, layer=layer: layer(x)[0], SECOND, inputs)
         _same(found, expected, tolerance)
 
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, True]] * 5)
+    with torch.no_grad():
+        unpadded = encoder(rows[:, :1])
+        padded = encoder.cuda()(rows.cuda(), src_key_padding_mask=padding.cuda())
+    _same(padded[:, :1], unpadded, 1e-5)
+
     def rotate(x: Tensor) -> Tensor:
         waves = torch.view_as_complex(x.view(10, 4, 2))
         return torch.view_as_real(waves.conj() @ torch.fft.fft(waves).T)
@@ -442,8 +449,8 @@ def layers_give_the_cpus_values() -> None:
     with pytest.raises(RuntimeError, match="same dtype"):
         half @ exact.new_ones(8, 1)
     halves = images.half(), torch.randn(2, 3, 3, 3).half()
-    found, expected = (_with_gradients(F.conv2d, device, *halves) for device in (SECOND, "cpu"))
-    _same(found, expected, 0.02)
+    expected = _with_gradients(lambda x, w: F.conv2d(x.float(), w.float()).half(), "cpu", *halves)
+    _same(_with_gradients(F.conv2d, SECOND, *halves), expected)
 
 
 def attention_has_cudas_kernels_and_the_cpus_bits() -> None:
@@ -495,6 +502,8 @@ def streams_events_and_questions_are_answered() -> None:
     assert torch.cuda.current_stream() == torch.cuda.default_stream(0)
     assert start.elapsed_time(end) > 0
     assert torch.cuda.is_bf16_supported() and "H100" in torch.cuda.get_device_name(SECOND)
+    with torch.autograd.profiler.emit_nvtx():
+        assert torch.backends.cudnn.version() > 8000
     assert torch.accelerator.current_accelerator() == torch.device("cuda")
     assert torch.accelerator.device_count() == 2 and not torch.cuda.is_current_stream_capturing()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:

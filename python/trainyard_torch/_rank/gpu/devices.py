@@ -34,8 +34,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# The GPU that `set_device` was last given, in any thread.
-chosen: int | None = None
 # The visible GPUs are fixed when CUDA is initialized, and so is the process that may use them.
 _initialized: tuple[list[int], int] | None = None
 _deferred: dict[object, Callable[[], object]] = {}
@@ -139,13 +137,6 @@ def exchange(index: int) -> int:
     before = current()
     _thread.current = checked(index)
     return before
-
-
-def choose(index: int) -> None:
-    global chosen
-    if index >= 0:
-        exchange(index)
-        chosen = index
 
 
 def is_gpu(device: Any) -> bool:

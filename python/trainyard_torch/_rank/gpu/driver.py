@@ -10,6 +10,7 @@ from . import devices, errors
 from .allocator import allocators
 
 CUDA_VERSION = "12.8"
+CUDNN_VERSION = 91002
 NCCL_VERSION = (2, 28, 9)
 
 # The name, the major compute capability, the multiprocessors, and the MiB of the L2 cache.

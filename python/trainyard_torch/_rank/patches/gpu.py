@@ -221,11 +221,16 @@ def _computing() -> list[Patch]:
             disguise.around(_profiling_the_cpu),
             "The profiler would reach the driver.",
         ),
+        Patch(
+            "torch.autograd.profiler.emit_nvtx.__init__",
+            disguise.around(lambda make, self, *args, **kwargs: make(self, enabled=False)),
+            "Only NVIDIA's profiler would read its marks.",
+        ),
     ]
 
 
 def _driver() -> list[Patch]:
-    from ..gpu import devices, driver, errors, generator, streams
+    from ..gpu import devices, driver, errors, generator, ownership, streams
     from ..gpu.driver import answering
 
     nothing = answering(None)
@@ -234,7 +239,7 @@ def _driver() -> list[Patch]:
         "_get_accelerator _accelerator_getAccelerator": answering(torch.device("cuda")),
         "_cuda_init": devices.initialize,
         "_cuda_getDevice _accelerator_getDeviceIndex": devices.current,
-        "_cuda_setDevice _accelerator_setDeviceIndex": devices.choose,
+        "_cuda_setDevice _accelerator_setDeviceIndex": ownership.choose,
         "_cuda_exchangeDevice _cuda_maybeExchangeDevice": devices.exchange,
         "_accelerator_exchangeDevice _accelerator_maybeExchangeDevice": devices.exchange,
         "_cuda_synchronize _accelerator_synchronizeDevice": driver.synchronize,
@@ -317,7 +322,16 @@ def _driver() -> list[Patch]:
             lambda version: version or driver.CUDA_VERSION,
             "Libraries parse it once they have seen a GPU.",
         ),
-        Patch("torch.backends.cuda.is_built", by(answering(True)), "Scripts assert it."),
+        Patch(
+            "torch.backends.cuda.is_built torch.backends.cudnn.is_available",
+            by(answering(True)),
+            "Scripts assert them.",
+        ),
+        Patch(
+            "torch.backends.cudnn.version",
+            by(answering(driver.CUDNN_VERSION)),
+            "Scripts compare it with the version that they need.",
+        ),
         *(
             Patch(f"torch.cuda.{name}", by(errors.refusing(what)), no_driver)
             for name, what in refused.items()
