@@ -93,7 +93,7 @@ class Settings:
         return Node(index, ranks, self.gpus_per_node, self.gpu, self.allow)
 
     def environment(self, rank: int, restarts: int) -> dict[str, str]:
-        """The variables that torchrun sets, and one that hides real GPUs."""
+        """The variables that torchrun sets, and those that keep a rank from a real GPU."""
         node, local_rank = divmod(rank, self.ranks_per_node)
         variables = {
             "RANK": rank,
@@ -114,7 +114,10 @@ class Settings:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
-        if not self.fake_cuda:
+        if self.fake_cuda:
+            # On a GPU, transformers would download compiled kernels, which cannot run here.
+            variables["USE_HUB_KERNELS"] = os.getenv("USE_HUB_KERNELS", "NO")
+        else:
             # With simulated GPUs, the variable is the program's, and the rank hides real ones.
             variables["CUDA_VISIBLE_DEVICES"] = ""
         return {name: str(value) for name, value in variables.items()} | self.variables
