@@ -17,7 +17,7 @@ from typing import Any
 import pytest
 import torch
 import torch.distributed as dist
-from programs.common import join
+from programs.common import join, join_nccl
 
 from trainyard_torch import Cluster
 
@@ -45,12 +45,18 @@ CASES: dict[str, tuple[Callable[[Any, Any], object], int, int]] = {
     "gather": (lambda one, many: dist.gather(one, at_root(many), 0), 3, 3),
     "scatter": (lambda one, many: dist.scatter(one, at_root(many), 0), 3, 3),
     "all_to_all": (lambda one, many: dist.all_to_all_single(many, many), 9, 9),
+    "chain": (lambda one, many: chain(one, many), 12, 12),
     "send": (lambda one, many: pass_on(one), 2, 2),
 }
 
 
 def at_root(many: Any) -> Any:
     return None if dist.get_rank() else list(many)
+
+
+def chain(one: Any, many: Any) -> None:
+    dist.reduce_scatter_tensor(one, many, async_op=True)
+    dist.all_gather_into_tensor(many, one, async_op=True).wait()
 
 
 def pass_on(one: Any) -> None:
@@ -65,12 +71,12 @@ def counts(pid: int) -> Any:
     """The bytes that a process has read, written, and touched for the first time."""
     io = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
     faults = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[7])
-    return torch.tensor([int(io["rchar"]), int(io["wchar"]), faults * mmap.PAGESIZE])
+    return torch.tensor([int(io["rchar"]), int(io["wchar"]), faults * mmap.PAGESIZE], device="cpu")
 
 
 def measure(host: int) -> dict[str, Any]:
     """For each case, the counts of the host and of this rank, in sizes of a tensor."""
-    join("nccl")
+    join_nccl()
     one = torch.ones(ELEMENTS)
     many = torch.ones(SIZE, ELEMENTS)
     found = {}
@@ -133,4 +139,4 @@ def test_calls_under_way_keep_their_own_data_whatever_its_layout() -> None:
 if __name__ == "__main__":
     # One huge page would count as one small page.
     ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    print(json.dumps(Cluster(SIZE, fake_cuda=False).run(measure, os.getpid()).outputs))
+    print(json.dumps(Cluster(SIZE, fake_cuda=True).run(measure, os.getpid()).outputs))

@@ -175,13 +175,19 @@ def synchronizes_between_groups_in_other_order() -> None:
 
 @fails(RankFailed, "Duplicate GPU detected : rank 1 and rank 0", fake_cuda=True)
 def all_on_one_gpu() -> None:
-    join("nccl")
+    join("nccl-legacy")
     dist.all_reduce(torch.ones(1).cuda())  # here
+
+
+@fails(RankFailed, "cuda:3 but backend constrained to cuda:", fake_cuda=True, gpus_per_node=4)
+def newer_nccl_takes_the_gpu_of_the_local_rank() -> None:
+    join("nccl2")
+    dist.all_reduce(torch.ones(1).cuda(3))  # here
 
 
 @fails(Deadlock, "guesses its GPU", fake_cuda=True, gpus_per_node=4)
 def barrier_guesses_another_gpu() -> None:
-    rank, _ = join("nccl")
+    rank, _ = join("nccl-legacy")
     torch.cuda.set_device([0, 1, 3][rank])
     dist.barrier()
     dist.all_reduce(torch.ones(1).cuda())  # here

@@ -68,10 +68,10 @@ def test_a_communicator_runs_one_call_at_a_time() -> None:
     assert in_turn == pytest.approx(3 * at_once)
 
 
-@with_and_without_gpus
-def test_a_pairs_messages_do_not_hold_up_the_groups_calls(fake_cuda: bool) -> None:
+@pytest.mark.parametrize("backend", ["nccl-legacy", "nccl-lazy"])
+def test_a_pairs_messages_do_not_hold_up_the_groups_calls(backend: str) -> None:
     def program() -> None:
-        rank, _ = join_nccl()
+        rank, _ = join_nccl(backend=backend)
         # The first message makes the pair's communicator.
         (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
         letter = torch.full((1,), 7.0 * rank)
@@ -79,12 +79,11 @@ def test_a_pairs_messages_do_not_hold_up_the_groups_calls(fake_cuda: bool) -> No
         dist.barrier()
         (work or dist.isend(letter, 0)).wait()
         own = torch.zeros(1)
-        dist.batch_isend_irecv([P2POp(dist.isend, letter, rank), P2POp(dist.irecv, own, rank)])[
-            0
-        ].wait()
+        to_itself = [P2POp(dist.isend, letter, rank), P2POp(dist.irecv, own, rank)]
+        dist.batch_isend_irecv(to_itself)[0].wait()
         assert letter.item() == own.item() == 7
 
-    Cluster(2, fake_cuda=fake_cuda).run(program)
+    Cluster(2, fake_cuda=True).run(program)
 
 
 def test_messages_pair_by_their_order_and_other_tags_fail_a_check() -> None:

@@ -31,14 +31,14 @@ def join(backend: str | None = None) -> tuple[int, int]:
     return rank, size
 
 
-def join_nccl(binds_device: bool = False) -> tuple[int, int]:
+def join_nccl(binds_device: bool = False, backend: str = "nccl") -> tuple[int, int]:
     """Where there are GPUs, new tensors are on the rank's own from here on."""
     device = None
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         torch.set_default_device(device)
-    dist.init_process_group("nccl", device_id=device if binds_device else None)
+    dist.init_process_group(backend, device_id=device if binds_device else None)
     return dist.get_rank(), dist.get_world_size()
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._protocol import Timeout
 from .backends.base import Operation
+from .backends.nccl import Nccl
 from .collectives import Collectives
 from .group_identity import GroupIdentity, type_of
 from .patches import backends as patches
@@ -38,7 +39,7 @@ class Group(GroupIdentity):
         calls = Collectives(backend, Operation("barrier", [], [], gpu))
         # NCCL ignores a timeout here, and PyTorch gives a negative one for none.
         seconds = (timeout or opts.timeout).total_seconds() if timeout or opts else 0
-        calls.barrier(Timeout(seconds) if seconds > 0 and backend.name() != "nccl" else None)
+        calls.barrier(Timeout(seconds) if seconds > 0 and not isinstance(backend, Nccl) else None)
         return calls.work([])
 
     def monitored_barrier(

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from . import gpu, node, scheduler
+from .backends import nccl
 from .backends.base import Backend
 from .backends.gloo import Gloo
-from .backends.nccl import Nccl
 from .backends.world import World
 
 # The name under which PyTorch knows our group.
 BACKEND = "trainyard"
 
-_RULES = {"gloo": Gloo, "nccl": Nccl}
+_RULES: dict[str, type[Backend]] = {"gloo": Gloo} | dict.fromkeys(nccl.NAMES, nccl.Nccl)
 
 
 def backends_by_device(asked: str) -> dict[str, str]:
@@ -29,7 +29,7 @@ def backends_by_device(asked: str) -> dict[str, str]:
                 f"Invalid device:backend pairing in {asked!r}, as 'cpu:gloo,cuda:nccl'"
             )
         names = {device: name for device, name in pairs}
-    elif asked == "nccl":
+    elif asked in nccl.NAMES:
         names = {"cuda": asked}
     else:
         names = {"cpu": asked, "cuda": asked}
@@ -69,6 +69,7 @@ class GroupIdentity(dist.ProcessGroup):
         This comes after PyTorch has made the group, as it attaches hooks for C++ backends to any
         group that has a device.
         """
+        device = device or nccl.implied_device(names.values())
         made: dict[str, Backend] = {}
         for name in dict.fromkeys(names.values()):
             world = World(members, self._name, name)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from .._protocol import Call
 from . import scheduler, threads
+from .gpu import capture
 from .patches import backends as patches
 from .scheduler import Lane, Pending
 
@@ -53,6 +54,10 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         rank = scheduler.current()
+        if graph := capture.current():
+            steps = self.steps
+            repeats = graph.repeats
+            graph.add(lambda: Work([repeats[each] for each in steps if each in repeats], []).wait())
         for pending in self.steps:
             if not rank.wait([pending], timeout.total_seconds() if timeout else None):
                 for step in self.steps:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._protocol import Timeout
 from .. import scheduler
+from ..gpu import capture
 from ..patches import backends as patches
 from ..scheduler import Pending
 from ..work import Work
@@ -79,6 +80,8 @@ class Backend:
     def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
         """`is_first` says whether this is the operation's first call."""
         call = pending.call
+        if operation.gpu is not None:
+            capture.forbid(f"a call on {self.name()}")
         if not 0 <= call.tag <= _MOST_TAG:
             raise RuntimeError(f"Tag must be nonnegative and below 2**31, and is {call.tag}")
         rank = scheduler.current()

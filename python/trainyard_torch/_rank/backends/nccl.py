@@ -1,7 +1,9 @@
 """NCCL's rules, as they stand in PyTorch's `ProcessGroupNCCL.cpp` and in NCCL's `enqueue.cc`."""
 
+import copy
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import Tensor
 
 from ..._protocol import Call, Timeout
 from .. import node, reductions, scheduler
-from ..gpu import devices, ownership
+from ..gpu import capture, devices, ownership
+from ..patches import backends as patches
 from ..scheduler import Lane, Pending
 from ..work import wait_for_lane
 from . import layouts
@@ -27,6 +30,17 @@ _DTYPES = {
 # The simulator's tags, which keep the messages of the two kinds of communicator apart.
 _OF_GROUP = 0
 _OF_PAIR = 1
+
+NAMES = ("nccl", "nccl-legacy", "nccl2", "nccl-lazy")
+
+
+def implied_device(names: Collection[str]) -> torch.device | None:
+    """The `device_id` of a group with these backends that was given none."""
+    has_one = "nccl2" in names or "nccl-lazy" in names
+    if devices.count() and (has_one or "nccl" in names and patches.is_nccl2_the_default()):
+        rank = int(os.environ.get("LOCAL_RANK", scheduler.current().rank))
+        return torch.device("cuda", rank % devices.count())
+    return None
 
 
 class Communicator:
@@ -103,7 +117,7 @@ class Nccl(Backend):
         if self._bound_gpu is not None and gpu != self._bound_gpu:
             raise dist.DistBackendError(
                 f"Tensor found on device cuda:{gpu} but backend constrained to "
-                f"cuda:{self._bound_gpu}"
+                f"cuda:{self._bound_gpu}, the group's device_id"
             )
         for tensor in tensors:
             if tensor.is_sparse:
@@ -138,9 +152,13 @@ class Nccl(Backend):
         pending.lane = communicator.lane
         pending.reads = _storages(operation.inputs)
         pending.writes = _storages(operation.outputs)
-        rank = scheduler.current()
-        rank.start_timeout(pending, pending.timeout)
-        rank.submit(pending, joins_batch=bool(self.batch) or not is_first)
+        joins_batch = bool(self.batch) or not is_first
+        if graph := capture.current():
+            graph.note(operation.tensors)
+            graph.add(
+                functools.partial(self._repeat, graph, pending, copy.copy(pending), joins_batch)
+            )
+        _submit(pending, joins_batch)
 
     def shutdown(self) -> None:
         for communicator in self._communicators():
@@ -151,6 +169,16 @@ class Nccl(Backend):
             for batch in (communicator.lane.running, *communicator.lane.held):
                 for pending in batch:
                     scheduler.current().abandon(pending)
+
+    def _repeat(
+        self, graph: capture.Capture, captured: Pending, unstarted: Pending, joins_batch: bool
+    ) -> None:
+        """Makes a call of a CUDA graph again, on the same memory."""
+        pending = graph.repeats[captured] = copy.copy(unstarted)
+        new = scheduler.current().describe(pending.call.verb, pending.call.name)
+        number = None if pending.call.number is None else self.world.count_collective()
+        pending.call = pending.call._replace(id=new.id, origin=new.origin, number=number)
+        _submit(pending, joins_batch)
 
     def _communicators(self) -> list[Communicator]:
         return [self._whole, *self._pairs.values()]
@@ -163,7 +191,8 @@ class Nccl(Backend):
                 f"NCCL error: invalid usage\nTrying to {call.verb} to self without a matching "
                 "call. Put both into one batch_isend_irecv."
             )
-        if self.batch is not None or self._bound_gpu is not None:
+        has_pairs = self._bound_gpu is None or self.name() == "nccl-lazy"
+        if self.batch is not None or not has_pairs:
             return self._whole
         if call.peer not in self._pairs:
             self._pairs[call.peer] = Communicator(self.world, sorted([self.world.rank, call.peer]))
@@ -196,6 +225,12 @@ class Nccl(Backend):
         layout = layouts.common(tensors, name, "NCCL")
         # A rank that exchanges nothing has no layout to agree on.
         return "" if name.startswith("all_to_all") else layout
+
+
+def _submit(pending: Pending, joins_batch: bool) -> None:
+    rank = scheduler.current()
+    rank.start_timeout(pending, pending.timeout)
+    rank.submit(pending, joins_batch)
 
 
 def _storages(tensors: Sequence[Tensor]) -> frozenset[int]:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import node, work
-from . import devices, errors
+from . import capture, devices, errors
 from .allocator import allocators
 
 CUDA_VERSION = "12.8"
@@ -51,6 +51,7 @@ def properties(index: int) -> Properties:
 
 def synchronize(index: int | None = None) -> None:
     """On a GPU, this waits for the rank's asynchronous calls too."""
+    capture.forbid("torch.cuda.synchronize()")
     work.wait_for_all()
 
 

@@ -1,5 +1,6 @@
 """Runs an operator on the GPU: the CPU's kernel computes on views of the tensors' values."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
-from . import devices, dtypes, generator, memory, placement
+from . import capture, devices, dtypes, generator, memory, placement
 from .allocator import Allocator, allocators
 from .errors import unsupported
 from .memory import Memory
@@ -99,7 +100,13 @@ def on_host(
             check_types(host_args)
         if is_random:
             _pass_generator(operator, host_args, host_kwargs, operands.allocator.index)
-        result = _compute(operator.run, host_args, host_kwargs, operands.allocator)
+        if graph := capture.current():
+            compute = functools.partial(_compute, operator.run, allocator=operands.allocator)
+            if not stays_on_gpu and not kwargs.get("non_blocking"):
+                capture.forbid("a copy to the CPU")
+            result = graph.run_kernel(operator.name, compute, host_args, host_kwargs)
+        else:
+            result = _compute(operator.run, host_args, host_kwargs, operands.allocator)
         if operator.resizes:
             operands.follow_resized()
         return operands.on_gpu(result) if stays_on_gpu else result

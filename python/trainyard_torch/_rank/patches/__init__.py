@@ -8,11 +8,12 @@ use the section's other functions.
 """
 
 from ..patching import Patch
-from . import backends, gpu, processes
+from . import backends, gpu, processes, stand_ins
 
 # The versions of PyTorch on which the tests have been run.
 TESTED_VERSIONS = ("2.10", "2.14", "2.16")
 
 
 def table(fakes_cuda: bool) -> list[Patch]:
-    return [*backends.table(), *processes.table(), *(gpu.table() if fakes_cuda else [])]
+    for_gpus = [*gpu.table(), *stand_ins.table()] if fakes_cuda else []
+    return [*backends.table(), *processes.table(), *for_gpus]

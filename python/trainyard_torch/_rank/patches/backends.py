@@ -1,6 +1,7 @@
 """The patches for process groups, stores, futures and the clock."""
 
 import operator
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -38,8 +39,14 @@ def table() -> list[Patch]:
         ),
         Patch(
             f"{groups}._get_split_source",
-            by(lambda group: None),
+            by(lambda *arguments: None),
             "It would give one of our backends to C++.",
+        ),
+        Patch(
+            f"{groups}._maybe_attach_flight_recorder",
+            by(lambda *arguments: None),
+            "It would look for a backend that is written in C++.",
+            may_be_missing=True,
         ),
         Patch(
             f"{groups}._set_pg_timeout",
@@ -175,6 +182,14 @@ def provide_nccl(process_group_nccl: type) -> None:
     vars(torch._C).setdefault("_nccl_version_suffix", bytes)
     # With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch logs this of each object that it sends.
     bindings._hash_tensors = lambda tensors: hash(tuple(tuple(each.tolist()) for each in tensors))
+
+
+def is_nccl2_the_default() -> bool:
+    """Whether "nccl" means PyTorch's newer backend, which always has a `device_id`."""
+    is_asked_for = os.environ.get("TORCH_DIST_USE_NCCL2") == "1"
+    return hasattr(c10d, "_use_nccl2_override") or (
+        is_asked_for and hasattr(c10d, "_create_nccl2_process_group")
+    )
 
 
 def check_batch(operations: Any) -> None:
