@@ -161,9 +161,10 @@ def test_the_check_gives_its_name_and_can_be_allowed() -> None:
 
 def test_a_rank_may_spread_its_model_over_gpus_that_nobody_else_has() -> None:
     def program() -> None:
-        rank, _ = join("nccl")
-        first, second = 2 * rank, 2 * rank + 1
+        first = 2 * int(os.environ["LOCAL_RANK"])
+        second = first + 1
         torch.cuda.set_device(first)
+        dist.init_process_group("nccl", device_id=torch.device(first))
         lower, upper = nn.Linear(4, 4).to(first), nn.Linear(4, 1).to(second)
         upper(lower(torch.ones(4, device=first)).to(second)).backward()
         dist.all_reduce(lower.weight.grad)

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -85,6 +86,14 @@ def each_thread_has_its_current_gpu() -> None:
     with ThreadPoolExecutor() as pool:
         pool.submit((x * 2).sum().backward).result()
     assert seen == [1] and torch.cuda.current_device() == 0
+
+
+def fake_tensors_are_on_gpus_too() -> None:
+    with FakeTensorMode():
+        layer = nn.Linear(2, 2, device=SECOND)
+        output = layer(torch.ones(2).to(1)).mul_(2)
+        output.sum().backward()
+        assert output.is_cuda and output.device == layer.weight.grad.device == SECOND
 
 
 def the_old_types_work() -> None:

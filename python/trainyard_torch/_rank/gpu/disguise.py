@@ -78,8 +78,8 @@ def tensor_from_data(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     return pinning.make(with_backend_devices, original, *args, **kwargs)
 
 
-def parsing_to_cuda(parse: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    device, *rest = parse(*args, **kwargs)
+def first_result_to_cuda(original: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    device, *rest = original(*args, **kwargs)
     return to_cuda(device), *rest
 
 

@@ -77,8 +77,13 @@ def _names_of_devices() -> list[Patch]:
         ),
         Patch(
             "torch._C._nn._parse_to",
-            around(disguise.parsing_to_cuda),
+            around(disguise.first_result_to_cuda),
             "`Module.to(0)` shows its result to the module.",
+        ),
+        Patch(
+            f"{fake_tensor}._find_common_device",
+            lambda find: staticmethod(disguise.StandIn(find, disguise.first_result_to_cuda)),
+            "Its result is compared with a fake tensor's `device`.",
         ),
         Patch(
             "torch._C._group_tensors_by_device_and_dtype",
