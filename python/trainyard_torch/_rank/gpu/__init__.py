@@ -7,8 +7,8 @@ owns a storage on the host, on which the CPU's kernels compute. Python code sees
 `patches/gpu.py` and `patches/gpu_kernels.py` have the tables that put these modules to work.
 """
 
-from .devices import physical, to_backend, to_cuda
+from .devices import physical, to_cuda
 from .memory import holds, host_view
 from .ownership import bind
 
-__all__ = ["bind", "holds", "host_view", "physical", "to_backend", "to_cuda"]
+__all__ = ["bind", "holds", "host_view", "physical", "to_cuda"]

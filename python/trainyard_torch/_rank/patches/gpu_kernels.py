@@ -74,7 +74,7 @@ _LEFT_ALONE = re.compile(
 _READ_NOTHING = ("is_set_to", "_efficientzerotensor")
 _VIEW = re.compile(r"Tensor\(\w( -> \*)?\)")
 
-# The CPU's kernels that draw numbers. All others that do are made of these.
+# The usual ways to draw numbers on the CPU all end in one of these kernels.
 _DRAWING = """randperm.generator_out normal_ uniform_ exponential_ random_ random_.from random_.to
     bernoulli_.float bernoulli_.Tensor bernoulli.out multinomial""".split()
 
