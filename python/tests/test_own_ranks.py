@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -184,6 +185,34 @@ def test_a_child_that_makes_a_group_fails_the_run_before_it_opens_a_port(start: 
         with pytest.raises(RankFailed, match="(?s)rank 1 has started.*trainyard-run --nproc") as e:
             Cluster(2).run(program)
     assert ("in child: dist.init_process_group" in str(e.value)) == (start == "fork")
+
+
+def test_a_new_interpreter_that_uses_a_gpu_fails_the_run() -> None:
+    command = [sys.executable, "-c", "import torch; torch.cuda.set_device(0)"]
+    with pytest.raises(RankFailed, match="rank 0 has started a process that uses a GPU"):
+        Cluster(1).run(subprocess.call, command)
+
+
+def test_ctrl_c_ends_spawned_ranks(run: Runner) -> None:
+    script = f"""
+        def work(rank):
+            print(os.getpid())
+            time.sleep(1)
+            os.kill({os.getpid()}, {signal.SIGINT})
+            while True:
+                pass
+        if __name__ == "__main__":
+            print(os.getpid())
+            mp.spawn(work, nprocs=2)
+    """
+    # A test runner in the background may have been started with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status, lines, _ = run(script, "")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (status, len(lines)) == (130, 3)
+    assert not any(os.path.exists(f"/proc/{line.split()[-1]}") for line in lines)
 
 
 def test_other_children_run_with_their_own_sitecustomize_and_see_no_gpu(tmp_path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The pipe through which a child of a rank says that it has tried to make a process group."""
+"""The pipe through which a child of a rank says that it has been refused something."""
 
 import contextlib
 import os
@@ -19,11 +19,11 @@ class Refusals:
 
     def error(self) -> RankFailed:
         report = os.read(self.descriptor, select.PIPE_BUF).partition(b"\0")[0]
-        rank, _, stack = os.fsdecode(report).partition("\n")
+        rank, what, stack = os.fsdecode(report).split("\n", 2)
         place = words.place(most_telling(parse_frames(stack))).replace("\n", "\n  ")
         return RankFailed(
-            f"rank {rank} has started a process that makes a process group, which trainyard "
-            f"cannot simulate{place}\n"
+            f"rank {rank} has started a process that {what}, which trainyard cannot simulate"
+            f"{place}\n"
             "Let trainyard start the ranks, with one of these commands:\n"
             "  trainyard-run --nproc-per-node N script.py    for a script that reads RANK, as "
             "under torchrun\n"

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from . import node
 from .patches.child import sitecustomize
 
 _parent = ""
@@ -26,6 +27,7 @@ def variables(environment: Mapping[Any, Any]) -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join([sitecustomize.FOLDER, *others]),
         sitecustomize.VARIABLE: _parent,
+        sitecustomize.HAS_GPUS: "1" if node.current().gpu_count else "",
     }
 
 
@@ -34,6 +36,9 @@ def guarding_subprocesses(original: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(original)
     def start(*args: Any, **kwargs: Any) -> None:
+        # The patch is there before the process is a rank.
+        if not _parent:
+            return original(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
         given = call.arguments.get("env")
         given = os.environ if given is None else given

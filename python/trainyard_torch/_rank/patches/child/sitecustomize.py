@@ -1,5 +1,8 @@
 """Keeps a process that a rank has started from making a process group, which would be real.
 
+A new interpreter has no simulated GPU either. A rank that it was meant to be usually chooses its
+GPU first, and would die of that before it could be refused.
+
 Every new interpreter imports this file, as its folder is on a rank's PYTHONPATH. That may be
 another version of Python without this package, so it uses only the standard library.
 """
@@ -13,6 +16,7 @@ from typing import Any, NoReturn
 
 # It holds a rank, a colon, and the path of a pipe that the host reads.
 VARIABLE = "TRAINYARD_PARENT"
+HAS_GPUS = "TRAINYARD_PARENT_HAS_GPUS"
 FOLDER = os.path.dirname(__file__)
 
 
@@ -27,10 +31,20 @@ def refuse_process_groups() -> None:
             dist.ProcessGroupGloo.__init__ = _refuse
 
 
+def _refuse_gpus() -> None:
+    if os.environ.get(HAS_GPUS):
+        cuda: Any = sys.modules["torch.cuda"]
+        cuda.set_device = cuda._lazy_init = lambda *args, **kwargs: _report("uses a GPU")
+
+
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    _report("makes a process group")
+
+
+def _report(what: str) -> NoReturn:
     """The host is told too, as the rank may ignore its child's failure, or wait for ever."""
     rank, _, pipe = os.environ.get(VARIABLE, "").partition(":")
-    lines = [rank]
+    lines = [rank, what]
     for frame in reversed(traceback.extract_stack()):
         lines.append(f'File "{frame.filename}", line {frame.lineno} in {frame.name}')
     try:
@@ -40,14 +54,15 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
         os.close(descriptor)
     except OSError:
         pass  # The run has ended.
-    raise RuntimeError("trainyard does not support a process group in a child of a rank")
+    raise RuntimeError(f"trainyard does not support a child of a rank that {what}")
 
 
 class _AfterImport:
-    """A finder that finds nothing of its own, and only waits for `torch.distributed`."""
+    """A finder that finds nothing of its own, and only patches two of PyTorch's modules."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch.distributed":
+        patch = {"torch.distributed": refuse_process_groups, "torch.cuda": _refuse_gpus}.get(name)
+        if patch is None:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
@@ -55,7 +70,7 @@ class _AfterImport:
 
             def execute_and_patch(module: Any) -> None:
                 execute(module)
-                refuse_process_groups()
+                patch()
 
             spec.loader.exec_module = execute_and_patch
         return spec
