@@ -21,18 +21,20 @@ from programs.common import join, own
 
 from trainyard_torch import Cluster, Deadlock, InvalidInput, Outage, spend
 
+ROOT = Path(__file__).parents[2]
 
-def test_the_readme_and_the_manual_pass() -> None:
-    for page in ("README.md", "docs/pytorch.md", "docs/pytorch-gpu.md", "docs/pytorch-backends.md"):
-        names: dict[str, Any] = {}
-        for code in re.findall(
-            r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text()
-        ):
-            exec(code, names)
-        tests = [test for name, test in names.items() if name.startswith("test_")]
-        assert tests
-        for test in tests:
-            test()
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/pytorch*.md"))]
+)
+def test_the_readme_and_the_manual_pass(page: str) -> None:
+    names: dict[str, Any] = {}
+    for code in re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text()):
+        exec(code, names)
+    tests = [test for name, test in names.items() if name.startswith("test_")]
+    assert tests
+    for test in tests:
+        test()
 
 
 def test_arguments_and_closures_reach_the_ranks() -> None:

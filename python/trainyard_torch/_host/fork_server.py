@@ -139,6 +139,7 @@ def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder:
                 caller.send(pickle.dumps(answer))
     finally:
         _stop_all()
+        _remove_openmps_file(os.getpid())
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -175,11 +176,18 @@ def _kill(pid: int) -> None:
 
 def _stop(pid: int) -> int:
     _kill(pid)
+    _remove_openmps_file(pid)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-pid, 0)
     return status
+
+
+def _remove_openmps_file(pid: int) -> None:
+    """LLVM's OpenMP keeps one for each process, and removes it only at an orderly exit."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def _stop_all() -> None:
