@@ -55,3 +55,5 @@ def test_accelerate_launch_starts_a_rank_on_each_gpu(
     assert main(["-m", "accelerate.commands.launch", *flags, str(script)]) == 0
     lines = sorted(capsys.readouterr().out.splitlines())
     assert lines == [f"[rank {rank}] cuda:{rank} MULTI_GPU 2 bf16" for rank in range(2)]
+    assert main(["-m", "accelerate.commands.launch", "--num_processes", "1", str(script)]) == 1
+    assert "only where that uses torchrun" in capsys.readouterr().err
