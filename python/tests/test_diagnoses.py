@@ -193,6 +193,23 @@ def barrier_guesses_another_gpu() -> None:
     dist.all_reduce(torch.ones(1).cuda())  # here
 
 
+@fails(Deadlock, "ranks 0-1 wait in new_group", "call new_group for every", fake_cuda=True)
+def group_made_by_its_members_alone_with_a_device_id() -> None:
+    if join_nccl(binds_device=True)[0] < 2:
+        dist.new_group([0, 1])  # here
+
+
+@fails(Deadlock, "keep polling", "false until its wait()")
+def polls_a_receive_on_gloo() -> None:
+    rank, _ = join()
+    if rank == 0:
+        work = dist.irecv(torch.ones(1), 1)
+        while not work.is_completed():  # here
+            pass
+    if rank == 1:
+        dist.send(torch.ones(1), 0)
+
+
 @fails(Deadlock, "same type of device", fake_cuda=True)
 def one_rank_on_the_cpu() -> None:
     rank, _ = join("cpu:gloo,cuda:nccl")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gloo
+import pytest
 import torch
 import torch.distributed as dist
 from programs.common import join
@@ -151,8 +152,13 @@ def test_results_land_as_on_gloo() -> None:
         dist.barrier()
         at_barrier = total.tolist(), share.tolist()
         works += [dist.isend(ones(1), 0)] if rank else []
+        dist.group.WORLD.barrier(dist.BarrierOptions()).wait()
+        assert not works[-1].is_completed()
+        with pytest.raises(RuntimeError, match="getFuture not implemented"):
+            works[-1].get_future()
         for work in works:
             work.wait()
+        assert works[-1].is_completed()
         dist.all_reduce(large, dist.ReduceOp.AVG)
         return at_barrier, large.tolist()
 

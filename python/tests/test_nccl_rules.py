@@ -82,6 +82,10 @@ def test_a_pairs_messages_do_not_hold_up_the_groups_calls(backend: str) -> None:
         to_itself = [P2POp(dist.isend, letter, rank), P2POp(dist.irecv, own, rank)]
         dist.batch_isend_irecv(to_itself)[0].wait()
         assert letter.item() == own.item() == 7
+        with dist._coalescing_manager(device=own.device):
+            dist.send(letter + rank, 1 - rank)
+            dist.recv(own, 1 - rank)
+        assert own.item() == 8 - rank
 
     Cluster(2, fake_cuda=True).run(program)
 

@@ -6,6 +6,8 @@ import importlib.metadata
 import importlib.util
 import itertools
 import math
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -245,6 +247,19 @@ def test_a_graph_repeats_kernels_and_not_python() -> None:
     for module in (layer, graphed):
         module(inputs).square().sum().backward()
     assert_close(graphed.weight.grad, layer.weight.grad, rtol=0, atol=0)
+
+
+def test_a_flash_attn_that_the_caller_has_imported_is_replaced(monkeypatch: Any) -> None:
+    package = types.ModuleType("flash_attn")
+    vars(package).update(flash_attn_func=print, __path__=[])
+    for name in ("flash_attn", "flash_attn.flash_attn_interface"):
+        monkeypatch.setitem(sys.modules, name, package)
+
+    def program() -> Tensor:
+        q = torch.ones(1, 1, 1, 8, device="cuda").half()
+        return sys.modules["flash_attn"].flash_attn_func(q, q, q)
+
+    assert Cluster(1, fake_cuda=True).run(program).outputs[0].sum() == 8
 
 
 def test_transformers_finds_flash_attn() -> None:

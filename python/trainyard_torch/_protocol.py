@@ -20,6 +20,9 @@ DUMP_STACKS = signal.SIGRTMIN + 7
 # Calls with these verbs only let time pass while a rank waits for something.
 IDLE_VERBS = ("sleep", "poll")
 
+# The name of a poll of a send or a receive on gloo, which gives False however long it goes on.
+BLIND_POLL = "is_completed"
+
 # PyTorch's default timeouts are this long or longer. Where no rank can go on, a deadlock is
 # reported in place of them. Programs set shorter ones in order to catch them.
 LONG_TIMEOUT = 300.0

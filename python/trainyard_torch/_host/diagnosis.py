@@ -7,7 +7,7 @@ from .. import _words as words
 from .._errors import Deadlock, Error, InvalidInput, Mismatch, RankFailed, TimeLimit
 from .._frames import Owner, most_telling, owner
 from .._native import Failure, RankStatus
-from .._protocol import IDLE_VERBS, Call, Deadline, Frame, Raised, Wait
+from .._protocol import BLIND_POLL, IDLE_VERBS, Call, Deadline, Frame, Raised, Wait
 from .._settings import Settings
 from .watchdog import EndlessPolling, EndlessSleeping, EndlessWaiting
 
@@ -203,6 +203,8 @@ def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
     calls = [
         call for rank, own in waits.items() for wait in own for call in _awaited(ranks[rank], wait)
     ]
+    if any(call.name == BLIND_POLL for call in calls):
+        return "On gloo, is_completed() of a send or a receive is false until its wait()."
     calls = [call for call in calls if call.verb not in IDLE_VERBS]
     verbs = {call.connects_for or call.verb for call in calls}
     if any(call.title == "init_process_group" for call in calls):
@@ -233,8 +235,8 @@ def _fix(ranks: Sequence[RankStatus], waits: Waits) -> str:
     if any(call.group in connecting for call in calls if not call.connects_for):
         return (
             "Some ranks have changed to another GPU, for which NCCL makes a new communicator that "
-            "the others never join. A group's first barrier guesses its GPU from the rank, so give "
-            "init_process_group a device_id."
+            "the others never join. Call torch.cuda.set_device first, and give init_process_group "
+            "a device_id, without which a first barrier guesses its GPU from the rank."
         )
     groups = {call.group for call in calls if call.group}
     if len({(group.label, group.members) for group in groups}) < len(groups):

@@ -31,6 +31,11 @@ class Collectives:
     def work(self, result: Sequence[Tensor]) -> Work:
         return self._backend.work(self._operation, self._steps, result)
 
+    def work_of_message(self, result: Sequence[Tensor]) -> Work | None:
+        """In a batch there is none, so that even `send` and `recv` wait only at the batch's end."""
+        work = self.work(result)
+        return work if self._backend.batch is None else None
+
     def barrier(self, timeout: Timeout | None) -> None:
         self._collective("barrier", self._operation.name, [], [], None, timeout=timeout)
 

@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from .._protocol import Timeout
 from . import scheduler, store
+from .backends import nccl
 from .backends.options import ProcessGroupNCCL
 from .gpu import devices
 from .group import Group
@@ -44,6 +45,8 @@ def making_simulated_groups(original: Callable[..., Any]) -> Callable[..., Any]:
             place = _true_place(given["group_rank"], given["group_size"])
             given["group_rank"], given["group_size"] = place
             _meet_at_start(given["timeout"])
+        elif _is_split_from_default_group(names, given):
+            dist.group.WORLD.meet_to_split("new_group")
         made, store = original(**given | {"backend": dist.Backend(BACKEND), "device_id": None})
         # For a tag that it knows, PyTorch gives a group that is open already.
         if isinstance(made, Group) and not made.known_devices:
@@ -119,6 +122,18 @@ def _variable(name: str) -> str:
             f"{name} expected, but not set"
         )
     return os.environ[name]
+
+
+def _is_split_from_default_group(names: dict[str, str], given: dict[str, Any]) -> bool:
+    """With a `device_id`, NCCL splits each new communicator off that of all ranks.
+
+    A group whose name is no number was asked for by its members alone.
+    """
+    parent = dist.group.WORLD
+    if not parent.bound_device_id or getattr(given.get("backend_options"), "lazy_init", False):
+        return False
+    is_nccl = parent.name() in nccl.NAMES and parent.name() == names.get("cuda")
+    return is_nccl and given["group_name"].isdecimal()
 
 
 def _meet_at_start(timeout: timedelta) -> None:

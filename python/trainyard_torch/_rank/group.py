@@ -33,7 +33,7 @@ class Group(GroupIdentity):
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         backend = self._main_backend()
-        if opts is not None and type_of(opts.device) in self._backends:
+        if opts and opts.device and type_of(opts.device) in self._backends:
             backend = self.get_backend(opts.device)
         gpu = backend.barrier_gpu(next(iter(opts.device_ids), None) if opts else None)
         calls = Collectives(backend, Operation("barrier", [], [], gpu))
@@ -171,17 +171,17 @@ class Group(GroupIdentity):
         calls.all_to_all(outputs, calls.split(calls.inputs[0], input_split_sizes))
         return calls.work([output])
 
-    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work | None:
         calls = self._begin("send", [_only(tensors)], [])
         calls.send(calls.inputs[0], dstRank, tag)
-        return calls.work(tensors)
+        return calls.work_of_message(tensors)
 
-    def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work | None:
         calls = self._begin("recv", [], [_only(tensors)])
         calls.recv(calls.outputs[0], srcRank, tag)
-        return calls.work(tensors)
+        return calls.work_of_message(tensors)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work | None:
         return self.recv(tensors, None, tag)
 
     def begin_batch(self, device: Any) -> None:

@@ -106,14 +106,10 @@ class GroupIdentity(dist.ProcessGroup):
         device_types: Sequence[Any] | None = None,
     ) -> "GroupIdentity | None":
         """All ranks of this group take part. Those that are not among `ranks` get no group."""
-        parent = self._main_backend()
-        members = parent.world.info.members
+        members = self._main_backend().world.info.members
         if not all(0 <= rank < len(members) for rank in ranks):
             raise ValueError(f"split_group was given {list(ranks)} of {len(members)} ranks")
-        call = scheduler.current().describe(
-            "group", "split_group", title="split_group", group=parent.world.info
-        )
-        parent.world.store(f"split {next(self._splits)}").meet(len(members), call, parent.timeout)
+        self.meet_to_split("split_group")
         if self.rank() not in ranks:
             return None
         kept = [type_of(each) for each in device_types] if device_types else self._backends
@@ -123,6 +119,13 @@ class GroupIdentity(dist.ProcessGroup):
         names = {device_type: self._backends[device_type].name() for device_type in kept}
         child.open([members[rank] for rank in ranks], names, timeout, opts, self.bound_device_id)
         return child
+
+    def meet_to_split(self, title: str) -> None:
+        backend = self._main_backend()
+        info = backend.world.info
+        call = scheduler.current().describe("group", title, title=title, group=info)
+        store = backend.world.store(f"split {next(self._splits)}")
+        store.meet(len(info.members), call._replace(connects_for="group"), backend.timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         for backend in self._backends.values():

@@ -216,9 +216,9 @@ class Scheduler:
             self._block(any_of)
         return any(pending.is_finished and not pending.expiry for pending in any_of)
 
-    def poll(self, any_of: Sequence[Pending] = ()) -> bool:
+    def poll(self, any_of: Sequence[Pending] = (), name: str = "poll") -> bool:
         """Lets a moment pass, so that a loop of polls ends. Says whether a call has finished."""
-        return self._wait_at_most(any_of, "poll", "poll", self._next_pause(_LEAST_PAUSE))
+        return self._wait_at_most(any_of, "poll", name, self._next_pause(_LEAST_PAUSE))
 
     def sleep(self, seconds: float) -> None:
         until = self.clock + seconds

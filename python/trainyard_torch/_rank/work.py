@@ -36,7 +36,7 @@ _helper: threading.Thread | None = None
 def hidden_from_dynamo(cls: patches.Class) -> patches.Class:
     """Without this, `torch.compile` would trace into the methods."""
     for name, method in list(vars(cls).items()):
-        if inspect.isfunction(method) and not name.startswith("__"):
+        if inspect.isfunction(method) and not name.startswith("_"):
             setattr(cls, name, torch.compiler.disable(method))
     return cls
 
@@ -62,9 +62,9 @@ class Work(dist.Work):
             if not rank.wait([pending], timeout.total_seconds() if timeout else None):
                 for step in self.steps:
                     rank.abandon(step)
-                error = dist.DistBackendError(
-                    pending.expiry or f"Timed out after {timeout} in {pending.call.title}"
-                )
+                assert pending.call.group
+                what = pending.expiry or f"Timed out after {timeout} in {pending.call.title}"
+                error = dist.DistBackendError(f"[{pending.call.group.backend}] {what}")
                 if pending.expiry and _promised.pop(self, False) is None:
                     self._future.set_exception(error)
                 raise error

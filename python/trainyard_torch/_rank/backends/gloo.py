@@ -1,15 +1,17 @@
-"""gloo's rules. `tests/test_backends.py` holds them to the real gloo."""
+"""gloo's rules. `tests/test_gloo_rules.py` holds them to the real gloo."""
 
 import collections
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ..._protocol import BLIND_POLL
+from .. import scheduler
 from ..scheduler import Pending
-from ..work import Work
+from ..work import Work, hidden_from_dynamo
 from . import layouts
 from .base import MESSAGES, Backend, Operation
 from .world import World
@@ -21,6 +23,25 @@ _DTYPES = {
 # gloo works on the memory of these operations' tensors. The others copy theirs first.
 _IN_PLACE = ("all_reduce", "reduce", "broadcast", "scatter", "all_to_all_single")
 _HAS_ALL_TO_ALL = not torch.__version__.startswith("2.10.")
+
+
+@hidden_from_dynamo
+class MessageWork(Work):
+    """No thread of gloo's looks after a send or a receive, so only its own `wait` completes it."""
+
+    _has_waited = False
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._has_waited = super().wait(timeout)
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._has_waited:
+            scheduler.current().poll(name=BLIND_POLL)
+        return self._has_waited
+
+    def get_future(self) -> NoReturn:
+        raise RuntimeError("Work::getFuture not implemented for gloo's sends and receives.")
 
 
 class Gloo(Backend):
@@ -67,12 +88,14 @@ class Gloo(Backend):
         super().start(pending, operation, is_first)
 
     def work(self, operation: Operation, steps: list[Pending], result: Sequence[Tensor]) -> Work:
+        if operation.name in MESSAGES:
+            return MessageWork(steps, result)
         while self._open and _has_ended(self._open[0]):
             self._open.popleft()
         if operation.name == "barrier":
             return Work([*steps, *(each for each in self._open if not _has_ended(each))], result)
         # The result of a `reduce_scatter` is copied out only by its own `wait`.
-        if operation.name not in (*MESSAGES, "reduce_scatter_single"):
+        if operation.name != "reduce_scatter_single":
             self._open += steps
         return Work(steps, result)
 
