@@ -142,6 +142,7 @@ def test_flash_attn() -> None:
     compare(unpadded, padded, torch.randn(2, 5, 3, 2, 8).half())
 
     varlen = importlib.import_module("torch.nn.attention.varlen")
+    nn.attention.activate_flash_attention_impl(nn.attention.list_flash_attention_impls()[0])
     bounds = [torch.tensor([0, n, 2 * n], dtype=torch.int32, device="cuda") for n in (5, 7)]
     compare(
         lambda *qkv: varlen.varlen_attn(*(each.flatten(0, 1) for each in qkv), *bounds, 5, 7),
@@ -175,6 +176,14 @@ def test_triton_can_be_imported_and_says_that_it_cannot_launch() -> None:
     inside = importlib.import_module("torch._inductor.runtime.triton_compat")
     assert "trainyard" not in getattr(inside.triton, "__file__", "")
     assert importlib.import_module("triton") is kernels.triton
+
+
+@on_a_gpu
+def test_an_extension_for_cuda_is_refused_by_name() -> None:
+    from torch.utils.cpp_extension import CUDAExtension
+
+    with pytest.raises(NotImplementedError, match="trainyard.*extensions for CUDA"):
+        CUDAExtension("empty", [])
 
 
 def train(model: nn.Module, batches: Tensor, is_graphed: bool) -> list[float]:

@@ -24,7 +24,7 @@ def for_all_places(mask_mod: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def table() -> list[Patch]:
-    from ..stand_ins import flex, graphs, importing
+    from ..stand_ins import flex, graphs, importing, varlen
 
     of_libraries = _of_libraries()
     # PyTorch remembers this answer, and so never takes the stand-in for the real Triton.
@@ -40,6 +40,11 @@ def table() -> list[Patch]:
             "torch.nn.attention.flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG",
             by(True),
             "It would warn that it is not compiled, and then compile.",
+        ),
+        Patch(
+            "torch.nn.attention._registry._FLASH_ATTENTION_IMPLS",
+            lambda versions: dict.fromkeys(versions, varlen.Activation),
+            "FlashAttention 3 and 4 are packages of CUDA's kernels, for the same formula.",
         ),
         Patch("torch.cuda.graphs.CUDAGraph", by(graphs.CUDAGraph), no_driver),
         Patch("torch.cuda.graphs.graph", by(graphs.Capturing), no_driver),
@@ -58,6 +63,7 @@ def table() -> list[Patch]:
 
 def _of_libraries() -> dict[str, list[Patch]]:
     """The patches for modules that may not be installed, and that most programs never import."""
+    from ..gpu.errors import refusing
     from ..stand_ins import deepspeed, triton, varlen
 
     builder = "deepspeed.ops.op_builder.builder"
@@ -71,6 +77,13 @@ def _of_libraries() -> dict[str, list[Patch]]:
                 "torch.nn.attention.varlen.varlen_attn",
                 varlen.on_flash_attn,
                 "The CPU has no kernel for it.",
+            )
+        ],
+        "torch.utils.cpp_extension": [
+            Patch(
+                "torch.utils.cpp_extension._join_cuda_home",
+                by(refusing("building extensions for CUDA")),
+                "There may be no compiler, and the kernels would read made-up addresses.",
             )
         ],
         "triton.runtime.jit": [launching("triton.runtime.jit:JITFunction.run")],
