@@ -186,6 +186,15 @@ def test_an_extension_for_cuda_is_refused_by_name() -> None:
         CUDAExtension("empty", [])
 
 
+@on_a_gpu
+def test_a_tensor_may_have_a_shape_and_no_memory() -> None:
+    tensor = torch.empty(0, device="cuda")
+    tensor.set_(torch._C._construct_storage_from_data_pointer(0, tensor.device, 24), 0, (2, 3))
+    assert (tensor.t().shape, tensor.is_cuda, torch.cuda.memory_allocated()) == ((3, 2), True, 0)
+    with pytest.raises(NotImplementedError, match="trainyard"):
+        torch._C._construct_storage_from_data_pointer(4096, tensor.device, 24)
+
+
 def train(model: nn.Module, batches: Tensor, is_graphed: bool) -> list[float]:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
     batch = batches[0].clone()

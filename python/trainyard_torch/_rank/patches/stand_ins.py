@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.attention.flex_attention as flex_module
+
+# If this is first imported in a rank, it sees a GPU and warns that Triton is missing.
+import torch.utils.flop_counter  # noqa: F401
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.utils._triton import has_triton_package
 
@@ -46,6 +49,11 @@ def table() -> list[Patch]:
             lambda versions: dict.fromkeys(versions, varlen.Activation),
             "FlashAttention 3 and 4 are packages of CUDA's kernels, for the same formula.",
         ),
+        Patch(
+            "torch._C._construct_storage_from_data_pointer",
+            _without_memory,
+            "torchtitan's recomputation makes tensors without memory with it.",
+        ),
         Patch("torch.cuda.graphs.CUDAGraph", by(graphs.CUDAGraph), no_driver),
         Patch("torch.cuda.graphs.graph", by(graphs.Capturing), no_driver),
         Patch("torch.cuda.graphs.graph_pool_handle", by(graphs.graph_pool_handle), no_driver),
@@ -59,6 +67,17 @@ def table() -> list[Patch]:
         *(patch for name in of_libraries if name in sys.modules for patch in of_libraries[name]),
         *_of_real_flash_attn(),
     ]
+
+
+def _without_memory(construct: Callable[..., Any]) -> Callable[..., Any]:
+    from ..gpu import devices, errors
+
+    def make(address: int, device: Any, size: int) -> Any:
+        if address and devices.is_gpu(device):
+            raise errors.unsupported("making a storage from an address")
+        return construct(address, devices.to_backend(device), size)
+
+    return make
 
 
 def _of_libraries() -> dict[str, list[Patch]]:
