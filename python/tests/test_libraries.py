@@ -1,6 +1,7 @@
 """Libraries take their paths for GPUs, and compute there what they do on the CPU with real gloo."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -57,3 +58,12 @@ def test_accelerate_launch_starts_a_rank_on_each_gpu(
     assert lines == [f"[rank {rank}] cuda:{rank} MULTI_GPU 2 bf16" for rank in range(2)]
     assert main(["-m", "accelerate.commands.launch", "--num_processes", "1", str(script)]) == 1
     assert "only where that uses torchrun" in capsys.readouterr().err
+
+
+def test_transformers_is_kept_from_compiled_kernels(libraries: Any) -> None:
+    def program() -> tuple[bool, str]:
+        from transformers.utils import is_triton_available
+
+        return is_triton_available(), os.environ["USE_HUB_KERNELS"]
+
+    assert Cluster(1).run(program).outputs == [(False, "NO")]

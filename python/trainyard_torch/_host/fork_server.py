@@ -172,11 +172,11 @@ def _kill(pid: int) -> None:
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
+    _remove_openmps_file(pid)
 
 
 def _stop(pid: int) -> int:
     _kill(pid)
-    _remove_openmps_file(pid)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:

@@ -107,6 +107,13 @@ def _of_libraries() -> dict[str, list[Patch]]:
         ],
         "triton.runtime.jit": [launching("triton.runtime.jit:JITFunction.run")],
         "triton.runtime.autotuner": [launching("triton.runtime.autotuner:Autotuner.run")],
+        "transformers.utils.import_utils": [
+            Patch(
+                "transformers.utils.import_utils.is_triton_available",
+                by(lambda min_version=None: False),
+                "TRL then computes its loss in PyTorch, for which it has no flag.",
+            )
+        ],
         builder: [
             Patch(f"{builder}.OpBuilder.load", deepspeed.loading, "It would compile for CUDA."),
             Patch(
