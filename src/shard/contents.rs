@@ -24,6 +24,7 @@ pub(super) struct Contents {
     rows: FxHashMap<usize, usize>,
     /// From the first `refresh` on.
     changes: Option<Box<ChangeLog>>,
+    checks_finite: bool,
 }
 
 /// The cells of an answer, and for an open query which rows they are, unless they are all.
@@ -31,47 +32,50 @@ pub(super) type Answer = (Option<Data>, Option<Data>);
 
 impl Contents {
     /// `None` if the allocator refuses.
-    pub fn new(spec: Arc<TableSpec>, shard: usize, init: Option<Data>) -> Option<Contents> {
+    pub fn new(
+        spec: Arc<TableSpec>,
+        shard: usize,
+        init: Option<Data>,
+        checks_finite: bool,
+    ) -> Option<Contents> {
         let own = spec.rows_of(shard);
-        let mut store = Store::new(&spec, if spec.has_keys { 0..1 } else { own.clone() }, init)?;
+        let rows = if spec.has_keys { 0..1 } else { own.clone() };
+        let mut store = Store::new(&spec, rows, init, checks_finite)?;
         if let Some(uniform) = spec.uniform.filter(|_| spec.columns > 0) {
             for row in own {
                 store.start_row(row, row, uniform);
             }
         }
-        Some(Contents { spec, shard, store, rows: FxHashMap::default(), changes: None })
+        Some(Contents {
+            spec,
+            shard,
+            store,
+            rows: FxHashMap::default(),
+            changes: None,
+            checks_finite,
+        })
     }
 
-    /// One step of the updater, on the sum of `deltas`. With `checks_finite`, `Err` has the first NaN
+    /// One step of the updater, on the sum of `deltas`. If it checks for them, `Err` has the first NaN
     /// or infinity that it has made, in words.
     #[inline]
-    pub fn apply(
-        &mut self,
-        deltas: &[&Delta],
-        rate: f64,
-        checks_finite: bool,
-    ) -> Result<(), String> {
+    pub fn apply(&mut self, deltas: &[&Delta], rate: f64) -> Result<(), String> {
         if !self.spec.has_keys {
-            return self.apply_to_rows(deltas, rate, checks_finite);
+            return self.apply_to_rows(deltas, rate);
         }
         let by_row = Vec::from_iter(deltas.iter().filter_map(|delta| {
             Some(Delta::Rows(self.rows_for_adding(delta.rows()), delta.data()?.clone()))
         }));
-        self.apply_to_rows(&Vec::from_iter(&by_row), rate, checks_finite)
+        self.apply_to_rows(&Vec::from_iter(&by_row), rate)
     }
 
-    fn apply_to_rows(
-        &mut self,
-        deltas: &[&Delta],
-        rate: f64,
-        checks_finite: bool,
-    ) -> Result<(), String> {
+    fn apply_to_rows(&mut self, deltas: &[&Delta], rate: f64) -> Result<(), String> {
         if let Some(changes) = &mut self.changes {
             for delta in deltas {
                 changes.note(delta);
             }
         }
-        if !checks_finite {
+        if !self.checks_finite {
             self.store.apply(deltas, rate);
         } else if let Some(overflow) = apply_checked(&mut self.store, deltas, rate) {
             let Overflow { row, column, value, is_in_state } = overflow;
@@ -176,7 +180,8 @@ impl Contents {
         (self.rows, self.changes) = (keys.iter().map(|&key| key as usize).zip(0..).collect(), None);
         let rows = if self.spec.has_keys { 0..keys.len() } else { self.spec.rows_of(self.shard) };
         if self.spec.has_keys && keys.is_empty() {
-            self.store = Store::new(&self.spec, 0..1, None).expect("the shard has had such a row");
+            self.store = Store::new(&self.spec, 0..1, None, self.checks_finite)
+                .expect("the shard has had such a row");
         } else {
             self.store.restore(rows, values, state, self.spec.shard_count() == 1);
         }

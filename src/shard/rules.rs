@@ -35,7 +35,6 @@ pub(crate) struct Shard {
     waiting: BTreeMap<u64, Vec<Read>>,
     /// Each member's rank in the table's world, if that is not in the order of their ids.
     ranks: FxHashMap<WorkerId, usize>,
-    checks_finite: bool,
     timeline: Option<Box<Timeline>>,
     /// The time of the message being handled.
     now: Nanos,
@@ -47,7 +46,7 @@ impl Shard {
         id: ShardId,
         NewShard { spec, world, absent, values, keeps_timeline, checks_finite }: NewShard,
     ) -> Option<Shard> {
-        let contents = Contents::new(spec.clone(), id.index, values)?;
+        let contents = Contents::new(spec.clone(), id.index, values, checks_finite)?;
         let mut clocks =
             if spec.keeps_clocks() { Clocks::new(world.size()) } else { Clocks::default() };
         let members = absent.filter(|_| spec.keeps_clocks()).map(|absent| {
@@ -72,7 +71,6 @@ impl Shard {
             rounds,
             waiting,
             ranks,
-            checks_finite,
             timeline: keeps_timeline.then(Box::default),
             now,
         })
@@ -226,7 +224,7 @@ impl Shard {
             [only] => &[&only.delta],
             _ => &Vec::from_iter(adds.iter().map(|add| &add.delta)),
         };
-        let applied = self.contents.apply(deltas, adds[0].rate, self.checks_finite);
+        let applied = self.contents.apply(deltas, adds[0].rate);
         applied.map_err(|what| diagnosis::update_not_finite(&self.spec.name, adds, &what))
     }
 

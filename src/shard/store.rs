@@ -28,14 +28,21 @@ pub(super) struct Store {
 
 impl Store {
     /// `None` if the allocator refuses.
-    pub fn new(spec: &TableSpec, rows: Range<usize>, init: Option<Data>) -> Option<Store> {
+    pub fn new(
+        spec: &TableSpec,
+        rows: Range<usize>,
+        init: Option<Data>,
+        checks_finite: bool,
+    ) -> Option<Store> {
         let [master, first, second, steps] =
             spec.state_sizes(rows.len()).map(|(dtype, len)| Data::zeroed(dtype, len));
         let mut state = [master?, first?, second?, steps?];
         if let Some(init) = init.as_ref().filter(|_| state[0].len() > 0) {
             with_float!(spec.dtype, E => combine(state[0].cells_mut(), init.cells::<E>(), |_, x| x.to_wide()));
         }
-        let may_hold_non_finite = init.as_ref().is_some_and(|init| !init.is_finite(0..init.len()));
+        // Without the check nothing asks, so no values are searched, here or in `start_row`.
+        let may_hold_non_finite =
+            !checks_finite || init.as_ref().is_some_and(|init| !init.is_finite(0..init.len()));
         let values = match init {
             // A slice would keep the whole initial value alive.
             Some(values) if spec.shard_count() > 1 => values.detached(),
@@ -48,12 +55,12 @@ impl Store {
 
     /// Gives a row the starting values of the row or key `id`.
     pub fn start_row(&mut self, row: usize, id: usize, uniform: Uniform) {
-        let start = (row - self.rows.start) * self.width;
+        let cells = self.cells_of(row);
         with_float!(self.values.dtype(), E => {
-            let values = &mut self.values.cells_mut::<E>()[start..][..self.width];
+            let values = &mut self.values.cells_mut::<E>()[cells.clone()];
             uniform.fill(id, values);
-            self.may_hold_non_finite |= !are_finite(values);
-            let master = cells_if_any(&mut self.state[0]).get_mut(start..start + self.width);
+            self.may_hold_non_finite = self.may_hold_non_finite || !are_finite(values);
+            let master = cells_if_any(&mut self.state[0]).get_mut(cells);
             combine(master.unwrap_or_default(), values, |_, x| x.to_wide());
         });
     }

@@ -202,8 +202,9 @@ impl ThreadHost {
             Envelope::Coordinator(message) => Coordinator::work(message),
             Envelope::Worker(..) | Envelope::NewShard(..) => 0,
         };
-        if let Some(server) = self.directory.deliver(envelope, work < INLINE_BYTES, self)
-            && !(work < INLINE_BYTES && self.serve_briefly(&*server))
+        let is_small = work < INLINE_BYTES;
+        if let Some(server) = self.directory.deliver(envelope, is_small, self)
+            && !(is_small && self.serve_briefly(&*server))
         {
             let subscriber = tracing::dispatcher::get_default(Clone::clone);
             self.clone().serve_on_pool(server, Active::new(&self.activity), subscriber);
