@@ -272,19 +272,13 @@ fn payload_scale_spares_scalars_and_values_of_any_size() {
 
 #[test]
 fn a_simulated_reduction_that_overflows_is_not_finite() {
-    for (kind, len) in
-        [("allreduce", 2), ("allreduce", 70_000), ("reduce_scatter", 2), ("reduce", 2)]
-    {
+    for (kind, len) in common::REDUCTIONS {
         let run = Cluster::simulated(2).run(async |w| {
             let mut cells = vec![f16::ZERO; len];
             // The first is an infinity that is meant, and does not excuse the second.
             cells[0] = f16::NEG_INFINITY;
             cells[len - 1] = f16::MAX;
-            match kind {
-                "allreduce" => w.allreduce(&mut cells, Op::Sum).await,
-                "reduce" => w.reduce(&mut cells, Op::Sum, 1).await,
-                _ => w.reduce_scatter(cells, Op::Sum).await.map(drop),
-            }
+            common::sum_by(&w, kind, cells).await
         });
         assert_error(
             run,

@@ -158,17 +158,11 @@ fn a_synchronous_send_ends_when_a_receive_holds_its_message() -> Result<()> {
 fn check_finite_names_the_reduction_that_overflows() {
     for cluster in engines(&[2]) {
         let cluster = cluster.check_finite(true);
-        for (name, len) in
-            [("allreduce", 2), ("allreduce", 70_000), ("reduce_scatter", 2), ("reduce", 2)]
-        {
+        for (name, len) in common::REDUCTIONS {
             let run = cluster.run(async |w| {
                 let mut cells = vec![f16::ZERO; len];
                 cells[0] = f16::MAX;
-                match name {
-                    "allreduce" => w.allreduce(&mut cells, Op::Sum).await,
-                    "reduce" => w.reduce(&mut cells, Op::Sum, 1).await,
-                    _ => w.reduce_scatter(cells, Op::Sum).await.map(drop),
-                }
+                common::sum_by(&w, name, cells).await
             });
             assert_error(
                 run,

@@ -3,7 +3,7 @@
 
 use futures::future::{Either, select};
 use std::{fmt::Debug, fs::File, io::Write, time::Duration};
-use trainyard::{Cluster, Crash, Dynamic, ErrorKind, Recovery, Result, Worker};
+use trainyard::{Cluster, Crash, Dynamic, ErrorKind, Number, Op, Recovery, Result, Worker};
 
 /// Plans crashes that are replayed, which only [`local_engines`] accept.
 pub fn with_crashes(
@@ -133,4 +133,17 @@ pub fn bits(stream: usize, index: usize) -> u64 {
 pub fn real(stream: usize, index: usize) -> f64 {
     let x = bits(stream, index);
     x as i64 as f64 / i64::MAX as f64 * (1 << (x % 7)) as f64 / 7.0
+}
+
+/// Each kind of reduction with a length for it. One is long enough for MPI's path for large buffers.
+pub const REDUCTIONS: [(&str, usize); 4] =
+    [("allreduce", 2), ("allreduce", 70_000), ("reduce_scatter", 2), ("reduce", 2)];
+
+/// Sums the workers' `cells` by the reduction of this name.
+pub async fn sum_by<E: Number>(w: &Worker, reduction: &str, mut cells: Vec<E>) -> Result<()> {
+    match reduction {
+        "allreduce" => w.allreduce(&mut cells, Op::Sum).await,
+        "reduce" => w.reduce(&mut cells, Op::Sum, 1).await,
+        _ => w.reduce_scatter(cells, Op::Sum).await.map(drop),
+    }
 }
