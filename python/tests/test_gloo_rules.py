@@ -164,3 +164,16 @@ def test_results_land_as_on_gloo() -> None:
 
     expected = [(([2, 2], [0, 0]), [torch.inf] * 2)] * 2
     assert Cluster(2, fake_cuda=False).run(program).outputs == gloo.run(2, program) == expected
+
+
+def test_reduce_leaves_gloos_partial_sums_if_the_ranks_have_the_same_values() -> None:
+    def program() -> list[Tensor]:
+        join()
+        found = []
+        for root, length in itertools.product((0, 2), (1, 7, 13, 1001)):
+            for op in ("SUM", "AVG", "PRODUCT", "MAX"):
+                dist.reduce(tensor := torch.full((length,), 3.0), root, getattr(dist.ReduceOp, op))
+                found.append(tensor)
+        return found
+
+    torch.testing.assert_close(Cluster(3).run(program).outputs, gloo.run(3, program))

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
+from uuid import UUID
 
 import pytest
 import torch
@@ -92,7 +93,9 @@ def test_a_program_may_hide_simulated_gpus_and_cannot_uncover_real_ones(
 ) -> None:
     def program() -> None:
         assert "CUDA_VISIBLE_DEVICES" not in os.environ and torch.cuda.device_count() == 4
-        for visible, count in [("", 0), ("1,7,2", 1), ("-1", 0), ("3,0", 2)]:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        by_uuid = f"GPU-{UUID(int=3)}"
+        for visible, count in [("", 0), ("1,7,2", 1), ("-1", 0), (by_uuid, 1), ("3,0", 2)]:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible
             assert (torch.cuda.device_count(), torch.cuda.is_available()) == (count, count > 0)
         torch.cuda.init()

@@ -119,6 +119,23 @@ def skips_alone_when_memory_is_short(is_mended: bool) -> None:
     dist.barrier()
 
 
+def asks_before_it_hides(is_mended: bool) -> None:
+    assert torch.cuda.device_count() if is_mended else torch.cuda.is_available()
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LOCAL_RANK"]
+    dist.init_process_group("nccl", device_id=torch.device(0))
+
+
+def waits_for_the_first_gpu(is_mended: bool) -> None:
+    index, _ = join("nccl")
+    dist.all_reduce(torch.ones(1, device=index))
+    torch.cuda.synchronize(index if is_mended else None)
+
+
+def finds_a_free_port_on_each_rank(is_mended: bool) -> None:
+    os.environ["MASTER_PORT"] = "1234" + ("0" if is_mended else os.environ["RANK"])
+    dist.init_process_group("gloo")
+
+
 OTHER_GPU = "rank 1 works on cuda:1, and has put memory on cuda:0, the GPU of rank 0"
 MISTAKES: list[tuple[Callable[[bool], None], type[Exception], str, str]] = [
     (loads_onto_the_first_gpu, CheckFailed, OTHER_GPU, "torch.load(file"),
@@ -127,6 +144,9 @@ MISTAKES: list[tuple[Callable[[bool], None], type[Exception], str, str]] = [
     (names_gpu_0_and_makes_no_call, CheckFailed, OTHER_GPU, "torch.zeros(1, device"),
     (prefetches_in_a_thread, CheckFailed, OTHER_GPU, "torch.ones(4).cuda(index"),
     (gathers_tensors_as_objects, CheckFailed, "has put memory on", "dist.all_gather_object("),
+    (waits_for_the_first_gpu, CheckFailed, OTHER_GPU, "torch.cuda.synchronize("),
+    (asks_before_it_hides, RankFailed, "Duplicate GPU.*too late", "device_id="),
+    (finds_a_free_port_on_each_rank, RankFailed, "port 12341, and rank 0 has 12340", '("gloo")'),
     (has_a_mask_that_is_no_buffer, RankFailed, "cuda:0 and cpu|cuda:1 and cpu", "* module.mask"),
     (loads_the_optimizer_before_it_moves, RankFailed, "same device", "# The moments"),
     (keeps_the_graphs_of_its_losses, RankFailed, "CUDA out of memory", ".tanh().sum()"),
@@ -150,6 +170,17 @@ def test_a_second_node_lacks_the_gpu_of_a_global_rank() -> None:
     with pytest.raises(RankFailed, match="(?s)rank 1.*set_device.*invalid device ordinal"):
         cluster.run(takes_the_global_rank_for_a_gpu, False)
     cluster.run(takes_the_global_rank_for_a_gpu, True)
+
+
+def test_groups_that_only_their_members_make_need_names_of_their_own() -> None:
+    def program(is_mended: bool) -> None:
+        first = start("gloo") // 2 * 2
+        pair = dist.new_group([first, first + 1], use_local_synchronization=is_mended)
+        dist.all_reduce(torch.ones(1, device="cuda"), group=pair)
+
+    with pytest.raises(RankFailed, match=r"(?s)dist.new_group.*group '1'.*mix up"):
+        Cluster(4).run(program, False)
+    Cluster(4).run(program, True)
 
 
 def test_the_check_gives_its_name_and_can_be_allowed() -> None:

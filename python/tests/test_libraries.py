@@ -56,8 +56,12 @@ def test_accelerate_launch_starts_a_rank_on_each_gpu(
     assert main(["-m", "accelerate.commands.launch", *flags, str(script)]) == 0
     lines = sorted(capsys.readouterr().out.splitlines())
     assert lines == [f"[rank {rank}] cuda:{rank} MULTI_GPU 2 bf16" for rank in range(2)]
-    assert main(["-m", "accelerate.commands.launch", "--num_processes", "1", str(script)]) == 1
-    assert "only where that uses torchrun" in capsys.readouterr().err
+    alone = ["-m", "accelerate.commands.launch", "--num_processes", "1", *flags, str(script)]
+    assert main(alone) == 0
+    assert capsys.readouterr().out == "[rank 0] cuda NO 1 bf16\n"
+    script.write_text("1 / 0")
+    assert main(alone) == 1
+    assert "rank 0 raised ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_transformers_is_kept_from_compiled_kernels(libraries: Any) -> None:

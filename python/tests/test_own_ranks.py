@@ -19,7 +19,7 @@ from trainyard_torch._launcher import main
 HEAD = """\
 import os, sys, time, torch, torch.distributed as dist, torch.multiprocessing as mp
 def join(rank, size):
-    dist.init_process_group("gloo", rank=rank, world_size=size)
+    dist.init_process_group("gloo", "tcp://localhost:1", rank=rank, world_size=size)
 """
 
 # It takes the rest of a script and the flags, and gives the status, the output and the errors.
@@ -69,6 +69,37 @@ def test_spawned_processes_are_ranks_and_the_script_runs_once(run: Runner) -> No
     ), errors
     assert "2 ranks finished after 3600 s" in errors and "3 ranks finished" in errors
     assert "all_reduce" in Path("trace.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "port"),
+    [
+        ("pass", "", None),
+        ("os.environ.update(MASTER_ADDR='a', MASTER_PORT='29500')", "", 29500),
+        ("'MASTER_ADDR' in os.environ; os.environ.setdefault('MASTER_PORT', '7')", "", 7),
+        ("pass", "--master-addr a --master-port 8", 8),
+        ("pass", "from the shell", 9),
+    ],
+)
+def test_spawned_ranks_have_an_address_only_if_they_would_on_a_cluster(
+    line: str, flags: str, port: int | None, run: Runner, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    script = f"""
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=1)
+            print(os.environ["MASTER_PORT"])
+        if __name__ == "__main__":
+            assert os.environ["MASTER_ADDR"]
+            {line}
+            mp.spawn(work)
+    """
+    if flags == "from the shell":
+        monkeypatch.setenv("MASTER_ADDR", "a")
+        monkeypatch.setenv("MASTER_PORT", "9")
+        flags = ""
+    status, lines, errors = run(script, flags)
+    assert (status, lines) == ((0, [f"[rank 0] {port}"]) if port else (1, [])), errors
+    assert ("MASTER_ADDR expected, but not set" in errors) == (port is None)
 
 
 def test_a_script_that_does_not_join_at_once_can_talk_to_its_ranks(run: Runner) -> None:

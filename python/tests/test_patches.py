@@ -19,8 +19,8 @@ TABLE = [patch for patch in patches.table(fakes_cuda=True) if patch.applies]
 TARGETS = [target for patch in TABLE for target in patch.targets.split()]
 OPTIONAL = {target for patch in TABLE if patch.may_be_missing for target in patch.targets.split()}
 
-# Both of its patches call the original, so neither undoes the other.
-WRAPPED_TWICE = {"os.putenv"}
+# Both patches of each call the original, so neither undoes the other.
+WRAPPED_TWICE = {"os.putenv", "subprocess.Popen.__init__"}
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_replace"}
 # These are members of our own classes that other files use.

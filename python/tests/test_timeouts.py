@@ -1,8 +1,11 @@
 """A group's timeout passes in simulated time."""
 
 import os
+import subprocess
+import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -145,3 +148,33 @@ def test_a_deadlock_stays_one_whatever_the_timeout(backend: str) -> None:
 
     with pytest.raises(Deadlock, match="(?s)rank 0 +has returned.*early return"):
         cluster().run(program)
+
+
+def test_a_loop_that_waits_for_a_child_does_not_outrun_it(tmp_path: Path) -> None:
+    def program() -> None:
+        if start("nccl", 60) == 0:
+            idle = subprocess.Popen(["sleep", "0.5"])
+            while idle.poll() is None:
+                time.sleep(1)
+            code = "import sys; sum(range(10**7)); open(sys.argv[1], 'w')"
+            subprocess.Popen([sys.executable, "-c", code, tmp_path / "data"])
+            while not (tmp_path / "data").exists():
+                time.sleep(1)
+        dist.barrier()
+
+    assert cluster().run(program).elapsed < 60
+
+
+@pytest.mark.parametrize("is_polled", [False, True])
+def test_a_child_that_never_ends_does_not_hold_up_a_timeout(is_polled: bool) -> None:
+    def program() -> None:
+        if start("nccl") == 0:
+            service = subprocess.Popen(["sleep", "1000"])
+            while not is_polled or service.poll() is None:
+                time.sleep(30)
+        dist.barrier()
+
+    began = time.monotonic()
+    with pytest.raises(RankFailed, match="Timed out waiting 600000ms"):
+        cluster(wall_limit=5 if is_polled else 200).run(program)
+    assert time.monotonic() - began < 40

@@ -192,6 +192,10 @@ class _LoneProcess:
             cluster = _cluster(
                 options, options.nnodes, request.ranks_per_node, gpus_per_node=gpus, max_restarts=0
             )
+            # `--master-port` and its like stand for variables of the shell.
+            request = request._replace(
+                environment=cluster._settings.variables | request.environment
+            )
             _change(cluster, variables=variables)
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, options.fresh_interpreters)

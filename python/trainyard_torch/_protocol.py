@@ -46,6 +46,7 @@ class Setup(NamedTuple):
     may_launch: bool
     # The path of the pipe for `_host/refusals.py`.
     refusals: str
+    wall_limit: float
 
 
 class Frame(NamedTuple):

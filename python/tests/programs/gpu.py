@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 # These are made before the rank's patches.
 FIRST, SECOND = torch.device("cuda", 0), torch.device("cuda", 1)
-MIXED = "Expected all tensors to be on the same device, but found at least two devices"
+MIXED = "Expected all tensors to be on the same device"
 
 
 def _same(found: Any, expected: Any, tolerance: float = 0) -> None:
@@ -131,7 +131,9 @@ def a_tensor_on_another_device_is_refused() -> None:
         lambda: F.cross_entropy(gpu, cpu[0].long()),
         lambda: F.scaled_dot_product_attention(*[gpu[None, None]] * 3, attn_mask=cpu),
     )
-    with pytest.raises(RuntimeError, match=f"{MIXED}, cuda:0 and cpu!"):
+    with pytest.raises(
+        RuntimeError, match=f"{MIXED}, but found at least two devices, cuda:0 and cpu!"
+    ):
         gpu - cpu
     with pytest.raises(RuntimeError, match=r"indices should be either on cpu or .*\(cpu\)"):
         cpu[gpu.long()]
@@ -515,6 +517,9 @@ def streams_events_and_questions_are_answered() -> None:
         assert torch.backends.cudnn.version() > 8000
     assert torch.accelerator.current_accelerator() == torch.device("cuda")
     assert torch.accelerator.device_count() == 2 and not torch.cuda.is_current_stream_capturing()
+
+
+def the_profiler_sees_the_cpu() -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         torch.ones(1, device=FIRST).exp()
     assert "aten::exp" in [event.name for event in profiler.events()]
@@ -535,3 +540,49 @@ def libraries_can_script_and_define_operators() -> None:
         return x * 2
 
     assert double(x, SECOND).item() == 2
+
+
+def refusals_have_cudas_words() -> None:
+    x, zero = torch.ones(2, 2, device=FIRST), torch.tensor(0)
+    for words, call in {
+        "but got mat1 is on cpu, different from other tensors on cuda:0": lambda: F.linear(
+            x.cpu(), x, x[0]
+        ),
+        "but got target is on cpu": lambda: F.cross_entropy(x[0], zero),
+        "but got index is on cpu": lambda: x.index_select(0, zero),
+        "is on cpu, different": lambda: F.embedding(zero, x),
+        '"baddbmm_cuda" not implemented': lambda: x[None].long().bmm(x[None].long()),
+        '"addmv_impl_cuda" not implemented': lambda: x.long().mv(x[0].long()),
+        "cannot pin 'torch.cuda.FloatTensor'": x.pin_memory,
+        "Could not run 'aten::histogram'": x.histogram,
+    }.items():
+        _all_raise(RuntimeError, words, call)
+
+
+def an_operator_that_is_called_directly_takes_the_current_gpu() -> None:
+    to, one, current = torch.ops.aten.to, torch.ones(1), torch.device("cuda")
+    with torch.cuda.device(1):
+        moved = [to.device(one, current, torch.half), to(one, current, torch.half)]
+        moved += [to.dtype_layout(one, device=current)]
+    assert [tensor.device for tensor in moved] == [SECOND] * 3
+
+
+def the_settings_of_cudas_libraries_can_be_read_and_changed() -> None:
+    cuda = torch.backends.cuda
+    cuda.cufft_plan_cache.clear()
+    cuda.cufft_plan_cache[1].max_size = 7
+    assert [cuda.cufft_plan_cache[index].max_size for index in range(2)] == [4096, 7]
+    assert cuda.cufft_plan_cache.size == 0
+    assert cuda.preferred_blas_library("cublaslt").name == "Cublaslt"
+    assert cuda.preferred_linalg_library("cusolver").name == "Cusolver"
+    assert cuda.is_flash_attention_available()
+    for dtype, expected in [(torch.half, [True, True]), (torch.float, [False, True])]:
+        query = torch.ones(1, 1, 8, 8, dtype=dtype, device=FIRST)
+        call = cuda.SDPAParams(query, query, query, None, 0.0, False, False)
+        assert [
+            cuda.can_use_flash_attention(call),
+            cuda.can_use_efficient_attention(call),
+        ] == expected
+    assert not cuda.can_use_cudnn_attention(call)
+    lacking = [lambda: torch.cuda.Event().ipc_handle(), torch.cuda.GreenContext]
+    _all_raise(NotImplementedError, "trainyard", *lacking)

@@ -184,6 +184,7 @@ class Attempt:
             stops_at_calls=plan.method == "crash_everywhere" or settings.crash is not None,
             may_launch=settings.launch is not None,
             refusals=self._refusals.path,
+            wall_limit=settings.wall_limit,
         )
         printer = plan.printer if settings.is_shown(rank) else None
         try:

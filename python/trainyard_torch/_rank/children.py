@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,20 +43,8 @@ def guarding_subprocesses(original: Callable[..., None]) -> Callable[..., None]:
         given = call.arguments.get("env")
         given = os.environ if given is None else given
         environment = {os.fsdecode(name): value for name, value in given.items()}
-        _refuse_accelerates_plain_child(environment)
         # A rank's `os.environ` does not show that real GPUs are hidden.
         call.arguments["env"] = environment | variables(environment) | {"CUDA_VISIBLE_DEVICES": ""}
         original(*call.args, **call.kwargs)
 
     return start
-
-
-def _refuse_accelerates_plain_child(environment: Mapping[str, Any]) -> None:
-    """It would see no GPU and make no group, and so would pass with nothing tested."""
-    main = getattr(sys.modules["__main__"], "__file__", None) or ""
-    is_launcher = main.endswith(("/accelerate", "/accelerate/commands/launch.py"))
-    if is_launcher and "ACCELERATE_MIXED_PRECISION" in environment.keys() - os.environ.keys():
-        raise NotImplementedError(
-            "trainyard simulates accelerate launch only where that uses torchrun, as it does for "
-            "several GPUs. Give it those, or use `trainyard-run --nproc-per-node N script.py`."
-        )

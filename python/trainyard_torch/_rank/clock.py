@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .._errors import InvalidInput
 from .._frames import Owner, owner_of_caller
-from . import scheduler
+from . import pacing, scheduler
 from .patching import Replacement
 
 _real_sleep = time.sleep
@@ -32,6 +32,7 @@ def sleep(seconds: float, /) -> None:
         return _real_sleep(seconds)
     from . import work
 
+    pacing.wait_for_children(seconds)
     rank.sleep(float(seconds))
     work.complete_finished_futures()
 

@@ -1,5 +1,6 @@
 """Starts the calls of one operation of a process group, and puts them into words."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -175,13 +176,17 @@ class Collectives:
         reduction = Reduction(op, dtype, self._size, self._backend.scales_first)
         flat = f"{dtype}[{sum(piece.numel() for piece in pieces)}]"
         how = [reduction.name] + ([] if root is None else [f"dst={self._global(root)}"])
-        gets_result = root in (None, self._rank)
+        land: Land | None = None
+        if root in (None, self._rank):
+            land = functools.partial(reduction.land, output)
+        elif self._operation.name == "reduce":
+            land = self._backend.leftover_of_reduce(output, reduction.name)
         self._collective(
             verb,
             title,
             [*how, flat],
             [*how, flat if pieces[1:] else describe(pieces[0])],
-            (lambda total: reduction.land(output, total)) if gets_result else None,
+            land,
             reduction.operand(pieces),
             dtype=reduction.dtype,
             op=reduction.op,

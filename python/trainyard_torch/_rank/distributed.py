@@ -3,9 +3,10 @@
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
+from urllib.parse import urlsplit
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -19,7 +20,8 @@ from .group import Group
 from .group_identity import BACKEND, backends_by_device
 from .patches import backends as patches
 
-_default_groups = itertools.count()
+# How many times this rank has called `init_process_group`.
+_default_groups = 0
 _rendezvous = itertools.count()
 
 
@@ -41,17 +43,20 @@ def making_simulated_groups(original: Callable[..., Any]) -> Callable[..., Any]:
         if asked == "undefined":
             asked = "nccl" if devices.count() else "gloo"
         names = backends_by_device(asked)
+        is_split = False
         if not members:
             place = _true_place(given["group_rank"], given["group_size"])
             given["group_rank"], given["group_size"] = place
             _meet_at_start(given["timeout"])
-        elif _is_split_from_default_group(names, given):
+        elif is_split := _is_split_from_default_group(names, given):
             dist.group.WORLD.meet_to_split("new_group")
         made, store = original(**given | {"backend": dist.Backend(BACKEND), "device_id": None})
         # For a tag that it knows, PyTorch gives a group that is open already.
         if isinstance(made, Group) and not made.known_devices:
             options = given.get("backend_options")
             made.open(members, names, given["timeout"], options, given.get("device_id"))
+            if len(members) > 1 and not is_split:
+                _claim_name(given["group_name"], members)
             # Programs branch on `get_backend()`, so it says what they asked for.
             pairs = ",".join(f"{device}:{name}" for device, name in names.items())
             patches.record_backend(
@@ -94,8 +99,16 @@ def rendezvous(
         if world_size == -1 and "world_size=" not in url:
             world_size = int(_variable("WORLD_SIZE"))
         _variable("MASTER_ADDR")
-        _variable("MASTER_PORT")
-    shared = store.SharedStore(f"rendezvous {next(_rendezvous)}").kept()
+        port = _variable("MASTER_PORT")
+    else:
+        port = urlsplit(url).netloc.rpartition(":")[2] if url.startswith("tcp:") else ""
+    number = next(_rendezvous)
+    if port and (other := _first_to_differ(f"port of rendezvous {number}", str(int(port)))):
+        raise dist.DistNetworkError(
+            f"This rank looks for the others at port {port}, and {other}, so they would never "
+            "meet. Choose the port once, before the ranks start."
+        )
+    shared = store.SharedStore(f"rendezvous {number}").kept()
     yield shared, *_true_place(rank, world_size)
 
 
@@ -106,13 +119,6 @@ def register_python_comm_hook(model: Any, kind: Any) -> None:
         "FP16_COMPRESS": default_hooks.fp16_compress_hook,
     }
     model.register_comm_hook(model.process_group, hooks[kind.name])
-
-
-def unsupported(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"trainyard does not support {what}")
-
-    return refuse
 
 
 def _variable(name: str) -> str:
@@ -136,11 +142,31 @@ def _is_split_from_default_group(names: dict[str, str], given: dict[str, Any]) -
     return is_nccl and given["group_name"].isdecimal()
 
 
+def _claim_name(name: str, members: Sequence[int]) -> None:
+    """A group's members find each other under its name, which counts the calls of `new_group`."""
+    key = f"group {name} after {_default_groups} default groups"
+    if other := _first_to_differ(key, str(sorted(members))):
+        raise dist.DistBackendError(
+            f"The group {name!r} of this rank has the ranks {sorted(members)}, and that of "
+            f"{other}. On a cluster they would mix up their addresses, and hang. Call new_group "
+            "for every group on all ranks, or give it use_local_synchronization=True."
+        )
+
+
+def _first_to_differ(key: str, value: str) -> str:
+    """Nothing if the first rank to come has the same value, and otherwise "rank 3 has VALUE"."""
+    own = f"rank {scheduler.current().rank} has {value}"
+    first = store.SharedStore("agreements").compare_set(key, "", own).decode()
+    return "" if first.endswith(f" has {value}") else first
+
+
 def _meet_at_start(timeout: timedelta) -> None:
     """Like any rendezvous, `init_process_group` waits for all ranks."""
+    global _default_groups
+    _default_groups += 1
     rank = scheduler.current()
     call = rank.describe("store", "init_process_group()", title="init_process_group")
-    shared = store.SharedStore(f"init_process_group {next(_default_groups)}")
+    shared = store.SharedStore(f"init_process_group {_default_groups}")
     if shared.meet(rank.size, call, Timeout(timeout.total_seconds())):
         # The last to come lets the others go first, so that ranks go on in the order of coming.
         rank.wait([rank.start("poll", "init_process_group")])

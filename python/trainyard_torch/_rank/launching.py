@@ -6,8 +6,9 @@ import multiprocessing.context
 import multiprocessing.reduction
 import multiprocessing.spawn
 import os
+import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.multiprocessing import ProcessRaisedException
@@ -16,20 +17,25 @@ from .._channel import Channel
 from .._launch import Join, Spawn, Torchrun
 from . import scheduler, script
 from .patches import processes as patches
+from .unsupported import unsupported
 
-# These say which rank a process is. The script has them as under torchrun, in case it is the only
-# rank, but a child of `spawn` has only those that the script has set itself.
+# These say which rank a process is, and where it meets the others. The script has them as under
+# torchrun, in case it is the only rank, but its children have only those that it would really have.
 _RANK_VARIABLES = """RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE
-    ROLE_NAME ROLE_RANK ROLE_WORLD_SIZE TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE""".split()
+    ROLE_NAME ROLE_RANK ROLE_WORLD_SIZE TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE
+    MASTER_ADDR MASTER_PORT""".split()
 
 _host: Channel | None = None
-_set_by_script: set[str] = set()
+# Those of them that the script has inherited or set.
+_passed_on: dict[str, str] = {}
 
 
 def allow(host: Channel) -> None:
+    """This comes before the process is given torchrun's variables."""
     global _host
     _host = host
-    _set_by_script.clear()
+    _passed_on.clear()
+    _passed_on.update({name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ})
 
 
 def _may_launch() -> bool:
@@ -39,9 +45,41 @@ def _may_launch() -> bool:
 def noting_variables(putenv: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     def note(name: Any, value: Any, /) -> None:
         putenv(name, value)
-        _set_by_script.add(os.fsdecode(name))
+        if scheduler.active and os.fsdecode(name) in _RANK_VARIABLES:
+            _passed_on[os.fsdecode(name)] = os.fsdecode(value)
 
     return note
+
+
+def noting_defaults(setdefault: Callable[..., Any]) -> Callable[..., Any]:
+    def note(environment: Any, key: Any, value: Any) -> Any:
+        if key in _RANK_VARIABLES:
+            _passed_on.setdefault(key, value)
+        return setdefault(environment, key, value)
+
+    return note
+
+
+def noting_questions(ask: Callable[..., Any]) -> Callable[..., Any]:
+    """A script that looks for the address would have set one if it had found none."""
+
+    def note(environment: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+        if key in ("MASTER_ADDR", "MASTER_PORT") and ask(environment, key):
+            _passed_on.setdefault(key, environment[key])
+        return ask(environment, key, *args, **kwargs)
+
+    return note
+
+
+def _for_child(environment: Mapping[str, str]) -> dict[str, str]:
+    """A variable that differs from the script's has been set for this child."""
+    found = dict(environment)
+    for name in _RANK_VARIABLES:
+        if name in found and (name, found[name]) in os.environ.items():
+            del found[name]
+            if name in _passed_on:
+                found[name] = _passed_on[name]
+    return found
 
 
 class _Context:
@@ -93,11 +131,7 @@ def simulating_spawn(original: Callable[..., Any]) -> Callable[..., Any]:
                 multiprocessing.reduction.dump(part, pickled)
         finally:
             multiprocessing.context.set_spawning_popen(None)
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in _RANK_VARIABLES or name in _set_by_script
-        }
+        environment = _for_child(os.environ)
         request = Spawn(nprocs, environment, pickled.getvalue(), len(descriptors.all), join)
         _launch(request, descriptors.all)
         if not join:
@@ -106,6 +140,34 @@ def simulating_spawn(original: Callable[..., Any]) -> Callable[..., Any]:
         return None
 
     return start_processes
+
+
+def simulating_accelerates_child(original: Callable[..., None]) -> Callable[..., None]:
+    """For one process, `accelerate launch` calls `Popen`. That child would see no GPU."""
+
+    @functools.wraps(original)
+    def start(process: Any, args: Any, *rest: Any, **options: Any) -> None:
+        main = getattr(sys.modules["__main__"], "__file__", None) or ""
+        is_launcher = main.endswith(("/accelerate", "/accelerate/commands/launch.py"))
+        if is_launcher and "ACCELERATE_MIXED_PRECISION" in (options.get("env") or ()):
+            _run_as_only_rank(args, options["env"])
+            # Accelerate still waits for a process.
+            args = [sys.executable, "-I", "-S", "-c", ""]
+        original(process, args, *rest, **options)
+
+    return start
+
+
+def _run_as_only_rank(command: list[str], environment: Mapping[str, str]) -> None:
+    if not _may_launch() or command[0] != sys.executable:
+        raise unsupported(
+            "accelerate launch inside a rank, with MPI or DeepSpeed's launcher, or without Python. "
+            "Use `trainyard-run --nproc-per-node N script.py`."
+        )
+    call = script.run_command, (command[1:],)
+    pickled = pickle.dumps({"dir": os.getcwd()}) + pickle.dumps(call)
+    _launch(Spawn(1, _for_child(environment), pickled, 0, is_joined=False), [])
+    _Context().join()
 
 
 def launch_agent(config: Any, entrypoint: Any, args: list[Any], **_: object) -> dict[int, None]:

@@ -17,7 +17,18 @@ from .. import _coverage
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
 from .._words import call_in_full
-from . import children, distributed, launching, node, patches, patching, process, scheduler, work
+from . import (
+    children,
+    distributed,
+    launching,
+    node,
+    pacing,
+    patches,
+    patching,
+    process,
+    scheduler,
+    work,
+)
 from .gpu import generator, lifecycle, ownership
 from .gpu.memory import leaving_the_rank
 from .shared_memory import SharedMemory
@@ -43,11 +54,12 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     """The last two are the descriptors of the socket to the host, and of the shared memory."""
     shared = SharedMemory(memory)
     host = HostChannel(socket, setup, shared)
+    if setup.may_launch:
+        launching.allow(host)
     os.environ.update(setup.environment)
     node.enter(setup.node)
     children.guard(setup.rank, setup.refusals)
-    if setup.may_launch:
-        launching.allow(host)
+    pacing.limit(setup.wall_limit)
     process.open_standard_streams()
     process.keep_temporary_files_in(os.path.dirname(os.environ["TRAINYARD_DIR"]))
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -54,6 +54,12 @@ def run_as_main(command: list[str], is_module: bool) -> None:
         exec(code or compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+def run_command(rank: int, arguments: list[str]) -> None:
+    """A function to spawn, which does what `python` does with these arguments."""
+    is_module = arguments[0] == "-m"
+    run_as_main(arguments[1:] if is_module else arguments, is_module)
+
+
 def run_spawned(request: Spawn, descriptors: list[int]) -> None:
     """As in a real child, the script is imported again, and sees only the arguments."""
     _take_environment(request.environment, keep=["TRAINYARD_DIR"])

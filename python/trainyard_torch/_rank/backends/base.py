@@ -11,7 +11,7 @@ from ..._protocol import Timeout
 from .. import scheduler
 from ..gpu import capture
 from ..patches import backends as patches
-from ..scheduler import Pending
+from ..scheduler import Land, Pending
 from ..work import Work
 from .options import Options
 from .world import World
@@ -76,6 +76,10 @@ class Backend:
 
     def check_reduction(self, op: str, dtype: torch.dtype) -> None:
         pass
+
+    def leftover_of_reduce(self, tensor: Tensor, op: str) -> Land | None:
+        """What `reduce` does to the tensor of a rank that is not the root."""
+        return None
 
     def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
         """`is_first` says whether this is the operation's first call."""

@@ -1,6 +1,7 @@
 """gloo's rules. `tests/test_gloo_rules.py` holds them to the real gloo."""
 
 import collections
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..._protocol import BLIND_POLL
 from .. import scheduler
-from ..scheduler import Pending
+from ..scheduler import Land, Pending
 from ..work import Work, hidden_from_dynamo
 from . import layouts
 from .base import MESSAGES, Backend, Operation
@@ -81,6 +82,27 @@ class Gloo(Backend):
             raise RuntimeError(
                 f"result type Float can't be cast to the desired output type {dtype}"
             )
+
+    def leftover_of_reduce(self, tensor: Tensor, op: str) -> Land | None:
+        """gloo's ring leaves partial sums there. The rank's own values stand for the others'.
+
+        Each rank has a chunk of the tensor, which goes down the ring and is summed on its way.
+        """
+        if op not in ("SUM", "AVG", "PRODUCT") or tensor.dtype == torch.bool or not tensor.numel():
+            return None
+        size = len(self.world.info.members)
+        length = 2 * math.ceil(tensor.numel() / 2 / size)
+
+        def leave_partial_sums(_: memoryview) -> None:
+            with torch.inference_mode(tensor.is_inference()):
+                flat = tensor.data.as_strided((tensor.numel(),), (1,))
+                for owner, chunk in enumerate(flat.split(length)):
+                    terms = (owner - self.world.rank) % size or size
+                    chunk.copy_(chunk**terms if op == "PRODUCT" else chunk * terms)
+                if op == "AVG":
+                    flat.div_(size)
+
+        return leave_partial_sums
 
     def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
         if pending.call.verb in MESSAGES and pending.call.peer == self.world.rank:

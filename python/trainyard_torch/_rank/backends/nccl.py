@@ -31,6 +31,11 @@ _DTYPES = {
 _OF_GROUP = 0
 _OF_PAIR = 1
 
+_TOO_LATE = (
+    " CUDA_VISIBLE_DEVICES was changed too late: CUDA reads it at its first use, which may be "
+    "torch.cuda.is_available()."
+)
+
 NAMES = ("nccl", "nccl-legacy", "nccl2", "nccl-lazy")
 
 
@@ -66,6 +71,8 @@ class Communicator:
                     "NCCL error: invalid usage\n"
                     f"Duplicate GPU detected : rank {rank} and rank {first} both on {place}. "
                     "Give each rank its own, with torch.cuda.set_device(LOCAL_RANK)."
+                    + _TOO_LATE
+                    * devices.is_variable_too_late()
                 )
             ownership.bind(gpu)
         waiting = scheduler.current().describe(call.verb, f"connect for {call.name}")

@@ -69,7 +69,8 @@ class Allocator:
             f"CUDA out of memory. Tried to allocate {_in_words(size)}. GPU {self.index} has a "
             f"total capacity of {_in_words(self.capacity)} of which "
             f"{_in_words(self.capacity - self.allocated)} is free. {allowed}Of the allocated "
-            f"memory {_in_words(self.allocated)} is allocated by PyTorch."
+            f"memory {_in_words(self.allocated)} is allocated by PyTorch, and 0 bytes is reserved "
+            "by PyTorch but unallocated."
         )
 
 

@@ -28,11 +28,8 @@ def choose_kernel(
 ) -> Tensor:
     """This is `scaled_dot_product_attention`."""
     enabled = torch.backends.cuda
-    is_half = query.dim() == 4 and query.dtype in (torch.float16, torch.bfloat16)
-    is_single = query.dim() == 4 and query.dtype == torch.float32
-    has_flash = enabled.flash_sdp_enabled() and is_half and attn_mask is None
-    has_other = enabled.mem_efficient_sdp_enabled() and (is_half or is_single)
-    has_other = has_other or (enabled.cudnn_sdp_enabled() and is_half)
+    has_flash = _has_flash(query, attn_mask)
+    has_other = _has_efficient(query) or _has_cudnn(query)
     if not (has_flash or has_other or enabled.math_sdp_enabled()):
         raise RuntimeError("No available kernel. Aborting execution.")
 
@@ -51,6 +48,35 @@ def choose_kernel(
         bias = bias.expand(*query.shape[:3], key.shape[2])
     inputs = query, key, value, bias
     return internals.efficient_attention(*inputs, True, dropout_p, is_causal, scale=scale)[0]
+
+
+def _is_half(query: Tensor) -> bool:
+    return query.dim() == 4 and query.dtype in (torch.float16, torch.bfloat16)
+
+
+def _has_flash(query: Tensor, mask: Tensor | None) -> bool:
+    return torch.backends.cuda.flash_sdp_enabled() and _is_half(query) and mask is None
+
+
+def _has_efficient(query: Tensor) -> bool:
+    is_single = query.dim() == 4 and query.dtype == torch.float32
+    return torch.backends.cuda.mem_efficient_sdp_enabled() and (_is_half(query) or is_single)
+
+
+def _has_cudnn(query: Tensor) -> bool:
+    return torch.backends.cuda.cudnn_sdp_enabled() and _is_half(query)
+
+
+def can_use_flash(params: Any, debug: bool = False) -> bool:
+    return params.query.is_cuda and _has_flash(params.query, params.attn_mask)
+
+
+def can_use_efficient(params: Any, debug: bool = False) -> bool:
+    return params.query.is_cuda and _has_efficient(params.query)
+
+
+def can_use_cudnn(params: Any, debug: bool = False) -> bool:
+    return params.query.is_cuda and _has_cudnn(params.query)
 
 
 def _suits_the_cpu(

@@ -1,7 +1,7 @@
 """Small kernels that CUDA has, and that the CPU lacks or has in another form."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ def histogram(values: Tensor, *bins_and_bounds: Any) -> Tensor:
     """Mixtures of experts count tokens with it, and the CPU's kernel takes no integers."""
     counted = values if values.is_floating_point() else values.double()
     return torch.histc(counted, *bins_and_bounds).to(values.dtype)
+
+
+def refuse_histogram(*args: Any, **kwargs: Any) -> NoReturn:
+    """Unlike `histc`, `torch.histogram` has a kernel only for the CPU."""
+    raise NotImplementedError(
+        "Could not run 'aten::histogram' with arguments from the 'CUDA' backend."
+    )
 
 
 def wide_product(

@@ -7,6 +7,7 @@ N as `trainyard_gpu:N`, and Python code as `cuda:N`.
 import functools
 import os
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# The visible GPUs are fixed when CUDA is initialized, and so is the process that may use them.
-_initialized: tuple[list[int], int] | None = None
+# The driver's start fixes the visible GPUs, and the process that may use them.
+_started: tuple[list[int], int] | None = None
+_is_initialized = False
 _deferred: dict[object, Callable[[], object]] = {}
 
 
@@ -59,18 +61,52 @@ def present() -> range:
     return range(min(node.current().gpu_count, _MOST_GPUS))
 
 
-def _visible() -> list[int]:
-    if _initialized:
-        return _initialized[0]
+def uuid_of(number: int) -> uuid.UUID:
+    return uuid.UUID(int=node.current().index << 64 | number)
+
+
+def _number(entry: str) -> int | None:
+    if entry.startswith("GPU-"):
+        return next((each for each in present() if entry == f"GPU-{uuid_of(each)}"), None)
+    return int(entry) if entry.isdecimal() and int(entry) < node.current().gpu_count else None
+
+
+def _listed() -> list[int]:
     if VISIBLE not in os.environ:
         return list(present())
     numbers: list[int] = []
     # CUDA stops at the first entry that names no GPU.
     for entry in os.environ[VISIBLE].split(","):
-        if not entry.strip().isdecimal() or int(entry) not in range(node.current().gpu_count):
+        if (number := _number(entry.strip())) is None:
             break
-        numbers.append(int(entry))
+        numbers.append(number)
     return numbers[:_MOST_GPUS] if len(set(numbers)) == len(numbers) else []
+
+
+def _visible() -> list[int]:
+    return _started[0] if _started else _listed()
+
+
+def _start_driver() -> None:
+    global _started
+    _started = _started or (_listed(), os.getpid())
+
+
+def is_available() -> bool:
+    """As in PyTorch, this starts the driver, unless it is told to ask NVML."""
+    if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1":
+        return reported_count() > 0
+    _start_driver()
+    return count() > 0
+
+
+def is_variable_too_late() -> bool:
+    return _visible() != _listed()
+
+
+def reported_count() -> int:
+    """Until CUDA is initialized, PyTorch reads the variable itself, whatever the driver saw."""
+    return count() if _is_initialized else len(_listed())
 
 
 def count() -> int:
@@ -83,21 +119,22 @@ def physical(index: int) -> int:
 
 
 def is_in_bad_fork() -> bool:
-    return _initialized is not None and _initialized[1] != os.getpid()
+    return _started is not None and _started[1] != os.getpid()
 
 
 def initialize() -> None:
-    global _initialized
+    global _is_initialized
     if is_in_bad_fork():
         raise RuntimeError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you "
             "must use the 'spawn' start method"
         )
-    if _initialized:
+    if _is_initialized:
         return
+    _start_driver()
     if not count():
         raise RuntimeError("No CUDA GPUs are available")
-    _initialized = _visible(), os.getpid()
+    _is_initialized = True
     internals.set_cuda_initialized(True)
     for call in _deferred.values():
         call()
@@ -105,7 +142,7 @@ def initialize() -> None:
 
 def once_initialized(call: Callable[[], object], **kind: bool) -> None:
     """Seeding must not initialize CUDA. Of each `kind` of seeding, only the last one is kept."""
-    if _initialized:
+    if _is_initialized:
         call()
     else:
         key = tuple(kind) or call

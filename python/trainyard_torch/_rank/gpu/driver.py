@@ -1,12 +1,11 @@
 """Answers what `torch.cuda` and `torch.accelerator` would ask CUDA's driver and runtime."""
 
-import uuid
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import node, work
-from . import capture, devices, errors
+from . import capture, devices, errors, ownership
 from .allocator import allocators
 
 CUDA_VERSION = "12.8"
@@ -45,19 +44,26 @@ def properties(index: int) -> Properties:
         pci_domain_id=0,
         pci_bus_id=devices.physical(index),
         pci_device_id=0,
-        uuid=uuid.UUID(int=own.index << 64 | devices.physical(index)),
+        uuid=devices.uuid_of(devices.physical(index)),
     )
 
 
 def synchronize(index: int | None = None) -> None:
     """On a GPU, this waits for the rank's asynchronous calls too."""
     capture.forbid("torch.cuda.synchronize()")
+    _make_context(devices.index_of(index))
     work.wait_for_all()
 
 
 def free_and_total_memory(index: int) -> tuple[int, int]:
     allocator = allocators[index]
+    _make_context(index)
     return allocator.capacity - allocator.allocated, allocator.capacity
+
+
+def _make_context(index: int) -> None:
+    """CUDA's context takes hundreds of megabytes of a GPU, even if no tensor is put there."""
+    ownership.note_first_use(index)
 
 
 def memory_statistics(index: int) -> dict[str, Any]:
@@ -82,6 +88,19 @@ def set_memory_fraction(fraction: float, index: int) -> None:
 
 def answering(answer: object) -> Callable[..., object]:
     return lambda *args, **kwargs: answer
+
+
+class Setting:
+    """A choice between libraries of kernels, which has no effect."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def read(self) -> object:
+        return self._value
+
+    def write(self, value: object) -> None:
+        self._value = value
 
 
 class Runtime:

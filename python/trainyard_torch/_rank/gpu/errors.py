@@ -1,18 +1,13 @@
 """The errors for what the simulated GPU cannot do, though a real one could."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import functools
 
+from .. import unsupported as general
 
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"trainyard's simulated GPU does not support {what}")
+_GPU = "trainyard's simulated GPU"
 
-
-def refusing(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported(what)
-
-    return refuse
+unsupported = functools.partial(general.unsupported, by=_GPU)
+refusing = functools.partial(general.refusing, by=_GPU)
 
 
 class UnsupportedAttribute(NotImplementedError, AttributeError):

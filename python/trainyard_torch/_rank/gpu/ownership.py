@@ -34,8 +34,9 @@ def choose(index: int) -> None:
 
 
 def note_first_use(index: int) -> None:
-    _first_uses[index] = _frames.here().frames
-    check()
+    if index not in _first_uses:
+        _first_uses[index] = _frames.here().frames
+        check()
 
 
 def check() -> None:

@@ -19,6 +19,12 @@ def make(factory: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor
     return _marked(tensor)
 
 
+def pin(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if tensor.is_cuda:
+        raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
+    return original(tensor, *args, **kwargs)
+
+
 def pinned_copy(tensor: Tensor, device: object = None) -> Tensor:
     copy = internals.host_empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype)
     return _marked(copy.copy_(tensor))

@@ -15,6 +15,11 @@ _MAY_BE_ON_CPU = {
     "ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
 _INDEXING = ("index", "unsafe_index", "index_put", "unsafe_index_put", "index_put_impl")
+# These take no tensor of the CPU as a number, though it may have no dimensions.
+_TAKE_NO_NUMBERS = """embedding index_select gather scatter scatter_add index_add index_copy take
+    nll_loss_forward binary_cross_entropy equal""".split()
+# CUDA runs these as it does pointwise operators.
+_LIKE_POINTWISE = (*_INDEXING, "mse_loss", "smooth_l1_loss", "huber_loss")
 
 
 def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -30,14 +35,17 @@ def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> No
         given.pop(name, None)
 
     first = None
-    for name, tensor in _tensors_that_count(given, operator.written):
+    for name, tensor in _tensors_that_count(operator, given):
         first = first or tensor.device
-        if tensor.device != first:
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{first} and {tensor.device}! (when checking argument for argument "
-                f"{name} in method wrapper_CUDA_{operator.name})"
+        if tensor.device == first:
+            continue
+        found = f"found at least two devices, {first} and {tensor.device}!"
+        if not operator.is_pointwise and operator.name not in _LIKE_POINTWISE:
+            found = (
+                f"got {name} is on {tensor.device}, different from other tensors on {first} "
+                f"(when checking argument in method wrapper_CUDA__{operator.name})"
             )
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {found}")
 
 
 def _check_indices(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
@@ -49,10 +57,12 @@ def _check_indices(tensor: Tensor, indices: Sequence[Tensor | None]) -> None:
             )
 
 
-def _tensors_that_count(given: dict[str, Any], written: set[str]) -> Iterator[tuple[str, Tensor]]:
+def _tensors_that_count(operator: Operator, given: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """A kernel takes a tensor of the CPU without dimensions as a number, if it only reads it."""
     for name, value in given.items():
         if isinstance(value, list):
             yield from ((name, each) for each in value if isinstance(each, Tensor))
-        elif isinstance(value, Tensor) and (not value.is_cpu or value.dim() or name in written):
-            yield name, value
+        elif isinstance(value, Tensor):
+            may_be_number = name not in operator.written and operator.name not in _TAKE_NO_NUMBERS
+            if not value.is_cpu or value.dim() or not may_be_number:
+                yield name, value

@@ -3,15 +3,20 @@
 import itertools
 import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from ..patches.gpu_internals import Device
-from . import devices
+from . import devices, errors
 
 _ids = itertools.count(1)
 
 
-class Stream:
+class _StandIn:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise errors.missing(f"{type(self).__name__}.{name}")
+
+
+class Stream(_StandIn):
     # This is CUDA's number among PyTorch's types of device.
     device_type = 1
 
@@ -65,7 +70,7 @@ class Stream:
         pass
 
 
-class Event:
+class Event(_StandIn):
     def __init__(self, *args: Any, enable_timing: bool = False, **kwargs: Any) -> None:
         # The first argument of `torch.cuda.Event` is this flag, and that of `torch.Event` a device.
         self._is_timed = enable_timing or (bool(args) and args[0] is True)

@@ -12,6 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from ..patching import Patch, by
+from ..unsupported import refusing
 
 Class = TypeVar("Class", bound=type)
 
@@ -71,18 +72,18 @@ def table() -> list[Patch]:
         ),
         Patch(
             "torch.distributed.rpc.init_rpc",
-            by(distributed.unsupported("torch.distributed.rpc")),
+            by(refusing("torch.distributed.rpc")),
             "It would wait in real time for a rank that is not running.",
         ),
         Patch(
             "torch.distributed.ProcessGroupGloo.__init__",
-            by(distributed.unsupported("ProcessGroupGloo(); use new_group")),
+            by(refusing("ProcessGroupGloo(); use new_group")),
             "It would wait in real time for a rank that is not running.",
             applies=dist.is_gloo_available(),
         ),
         Patch(
             "torch.distributed.ProcessGroupNCCL.__init__",
-            by(distributed.unsupported("ProcessGroupNCCL(); use new_group")),
+            by(refusing("ProcessGroupNCCL(); use new_group")),
             "It would wait in real time for a rank that is not running.",
             applies=dist.is_nccl_available(),
         ),

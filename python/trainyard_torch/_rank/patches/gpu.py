@@ -25,7 +25,8 @@ _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split
 
 
 def table() -> list[Patch]:
-    return [*_names_of_devices(), *_storages(), *_pinned_memory(), *_computing(), *_driver()]
+    sections = _names_of_devices, _storages, _pinned_memory, _computing, _libraries, _driver
+    return [patch for section in sections for patch in section()]
 
 
 def _names_of_devices() -> list[Patch]:
@@ -52,6 +53,11 @@ def _names_of_devices() -> list[Patch]:
             "C++ would ask the driver which GPU is current, and copy a tensor to where it is.",
         ),
         Patch("torch.Tensor.cuda", around(disguise.cuda), "The same holds for this."),
+        Patch(
+            _within("torch.ops.aten.to", "_op device._op dtype_layout._op"),
+            converting,
+            "The same holds for these, which exported graphs call.",
+        ),
         *(
             Patch(
                 f"torch.{name}",
@@ -167,6 +173,7 @@ def _pinned_memory() -> list[Patch]:
             around(pinning.make),
             no_allocator,
         ),
+        Patch("torch.Tensor.pin_memory", around(pinning.pin), "Its error names the device."),
         Patch(
             "torch.nn.parallel.DistributedDataParallel.__init__",
             around(making_ddp),
@@ -234,6 +241,32 @@ def _computing() -> list[Patch]:
     ]
 
 
+def _libraries() -> list[Patch]:
+    from ..gpu import attention, driver
+
+    backends = "torch.backends.cuda"
+    blas = driver.Setting(torch._C._BlasBackend.Cublas)
+    linalg = driver.Setting(torch._C._LinalgBackend.Default)
+    replacements = {
+        "torch._C._is_flash_attention_available": driver.answering(True),
+        "torch._C._can_use_flash_attention": attention.can_use_flash,
+        "torch._C._can_use_mem_efficient_attention": attention.can_use_efficient,
+        "torch._C._can_use_cudnn_attention": attention.can_use_cudnn,
+        "torch._C._get_blas_preferred_backend": blas.read,
+        "torch._C._set_blas_preferred_backend": blas.write,
+        "torch._C._get_linalg_preferred_backend": linalg.read,
+        "torch._C._set_linalg_preferred_backend": linalg.write,
+        f"{backends}.cuFFTPlanCache.clear": driver.answering(None),
+    }
+    no_library = "CUDA's libraries are missing, or would reach the driver."
+    return [
+        *(Patch(name, by(new), no_library) for name, new in replacements.items()),
+        # Their class cannot read these two, so they seem to be missing.
+        Patch(f"{backends}.cuFFTPlanCache.size", by(0), no_library, may_be_missing=True),
+        Patch(f"{backends}.cuFFTPlanCache.max_size", by(4096), no_library, may_be_missing=True),
+    ]
+
+
 def _driver() -> list[Patch]:
     from ..gpu import devices, driver, errors, generator, ownership, streams
     from ..gpu.driver import answering
@@ -268,8 +301,8 @@ def _driver() -> list[Patch]:
         "_cuda_set_sync_debug_mode _cuda_cudaCachingAllocator_set_allocator_settings": nothing,
     }
     in_python: dict[str, object] = {
-        "is_available": lambda: devices.count() > 0,
-        "device_count": devices.count,
+        "is_available": devices.is_available,
+        "device_count": devices.reported_count,
         "_lazy_init": devices.initialize,
         "_lazy_call": devices.once_initialized,
         "_is_in_bad_fork": devices.is_in_bad_fork,
@@ -285,6 +318,8 @@ def _driver() -> list[Patch]:
         "MemPool.__new__": "pools of memory",
         "ExternalStream.__new__": "external streams",
         "_get_pynvml_handler": "NVML's readings, such as utilization and temperature",
+        "_utils._get_cuda_library": "calls of CUDA's driver",
+        "green_contexts.GreenContext.__new__": "green contexts",
         "list_gpu_processes": "torch.cuda.list_gpu_processes",
     }
     simulated = " ".join(in_cpp).split()
@@ -321,6 +356,12 @@ def _driver() -> list[Patch]:
         ),
         Patch("torch.cuda.Stream torch.Stream", by(streams.Stream), no_driver),
         Patch("torch.cuda.Event torch.Event", by(streams.Event), no_driver),
+        Patch(
+            "torch.accelerator.Graph.__new__",
+            by(errors.refusing("torch.accelerator.Graph; use torch.cuda.CUDAGraph")),
+            no_driver,
+            applies=hasattr(torch.accelerator, "Graph"),
+        ),
         Patch("torch.Tensor.record_stream", by(nothing), "C++ does not know these streams."),
         Patch(
             "torch.version.cuda",

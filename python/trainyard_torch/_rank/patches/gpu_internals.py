@@ -55,6 +55,7 @@ class Operator(NamedTuple):
     written: set[str]
     # Whether it may give an output argument another shape.
     resizes: bool
+    is_pointwise: bool
 
 
 def describe(overload: Any) -> Operator:
@@ -62,7 +63,10 @@ def describe(overload: Any) -> Operator:
     written = {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
     resizes = bool(written) and not overload._opname.endswith("_")
     names = [each.name for each in arguments]
-    return Operator(overload._opname.strip("_"), overload._op, names, written, resizes)
+    is_pointwise = torch.Tag.pointwise in overload.tags
+    return Operator(
+        overload._opname.strip("_"), overload._op, names, written, resizes, is_pointwise
+    )
 
 
 class _Wrapper(Tensor):

@@ -46,6 +46,7 @@ _ON_GPU: dict[str, Kernel] = {
     # The fallback would find the same kernels, but these views are too common for its detour.
     **{name: internals.cpu_kernel(f"aten::{name}") for name in ("as_strided", "view")},
     "resize_": kernels.resize,
+    **dict.fromkeys(("histogram.bin_ct", "histogram.bins_tensor"), cuda_only.refuse_histogram),
     # `TransformerEncoder` then keeps its padding, where it would make a nested tensor.
     "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     "set_": kernels.set_nothing,

@@ -16,7 +16,7 @@ from ..patching import Patch, by
 
 
 def table() -> list[Patch]:
-    from .. import children, launching, process
+    from .. import children, launching, pacing, process
 
     return [
         Patch(
@@ -45,9 +45,29 @@ def table() -> list[Patch]:
             "A spawned rank inherits RANK and its like only if the script has set them.",
         ),
         Patch(
+            "os._Environ.setdefault",
+            launching.noting_defaults,
+            "It would have set them, if the script did not have torchrun's.",
+        ),
+        Patch(
+            "os._Environ.get os._Environ.__contains__",
+            launching.noting_questions,
+            "The same may hold after these.",
+        ),
+        Patch(
+            "subprocess.Popen.poll multiprocessing.process.BaseProcess.is_alive",
+            pacing.noting_polls,
+            "The sleeps of a loop that polls a child must not outrun it.",
+        ),
+        Patch(
             "subprocess.Popen.__init__",
             children.guarding_subprocesses,
             "A child with an environment of its own must not make a real process group either.",
+        ),
+        Patch(
+            "subprocess.Popen.__init__",
+            launching.simulating_accelerates_child,
+            "The one process of `accelerate launch` is a simulated rank too.",
         ),
     ]
 
