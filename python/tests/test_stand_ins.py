@@ -1,6 +1,7 @@
 """What stands in for kernels that need a real GPU gives what a naive formula gives."""
 
 import copy
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -165,6 +166,45 @@ def test_flash_attn() -> None:
     assert not importlib.util.find_spec("flash_attn.ops")
     with pytest.raises(ImportError, match="trainyard's stand-in"):
         importlib.import_module("flash_attn.ops")
+
+
+@on_a_gpu
+def test_flash_attn_refuses_bounds_that_do_not_fit_their_sequences() -> None:
+    flash = importlib.import_module("flash_attn")
+    varlen = importlib.import_module("torch.nn.attention.varlen")
+    rows = torch.randn(8, 1, 8, device="cuda").half()
+
+    def bounds(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+    good = bounds(0, 3, 8)
+    for attend in (flash.flash_attn_varlen_func, varlen.varlen_attn):
+        attend_to_rows = functools.partial(attend, rows, rows, rows)
+        assert_close(attend_to_rows(good, good, 5, 5), attend_to_rows(good, good, 99, 99))
+        for arguments, message in [
+            ((good, good, 4, 5), "max_seqlen_q is 4, but cu_seqlens_q has a longer"),
+            ((good, good, 5, 4), "max_seqlen_k is 4, but cu_seqlens_k has a longer"),
+            ((bounds(0, 5, 3), good, 5, 5), "cu_seqlens_q must not decrease"),
+            ((bounds(-1, 3, 8), good, 5, 5), "within the 8 rows of q"),
+            ((good, bounds(0, 4, 9), 5, 5), "within the 8 rows of k"),
+            ((good, bounds(0, 8), 5, 8), "cu_seqlens_k must have shape"),
+            ((bounds(0, 1, 3, 4, 8)[::2], good, 5, 5), "be contiguous"),
+        ]:
+            with pytest.raises(RuntimeError, match=message):
+                attend_to_rows(*arguments)
+
+    # Rows outside the bounds belong to no sequence, and may be more than the longest has.
+    inner = bounds(1, 3, 3)
+    output = flash.flash_attn_varlen_func(rows, rows, rows, inner, inner, 2, 2)
+    assert_close(output[1:3], flash.flash_attn_func(*[rows[None, 1:3]] * 3)[0])
+
+    # A graph keeps the maximum of its capture, while the bounds change.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        flash.flash_attn_varlen_func(rows, rows, rows, good, good, 5, 5)
+    graph.replay()
+    good[1] = 2
+    with pytest.raises(RuntimeError, match="max_seqlen_q is 5"):
+        graph.replay()
 
 
 @on_a_gpu

@@ -17,6 +17,9 @@ from ..patching import Patch, by
 # In a function of FlexAttention's, `bias[index]` would otherwise read the index as a number.
 indexing_under_vmap = TransformGetItemToIndex
 
+# This is a kernel, so a CUDA graph may hold it, and each replay checks again.
+assert_on_gpu = torch._assert_async
+
 
 def for_all_scores(score_mod: Callable[..., Any]) -> Callable[..., Any]:
     return flex_module._vmap_for_bhqkv(score_mod, prefix=(0,))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..gpu.errors import unsupported
+from ..patches.stand_ins import assert_on_gpu
 from .attention import attend
 
 __version__ = "2.8.3"
@@ -64,8 +65,10 @@ def flash_attn_varlen_func(
     if block_table is not None:
         raise unsupported("flash_attn's paged caches")
     _check(q, k, v, dimensions=3)
-    queries = _packed(q, cu_seqlens_q, "cu_seqlens_q")
-    keys = _packed(k, cu_seqlens_k, "cu_seqlens_k")
+    _check_bounds("q", q, cu_seqlens_q, int(max_seqlen_q), len(cu_seqlens_q))
+    _check_bounds("k", k, cu_seqlens_k, int(max_seqlen_k), len(cu_seqlens_q))
+    queries = _packed(q, cu_seqlens_q)
+    keys = _packed(k, cu_seqlens_k)
     if alibi_slopes is not None and alibi_slopes.dim() == 2:
         raise unsupported("ALiBi's slopes for each sequence in flash_attn_varlen_func")
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
@@ -138,17 +141,35 @@ def _check(q: Tensor, k: Tensor, v: Tensor, dimensions: int) -> None:
         raise RuntimeError("Number of heads in key/value must divide number of heads in query")
 
 
+def _check_bounds(name: str, tensor: Tensor, bounds: Tensor, longest: int, count: int) -> None:
+    if bounds.dtype != torch.int32 or not bounds.is_cuda or not bounds.is_contiguous():
+        raise RuntimeError(f"cu_seqlens_{name} must have dtype int32, be contiguous and be on CUDA")
+    if bounds.shape != (count,):
+        raise RuntimeError(f"cu_seqlens_{name} must have shape (batch_size + 1)")
+    # The real kernels trust these values. They start only enough blocks for `longest` rows of each
+    # sequence, and leave the rest of the output or of the gradients unwritten.
+    lengths = bounds.diff()
+    assert_on_gpu(
+        (lengths >= 0).all() & ((bounds >= 0) & (bounds <= len(tensor))).all(),
+        f"cu_seqlens_{name} must not decrease, and must stay within the {len(tensor)} rows of "
+        f"{name}. On a GPU, FlashAttention would use the wrong memory.",
+    )
+    assert_on_gpu(
+        (lengths <= longest).all(),
+        f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} has a longer sequence. On a GPU, "
+        "FlashAttention can then give wrong outputs or gradients without an error.",
+    )
+
+
 def _in_a_row(tensor: Tensor) -> _Places:
     positions = torch.arange(-tensor.shape[1], 0, device=tensor.device)
     return _Places(torch.zeros_like(positions), positions)
 
 
-def _packed(tensor: Tensor, bounds: Tensor, name: str) -> _Places:
-    if bounds.dtype != torch.int32 or not bounds.is_cuda:
-        raise RuntimeError(f"{name} must have dtype int32, and be on CUDA")
+def _packed(tensor: Tensor, bounds: Tensor) -> _Places:
     indices = torch.arange(len(tensor), device=tensor.device)
-    # Padding after the last sequence becomes one more.
-    ends = torch.nn.functional.pad(bounds[1:].long(), (0, 1), value=len(tensor))
+    # Padding before the first sequence becomes one more, as does that after the last.
+    ends = torch.nn.functional.pad(bounds.long(), (0, 1), value=len(tensor))
     sequences = torch.searchsorted(ends, indices, right=True)
     return _Places(sequences, indices - ends[sequences])
 
