@@ -224,6 +224,15 @@ def test_a_new_interpreter_that_uses_a_gpu_fails_the_run() -> None:
         Cluster(1).run(subprocess.call, command)
 
 
+def test_a_new_interpreter_may_import_the_compiler_and_ask_about_the_gpu() -> None:
+    """Libraries do both when they are imported, and a spawned worker imports them again."""
+    code = """import torch._dynamo
+print(torch.cuda.get_device_name(torch.cuda.current_device()), torch.cuda.get_device_capability())
+"""
+    run = Cluster(1, gpu="a100").run(subprocess.check_output, [sys.executable, "-c", code])
+    assert run.outputs == [b"NVIDIA A100-SXM4-80GB (8, 0)\n"]
+
+
 def test_ctrl_c_ends_spawned_ranks(run: Runner) -> None:
     script = f"""
         def work(rank):

@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import math
+import subprocess
 import sys
 import types
 from collections.abc import Callable
@@ -216,6 +217,16 @@ def test_triton_can_be_imported_and_says_that_it_cannot_launch() -> None:
     inside = importlib.import_module("torch._inductor.runtime.triton_compat")
     assert "trainyard" not in getattr(inside.triton, "__file__", "")
     assert importlib.import_module("triton") is kernels.triton
+
+
+def test_a_new_interpreter_under_a_rank_can_import_the_stand_ins() -> None:
+    """A spawned worker of a `DataLoader` imports all that its script does."""
+    code = """import triton.language, flash_attn, torch
+import torch._inductor.runtime.triton_compat as inside
+print(triton.cdiv(7, 2), flash_attn.__version__, "trainyard" in str(inside.triton))
+"""
+    run = Cluster(1).run(subprocess.check_output, [sys.executable, "-c", code])
+    assert run.outputs == [b"4 2.8.3 False\n"]
 
 
 @on_a_gpu

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,8 +28,16 @@ def variables(environment: Mapping[Any, Any]) -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join([sitecustomize.FOLDER, *others]),
         sitecustomize.VARIABLE: _parent,
-        sitecustomize.HAS_GPUS: "1" if node.current().gpu_count else "",
+        sitecustomize.GPU: _describe_gpu(),
     }
+
+
+def _describe_gpu() -> str:
+    if not node.current().gpu_count:
+        return ""
+    from .gpu import driver
+
+    return json.dumps(driver.properties_of_model())
 
 
 def guarding_subprocesses(original: Callable[..., None]) -> Callable[..., None]:

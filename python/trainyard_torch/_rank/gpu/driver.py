@@ -25,22 +25,29 @@ class Properties(SimpleNamespace):
         raise errors.missing(f"get_device_properties().{name}")
 
 
+def properties_of_model() -> dict[str, Any]:
+    """Those that all GPUs of the node share."""
+    gpu = node.current().gpu
+    name, major, multiprocessors, cache = _MODELS[gpu.model]
+    return {
+        "name": name,
+        "gcnArchName": name,
+        "major": major,
+        "minor": 0,
+        "total_memory": gpu.memory,
+        "multi_processor_count": multiprocessors,
+        "L2_cache_size": cache << 20,
+        "max_threads_per_multi_processor": 2048,
+        "regs_per_multiprocessor": 65536,
+        "warp_size": 32,
+        "is_integrated": 0,
+        "is_multi_gpu_board": 0,
+    }
+
+
 def properties(index: int) -> Properties:
-    own = node.current()
-    name, major, multiprocessors, cache = _MODELS[own.gpu.model]
     return Properties(
-        name=name,
-        gcnArchName=name,
-        major=major,
-        minor=0,
-        total_memory=own.gpu.memory,
-        multi_processor_count=multiprocessors,
-        L2_cache_size=cache << 20,
-        max_threads_per_multi_processor=2048,
-        regs_per_multiprocessor=65536,
-        warp_size=32,
-        is_integrated=0,
-        is_multi_gpu_board=0,
+        **properties_of_model(),
         pci_domain_id=0,
         pci_bus_id=devices.physical(index),
         pci_device_id=0,

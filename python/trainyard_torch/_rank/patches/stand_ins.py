@@ -29,12 +29,18 @@ def for_all_places(mask_mod: Callable[..., Any]) -> Callable[..., Any]:
     return flex_module._vmap_for_bhqkv(mask_mod, prefix=())
 
 
+def finder_of_packages(of_libraries: dict[str, list[Patch]]) -> Any:
+    from ..stand_ins import importing
+
+    # PyTorch remembers this answer, and so never takes the stand-in for the real Triton.
+    return importing.Finder(of_libraries, serves_triton=not has_triton_package())
+
+
 def table() -> list[Patch]:
-    from ..stand_ins import flex, graphs, importing, varlen
+    from ..stand_ins import flex, graphs, varlen
 
     of_libraries = _of_libraries()
-    # PyTorch remembers this answer, and so never takes the stand-in for the real Triton.
-    finder = importing.Finder(of_libraries, serves_triton=not has_triton_package())
+    finder = finder_of_packages(of_libraries)
     no_driver = "There is no driver to record a graph."
     return [
         Patch(

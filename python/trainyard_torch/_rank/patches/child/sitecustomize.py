@@ -4,7 +4,7 @@ A new interpreter has no simulated GPU either. A rank that it was meant to be us
 GPU first, and would die of that before it could be refused.
 
 Every new interpreter imports this file, as its folder is on a rank's PYTHONPATH. That may be
-another version of Python without this package, so it uses only the standard library.
+another version of Python without this package, so it needs only the standard library.
 """
 
 import importlib.machinery
@@ -12,11 +12,13 @@ import os
 import select
 import sys
 import traceback
+import types
 from typing import Any, NoReturn
 
 # It holds a rank, a colon, and the path of a pipe that the host reads.
 VARIABLE = "TRAINYARD_PARENT"
-HAS_GPUS = "TRAINYARD_PARENT_HAS_GPUS"
+# It holds the properties of the node's GPUs as JSON, and is empty if there are none.
+GPU = "TRAINYARD_PARENT_GPU"
 FOLDER = os.path.dirname(__file__)
 
 
@@ -32,9 +34,18 @@ def refuse_process_groups() -> None:
 
 
 def _refuse_gpus() -> None:
-    if os.environ.get(HAS_GPUS):
-        cuda: Any = sys.modules["torch.cuda"]
-        cuda.set_device = cuda._lazy_init = lambda *args, **kwargs: _report("uses a GPU")
+    if not os.environ.get(GPU):
+        return
+    import json
+
+    cuda: Any = sys.modules["torch.cuda"]
+    # Dynamo has a different rule for each, and cannot be imported if they are one object.
+    for name in ("set_device", "_lazy_init"):
+        setattr(cuda, name, lambda *args, **kwargs: _report("uses a GPU"))
+    # Libraries ask these when they are imported, also in a worker that never uses a GPU.
+    properties = types.SimpleNamespace(**json.loads(os.environ[GPU]))
+    cuda.get_device_properties = lambda device=None: properties
+    cuda.current_device = lambda: 0
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -76,6 +87,31 @@ class _AfterImport:
         return spec
 
 
+class _StandIns:
+    """The last finder. A spawned worker imports its script again, and so what the rank imported.
+
+    The stand-ins take seconds to import, so this waits until a program misses one of the packages.
+    """
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in ("flash_attn", "triton") or not os.environ.get(GPU):
+            return None
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        machinery = (__name__, "importlib", "importlib._bootstrap", "_frozen_importlib")
+        importer = next((module for module in modules if module not in machinery), "")
+        # PyTorch would take the stand-in for the real Triton, and `importlib.util` only looks.
+        if importer.partition(".")[0] in ("torch", "importlib"):
+            return None
+        sys.meta_path.remove(self)
+        try:
+            from trainyard_torch._rank.patches.stand_ins import finder_of_packages
+        except ImportError:
+            return None
+        finder = finder_of_packages({})
+        sys.meta_path.insert(0, finder)
+        return finder.find_spec(name)
+
+
 def _import_the_hidden_sitecustomize() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != FOLDER]
     if importlib.machinery.PathFinder.find_spec(__name__):
@@ -85,4 +121,5 @@ def _import_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterImport())
+    sys.meta_path.append(_StandIns())
     _import_the_hidden_sitecustomize()
