@@ -64,6 +64,22 @@ def test_accelerate_launch_starts_a_rank_on_each_gpu(
     assert "rank 0 raised ZeroDivisionError" in capsys.readouterr().err
 
 
+def test_lightning_can_spawn_its_ranks(
+    libraries: Any, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import lightning\n"
+        "def work(fabric):\n"
+        "    print(fabric.device, int(fabric.all_reduce(1.0, reduce_op='sum')))\n"
+        "if __name__ == '__main__':\n"
+        "    lightning.Fabric(devices=2, strategy='ddp_spawn').launch(work)"
+    )
+    assert main([str(script)]) == 0
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == [f"[rank {rank}] cuda:{rank} 2" for rank in range(2)]
+
+
 def test_transformers_is_kept_from_compiled_kernels(libraries: Any) -> None:
     def program() -> tuple[bool, str]:
         from transformers.utils import is_triton_available

@@ -77,6 +77,7 @@ def test_spawned_processes_are_ranks_and_the_script_runs_once(run: Runner) -> No
         ("pass", "", None),
         ("os.environ.update(MASTER_ADDR='a', MASTER_PORT='29500')", "", 29500),
         ("'MASTER_ADDR' in os.environ; os.environ.setdefault('MASTER_PORT', '7')", "", 7),
+        ("assert dist.is_torchelastic_launched()", "--master-port 6", 6),
         ("pass", "--master-addr a --master-port 8", 8),
         ("pass", "from the shell", 9),
     ],

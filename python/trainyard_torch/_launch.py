@@ -16,6 +16,8 @@ class Spawn(NamedTuple):
     descriptor_count: int
     # Whether the script does nothing but wait for the ranks.
     is_joined: bool
+    # The variables that each rank is to have as under torchrun.
+    torchrun_variables: tuple[str, ...] = ()
 
 
 class Torchrun(NamedTuple):

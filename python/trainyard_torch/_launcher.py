@@ -196,7 +196,7 @@ class _LoneProcess:
             request = request._replace(
                 environment=cluster._settings.variables | request.environment
             )
-            _change(cluster, variables=variables)
+            _change(cluster, variables=cluster._settings.variables | variables)
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, options.fresh_interpreters)
             return cluster, functools.partial(script.run_spawned, request, descriptors)

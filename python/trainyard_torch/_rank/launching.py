@@ -28,6 +28,8 @@ _RANK_VARIABLES = """RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROU
 _host: Channel | None = None
 # Those of them that the script has inherited or set.
 _passed_on: dict[str, str] = {}
+# Those that it has looked for, and would not really have found.
+_looked_for: set[str] = set()
 
 
 def allow(host: Channel) -> None:
@@ -36,6 +38,7 @@ def allow(host: Channel) -> None:
     _host = host
     _passed_on.clear()
     _passed_on.update({name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ})
+    _looked_for.clear()
 
 
 def _may_launch() -> bool:
@@ -61,14 +64,24 @@ def noting_defaults(setdefault: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def noting_questions(ask: Callable[..., Any]) -> Callable[..., Any]:
-    """A script that looks for the address would have set one if it had found none."""
-
     def note(environment: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-        if key in ("MASTER_ADDR", "MASTER_PORT") and ask(environment, key):
-            _passed_on.setdefault(key, environment[key])
+        if key in _RANK_VARIABLES and key not in _passed_on:
+            _looked_for.add(key)
         return ask(environment, key, *args, **kwargs)
 
     return note
+
+
+def _relied_on() -> tuple[str, ...]:
+    """The variables of torchrun that the script expects in its ranks, as it has seen them itself.
+
+    One that has found an address sets none. One that has found the run's id, as Lightning does,
+    takes torchrun for its launcher.
+    """
+    names = {"MASTER_ADDR", "MASTER_PORT"} & _looked_for
+    if "TORCHELASTIC_RUN_ID" in _looked_for:
+        names = set(_RANK_VARIABLES)
+    return tuple(names - _passed_on.keys())
 
 
 def _for_child(environment: Mapping[str, str]) -> dict[str, str]:
@@ -132,7 +145,9 @@ def simulating_spawn(original: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             multiprocessing.context.set_spawning_popen(None)
         environment = _for_child(os.environ)
-        request = Spawn(nprocs, environment, pickled.getvalue(), len(descriptors.all), join)
+        request = Spawn(
+            nprocs, environment, pickled.getvalue(), len(descriptors.all), join, _relied_on()
+        )
         _launch(request, descriptors.all)
         if not join:
             return _Context()

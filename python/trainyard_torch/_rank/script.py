@@ -62,7 +62,7 @@ def run_command(rank: int, arguments: list[str]) -> None:
 
 def run_spawned(request: Spawn, descriptors: list[int]) -> None:
     """As in a real child, the script is imported again, and sees only the arguments."""
-    _take_environment(request.environment, keep=["TRAINYARD_DIR"])
+    _take_environment(request.environment, keep=["TRAINYARD_DIR", *request.torchrun_variables])
     _descriptors[:] = descriptors
     pickled = io.BytesIO(request.pickled)
     # `prepare` would not import the script if the launcher's `__main__` had the same name.
