@@ -253,6 +253,27 @@ fn shared_collectives_give_the_usual_results_in_the_memory_that_was_given() -> R
 }
 
 #[test]
+fn named_calls_from_one_line_are_in_opposite_order_by_their_keys() {
+    // Each rank has the keys of a line and of a variable for each of its two calls.
+    let run = |keys: [[(u64, u64); 2]; 2]| {
+        Cluster::simulated(2).run(async move |w| {
+            for (line, variable) in keys[w.rank()] {
+                w.named("sum").ordered_by(line, variable).allreduce(1, Op::Sum).await?;
+            }
+            Ok(())
+        })
+    };
+    let swapped_lines = [[(1, 0), (2, 0)], [(2, 0), (1, 0)]];
+    let swapped_variables = [[(1, 7), (2, 8)], [(3, 8), (4, 7)]];
+    for keys in [swapped_lines, swapped_variables] {
+        let error = run(keys).unwrap_err();
+        assert!(error.to_string().contains("opposite order"), "{error}");
+        assert_eq!(error.diagnosis().unwrap().disputed.len(), 4);
+    }
+    assert!(run([[(1, 7), (2, 8)], [(3, 7), (4, 8)]]).is_ok());
+}
+
+#[test]
 fn a_binding_chooses_its_crash_points() -> Result<()> {
     let trainer = async |w: Worker| {
         w.crash_point(false).barrier().await?;

@@ -41,6 +41,7 @@ pub struct Call {
     seconds: f64,
     members: Vec<usize>,
     signal: Option<Py<Signal>>,
+    order_keys: Option<(u64, u64)>,
     is_crash_point: bool,
 }
 
@@ -125,11 +126,14 @@ impl Call {
         memory: &MemoryFile,
     ) -> Result<Pending<'a>> {
         let world = worlds.0.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
-        let w = world
+        let mut w = world
             .named(&self.name)
             .called_at(&self.site.0, self.site.1)
             .crash_point(self.is_crash_point)
             .noted(note.clone());
+        if let Some((line, variable)) = self.order_keys {
+            w = w.ordered_by(line, variable);
+        }
         let mut pending = self.pending(w, note, worlds, memory)?;
         // A diagnosis counts a call as awaited once it has been polled.
         Ok(match pending.as_mut().now_or_never() {

@@ -10,7 +10,7 @@ use crate::payload::{Data, Form, Note, Shape};
 use crate::protocol::{Contribution, Detail, Site, Verb};
 use crate::settings::check_rank;
 
-/// For bindings to other languages. The first three give a qualified handle, as [`named`](Self::named) does.
+/// For bindings to other languages. The first four give a qualified handle, as [`named`](Self::named) does.
 impl Worker {
     /// The place that diagnoses and spans give for these calls, and that
     /// [`check_call_lines`](crate::Cluster::check_call_lines) compares.
@@ -19,6 +19,13 @@ impl Worker {
         let mut handle = self.clone();
         handle.site = Some(Site::from(format!("{file}:{line}")));
         handle
+    }
+
+    /// Holds these collectives to the rule against opposite orders even if they are named, with two
+    /// numbers in place of their line and of the variable that they work on.
+    #[must_use = "it only qualifies the calls that are made through it"]
+    pub fn ordered_by(&self, line: u64, variable: u64) -> Worker {
+        self.clone().labelled(|labels| labels.order_keys = Some([line, variable]))
     }
 
     /// These calls have the `note` in a [`Diagnosis`](crate::Diagnosis).

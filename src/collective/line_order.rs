@@ -47,7 +47,8 @@ impl LineOrder {
         }
         let kept = self.0.entry(world.id).or_default();
         let origins = Vec::from_iter(origins);
-        if kept.iter().any(|mixed| mixed.origins == origins) {
+        // A binding may have given only some members an origin.
+        if origins.len() < world.size() || kept.iter().any(|mixed| mixed.origins == origins) {
             return Ok(());
         }
         if kept.len() == MOST_KEPT {

@@ -91,7 +91,9 @@ impl Meeting {
     #[inline]
     pub fn check_order(&self, order: &mut LineOrder) -> Result<()> {
         let first = &self.signatures[0].1;
-        if self.signatures[1..].iter().all(|(_, call)| call.site == first.site) {
+        let is_alike =
+            |call: &Signature| call.site == first.site && call.order_keys() == first.order_keys();
+        if self.signatures[1..].iter().all(|(_, call)| is_alike(call)) {
             return Ok(());
         }
         let Some(usual) = first.origin() else { return Ok(()) };

@@ -75,12 +75,17 @@ impl Signature {
 
     /// `None` unless only its origin tells it from another collective of its kind.
     pub fn origin(&self) -> Option<Origin> {
-        (self.lines() != Lines::Any).then(|| {
-            let agreed = hash(&self.agreement(false));
-            let line = agreed ^ hash(&self.site.line());
-            let variable = self.variable.map_or(line, |place| agreed ^ hash(&place));
-            Origin { line: line.to_ne_bytes(), variable: variable.to_ne_bytes() }
-        })
+        let keys = match self.order_keys() {
+            Some(keys) => keys,
+            None if self.lines() == Lines::Any => return None,
+            None => {
+                let line = hash(&self.site.line());
+                [line, self.variable.map_or(line, |place| hash(&place))]
+            }
+        };
+        let agreed = hash(&self.agreement(false));
+        let [line, variable] = keys.map(|key| (agreed ^ key).to_ne_bytes());
+        Some(Origin { line, variable })
     }
 }
 

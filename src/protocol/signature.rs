@@ -117,6 +117,10 @@ impl Signature {
         self.labels.as_ref()?.scale
     }
 
+    pub fn order_keys(&self) -> Option<[u64; 2]> {
+        self.labels.as_ref()?.order_keys
+    }
+
     /// Whether a planned crash counts it, and can strike at it.
     pub fn is_crash_point(&self) -> bool {
         self.labels.as_ref().and_then(|labels| labels.is_crash_point).unwrap_or(self.verb.is_call())
@@ -234,6 +238,8 @@ pub(crate) struct Labels {
     pub name: Option<Arc<str>>,
     pub scale: Option<f64>,
     pub is_crash_point: Option<bool>,
+    /// What `ordered_by` has given for the call's line and its variable.
+    pub order_keys: Option<[u64; 2]>,
     /// `None` for the world that the trainer was given.
     pub world: Option<NamedWorld>,
     #[cfg_attr(feature = "mpi", serde(skip))]
@@ -244,6 +250,7 @@ pub(crate) struct Labels {
 impl PartialEq for Labels {
     fn eq(&self, other: &Labels) -> bool {
         (&self.name, self.scale, &self.world) == (&other.name, other.scale, &other.world)
+            && self.order_keys == other.order_keys
     }
 }
 
