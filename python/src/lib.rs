@@ -3,6 +3,7 @@
 //! `trainyard_torch/_native.pyi` has the signatures as Python sees them.
 
 mod calls;
+mod digest;
 mod failure;
 mod gpu;
 mod memory;
@@ -15,6 +16,8 @@ mod trainer;
 mod _native {
     #[pymodule_export]
     use crate::calls::{Outcome, Signal};
+    #[pymodule_export]
+    use crate::digest::digest_memory;
     #[pymodule_export]
     use crate::failure::{Failure, RankStatus, SimulatorError};
     #[pymodule_export]

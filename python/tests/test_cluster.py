@@ -1,6 +1,7 @@
 """Settings, simulated time, and what a rank's process is like."""
 
 import atexit
+import collections
 import json
 import math
 import os
@@ -19,7 +20,9 @@ import torch
 import torch.distributed as dist
 from programs.common import join, own
 
-from trainyard_torch import Cluster, Deadlock, InvalidInput, Outage, spend
+from trainyard_torch import Cluster, Deadlock, Error, InvalidInput, Outage, spend
+from trainyard_torch._host.folding import Lines
+from trainyard_torch._host.output import Printer
 
 ROOT = Path(__file__).parents[2]
 
@@ -178,12 +181,48 @@ def test_lines_of_output_carry_their_rank(capsys: pytest.CaptureFixture[str]) ->
         print(" line\n" + "x" * 200_000)
         os.write(2, b"\xff without an end")
 
-    Cluster(2).run(program)
+    Cluster(2, allow=["nothing-tested"]).run(program)
     printed = capsys.readouterr()
     assert printed.out == "".join(
         f"[rank {r}] one line\n[rank {r}] {'x' * 200_000}\n" for r in (0, 1)
     )
     assert printed.err == "".join(f"[rank {r}] \\xff without an end\n" for r in (0, 1))
+
+
+def test_lines_that_many_ranks_print_alike_are_folded(capsys: pytest.CaptureFixture[str]) -> None:
+    def program() -> None:
+        rank, _ = join()
+        print("hello\nhello")
+        for step in range(20):
+            if rank % 3 == 0:
+                print(f"step {step}")
+            dist.barrier()
+        print(f"I am {rank}")
+        assert rank != 5
+
+    with pytest.raises(Error, match="rank 5 raised"):
+        Cluster(6).run(program)
+    lines = capsys.readouterr().out.splitlines()
+    steps = [f"[ranks 0, 3] step {step}" for step in range(20)]
+    assert lines[:22] == ["[ranks 0-5] hello"] * 2 + steps
+    assert "[rank 5] I am 5" in lines[22:]
+
+
+def test_folding_loses_no_line_and_makes_up_none(capsys: pytest.CaptureFixture[str]) -> None:
+    draw, printed = random.Random(0), collections.Counter[tuple[int, str]]()
+    lines = Lines(5, Printer(holds_back=False))
+    for _ in range(5000):
+        rank, text = draw.randrange(5), draw.choice("abc")
+        printed[rank, text] += 1
+        lines.print(rank, "stdout", text + "\n")
+        if draw.random() < 0.3:
+            lines.end_turn(rank, is_last=False)
+    lines.release_all()
+    shown = re.findall(r"\[ranks? (.*)\] (.)", capsys.readouterr().out)
+    for ranks, text in shown:
+        for first, last in re.findall(r"(\d)-?(\d?)", ranks):
+            printed.subtract((rank, text) for rank in range(int(first), int(last or first) + 1))
+    assert set(printed.values()) == {0} and len(shown) < 2500
 
 
 def test_a_rank_ends_as_an_interpreter_does(tmp_path: Path) -> None:

@@ -1,18 +1,24 @@
 """Each faulty program fails with a message that gives the line marked `# here`."""
 
 import ctypes
+import importlib
 import inspect
+import itertools
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
-from programs.common import join, join_nccl, network, sgd, train
+from programs.common import WIDTH, join, join_nccl, network, own, sgd, train
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from trainyard_torch import Cluster, Deadlock, Error, Mismatch, RankFailed, TimeLimit, spend
@@ -388,10 +394,125 @@ def test_a_diagnosis_of_many_ranks_fits_a_screen() -> None:
     assert len(str(failure.value).splitlines()) < 24
 
 
-def test_a_result_that_nobody_waits_for_is_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
-    def forgetful() -> None:
-        join()
-        dist.all_reduce(torch.ones(1), async_op=True)
+def stops_early(rank: int) -> None:
+    model = DistributedDataParallel(network(1))
+    for epoch in range(3):
+        fit(model, batches=3)
+        if (rank, epoch) == (1, 1):
+            break
 
-    Cluster(2).run(forgetful)
-    assert "[rank 1] warning: nobody waited" in capsys.readouterr().err
+
+def has_less_data(rank: int) -> None:
+    fit(DistributedDataParallel(network(1)), batches=3 - rank)
+
+
+def evaluates_alone(rank: int) -> None:
+    model = DistributedDataParallel(torch.nn.BatchNorm1d(WIDTH))
+    fit(model, batches=2)
+    if rank == 0:
+        with torch.no_grad():
+            model(torch.ones(2, WIDTH))
+
+
+def saves_alone(rank: int) -> None:
+    model = fully_shard(network(1))
+    if rank == 0:
+        get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    dist.all_gather_object([None, None], rank)
+
+
+def skips_a_layer_of_another_size(rank: int) -> None:
+    model = network(1)[0]
+    for module in (model[0], model[2], model):
+        fully_shard(module)
+    model(torch.ones(WIDTH))
+    model[2 * rank](torch.ones((1 + rank) * WIDTH))
+
+
+def fit(model: Any, batches: int) -> None:
+    optimizer = sgd(model)
+    for batch in torch.utils.data.DataLoader(own(2 * batches, WIDTH), 2):
+        model(batch).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("ends_with_a_barrier", [False, True])
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        (stops_early, ["agree on an early stop"]),
+        (has_less_data, ["run out after 2 batches", "DistributedSampler"]),
+        (evaluates_alone, ["Only rank 0 got to this evaluation", "model.module"]),
+        (saves_alone, ["Only rank 0 got to a call that gathers, saves or loads"]),
+        (skips_a_layer_of_another_size, ["FSDP's for 0", "FSDP's for 2", "same FSDP modules"]),
+    ],
+)
+def test_the_advice_fits_the_case(
+    program: Any, expected: list[str], ends_with_a_barrier: bool
+) -> None:
+    def each() -> None:
+        program(join()[0])
+        if ends_with_a_barrier:
+            dist.barrier()
+
+    with pytest.raises((Deadlock, Mismatch)) as failure:
+        Cluster(2, fake_cuda=False).run(each)
+    message = str(failure.value)
+    assert all(phrase in message for phrase in expected), message
+    assert "dtype" not in message and ("Sampler" in message) == (program is has_less_data)
+
+
+def test_ranks_at_one_line_are_told_apart_by_their_steps_and_the_librarys_frames(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/fitting.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "def log(): dist.all_reduce(torch.ones(1))\n"
+        "def leave(): dist.barrier()\n"
+        "def loop(rank): log() if rank else leave()\n"
+        "def fit(optimizer, rank):\n"
+        "    for _ in range(2 + rank): optimizer.step()\n"
+        "    loop(rank)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+
+    def program() -> None:
+        importlib.import_module("fitting").fit(sgd(network(1)), join()[0])
+
+    with pytest.raises(Mismatch) as failure:
+        Cluster(2).run(program)
+    pattern = (
+        r"barrier .*, after 2 steps in fitting.py:3 in leave: .* at .* in program: .*"
+        r"all_reduce .*, after 3 steps in fitting.py:2 in log: .* at .* in program"
+    )
+    assert re.search(pattern, " ".join(str(failure.value).split()))
+    assert "in fit:" not in str(failure.value)
+
+
+def holds_a_lock() -> None:
+    threading.Event().wait()
+
+
+def polls_without_a_pause() -> None:
+    while not os.path.exists("never"):
+        pass
+
+
+def computes() -> None:
+    matrix = torch.eye(300)
+    for _ in itertools.count():
+        matrix = matrix @ matrix
+
+
+@pytest.mark.parametrize(
+    ("program", "phrase"),
+    [
+        (holds_a_lock, "is not computing"),
+        (polls_without_a_pause, "needs a time.sleep"),
+        (computes, "Use a smaller model"),
+    ],
+)
+def test_the_advice_on_the_wall_limit_fits_the_case(program: Program, phrase: str) -> None:
+    with pytest.raises(TimeLimit, match=f"(?s)in {program.__name__}.*{phrase}"):
+        Cluster(1, wall_limit=2).run(program)

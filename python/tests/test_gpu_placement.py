@@ -158,7 +158,7 @@ MISTAKES: list[tuple[Callable[[bool], None], type[Exception], str, str]] = [
 def test_a_mistake_fails_with_its_line_and_its_twin_passes(
     program: Callable[[bool], None], error: type[Exception], words: str, line: str
 ) -> None:
-    cluster = Cluster(2, fake_cuda=True, gpu_memory="1MB")
+    cluster = Cluster(2, gpu_memory="1MB", allow=["nothing-tested"])
     with pytest.raises(error) as caught:
         cluster.run(program, False)
     assert re.search(words, str(caught.value)) and line in str(caught.value)
@@ -166,7 +166,7 @@ def test_a_mistake_fails_with_its_line_and_its_twin_passes(
 
 
 def test_a_second_node_lacks_the_gpu_of_a_global_rank() -> None:
-    cluster = Cluster(2, fake_cuda=True, ranks_per_node=1)
+    cluster = Cluster(2, ranks_per_node=1, allow=["nothing-tested"])
     with pytest.raises(RankFailed, match="(?s)rank 1.*set_device.*invalid device ordinal"):
         cluster.run(takes_the_global_rank_for_a_gpu, False)
     cluster.run(takes_the_global_rank_for_a_gpu, True)

@@ -1,5 +1,6 @@
 """`trainyard-run` takes torchrun's place."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -70,11 +71,34 @@ def test_the_script_is_still_main_at_exit(command: str, capsys: pytest.CaptureFi
 def test_nodes_reach_the_network(capsys: pytest.CaptureFixture[str]) -> None:
     def microseconds(flags: str) -> float:
         assert main(f"{flags} train.py".split()) == 0
-        return float(capsys.readouterr().err.split()[-5])
+        return float(capsys.readouterr().err.split(" after ")[1].split()[0])
 
     one_node = microseconds("--network dgx-h100 --nproc-per-node 4")
     assert microseconds("--network dgx-h100 --nnodes 4") > 1.5 * one_node
     assert microseconds("--gpu h100 --nproc-per-node 4") == one_node
+
+
+@pytest.mark.parametrize("search", ["", "--explore 2"])
+def test_a_pass_says_what_was_tested(search: str, capsys: pytest.CaptureFixture[str]) -> None:
+    Path("ddp.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "torch.cuda.set_device(int(os.environ['LOCAL_RANK']))\n"
+        "dist.init_process_group('nccl')\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda())\n"
+        "optimizers = [torch.optim.SGD([each], lr=0.1) for each in model.parameters()]\n"
+        "for _ in range(3):\n"
+        "    model(torch.rand(2).cuda()).backward()\n"
+        "    [optimizer.step() for optimizer in optimizers]\n"
+    )
+    assert main(f"--nnodes 2 --nproc-per-node 2 --allow tags {search} ddp.py".split()) == 0
+    rows = [" ".join(row.split()) for row in capsys.readouterr().err.splitlines()[-5:]]
+    assert re.fullmatch(r"tested 3 steps, \d+ collectives, no messages", rows.pop(1))
+    assert rows == [
+        "cluster 4 ranks on 2 nodes, nccl",
+        "checks passed replicas, other-gpu, nothing-tested",
+        "nothing to check in-flight, same-data, same-order, order",
+        "turned off tags",
+    ]
 
 
 def test_a_failure_is_status_1_with_the_diagnosis(capsys: pytest.CaptureFixture[str]) -> None:

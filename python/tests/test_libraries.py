@@ -49,6 +49,7 @@ def test_accelerate_launch_starts_a_rank_on_each_gpu(
     script.write_text(
         "import accelerate\n"
         "a = accelerate.Accelerator()\n"
+        "a.wait_for_everyone()\n"
         "print(a.device, a.distributed_type.value, a.num_processes, a.mixed_precision)"
     )
     # With port 0, Accelerate asks only whether a port that it has just been given is free.

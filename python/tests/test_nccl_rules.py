@@ -36,17 +36,17 @@ def chained_calls() -> None:
     ]
     (work,) = dist.batch_isend_irecv(ring)
     spend(1)
-    assert not passed.any()
+    # On a GPU, to look would fail the check `in-flight`.
+    assert passed.is_cuda or not passed.any()
     work.wait()
     expected = [size * (size * index + sum(range(size))) for index in range(2 * size)]
     assert passed.tolist() == whole.tolist() == expected and apart.item() == size
 
 
 @with_and_without_gpus
-def test_asynchronous_calls_chain(fake_cuda: bool, capfd: pytest.CaptureFixture[str]) -> None:
-    cluster = Cluster(3, fake_cuda=fake_cuda)
-    assert cluster.run(chained_calls).elapsed == 1
-    assert "nobody waited" not in capfd.readouterr().err
+def test_asynchronous_calls_chain(fake_cuda: bool) -> None:
+    run = Cluster(3, fake_cuda=fake_cuda).run(chained_calls)
+    assert (run.elapsed, run.collectives, run.messages, run.backends) == (1, 4, 3, ("nccl",))
 
 
 def test_no_schedule_and_no_crash_breaks_a_chain() -> None:

@@ -115,7 +115,7 @@ def test_a_script_that_does_not_join_at_once_can_talk_to_its_ranks(run: Runner) 
             ours.send("x")
             print(len(ours.recv()), context.join())
     """
-    assert run(script, "")[:2] == (0, ["[rank 0] 1000000 True"])
+    assert run(script, "--allow nothing-tested")[:2] == (0, ["[rank 0] 1000000 True"])
 
 
 def test_a_hang_of_spawned_ranks_ends_the_script_with_their_lines(run: Runner) -> None:

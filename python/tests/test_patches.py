@@ -20,7 +20,11 @@ TARGETS = [target for patch in TABLE for target in patch.targets.split()]
 OPTIONAL = {target for patch in TABLE if patch.may_be_missing for target in patch.targets.split()}
 
 # Both patches of each call the original, so neither undoes the other.
-WRAPPED_TWICE = {"os.putenv", "subprocess.Popen.__init__"}
+WRAPPED_TWICE = {
+    "torch.nn.parallel.DistributedDataParallel.__init__",
+    "os.putenv",
+    "subprocess.Popen.__init__",
+}
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_replace"}
 # These are members of our own classes that other files use.

@@ -3,9 +3,12 @@
 import os
 import random
 import re
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -116,7 +119,7 @@ def test_each_run_of_a_search_has_a_new_folder() -> None:
     def claims_a_file() -> None:
         Path(os.environ["TRAINYARD_DIR"], os.environ["RANK"]).touch(exist_ok=False)
 
-    assert Cluster(2).explore(3, claims_a_file).runs == 3
+    assert Cluster(2, allow=["nothing-tested"]).explore(3, claims_a_file).runs == 3
 
 
 @pytest.mark.parametrize(
@@ -133,6 +136,7 @@ def test_check_determinism_finds_a_generator_without_a_seed(draw: Callable[[], f
         Cluster(2).check_determinism(lambda: {"nan": float("nan"), "noise": draw()})
 
 
+@pytest.mark.filterwarnings("error:.*could not look")
 @pytest.mark.parametrize("program", [training.ddp, training.zero, training.fsdp_with_checkpoints])
 def test_check_determinism_passes_seeded_programs(program: Callable[[], object]) -> None:
     Cluster(2).check_determinism(program)
@@ -143,12 +147,36 @@ def test_check_determinism_looks_into_objects() -> None:
         join()
         # Allocations of a random size move the tensor to another address.
         padding = [torch.ones(1) for _ in range(random.randrange(100))]
-        dist.all_gather_object([None, None], {"tensor": torch.tensor(value())})
+        dist.all_gather_object([None, None], {"tensor": torch.tensor(value()), "set": set("abcd")})
         padding.clear()
 
     Cluster(2).check_determinism(program, float)
     with pytest.raises(Diverged, match="all_gather_object"):
         Cluster(2).check_determinism(program, random.random)
+
+
+def reduces_in_the_order_of(arrange: Callable[[set[str]], Any], unpicklable: object = None) -> None:
+    join()
+    for name in arrange({"loss", "accuracy", "perplexity", "tokens"}):
+        dist.all_reduce(torch.tensor([len(name)]))
+
+
+def test_check_determinism_finds_the_order_of_a_set_by_default() -> None:
+    with pytest.raises(Diverged, match="(?s)order of a set.*in reduces_in_the_order_of.*sorted"):
+        Cluster(2).check_determinism(reduces_in_the_order_of, list)
+
+
+def test_check_determinism_says_when_it_cannot_try_other_hash_seeds() -> None:
+    with pytest.warns(UserWarning, match="could not look .*cannot pickle"):
+        Cluster(2).check_determinism(reduces_in_the_order_of, list, threading.Lock())
+
+    def needs_the_callers_state() -> None:
+        assert sys.modules["a module that the caller has made"]
+        reduces_in_the_order_of(sorted)
+
+    with mock.patch.dict(sys.modules, {"a module that the caller has made": sys}):
+        with pytest.warns(UserWarning, match="could not look .*raised KeyError"):
+            Cluster(2).check_determinism(needs_the_callers_state)
 
 
 def test_fresh_interpreters_find_dependence_on_the_order_of_a_set() -> None:

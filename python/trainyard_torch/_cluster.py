@@ -7,11 +7,12 @@ import math
 import numbers
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from . import _checks
-from ._errors import InvalidInput
+from ._errors import Diverged, Error, InvalidInput
 from ._native import Simulator, find_gpu
 from ._rank import scheduler
 from ._results import Explored, Run
@@ -29,6 +30,18 @@ _MOST_RANKS = 4096
 
 # A run starts a process for each rank, so the library's hundreds of runs would take too long.
 SHRINK_BUDGET = 30
+
+# Each takes an import of PyTorch. With these, even two ranks meet new seeds in the second run.
+_HASH_SEEDS = 4
+_ORDER_OF_A_SET = (
+    "the program depends on the order of a set, or on the hash of a string. It passes while all "
+    "ranks share one hash seed, and on a cluster each has its own. Then\n{}\n"
+    "Iterate over sorted(the_set). To run with such seeds, set fresh_interpreters=True."
+)
+_COULD_NOT_LOOK = (
+    "check_determinism could not look for a dependence on the order of a set (the hash seed), as "
+    "the function cannot be pickled or fails in a new interpreter: {}"
+)
 
 
 class Cluster:
@@ -63,8 +76,8 @@ class Cluster:
         gpu: "h100", which is the default, "a100" or "a100-40gb".
         gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
         allow: The names of checks to turn off. A `CheckFailed` gives its name.
-        fresh_interpreters: Each rank is a new interpreter with a hash seed of its own, and not a
-            fork. That is slower, and finds dependence on the order of a set.
+        fresh_interpreters: Each rank comes from a new interpreter with a hash seed of its own,
+            and is no fork of the caller. That is slower.
 
     Raises:
         InvalidInput: If a setting makes no sense.
@@ -185,13 +198,31 @@ class Cluster:
         """Runs `function` twice, and compares all that the ranks send and return.
 
         As on a cluster, generators that the program does not seed start differently each time.
+        Two more runs give ranks hash seeds of their own, and so other orders of sets. They need
+        new interpreters, and are left out with a warning if `function` cannot run in those.
 
         Raises:
             Diverged: For the first difference.
         """
         __tracebackhide__ = True
-        with self._session("check_determinism", function, args, kwargs) as session:
-            session.simulate(self._simulator.check_determinism)
+
+        def compare(**how: Any) -> None:
+            __tracebackhide__ = True
+            with self._session("check_determinism", function, args, kwargs, **how) as session:
+                session.simulate(self._simulator.check_determinism)
+
+        if self._settings.fresh_interpreters:
+            return compare(hash_seeds=max(self.size, _HASH_SEEDS))
+        compare()
+        try:
+            compare(hash_seeds=_HASH_SEEDS, repeats=True)
+        except Error as with_own_seeds:
+            # A new interpreter also lacks whatever the caller has set up.
+            try:
+                compare(hash_seeds=1, repeats=True)
+            except Error as error:
+                return warnings.warn(_COULD_NOT_LOOK.format(error), stacklevel=2)
+            raise Diverged(_ORDER_OF_A_SET.format(with_own_seeds)) from None
 
     def crash_everywhere(
         self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -209,7 +240,7 @@ class Cluster:
             return Explored(session.simulate(self._simulator.crash_everywhere))
 
     def _session(
-        self, method: str, function: Callable[..., object], args: Any, kwargs: Any
+        self, method: str, function: Callable[..., object], args: Any, kwargs: Any, **how: Any
     ) -> "Session":
         from ._host.session import Session
 
@@ -221,7 +252,8 @@ class Cluster:
             raise InvalidInput(f"a cluster runs a function, and was given {function!r}")
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise InvalidInput(f"calling {function!r} does not run it; give a plain function")
-        return Session(self._settings, functools.partial(function, *args, **kwargs), method)
+        how.setdefault("hash_seeds", self.size if self._settings.fresh_interpreters else 0)
+        return Session(self._settings, functools.partial(function, *args, **kwargs), method, **how)
 
 
 def _gpu(name: Any, memory: Any) -> tuple[Gpu, str]:

@@ -1,10 +1,12 @@
 """How the library's searches compare the outputs, and the calls, of two runs."""
 
+import contextlib
 import re
 import sys
 import zlib
 from collections.abc import Mapping
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
+from pickletools import genops
 from typing import Any
 
 from . import _words as words
@@ -37,9 +39,23 @@ def fingerprint(rank: int, call: Call, digest: int) -> tuple[int, int] | None:
 def of_objects(call: Call, pickled: bytes) -> int:
     """A hash of pickled objects, without what rightly differs from run to run.
 
-    A pickled tensor names its storage by its address, and libraries send ids and paths.
+    A pickled tensor names its storage by its address, a set lists its items in any order, and
+    libraries send ids and paths.
     """
-    return zlib.crc32(_ADDRESS.sub(b"", pickled)) if call.origin.is_direct else 0
+    if not call.origin.is_direct:
+        return 0
+    return zlib.crc32(b"".join(sorted(_ADDRESS.sub(b"", part) for part in _parts(pickled))))
+
+
+def _parts(pickled: bytes) -> list[bytes]:
+    """A pickle that has a set is cut into its instructions, without their references."""
+    # Some calls have only the sizes of the objects, which may look like anything.
+    with contextlib.suppress(ValueError, OverflowError, MemoryError):
+        codes = [(op.name, start) for op, _, start in genops(pickled)]
+        if any(name in ("EMPTY_SET", "FROZENSET") for name, _ in codes):
+            pairs = pairwise(codes)
+            return [pickled[a:b] for (name, a), (_, b) in pairs if name[-3:] not in ("GET", "PUT")]
+    return [pickled]
 
 
 def _difference(one: Any, other: Any, path: str, seen: set[int]) -> Difference | None:

@@ -1,19 +1,54 @@
 """Finds the user's lines in a stack that is mostly libraries."""
 
+import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable
-
-from ._protocol import Frame, Origin
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 _MOST_FRAMES = 4
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+_FOR_CHECKPOINT = re.compile(r"(^|_)(save|load|state_dict|full_tensor|summon_full_params)($|_)")
+# These frames may lie between a program and the function of `torch.distributed` that it calls.
+_GLUE = ("wrapper", "__torch_function__", "handle_torch_function")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Origin(NamedTuple):
+    """Where a call or a wait comes from."""
+
+    # The frames that mean most to the user, innermost first.
+    frames: tuple[Frame, ...] = ()
+    # The function of `torch.distributed` through which it came, if any.
+    api: str = ""
+    # Whether the program or a library has made it, where PyTorch makes the calls of DDP.
+    is_programs: bool = False
+    # Whether the user's own code called that function.
+    is_direct: bool = False
+    # Whether it is part of a backward pass, or DDP's or FSDP's own part of a forward pass.
+    is_in_pass: bool = False
+    # Whether a module's own `forward` makes it, as under tensor or context parallelism.
+    is_in_module: bool = False
+    # Whether it comes from a function that gathers, saves or loads a model's state.
+    is_for_checkpoint: bool = False
+    # The libraries' frames between it and the user's, innermost first.
+    library: tuple[Frame, ...] = ()
+    # The module whose shards FSDP moves with it.
+    module: str = ""
 
 
 class Owner(enum.IntEnum):
@@ -61,6 +96,24 @@ def parse_frames(text: str) -> list[Frame]:
     return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(text)]
 
 
+class _Thread(threading.local):
+    module = ""
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def moving_shards_of(module: str) -> Iterator[None]:
+    """This thread's calls meanwhile are FSDP's, for that module."""
+    outer = _thread.module
+    _thread.module = module
+    try:
+        yield
+    finally:
+        _thread.module = outer
+
+
 def here() -> Origin:
     """The origin of whatever the calling thread is doing."""
     stack = []
@@ -70,16 +123,34 @@ def here() -> Origin:
         if owner(code.co_filename) != Owner.TRAINYARD:
             stack.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
         frame = frame.f_back
+    # PyTorch's and Python's frames up to the program's first, and all up to the user's first.
+    inner = list(itertools.takewhile(lambda each: owner(each.file) >= Owner.TORCH, stack))
+    foreign = list(itertools.takewhile(lambda each: owner(each.file) != Owner.USER, stack))
     api = ""
-    is_direct = False
-    is_in_pass = False
-    for file, _, function in stack:
-        if owner(file) < Owner.TORCH:
-            is_direct = is_direct and owner(file) == Owner.USER
-            break
+    is_programs = len(inner) < len(stack)
+    is_in_pass = bool(_thread.module)
+    is_batch_norm = False
+    for file, _, function in inner:
         if file.endswith("distributed_c10d.py") and not function.startswith("_"):
-            api, is_direct = function, True
-        elif function not in ("wrapper", "__torch_function__", "handle_torch_function"):
-            is_direct = False
+            api = function
+        elif function not in _GLUE and not file.endswith("/eval_frame.py"):
+            is_programs = False
             is_in_pass |= file.endswith(("nn/parallel/distributed.py", "autograd/graph.py"))
-    return Origin(most_telling(stack), api, is_direct, is_in_pass)
+            is_batch_norm |= file.endswith("nn/modules/batchnorm.py")
+    is_under_module = any(each.file.endswith("nn/modules/module.py") for each in stack)
+    return Origin(
+        most_telling(stack),
+        api,
+        is_programs,
+        is_direct=is_programs and bool(api) and len(inner) == len(foreign),
+        is_in_pass=is_in_pass,
+        is_in_module=is_under_module and not is_in_pass and not is_batch_norm,
+        is_for_checkpoint=any(_is_for_checkpoint(each.function) for each in foreign),
+        library=tuple(each for each in foreign if owner(each.file) == Owner.LIBRARY),
+        module=_thread.module,
+    )
+
+
+@functools.cache
+def _is_for_checkpoint(function: str) -> bool:
+    return bool(_FOR_CHECKPOINT.search(function))

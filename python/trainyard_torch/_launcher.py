@@ -1,6 +1,7 @@
 """`trainyard-run`: runs a script on the simulator, as torchrun or `python` would on a cluster."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 import os
@@ -10,10 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import _checks
 from ._cluster import Cluster
 from ._errors import Error, InvalidInput, RankFailed
 from ._flags import VARIABLES, Parser
 from ._launch import Spawn, Torchrun
+from ._results import Run
+from ._settings import Settings
 from ._words import count, time
 
 # The GPUs of a node whose number of ranks is not given. Fewer would test nothing distributed.
@@ -47,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> list[str]:
-    """Gives a line for each start of ranks."""
+    """Gives a summary for each start of ranks."""
     # This imports PyTorch, which `--help` need not wait for.
     from ._rank import script
 
@@ -103,8 +107,28 @@ def _change(cluster: Cluster, **settings: Any) -> None:
 def _simulate(cluster: Cluster, program: Callable[[], None], schedules: int | None) -> str:
     ranks = count(cluster.size, "rank")
     if schedules is None:
-        return f"{ranks} finished after {time(cluster.run(program).elapsed)} of simulated time"
-    return f"{ranks} passed {count(cluster.explore(schedules, program).runs, 'schedule')}"
+        run = cluster.run(program)
+        verdict = f"{ranks} finished after {time(run.elapsed)} of simulated time"
+    else:
+        runs = collections.deque[Run[None]](maxlen=1)
+        explored = cluster.explore(schedules, program, runs.append)
+        run = runs.pop()
+        verdict = f"{ranks} passed {count(explored.runs, 'schedule')}"
+    return verdict + _what_was_tested(run, cluster._settings)
+
+
+def _what_was_tested(run: Run[None], settings: Settings) -> str:
+    nodes = count(settings.size // settings.ranks_per_node, "node")
+    calls = [count(run.collectives, "collective"), count(run.messages, "message")]
+    unchecked = [name for name in _checks.NAMES if name not in run.checked]
+    rows = {
+        "cluster": [f"{count(settings.size, 'rank')} on {nodes}", *run.backends],
+        "tested": [count(run.steps, "step"), *calls],
+        "checks passed": run.checked,
+        "nothing to check": [name for name in unchecked if name not in settings.allow],
+        "turned off": [name for name in unchecked if name in settings.allow],
+    }
+    return "".join(f"\n  {label:16}  {', '.join(items)}" for label, items in rows.items() if items)
 
 
 class _Ended(Exception):

@@ -9,6 +9,8 @@ from ._settings import Settings
 # The outputs of a run, its seconds, each rank's `RankStats` as a tuple, and its restarts.
 Totals: TypeAlias = tuple[list[Output], float, list[tuple[float, float, int, int]], int]
 
+def digest_memory(address: int, size: int) -> int: ...
+
 # A GPU's usual name, the name of its network, and its bytes of memory.
 def find_gpu(name: str) -> tuple[str, str, int]: ...
 

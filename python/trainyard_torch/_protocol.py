@@ -1,8 +1,8 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
-A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with the
-simulated time, a list of `Reply` and any `Expiry`. In between it may send a `StoreRequest` or a
-`Fetch`, which are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
+A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with a `Resume`.
+In between it may send a `StoreRequest` or a `Fetch`, which are answered at once. Its last message
+is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -12,6 +12,8 @@ import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from ._frames import Origin
+from ._observations import Observation, Progress
 from ._settings import Node
 
 # A rank that gets this signal writes the stacks of its threads to its socket, as text.
@@ -49,25 +51,6 @@ class Setup(NamedTuple):
     wall_limit: float
 
 
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-
-class Origin(NamedTuple):
-    """Where a call or a wait comes from."""
-
-    # The frames that mean most to the user, innermost first.
-    frames: tuple[Frame, ...] = ()
-    # The function of `torch.distributed` through which it came, if any.
-    api: str = ""
-    # Whether the user's own code called that function.
-    is_direct: bool = False
-    # Whether it is part of a backward pass, or of a forward pass of `DistributedDataParallel`.
-    is_in_pass: bool = False
-
-
 class GroupInfo(NamedTuple):
     """A process group, as all its members know it."""
 
@@ -97,6 +80,8 @@ class Call(NamedTuple):
     tag: int = 0
     seconds: float = 0.0
     members: Sequence[int] = ()
+    # What stands for a reduction's line and variable in the library's rule on opposite orders.
+    order_keys: tuple[int, int] | None = None
     # The host sets this for a wait on `key`.
     signal: Any = None
 
@@ -124,6 +109,11 @@ class Call(NamedTuple):
     def is_crash_point(self) -> bool:
         """Sleeps and waits for a key are left out, as their number differs from run to run."""
         return self.verb not in (*IDLE_VERBS, "store")
+
+    @property
+    def is_collective(self) -> bool:
+        """A wait for a communicator is described as the call that needs it, but is none."""
+        return self.number is not None and self.number >= 0 and not self.key
 
     @property
     def site(self) -> tuple[str, int]:
@@ -166,6 +156,16 @@ class Expiry(NamedTuple):
     message: str
 
 
+class Report(NamedTuple):
+    """What a rank tells the checks whenever it hands over, and at its end."""
+
+    progress: Progress = Progress()
+    # These are new since the last report.
+    observations: Sequence[Observation] = ()
+    # So are these collectives of NCCL, in the order of their making. Some may not have started.
+    queued: Sequence[Call] = ()
+
+
 class Turn(NamedTuple):
     """A rank that waits for nothing goes on at once."""
 
@@ -176,6 +176,7 @@ class Turn(NamedTuple):
     watched: Sequence[int] = ()
     # The earliest of the rank's deadlines.
     deadline: Deadline | None = None
+    report: Report = Report()
     # The host sets this to a signal and that time. `src/trainer.rs` reads it.
     alarm: tuple[Any, float] | None = None
 
@@ -183,6 +184,17 @@ class Turn(NamedTuple):
     def awaited(self) -> list[int]:
         calls = [call.id for wait in self.waits for call in wait.calls]
         return [*calls, *self.watched] if calls else []
+
+
+class Resume(NamedTuple):
+    """The answer to a `Turn`."""
+
+    # The simulated time.
+    now: float
+    replies: Sequence[Reply] = ()
+    expiry: Expiry | None = None
+    # The sends that must have arrived, as the rank has since heard from their receivers.
+    delivered: Sequence[int] = ()
 
 
 class StoreRequest(NamedTuple):
@@ -203,6 +215,9 @@ class Fetch(NamedTuple):
 class Returned(NamedTuple):
     pickled: bytes
     coverage: bytes | None
+    report: Report = Report()
+    # The checks that have had something to check in the rank itself.
+    checked: frozenset[str] = frozenset()
 
 
 class Raised(NamedTuple):

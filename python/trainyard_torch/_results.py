@@ -28,6 +28,15 @@ class Run(Generic[T]):
     """The totals over all attempts, in rank order."""
     restarts: int = 0
     """How often the job was started again."""
+    steps: int = 0
+    """The optimizer steps of the rank that has made the most. Several optimizers share a step."""
+    collectives: int = 0
+    """Each counts once, however many ranks it has."""
+    messages: int = 0
+    backends: tuple[str, ...] = ()
+    """Those on which calls were made."""
+    checked: tuple[str, ...] = ()
+    """The checks that were on, and had something to check."""
 
 
 @dataclass(frozen=True)

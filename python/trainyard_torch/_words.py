@@ -5,7 +5,8 @@ import linecache
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from ._protocol import Call, Frame, GroupInfo
+from ._frames import Frame
+from ._protocol import Call, GroupInfo
 
 _MOST_RANGES = 6
 _MOST_ENTRIES = 8
@@ -23,7 +24,8 @@ def ranks(numbers: Iterable[int]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{number or 'no'} {noun}{ending * (number != 1)}"
 
 
 def time(seconds: float) -> str:
@@ -48,7 +50,8 @@ def call(made: Call) -> str:
     if made.number is not None and made.number >= 0:
         title += f" #{made.number}"
     arguments = f" ({shortened(made.arguments)})" if made.arguments else ""
-    return title + arguments + (f" on {group(made.group)}" if made.group else "")
+    module = f", FSDP's for {shortened(made.origin.module)}" if made.origin.module else ""
+    return title + arguments + (f" on {group(made.group)}" if made.group else "") + module
 
 
 def place(frames: Sequence[Frame], first_word: str = "at") -> str:
@@ -61,8 +64,12 @@ def place(frames: Sequence[Frame], first_word: str = "at") -> str:
     return "".join(lines)
 
 
+def indented_place(frames: Sequence[Frame]) -> str:
+    return place(frames).replace("\n", "\n  ")
+
+
 def call_in_full(made: Call) -> str:
-    return call(made) + place(made.origin.frames).replace("\n", "\n  ")
+    return call(made) + indented_place(made.origin.frames)
 
 
 def listing(states: Mapping[int, Sequence[tuple[str, str, str]]]) -> str:
@@ -83,6 +90,8 @@ def listing(states: Mapping[int, Sequence[tuple[str, str, str]]]) -> str:
 
 
 def _near(file: str) -> str:
+    if "-packages/" in file:
+        return file.rpartition("-packages/")[2]
     try:
         return file.removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:

@@ -6,20 +6,37 @@ import functools
 import hashlib
 import os
 import pickle
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import cloudpickle
 
 from .. import _checks
 from .. import _comparison as comparison
 from .._errors import CheckFailed, Error, RankFailed
 from .._launch import Join, Spawn, Torchrun
 from .._native import MemoryFile, Outcome
-from .._protocol import IDLE_VERBS, Call, Fetch, Raised, Returned, Setup, StoreRequest, Turn, Wait
+from .._observations import Progress
+from .._protocol import (
+    IDLE_VERBS,
+    Call,
+    Fetch,
+    Raised,
+    Report,
+    Resume,
+    Returned,
+    Setup,
+    StoreRequest,
+    Turn,
+    Wait,
+)
 from .._settings import Settings
 from . import diagnosis, survivors
+from .causality import Causality
+from .checks import Checks, Tested
+from .folding import Lines
 from .fork_server import ForkServer
 from .output import Printer
 from .rank_process import RankProcess, parse_stacks
@@ -28,21 +45,23 @@ from .stores import Stores
 from .timeouts import Timeouts
 from .watchdog import Watchdog
 
+_NOTHING = cloudpickle.dumps(None)
+
 
 @dataclass(frozen=True)
 class Plan:
     """What all attempts of a run are made from."""
 
     settings: Settings
-    server: ForkServer
-    # The function, if ranks are new interpreters.
-    pickled: bytes | None
+    # The ranks are dealt to these in turn.
+    servers: Sequence[ForkServer]
     # The method of `Cluster` that makes the run.
     method: str
     # Runs with different salts give their ranks' generators different seeds.
     salt: int
     folder: str
     printer: Printer
+    tested: Tested
     # What coverage.py has measured in the ranks is added to this.
     coverage: set[bytes]
     # The setting `crash` numbers a rank's return as its next call. This gets those numbers.
@@ -53,11 +72,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Output:
-    """What a rank has returned, and the printer of its run."""
+    """What a rank has returned, with the printer and the totals of its run."""
 
     rank: int
     pickled: bytes
     printer: Printer
+    tested: Tested
 
     @functools.cached_property
     def value(self) -> Any:
@@ -72,20 +92,27 @@ class Attempt:
         self.restarts = restarts
         self.memory = MemoryFile()
         # What each rank said that its threads wait for, when it last handed over.
-        self.waits: dict[int, list[Wait]] = {}
+        self._waits: dict[int, list[Wait]] = {}
+        self._progress = dict.fromkeys(range(plan.settings.size), Progress())
+        self.scene = diagnosis.Scene(self._waits, self._progress)
         # The message of the first rank that has failed, which is shown if a restart follows.
         self.failure = ""
         # Whether a rank is dead. The others run on until that is noticed.
         self.is_restart_due = False
         self._plan = plan
         self._processes: dict[int, RankProcess] = {}
-        self._refusals = Refusals(plan.server.folder)
+        self._refusals = Refusals(os.path.dirname(plan.folder))
         # The last turn of each rank that is alive and waits for the answer.
         self._turns: dict[int, Turn] = {}
         self._launch_failure: RankFailed | None = None
         self._stores = Stores()
-        self._watchdog = Watchdog(plan.settings, self.waits)
-        self._timeouts = Timeouts(plan.settings, self.waits)
+        self._causality = Causality(plan.settings.size)
+        self._checks = Checks(plan.settings, plan.tested)
+        self._lines = Lines(plan.settings.size, plan.printer)
+        self._returned = 0
+        self._has_outputs = False
+        self._watchdog = Watchdog(plan.settings, self._waits)
+        self._timeouts = Timeouts(plan.settings, self._waits)
         self._now = 0.0
         self._last_calls: dict[int, Call] = {}
         self._crash_points = collections.Counter[int]()
@@ -104,16 +131,23 @@ class Attempt:
         replies = []
         for call, outcome in finished:
             _check_fit(rank, call, outcome, self._plan.settings)
+            self._causality.note_end(rank, call, outcome)
             if call.verb not in IDLE_VERBS:
                 self._watchdog.note_progress()
             if received_bytes := sum(outcome.sizes):
                 self._outcomes[rank, call.id] = outcome
             replies.append((call.id, outcome.sender, received_bytes))
         if rank in self._processes:
-            self._processes[rank].send((now, replies, expiry))
+            self._processes[rank].send(
+                Resume(now, replies, expiry, self._causality.take_delivered(rank))
+            )
         else:
             self._start(rank)
         message = self._next_message(rank)
+        self._lines.end_turn(rank, is_last=not isinstance(message, Turn))
+        if not isinstance(message, Raised):
+            self._progress[rank] = message.report.progress
+            self._checks.note_report(rank, message.report)
         if isinstance(message, Turn):
             self._turns[rank] = survivors.with_calls_of(before, message)
             return self._accept(rank, message)
@@ -122,14 +156,19 @@ class Attempt:
         if isinstance(message, Raised):
             deadlock = self._timeouts.deadlock_behind(message.traceback)
             raise deadlock or self._failed(diagnosis.raised(rank, message))
-        self.waits[rank] = []
+        self._waits[rank] = []
         number = self._crash_points[rank]
         self._plan.returns.setdefault(rank, number)
         if self._plan.settings.crash == (rank, number, False) and not self.restarts:
             # The library strikes only at a call, so an empty one stands for the return.
             return Turn([Call(0, "spend", "return")], [], [])
-        self._outputs[rank] = Output(rank, message.pickled, self._plan.printer)
+        self._outputs[rank] = Output(rank, message.pickled, self._plan.printer, self._plan.tested)
         self._watchdog.note_progress()
+        self._plan.tested.checked |= message.checked
+        self._returned += 1
+        self._has_outputs |= message.pickled != _NOTHING
+        if self._returned == self._plan.settings.size:
+            self._checks.finish(self._has_outputs)
         return None
 
     def check_progress(self, rank: int) -> None:
@@ -168,6 +207,7 @@ class Attempt:
         finally:
             for process in self._processes.values():
                 process.close()
+            self._lines.release_all()
 
     def _start(self, rank: int) -> None:
         plan = self._plan
@@ -186,19 +226,17 @@ class Attempt:
             refusals=self._refusals.path,
             wall_limit=settings.wall_limit,
         )
-        printer = plan.printer if settings.is_shown(rank) else None
+        lines = self._lines if settings.is_shown(rank) else None
+        # In a twin run, each rank gets another hash seed if there are several.
+        server = plan.servers[(rank + plan.salt * len(plan.servers) // 2) % len(plan.servers)]
         try:
-            process = RankProcess(
-                plan.server, setup, self.memory.descriptor, printer, self._refusals
-            )
+            process = RankProcess(server, setup, self.memory.descriptor, lines, self._refusals)
         except OSError as error:
             raise Error(
                 f"rank {rank} cannot be started: {error}. Each rank takes a process and three "
                 "open files; see `ulimit -a`."
             ) from None
         self._processes[rank] = process
-        if plan.pickled is not None:
-            process.send((setup, sys.argv, plan.pickled, settings.fake_cuda))
 
     def _next_message(self, rank: int) -> Turn | Returned | Raised:
         process = self._processes[rank]
@@ -221,11 +259,13 @@ class Attempt:
         except RankFailed as refusal:
             raise self._failed(refusal) from None
         except TimeoutError:
-            raise diagnosis.endless_computing(rank, process.stacks(), settings.wall_limit) from None
+            is_busy = process.is_busy()
+            stacks = process.stacks()
+            raise diagnosis.endless_computing(rank, stacks, is_busy, settings.wall_limit) from None
         except EOFError:
             status = process.stop()
         if status == 0 and settings.is_script:
-            return Returned(pickle.dumps(None), None)
+            return Returned(_NOTHING, None, Report(self._progress[rank]))
         last_words, _, fatal = process.last_errors().partition("Fatal Python error")
         last_call = self._last_calls.get(rank)
         stacks = parse_stacks(fatal)
@@ -255,14 +295,17 @@ class Attempt:
         if isinstance(request, Join):
             return self._launch_failure
         if isinstance(request, StoreRequest):
+            self._checks.note_store_request(request)
             return self._stores.serve(request)
         self.memory.write(self._outcomes.pop((rank, request.call)), request.offset)
         return None
 
     def _accept(self, rank: int, turn: Turn) -> Turn:
-        self.waits[rank] = turn.waits
+        self._waits[rank] = turn.waits
         self._watchdog.note_turn(rank, turn)
         for index, call in enumerate(turn.calls):
+            self._causality.note_start(rank, call)
+            self._checks.note_start(rank, call)
             self._crash_points[rank] += call.is_crash_point
             if call.verb not in IDLE_VERBS:
                 self._last_calls[rank] = call

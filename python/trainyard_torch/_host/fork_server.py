@@ -3,6 +3,8 @@
 It is forked before the simulator's threads exist, so every rank starts from the same clean copy of
 the caller, closures and imports included. When its socket closes, it kills all that descends from
 it and removes the folder of the runs.
+
+Forks share their hash seed. For another seed, the server first becomes a new interpreter.
 """
 
 import contextlib
@@ -14,12 +16,12 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 from .._errors import Error
 from .._protocol import Setup
@@ -30,15 +32,23 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class ForkServer:
-    """The caller's end. With `is_fresh`, a rank becomes a new interpreter after its fork."""
+class Fresh(NamedTuple):
+    """A server that is a new interpreter, and whose ranks unpickle their function."""
 
-    def __init__(self, program: main.Program, is_fresh: bool) -> None:
+    hash_seed: int
+    fakes_cuda: bool
+    # The file that has the function.
+    pickled: str
+
+
+class ForkServer:
+    """The caller's end."""
+
+    def __init__(self, program: main.Program | Fresh, folder: str) -> None:
         self._program = program
-        self._is_fresh = is_fresh
+        self._folder = folder
         self._socket, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._pid: int | None = None
-        self.folder = tempfile.mkdtemp(prefix="trainyard-")
         # A new thread has none of the caller's thread-local state: no `no_grad`, no autocast, and
         # no OpenMP pool, whose missing threads a forked process would wait for.
         self._forker = threading.Thread(target=self._fork, name="MainThread", daemon=False)
@@ -55,7 +65,20 @@ class ForkServer:
                 self._pid = os.fork()
             if self._pid == 0:
                 self._socket.close()
-                _in_child(lambda: _serve(self._far_end, self._program, self._is_fresh, self.folder))
+                _in_child(self._become_server)
+
+    def _become_server(self) -> None:
+        # The terminal's Ctrl-C then reaches the caller alone.
+        os.setsid()
+        if isinstance(self._program, main.Program):
+            return _serve(self._far_end, self._program, self._folder)
+        self._far_end.set_inheritable(True)
+        arguments = (self._far_end.fileno(), self._folder, sys.argv, *self._program[1:])
+        # The path comes first, as this package itself may be found only through it.
+        start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve_afresh"
+        environment = os.environ | {"PYTHONHASHSEED": str(self._program.hash_seed)}
+        command = [sys.executable, "-c", f"{start}; serve_afresh{arguments!r}"]
+        os.execve(sys.executable, command, environment)
 
     def start(self, setup: Setup, descriptors: Sequence[int]) -> int:
         """Forks a rank with this socket, shared memory, output and error output. Gives its pid."""
@@ -78,7 +101,6 @@ class ForkServer:
                 os.waitpid(self._pid, 0)
         self._socket.close()
         self._far_end.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _ask(self, request: Setup | int, descriptors: Sequence[int]) -> int:
         try:
@@ -108,16 +130,22 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder: str) -> None:
+def serve_afresh(caller: int, folder: str, argv: list[str], fakes_cuda: bool, file: str) -> None:
+    sys.argv = argv
+    os.set_inheritable(caller, False)
+    # Unpickling imports the user's modules, whose errors are the rank's like any other.
+    program = main.Program(lambda: pickle.loads(Path(file).read_bytes())(), fakes_cuda)
+    _in_child(lambda: _serve(socket.socket(fileno=caller), program, folder))
+
+
+def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
     try:
-        # The terminal's Ctrl-C then reaches the caller alone, and orphans come to this process.
-        os.setsid()
+        # Orphans then come to this process.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         # A collection would write to every object, and so copy all the caller's memory.
         gc.freeze()
         process.forget_parent()
-        if not is_fresh:
-            main.prepare(program)
+        main.prepare(program)
         gc.freeze()
         with contextlib.suppress(ConnectionError):
             while True:
@@ -131,7 +159,7 @@ def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder:
                         answer = _stop(request)
                     elif (answer := os.fork()) == 0:
                         caller.close()
-                        _become_rank(program, request, is_fresh, descriptors)
+                        _become_rank(program, request, descriptors)
                 except OSError as error:
                     answer = error
                 for descriptor in descriptors:
@@ -143,9 +171,7 @@ def _serve(caller: socket.socket, program: main.Program, is_fresh: bool, folder:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _become_rank(
-    program: main.Program, setup: Setup, is_fresh: bool, descriptors: list[int]
-) -> NoReturn:
+def _become_rank(program: main.Program, setup: Setup, descriptors: list[int]) -> NoReturn:
     def body() -> None:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -153,16 +179,9 @@ def _become_rank(
         for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
             os.dup2(source, target)
             os.close(source)
-        os.set_inheritable(host, is_fresh)
-        os.set_inheritable(memory, is_fresh)
-        if not is_fresh:
-            return main.run(program, setup, host, memory)
-        environment = os.environ | setup.environment
-        environment["PYTHONHASHSEED"] = str(setup.seed)
-        # The path comes first, as this package itself may be found only through it.
-        start = f"import sys; sys.path[:] = {sys.path!r}; from {main.__package__}.fresh import run"
-        command = [sys.executable, "-c", f"{start}; run({host}, {memory})"]
-        os.execve(sys.executable, command, environment)
+        os.set_inheritable(host, False)
+        os.set_inheritable(memory, False)
+        main.run(program, setup, host, memory)
 
     _in_child(body)
 

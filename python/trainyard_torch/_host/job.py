@@ -36,10 +36,10 @@ class Job:
 
     def fail(self, failure: Failure) -> RunFailed:
         """Closes the job, and puts its failure into PyTorch's terms."""
-        waits = self._attempt.waits if self._attempt else {}
+        scene = self._attempt.scene if self._attempt else diagnosis.Scene({}, {})
         restarts = self._attempt.restarts if self._attempt else 0
         self.close(has_survivors=isinstance(failure.cause, RankFailed))
-        error = diagnosis.of_run(failure, waits, restarts, self._plan.settings)
+        error = diagnosis.of_run(failure, scene, restarts, self._plan.settings)
         if isinstance(error, Error):
             error.__traceback__ = None
         self._plan.printer.run_has_failed = True

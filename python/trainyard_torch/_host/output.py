@@ -1,9 +1,10 @@
-"""Passes on what ranks print, with the rank before each line."""
+"""Reads what ranks print, and passes it on."""
 
 import collections
 import os
 import re
 import sys
+from collections.abc import Callable
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 # A longer line is passed on in pieces.
@@ -36,13 +37,13 @@ class Printer:
 
 
 class Pipe:
-    """One rank's `stdout` or `stderr`."""
+    """One rank's `stdout` or `stderr`. `show` gets each line."""
 
-    def __init__(self, rank: int, stream: str, printer: Printer | None) -> None:
+    def __init__(self, show: Callable[[str], None] | None) -> None:
         self.descriptor, self.far_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         self.last_lines = collections.deque[str](maxlen=100)
-        self._prefix, self._stream, self._printer = f"[rank {rank}] ", stream, printer
+        self._show = show
         self._unfinished_line = b""
 
     def pass_on(self) -> bool:
@@ -69,6 +70,5 @@ class Pipe:
         text = line.decode(errors="backslashreplace")
         if text != "\r":
             self.last_lines.append(text)
-            text = self._prefix + text
-        if self._printer:
-            self._printer.print(self._stream, text)
+        if self._show:
+            self._show(text)

@@ -1,6 +1,7 @@
 """The host's end of one rank's process."""
 
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -8,26 +9,30 @@ import time
 from typing import Any
 
 from .._channel import Channel
-from .._frames import parse_frames
-from .._protocol import DUMP_STACKS, Frame, Setup
+from .._frames import Frame, parse_frames
+from .._protocol import DUMP_STACKS, Setup
+from .folding import Lines
 from .fork_server import ForkServer
-from .output import Pipe, Printer
+from .output import Pipe
 from .refusals import Refusals
+
+_SAMPLING_TIME = 0.3
 
 
 class RankProcess:
-    """Without a printer, its output is not shown."""
+    """Without `lines`, its output is not shown."""
 
     def __init__(
         self,
         server: ForkServer,
         setup: Setup,
         memory: int,
-        printer: Printer | None,
+        lines: Lines | None,
         refusals: Refusals,
     ) -> None:
         self._refusals = refusals
         self._server = server
+        self._lines = lines
         self._status: int | None = None
         with contextlib.ExitStack() as near_ends, contextlib.ExitStack() as far_ends:
             near_end, far_end = socket.socketpair()
@@ -36,7 +41,8 @@ class RankProcess:
             near_ends.callback(self._channel.close)
             self._pipes = []
             for stream in ("stdout", "stderr"):
-                self._pipes.append(pipe := Pipe(setup.rank, stream, printer))
+                pipe = Pipe(functools.partial(lines.print, setup.rank, stream) if lines else None)
+                self._pipes.append(pipe)
                 near_ends.callback(os.close, pipe.descriptor)
                 far_ends.callback(os.close, pipe.far_end)
             outputs = [pipe.far_end for pipe in self._pipes]
@@ -54,7 +60,9 @@ class RankProcess:
         """The next message. Raises `EOFError` if the process dies, or `TimeoutError`."""
         while True:
             left = deadline - time.monotonic()
-            ready = dict(self._poll.poll(1000 * min(max(left, 0), 3600)))
+            ready = dict(self._poll.poll(1000 * min(max(left, 0), 1)))
+            if self._lines:
+                self._lines.release_if_due()
             for pipe in self._pipes:
                 if pipe.descriptor in ready and not pipe.pass_on():
                     self._poll.unregister(pipe.descriptor)
@@ -67,6 +75,16 @@ class RankProcess:
 
     def receive_descriptors(self, count: int) -> list[int]:
         return self._channel.receive_descriptors(count)
+
+    def is_busy(self) -> bool:
+        """Whether it uses the CPU, and does not just wake now and then."""
+        # This is how Linux numbers the CPU clock of another process.
+        clock = ~self._pid << 3 | 2
+        with contextlib.suppress(OSError):
+            before = time.clock_gettime(clock)
+            time.sleep(_SAMPLING_TIME)
+            return time.clock_gettime(clock) - before > _SAMPLING_TIME / 20
+        return False
 
     def stacks(self) -> list[list[Frame]]:
         """Where each thread is, innermost frame first. The process cannot go on after this."""

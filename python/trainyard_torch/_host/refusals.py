@@ -20,7 +20,7 @@ class Refusals:
     def error(self) -> RankFailed:
         report = os.read(self.descriptor, select.PIPE_BUF).partition(b"\0")[0]
         rank, what, stack = os.fsdecode(report).split("\n", 2)
-        place = words.place(most_telling(parse_frames(stack))).replace("\n", "\n  ")
+        place = words.indented_place(most_telling(parse_frames(stack)))
         return RankFailed(
             f"rank {rank} has started a process that {what}, which trainyard cannot simulate"
             f"{place}\n"

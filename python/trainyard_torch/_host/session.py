@@ -3,17 +3,20 @@
 import concurrent.futures
 import contextlib
 import queue
+import random
+import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import cloudpickle
 import torch
 
+from .. import _checks, _coverage
 from .. import _comparison as comparison
-from .. import _coverage
 from .._errors import Error, InvalidInput
 from .._native import Failure, Simulator, SimulatorError
 from .._protocol import Call
@@ -23,7 +26,8 @@ from .._results import RankStats, Run
 from .._settings import Settings
 from . import findings
 from .attempt import Output, Plan
-from .fork_server import ForkServer
+from .checks import Tested
+from .fork_server import ForkServer, Fresh
 from .job import Job, RunFailed
 from .output import Printer
 
@@ -37,38 +41,63 @@ __tracebackhide__ = True
 
 
 class Session:
-    """`method` is the one of `Cluster` that has been called."""
+    """`method` is the one of `Cluster` that has been called.
 
-    def __init__(self, settings: Settings, function: Callable[[], object], method: str) -> None:
-        _warn_of_untested_version()
+    With a number of `hash_seeds`, ranks are forks of so many new interpreters, and not of the
+    caller. If it `repeats` an earlier session, it does not show the output of its first run.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        function: Callable[[], object],
+        method: str,
+        hash_seeds: int = 0,
+        repeats: bool = False,
+    ) -> None:
+        if not repeats:
+            _warn_of_untested_version()
         self._settings = settings
         self._method = method
-        self._pickled = _pickle(function) if settings.fresh_interpreters else None
-        self._server = ForkServer(
-            Program(function, settings.fake_cuda), settings.fresh_interpreters
-        )
+        self._function = function
+        self._hash_seeds = hash_seeds
+        self._servers: list[ForkServer] = []
+        self._exits = contextlib.ExitStack()
         self._coverage: set[bytes] = set()
         self._returns: dict[int, int] = {}
         self._is_interrupted = False
         # What the simulator's thread wants done on the caller's. None says that it has ended.
         self._errands = queue.SimpleQueue[Callable[[], None] | None]()
-        self._first_printer = Printer(holds_back=False)
+        self._first_printer = Printer(holds_back=repeats)
         # The printer of the last run whose output was not what was expected.
         self._differing: Printer | None = None
 
     def __enter__(self) -> "Session":
-        try:
-            self._server.open()
-        except BaseException:
-            self._server.close()
-            raise
+        with contextlib.ExitStack() as exits:
+            self._folder = tempfile.mkdtemp(prefix="trainyard-")
+            exits.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            for program in self._programs():
+                self._servers.append(server := ForkServer(program, self._folder))
+                exits.callback(server.close)
+                server.open()
+            self._exits = exits.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._server.close()
+        self._exits.close()
+
+    def _programs(self) -> Sequence[Program | Fresh]:
+        settings = self._settings
+        if not self._hash_seeds:
+            return [Program(self._function, settings.fake_cuda)]
+        file = Path(self._folder, "function")
+        file.write_bytes(_pickle(self._function))
+        draw = random.Random(settings.seed)
+        seeds = [draw.randrange(1, 2**32) for _ in range(self._hash_seeds)]
+        return [Fresh(seed, settings.fake_cuda, str(file)) for seed in seeds]
 
     def run(self, simulator: Simulator) -> Run[Any]:
-        return _result(self.simulate(simulator.run))
+        return _result(self.simulate(simulator.run), self._settings.allow)
 
     def explore(
         self, simulator: Simulator, schedules: int, check: Callable[[Run[Any]], object] | None
@@ -76,7 +105,7 @@ class Session:
         def judge(totals: "Totals") -> None:
             try:
                 if check:
-                    check(_result(totals))
+                    check(_result(totals, self._settings.allow))
             except BaseException as cause:
                 printer = totals[0][0].printer
                 printer.run_has_failed = True
@@ -107,7 +136,8 @@ class Session:
                         errand()
         except BaseException:
             self._is_interrupted = True
-            self._server.interrupt()
+            for server in self._servers:
+                server.interrupt()
             has_ended.wait(5)
             raise
         thread.join()
@@ -141,12 +171,12 @@ class Session:
             raise KeyboardInterrupt
         plan = Plan(
             self._settings,
-            self._server,
-            self._pickled,
+            self._servers,
             self._method,
             salt=int(is_twin),
-            folder=tempfile.mkdtemp(prefix="run-", dir=self._server.folder),
+            folder=tempfile.mkdtemp(prefix="run-", dir=self._folder),
             printer=self._first_printer if is_first else Printer(holds_back=True),
+            tested=Tested(),
             coverage=self._coverage,
             returns=self._returns,
             on_callers_thread=self._on_callers_thread,
@@ -177,10 +207,21 @@ class Session:
         raise error from error.__cause__
 
 
-def _result(totals: "Totals") -> Run[Any]:
+def _result(totals: "Totals", allowed: frozenset[str]) -> Run[Any]:
     outputs, elapsed, ranks, restarts = totals
     values = [output.value for output in outputs]
-    return Run(values, elapsed, [RankStats(*rank) for rank in ranks], restarts)
+    tested = outputs[0].tested
+    return Run(
+        values,
+        elapsed,
+        [RankStats(*rank) for rank in ranks],
+        restarts,
+        tested.steps,
+        tested.collectives,
+        tested.messages,
+        tuple(sorted(tested.backends)),
+        tuple(name for name in _checks.NAMES if name in tested.checked - allowed),
+    )
 
 
 def _pickle(function: Callable[[], object]) -> bytes:
@@ -188,7 +229,7 @@ def _pickle(function: Callable[[], object]) -> bytes:
         return cloudpickle.dumps(function)
     except Exception as error:
         raise InvalidInput(
-            f"with fresh_interpreters, the function and its arguments must be picklable: {error}"
+            f"for new interpreters, the function and its arguments must be picklable: {error}"
         ) from error
 
 

@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from .._errors import Error
-from .._protocol import IDLE_VERBS, StoreRequest, Survived, Terminate, Turn
+from .._protocol import IDLE_VERBS, Resume, StoreRequest, Survived, Terminate, Turn
 from .._settings import Settings
 from .rank_process import RankProcess
 from .stores import Stores
@@ -41,11 +41,11 @@ def terminate(
                 if call.id in turn.awaited and call.verb in (*IDLE_VERBS, "spend")
             ]
             if not turn.awaited:
-                process.send((now, [], None))
+                process.send(Resume(now))
             elif timers and now + min(timers)[0] <= end:
                 seconds, timer = min(timers)
                 now += seconds
-                process.send((now, [(timer, None, 0)], None))
+                process.send(Resume(now, [(timer, None, 0)]))
             else:
                 return
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._protocol import Timeout
 from . import reductions, scheduler
 from .backends.base import Backend, Operation
+from .checks import in_flight, order, replicas, same_data
 from .reductions import Reduction
 from .scheduler import Land, Operands, Pending
 from .tensors import describe, describe_flat, fill, parts
@@ -18,11 +19,12 @@ from .work import Work
 class Collectives:
     """Its methods take the operation's plain tensors. Most operations need one of them, once."""
 
-    def __init__(self, backend: Backend, operation: Operation) -> None:
+    def __init__(self, backend: Backend, operation: Operation, is_async: bool = False) -> None:
         self.inputs = operation.inputs
         self.outputs = operation.outputs
         self._backend = backend
         self._operation = operation
+        self._is_async = is_async
         self._layout = backend.check(operation)
         self._info = backend.world.info
         self._size = len(self._info.members)
@@ -30,6 +32,11 @@ class Collectives:
         self._steps: list[Pending] = []
 
     def work(self, result: Sequence[Tensor]) -> Work:
+        if self._steps:
+            in_flight.begin(self._steps, self._operation, self._backend.batch, self._is_async)
+            first = self._steps[0].call
+            replicas.note_call(first, self._operation.tensors)
+            same_data.note_call(first, self._operation.tensors)
         return self._backend.work(self._operation, self._steps, result)
 
     def work_of_message(self, result: Sequence[Tensor]) -> Work | None:
@@ -234,7 +241,9 @@ class Collectives:
     ) -> None:
         world = self._backend.world
         call = scheduler.current().describe(verb, name, world=world.id, group=world.info, **fields)
-        pending = Pending(call, operands, land)
+        if call.op:
+            call = call._replace(order_keys=order.keys_of(call))
+        pending = Pending(call, operands, land and in_flight.guarding(land, self.outputs))
         pending.timeout = timeout or self._backend.timeout
         self._backend.start(pending, self._operation, is_first=not self._steps)
         self._steps.append(pending)

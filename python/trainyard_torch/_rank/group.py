@@ -64,32 +64,32 @@ class Group(GroupIdentity):
         self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
         tensor = _only(tensors)
-        calls = self._begin("all_reduce", [tensor])
+        calls = self._begin("all_reduce", opts, [tensor])
         calls.all_reduce(calls.inputs[0], _op(op or opts))
         return calls.work([tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        calls = self._begin("all_reduce_coalesced", tensors)
+        calls = self._begin("all_reduce_coalesced", opts, tensors)
         for tensor in calls.inputs:
             calls.all_reduce(tensor, _op(opts))
         return calls.work(tensors)
 
     def reduce(self, tensors: Any, opts: Any = 0, op: Any = None, timeout: Any = None) -> Work:
         tensor = _only(tensors)
-        calls = self._begin("reduce", [tensor])
+        calls = self._begin("reduce", opts, [tensor])
         op = _op(op if isinstance(opts, int) else opts)
         calls.reduce(calls.outputs[0], calls.inputs[0], op, _root(opts))
         return calls.work([tensor])
 
     def broadcast(self, tensors: Any, opts: Any = 0, timeout: Any = None, root: Any = None) -> Work:
         tensor = _only(tensors)
-        calls = self._begin("broadcast", [tensor])
+        calls = self._begin("broadcast", opts, [tensor])
         calls.broadcast(calls.inputs[0], _root(root or opts))
         return calls.work([tensor])
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         outputs = _only_list(outputs)
-        calls = self._begin("all_gather", [_only(inputs)], outputs)
+        calls = self._begin("all_gather", opts, [_only(inputs)], outputs)
         calls.all_gather(calls.outputs, calls.inputs[0])
         return calls.work(outputs)
 
@@ -99,37 +99,37 @@ class Group(GroupIdentity):
         if any(len(of_rank) != len(inputs) for of_rank in outputs):
             raise RuntimeError("all_gather_coalesced needs an output for each input and each rank")
         in_a_row = [tensor for of_rank in outputs for tensor in of_rank]
-        calls = self._begin("all_gather_coalesced", inputs, in_a_row)
+        calls = self._begin("all_gather_coalesced", opts, inputs, in_a_row)
         for index, tensor in enumerate(calls.inputs):
             calls.all_gather(calls.outputs[index :: len(inputs)], tensor)
         return calls.work(in_a_row)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor])
+        return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        calls = self._begin("all_gather_single", inputs, outputs)
+        calls = self._begin("all_gather_single", opts, inputs, outputs)
         for whole, part in zip(calls.outputs, calls.inputs, strict=True):
             calls.all_gather_single(whole, part)
         return calls.work(outputs)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = 0, timeout: Any = None) -> Work:
         outputs = _only_list(outputs)
-        calls = self._begin("gather", [_only(inputs)], outputs)
+        calls = self._begin("gather", opts, [_only(inputs)], outputs)
         calls.gather(calls.outputs, calls.inputs[0], _root(opts))
         return calls.work(outputs)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = 0) -> Work:
         is_root = _root(opts) == self.rank()
-        calls = self._begin("gather_single", [tensor], [output] if is_root else [])
+        calls = self._begin("gather_single", opts, [tensor], [output] if is_root else [])
         calls.gather(calls.outputs[0] if is_root else [], calls.inputs[0], _root(opts))
         return calls.work([output])
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = 0, timeout: Any = None) -> Work:
         output = _only(outputs)
-        calls = self._begin("scatter", _only_list(inputs), [output])
+        calls = self._begin("scatter", opts, _only_list(inputs), [output])
         calls.scatter(calls.outputs[0], calls.inputs, _root(opts))
         return calls.work([output])
 
@@ -137,7 +137,7 @@ class Group(GroupIdentity):
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
         output = _only(outputs)
-        calls = self._begin("reduce_scatter", _only_list(inputs), [output])
+        calls = self._begin("reduce_scatter", opts, _only_list(inputs), [output])
         calls.reduce_scatter(calls.outputs[0], calls.inputs, _op(op or opts))
         return calls.work([output])
 
@@ -147,13 +147,13 @@ class Group(GroupIdentity):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        calls = self._begin("reduce_scatter_single", inputs, outputs)
+        calls = self._begin("reduce_scatter_single", opts, inputs, outputs)
         for part, whole in zip(calls.outputs, calls.inputs, strict=True):
             calls.reduce_scatter_single(part, whole, _op(opts))
         return calls.work(outputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        calls = self._begin("all_to_all", inputs, outputs)
+        calls = self._begin("all_to_all", opts, inputs, outputs)
         calls.all_to_all(calls.outputs, calls.inputs)
         return calls.work(outputs)
 
@@ -166,18 +166,18 @@ class Group(GroupIdentity):
         opts: Any = None,
         timeout: Any = None,
     ) -> Work:
-        calls = self._begin("all_to_all_single", [tensor], [output])
+        calls = self._begin("all_to_all_single", opts, [tensor], [output])
         outputs = calls.split(calls.outputs[0], output_split_sizes)
         calls.all_to_all(outputs, calls.split(calls.inputs[0], input_split_sizes))
         return calls.work([output])
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work | None:
-        calls = self._begin("send", [_only(tensors)], [])
+        calls = self._begin("send", None, [_only(tensors)], [])
         calls.send(calls.inputs[0], dstRank, tag)
         return calls.work_of_message(tensors)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work | None:
-        calls = self._begin("recv", [], [_only(tensors)])
+        calls = self._begin("recv", None, [], [_only(tensors)])
         calls.recv(calls.outputs[0], srcRank, tag)
         return calls.work_of_message(tensors)
 
@@ -190,7 +190,9 @@ class Group(GroupIdentity):
     def end_batch(self, device: Any) -> Work:
         return self.get_backend(device).end_batch()
 
-    def _begin(self, name: str, inputs: Tensors, outputs: Tensors | None = None) -> Collectives:
+    def _begin(
+        self, name: str, opts: Any, inputs: Tensors, outputs: Tensors | None = None
+    ) -> Collectives:
         """An operation without `outputs` works in place."""
         given = [*inputs, *(outputs or ())]
         views = [
@@ -207,7 +209,9 @@ class Group(GroupIdentity):
         read = views[: len(inputs)]
         written = read if outputs is None else views[len(inputs) :]
         backend = self.backend_for("cpu" if gpu is None else "cuda")
-        return Collectives(backend, Operation(name, read, written, gpu))
+        return Collectives(
+            backend, Operation(name, read, written, gpu), getattr(opts, "asyncOp", True)
+        )
 
 
 def _is_sparse(tensor: object) -> bool:

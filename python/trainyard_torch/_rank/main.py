@@ -16,7 +16,6 @@ import torch
 from .. import _coverage
 from .._frames import Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
-from .._words import call_in_full
 from . import (
     children,
     distributed,
@@ -29,6 +28,7 @@ from . import (
     scheduler,
     work,
 )
+from .checks import in_flight, steps
 from .gpu import generator, lifecycle, ownership
 from .gpu.memory import leaving_the_rank
 from .shared_memory import SharedMemory
@@ -48,6 +48,7 @@ def prepare(program: Program) -> None:
         lifecycle.install()
     distributed.register_backend()
     patching.apply(patches.table(program.fakes_cuda))
+    steps.watch()
 
 
 def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
@@ -74,6 +75,7 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
         lifecycle.start_autograd()
     _seed_generators(setup.seed)
     rank = scheduler.active = scheduler.Scheduler(setup, host, shared)
+    rank.on_delivery = in_flight.release
     measurement = _coverage.Measurement()
     last: Returned | Raised
     try:
@@ -81,11 +83,11 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
         if not rank.is_own_process():
             return
         _finish(rank)
-        last = Returned(pickled, measurement.finish())
+        last = Returned(pickled, measurement.finish(), rank.report(), frozenset(node.checked))
     except BaseException as error:
         if not rank.is_own_process():
             raise
-        last = Raised(*_describe(error), work.unwaited_calls(), measurement.finish())
+        last = Raised(*_describe(error), in_flight.unwaited_calls(), measurement.finish())
     scheduler.flush_output()
     rank.tell(last)
 
@@ -113,11 +115,8 @@ def _finish(rank: scheduler.Scheduler) -> None:
     ownership.check()
     rank.finish_calls()
     work.complete_finished_futures()
-    for call in work.unwaited_calls()[:1]:
-        warning = (
-            f"warning: nobody waited for this call, so its result was lost: {call_in_full(call)}"
-        )
-        print(warning, file=sys.stderr)
+    in_flight.finish()
+    steps.finish()
 
 
 def _pickle(output: object) -> bytes:
@@ -136,7 +135,10 @@ def _describe(error: BaseException) -> tuple[str, str]:
     frames = error.__traceback__
     while frames and owner(frames.tb_frame.f_code.co_filename) >= Owner.PYTHON:
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    report = traceback.TracebackException(type(error), error, frames)
+    # Of trainyard's own frames, only the one that has raised can mean something.
+    report.stack[:-1] = [f for f in report.stack[:-1] if owner(f.filename) != Owner.TRAINYARD]
+    text = "".join(report.format())
     if isinstance(error, SystemExit):
         return f"called sys.exit({error.code!r})", text
     return f"raised {type(error).__name__}", text

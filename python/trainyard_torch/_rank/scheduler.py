@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from .. import _frames
 from .._channel import Channel
+from .._frames import Origin
+from .._observations import Observation, Progress
 from .._protocol import (
     IDLE_VERBS,
     LONG_TIMEOUT,
     Call,
     Deadline,
     Fetch,
-    Origin,
+    Report,
     Setup,
     Timeout,
     Turn,
@@ -109,8 +111,12 @@ class Scheduler:
         # The simulated seconds that the rank's clocks show on top of real time. Under a hostile
         # schedule only its own sleeps count, as every deadline of the program would pass.
         self.clock = 0.0 if setup.is_exploring else setup.now
-        # The calls that the user has made and whose results have not been asked for, oldest first.
-        self.unwaited: dict[Pending, None] = {}
+        # These three go to the host with the next `report`.
+        self.progress = Progress()
+        self.observations: list[Observation] = []
+        self._in_order: list[Call] = []
+        # It is told the ids of the sends that are known to have arrived.
+        self.on_delivery: Callable[[Sequence[int]], None] = lambda ids: None
         self._setup = setup
         self._host = host
         self._memory = memory
@@ -156,9 +162,9 @@ class Scheduler:
         On a lane, that has to wait until the batches before the call's own have finished.
         """
         with self._lock:
-            if pending.land and pending.call.origin.is_direct:
-                self.unwaited[pending] = None
             lane = pending.lane
+            if lane and pending.call.number is not None:
+                self._in_order.append(pending.call)
             if lane and joins_batch and lane.held:
                 lane.held[-1].append(pending)
             elif lane and not joins_batch and (lane.held or lane.unfinished()):
@@ -188,7 +194,6 @@ class Scheduler:
                 if each.is_finished and (land := each.land):
                     each.land = None
                     unlanded.pop(each, None)
-                    self.unwaited.pop(each, None)
                     if not each.expiry:
                         received = self._memory.view(each.received_bytes)
                         if received:
@@ -203,7 +208,6 @@ class Scheduler:
     def abandon(self, pending: Pending) -> None:
         pending.is_abandoned = True
         pending.deadline = None
-        self.unwaited.pop(pending, None)
 
     def wait(self, any_of: Sequence[Pending], timeout: float | None = None) -> bool:
         """Says whether one of the calls finished within the simulated `timeout`, and its own."""
@@ -242,6 +246,13 @@ class Scheduler:
         """The lock stays taken, so that no thread says anything more."""
         self._lock.acquire()
         self._host.send(last_message)
+
+    def report(self) -> Report:
+        with self._lock:
+            report = Report(self.progress, self.observations, self._in_order)
+            self.observations = []
+            self._in_order = []
+            return report
 
     def finish_calls(self) -> None:
         """Waits for the calls that other ranks depend on, before the rank returns."""
@@ -338,10 +349,10 @@ class Scheduler:
         watched = [each.call.id for lane in self._lanes_with_held for each in lane.unfinished()]
         deadlines = [each.deadline for each in self._unfinished.values() if each.deadline]
         deadline = min(deadlines, key=lambda each: each.time, default=None)
-        turn = Turn(self._queued, self._cancelled, waits, watched, deadline)
+        turn = Turn(self._queued, self._cancelled, waits, watched, deadline, self.report())
         self._queued = []
         self._cancelled = []
-        now, replies, expiry = self.ask(turn)
+        now, replies, expiry, delivered = self.ask(turn)
         self._memory.free = 0
         if not self._setup.is_exploring:
             self.clock = now
@@ -357,6 +368,8 @@ class Scheduler:
                 pending.received_bytes = received_bytes
                 if pending.call.verb not in IDLE_VERBS:
                     self._idle_time = 0.0
+        if delivered:
+            self.on_delivery(delivered)
         self._launch_held()
 
     def _describe_wait(self, any_of: Sequence[Pending], origin: Origin) -> Wait:

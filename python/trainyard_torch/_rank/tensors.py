@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .._native import digest_memory
 from . import gpu
 from .patches import backends as patches
 from .scheduler import Operands
@@ -16,16 +17,42 @@ def plain(tensor: Tensor, operation: str) -> Tensor:
     tensor = patches.without_wrapper(tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{operation} takes tensors, and was given a {type(tensor).__name__}")
+    if kind := _obstacle(tensor):
+        raise NotImplementedError(f"trainyard does not support {operation} of {kind}")
+    return _on_host(tensor)
+
+
+def digest(tensor: Tensor) -> int | None:
+    """A hash of a tensor's values, or None if they cannot be read."""
+    if _obstacle(tensor) or tensor.is_quantized or _is_freed(tensor):
+        return None
+    if not is_dense(tensor):
+        tensor = _on_host(tensor).contiguous()
+    address = tensor.data_ptr() if tensor.is_cpu else gpu.host_address(tensor)
+    return digest_memory(address, tensor.nbytes)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a piece of memory in some order, with no gap and no overlap."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_cpu else gpu.host_view(tensor)
+
+
+def _obstacle(tensor: Tensor) -> str:
+    """What kind of tensor it is, if its memory cannot be copied."""
     # Such a subclass may have no memory of its own, as a DTensor or a fake tensor.
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        kind = f"a {type(tensor).__name__}; give it a plain tensor, such as a DTensor's to_local()"
-    elif not tensor.is_cpu and not gpu.holds(tensor):
-        kind = f"a tensor on the device {tensor.device}"
-    elif tensor.layout != torch.strided or tensor.is_nested:
-        kind = "a nested tensor" if tensor.is_nested else f"a tensor with layout {tensor.layout}"
-    else:
-        return tensor.detach() if tensor.is_cpu else gpu.host_view(tensor)
-    raise NotImplementedError(f"trainyard does not support {operation} of {kind}")
+        return f"a {type(tensor).__name__}; give it a plain tensor, such as a DTensor's to_local()"
+    if not tensor.is_cpu and not gpu.holds(tensor):
+        return f"a tensor on the device {tensor.device}"
+    if tensor.is_nested:
+        return "a nested tensor"
+    return "" if tensor.layout == torch.strided else f"a tensor with layout {tensor.layout}"
 
 
 def parts(tensors: Sequence[Tensor]) -> Operands:
@@ -70,7 +97,9 @@ def _pieces(tensors: Sequence[Tensor], memory: memoryview) -> Iterator[tuple[Ten
         raise RuntimeError(f"{len(memory)} bytes have come for {describe_flat(tensors)}")
     for tensor in tensors:
         if tensor.nbytes:
-            _check_memory(tensor)
+            if _is_freed(tensor):
+                what = describe(tensor)
+                raise RuntimeError(f"the memory of {what} was freed before its call had ended")
             yield tensor, memory[: tensor.nbytes]
             memory = memory[tensor.nbytes :]
 
@@ -83,12 +112,14 @@ def _address(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def _check_memory(tensor: Tensor) -> None:
+def _is_freed(tensor: Tensor) -> bool:
     """Sharded training frees tensors by shrinking their storage, and leaves their shape."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-    if tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
-        raise RuntimeError(f"the memory of {describe(tensor)} was freed before its call had ended")
+    length = tensor.numel()
+    if length and not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        length = 1 + sum((size - 1) * stride for size, stride in steps)
+    end = (tensor.storage_offset() + length) * tensor.itemsize
+    return length > 0 and tensor.untyped_storage().nbytes() < end
 
 
 def describe(tensor: Tensor) -> str:

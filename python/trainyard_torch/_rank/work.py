@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._protocol import Call
 from . import scheduler, threads
+from .checks import in_flight
 from .gpu import capture
 from .patches import backends as patches
 from .scheduler import Lane, Pending
@@ -70,6 +70,7 @@ class Work(dist.Work):
                 raise error
         with _lock:
             was_promised = _promised.pop(self, False) is None
+            in_flight.end(self.steps)
             for pending in self.steps:
                 rank.land(pending)
         if was_promised:
@@ -102,8 +103,6 @@ class Work(dist.Work):
         if self._future is None:
             self._future = torch.futures.Future()
             _promised[self] = None
-            for step in self.steps:
-                scheduler.current().unwaited.pop(step, None)
             has_landed = all(step.is_finished and not step.land for step in self.steps)
             # DDP waits for its futures in C++, where the rank cannot hand over. It does so in a
             # callback at the end of the backward pass, so they are completed in an earlier one.
@@ -135,10 +134,6 @@ def polling_futures_first(done: Callable[[Any], bool]) -> Callable[[Any], bool]:
         return done(future)
 
     return torch.compiler.disable(polling)
-
-
-def unwaited_calls() -> list[Call]:
-    return [pending.call for pending in list(scheduler.current().unwaited)]
 
 
 def wait_for_all() -> None:

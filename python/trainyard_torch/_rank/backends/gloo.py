@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._protocol import BLIND_POLL
 from .. import scheduler
 from ..scheduler import Land, Pending
+from ..tensors import is_dense
 from ..work import Work, hidden_from_dynamo
 from . import layouts
 from .base import MESSAGES, Backend, Operation
@@ -155,9 +156,9 @@ class Gloo(Backend):
             return "" if name == "all_to_all_single" else layout
         # These reduce clones of their inputs, and a clone keeps a dense layout.
         if name == "reduce_scatter":
-            clones = [tensor for tensor in inputs if layouts.is_dense(tensor)]
+            clones = [tensor for tensor in inputs if is_dense(tensor)]
             return layouts.common([*outputs, *clones], name, "gloo")
-        if name == "reduce_scatter_single" and layouts.is_dense(inputs[0]):
+        if name == "reduce_scatter_single" and is_dense(inputs[0]):
             return layouts.name(inputs[0])
         return ""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..tensors import describe
+from ..tensors import describe, is_dense
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -15,13 +15,6 @@ def is_contiguous(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return True
     return tensor.ndim in _FORMATS and tensor.is_contiguous(memory_format=_FORMATS[tensor.ndim])
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a piece of memory in some order, with no gap and no overlap."""
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
 
 
 def name(tensor: Tensor) -> str:

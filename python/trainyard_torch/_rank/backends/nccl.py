@@ -16,6 +16,7 @@ from .. import node, reductions, scheduler
 from ..gpu import capture, devices, ownership
 from ..patches import backends as patches
 from ..scheduler import Lane, Pending
+from ..tensors import is_dense
 from ..work import wait_for_lane
 from . import layouts
 from .base import MESSAGES, Backend, Operation
@@ -211,11 +212,11 @@ class Nccl(Backend):
         if all(tensor.is_contiguous() for tensor in tensors):
             return ""
         if name in MESSAGES:
-            if not layouts.is_dense(tensors[0]):
+            if not is_dense(tensors[0]):
                 raise ValueError("Tensors for P2P must be non-overlapping and dense")
             return layouts.name(tensors[0])
         if name == "all_reduce_coalesced":
-            if not all(map(layouts.is_dense, tensors)):
+            if not all(map(is_dense, tensors)):
                 raise ValueError("Tensors must be non-overlapping and dense")
             return " and ".join(layouts.name(tensor) or "contiguous" for tensor in inputs)
         # PyTorch checks only some of an operation's tensors.

@@ -8,7 +8,7 @@ owns a storage on the host, on which the CPU's kernels compute. Python code sees
 """
 
 from .devices import physical, to_cuda
-from .memory import holds, host_view
+from .memory import holds, host_address, host_view
 from .ownership import bind
 
-__all__ = ["bind", "holds", "host_view", "physical", "to_cuda"]
+__all__ = ["bind", "holds", "host_address", "host_view", "physical", "to_cuda"]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks import in_flight
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
 from . import capture, devices, dtypes, generator, memory, placement
@@ -52,9 +53,22 @@ class _Operands:
                         self.allocator = own.allocator
                 self.originals.setdefault(id(value), (value, original))
             elif type(value) is list:
-                value = self.on_host(value)
+                value = self._list_on_host(value)
             found.append(value)
         return found
+
+    def _list_on_host(self, values: list[Any]) -> list[Any]:
+        """An optimizer's long lists lie on one GPU, and no kernel returns one of their tensors."""
+        if values and type(values[0]) not in _NUMBERS and self.take_view is Memory.view:
+            try:
+                memories = [storage_of(each).memory for each in values]
+            except (AttributeError, TypeError):
+                return self.on_host(values)
+            found = {each.allocator for each in memories}
+            if len(found) == 1 and self.allocator in (None, *found):
+                self.allocator = found.pop()
+                return list(map(Memory.view, memories, values))
+        return self.on_host(values)
 
     def on_gpu(self, result: Any) -> Any:
         if result is None:
@@ -96,6 +110,9 @@ def on_host(
             if on_mixed_devices:
                 return on_mixed_devices(*args, **kwargs)
             placement.check(operator, args, kwargs)
+        if in_flight.claims:
+            named = dict(zip(operator.arguments, host_args, strict=False)) | host_kwargs
+            in_flight.note_kernel(named, operator.written)
         if check_types:
             check_types(host_args)
         if is_random:
@@ -163,8 +180,8 @@ def _factory(make: Kernel) -> Kernel:
     return kernel
 
 
-empty = _factory(internals.host_empty)
-empty_strided = _factory(internals.host_empty_strided)
+empty: Kernel = _factory(internals.host_empty)
+empty_strided: Kernel = _factory(internals.host_empty_strided)
 
 
 def resize(tensor: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:

@@ -23,20 +23,22 @@ _SIZE_FOR_CPP = 1 << 46
 
 _is_leaving = False
 
-# The sizes, the strides and the offset of a view.
-Layout = tuple[torch.Size, tuple[int, ...], int]
+# The sizes, the strides, the offset and the type of a view.
+Layout = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
+# A storage is viewed alike in each step, as a bucket of DDP's is for each of its parameters.
+_MOST_VIEWS = 256
 
 
 class Memory:
     """The contents of a storage, which holds this as `memory`."""
 
-    __slots__ = ("allocator", "values", "layout", "taken")
+    __slots__ = ("allocator", "values", "views", "taken")
 
     def __init__(self, allocator: Allocator, values: Tensor, layout: Layout) -> None:
         self.allocator = allocator
-        # The last view that a kernel was given. Most storages are always viewed alike.
         self.values = values
-        self.layout: Layout | None = layout
+        # The views that kernels have been given.
+        self.views = {layout: values}
         self.taken = 0
         self.taken = allocator.take(host_size(storage_of(values)))
 
@@ -52,19 +54,20 @@ class Memory:
         taken = self.allocator.take(size)
         self.allocator.give_back(self.taken)
         self.taken = taken
-        self.layout = None
+        self.views.clear()
         self.host_storage.resize_(size)
 
     def view(self, tensor: Tensor) -> Tensor:
         """The values of a tensor that is on this memory. Their shape must be left as it is."""
         if tensor.is_conj() or tensor.is_neg():
             return self.new_view(tensor)
-        layout = tensor.size(), tensor.stride(), tensor.storage_offset()
-        values = self.values
-        if layout != self.layout or tensor.dtype is not values.dtype:
-            values = self.new_view(tensor)
-            self.values, self.layout = values, layout
-        return values
+        layout = tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
+        view = self.views.get(layout)
+        if view is None:
+            if len(self.views) == _MOST_VIEWS:
+                self.views.clear()
+            view = self.views[layout] = self.new_view(tensor)
+        return view
 
     def new_view(self, tensor: Tensor) -> Tensor:
         values = self.values
@@ -96,16 +99,22 @@ def host_view(tensor: Tensor) -> Tensor:
     return storage_of(tensor).memory.new_view(tensor)
 
 
+def host_address(tensor: Tensor) -> int:
+    start = storage_of(tensor).memory.host_storage.data_ptr()
+    return start + tensor.storage_offset() * tensor.itemsize
+
+
 def adopt(allocator: Allocator, values: Tensor) -> Tensor:
     """A tensor on a GPU that is like `values`, and takes over its storage."""
     if values.layout is not torch.strided or values.is_nested or values.is_quantized:
         raise unsupported("sparse, nested or quantized tensors")
     if values.is_conj() or values.is_neg():
         values = values.resolve_conj().resolve_neg()
-    layout = size, stride, offset = values.size(), values.stride(), values.storage_offset()
+    layout = values.size(), values.stride(), values.storage_offset(), values.dtype
+    size, stride, offset, dtype = layout
     storage = internals.storage_at(next(_addresses), allocator.device, _SIZE_FOR_CPP)
     storage.memory = Memory(allocator, values, layout)
-    blank = _blank(allocator.device, values.dtype, torch.is_inference_mode_enabled())
+    blank = _blank(allocator.device, dtype, torch.is_inference_mode_enabled())
     return set_storage(blank.data, storage, offset, size, stride)
 
 

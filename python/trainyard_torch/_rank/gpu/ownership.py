@@ -6,7 +6,7 @@ for any of them.
 """
 
 from ... import _frames
-from ..._protocol import Frame
+from ..._frames import Frame
 from .. import node, scheduler
 from ..store import SharedStore
 from . import devices
@@ -41,6 +41,8 @@ def note_first_use(index: int) -> None:
 
 def check() -> None:
     """The owner may say so only later, so this is called once more when the rank ends."""
+    if _own and _first_uses and len(node.current().ranks) > 1:
+        node.checked.add("other-gpu")
     foreign = _first_uses.keys() - _own
     if not _own or not foreign or not scheduler.current().is_own_process():
         return

@@ -8,7 +8,7 @@ use the section's other functions.
 """
 
 from ..patching import Patch
-from . import backends, gpu, processes, stand_ins
+from . import backends, gpu, processes, stand_ins, training
 
 # The versions of PyTorch on which the tests have been run.
 TESTED_VERSIONS = ("2.10", "2.14", "2.16")
@@ -16,4 +16,4 @@ TESTED_VERSIONS = ("2.10", "2.14", "2.16")
 
 def table(fakes_cuda: bool) -> list[Patch]:
     for_gpus = [*gpu.table(), *stand_ins.table()] if fakes_cuda else []
-    return [*backends.table(), *processes.table(), *for_gpus]
+    return [*backends.table(), *processes.table(), *training.table(), *for_gpus]

@@ -1,0 +1,29 @@
+"""Sees the forward passes of data-parallel models, and tells the checks of them."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import scheduler
+from . import replicas, same_data
+
+
+def note_ddp(ddp: DistributedDataParallel, *inputs: object, **named: object) -> None:
+    if torch.is_grad_enabled():
+        replicas.note_forward(ddp)
+    if _is_training(ddp.module):
+        members = tuple(dist.get_process_group_ranks(ddp.process_group))
+        same_data.note_forward((inputs, named), members)
+
+
+def note_fsdp(root: nn.Module, inputs: object) -> None:
+    if _is_training(root):
+        same_data.note_forward(inputs)
+
+
+def _is_training(module: nn.Module) -> bool:
+    is_training = module.training and torch.is_grad_enabled()
+    rank = scheduler.current()
+    rank.progress = rank.progress._replace(is_evaluating=not is_training)
+    return is_training

@@ -1,0 +1,75 @@
+"""Sees the steps of all optimizers, and tells the checks of them.
+
+A step of the job may take several optimizers. The next begins when one of them steps again.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import scheduler
+from . import in_flight, loaders, replicas, same_data, same_order
+
+# PyTorch wraps every optimizer's `step` in this code, which calls the hooks.
+_CALLING_HOOKS = Optimizer.profile_hook_step(print).__code__
+
+# The optimizers of the present step. One that is made anew each time keeps its first parameter.
+_stepped: set[int] = set()
+
+
+def watch() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after))
+
+
+def finish() -> None:
+    """The rank is about to return."""
+    replicas.report()
+    same_data.finish()
+    same_order.finish()
+
+
+def _before(optimizer: Optimizer, *_: Any) -> None:
+    if _is_nested():
+        return
+    if _identity(optimizer) in _stepped:
+        _stepped.clear()
+        replicas.report()
+    replicas.before_step(optimizer)
+
+
+def _after(optimizer: Optimizer, *_: Any) -> None:
+    # With a closure, the gradients are there only now.
+    in_flight.note_step(optimizer)
+    if _is_nested():
+        return
+    rank = scheduler.current()
+    if not _stepped:
+        rank.progress = rank.progress._replace(steps=rank.progress.steps + 1)
+        same_data.note_step()
+        same_order.note_step(optimizer, loaders.take_latest())
+    _stepped.add(_identity(optimizer))
+    replicas.after_step(optimizer)
+
+
+def _identity(optimizer: Optimizer) -> int:
+    return id(next((each for group in optimizer.param_groups for each in group["params"]), None))
+
+
+def _is_nested() -> bool:
+    """Whether this is an inner step, as of ZeRO, after which the outer one has more to do."""
+    return sum(code is _CALLING_HOOKS for code in _stack()) > 1
+
+
+def _stack() -> Iterator[object]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame.f_code
+        frame = frame.f_back
