@@ -62,6 +62,40 @@ def adds_noise_of_its_own() -> None:
     fit((batch + dist.get_rank() for batch in DataLoader(ROWS, 4, num_workers=1)), model)
 
 
+def fit_by_hand(batches: Iterable[Tensor]) -> None:
+    model = network(1)
+    optimizer = sgd(model)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch.to(device())).square().mean().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+        optimizer.step()
+
+
+def averages_by_hand() -> None:
+    fit_by_hand(DataLoader(ROWS, 4))
+
+
+def leaves_its_wrapper_in_eval_mode() -> None:
+    model = FullyShardedDataParallel(network(1)).eval()
+    model.module.train()
+    fit((batch + dist.get_rank() for batch in DataLoader(ROWS, 4)), model)
+
+
+def replays_a_graph() -> None:
+    model = fully_shard(network(1))
+    optimizer, static = sgd(model), torch.zeros(4, WIDTH).cuda()
+    model(static).sum().backward()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model(static).sum().backward()
+    for batch in DataLoader(ROWS, 4):
+        static.copy_(batch)
+        graph.replay()
+        optimizer.step()
+
+
 def never_sets_the_epoch() -> None:
     fit(epochs(sharded(), sets_epoch=False))
 
@@ -85,6 +119,8 @@ BUGS = {
         "same-data",
     ),
     **dict.fromkeys([never_sets_the_epoch, keeps_its_workers, has_no_loader], "same-order"),
+    **dict.fromkeys([averages_by_hand, replays_a_graph], "same-data"),
+    leaves_its_wrapper_in_eval_mode: "same-data",
     makes_a_new_sampler_and_cuts_epochs_short: "same-order",
 }
 
@@ -131,6 +167,15 @@ def slices_a_global_batch() -> None:
     fit(batch.chunk(2)[dist.get_rank()] for batch in DataLoader(ROWS, 8))
 
 
+def slices_and_averages_by_hand() -> None:
+    fit_by_hand(batch.chunk(2)[dist.get_rank()] for batch in DataLoader(ROWS, 8))
+
+
+def picks_one_of_each_pair_of_batches() -> None:
+    batches = iter(DataLoader(ROWS, 4))
+    fit(pair[dist.get_rank()] for pair in zip(batches, batches, strict=True))
+
+
 def splits_the_sequence() -> None:
     fit(batch.chunk(2, 1)[dist.get_rank()] for batch in DataLoader(ROWS.view(-1, 2, WIDTH), 4))
 
@@ -175,6 +220,8 @@ def goes_back_to_a_checkpoint() -> None:
     [
         validates_and_peeks,
         slices_a_global_batch,
+        slices_and_averages_by_hand,
+        picks_one_of_each_pair_of_batches,
         splits_the_sequence,
         splits_the_sequence_inside_the_model,
         has_constant_data,
@@ -194,3 +241,22 @@ def test_ranks_that_share_a_batch_outside_their_data_parallel_group_pass() -> No
         fit(epochs(loader), DDP(network(1), process_group=group))
 
     assert {"same-data", "same-order"} <= set(run(program, size=4).checked)
+
+
+def test_an_ensemble_that_reduces_only_its_statistics_may_share_batches() -> None:
+    def counted() -> Iterator[Tensor]:
+        for batch in DataLoader(ROWS, 4):
+            dist.all_reduce(batch.sum(0).cuda())
+            yield batch
+
+    assert "same-data" not in run(lambda: fit(counted(), network(1))).checked
+
+
+def test_tensor_parallelism_alone_leaves_nothing_to_check() -> None:
+    class Summing(nn.Linear):
+        def forward(self, batch: Tensor) -> Tensor:
+            dist.all_reduce(batch)
+            return super().forward(batch)
+
+    passed = run(lambda: fit(DataLoader(ROWS, 4), Summing(WIDTH, 1).cuda()))
+    assert "same-data" not in passed.checked

@@ -38,6 +38,51 @@ def through_a_helper(rank: int, loss: Tensor, accuracy: Tensor) -> None:
             total(accuracy)
 
 
+def by_key(metrics: dict[str, Tensor]) -> None:
+    for name in metrics:
+        dist.all_reduce(metrics[name])
+
+
+def as_new_tensors(metrics: dict[str, Tensor]) -> None:
+    for name, value in metrics.items():
+        summed = torch.tensor([value.item()])
+        dist.all_reduce(summed)
+        metrics[name] = summed
+
+
+def in_a_comprehension(metrics: dict[str, Tensor]) -> object:
+    reduce_mean: Any = total
+    return {name: reduce_mean(value) for name, value in metrics.items()}
+
+
+def reduces_dict(loop: Any, names: list[list[str]]) -> None:
+    loop({name: torch.ones(1) for name in names[dist.get_rank()]})
+
+
+@pytest.mark.parametrize("loop", [by_key, as_new_tensors, in_a_comprehension])
+def test_a_dict_that_is_reduced_in_different_orders(loop: Any) -> None:
+    def program() -> None:
+        join()
+        reduces_dict(loop, [["loss", "top1"], ["top1", "loss"]])
+
+    with pytest.raises(CheckFailed, match="(?s)for 'loss'.*for 'top1'.*sort the keys"):
+        Cluster(2).run(program)
+
+
+def test_keys_of_a_ranks_own_and_tasks_in_its_own_order_pass() -> None:
+    def trains_on_tasks(batches: dict[str, Tensor]) -> None:
+        for task, batch in batches.items():
+            loss = len(task) * batch
+            dist.all_reduce(loss)
+
+    def program() -> None:
+        join()
+        reduces_dict(by_key, [["0/loss", "0/top1"], ["1/loss", "1/top1"]])
+        reduces_dict(trains_on_tasks, [["en", "de"], ["de", "en"]])
+
+    assert "order" in Cluster(2).run(program).checked
+
+
 @pytest.mark.parametrize("bug", [in_branches, through_a_helper])
 def test_two_reductions_in_opposite_order(bug: Any) -> None:
     def program() -> None:

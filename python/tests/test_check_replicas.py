@@ -116,7 +116,57 @@ def changes_a_replicated_gradient() -> None:
     optimizer.step()
 
 
+def replaces_a_layer() -> None:
+    model, _, rank = wrapped(find_unused_parameters=True)
+    model.module[0][2] = nn.Linear(2 * WIDTH, WIDTH).cuda()
+    train(model, sgd(model), rank, steps=1)
+
+
+def with_master_weights(synchronises: bool = True) -> None:
+    model = DDP(network(1))
+    masters = {each: each.detach().double() for each in reversed(list(model.parameters()))}
+    optimizer = torch.optim.SGD(masters.values(), lr=0.1)
+    for _ in range(2):
+        model.zero_grad()
+        backward(model if synchronises else model.module)
+        for parameter, master in masters.items():
+            master.grad = parameter.grad.double()
+        optimizer.step()
+        for parameter, master in masters.items():
+            parameter.data.copy_(master)
+
+
+def steps_copies_of_gradients_of_its_own() -> None:
+    with_master_weights(synchronises=False)
+
+
+def by_hand(model: Any, optimizer: Any, averages: bool = True) -> None:
+    model.zero_grad()
+    backward(model)
+    for parameter in model.parameters() if averages else ():
+        dist.all_reduce(parameter.grad.data)
+    optimizer.step()
+
+
+def does_not_broadcast_by_hand() -> None:
+    model = network(1)
+    nn.init.constant_(model[0][2].bias, dist.get_rank())
+    by_hand(model, sgd(model))
+
+
+def schedules_by_hand_on_one_rank() -> None:
+    model = network(1)
+    optimizer = sgd(model)
+    for _ in range(2):
+        by_hand(model, optimizer)
+        optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
+
+
 BUGS = {
+    replaces_a_layer: "0.2.weight and 1 more .* replaced",
+    steps_copies_of_gradients_of_its_own: "after step 1, .* went round",
+    does_not_broadcast_by_hand: "before step 1, the parameter 0.2.bias .* Broadcast",
+    schedules_by_hand_on_one_rank: "after step 2, .* rates differ",
     goes_round_the_wrapper: "after step 3, the parameter 0.0.weight and 3 more .* went round",
     drops_the_wrapper: "after step 1, .* went round",
     never_synchronises: "after step 1, .* Synchronising was left off",
@@ -258,6 +308,13 @@ def goes_on_alone_after_ddp() -> None:
     train(model, optimizer, rank)
 
 
+def stops_averaging_by_hand() -> None:
+    model = network(1)
+    optimizer = sgd(model)
+    for averages in (True, False, True):
+        by_hand(model, optimizer, averages)
+
+
 def hybrid_sharding() -> None:
     model = hybrid()
     train(model, sgd(model), dist.get_rank())
@@ -267,9 +324,35 @@ def test_correct_programs_pass() -> None:
     programs = [local_sgd_by_pytorchs_hook, local_sgd_by_hand, diloco_in_a_hook_of_the_optimizer]
     programs += [overflows, joins_in_each_epoch, ignores_a_parameter, zero, zero_by_hand]
     programs += [accumulates_and_changes_its_copy_at_the_end, goes_on_alone_after_ddp]
+    programs += [with_master_weights, stops_averaging_by_hand]
     for program in [*programs, hybrid_sharding]:
         run = Cluster(2).run(on_gpu, functools.partial(joined, program))
         assert "replicas" in run.checked or program is local_sgd_by_pytorchs_hook, program
+
+
+def test_ranks_may_step_different_parameters_of_one_name() -> None:
+    def program() -> None:
+        torch.manual_seed(0)
+        layers = [nn.Linear(WIDTH, WIDTH) for _ in range(2)]
+        layers[1](layers[0](own(WIDTH))).sum().backward()
+        for layer in layers:
+            dist.all_reduce(layer.weight.grad)
+        sgd(layers[dist.get_rank()]).step()
+
+    assert Cluster(2).run(joined, program).steps == 1
+
+
+def test_a_wrapper_may_be_collected_at_another_time_on_each_rank() -> None:
+    def program() -> None:
+        earlier, model = [DDP(network(1))], hybrid()
+        optimizer = sgd(model)
+        for step in range(4):
+            train(model, optimizer, dist.get_rank(), steps=1)
+            if step == dist.get_rank():
+                earlier.clear()
+                gc.collect()
+
+    assert "replicas" in Cluster(2).run(on_gpu, lambda: joined(program)).checked
 
 
 def test_the_check_keeps_no_memory_and_lets_a_model_move() -> None:

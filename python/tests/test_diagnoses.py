@@ -406,6 +406,35 @@ def has_less_data(rank: int) -> None:
     fit(DistributedDataParallel(network(1)), batches=3 - rank)
 
 
+def has_less_data_and_counts_its_batches(rank: int) -> None:
+    model = DistributedDataParallel(network(1))
+    optimizer, loader = sgd(model), torch.utils.data.DataLoader(own(3 - rank, WIDTH))
+    for batch in itertools.islice(loader, len(loader)):
+        model(batch).sum().backward()
+        optimizer.step()
+
+
+def stops_after_a_shorter_epoch(rank: int) -> None:
+    model = DistributedDataParallel(network(1))
+    for batches in (3, 2, 2)[: 2 + rank]:
+        fit(model, batches)
+
+
+def stops_between_passes(rank: int) -> None:
+    model = DistributedDataParallel(network(1))
+    for _ in range(1 + rank):
+        dist.broadcast(torch.ones(1), 1)
+        fit(model, batches=2)
+
+
+def logs_alone(rank: int) -> None:
+    model = DistributedDataParallel(network(1))
+    for _ in range(2):
+        fit(model, batches=2)
+        if rank == 0:
+            dist.all_reduce(torch.ones(1))
+
+
 def evaluates_alone(rank: int) -> None:
     model = DistributedDataParallel(torch.nn.BatchNorm1d(WIDTH))
     fit(model, batches=2)
@@ -441,6 +470,10 @@ def fit(model: Any, batches: int) -> None:
     ("program", "expected"),
     [
         (stops_early, ["agree on an early stop"]),
+        (stops_after_a_shorter_epoch, ["agree on an early stop"]),
+        (stops_between_passes, ["agree on an early stop"]),
+        (logs_alone, ["Only rank 0 got to a collective in a branch of `if rank == 0:`"]),
+        (has_less_data_and_counts_its_batches, ["run out after 2 batches"]),
         (has_less_data, ["run out after 2 batches", "DistributedSampler"]),
         (evaluates_alone, ["Only rank 0 got to this evaluation", "model.module"]),
         (saves_alone, ["Only rank 0 got to a call that gathers, saves or loads"]),
@@ -459,7 +492,7 @@ def test_the_advice_fits_the_case(
         Cluster(2, fake_cuda=False).run(each)
     message = str(failure.value)
     assert all(phrase in message for phrase in expected), message
-    assert "dtype" not in message and ("Sampler" in message) == (program is has_less_data)
+    assert "dtype" not in message and ("Sampler" in message) == ("less_data" in program.__name__)
 
 
 def test_ranks_at_one_line_are_told_apart_by_their_steps_and_the_librarys_frames(
@@ -501,7 +534,7 @@ def polls_without_a_pause() -> None:
 
 def computes() -> None:
     matrix = torch.eye(300)
-    for _ in itertools.count():
+    while True:
         matrix = matrix @ matrix
 
 

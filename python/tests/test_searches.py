@@ -1,5 +1,6 @@
 """`explore`, `check_determinism` and `crash_everywhere` find their bugs, and pass the fixes."""
 
+import importlib.util
 import os
 import random
 import re
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -164,6 +166,21 @@ def reduces_in_the_order_of(arrange: Callable[[set[str]], Any], unpicklable: obj
 def test_check_determinism_finds_the_order_of_a_set_by_default() -> None:
     with pytest.raises(Diverged, match="(?s)order of a set.*in reduces_in_the_order_of.*sorted"):
         Cluster(2).check_determinism(reduces_in_the_order_of, list)
+
+
+def test_check_determinism_tries_hash_seeds_on_a_module_that_was_loaded_by_file(
+    tmp_path: Path,
+) -> None:
+    file = tmp_path / "test_metrics.py"
+    file.write_text("def order():\n    return list(set('abcdefghijklmnop'))\n")
+    # pytest's `--import-mode=importlib` does this.
+    spec: Any = importlib.util.spec_from_file_location("off_the_path.test_metrics", file)
+    module = importlib.util.module_from_spec(spec)
+    package = ModuleType("off_the_path")
+    with mock.patch.dict(sys.modules, {spec.name: module, package.__name__: package}):
+        spec.loader.exec_module(module)
+        with pytest.raises(Diverged, match="order of a set"):
+            Cluster(1).check_determinism(module.order)
 
 
 def test_check_determinism_says_when_it_cannot_try_other_hash_seeds() -> None:

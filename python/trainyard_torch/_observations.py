@@ -24,6 +24,8 @@ class Synchronising(enum.Enum):
 
     DTENSOR = enum.auto()
     DDP = enum.auto()
+    # The program gives each gradient to an `all_reduce` of its own.
+    BY_HAND = enum.auto()
     # No forward pass went through DDP.
     BYPASSED = enum.auto()
     # Local SGD does these two on purpose.

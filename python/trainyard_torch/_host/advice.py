@@ -1,9 +1,11 @@
 """The last lines of a diagnosis: the likely cause, chosen by the evidence, and its fix."""
 
-import linecache
+import ast
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
+from .. import _source
 from .. import _words as words
 from .._frames import Frame, Owner, owner
 from .._native import RankStatus
@@ -30,7 +32,16 @@ _ORDER = (
 )
 _ARGUMENTS = "Every rank must give a collective the same dtype, number of elements, op and root."
 _RAISE = "raise wall_limit (--wall-limit)"
-_POLLING = re.compile(r"\s*while\b")
+_AGREE = (
+    "ranks must agree on an early stop or a skipped batch: all_reduce the flag, or the loss that "
+    "decides it."
+)
+_POLLING = re.compile(r"exists|is_?file|is_?dir|listdir|glob|open\(|empty\(|poll\(|is_set\(")
+_MOST_LINES_OF_A_POLL = 5
+# A condition that picks some ranks. `local_rank != -1` holds on all of them.
+_ON_RANK = re.compile(
+    r"(?i)rank(?!.*-1)|master|main_proc|is_main|global_zero|primary|\b(r|gpu|gpu_id) [=!]= 0"
+)
 
 
 def for_mismatch(calls: Mapping[int, Call], progress: Mapping[int, Progress]) -> str:
@@ -43,7 +54,7 @@ def for_mismatch(calls: Mapping[int, Call], progress: Mapping[int, Progress]) ->
     if len(places) > 1 and (fix := _for_parted_ranks({r: [c] for r, c in calls.items()}, progress)):
         return fix
     if len({call.title for call in calls.values()}) > 1:
-        return _ORDER
+        return _ORDER + _if_training(progress)
     if len({call.layout for call in calls.values()}) > 1:
         return LAYOUTS
     if len(places) > 1:
@@ -104,7 +115,13 @@ def for_deadlock(
     return (
         "Every rank of a group must make the same collectives in the same order: look for an "
         "early return, or a branch or a loop count that depends on the rank."
-    )
+    ) + _if_training(progress)
+
+
+def _if_training(progress: Mapping[int, Progress]) -> str:
+    """A library makes calls of its own between passes, and ranks may part at those."""
+    has_trained = any(each.steps for each in progress.values())
+    return f" In a training loop, {_AGREE}" if has_trained else ""
 
 
 def for_wall_limit(stack: Sequence[Frame], is_busy: bool) -> str:
@@ -133,12 +150,42 @@ def for_wall_limit(stack: Sequence[Frame], is_busy: bool) -> str:
 
 
 def _is_polling(stack: Sequence[Frame]) -> bool:
-    """Whether the rank is at the head of a `while` of the program's, or just below that."""
-    for file, line, _ in stack:
-        if owner(file) <= Owner.TORCH:
-            lines = [linecache.getline(file, near) for near in (line, line - 1)]
-            return owner(file) < Owner.TORCH and any(map(_POLLING.match, lines))
+    """Whether the rank is in a `while` that does nothing, or only looks for a file or a flag."""
+    frame = next((each for each in stack if owner(each.file) <= Owner.TORCH), None)
+    if not frame or owner(frame.file) == Owner.TORCH:
+        return False
+    for loop in _source.enclosing(frame, ast.While)[:1]:
+        is_idle = all(isinstance(each, ast.Pass | ast.Continue) for each in loop.body)
+        is_short = (loop.end_lineno or 0) - loop.lineno <= _MOST_LINES_OF_A_POLL
+        return is_idle or is_short and bool(_POLLING.search(ast.unparse(loop)))
     return False
+
+
+def _conditions_on_rank(frames: Sequence[Frame]) -> dict[tuple[str, int], str]:
+    """The branches that have led to a call and that pick ranks, by their places."""
+    return {
+        (frame.file, branch.lineno): ast.unparse(branch.test)
+        for frame in frames
+        for branch in _source.enclosing(frame, ast.If)
+        if _ON_RANK.search(ast.unparse(branch.test)) and frame.line >= branch.body[0].lineno
+    }
+
+
+def _for_branch_on_rank(calls: Mapping[int, Sequence[Call]]) -> str:
+    conditions = functools.cache(_conditions_on_rank)
+    within: dict[tuple[tuple[str, int], str], list[int]] = {}
+    for rank, own in calls.items():
+        for condition in conditions(own[0].origin.frames).items() if own else ():
+            within.setdefault(condition, []).append(rank)
+    for (_, text), ranks in within.items():
+        group = calls[ranks[0]][0].group
+        if group and (calls.keys() & group.members) - set(ranks):
+            return (
+                f"Only {words.ranks(ranks)} got to a collective in a branch of "
+                f"`if {words.shortened(text)}:`. All ranks must make it, so move it out of that "
+                "branch, and keep only the printing or writing there."
+            )
+    return ""
 
 
 def _place(call: Call) -> object:
@@ -157,8 +204,6 @@ def _for_parted_ranks(calls: Mapping[int, Sequence[Call]], progress: Mapping[int
             "file under `if rank == 0:`."
         )
     in_pass = [rank for rank, origin in origins.items() if origin.is_in_pass]
-    if not in_pass:
-        return ""
     evaluating = [rank for rank in in_pass if progress[rank].is_evaluating]
     if 0 < len(evaluating) < len(calls):
         return (
@@ -166,20 +211,24 @@ def _for_parted_ranks(calls: Mapping[int, Sequence[Call]], progress: Mapping[int
             "DDP or FSDP is a collective. Evaluate the same number of batches on all ranks or, "
             "with DDP, call `model.module`."
         )
+    if fix := _for_branch_on_rank({r: [] if r in in_pass else own for r, own in calls.items()}):
+        return fix
     lengths = [each.epoch_length for each in progress.values() if each.epoch_length is not None]
-    if lengths and min(lengths) < (most := max(each.most_batches for each in progress.values())):
+    drawn = {each.most_batches for each in progress.values()}
+    if lengths and len(drawn) > 1 and min(lengths) < (most := max(drawn)):
         return (
             f"One rank's loader has run out after {words.count(min(lengths), 'batch')}, and "
             f"another's has {most} or more. Every pass of a distributed model is a collective, so "
             "use a DistributedSampler, or `with model.join():` round the loop."
         )
+    if not in_pass:
+        return ""
     modules = {origins[rank].module for rank in in_pass}
     if len(in_pass) == len(calls) and len(modules) > 1:
         return SKIPPED_MODULE
     fix = (
         "Some ranks have left the loop, or skipped a pass, and the others have not. Every pass of "
-        "a distributed model is a collective, so ranks must agree on an early stop or a skipped "
-        "batch: all_reduce the flag, or the loss that decides it."
+        f"a distributed model is a collective, so {_AGREE}"
     )
     if not any(each.most_batches for each in progress.values()):
         fix += (

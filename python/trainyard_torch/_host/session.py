@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-import cloudpickle
 import torch
 
 from .. import _checks, _coverage
@@ -24,7 +23,7 @@ from .._rank import patches
 from .._rank.main import Program
 from .._results import RankStats, Run
 from .._settings import Settings
-from . import findings
+from . import findings, pickling
 from .attempt import Output, Plan
 from .checks import Tested
 from .fork_server import ForkServer, Fresh
@@ -226,7 +225,7 @@ def _result(totals: "Totals", allowed: frozenset[str]) -> Run[Any]:
 
 def _pickle(function: Callable[[], object]) -> bytes:
     try:
-        return cloudpickle.dumps(function)
+        return pickling.dumps(function)
     except Exception as error:
         raise InvalidInput(
             f"for new interpreters, the function and its arguments must be picklable: {error}"

@@ -37,6 +37,9 @@ class Collectives:
             first = self._steps[0].call
             replicas.note_call(first, self._operation.tensors)
             same_data.note_call(first, self._operation.tensors)
+            if first.op:
+                replicas.note_reduction(first, self.inputs)
+                same_data.note_reduction(first, self.inputs)
         return self._backend.work(self._operation, self._steps, result)
 
     def work_of_message(self, result: Sequence[Tensor]) -> Work | None:
@@ -242,7 +245,7 @@ class Collectives:
         world = self._backend.world
         call = scheduler.current().describe(verb, name, world=world.id, group=world.info, **fields)
         if call.op:
-            call = call._replace(order_keys=order.keys_of(call))
+            call = order.with_keys(call)
         pending = Pending(call, operands, land and in_flight.guarding(land, self.outputs))
         pending.timeout = timeout or self._backend.timeout
         self._backend.start(pending, self._operation, is_first=not self._steps)

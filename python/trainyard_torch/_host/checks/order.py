@@ -117,10 +117,12 @@ def of_reductions(disputed: Sequence[tuple[int, Call | None]]) -> CheckFailed:
     """Words the library's finding, which has two ranks' calls in their order."""
     calls: dict[int, list[Call]] = {}
     for rank, call in disputed:
-        calls.setdefault(rank, []).extend([call] if call else [])
+        # The library keeps one call for each line, so its number may be that of another.
+        calls.setdefault(rank, []).extend([call._replace(number=None)] if call else [])
     fix = (
-        "Collectives are matched by their order, so each is combined with the other. If ranks only "
-        "take turns at two branches of one reduction, make it from one line."
+        "Collectives are matched by their order, so each is combined with the other. In a loop "
+        "over a dict, sort the keys. If ranks only take turns at two branches of one reduction, "
+        "make it from one line."
     )
     return _failure("make reductions", calls, fix)
 

@@ -83,14 +83,19 @@ def _cause(one: Replica, other: Replica, name: str) -> str:
     ways = {one.synchronising, other.synchronising}
     if name in one.unknown_to_ddp and one.updates:
         return (
-            "DDP does not average its gradient, as it was added or unfrozen after the model was "
-            "wrapped. Wrap the model again after such a change."
+            "DDP does not average its gradient, as it was added, replaced or unfrozen after the "
+            "model was wrapped. Wrap the model again after such a change."
         )
     if not one.updates and Synchronising.DTENSOR in ways:
         return (
             "The ranks have different starting weights, and neither fully_shard nor "
             "DTensor.from_local copies them. Give all ranks one seed while they build the model, "
             "or broadcast the weights."
+        )
+    if not one.updates and Synchronising.BY_HAND in ways:
+        return (
+            "The ranks average their gradients, but have different starting weights. Broadcast "
+            "the weights from rank 0, or give all ranks one seed while they build the model."
         )
     if not one.updates:
         return (
@@ -127,5 +132,5 @@ def _cause(one: Replica, other: Replica, name: str) -> str:
     return (
         "Look for what only one rank does, or does with values of its own: loading weights or the "
         "optimizer's state, changing gradients or weights, or a further backward pass that goes "
-        "round the wrapper."
+        "round the wrapper, as torch.autograd.grad does."
     )

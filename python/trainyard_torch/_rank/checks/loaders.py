@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ... import _frames
 from .. import scheduler
@@ -34,6 +34,7 @@ class Epoch:
         self.batches = 0
         self.steps = 0
         self.shuffle = _shuffle_of(sampler)
+        self.length = _length_of(sampler)
         self.frames = _frames.here().frames
 
 
@@ -76,6 +77,9 @@ def note_batch(iterator: object, batch: object) -> None:
             rank = scheduler.current()
             most = max(rank.progress.most_batches, epoch.batches)
             rank.progress = rank.progress._replace(most_batches=most)
+        # Lightning counts the batches, and never asks for the one after the last.
+        if epoch.batches == epoch.length:
+            note_end(iterator)
 
 
 def note_end(iterator: object) -> None:
@@ -92,6 +96,14 @@ def take_latest() -> Epoch | None:
         epoch.steps += 1
         _latest = None if epoch.batches else epoch
     return epoch
+
+
+def _length_of(sampler: Any) -> int | None:
+    """Another sampler's `len` might take long, or draw random numbers."""
+    plain = DistributedSampler, RandomSampler, SequentialSampler
+    if type(sampler) is BatchSampler and type(sampler.sampler) in plain:
+        return len(sampler)
+    return None
 
 
 def _shuffle_of(sampler: object) -> Shuffle | None:

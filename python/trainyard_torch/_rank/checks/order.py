@@ -1,10 +1,13 @@
 """Tells a program's reductions apart, for the library's rule against opposite orders."""
 
+import ast
 import functools
+import inspect
 import linecache
 import re
 import zlib
 
+from ... import _source
 from ..._frames import Frame
 from ..._protocol import Call
 from .. import node, scheduler
@@ -12,29 +15,68 @@ from .. import node, scheduler
 _FIRST_ARGUMENT = re.compile(r"reduce\w*\(\s*([^,)]+)")
 
 
-def keys_of(call: Call) -> tuple[int, int] | None:
-    """What stands for its line and for its variable.
+def with_keys(call: Call) -> Call:
+    """Gives a reduction what stands for its line and for its variable.
 
     PyTorch's own calls have none, as ranks may come to them by any way: `join` makes them up. Each
     step has other keys, so ranks may take turns at two branches from one step to the next.
     """
     if not call.origin.is_programs or not node.is_checking("order"):
-        return None
+        return call
     if call.group and len(call.group.members) > 1:
         node.checked.add("order")
     step = scheduler.current().progress.steps << 32
     line, variable = _hashes(call.origin.frames)
-    return step | line, step | variable
+    if entry := _entry(call.origin.frames):
+        line, variable = (zlib.crc32(ascii(entry).encode(), each) for each in (line, variable))
+        call = call._replace(arguments=f"{call.arguments}, for {entry!r}")
+    return call._replace(order_keys=(step | line, step | variable))
+
+
+def _entry(frames: tuple[Frame, ...]) -> str:
+    """The key of the entry of a dict that a loop is reducing, if it is."""
+    names = {each: name for each in frames if (name := _name_of_key(each))}
+    frame = inspect.currentframe() if names else None
+    while frame:
+        code = frame.f_code
+        if (place := Frame(code.co_filename, frame.f_lineno or 0, code.co_name)) in names:
+            key = frame.f_locals.get(names[place])
+            return key if isinstance(key, str) else ""
+        frame = frame.f_back
+    return ""
+
+
+@functools.cache
+def _name_of_key(frame: Frame) -> str:
+    """The entry itself must be reduced. Ranks may well go through tasks in orders of their own."""
+    argument = _FIRST_ARGUMENT.search(_text(frame))
+    if not argument:
+        return ""
+    loops: list[ast.For | ast.DictComp] = _source.enclosing(frame, ast.For, ast.DictComp)
+    for loop in loops:
+        head = loop if isinstance(loop, ast.For) else loop.generators[0]
+        key, _, value = ast.unparse(head.target).strip("()").partition(", ")
+        entry = rf"[\w.]+\[{re.escape(key)}\]"
+        if value and ".items()" in ast.unparse(head.iter):
+            entry += rf"|{re.escape(value)}\b"
+        converted = rf"(torch\.\w*[tT]ensor\(\[?)?(float\()?({entry})"
+        assigned = rf"\b{re.escape(argument[1])} = {converted}"
+        if re.match(converted, argument[1]) or re.search(assigned, ast.unparse(loop)):
+            return key
+    return ""
+
+
+def _text(frame: Frame) -> str:
+    """The arguments of a long call are on later lines, which tell it from other such calls."""
+    file, line, _ = frame
+    text = linecache.getline(file, line).strip() or f"{file}:{line}"
+    return text + linecache.getline(file, line + 1).strip() if text.endswith("(") else text
 
 
 @functools.cache
 def _hashes(frames: tuple[Frame, ...]) -> tuple[int, int]:
     """Lines count by their text, since each rank may have a branch of its own."""
-    texts = [linecache.getline(file, line).strip() or f"{file}:{line}" for file, line, _ in frames]
-    # The arguments of a long call are on later lines, which tell it from other such calls.
-    for index, (file, line, _) in enumerate(frames):
-        if texts[index].endswith("("):
-            texts[index] += linecache.getline(file, line + 1).strip()
+    texts = list(map(_text, frames))
     argument = _FIRST_ARGUMENT.search(texts[0])
     variable = argument[1] if argument else texts[0]
     return zlib.crc32(ascii(texts).encode()), zlib.crc32(ascii(variable).encode())

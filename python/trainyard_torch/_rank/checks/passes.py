@@ -23,7 +23,8 @@ def note_fsdp(root: nn.Module, inputs: object) -> None:
 
 
 def _is_training(module: nn.Module) -> bool:
-    is_training = module.training and torch.is_grad_enabled()
+    # After a validation, Lightning leaves FSDP's wrapper in `eval` mode.
+    is_training = torch.is_grad_enabled() and any(each.training for each in module.modules())
     rank = scheduler.current()
     rank.progress = rank.progress._replace(is_evaluating=not is_training)
     return is_training

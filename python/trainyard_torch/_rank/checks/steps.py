@@ -53,7 +53,7 @@ def _after(optimizer: Optimizer, *_: Any) -> None:
     rank = scheduler.current()
     if not _stepped:
         rank.progress = rank.progress._replace(steps=rank.progress.steps + 1)
-        same_data.note_step()
+        same_data.note_step(optimizer)
         same_order.note_step(optimizer, loaders.take_latest())
     _stepped.add(_identity(optimizer))
     replicas.after_step(optimizer)
