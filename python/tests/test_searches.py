@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -173,11 +172,10 @@ def test_check_determinism_tries_hash_seeds_on_a_module_that_was_loaded_by_file(
 ) -> None:
     file = tmp_path / "test_metrics.py"
     file.write_text("def order():\n    return list(set('abcdefghijklmnop'))\n")
-    # pytest's `--import-mode=importlib` does this.
-    spec: Any = importlib.util.spec_from_file_location("off_the_path.test_metrics", file)
+    # pytest's `--import-mode=importlib` does this, whatever package has the same name.
+    spec: Any = importlib.util.spec_from_file_location("programs.test_metrics", file)
     module = importlib.util.module_from_spec(spec)
-    package = ModuleType("off_the_path")
-    with mock.patch.dict(sys.modules, {spec.name: module, package.__name__: package}):
+    with mock.patch.dict(sys.modules, {spec.name: module}):
         spec.loader.exec_module(module)
         with pytest.raises(Diverged, match="order of a set"):
             Cluster(1).check_determinism(module.order)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 
 import cloudpickle
@@ -26,7 +27,17 @@ def _is_loaded_by_file(name: str, module: object) -> bool:
     file = names.get("__file__")
     if names.get("__name__") != name or not isinstance(file, str) or owner(file) != Owner.USER:
         return False
-    package = name.partition(".")[0]
-    # `importlib.util.find_spec` would answer from `sys.modules`.
+    return not _can_be_imported(name)
+
+
+def _can_be_imported(name: str) -> bool:
+    """`importlib.util.find_spec` would answer from `sys.modules`."""
     finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
-    return not any(finder.find_spec(package, None) for finder in finders)
+    parts = name.split(".")
+    path: Sequence[str] | None = None
+    for length in range(1, len(parts) + 1):
+        specs = (finder.find_spec(".".join(parts[:length]), path) for finder in finders)
+        if not (spec := next(filter(None, specs), None)):
+            return False
+        path = spec.submodule_search_locations or []
+    return True
