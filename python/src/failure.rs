@@ -28,7 +28,6 @@ pub struct Failure {
     ranks: Vec<Py<RankStatus>>,
     disputed: Vec<(usize, Option<Description>)>,
     difference: Option<(String, String, String)>,
-    crash: Option<(usize, Option<u64>, bool, Option<Description>)>,
     calls_without_crash: Option<u64>,
     unmet_outage: Option<usize>,
 }
@@ -81,10 +80,6 @@ impl Failure {
             difference: diagnosis.difference.clone().map(|difference| {
                 let [one, other] = difference.values;
                 (difference.place, one, other)
-            }),
-            crash: diagnosis.crash.as_ref().map(|(crash, call)| {
-                let (number, is_after) = crash.call().unzip();
-                (crash.rank(), number, is_after == Some(true), call.as_ref().and_then(describe))
             }),
             calls_without_crash: diagnosis.unfired.as_ref().map(|(_, calls)| *calls),
             unmet_outage: diagnosis.unmet_outage,

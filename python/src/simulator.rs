@@ -30,6 +30,7 @@ struct Settings {
     restart_delay: f64,
     failure_timeout: Option<f64>,
     shrink_budget: u64,
+    parallel_runs: usize,
 }
 
 /// `Outage` in `_settings.py`.
@@ -67,8 +68,7 @@ impl Simulator {
             .warnings(false)
             // `GradScaler` overflows on purpose.
             .check_finite(false)
-            // Ranks write files, so two runs at once could meet in them.
-            .parallel_runs(1);
+            .parallel_runs(settings.parallel_runs);
         if let Some(sigma) = settings.noise {
             cluster = cluster.noise(Noise::log_normal(sigma));
         }
@@ -127,11 +127,6 @@ impl Simulator {
     fn check_determinism(&self, py: Python<'_>, session: Py<PyAny>) -> PyResult<()> {
         let checked = py.detach(|| Search::new(&self.0, Processes(session)).check_determinism());
         checked.map_err(|error| raise(py, &error))
-    }
-
-    fn crash_everywhere(&self, py: Python<'_>, session: Py<PyAny>) -> PyResult<u64> {
-        let explored = py.detach(|| Search::new(&self.0, Processes(session)).crash_everywhere());
-        explored.map(|explored| explored.runs).map_err(|error| raise(py, &error))
     }
 }
 

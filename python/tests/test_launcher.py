@@ -96,7 +96,7 @@ def test_a_pass_says_what_was_tested(search: str, capsys: pytest.CaptureFixture[
     assert rows == [
         "cluster 4 ranks on 2 nodes, nccl",
         "checks passed replicas, other-gpu, nothing-tested",
-        "nothing to check in-flight, same-data, same-order, order",
+        "nothing to check in-flight, same-data, same-order, order, file-race, inexact-resume",
         "turned off tags",
     ]
 

@@ -28,7 +28,7 @@ WRAPPED_TWICE = {
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_replace"}
 # These are members of our own classes that other files use.
-OURS = {"_settings", "_surround"}
+OURS = {"_check_determinism", "_crash_everywhere", "_settings", "_surround"}
 # A program is meant to set these.
 VARIABLES = {"sys.argv", "sys.stdin", "sys.stdout", "sys.stderr"}
 

@@ -217,11 +217,17 @@ def test_a_trace_has_the_attempts_before_a_rank_fails_for_good(tmp_path: Path) -
     assert starts_of_spends(trace) == {0, 15, 30}
 
 
-def test_crash_everywhere_traces_both_attempts_of_the_run_that_fails(tmp_path: Path) -> None:
+def test_crash_everywhere_traces_the_restart_that_fails(tmp_path: Path) -> None:
     trace = tmp_path / "trace.json"
-    with pytest.raises(Diverged, match=r"crash=\(0, 0\)"):
-        Cluster(1, restart_delay=7, trace=trace).crash_everywhere(two_steps)
-    assert starts_of_spends(trace) == {7, 17}
+
+    def is_slower_after_a_restart() -> str:
+        spend(1 + int(restarts := os.environ["TORCHELASTIC_RESTART_COUNT"]))
+        spend(1)
+        return restarts
+
+    with pytest.raises(Diverged, match="before it has written anything"):
+        Cluster(1, trace=trace).crash_everywhere(is_slower_after_a_restart)
+    assert starts_of_spends(trace) == {0, 2}
 
 
 def test_many_calls_without_a_wait_are_each_a_place_to_crash() -> None:

@@ -24,10 +24,8 @@ from trainyard_torch import (
     Diverged,
     Error,
     InvalidInput,
-    RankFailed,
     Run,
     TimeLimit,
-    spend,
 )
 
 
@@ -54,7 +52,7 @@ def test_explore_finds_a_race_and_its_seed_repeats_it(monkeypatch: pytest.Monkey
     assert str(again.value) == str(first.value)
 
 
-def test_explore_shrinks_a_schedule_within_its_budget() -> None:
+def test_explore_shrinks_a_schedule_within_its_budget(tmp_path: Path) -> None:
     def search(**settings: Any) -> tuple[int, str]:
         runs = []
 
@@ -63,7 +61,8 @@ def test_explore_shrinks_a_schedule_within_its_budget() -> None:
             in_order(run)
 
         with pytest.raises(Error) as failure:
-            Cluster(3, **settings).explore(50, arrivals, check)
+            # With real files the runs come one at a time, and so can be counted.
+            Cluster(3, real_files=[tmp_path], **settings).explore(50, arrivals, check)
         return len(runs), str(failure.value)
 
     runs, message = search(shrink_budget=0)
@@ -81,7 +80,7 @@ def test_explore_does_not_shrink_a_run_that_passes_the_wall_limit(tmp_path: Path
         sum(range(10**18))
 
     with pytest.raises(TimeLimit, match="TRAINYARD_SEED=0"):
-        Cluster(1, wall_limit=2).explore(5, loops_for_ever)
+        Cluster(1, wall_limit=2, real_files=[tmp_path]).explore(5, loops_for_ever)
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -205,9 +204,9 @@ def test_fresh_interpreters_find_dependence_on_the_order_of_a_set() -> None:
     assert forked[0] == forked[1] and fresh[0] != fresh[1]
 
 
-def resumable(saves_optimizer: bool, folder: Path | None = None) -> Any:
+def resumable(saves_optimizer: bool) -> Any:
     rank, _ = join()
-    file = Path(folder or os.environ["TRAINYARD_DIR"], "checkpoint.pt")
+    file = Path(os.environ["TRAINYARD_DIR"], "checkpoint.pt")
     model = DistributedDataParallel(network(1))
     optimizer, first = sgd(model), 0
     if file.exists():
@@ -221,61 +220,12 @@ def resumable(saves_optimizer: bool, folder: Path | None = None) -> Any:
         train(model, optimizer, 10 * step + rank, steps=1)
         if rank == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            torch.save(state | {"steps": step + 1}, file)
+            torch.save(state | {"steps": step + 1}, file.with_name("new"))
+            file.with_name("new").replace(file)
     return parameters(model)
 
 
-def test_crash_everywhere_finds_state_that_is_not_saved() -> None:
-    with pytest.raises(
-        Diverged, match=r"changes the output of rank 0, at \[0\]\[0, 0\]"
-    ) as failure:
-        Cluster(2).crash_everywhere(resumable, False)
-    found = re.search(r"crash=\((\d+), (\d+)\)", str(failure.value))
-    assert found
-    crashed = Cluster(2, crash=(int(found[1]), int(found[2]))).run(resumable, False)
-    assert crashed.restarts == 1
-    assert not torch.equal(crashed.outputs[0][0], Cluster(2).run(resumable, False).outputs[0][0])
-
-
-def test_crash_everywhere_passes_the_mended_program() -> None:
-    assert Cluster(2).crash_everywhere(resumable, True).runs > 10
-
-
-def test_crash_everywhere_tries_each_call_and_each_return() -> None:
-    def two_calls() -> None:
-        join()
-        dist.barrier()
-        dist.barrier()
-
-    assert Cluster(2).crash_everywhere(two_calls).runs == 2 * (2 * 2 + 1)
-    with pytest.raises(InvalidInput, match="never happened: rank 1 made 2 calls"):
-        Cluster(2, crash=(1, 3)).run(two_calls)
-
-
-def test_crash_everywhere_is_not_fooled_by_an_earlier_runs_checkpoint(tmp_path: Path) -> None:
-    with pytest.raises(Diverged, match=r"(?s)even without a crash.*TRAINYARD_DIR"):
-        Cluster(2).crash_everywhere(resumable, False, tmp_path)
-
-
-def test_crash_everywhere_strikes_between_two_files_and_shows_that_run(
-    capsys: pytest.CaptureFixture[str],
-) -> None:
-    def saves_in_two_parts() -> bool:
-        weights = Path(os.environ["TRAINYARD_DIR"], "weights")
-        momenta = weights.with_name("momenta")
-        is_whole = weights.exists() == momenta.exists()
-        print("whole" if is_whole else "torn")
-        weights.touch()
-        spend(1)
-        momenta.touch()
-        return is_whole
-
-    with pytest.raises(Diverged, match=r"(?s)crashed before spend.*crash=\(0, 0\)\.$"):
-        Cluster(1).crash_everywhere(saves_in_two_parts)
-    assert capsys.readouterr().out == "[rank 0] whole\n[rank 0] whole\n[rank 0] torn\n"
-
-
-def test_crash_everywhere_finds_what_needs_a_crash_just_after_a_call() -> None:
+def test_a_planned_crash_falls_before_or_just_after_a_call_or_at_the_return() -> None:
     def counts_its_steps() -> int:
         rank, _ = join()
         file = Path(os.environ["TRAINYARD_DIR"], "steps")
@@ -287,19 +237,36 @@ def test_crash_everywhere_finds_what_needs_a_crash_just_after_a_call() -> None:
         return len(file.read_text())
 
     # The receiver has to run on for a while before the sender's death is noticed.
-    cluster = Cluster(2, failure_timeout=1)
-    found = r'(?s)just after starting send.*crash=\(0, 0, "after"\)'
-    with pytest.raises(Diverged, match=found):
-        cluster.crash_everywhere(counts_its_steps)
+    crashes: list[Any] = [(0, 0), (0, 0, "after"), (1, 1)]
+    runs = [Cluster(2, failure_timeout=1, crash=each).run(counts_its_steps) for each in crashes]
+    assert [run.outputs[1] for run in runs] == [1, 2, 2]
+    with pytest.raises(InvalidInput, match="never happened: rank 1 made 1 call"):
+        Cluster(2, crash=(1, 3)).run(counts_its_steps)
 
 
-def test_crash_everywhere_gives_the_number_of_a_return() -> None:
-    def fails_after_its_end() -> None:
-        spend(1)
-        Path(os.environ["TRAINYARD_DIR"], "done").touch(exist_ok=False)
+def test_crash_everywhere_gives_a_planned_crash_that_does_the_same() -> None:
+    with pytest.raises(Diverged, match=r"output of rank 0, at \[0\]\[0, 0\]") as failure:
+        Cluster(2).crash_everywhere(resumable, False)
+    found = re.search(r"crash=\((\d+), (\d+)\)", str(failure.value))
+    assert found
+    crashed = Cluster(2, crash=(int(found[1]), int(found[2]))).run(resumable, False)
+    assert crashed.restarts == 1
+    assert not torch.equal(crashed.outputs[0][0], Cluster(2).run(resumable, False).outputs[0][0])
+    Cluster(2).crash_everywhere(resumable, True)
 
-    found = r"(?s)crashed before it returns.*FileExistsError.*crash=\(0, 1\)"
-    with pytest.raises(RankFailed, match=found):
-        Cluster(1).crash_everywhere(fails_after_its_end)
-    with pytest.raises(RankFailed, match="FileExistsError"):
-        Cluster(1, crash=(0, 1)).run(fails_after_its_end)
+
+def test_crash_everywhere_shows_the_first_run_and_the_one_that_fails(
+    capsys: pytest.CaptureFixture[str],
+) -> None:
+    def saves_in_two_parts() -> bool:
+        weights = Path(os.environ["TRAINYARD_DIR"], "weights")
+        momenta = weights.with_name("momenta")
+        is_whole = weights.exists() == momenta.exists()
+        print("whole" if is_whole else "torn")
+        weights.touch()
+        momenta.touch()
+        return is_whole
+
+    with pytest.raises(Diverged, match=r"(?s)\$TRAINYARD_DIR/weights.*weights.touch"):
+        Cluster(1).crash_everywhere(saves_in_two_parts)
+    assert capsys.readouterr().out == "[rank 0] whole\n[rank 0] torn\n"

@@ -21,6 +21,7 @@ from ._errors import (
 )
 from ._rank.clock import spend
 from ._results import Explored, RankStats, Run
+from ._script import script
 from ._settings import Outage
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "RankStats",
     "Run",
     "TimeLimit",
+    "script",
     "spend",
 ]
 

@@ -6,7 +6,7 @@ from ._errors import CheckFailed
 
 NAMES = (
     *("replicas", "in-flight", "same-data", "same-order", "order"),
-    *("other-gpu", "tags", "nothing-tested"),
+    *("other-gpu", "tags", "file-race", "inexact-resume", "nothing-tested"),
 )
 
 

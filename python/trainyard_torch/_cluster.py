@@ -16,6 +16,7 @@ from ._errors import Diverged, Error, InvalidInput
 from ._native import Simulator, find_gpu
 from ._rank import scheduler
 from ._results import Explored, Run
+from ._script import Script
 from ._settings import Gpu, Outage, Settings
 
 # This imports PyTorch, which takes seconds, so it is imported only when it is needed.
@@ -27,6 +28,9 @@ T = TypeVar("T")
 
 # Every rank is a process. A mistyped size must not bring the machine down.
 _MOST_RANKS = 4096
+
+# A search makes no more runs at once than fit in so many processes.
+_MOST_PROCESSES = 128
 
 # A run starts a process for each rank, so the library's hundreds of runs would take too long.
 SHRINK_BUDGET = 30
@@ -76,6 +80,8 @@ class Cluster:
         gpu: "h100", which is the default, "a100" or "a100-40gb".
         gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
         allow: The names of checks to turn off. A `CheckFailed` gives its name.
+        real_files: Under these paths even a search changes files for real, and no crash tears one.
+        local_disks: Each node has a folder of its own at these paths, which no other node sees.
         fresh_interpreters: Each rank comes from a new interpreter with a hash seed of its own,
             and is no fork of the caller. That is slower.
 
@@ -106,6 +112,8 @@ class Cluster:
         gpu: str | None = None,
         gpu_memory: int | str | None = None,
         allow: Iterable[str] = (),
+        real_files: Iterable[str | os.PathLike[str]] = (),
+        local_disks: Iterable[str | os.PathLike[str]] = (),
         fresh_interpreters: bool = False,
     ) -> None:
         size = _whole("the number of ranks", size, 1, _MOST_RANKS)
@@ -124,6 +132,7 @@ class Cluster:
         gpus_per_node = ranks_per_node if gpus_per_node is None else gpus_per_node
         _whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
         device, its_network = _gpu(gpu, gpu_memory)
+        real = _paths("real_files", real_files)
         self._settings = Settings(
             size=size,
             seed=seed,
@@ -139,6 +148,8 @@ class Cluster:
             restart_delay=restart_delay,
             failure_timeout=failure_timeout,
             shrink_budget=_whole("shrink_budget", shrink_budget, 0, 2**63),
+            # Runs that change real files could meet in them.
+            parallel_runs=1 if real else _parallel_runs(size),
             ranks_per_node=ranks_per_node,
             wall_limit=wall_limit,
             fake_cuda=fake_cuda,
@@ -146,6 +157,8 @@ class Cluster:
             gpu=device,
             allow=_allowed(allow),
             fresh_interpreters=fresh_interpreters,
+            real_files=real,
+            local_disks=_local_disks(local_disks),
         )
         try:
             self._simulator = Simulator(self._settings)
@@ -205,15 +218,36 @@ class Cluster:
             Diverged: For the first difference.
         """
         __tracebackhide__ = True
+        self._check_determinism(function, args, kwargs)
 
-        def compare(**how: Any) -> None:
+    def crash_everywhere(
+        self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Explored:
+        """Restarts the job from each state in which a crash can leave its files.
+
+        If it handles SIGTERM, it is also preempted and restarted. Each restart must run, must keep
+        at least the steps of an earlier one, and must end with the parameters and the outputs of
+        the run without a crash. The runs change none of your files.
+
+        Raises:
+            Error: The failure of a restart. If that has other results, it is `Diverged`.
+        """
+        __tracebackhide__ = True
+        return Explored(self._crash_everywhere(function, args, kwargs)[0])
+
+    def _check_determinism(
+        self, function: Callable[..., object], args: Any, kwargs: Any
+    ) -> Run[Any]:
+        __tracebackhide__ = True
+
+        def compare(**how: Any) -> Run[Any]:
             __tracebackhide__ = True
             with self._session("check_determinism", function, args, kwargs, **how) as session:
-                session.simulate(self._simulator.check_determinism)
+                return session.check_determinism(self._simulator)
 
         if self._settings.fresh_interpreters:
             return compare(hash_seeds=max(self.size, _HASH_SEEDS))
-        compare()
+        run = compare()
         try:
             compare(hash_seeds=_HASH_SEEDS, repeats=True)
         except Error as with_own_seeds:
@@ -221,23 +255,19 @@ class Cluster:
             try:
                 compare(hash_seeds=1, repeats=True)
             except Error as error:
-                return warnings.warn(_COULD_NOT_LOOK.format(error), stacklevel=2)
-            raise Diverged(_ORDER_OF_A_SET.format(with_own_seeds)) from None
+                warnings.warn(_COULD_NOT_LOOK.format(error), stacklevel=3)
+            else:
+                raise Diverged(_ORDER_OF_A_SET.format(with_own_seeds)) from None
+        return run
 
-    def crash_everywhere(
-        self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Explored:
-        """Kills each rank before and just after each call, and before its return, one crash a run.
-
-        All ranks then start again, as under torchrun, with the files in TRAINYARD_DIR. They must
-        return what they do without a crash.
-
-        Raises:
-            Diverged: For the first crash that changes an output.
-        """
+    def _crash_everywhere(
+        self, function: Callable[..., object], args: Any, kwargs: Any
+    ) -> tuple[int, Run[Any]]:
         __tracebackhide__ = True
         with self._session("crash_everywhere", function, args, kwargs) as session:
-            return Explored(session.simulate(self._simulator.crash_everywhere))
+            return session.crash_everywhere(
+                isinstance(function, Script) and bool(function.resume_args)
+            )
 
     def _session(
         self, method: str, function: Callable[..., object], args: Any, kwargs: Any, **how: Any
@@ -253,7 +283,10 @@ class Cluster:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise InvalidInput(f"calling {function!r} does not run it; give a plain function")
         how.setdefault("hash_seeds", self.size if self._settings.fresh_interpreters else 0)
-        return Session(self._settings, functools.partial(function, *args, **kwargs), method, **how)
+        settings = self._settings
+        if isinstance(function, Script):
+            settings = dataclasses.replace(settings, is_script=True)
+        return Session(settings, functools.partial(function, *args, **kwargs), method, **how)
 
 
 def _gpu(name: Any, memory: Any) -> tuple[Gpu, str]:
@@ -287,6 +320,31 @@ def _allowed(names: Any) -> frozenset[str]:
             known = ", ".join(_checks.NAMES)
             raise InvalidInput(f"there is no check {name!r} to allow; the checks are {known}")
     return frozenset(names)
+
+
+def _paths(what: str, paths: Any) -> tuple[str, ...]:
+    is_list = isinstance(paths, Iterable) and not isinstance(paths, str)
+    listed: list[Any] = list(paths) if is_list else [None]
+    if not all(
+        isinstance(path, str | os.PathLike) and str(path) and "\0" not in str(path)
+        for path in listed
+    ):
+        raise InvalidInput(f'{what} is {paths!r}; it must be a list of paths, such as ["/scratch"]')
+    return tuple(dict.fromkeys(os.path.realpath(os.path.expanduser(path)) for path in listed))
+
+
+def _local_disks(paths: Any) -> tuple[str, ...]:
+    disks = _paths("local_disks", paths)
+    for disk in disks:
+        if not os.path.isdir(disk):
+            raise InvalidInput(f"the local disk {disk} must be a folder that exists")
+        if disk == "/" or any(disk.startswith(other + "/") for other in disks):
+            raise InvalidInput(f"the local disk {disk} must not be the root, or lie in another")
+    return disks
+
+
+def _parallel_runs(size: int) -> int:
+    return max(1, min(len(os.sched_getaffinity(0)), _MOST_PROCESSES // size))
 
 
 def _stragglers(stragglers: Any, size: int) -> list[tuple[int, float]]:

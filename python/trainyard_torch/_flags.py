@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import math
 import os
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +70,8 @@ class Parser(argparse.ArgumentParser):
             command.remove("--")
         if not command:
             self.error("name a script, or a module after -m")
+        if (options.explore is not None) + options.crash_everywhere + options.check_determinism > 1:
+            self.error("give only one of --explore, --crash-everywhere and --check-determinism")
         if options.no_python:
             self.error("--no-python is not supported: only Python programs can be simulated")
         if options.virtual_local_rank:
@@ -88,6 +91,9 @@ class Parser(argparse.ArgumentParser):
         while words and words[0].startswith("-") and words[0] != "--":
             name, equals, value = words.pop(0).partition("=")
             name = self._in_full(name)
+            if name in ("--resume-args", "--resume_args") and not equals and words:
+                # argparse would take a value that begins with a dash for a flag.
+                equals, value = "=", words.pop(0)
             flags.append(name + equals + value)
             if self._takes_value.get(name) and not equals and words:
                 flags.append(words.pop(0))
@@ -163,6 +169,34 @@ def _add_flags(parser: Parser) -> None:
     )
     add("explore", type=int, metavar="N", help="run under N hostile schedules")
     add(
+        "crash-everywhere",
+        action="store_true",
+        help="restart from each state in which a crash or SIGTERM can leave the files",
+    )
+    add("check-determinism", action="store_true", help="run several times, and compare the runs")
+    add(
+        "resume-args",
+        type=_words,
+        default=[],
+        metavar='"ARG ..."',
+        help="added to the script's arguments at a restart",
+    )
+    add(
+        "real-files",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let a search change the files under this path, which it otherwise keeps private",
+    )
+    add(
+        "local-disk",
+        dest="local_disks",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="give each node a folder of its own at this path",
+    )
+    add(
         "shrink-budget",
         type=int,
         default=SHRINK_BUDGET,
@@ -234,6 +268,13 @@ def _local_ranks(text: str) -> frozenset[int] | None:
     if not all(number.strip().isdecimal() for number in numbers):
         raise argparse.ArgumentTypeError(f"give local ranks, as 0,1, not {text!r}")
     return frozenset(map(int, numbers)) or None
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be split into words: {error}") from None
 
 
 def _seconds(text: str) -> float:

@@ -38,3 +38,7 @@ class Torchrun(NamedTuple):
 
 class Join(NamedTuple):
     """The host answers this when the ranks have ended, with a `RankFailed` or with None."""
+
+
+class Ended(Exception):
+    """Carries the failure of a script's ranks past the script, and past its restarts."""

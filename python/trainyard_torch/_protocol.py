@@ -1,8 +1,8 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with a `Resume`.
-In between it may send a `StoreRequest` or a `Fetch`, which are answered at once. Its last message
-is `Returned`, `Raised` or a `CheckFailed`.
+In between it may send a `StoreRequest`, a `Fetch`, an `Update` or `Preempted`, which are answered
+at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -12,12 +12,14 @@ import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ._frames import Origin
+from ._frames import Frame, Origin
 from ._observations import Observation, Progress
 from ._settings import Node
 
 # A rank that gets this signal writes the stacks of its threads to its socket, as text.
 DUMP_STACKS = signal.SIGRTMIN + 7
+# A thread that gets this one appends its own stack to a file. Other programs ignore it.
+DUMP_STACK = signal.SIGURG
 
 # Calls with these verbs only let time pass while a rank waits for something.
 IDLE_VERBS = ("sleep", "poll")
@@ -28,6 +30,22 @@ BLIND_POLL = "is_completed"
 # PyTorch's default timeouts are this long or longer. Where no rank can go on, a deadlock is
 # reported in place of them. Programs set shorter ones in order to catch them.
 LONG_TIMEOUT = 300.0
+
+
+class Watching(NamedTuple):
+    """The host is to see the rank's system calls on files."""
+
+    # The file for `DUMP_STACK`.
+    stacks: str
+    # Whether it may send them elsewhere, and so must see them all.
+    redirects: bool
+
+
+class Preemption(NamedTuple):
+    """After some steps, a rank gets SIGTERM at one of the points of `_rank/preemption.py`."""
+
+    steps: int
+    point: int
 
 
 class Setup(NamedTuple):
@@ -49,6 +67,10 @@ class Setup(NamedTuple):
     # The path of the pipe for `_host/refusals.py`.
     refusals: str
     wall_limit: float
+    watching: Watching | None
+    # Whether it tells the host of each `Update`.
+    records: bool
+    preemption: Preemption | None
 
 
 class GroupInfo(NamedTuple):
@@ -234,3 +256,29 @@ class Terminate(NamedTuple):
 
 class Survived(NamedTuple):
     """The rank's handler for SIGTERM has returned, and it waits for that answer again."""
+
+
+class Update(NamedTuple):
+    """An optimizer's step, in hashes, for a search to compare with another run's."""
+
+    # Whether it is the first of a step of the job.
+    begins_step: bool
+    frames: tuple[Frame, ...]
+    # These three are as they were before it.
+    weights: int
+    optimizer_state: int
+    learning_rates: tuple[float, ...]
+    data: int
+    # The state of each generator by its name, and those that were used since the last update.
+    generators: dict[str, int]
+    used_generators: frozenset[str]
+    gradients: int
+    new_weights: int
+    # If the rank handles SIGTERM, at how many points it could have come since the last step.
+    preemption_points: int
+
+
+class Preempted(NamedTuple):
+    """The rank is about to get the SIGTERM of its `Preemption`."""
+
+    frames: tuple[Frame, ...]

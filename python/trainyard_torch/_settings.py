@@ -3,9 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ._errors import RankFailed
 from ._launch import Spawn, Torchrun
+
+if TYPE_CHECKING:
+    from ._host.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Node:
     """The machine that a rank runs on."""
 
     index: int
+    # How many the cluster has.
+    count: int
     # The ranks that run on it. A rank's place among them is its LOCAL_RANK.
     ranks: range
     # It is 0 without `fake_cuda`.
@@ -43,10 +49,14 @@ class Node:
     # The checks that are turned off.
     allow: frozenset[str]
 
+    @property
+    def name(self) -> str:
+        return f"node-{self.index}"
+
 
 @dataclass(frozen=True)
 class Settings:
-    """`Cluster` explains these. `src/simulator.rs` reads those up to `shrink_budget`."""
+    """`Cluster` explains these. `src/simulator.rs` reads those up to `parallel_runs`."""
 
     size: int
     seed: int
@@ -64,6 +74,7 @@ class Settings:
     restart_delay: float
     failure_timeout: float | None
     shrink_budget: int
+    parallel_runs: int
     ranks_per_node: int
     wall_limit: float
     fake_cuda: bool
@@ -71,6 +82,9 @@ class Settings:
     gpu: Gpu
     allow: frozenset[str]
     fresh_interpreters: bool
+    # These two have absolute paths with no link in them.
+    real_files: tuple[str, ...]
+    local_disks: tuple[str, ...]
     # A script has no output, so any exit with status 0 is a good end.
     is_script: bool = False
     # These take the place of the defaults in `environment`.
@@ -81,7 +95,11 @@ class Settings:
     shutdown_timeout: float = 30.0
     # Simulates the ranks that a script starts, whose arguments hold these descriptors. It gives a
     # failure that the script is to hear of.
-    launch: Callable[[Spawn | Torchrun, list[int]], RankFailed | None] | None = None
+    launch: Callable[[Spawn | Torchrun, list[int], "Trial"], RankFailed | None] | None = None
+    # For those ranks, the script's own run.
+    parent: "Trial | None" = None
+    # Whether even a plain run has private files, as that of a script whose ranks are searched.
+    is_private: bool = False
 
     def is_shown(self, rank: int) -> bool:
         shown = self.shown_local_ranks
@@ -90,7 +108,9 @@ class Settings:
     def node(self, rank: int) -> Node:
         index = rank // self.ranks_per_node
         ranks = range(index * self.ranks_per_node, (index + 1) * self.ranks_per_node)
-        return Node(index, ranks, self.gpus_per_node, self.gpu, self.allow)
+        return Node(
+            index, self.size // self.ranks_per_node, ranks, self.gpus_per_node, self.gpu, self.allow
+        )
 
     def environment(self, rank: int, restarts: int) -> dict[str, str]:
         """The variables that torchrun sets, and those that keep a rank from a real GPU."""
@@ -114,6 +134,8 @@ class Settings:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
+        if self.size > self.ranks_per_node:
+            variables["HOSTNAME"] = self.node(rank).name
         if self.fake_cuda:
             # On a GPU, transformers would download compiled kernels, which cannot run here.
             variables["USE_HUB_KERNELS"] = os.getenv("USE_HUB_KERNELS", "NO")

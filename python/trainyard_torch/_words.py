@@ -59,7 +59,7 @@ def place(frames: Sequence[Frame], first_word: str = "at") -> str:
     lines = []
     for index, (file, line, function) in enumerate(frames):
         source = shortened(linecache.getline(file, line).strip())
-        where = f"{_near(file)}:{line} in {function}" + (f": {source}" if source else "")
+        where = f"{near(file)}:{line} in {function}" + (f": {source}" if source else "")
         lines.append(f"\n{'from' if index else first_word} {where}")
     return "".join(lines)
 
@@ -89,7 +89,7 @@ def listing(states: Mapping[int, Sequence[tuple[str, str, str]]]) -> str:
     return "".join(f"\n  {who:{width}}  " + what.replace("\n", indent) for who, what in rows)
 
 
-def _near(file: str) -> str:
+def near(file: str) -> str:
     if "-packages/" in file:
         return file.rpartition("-packages/")[2]
     try:

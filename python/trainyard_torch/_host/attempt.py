@@ -23,6 +23,7 @@ from .._protocol import (
     IDLE_VERBS,
     Call,
     Fetch,
+    Preempted,
     Raised,
     Report,
     Resume,
@@ -30,19 +31,21 @@ from .._protocol import (
     Setup,
     StoreRequest,
     Turn,
+    Update,
     Wait,
 )
 from .._settings import Settings
 from . import diagnosis, survivors
 from .causality import Causality
 from .checks import Checks, Tested
+from .files.watch import Watch
 from .folding import Lines
 from .fork_server import ForkServer
-from .output import Printer
 from .rank_process import RankProcess, parse_stacks
 from .refusals import Refusals
 from .stores import Stores
 from .timeouts import Timeouts
+from .trial import Trial
 from .watchdog import Watchdog
 
 _NOTHING = cloudpickle.dumps(None)
@@ -57,26 +60,23 @@ class Plan:
     servers: Sequence[ForkServer]
     # The method of `Cluster` that makes the run.
     method: str
-    # Runs with different salts give their ranks' generators different seeds.
-    salt: int
-    folder: str
-    printer: Printer
+    trial: Trial
+    # A folder for what the host needs meanwhile.
+    scratch: str
     tested: Tested
     # What coverage.py has measured in the ranks is added to this.
     coverage: set[bytes]
-    # The setting `crash` numbers a rank's return as its next call. This gets those numbers.
-    returns: dict[int, int]
     # Has the caller's thread call a function, and gives the result.
     on_callers_thread: Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
 class Output:
-    """What a rank has returned, with the printer and the totals of its run."""
+    """What a rank has returned, with the trial and the totals of its run."""
 
     rank: int
     pickled: bytes
-    printer: Printer
+    trial: Trial
     tested: Tested
 
     @functools.cached_property
@@ -101,14 +101,19 @@ class Attempt:
         self.is_restart_due = False
         self._plan = plan
         self._processes: dict[int, RankProcess] = {}
-        self._refusals = Refusals(os.path.dirname(plan.folder))
+        self._refusals = Refusals(plan.scratch)
         # The last turn of each rank that is alive and waits for the answer.
         self._turns: dict[int, Turn] = {}
         self._launch_failure: RankFailed | None = None
         self._stores = Stores()
         self._causality = Causality(plan.settings.size)
+        # The thread that watches the files uses the clocks too.
+        self._lock = plan.trial.disk.lock
+        self._watch = Watch(
+            plan.settings, plan.trial.disk, plan.scratch, self._causality, self._counts_of
+        )
         self._checks = Checks(plan.settings, plan.tested)
-        self._lines = Lines(plan.settings.size, plan.printer)
+        self._lines = Lines(plan.settings.size, plan.trial.printer)
         self._returned = 0
         self._has_outputs = False
         self._watchdog = Watchdog(plan.settings, self._waits)
@@ -131,7 +136,8 @@ class Attempt:
         replies = []
         for call, outcome in finished:
             _check_fit(rank, call, outcome, self._plan.settings)
-            self._causality.note_end(rank, call, outcome)
+            with self._lock:
+                self._causality.note_end(rank, call, outcome)
             if call.verb not in IDLE_VERBS:
                 self._watchdog.note_progress()
             if received_bytes := sum(outcome.sizes):
@@ -145,6 +151,8 @@ class Attempt:
             self._start(rank)
         message = self._next_message(rank)
         self._lines.end_turn(rank, is_last=not isinstance(message, Turn))
+        # A race or a refusal may be the cause of an exception.
+        self._watch.check(rank)
         if not isinstance(message, Raised):
             self._progress[rank] = message.report.progress
             self._checks.note_report(rank, message.report)
@@ -158,17 +166,20 @@ class Attempt:
             raise deadlock or self._failed(diagnosis.raised(rank, message))
         self._waits[rank] = []
         number = self._crash_points[rank]
-        self._plan.returns.setdefault(rank, number)
         if self._plan.settings.crash == (rank, number, False) and not self.restarts:
             # The library strikes only at a call, so an empty one stands for the return.
             return Turn([Call(0, "spend", "return")], [], [])
-        self._outputs[rank] = Output(rank, message.pickled, self._plan.printer, self._plan.tested)
+        self._outputs[rank] = Output(rank, message.pickled, self._plan.trial, self._plan.tested)
         self._watchdog.note_progress()
         self._plan.tested.checked |= message.checked
         self._returned += 1
         self._has_outputs |= message.pickled != _NOTHING
+        self._plan.trial.has_returned = True
+        if self._watch.has_checked:
+            self._plan.tested.checked.add("file-race")
         if self._returned == self._plan.settings.size:
-            self._checks.finish(self._has_outputs)
+            # A restart may well find nothing left to do.
+            self._checks.finish(self._has_outputs, may_be_idle=self._plan.trial.is_restart)
         return None
 
     def check_progress(self, rank: int) -> None:
@@ -207,36 +218,51 @@ class Attempt:
         finally:
             for process in self._processes.values():
                 process.close()
+            self._watch.close()
             self._lines.release_all()
 
     def _start(self, rank: int) -> None:
         plan = self._plan
         settings = plan.settings
-        seed = hashlib.sha256(repr((settings.seed, plan.salt, rank)).encode()).digest()[:4]
+        trial = plan.trial
+        restarts = self.restarts + trial.is_restart
+        seed = hashlib.sha256(repr((settings.seed, trial.salt, restarts, rank)).encode()).digest()[
+            :4
+        ]
         setup = Setup(
             rank,
             settings.size,
             settings.node(rank),
-            {"TRAINYARD_DIR": plan.folder} | settings.environment(rank, self.restarts),
+            {"TRAINYARD_DIR": trial.disk.folder} | settings.environment(rank, restarts),
             int.from_bytes(seed, "little"),
             self._now,
             is_exploring=plan.method == "explore",
-            stops_at_calls=plan.method == "crash_everywhere" or settings.crash is not None,
+            stops_at_calls=settings.crash is not None,
             may_launch=settings.launch is not None,
             refusals=self._refusals.path,
             wall_limit=settings.wall_limit,
+            watching=self._watch.prepare(rank),
+            records=trial.steps is not None,
+            preemption=trial.preemptions.get(rank),
         )
         lines = self._lines if settings.is_shown(rank) else None
         # In a twin run, each rank gets another hash seed if there are several.
-        server = plan.servers[(rank + plan.salt * len(plan.servers) // 2) % len(plan.servers)]
+        server = plan.servers[(rank + trial.salt * len(plan.servers) // 2) % len(plan.servers)]
         try:
             process = RankProcess(server, setup, self.memory.descriptor, lines, self._refusals)
         except OSError as error:
             raise Error(
-                f"rank {rank} cannot be started: {error}. Each rank takes a process and three "
+                f"rank {rank} cannot be started: {error}. Each rank takes a process and four "
                 "open files; see `ulimit -a`."
             ) from None
         self._processes[rank] = process
+        if setup.watching:
+            # A rank that dies meanwhile is reported when it is next read.
+            with contextlib.suppress(EOFError):
+                self._watch.attach(rank, process)
+
+    def _counts_of(self, rank: int) -> tuple[int, int]:
+        return self._plan.trial.count_steps(), self._crash_points[rank]
 
     def _next_message(self, rank: int) -> Turn | Returned | Raised:
         process = self._processes[rank]
@@ -284,18 +310,31 @@ class Attempt:
         count = request.descriptor_count if isinstance(request, Spawn) else 0
         descriptors = process.receive_descriptors(count)
         try:
-            run = functools.partial(launch, request, descriptors)
+            self._watch.look()
+            run = functools.partial(launch, request, descriptors, self._plan.trial)
             self._launch_failure = self._plan.on_callers_thread(run)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         self._watchdog.note_progress()
 
-    def _answer(self, rank: int, request: StoreRequest | Fetch | Join) -> object:
+    def _answer(
+        self, rank: int, request: StoreRequest | Fetch | Join | Update | Preempted
+    ) -> object:
+        if isinstance(request, Update):
+            self._watch.look(is_thorough=True)
+            self._plan.trial.note_update(rank, request)
+            return None
+        if isinstance(request, Preempted):
+            self._plan.trial.preempted[rank] = request.frames
+            return None
         if isinstance(request, Join):
             return self._launch_failure
         if isinstance(request, StoreRequest):
             self._checks.note_store_request(request)
+            self._watch.look()
+            with self._lock:
+                self._causality.note_store_request(rank, request)
             return self._stores.serve(request)
         self.memory.write(self._outcomes.pop((rank, request.call)), request.offset)
         return None
@@ -304,7 +343,10 @@ class Attempt:
         self._waits[rank] = turn.waits
         self._watchdog.note_turn(rank, turn)
         for index, call in enumerate(turn.calls):
-            self._causality.note_start(rank, call)
+            with self._lock:
+                self._causality.note_start(rank, call)
+            if call.name == "time.sleep":
+                self._watch.note_sleep(rank)
             self._checks.note_start(rank, call)
             self._crash_points[rank] += call.is_crash_point
             if call.verb not in IDLE_VERBS:

@@ -1,7 +1,5 @@
 """The wording of what a search has found, and of a fault that was planned and never came."""
 
-from collections.abc import Mapping
-
 from .. import _words as words
 from .._errors import Diverged, Error, InvalidInput
 from .._native import Failure
@@ -19,22 +17,13 @@ _UNSEEDED = (
 )
 
 
-def of_search(failure: Failure, method: str, settings: Settings) -> Error:
-    """A failure that is no single run's. `method` is the one of `Cluster` that has met it."""
+def of_search(failure: Failure, settings: Settings) -> Error:
+    """A failure that is no single run's."""
     if failure.disputed:
-        return _not_deterministic(_between_calls(*failure.disputed))
-    if failure.difference and failure.crash:
-        return Diverged(
-            "the crash changes {}\n  without it  {}\n  with it     {}".format(*failure.difference)
-        )
+        return not_deterministic(_between_calls(*failure.disputed))
     if failure.difference:
-        difference = "in {}\n  in one run    {}\n  in the other  {}".format(*failure.difference)
-        if method == "check_determinism":
-            return _not_deterministic(difference)
-        return Diverged(
-            f"even without a crash, two runs differ {difference}\n{_OWN_FILES} "
-            "Otherwise, check_determinism finds the cause."
-        )
+        text = "in {}\n  in one run    {}\n  in the other  {}"
+        return not_deterministic(text.format(*failure.difference))
     if failure.calls_without_crash is not None and settings.crash:
         made = words.count(failure.calls_without_crash, "call")
         return InvalidInput(
@@ -58,27 +47,11 @@ def of_check(cause: BaseException) -> Error:
     return error
 
 
-def with_circumstances(error: Error, failure: Failure, returns: Mapping[int, int]) -> Error:
-    """Adds the crash or the schedule that the failure needs. `returns` is as in a `Plan`."""
-    if failure.crash:
-        rank, number, is_after, call = failure.crash
-        keyword = _keyword(rank, returns[rank] if number is None else number, is_after)
-        place = words.call_in_full(call) if call else "it returns"
-        error._surround(
-            f"the program passes without a crash, but not when the job restarts after rank "
-            f"{rank} has crashed {'just after starting' if is_after else 'before'} {place}",
-            "Look for state that outlasts a step and is not in the checkpoint (an optimizer's, "
-            "a scheduler's, a counter, a random generator), and for files of different steps.\n"
-            f"To run it again with this crash, give the cluster {keyword}.",
-        )
-    return error._surround(after=failure.schedule or "")
-
-
 def _keyword(rank: int, number: int, is_after: bool) -> str:
     return f'crash=({rank}, {number}, "after")' if is_after else f"crash=({rank}, {number})"
 
 
-def _not_deterministic(difference: str) -> Diverged:
+def not_deterministic(difference: str) -> Diverged:
     return Diverged(f"two runs with the same seed differ, first {difference}\n{_UNSEEDED}")
 
 

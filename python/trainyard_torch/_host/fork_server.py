@@ -8,7 +8,6 @@ Forks share their hash seed. For another seed, the server first becomes a new in
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import pickle
@@ -26,6 +25,7 @@ from typing import Any, NamedTuple, NoReturn
 from .._errors import Error
 from .._protocol import Setup
 from .._rank import main, process, scheduler
+from .._syscalls import prctl
 
 _MOST_BYTES = 1 << 16
 _PR_SET_PDEATHSIG = 1
@@ -49,6 +49,8 @@ class ForkServer:
         self._folder = folder
         self._socket, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._pid: int | None = None
+        # The runs of a search share the server.
+        self._lock = threading.Lock()
         # A new thread has none of the caller's thread-local state: no `no_grad`, no autocast, and
         # no OpenMP pool, whose missing threads a forked process would wait for.
         self._forker = threading.Thread(target=self._fork, name="MainThread", daemon=False)
@@ -104,8 +106,9 @@ class ForkServer:
 
     def _ask(self, request: Setup | int, descriptors: Sequence[int]) -> int:
         try:
-            socket.send_fds(self._socket, [pickle.dumps(request)], descriptors)
-            answer = pickle.loads(self._socket.recv(_MOST_BYTES))
+            with self._lock:
+                socket.send_fds(self._socket, [pickle.dumps(request)], descriptors)
+                answer = pickle.loads(self._socket.recv(_MOST_BYTES))
         except (EOFError, ConnectionError):
             raise Error("the process that starts the ranks could not start, or has died") from None
         if isinstance(answer, OSError):
@@ -126,10 +129,6 @@ def _in_child(body: Callable[[], None]) -> NoReturn:
         os._exit(1)
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
 def serve_afresh(caller: int, folder: str, argv: list[str], fakes_cuda: bool, file: str) -> None:
     sys.argv = argv
     os.set_inheritable(caller, False)
@@ -141,7 +140,7 @@ def serve_afresh(caller: int, folder: str, argv: list[str], fakes_cuda: bool, fi
 def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
     try:
         # Orphans then come to this process.
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)
         # A collection would write to every object, and so copy all the caller's memory.
         gc.freeze()
         process.forget_parent()
@@ -174,7 +173,7 @@ def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
 def _become_rank(program: main.Program, setup: Setup, descriptors: list[int]) -> NoReturn:
     def body() -> None:
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         host, memory, output, errors = descriptors
         for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
             os.dup2(source, target)

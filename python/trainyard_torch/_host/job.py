@@ -1,7 +1,6 @@
 """One run of the program, which has an attempt for each start of its ranks."""
 
 import contextlib
-import shutil
 
 from .._errors import Error, RankFailed
 from .._native import Failure
@@ -20,8 +19,9 @@ class RunFailed(Exception):
 
 
 class Job:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, owns_disk: bool) -> None:
         self._plan = plan
+        self._owns_disk = owns_disk
         self._attempt: Attempt | None = None
 
     def attempt(self, restarts: int) -> Attempt:
@@ -30,7 +30,7 @@ class Job:
             failure = self._attempt.failure if self._attempt else ""
             self._end_attempt(has_survivors=True)
             if failure:
-                self._plan.printer.print("stderr", f"{failure}\nAll ranks start again.\n")
+                self._plan.trial.printer.print("stderr", f"{failure}\nAll ranks start again.\n")
             self._attempt = Attempt(self._plan, restarts)
         return self._attempt
 
@@ -42,14 +42,15 @@ class Job:
         error = diagnosis.of_run(failure, scene, restarts, self._plan.settings)
         if isinstance(error, Error):
             error.__traceback__ = None
-        self._plan.printer.run_has_failed = True
-        return RunFailed(error, self._plan.printer)
+        self._plan.trial.printer.run_has_failed = True
+        return RunFailed(error, self._plan.trial.printer)
 
     def close(self, has_survivors: bool = False) -> None:
         try:
             self._end_attempt(has_survivors)
         finally:
-            shutil.rmtree(self._plan.folder, ignore_errors=True)
+            if self._owns_disk:
+                self._plan.trial.disk.close()
 
     def _end_attempt(self, has_survivors: bool) -> None:
         attempt = self._attempt

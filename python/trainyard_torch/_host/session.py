@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import os
 import queue
 import random
 import shutil
@@ -17,18 +19,23 @@ import torch
 from .. import _checks, _coverage
 from .. import _comparison as comparison
 from .._errors import Error, InvalidInput
+from .._launch import Ended
 from .._native import Failure, Simulator, SimulatorError
 from .._protocol import Call
 from .._rank import patches
 from .._rank.main import Program
 from .._results import RankStats, Run
 from .._settings import Settings
-from . import findings, pickling
+from . import findings, pickling, resume
 from .attempt import Output, Plan
 from .checks import Tested
+from .crashes import CrashSearch
+from .files.disk import Disk
 from .fork_server import ForkServer, Fresh
 from .job import Job, RunFailed
+from .meter import Meter
 from .output import Printer
+from .trial import Steps, Trial
 
 if TYPE_CHECKING:
     from .._native import Totals
@@ -63,17 +70,20 @@ class Session:
         self._servers: list[ForkServer] = []
         self._exits = contextlib.ExitStack()
         self._coverage: set[bytes] = set()
-        self._returns: dict[int, int] = {}
+        self._repeats = repeats
+        self._meter = Meter(method)
         self._is_interrupted = False
         # What the simulator's thread wants done on the caller's. None says that it has ended.
         self._errands = queue.SimpleQueue[Callable[[], None] | None]()
         self._first_printer = Printer(holds_back=repeats)
         # The printer of the last run whose output was not what was expected.
         self._differing: Printer | None = None
+        # The first run's outputs, as far as they have been compared with another's.
+        self._compared: dict[int, Output] = {}
 
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as exits:
-            self._folder = tempfile.mkdtemp(prefix="trainyard-")
+            self._folder = os.path.realpath(tempfile.mkdtemp(prefix="trainyard-"))
             exits.callback(shutil.rmtree, self._folder, ignore_errors=True)
             for program in self._programs():
                 self._servers.append(server := ForkServer(program, self._folder))
@@ -101,16 +111,55 @@ class Session:
     def explore(
         self, simulator: Simulator, schedules: int, check: Callable[[Run[Any]], object] | None
     ) -> int:
+        one_at_a_time = threading.Lock()
+        self._meter.planned = schedules
+
         def judge(totals: "Totals") -> None:
             try:
                 if check:
-                    check(_result(totals, self._settings.allow))
+                    with one_at_a_time:
+                        check(_result(totals, self._settings.allow))
             except BaseException as cause:
-                printer = totals[0][0].printer
+                printer = totals[0][0].trial.printer
                 printer.run_has_failed = True
                 raise RunFailed(findings.of_check(cause), printer) from None
 
         return self.simulate(lambda session: simulator.explore(session, schedules, judge))
+
+    def check_determinism(self, simulator: Simulator) -> Run[Any]:
+        """Gives the first run, without its times."""
+        self.simulate(simulator.check_determinism)
+        outputs = list(self._compared.values())
+        has_steps, has_data = outputs[0].trial.steps, outputs[0].tested.has_data
+        if not has_steps and not has_data and all(each.value is None for each in outputs):
+            what = "the ranks send no data, make no step and return nothing that could be compared"
+            _checks.fail("nothing-tested", what, self._settings.allow)
+        return _result((outputs, 0.0, [], 0), self._settings.allow)
+
+    def crash_everywhere(self, has_resume_args: bool) -> tuple[int, Run[Any]]:
+        """Gives the crashes that were tried, and the run without one, without its times."""
+
+        def run(trial: Trial, trace: Any) -> list[Output]:
+            changes: Any = {"trace": trace}
+            # An outage need not meet the traffic of a run that is shorter.
+            if trial.is_restart or trial.preemptions:
+                changes["outages"] = []
+            # A second restart would hide a first that fails.
+            simulator = Simulator(dataclasses.replace(self._settings, max_restarts=0, **changes))
+            job = self._job(trial, owns_disk=False)
+            try:
+                return simulator.run(_OneRun(job))[0]
+            except SimulatorError as failure:
+                error, _ = self._blame(*failure.args)
+            raise error.args[0] if isinstance(error, Ended) else error
+
+        def search(_: Session) -> tuple[int, list[Output]]:
+            return CrashSearch(
+                self._settings, self._folder, run, self._meter, has_resume_args
+            ).search()
+
+        crashes, outputs = self.simulate(search)
+        return crashes, _result((outputs, 0.0, [], 0), self._settings.allow)
 
     def simulate(self, search: Callable[["Session"], T]) -> T:
         """Simulates on another thread, as this one may have to take a Ctrl-C."""
@@ -139,6 +188,8 @@ class Session:
                 server.interrupt()
             has_ended.wait(5)
             raise
+        finally:
+            self._meter.wipe()
         thread.join()
         _coverage.merge(self._coverage)
         result = outcome.pop()
@@ -166,44 +217,82 @@ class Session:
     # `src/subject.rs` calls the next three for the library.
 
     def begin(self, is_first: bool, is_twin: bool) -> Job:
-        if self._is_interrupted:
-            raise KeyboardInterrupt
-        plan = Plan(
-            self._settings,
-            self._servers,
-            self._method,
-            salt=int(is_twin),
-            folder=tempfile.mkdtemp(prefix="run-", dir=self._folder),
-            printer=self._first_printer if is_first else Printer(holds_back=True),
-            tested=Tested(),
-            coverage=self._coverage,
-            returns=self._returns,
-            on_callers_thread=self._on_callers_thread,
-        )
-        return Job(plan)
+        settings = self._settings
+        parent = settings.parent
+        if parent and self._method == "run":
+            return self._job(parent, owns_disk=False)
+        # A script goes on with the files of its ranks' first run.
+        is_parents = parent is not None and is_first and not self._repeats
+        if parent and parent.pristine:
+            disk = parent.disk if is_parents else parent.pristine.copy()
+        elif "/" in settings.real_files or self._method == "run" and not settings.is_private:
+            disk = Disk.real(settings, self._folder)
+        else:
+            disk = Disk.private(settings, self._folder)
+        printer = self._first_printer if is_first else Printer(holds_back=True)
+        steps: Steps | None = {} if self._method == "check_determinism" else None
+        return self._job(Trial(disk, printer, int(is_twin), steps=steps), owns_disk=not is_parents)
 
     def difference(self, expected: Output, found: Output) -> comparison.Difference | None:
+        self._compared[expected.rank] = expected
         difference = comparison.between_outputs(expected.value, found.value)
         if difference:
-            self._differing = found.printer
+            self._differing = found.trial.printer
+        elif expected.rank == 0 and expected.trial.steps:
+            if step := resume.between_runs(expected.trial.steps, found.trial.steps or {}):
+                raise RunFailed(
+                    findings.not_deterministic(f"in training\n{step}"), found.trial.printer
+                )
         return difference
 
     def fingerprint(self, rank: int, call: Call, digest: int) -> tuple[int, int] | None:
         return comparison.fingerprint(rank, call, digest)
 
-    def _raise(self, failure: Failure) -> NoReturn:
-        """Shows what the ranks printed in the run that is to blame, and raises its exception."""
-        error = failure.cause or findings.of_search(failure, self._method, self._settings)
+    def _job(self, trial: Trial, owns_disk: bool) -> Job:
+        if self._is_interrupted:
+            raise KeyboardInterrupt
+        self._meter.note_run()
+        plan = Plan(
+            self._settings,
+            self._servers,
+            self._method,
+            trial,
+            self._folder,
+            Tested(),
+            self._coverage,
+            self._on_callers_thread,
+        )
+        return Job(plan, owns_disk)
+
+    def _blame(self, failure: Failure) -> tuple[BaseException, Printer | None]:
+        """The exception for a failure, and the printer of the run that is to blame."""
+        error = failure.cause or findings.of_search(failure, self._settings)
         printer = self._differing if failure.difference else None
         if isinstance(error, RunFailed):
             printer = error.printer
             error = error.error
-        # If the first run has failed, shrinking has only repeated what it has printed.
-        if printer and not self._first_printer.run_has_failed:
-            printer.release()
         if isinstance(error, Error):
-            error = findings.with_circumstances(error, failure, self._returns)
+            error._surround(after=failure.schedule or "")
+        return error, printer
+
+    def _raise(self, failure: Failure) -> NoReturn:
+        error, printer = self._blame(failure)
+        parent = self._settings.parent
+        is_own = not (parent and printer is parent.printer)
+        # If the first run has failed, shrinking has only repeated what it has printed.
+        if printer and is_own and not self._first_printer.run_has_failed:
+            printer.release()
         raise error from error.__cause__
+
+
+class _OneRun:
+    """Stands for the session, for a run whose job is ready."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def begin(self, is_first: bool, is_twin: bool) -> Job:
+        return self._job
 
 
 def _result(totals: "Totals", allowed: frozenset[str]) -> Run[Any]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _frames
 from .._protocol import Timeout
-from . import reductions, scheduler
+from . import preemption, reductions, scheduler
 from .backends.base import Backend, Operation
 from .checks import in_flight, order, replicas, same_data
 from .reductions import Reduction
@@ -20,6 +21,8 @@ class Collectives:
     """Its methods take the operation's plain tensors. Most operations need one of them, once."""
 
     def __init__(self, backend: Backend, operation: Operation, is_async: bool = False) -> None:
+        if preemption.is_of_interest() and _frames.here().is_programs:
+            preemption.pass_point()
         self.inputs = operation.inputs
         self.outputs = operation.outputs
         self._backend = backend

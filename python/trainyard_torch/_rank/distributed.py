@@ -170,6 +170,7 @@ def _meet_at_start(timeout: timedelta) -> None:
     if shared.meet(rank.size, call, Timeout(timeout.total_seconds())):
         # The last to come lets the others go first, so that ranks go on in the order of coming.
         rank.wait([rank.start("poll", "init_process_group")])
+    rank.dawdle("init_process_group")
 
 
 def _true_place(rank: int, size: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """A rank from its start to its last message."""
 
 import faulthandler
+import functools
 import os
 import pickle
 import random
@@ -14,17 +15,21 @@ import cloudpickle
 import torch
 
 from .. import _coverage
-from .._frames import Owner, owner
+from .._frames import Frame, Origin, Owner, owner
 from .._protocol import DUMP_STACKS, Raised, Returned, Setup
+from .._script import Script
 from . import (
     children,
     distributed,
+    files,
     launching,
     node,
     pacing,
     patches,
     patching,
+    preemption,
     process,
+    recording,
     scheduler,
     work,
 )
@@ -55,6 +60,8 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     """The last two are the descriptors of the socket to the host, and of the shared memory."""
     shared = SharedMemory(memory)
     host = HostChannel(socket, setup, shared)
+    if setup.watching:
+        files.watch(setup.watching, host)
     if setup.may_launch:
         launching.allow(host)
     os.environ.update(setup.environment)
@@ -76,9 +83,14 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     _seed_generators(setup.seed)
     rank = scheduler.active = scheduler.Scheduler(setup, host, shared)
     rank.on_delivery = in_flight.release
+    preemption.plan(setup.preemption)
+    if setup.records:
+        recording.start()
     measurement = _coverage.Measurement()
     last: Returned | Raised
     try:
+        files.reopen_inherited()
+        rank.dawdle("start", Origin((_first_line(program.function),)))
         pickled = _pickle(_call(program))
         if not rank.is_own_process():
             return
@@ -99,6 +111,14 @@ def _seed_generators(seed: int) -> None:
     generator.make_defaults(seed)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed)
+
+
+def _first_line(function: object) -> Frame:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if code := getattr(function, "__code__", None):
+        return Frame(code.co_filename, code.co_firstlineno, code.co_name)
+    return Frame(function.command[0] if isinstance(function, Script) else "the program", 1, "")
 
 
 def _call(program: Program) -> object:

@@ -37,6 +37,9 @@ _MOST_PAUSE = 1.0
 # this much under it, so that they pass only when nothing else can happen.
 _HOSTILE_PATIENCE = 1e7
 
+# The simulated seconds that a rank takes to start under such a schedule, unless it is slow.
+_STARTING_TIME = 1e-3
+
 # The real seconds that other threads get to come to rest: at first, and once they have failed to.
 _SETTLING_TIME = 1.0
 _SETTLING_TIME_AGAIN = 0.02
@@ -231,6 +234,12 @@ class Scheduler:
             seconds = max(seconds, self._next_pause(_LEAST_PAUSE))
         self._block([self.start("sleep", "time.sleep", seconds=seconds)])
         self.clock = max(self.clock, until)
+
+    def dawdle(self, name: str, origin: Origin | None = None) -> None:
+        """A hostile schedule can only lengthen what takes some time, and so this does."""
+        if self._setup.is_exploring:
+            call = self.describe("spend", name, seconds=_STARTING_TIME)
+            self.wait([self.submit(Pending(call._replace(origin=origin or call.origin)))])
 
     def ask(self, request: object) -> Any:
         """Sends a message to the host, and blocks for the answer."""

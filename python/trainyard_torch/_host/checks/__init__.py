@@ -25,6 +25,8 @@ class Tested:
     # The checks that have had something to check.
     checked: set[str] = field(default_factory=set)
     has_contact: bool = False
+    # Whether any call has carried data.
+    has_data: bool = False
 
 
 class Checks:
@@ -57,6 +59,7 @@ class Checks:
         tested = self._tested
         tested.backends.add(call.group.backend)
         tested.has_contact |= len(call.group.members) > 1
+        tested.has_data |= any(call.sizes)
         tested.messages += call.verb == "send"
         tested.collectives += call.is_collective and rank == call.group.members[0]
         if call.ignored_tag is not None:
@@ -67,12 +70,12 @@ class Checks:
     def note_store_request(self, request: StoreRequest) -> None:
         self._tested.has_contact |= request.store.startswith(_PROGRAMS_STORES)
 
-    def finish(self, has_outputs: bool) -> None:
+    def finish(self, has_outputs: bool, may_be_idle: bool) -> None:
         """All ranks have returned. With `has_outputs`, they have given the caller something."""
         self._replicas.finish()
         tested = self._tested
         # A function that only computes a rank's share of something is tested by what it returns.
-        if self._settings.size == 1 or has_outputs and not tested.steps:
+        if self._settings.size == 1 or may_be_idle or has_outputs and not tested.steps:
             return
         tested.checked.add("nothing-tested")
         if not tested.has_contact:

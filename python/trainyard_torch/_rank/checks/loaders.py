@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ... import _frames
-from .. import scheduler
+from .. import recording, scheduler
 from . import same_data
 
 _MOST_WRAPPERS = 4
@@ -72,6 +72,7 @@ def note_batch(iterator: object, batch: object) -> None:
     if torch.is_grad_enabled() and (epoch := _epochs.get(iterator)):
         _latest = epoch
         epoch.batches += 1
+        recording.note_batch(batch)
         same_data.note_batch(batch, epoch.indices, epoch.batch_size)
         if epoch.steps:
             rank = scheduler.current()

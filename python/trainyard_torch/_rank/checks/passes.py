@@ -5,21 +5,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import scheduler
+from .. import preemption, recording, scheduler
 from . import replicas, same_data
 
 
 def note_ddp(ddp: DistributedDataParallel, *inputs: object, **named: object) -> None:
+    preemption.pass_point()
     if torch.is_grad_enabled():
         replicas.note_forward(ddp)
     if _is_training(ddp.module):
         members = tuple(dist.get_process_group_ranks(ddp.process_group))
         same_data.note_forward((inputs, named), members)
+        recording.note_inputs((inputs, named))
 
 
 def note_fsdp(root: nn.Module, inputs: object) -> None:
+    preemption.pass_point()
     if _is_training(root):
         same_data.note_forward(inputs)
+        recording.note_inputs(inputs)
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -130,6 +130,10 @@ def finish() -> None:
         _report([each.inputs for each in _trained])
 
 
+def digest(value: object) -> int:
+    return _hash(list(map(_digest, _leaves(value))))
+
+
 def _samples() -> int:
     return sum(each.batches[-1].samples for each in _trained)
 

@@ -5,6 +5,7 @@ A step of the job may take several optimizers. The next begins when one of them 
 
 import inspect
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import scheduler
+from .. import preemption, recording, scheduler
+from ..patches import training as patches
 from . import in_flight, loaders, replicas, same_data, same_order
 
 # PyTorch wraps every optimizer's `step` in this code, which calls the hooks.
@@ -37,6 +39,9 @@ def finish() -> None:
 
 
 def _before(optimizer: Optimizer, *_: Any) -> None:
+    if _is_only_setting_up():
+        return
+    recording.before_step(optimizer)
     if _is_nested():
         return
     if _identity(optimizer) in _stepped:
@@ -48,15 +53,18 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
 def _after(optimizer: Optimizer, *_: Any) -> None:
     # With a closure, the gradients are there only now.
     in_flight.note_step(optimizer)
-    if _is_nested():
+    if _is_nested() or _is_only_setting_up():
         return
     rank = scheduler.current()
+    recording.after_step(optimizer, begins_step=not _stepped)
     if not _stepped:
+        preemption.note_step()
         rank.progress = rank.progress._replace(steps=rank.progress.steps + 1)
         same_data.note_step(optimizer)
         same_order.note_step(optimizer, loaders.take_latest())
     _stepped.add(_identity(optimizer))
     replicas.after_step(optimizer)
+    preemption.pass_point()
 
 
 def _identity(optimizer: Optimizer) -> int:
@@ -68,7 +76,11 @@ def _is_nested() -> bool:
     return sum(code is _CALLING_HOOKS for code in _stack()) > 1
 
 
-def _stack() -> Iterator[object]:
+def _is_only_setting_up() -> bool:
+    return any(code.co_name == patches.STEPS_TO_MAKE_STATE for code in _stack())
+
+
+def _stack() -> Iterator[CodeType]:
     frame = inspect.currentframe()
     while frame:
         yield frame.f_code

@@ -16,7 +16,7 @@ from ..patching import Patch, by
 
 
 def table() -> list[Patch]:
-    from .. import children, launching, pacing, process
+    from .. import children, files, host_names, launching, pacing, process
 
     return [
         Patch(
@@ -38,6 +38,28 @@ def table() -> list[Patch]:
             "torch.distributed.launcher.api.launch_agent",
             by(launching.launch_agent),
             "So are those of `accelerate launch`, which calls torchrun's agent.",
+        ),
+        Patch(
+            "os.chdir",
+            files.entering_by_descriptor,
+            "The host can open a private folder for a rank, but cannot enter it.",
+        ),
+        Patch(
+            "torch.serialization._opener.__new__",
+            by(staticmethod(lambda cls, *args, **kwargs: object.__new__(cls))),
+            "Python 3.13 inlines a plain `__init__`, and `faulthandler` stops at that frame.",
+        ),
+        Patch("socket.gethostname", host_names.naming, "Programs tell nodes apart by it."),
+        Patch("os.uname platform.uname", host_names.naming_the_system, "They have it too."),
+        Patch(
+            "socket.gethostbyname socket.getaddrinfo",
+            host_names.resolving,
+            "No name server knows those names.",
+        ),
+        Patch(
+            "socket.gethostbyname_ex socket.gethostbyaddr",
+            host_names.resolving_in_full,
+            "The same holds for these.",
         ),
         Patch(
             "os.putenv",

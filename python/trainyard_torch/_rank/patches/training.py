@@ -16,6 +16,9 @@ from ..patching import Patch, Replacement
 
 Function = Callable[..., Any]
 
+# This function of distributed checkpoints makes a step that changes no weight.
+STEPS_TO_MAKE_STATE = "_init_optim_state"
+
 # How many groups of parameters FSDP has made of each class of module on each mesh.
 _sharded = collections.Counter[tuple[str, str]]()
 

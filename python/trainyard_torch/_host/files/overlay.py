@@ -1,0 +1,236 @@
+"""One run's view of the files: the user's as they are, under the run's own changes.
+
+The changes lie in a folder that mirrors the whole tree. Paths here are absolute, with no link in
+them. Each method raises the `OSError` that its system call would.
+"""
+
+import copy
+import errno
+import os
+import re
+import shutil
+import stat
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator
+
+# A run that changes a file of the user's in place, or renames it, first copies it.
+MOST_COPIED_BYTES = 2 << 30
+
+# Python's compiled libraries, and the files through which processes share memory and sockets.
+_LIBRARIES = (os.path.realpath(sysconfig.get_path("stdlib")) + "/",)
+_SHARED = re.compile(r"/dev/shm/(sem\.|torch_|psm_|pym-|__KMP_)[^/]*$|.*/pymp-[^/]+(/[^/]+)?$")
+
+
+class Unkeepable(Exception):
+    """A change that cannot be kept private. Its text goes on from "rank 3 "."""
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def is_librarys(path: str) -> bool:
+    """Whether it belongs to an installed package, or is a cache of compiled ones."""
+    if "-packages/" in path or path.startswith(_LIBRARIES):
+        return True
+    return bool(sys.pycache_prefix) and is_within(path, sys.pycache_prefix or "")
+
+
+def _error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+class Overlay:
+    """Changes under the `real` paths are made for real, except under `private`."""
+
+    def __init__(self, root: str, real: Collection[str], private: str = "") -> None:
+        self.root = root
+        self._real = real
+        self._private = private
+        # These paths, and all below them, are as they are under `root`, or else do not exist.
+        self._replaced: set[str] = set()
+        # The user's folders in which entries are replaced, and whether all others are listed there.
+        self._changed_folders: dict[str, bool] = {}
+        self.has_changed_a_library = False
+
+    def copy(self, root: str) -> "Overlay":
+        if os.path.isdir(self.root):
+            shutil.copytree(self.root, root, symlinks=True, dirs_exist_ok=True)
+        twin = copy.deepcopy(self)
+        twin.root = root
+        return twin
+
+    def is_real(self, path: str) -> bool:
+        if self._private and is_within(path, self._private):
+            return False
+        if any(is_within(path, folder) for folder in self._real) or _SHARED.match(path):
+            return True
+        is_bytecode = "/__pycache__" in path or is_within(path, sys.pycache_prefix or "\0")
+        return is_bytecode and is_librarys(path)
+
+    def is_replaced(self, path: str) -> bool:
+        while self._replaced and path:
+            if path in self._replaced:
+                return True
+            path = path.rpartition("/")[0]
+        return False
+
+    def find(self, path: str) -> str:
+        """Where it lies on the disk, or would."""
+        return self.root + path if path in self._changed_folders or self.is_replaced(path) else path
+
+    def kind(self, path: str) -> int:
+        """The type as in `stat.S_IFREG`, or 0 if nothing is there."""
+        try:
+            return stat.S_IFMT(os.lstat(self.find(path)).st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return 0
+
+    def for_listing(self, path: str) -> str:
+        """A changed folder gets an empty stand-in for each of the user's entries."""
+        if self._changed_folders.get(path) is False and not self.is_replaced(path):
+            self._changed_folders[path] = True
+            for entry in os.scandir(path):
+                stand_in = self.root + entry.path
+                if entry.path in self._replaced or os.path.lexists(stand_in):
+                    continue
+                if entry.is_symlink():
+                    os.symlink(os.readlink(entry.path), stand_in)
+                elif entry.is_dir():
+                    os.mkdir(stand_in)
+                else:
+                    open(stand_in, "x").close()
+        return self.find(path)
+
+    def names(self, path: str) -> list[str]:
+        return sorted(os.listdir(self.for_listing(path)))
+
+    def tree(self, path: str) -> Iterator[str]:
+        """The path and all below it, each folder before its entries."""
+        yield path
+        if self.kind(path) == stat.S_IFDIR:
+            for name in self.names(path):
+                yield from self.tree(f"{path}/{name}")
+
+    def for_creating(self, path: str) -> str:
+        """Where to make something at a path that has nothing."""
+        if self.is_real(path):
+            return path
+        self._check_folder_of(path)
+        if self.kind(path):
+            raise _error(errno.EEXIST)
+        self._replace(path)
+        return self.root + path
+
+    def for_changing(self, path: str, keeps_contents: bool = True) -> str:
+        """Where to change what is at a path."""
+        kind = self.kind(path)
+        if self.is_real(path) or self.is_replaced(path) or not kind:
+            return self.find(path)
+        if kind == stat.S_IFDIR:
+            self._change_folder(path)
+        else:
+            self._copy([path], keeps_contents)
+        return self.root + path
+
+    def remove(self, path: str, is_folder: bool) -> None:
+        if self.is_real(path) or self.is_replaced(path) or not self.kind(path):
+            return (os.rmdir if is_folder else os.unlink)(self.find(path))
+        self._check_folder_of(path)
+        if is_folder != (self.kind(path) == stat.S_IFDIR):
+            raise _error(errno.ENOTDIR if is_folder else errno.EISDIR)
+        if is_folder and self.names(path):
+            raise _error(errno.ENOTEMPTY)
+        self._replace(path)
+
+    def clear(self, path: str) -> str:
+        """Removes whatever is at a path, makes the folders above it, and says where it lies."""
+        folder = os.path.dirname(path)
+        if self.kind(folder) != stat.S_IFDIR:
+            os.mkdir(self.clear(folder))
+        self._replace(path)
+        _remove(self.root + path)
+        return self.root + path
+
+    def for_moving(self, source: str, target: str) -> tuple[str, str]:
+        """Where to rename or link one path to another, which may have something."""
+        if self.is_real(source) and self.is_real(target):
+            return source, target
+        if not self.kind(source):
+            raise _error(errno.ENOENT)
+        self._check_folder_of(target)
+        if self._device(source) != self._device(target):
+            raise _error(errno.EXDEV)
+        if self.is_real(source) or self.is_real(target):
+            raise Unkeepable(f"moves {source} to {target}, of which only one is among real_files")
+        if not self.is_replaced(source):
+            self._check_folder_of(source)
+            self._copy(list(self.tree(source)), keeps_contents=True)
+        kind = self.kind(target)
+        if kind == stat.S_IFDIR and self.names(target):
+            is_folder = self.kind(source) == stat.S_IFDIR
+            raise _error(errno.ENOTEMPTY if is_folder else errno.EISDIR)
+        if kind and (kind == stat.S_IFDIR) != (self.kind(source) == stat.S_IFDIR):
+            raise _error(errno.EISDIR if kind == stat.S_IFDIR else errno.ENOTDIR)
+        self._replace(target)
+        return self.root + source, self.root + target
+
+    def _check_folder_of(self, path: str) -> None:
+        folder = os.path.dirname(path)
+        if (kind := self.kind(folder)) != stat.S_IFDIR:
+            raise _error(errno.ENOTDIR if kind else errno.ENOENT)
+        if not os.access(self.root + folder if self.is_replaced(folder) else folder, os.W_OK):
+            raise _error(errno.EACCES)
+
+    def _device(self, path: str) -> int:
+        """The file system on which a real run would have it."""
+        path = os.path.dirname(path)
+        while self.is_replaced(path):
+            path = os.path.dirname(path)
+        return os.stat(path).st_dev
+
+    def _change_folder(self, folder: str) -> None:
+        if folder not in self._changed_folders:
+            os.makedirs(self.root + folder, exist_ok=True)
+            self._changed_folders[folder] = False
+
+    def _replace(self, path: str) -> None:
+        """If it was the user's, nothing is at this path afterwards."""
+        if not self.is_replaced(path):
+            self._change_folder(os.path.dirname(path))
+            _remove(self.root + path)
+            self._replaced.add(path)
+            self.has_changed_a_library |= is_librarys(path)
+
+    def _copy(self, tree: list[str], keeps_contents: bool) -> None:
+        users = [path for path in tree if not self.is_replaced(path)]
+        statuses = {path: os.lstat(path) for path in users}
+        size = sum(status.st_size for status in statuses.values()) * keeps_contents
+        if size > MOST_COPIED_BYTES:
+            raise Unkeepable(
+                f"changes {tree[0]}, of which each run would need a copy, and {size / 2**30:.1f} "
+                f"GiB is over the limit of {MOST_COPIED_BYTES >> 30} GiB. If it only reads it, "
+                "open it read-only"
+            )
+        for path, status in statuses.items():
+            if stat.S_ISDIR(status.st_mode):
+                self._change_folder(path)
+            elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+                raise Unkeepable(f"changes {path}, which is not a regular file")
+            else:
+                self._replace(path)
+                if keeps_contents:
+                    shutil.copy2(path, self.root + path, follow_symlinks=False)
+                else:
+                    os.close(os.open(self.root + path, os.O_CREAT, stat.S_IMODE(status.st_mode)))
+        if stat.S_ISDIR(statuses[tree[0]].st_mode):
+            self._change_folder(os.path.dirname(tree[0]))
+            self._replaced.add(tree[0])
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
