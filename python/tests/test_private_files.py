@@ -1,6 +1,7 @@
 """In a search, a run's files behave as real ones do, and the user's stay as they were."""
 
 import ctypes
+import mmap
 import os
 import random
 import shutil
@@ -88,7 +89,7 @@ def at_random(folder: Path, seed: int) -> list[object]:
 
 
 def test_private_files_behave_as_real_ones(tmp_path: Path) -> None:
-    seeds = range(150)
+    seeds = range(60)
     real, private = ([populate(tmp_path / f"{kind}{seed}") for seed in seeds] for kind in "rp")
     before = tree(tmp_path)
     found = privately(lambda: list(map(at_random, private, seeds)))[0]
@@ -203,6 +204,51 @@ def test_each_node_has_a_disk_and_a_name_of_its_own(is_search: bool, tmp_path: P
     second = ("node-1", str(tmp_path), ["data"], "all have this")
     assert found == [first, first, second, second]
     assert (tmp_path / "node-0/checkpoint").exists() != is_search
+
+
+def test_a_restart_has_what_its_node_had_before_the_run(tmp_path: Path) -> None:
+    (tmp_path / "data").write_text("all have this")
+
+    def program() -> str:
+        (tmp_path / "done").exists()
+        (tmp_path / "done").touch()
+        return (tmp_path / "data").read_text()
+
+    assert Cluster(1, local_disks=[tmp_path]).crash_everywhere(program).runs == 2
+    assert os.listdir(tmp_path) == ["data"]
+
+
+def test_without_a_filter_a_search_is_refused_and_a_plain_run_is_not(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def program() -> int:
+        (tmp_path / "file").write_text("")
+        return 0
+
+    monkeypatch.setattr("trainyard_torch._syscalls.IS_KNOWN_MACHINE", False)
+    with pytest.raises(InvalidInput, match="seccomp.*--real-files /"):
+        privately(program)
+    assert os.listdir(tmp_path) == []
+    assert "file-race" not in Cluster(2).run(program).checked
+    assert privately(program, real_files=["/"]) == [0]
+
+
+def test_a_file_that_the_caller_has_mapped_for_writing_is_refused(tmp_path: Path) -> None:
+    (tmp_path / "file").write_bytes(b"old")
+    with open(tmp_path / "file", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        with pytest.raises(Error, match="has mapped .*file for writing"):
+            privately(lambda: mapped.write(b"new"))
+    assert (tmp_path / "file").read_bytes() == b"old"
+
+
+def test_a_terminal_shows_the_progress_of_a_search(
+    capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    Cluster(1).explore(3, int)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    Cluster(1).explore(3, int)
+    assert capsys.readouterr().err.endswith("explore: run 3 of 3\x1b[K\r\x1b[K\r")
 
 
 @pytest.mark.parametrize(

@@ -190,9 +190,9 @@ class _LoneProcess:
         # The flags may name ranks that do not exist yet.
         own_slowdown = {rank: factor for rank, factor in options.straggler if rank == 0}
         cluster = _cluster(options, options.nnodes, 1, stragglers=own_slowdown, outages=[])
-        # Its ranks are simulated from this thread, so its runs come one at a time.
-        changes: Any = dict(is_private=_is_search(options), parallel_runs=1)
-        _change(cluster, launch=self._launch, shown_local_ranks=None, **changes)
+        _change(
+            cluster, launch=self._launch, shown_local_ranks=None, is_private=_is_search(options)
+        )
         try:
             summary = _simulate(cluster, program, options if options.crash_everywhere else None)
         except Ended as ended:
@@ -229,7 +229,7 @@ class _LoneProcess:
     def _launch(
         self, request: Spawn | Torchrun, descriptors: list[int], trial: "Trial"
     ) -> RankFailed | None:
-        self._has_launched = True
+        self._has_launched = trial.has_launched = True
         options = self._options
         is_search = _searches_ranks(options)
         is_first = not trial.is_restart and not trial.preemptions

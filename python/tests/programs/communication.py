@@ -127,6 +127,7 @@ def futures() -> object:
     has_ended = threading.Event()
     start[5].get_future().add_done_callback(lambda _: has_ended.set())
     has_ended.wait()
+    start[5].wait()
     return chained, both, start[3].result(), polled.value(), start[5].result()
 
 

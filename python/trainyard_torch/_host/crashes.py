@@ -100,7 +100,9 @@ class CrashSearch:
         with contextlib.closing(self._reference.disk):
             self._outputs = self._run(self._reference, self._settings.trace)
         self._judge = resume.Judge(self._reference.steps or {}, self._is_exact)
-        with concurrent.futures.ThreadPoolExecutor(self._settings.parallel_runs) as self._pool:
+        # A script's own ranks are simulated from the caller's thread, one job at a time.
+        threads = 1 if self._reference.has_launched else self._settings.parallel_runs
+        with concurrent.futures.ThreadPoolExecutor(threads) as self._pool:
             try:
                 preempted = self._try_all()
             finally:

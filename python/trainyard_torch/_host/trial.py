@@ -28,6 +28,8 @@ class Trial:
     # Where each rank was when it got that SIGTERM, and whether any rank has returned.
     preempted: dict[int, tuple[Frame, ...]] = field(default_factory=dict)
     has_returned: bool = False
+    # Whether the program is a script that has started ranks of its own.
+    has_launched: bool = False
     # The script's files as they were when it started ranks, for each further run of those.
     pristine: Disk | None = None
 

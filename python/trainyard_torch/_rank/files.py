@@ -129,16 +129,15 @@ def reopen_inherited() -> None:
                 os.dup2(own, number, os.get_inheritable(number))
             os.close(own)
     for mapping in Path("/proc/self/maps").read_bytes().splitlines():
-        _, rights, _, _, _, *name = mapping.split(maxsplit=5)
+        _, rights, _, _, inode, *name = mapping.split(maxsplit=5)
         if rights == b"rw-s" and name and os.path.isfile(name[0]):
-            _refuse_if_private(os.fsdecode(name[0]))
+            _refuse_if_private(os.fsdecode(name[0]), int(inode))
 
 
-def _refuse_if_private(path: str) -> None:
+def _refuse_if_private(path: str, inode: int) -> None:
     """Opening a file for writing gives the run a copy of its own, unless the file is real."""
-    before = os.stat(path)
     os.close(os.open(path, os.O_WRONLY))
-    if not os.path.samestat(before, os.stat(path)):
+    if os.stat(path).st_ino != inode:
         raise InvalidInput(
             f"the caller has mapped {path} for writing, which a search cannot keep private. Map "
             "it inside the function, map it read-only, or name it in real_files."

@@ -1,6 +1,7 @@
 """The files of one run, which outlast its restarts."""
 
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -38,7 +39,10 @@ class Disk:
         os.makedirs(folder, exist_ok=True)
         root = tempfile.mkdtemp(prefix="files-", dir=scratch)
         overlay = Overlay(root, [*settings.real_files, scratch], private=folder)
-        return cls(overlay, folder, settings.local_disks)
+        disk = cls(overlay, folder, settings.local_disks)
+        # The state that a crash has left is laid over these.
+        disk.give_folders_to(settings)
+        return disk
 
     @property
     def is_private(self) -> bool:
@@ -59,13 +63,14 @@ class Disk:
     def node_folder_of(self, path: str) -> str | None:
         return next((disk for disk in self.local_disks if is_within(path, disk)), None)
 
-    def give_folders_to(self, nodes: int) -> None:
+    def give_folders_to(self, settings: Settings) -> None:
         """A node's folder on a local disk begins as a copy of what lies beside it."""
         overlay = self.overlay
         for disk in self.local_disks:
-            folders = [folder_of_node(disk, node) for node in range(nodes)]
+            folders = [folder_of_node(disk, node) for node in range(settings.node(0).count)]
             missing = [folder for folder in folders if not overlay.kind(folder)]
-            shared = [name for name in os.listdir(disk) if not name.startswith("node-")]
+            names = os.listdir(disk) if missing else []
+            shared = [name for name in names if not re.fullmatch("node-[0-9]+", name)]
             paths = [path for name in shared for path in overlay.tree(f"{disk}/{name}")]
             size = sum(os.lstat(path).st_size for path in paths) * len(missing)
             if size > MOST_COPIED_BYTES:
@@ -74,11 +79,18 @@ class Disk:
                     f"GiB, which is over the limit of {MOST_COPIED_BYTES >> 30} GiB. Keep the data "
                     "outside it."
                 )
-            for folder in missing:
-                os.mkdir(overlay.for_creating(folder))
-                for path in paths:
-                    copy = overlay.for_creating(folder + path.removeprefix(disk))
-                    if overlay.kind(path) == stat.S_IFDIR:
-                        os.mkdir(copy)
-                    else:
-                        shutil.copy2(path, copy, follow_symlinks=False)
+            try:
+                for folder in missing:
+                    os.mkdir(overlay.for_creating(folder))
+                    for path in paths:
+                        _copy(path, overlay.for_creating(folder + path.removeprefix(disk)))
+            except OSError as error:
+                raise InvalidInput(f"a node's folder cannot be made in {disk}: {error}") from None
+
+
+def _copy(path: str, copy: str) -> None:
+    """Pipes and sockets are left out."""
+    if stat.S_ISDIR(mode := os.lstat(path).st_mode):
+        os.mkdir(copy)
+    elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+        shutil.copy2(path, copy, follow_symlinks=False)

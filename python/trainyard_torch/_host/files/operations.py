@@ -49,7 +49,11 @@ class Operations:
         except _NoFile:
             request.proceed()
         except OSError as error:
-            request.fail(error.errno or errno.EIO)
+            # The host may be unable to look into a program that the kernel can well serve.
+            if self._disk.redirects:
+                request.fail(error.errno or errno.EIO)
+            else:
+                request.proceed()
 
     def lines(self) -> Lines:
         """Those of the request that is being served, which must not have been answered."""
@@ -64,8 +68,13 @@ class Operations:
             follows=not is_exclusive and not flags & os.O_NOFOLLOW, is_read=not may_write
         )
         path, kind = place.path, self._overlay.kind(place.path)
+        if kind and not is_exclusive and not flags & (os.O_ACCMODE | os.O_TRUNC):
+            may_write = False
         history = None
-        if kind == stat.S_IFDIR or flags & os.O_DIRECTORY:
+        if flags & os.O_PATH:
+            self._see(path)
+            where = self._overlay.find(path) if self._overlay.is_replaced(path) else path
+        elif kind == stat.S_IFDIR or flags & os.O_DIRECTORY:
             where = self._list(path, kind)
         elif kind not in (0, stat.S_IFREG):
             # To open a pipe could block the host.

@@ -17,8 +17,8 @@ from collections.abc import Collection, Iterator
 # A run that changes a file of the user's in place, or renames it, first copies it.
 MOST_COPIED_BYTES = 2 << 30
 
-# Python's compiled libraries, and the files through which processes share memory and sockets.
-_LIBRARIES = (os.path.realpath(sysconfig.get_path("stdlib")) + "/",)
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
+# The files through which processes share memory and sockets.
 _SHARED = re.compile(r"/dev/shm/(sem\.|torch_|psm_|pym-|__KMP_)[^/]*$|.*/pymp-[^/]+(/[^/]+)?$")
 
 
@@ -32,7 +32,7 @@ def is_within(path: str, folder: str) -> bool:
 
 def is_librarys(path: str) -> bool:
     """Whether it belongs to an installed package, or is a cache of compiled ones."""
-    if "-packages/" in path or path.startswith(_LIBRARIES):
+    if "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_STANDARD_LIBRARY):
         return True
     return bool(sys.pycache_prefix) and is_within(path, sys.pycache_prefix or "")
 

@@ -53,7 +53,7 @@ class Watch:
         self._operations: dict[int, Operations] = {}
         self._failure: Callable[[], Error] | None = None
         with disk.lock:
-            disk.give_folders_to(settings.size // settings.ranks_per_node)
+            disk.give_folders_to(settings)
 
     @property
     def has_checked(self) -> bool:
