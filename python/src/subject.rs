@@ -11,7 +11,7 @@ use crate::trainer::act_for_rank;
 pub struct Processes(pub Py<PyAny>);
 
 impl Subject for Processes {
-    /// `Output` in `_host/attempt.py`.
+    /// `Output` in `_host/plan.py`.
     type Output = Py<PyAny>;
     /// `Job` in `_host/job.py`.
     type Job = Py<PyAny>;

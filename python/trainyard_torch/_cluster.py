@@ -4,20 +4,18 @@ import dataclasses
 import functools
 import inspect
 import math
-import numbers
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
-from . import _checks
+from . import _arguments as arguments
 from ._errors import Diverged, Error, InvalidInput
-from ._native import Simulator, find_gpu
+from ._native import Simulator
 from ._rank import scheduler
 from ._results import Explored, Run
 from ._script import Script
-from ._settings import Gpu, Outage, Settings
+from ._settings import Outage, Settings
 
 # This imports PyTorch, which takes seconds, so it is imported only when it is needed.
 if TYPE_CHECKING:
@@ -116,11 +114,11 @@ class Cluster:
         local_disks: Iterable[str | os.PathLike[str]] = (),
         fresh_interpreters: bool = False,
     ) -> None:
-        size = _whole("the number of ranks", size, 1, _MOST_RANKS)
-        seed = _whole("seed", seed, 0, 2**64 - 1)
+        size = arguments.whole("the number of ranks", size, 1, _MOST_RANKS)
+        seed = arguments.whole("seed", seed, 0, 2**64 - 1)
         has_nodes = ranks_per_node is not None
         ranks_per_node = size if ranks_per_node is None else ranks_per_node
-        if size % _whole("ranks_per_node", ranks_per_node, 1, size):
+        if size % arguments.whole("ranks_per_node", ranks_per_node, 1, size):
             raise InvalidInput(f"{size} ranks do not fill nodes of {ranks_per_node}")
         wall_limit = math.inf if wall_limit is None else wall_limit
         if not (isinstance(wall_limit, int | float) and wall_limit > 0):
@@ -130,24 +128,24 @@ class Cluster:
                 "gpus_per_node, gpu and gpu_memory need fake_cuda, which is turned off"
             )
         gpus_per_node = ranks_per_node if gpus_per_node is None else gpus_per_node
-        _whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
-        device, its_network = _gpu(gpu, gpu_memory)
-        real = _paths("real_files", real_files)
+        arguments.whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
+        device, its_network = arguments.gpu(gpu, gpu_memory)
+        real = arguments.paths("real_files", real_files)
         self._settings = Settings(
             size=size,
             seed=seed,
             network=its_network if network is None else network,
             ranks_per_network_node=ranks_per_node if has_nodes else None,
             noise=noise,
-            stragglers=_stragglers(stragglers, size),
-            outages=_outages(outages, size),
+            stragglers=arguments.stragglers(stragglers, size),
+            outages=arguments.outages(outages, size),
             time_limit=time_limit,
             trace=trace,
-            crash=None if crash is None else _crash(crash, size),
-            max_restarts=_whole("max_restarts", max_restarts, 0, 2**31),
+            crash=None if crash is None else arguments.crash(crash, size),
+            max_restarts=arguments.whole("max_restarts", max_restarts, 0, 2**31),
             restart_delay=restart_delay,
             failure_timeout=failure_timeout,
-            shrink_budget=_whole("shrink_budget", shrink_budget, 0, 2**63),
+            shrink_budget=arguments.whole("shrink_budget", shrink_budget, 0, 2**63),
             # Runs that change real files could meet in them.
             parallel_runs=1 if real else _parallel_runs(size),
             ranks_per_node=ranks_per_node,
@@ -155,10 +153,10 @@ class Cluster:
             fake_cuda=fake_cuda,
             gpus_per_node=int(gpus_per_node) if fake_cuda else 0,
             gpu=device,
-            allow=_allowed(allow),
+            allow=arguments.allowed(allow),
             fresh_interpreters=fresh_interpreters,
             real_files=real,
-            local_disks=_local_disks(local_disks),
+            local_disks=arguments.local_disks(local_disks),
         )
         try:
             self._simulator = Simulator(self._settings)
@@ -199,7 +197,7 @@ class Cluster:
                 needs, and the seed that repeats it.
         """
         __tracebackhide__ = True
-        schedules = _whole("the number of schedules", schedules, 1, 2**63)
+        schedules = arguments.whole("the number of schedules", schedules, 1, 2**63)
         if not (check is None or callable(check)):
             raise InvalidInput(f"check is {check!r}; give `function` arguments through a lambda")
         with self._session("explore", function, (), {}) as session:
@@ -289,98 +287,5 @@ class Cluster:
         return Session(settings, functools.partial(function, *args, **kwargs), method, **how)
 
 
-def _gpu(name: Any, memory: Any) -> tuple[Gpu, str]:
-    """Also gives the network that it brings."""
-    try:
-        model, network, own_memory = find_gpu("h100" if name is None else str(name))
-    except ValueError as error:
-        raise InvalidInput(str(error)) from None
-    gpu = Gpu(model, own_memory if memory is None else _bytes("gpu_memory", memory))
-    return gpu, "ethernet-10g" if name is None else network
-
-
-def _bytes(what: str, size: Any) -> int:
-    """As in `trainyard plan`, a GB is 1000³ bytes and a GiB is 1024³."""
-    pattern = r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) *(?:([kmgtp])(i?)b|b?)"
-    if match := re.fullmatch(pattern, str(size).strip().lower()):
-        number, prefix, is_binary = match.groups()
-        power = "kmgtp".index(prefix) + 1 if prefix else 0
-        count = float(number) * (1024 if is_binary else 1000) ** power
-        if 1 <= count <= 1e15:
-            return round(count)
-    raise InvalidInput(f'{what} is {size!r}; it must be a size from 1B to 1PB, such as "24GiB"')
-
-
-def _allowed(names: Any) -> frozenset[str]:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise InvalidInput(f'allow is {names!r}; it must be a list such as ["other-gpu"]')
-    names = list(names)
-    for name in names:
-        if name not in _checks.NAMES:
-            known = ", ".join(_checks.NAMES)
-            raise InvalidInput(f"there is no check {name!r} to allow; the checks are {known}")
-    return frozenset(names)
-
-
-def _paths(what: str, paths: Any) -> tuple[str, ...]:
-    is_list = isinstance(paths, Iterable) and not isinstance(paths, str)
-    listed: list[Any] = list(paths) if is_list else [None]
-    if not all(
-        isinstance(path, str | os.PathLike) and str(path) and "\0" not in str(path)
-        for path in listed
-    ):
-        raise InvalidInput(f'{what} is {paths!r}; it must be a list of paths, such as ["/scratch"]')
-    return tuple(dict.fromkeys(os.path.realpath(os.path.expanduser(path)) for path in listed))
-
-
-def _local_disks(paths: Any) -> tuple[str, ...]:
-    disks = _paths("local_disks", paths)
-    for disk in disks:
-        if not os.path.isdir(disk):
-            raise InvalidInput(f"the local disk {disk} must be a folder that exists")
-        if disk == "/" or any(disk.startswith(other + "/") for other in disks):
-            raise InvalidInput(f"the local disk {disk} must not be the root, or lie in another")
-    return disks
-
-
 def _parallel_runs(size: int) -> int:
     return max(1, min(len(os.sched_getaffinity(0)), _MOST_PROCESSES // size))
-
-
-def _stragglers(stragglers: Any, size: int) -> list[tuple[int, float]]:
-    if not isinstance(stragglers, Mapping | None):
-        raise InvalidInput(f"stragglers is {stragglers!r}; it must be a dict such as {{3: 2.0}}")
-    return [
-        (_whole("a straggler's rank", rank, 0, size - 1), factor)
-        for rank, factor in (stragglers or {}).items()
-    ]
-
-
-def _outages(outages: Any, size: int) -> list[Outage]:
-    checked = []
-    for outage in outages if isinstance(outages, Iterable) else [None]:
-        if not (isinstance(outage, Outage) and isinstance(outage.ranks, Iterable)):
-            raise InvalidInput(
-                f"outages is {outages!r}; it must be a list such as [Outage([2, 3], 10, 20)]"
-            )
-        ranks = [_whole("a rank of an outage", rank, 0, size - 1) for rank in outage.ranks]
-        checked.append(dataclasses.replace(outage, ranks=ranks))
-    return checked
-
-
-def _crash(crash: Any, size: int) -> tuple[int, int, bool]:
-    match crash:
-        case [rank, call] | [rank, call, "after"]:
-            rank = _whole("the rank of the crash", rank, 0, size - 1)
-            return rank, _whole("the call of the crash", call, 0, 2**63), len(crash) == 3
-    raise InvalidInput(
-        f'crash is {crash!r}; it must be a rank and a call\'s number, and may end with "after"'
-    )
-
-
-def _whole(what: str, value: Any, least: int, most: int) -> int:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_whole or not least <= value <= most:
-        bounds = f"from {least} to {most}" if most < 2**31 else f"of {least} or more"
-        raise InvalidInput(f"{what} is {value!r}; it must be a whole number {bounds}")
-    return int(value)

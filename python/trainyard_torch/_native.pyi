@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import TypeAlias, final
 
-from ._host.attempt import Output
+from ._host.plan import Output
 from ._host.session import Session
 from ._protocol import Call
 from ._settings import Settings

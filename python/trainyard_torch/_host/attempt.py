@@ -5,11 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import pickle
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import cloudpickle
 
@@ -37,54 +33,17 @@ from .._protocol import (
 from .._settings import Settings
 from . import diagnosis, survivors
 from .causality import Causality
-from .checks import Checks, Tested
+from .checks import Checks
 from .files.watch import Watch
 from .folding import Lines
-from .fork_server import ForkServer
+from .plan import Output, Plan
 from .rank_process import RankProcess, parse_stacks
 from .refusals import Refusals
 from .stores import Stores
 from .timeouts import Timeouts
-from .trial import Trial
 from .watchdog import Watchdog
 
 _NOTHING = cloudpickle.dumps(None)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What all attempts of a run are made from."""
-
-    settings: Settings
-    # The ranks are dealt to these in turn.
-    servers: Sequence[ForkServer]
-    # The method of `Cluster` that makes the run.
-    method: str
-    trial: Trial
-    # A folder for what the host needs meanwhile.
-    scratch: str
-    tested: Tested
-    # What coverage.py has measured in the ranks is added to this.
-    coverage: set[bytes]
-    # Has the caller's thread call a function, and gives the result.
-    on_callers_thread: Callable[[Callable[[], Any]], Any]
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a rank has returned, with the trial and the totals of its run."""
-
-    rank: int
-    pickled: bytes
-    trial: Trial
-    tested: Tested
-
-    @functools.cached_property
-    def value(self) -> Any:
-        try:
-            return pickle.loads(self.pickled)
-        except Exception as error:
-            raise Error(f"what rank {self.rank} returned cannot be unpickled: {error!r}") from error
 
 
 class Attempt:

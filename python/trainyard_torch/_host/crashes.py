@@ -24,13 +24,13 @@ from .._errors import Deadlock, Diverged, Error, InvalidInput, Mismatch, RankFai
 from .._protocol import Preemption
 from .._settings import Settings
 from . import resume
-from .attempt import Output
 from .files import history
 from .files.disk import Disk
 from .files.history import Change, History
 from .files.looks import Looks
 from .meter import Meter
 from .output import Printer
+from .plan import Output
 from .trial import Trial
 
 # It names the only crashes to try.

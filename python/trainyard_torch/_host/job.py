@@ -5,8 +5,9 @@ import contextlib
 from .._errors import Error, RankFailed
 from .._native import Failure
 from . import diagnosis
-from .attempt import Attempt, Plan
+from .attempt import Attempt
 from .output import Printer
+from .plan import Plan
 
 
 class RunFailed(Exception):

@@ -27,7 +27,6 @@ from .._rank.main import Program
 from .._results import RankStats, Run
 from .._settings import Settings
 from . import findings, pickling, resume
-from .attempt import Output, Plan
 from .checks import Tested
 from .crashes import CrashSearch
 from .files.disk import Disk
@@ -35,6 +34,7 @@ from .fork_server import ForkServer, Fresh
 from .job import Job, RunFailed
 from .meter import Meter
 from .output import Printer
+from .plan import Output, Plan
 from .trial import Steps, Trial
 
 if TYPE_CHECKING:
