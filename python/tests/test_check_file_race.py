@@ -1,9 +1,11 @@
 """The check `file-race`."""
 
 import fcntl
+import functools
 import inspect
 import os
 import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -90,6 +92,24 @@ def is_ordered_only_within_its_group(rank: int) -> None:
     Path("file").read_text()  # here
 
 
+def empties_the_output_folder(rank: int, delay: int) -> None:
+    os.makedirs("out/logs", exist_ok=True)
+    dist.barrier()
+    spend(abs(delay - rank))
+    if rank == 0:
+        shutil.rmtree("out")  # here
+    os.makedirs("out/logs", exist_ok=True)
+    open(f"out/logs/{rank}", "a").close()  # here
+
+
+def merges_without_a_barrier(rank: int) -> None:
+    spend(rank)
+    Path(f"result{rank}").write_text("1")  # here
+    if rank == 0:
+        for path in Path().glob("result*"):  # here
+            path.read_text()
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
@@ -106,13 +126,16 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         renames_a_folder_too_early,
         trusts_a_broadcast_that_it_sends,
         is_ordered_only_within_its_group,
+        functools.partial(empties_the_output_folder, delay=0),
+        functools.partial(empties_the_output_folder, delay=3),
+        merges_without_a_barrier,
     ],
 )
 def test_a_race_fails_with_both_lines(bug: Any) -> None:
     with pytest.raises(CheckFailed) as failure:
         Cluster(3).run(lambda: bug(join()[0]))
     assert failure.value.check == "file-race"
-    lines, first = inspect.getsourcelines(bug)
+    lines, first = inspect.getsourcelines(getattr(bug, "func", bug))
     for number, line in enumerate(lines, first):
         assert f".py:{number} in" in str(failure.value) or not line.endswith("# here\n")
 
@@ -192,6 +215,48 @@ def writes_its_part_of_one_file(rank: int) -> None:
         os.pwrite(file.fileno(), b"x", rank)
 
 
+def takes_a_folder_as_a_lock(rank: int) -> None:
+    while True:
+        try:
+            os.mkdir("held")
+            break
+        except FileExistsError:
+            time.sleep(0.1)
+    Path("held/owner").write_text(str(rank))
+    Path("guarded").write_text(str(rank))
+    shutil.rmtree("held")
+
+
+def polls_until_a_file_is_gone(rank: int) -> None:
+    Path("busy").touch()
+    dist.barrier()
+    if rank == 0:
+        spend(1)
+        Path("prepared").write_text("data")
+        os.remove("busy")
+    while os.path.exists("busy"):
+        time.sleep(0.1)
+    Path("prepared").read_text()
+
+
+def collects_files_as_they_come_and_removes_their_folder(rank: int) -> None:
+    os.makedirs("inbox", exist_ok=True)
+    spend(rank)
+    save_atomically(f"mail{rank}", rank)
+    os.rename(f"mail{rank}", f"inbox/{rank}")
+    if rank == 0:
+        while len([torch.load(path) for path in Path("inbox").iterdir()]) < 3:
+            time.sleep(0.1)
+        shutil.rmtree("inbox")
+
+
+def lists_its_own_files(rank: int) -> None:
+    os.makedirs("shards", exist_ok=True)
+    spend(rank)
+    Path(f"shards/{rank}-0").write_text("data")
+    assert [path.read_text() for path in Path("shards").glob(f"{rank}-*")] == ["data"]
+
+
 def test_correct_programs_pass_and_write_for_real() -> None:
     def program() -> None:
         rank, _ = join()
@@ -201,6 +266,9 @@ def test_correct_programs_pass_and_write_for_real() -> None:
             each(rank)
         fills_a_cache(rank)
         writes_its_part_of_one_file(rank)
+        for each in (takes_a_folder_as_a_lock, polls_until_a_file_is_gone, lists_its_own_files):
+            each(rank)
+        collects_files_as_they_come_and_removes_their_folder(rank)
 
     Cluster(3, shrink_budget=0).explore(4, program)
     assert "file-race" in Cluster(3).run(program).checked

@@ -128,6 +128,70 @@ def test_native_writers_children_and_the_callers_open_files_are_private(tmp_path
     assert tree(tmp_path) == before
 
 
+def test_odd_links_names_and_rights_behave_as_real_ones(tmp_path: Path) -> None:
+    def program(folder: Path) -> object:
+        os.chdir(folder)
+        for name, device in (("c", "/dev/null"), ("log", "/dev/stdout")):
+            Path(name).unlink(missing_ok=True)
+            os.symlink(device, name)
+            Path(name).write_text("\n")
+        errors = []
+        for name in ("new/", "a/c/", "missing/../new", "a/c/../new"):
+            with pytest.raises(OSError) as error:
+                open(name, "w")
+            errors.append(type(error.value))
+        Path("a/b/c").write_text("in place")
+        os.rename("a", "moved")
+        for mask in (0, 0o077):
+            os.umask(mask)
+            os.mkdir(f"under{mask}")
+            Path(f"under{mask}/file").touch()
+        os.chdir("old (deleted)")
+        Path("file").touch()
+        return errors, tree(folder), os.stat(folder / "moved/b").st_mtime
+
+    real, private = (populate(tmp_path / name) for name in ("real", "private"))
+    for folder in (real, private):
+        (folder / "old (deleted)").mkdir(0o750)
+        (folder / "a/b").chmod(0o555)
+        os.utime(folder / "a/b", (5, 5))
+    before = tree(private)
+    found = privately(lambda: program(private))
+    assert tree(private) == before
+    assert found == Cluster(1).run(lambda: program(real)).outputs
+
+
+def test_a_restart_finds_the_link_that_has_replaced_a_folder(tmp_path: Path) -> None:
+    before = tree(populate(tmp_path))
+
+    def program() -> list[str]:
+        os.chdir(tmp_path)
+        if not os.path.exists("done"):
+            if os.path.islink("latest"):
+                os.unlink("latest")
+            os.makedirs("latest/b", exist_ok=True)
+            shutil.rmtree("latest")
+            os.symlink(tmp_path / "a", "latest")
+            Path("done").touch()
+        return sorted(os.listdir("latest/b"))
+
+    assert Cluster(1).crash_everywhere(program).runs > 1
+    assert tree(tmp_path) == before
+
+
+def test_only_bytecode_is_real_under_the_prefix_for_it(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def program() -> None:
+        (tmp_path / "c").write_text("new")
+        shutil.rmtree(tmp_path / "a")
+
+    before = tree(populate(tmp_path))
+    monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path))
+    privately(program)
+    assert before.items() <= tree(tmp_path).items()
+
+
 def test_what_cannot_be_private_is_refused_unless_it_is_under_real_files(tmp_path: Path) -> None:
     for name in ("real", "other"):
         (tmp_path / name).mkdir()

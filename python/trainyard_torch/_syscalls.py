@@ -84,7 +84,7 @@ _TABLE = """
     tkill       200  130  -        -
 """
 # The operations that the check `file-race` has to see, even if it redirects none.
-FOR_RACES = ("open", "look", "truncate", "unlink", "rename", "link", "symlink", "lock")
+FOR_RACES = "open look truncate mkdir unlink rmdir rename link symlink lock".split()
 
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW = 0x100

@@ -128,10 +128,11 @@ def reopen_inherited() -> None:
                 os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, number, os.get_inheritable(number))
             os.close(own)
-    for mapping in Path("/proc/self/maps").read_bytes().splitlines():
+    for mapping in Path("/proc/self/maps").read_bytes().split(b"\n")[:-1]:
         _, rights, _, _, inode, *name = mapping.split(maxsplit=5)
-        if rights == b"rw-s" and name and os.path.isfile(name[0]):
-            _refuse_if_private(os.fsdecode(name[0]), int(inode))
+        path = os.fsdecode(b"".join(name)).replace("\\012", "\n")
+        if rights == b"rw-s" and os.path.isfile(path):
+            _refuse_if_private(path, int(inode))
 
 
 def _refuse_if_private(path: str, inode: int) -> None:

@@ -1,5 +1,6 @@
 """The files of one run, which outlast its restarts."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from ..._errors import InvalidInput
 from ..._settings import Settings
 from .history import History
 from .looks import Looks
-from .overlay import MOST_COPIED_BYTES, Overlay, is_within
+from .overlay import MOST_COPIED_BYTES, Overlay, is_within, remove_tree
 from .paths import folder_of_node
 
 
@@ -58,7 +59,8 @@ class Disk:
             return Disk(self.overlay.copy(root), self.folder, self.local_disks)
 
     def close(self) -> None:
-        shutil.rmtree(self.overlay.root or self.folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            remove_tree(self.overlay.root or self.folder)
 
     def node_folder_of(self, path: str) -> str | None:
         return next((disk for disk in self.local_disks if is_within(path, disk)), None)

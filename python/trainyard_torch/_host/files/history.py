@@ -198,8 +198,8 @@ def restore(changes: Iterable[Change], overlay: Overlay) -> None:
     for path, entry in sorted(state.items()):
         if entry is not None:
             _make(overlay.clear(path), entry)
-        elif overlay.kind(path):
-            overlay.clear(path)
+        else:
+            overlay.discard(path)
     # Programs find their latest checkpoint by its time, or by that of its folder.
     last = 0
     for path in [path for path, entry in state.items() if entry][-_MOST_ORDERED:]:

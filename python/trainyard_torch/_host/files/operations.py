@@ -11,8 +11,8 @@ from collections.abc import Callable
 from ... import _syscalls as syscalls
 from .disk import Disk
 from .history import Author, History
-from .overlay import Unkeepable, is_librarys
-from .paths import Paths, Place, is_the_systems
+from .overlay import Unkeepable, is_librarys, is_the_systems
+from .paths import Paths, Place
 from .races import Races, Use
 from .stacks import Lines, Stacks
 from .supervisor import Request
@@ -62,6 +62,11 @@ class Operations:
 
     def open(self, request: Request) -> None:
         flags = request.value("flags", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
+        # Before Linux 6.4, the kernel would create a file for these flags.
+        if flags & os.O_CREAT and flags & os.O_DIRECTORY:
+            raise OSError(errno.EINVAL, "")
+        if flags & os.O_CREAT and request.text("path").endswith("/"):
+            raise IsADirectoryError(errno.EISDIR, "")
         is_exclusive = flags & (os.O_CREAT | os.O_EXCL) == os.O_CREAT | os.O_EXCL
         may_write = flags & (os.O_ACCMODE | os.O_TRUNC | os.O_CREAT) and not flags & os.O_PATH
         place = self._place(
@@ -75,10 +80,12 @@ class Operations:
             self._see(path)
             where = self._overlay.find(path) if self._overlay.is_replaced(path) else path
         elif kind == stat.S_IFDIR or flags & os.O_DIRECTORY:
-            where = self._list(path, kind)
+            where = self._list(path)
+            if self._races and kind == stat.S_IFDIR:
+                self._races.note_listing(self._rank, path, self._lines_if_few(path + "/"))
         elif kind not in (0, stat.S_IFREG):
             # To open a pipe could block the host.
-            if not place.is_direct and kind != stat.S_IFLNK:
+            if not place.is_direct and kind not in (stat.S_IFLNK, stat.S_IFCHR):
                 raise Unkeepable(
                     f"opens {path}, which is not a regular file, through a private one"
                 )
@@ -93,6 +100,8 @@ class Operations:
         # The kernel hands over no descriptor that is only a path.
         descriptor = os.open(where, flags & ~os.O_PATH, request.value("mode") & 0o7777)
         try:
+            if not kind:
+                os.chmod(descriptor, request.mode())
             if history:
                 history.note_opening(path, self._author, self.lines(), flags)
             number = request.give(descriptor, bool(flags & os.O_CLOEXEC))
@@ -102,7 +111,7 @@ class Operations:
             os.close(descriptor)
 
     def look(self, request: Request) -> None:
-        if not self._disk.redirects and not (self._races and self._races.has_seen_creations()):
+        if not self._disk.redirects and not (self._races and self._races.has_seen_creations):
             raise _NoFile
         place = self._place(is_read=True)
         self._see(place.path)
@@ -135,13 +144,19 @@ class Operations:
         self._make("has cut", place, self._overlay.for_changing, cut)
 
     def mkdir(self, request: Request) -> None:
-        make = functools.partial(os.mkdir, mode=request.value("mode") & 0o7777)
-        self._make("has made the folder", self._place(), self._overlay.for_creating, make)
+        def make(where: str) -> None:
+            os.mkdir(where)
+            os.chmod(where, request.mode())
+
+        place = self._place()
+        if self._races and not self._overlay.kind(place.path):
+            self._races.note_new_folder(self._rank, place.path)
+        self._make("has made the folder", place, self._overlay.for_creating, make)
 
     def symlink(self, request: Request) -> None:
         place = self._place()
         if self._races and not self._overlay.kind(place.path):
-            self._races.note_appearance(self._rank, place.path)
+            self._races.note_appearance(self._rank, place.path, self.lines())
         make = functools.partial(os.symlink, request.text("text"))
         self._make("has made the link", place, self._overlay.for_creating, make)
 
@@ -173,12 +188,13 @@ class Operations:
         flags = request.value("flags")
         self._see(source.path, is_read=True)
         if kind == stat.S_IFDIR or flags:
-            self._list(target.path, 0)
+            self._list(target.path)
         if kind and not (replaced and flags & _RENAME_NOREPLACE):
             self._use(source.path, Use.REMOVE, exists=True)
             self._use(target.path, Use.REPLACE, bool(replaced))
             if self._races and kind == stat.S_IFDIR:
-                self._races.note_move(self._rank, source.path, target.path, self.lines())
+                moved = list(self._overlay.tree(source.path))
+                self._races.note_move(self._rank, moved, target.path, self.lines())
         if self._is_plain(source) and self._is_plain(target):
             return request.proceed()
         # Programs expect a file system to refuse the other flags.
@@ -282,13 +298,14 @@ class Operations:
             return self._request.proceed()
         self._request.answer(self._request.repeat(where))
 
-    def _list(self, path: str, kind: int) -> str:
+    def _list(self, path: str) -> str:
         self._see(path)
         if self._disk.looks and path not in self._disk.looks.replaced:
             self._disk.looks.listed.add(path.rstrip("/"))
-        if self._races and kind:
-            self._races.note_listing(self._rank, path)
         return self._overlay.for_listing(path)
+
+    def _is_empty_folder(self, path: str) -> bool:
+        return self._overlay.kind(path) == stat.S_IFDIR and not self._overlay.names(path)
 
     def _for_reading(self, path: str, exists: bool, is_read: bool) -> str:
         """Without `is_read`, this is an opening for writing that is going to fail."""
@@ -342,7 +359,9 @@ class Operations:
         path = place.path
         self._see(path)
         if is_folder:
-            self._list(path, 0)
+            self._list(path)
+            if self._races and self._is_empty_folder(path):
+                self._races.note_folder_removal(self._rank, path, self.lines())
         elif self._overlay.kind(path) == stat.S_IFREG:
             self._use(path, Use.REMOVE, exists=True)
         if self._is_plain(place):
@@ -359,8 +378,12 @@ class Operations:
         races = self._races
         if races and races.is_of_interest(path):
             is_worth_it = use is not Use.READ or races.is_written(path)
-            has_lines = is_worth_it or len(self._stacks) < _MOST_STACKS
-            races.note_use(self._rank, path, use, exists, self.lines() if has_lines else tuple)
+            lines = self.lines() if is_worth_it else self._lines_if_few(path)
+            races.note_use(self._rank, path, use, exists, lines)
+
+    def _lines_if_few(self, path: str) -> Lines:
+        is_of_interest = self._races and self._races.is_of_interest(path)
+        return self.lines() if is_of_interest and len(self._stacks) < _MOST_STACKS else tuple
 
     def _see(self, path: str, is_read: bool = False) -> None:
         if self._disk.looks:

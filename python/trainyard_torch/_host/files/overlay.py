@@ -4,6 +4,7 @@ The changes lie in a folder that mirrors the whole tree. Paths here are absolute
 them. Each method raises the `OSError` that its system call would.
 """
 
+import contextlib
 import copy
 import errno
 import os
@@ -20,6 +21,8 @@ MOST_COPIED_BYTES = 2 << 30
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
 # The files through which processes share memory and sockets.
 _SHARED = re.compile(r"/dev/shm/(sem\.|torch_|psm_|pym-|__KMP_)[^/]*$|.*/pymp-[^/]+(/[^/]+)?$")
+# Python writes it under a name with a number, and renames it.
+_BYTECODE = re.compile(r"\.pyc(\.[0-9]+)?$")
 
 
 class Unkeepable(Exception):
@@ -30,11 +33,20 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def is_the_systems(path: str) -> bool:
+    return path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
+
+
 def is_librarys(path: str) -> bool:
     """Whether it belongs to an installed package, or is a cache of compiled ones."""
     if "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_STANDARD_LIBRARY):
         return True
-    return bool(sys.pycache_prefix) and is_within(path, sys.pycache_prefix or "")
+    return _is_under_pycache_prefix(path) and bool(_BYTECODE.search(path))
+
+
+def _is_under_pycache_prefix(path: str) -> bool:
+    """The user's files may lie there too, if it is a folder such as /tmp."""
+    return is_within(path, sys.pycache_prefix or "\0")
 
 
 def _error(code: int) -> OSError:
@@ -66,8 +78,15 @@ class Overlay:
             return False
         if any(is_within(path, folder) for folder in self._real) or _SHARED.match(path):
             return True
-        is_bytecode = "/__pycache__" in path or is_within(path, sys.pycache_prefix or "\0")
-        return is_bytecode and is_librarys(path)
+        if is_the_systems(path):
+            return True
+        if self.is_replaced(path):
+            return False
+        if _is_under_pycache_prefix(path):
+            source = path.removeprefix((sys.pycache_prefix or "").rstrip("/"))
+            if _BYTECODE.search(path) or os.path.isdir(source) and not os.path.lexists(path):
+                return True
+        return "/__pycache__" in path and is_librarys(path)
 
     def is_replaced(self, path: str) -> bool:
         while self._replaced and path:
@@ -91,16 +110,10 @@ class Overlay:
         """A changed folder gets an empty stand-in for each of the user's entries."""
         if self._changed_folders.get(path) is False and not self.is_replaced(path):
             self._changed_folders[path] = True
-            for entry in os.scandir(path):
-                stand_in = self.root + entry.path
-                if entry.path in self._replaced or os.path.lexists(stand_in):
-                    continue
-                if entry.is_symlink():
-                    os.symlink(os.readlink(entry.path), stand_in)
-                elif entry.is_dir():
-                    os.mkdir(stand_in)
-                else:
-                    open(stand_in, "x").close()
+            with _unnoticed_in(self.root + path):
+                for entry in os.scandir(path):
+                    if entry.path not in self._replaced:
+                        _make_stand_in(entry, self.root + entry.path)
         return self.find(path)
 
     def names(self, path: str) -> list[str]:
@@ -130,6 +143,8 @@ class Overlay:
             return self.find(path)
         if kind == stat.S_IFDIR:
             self._change_folder(path)
+            # Its new rights may keep the host from listing it later.
+            self.for_listing(path)
         else:
             self._copy([path], keeps_contents)
         return self.root + path
@@ -143,15 +158,26 @@ class Overlay:
         if is_folder and self.names(path):
             raise _error(errno.ENOTEMPTY)
         self._replace(path)
+        os.utime(self.root + os.path.dirname(path))
 
     def clear(self, path: str) -> str:
         """Removes whatever is at a path, makes the folders above it, and says where it lies."""
         folder = os.path.dirname(path)
-        if self.kind(folder) != stat.S_IFDIR:
+        if not self._is_folder(folder):
             os.mkdir(self.clear(folder))
         self._replace(path)
-        _remove(self.root + path)
+        remove_tree(self.root + path)
         return self.root + path
+
+    def discard(self, path: str) -> None:
+        """Removes whatever is at a path. Nothing is there if a link has replaced a folder above."""
+        if self._is_folder(os.path.dirname(path)) and self.kind(path):
+            self.clear(path)
+
+    def _is_folder(self, path: str) -> bool:
+        """A link on the way could lead out of `root`, to the user's files."""
+        above = os.path.dirname(path)
+        return above == path or self._is_folder(above) and self.kind(path) == stat.S_IFDIR
 
     def for_moving(self, source: str, target: str) -> tuple[str, str]:
         """Where to rename or link one path to another, which may have something."""
@@ -180,7 +206,9 @@ class Overlay:
         folder = os.path.dirname(path)
         if (kind := self.kind(folder)) != stat.S_IFDIR:
             raise _error(errno.ENOTDIR if kind else errno.ENOENT)
-        if not os.access(self.root + folder if self.is_replaced(folder) else folder, os.W_OK):
+        # The copy of another user's folder has that folder's rights, but not its owner.
+        is_own = self.is_replaced(folder) or os.stat(folder).st_uid == os.geteuid()
+        if not os.access(self.find(folder) if is_own else folder, os.W_OK):
             raise _error(errno.EACCES)
 
     def _device(self, path: str) -> int:
@@ -192,14 +220,23 @@ class Overlay:
 
     def _change_folder(self, folder: str) -> None:
         if folder not in self._changed_folders:
-            os.makedirs(self.root + folder, exist_ok=True)
+            self._mirror(folder)
+            if os.path.isdir(folder):
+                shutil.copystat(folder, self.root + folder)
             self._changed_folders[folder] = False
+
+    def _mirror(self, folder: str) -> None:
+        if not os.path.isdir(self.root + folder):
+            self._mirror(above := os.path.dirname(folder))
+            with _unnoticed_in(self.root + above):
+                os.mkdir(self.root + folder)
 
     def _replace(self, path: str) -> None:
         """If it was the user's, nothing is at this path afterwards."""
         if not self.is_replaced(path):
-            self._change_folder(os.path.dirname(path))
-            _remove(self.root + path)
+            self._change_folder(folder := os.path.dirname(path))
+            with _unnoticed_in(self.root + folder):
+                remove_tree(self.root + path)
             self._replaced.add(path)
             self.has_changed_a_library |= is_librarys(path)
 
@@ -220,17 +257,45 @@ class Overlay:
                 raise Unkeepable(f"changes {path}, which is not a regular file")
             else:
                 self._replace(path)
-                if keeps_contents:
-                    shutil.copy2(path, self.root + path, follow_symlinks=False)
-                else:
-                    os.close(os.open(self.root + path, os.O_CREAT, stat.S_IMODE(status.st_mode)))
+                with _unnoticed_in(os.path.dirname(own := self.root + path)):
+                    if keeps_contents:
+                        shutil.copy2(path, own, follow_symlinks=False)
+                    else:
+                        open(own, "x").close()
+                        shutil.copymode(path, own)
         if stat.S_ISDIR(statuses[tree[0]].st_mode):
             self._change_folder(os.path.dirname(tree[0]))
             self._replaced.add(tree[0])
 
 
-def _remove(path: str) -> None:
+def remove_tree(path: str) -> None:
+    """Unlike `shutil.rmtree`, it also takes a file, nothing, or folders that are read-only."""
     if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
+        os.chmod(path, stat.S_IRWXU)
+        for name in os.listdir(path):
+            remove_tree(f"{path}/{name}")
+        os.rmdir(path)
     elif os.path.lexists(path):
         os.unlink(path)
+
+
+def _make_stand_in(entry: os.DirEntry[str], stand_in: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry.path), stand_in)
+        elif entry.is_dir():
+            os.mkdir(stand_in)
+        else:
+            open(stand_in, "x").close()
+
+
+@contextlib.contextmanager
+def _unnoticed_in(folder: str) -> Iterator[None]:
+    """The overlay's own work in a folder needs no rights to it, and leaves its times alone."""
+    status = os.stat(folder)
+    os.chmod(folder, stat.S_IRWXU)
+    try:
+        yield
+    finally:
+        os.chmod(folder, stat.S_IMODE(status.st_mode))
+        os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -2,11 +2,12 @@
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..._syscalls import AT_FDCWD
-from .overlay import Overlay, is_within
+from .overlay import Overlay, is_the_systems, is_within
 
 _MOST_LINKS = 40
 
@@ -22,10 +23,6 @@ def folder_of_node(disk: str, node: int) -> str:
     return f"{disk}/node-{node}"
 
 
-def is_the_systems(path: str) -> bool:
-    return path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
-
-
 class Paths:
     """`on_way` is told of each link that is followed, and of each folder that is missing."""
 
@@ -37,7 +34,7 @@ class Paths:
         self._on_way = on_way
 
     def resolve(self, thread: int, at: int, path: str, follows: bool) -> Place | None:
-        """It gives None for what is no file, such as a device or a pipe."""
+        """It gives None for a device or a pipe that the kernel would come to by itself."""
         current, is_direct = "", True
         if not path.startswith("/"):
             start = self._target(f"/proc/{thread}/{'cwd' if at == AT_FDCWD else f'fd/{at}'}")
@@ -50,6 +47,8 @@ class Paths:
         while names:
             name = names.pop()
             if name in ("", ".", ".."):
+                if path and current and (name or not names):
+                    self._require_folder(current, may_be_missing=not name)
                 current = current.rpartition("/")[0] if name == ".." else current
                 continue
             if current == "/proc" and name in ("self", "thread-self"):
@@ -66,14 +65,14 @@ class Paths:
                 continue
             if step.startswith("/proc/"):
                 if (opened := self._target(step)) is None:
-                    return None
+                    return None if is_direct else Place(step, False)
                 target = self.as_seen(opened)
             if (links := links + 1) > _MOST_LINKS:
                 raise OSError(errno.ELOOP, "")
             current = "" if target.startswith("/") else current
             names += target.split("/")[::-1]
         found = self._on_disk(current) or "/"
-        return None if is_the_systems(found) else Place(found, is_direct)
+        return None if is_direct and is_the_systems(found) else Place(found, is_direct)
 
     def as_seen(self, path: str) -> str:
         """The name that the program has for what lies at a path on the disk."""
@@ -90,6 +89,11 @@ class Paths:
                 return own + path.removeprefix(disk)
         return path
 
+    def _require_folder(self, path: str, may_be_missing: bool) -> None:
+        kind = self._overlay.kind(self._on_disk(path))
+        if kind != stat.S_IFDIR and (kind or not may_be_missing):
+            raise OSError(errno.ENOTDIR if kind else errno.ENOENT, "")
+
     def _link_at(self, path: str, is_replaced: bool, is_last: bool) -> str | None:
         try:
             target = os.readlink(self._overlay.root + path if is_replaced else path)
@@ -104,6 +108,9 @@ class Paths:
         """The file that one of /proc's links leads to, if that has a name."""
         try:
             target = os.readlink(link)
+            if target.endswith(" (deleted)") and not os.path.lexists(target):
+                # From a folder that is gone, `..` still leads somewhere.
+                return target.removesuffix(" (deleted)") if os.path.isdir(link) else None
         except FileNotFoundError:
             return None
-        return target if target.startswith("/") and not target.endswith(" (deleted)") else None
+        return target if target.startswith("/") else None

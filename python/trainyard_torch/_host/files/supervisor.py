@@ -9,6 +9,7 @@ import select
 import struct
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from ... import _syscalls as syscalls
 
@@ -49,6 +50,11 @@ class Request:
         if not end:
             raise OSError(errno.ENAMETOOLONG, "")
         return os.fsdecode(text)
+
+    def mode(self) -> int:
+        """The rights of what the call creates, under the thread's own umask."""
+        status = Path(f"/proc/{self.thread}/status").read_bytes()
+        return self.value("mode") & 0o7777 & ~int(status.partition(b"\nUmask:")[2].split()[0], 8)
 
     def read(self, address: int, length: int) -> bytes:
         """It gives fewer bytes if the memory ends."""
