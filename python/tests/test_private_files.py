@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from programs.common import join
 
 from trainyard_torch import Cluster, Error, InvalidInput, Run
+from trainyard_torch._launcher import main
 
 
 def tree(folder: Path) -> dict[str, object]:
@@ -211,6 +213,20 @@ def test_what_cannot_be_private_is_refused_unless_it_is_under_real_files(tmp_pat
     privately(lambda: makes_a_pipe("real"), real_files=real)
     assert os.listdir(tmp_path / "other") == []
     assert sorted(os.listdir(tmp_path / "real")) == ["file", "pipe"]
+
+
+def test_a_search_names_the_lines_of_ranks_that_the_script_spawns(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    (script := tmp_path / "train.py").write_text(
+        "import torch\n"
+        "def work(rank):\n"
+        "    torch.save(rank, __file__ + '.pt')\n"
+        "if __name__ == '__main__':\n"
+        "    torch.multiprocessing.spawn(work, nprocs=2)\n"
+    )
+    assert main(["--no-fake-cuda", "--crash-everywhere", str(script)]) == 1
+    assert re.search("(?s)file-race.*train.py:3 in work", capsys.readouterr().err)
 
 
 def test_a_huge_file_is_not_copied(tmp_path: Path) -> None:

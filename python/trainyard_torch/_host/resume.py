@@ -16,7 +16,10 @@ _FIXES = {
     "optimizer state": "Save the optimizer's state_dict() with the weights, and load it.",
     "learning rate": "Save and load the scheduler's state_dict(), or work it out from the step.",
     "generator": "Save and load each rank's own state of it, or seed it by step and rank.",
-    "data": "Save the epoch and the place in it, and go on from there.",
+    "data": (
+        "Save the epoch and the place in it, and go on from there. If gradients are accumulated, "
+        "save only just after a step."
+    ),
     "gradients": (
         "Look for other state that outlasts a step: a loss scale, a buffer, a generator of your "
         "own, or gradients that were being accumulated."
@@ -102,6 +105,7 @@ class Judge:
             place = words.indented_place((found or expected)[0][0].frames)
             message = (
                 f"{resumes}: {made}{place}\nSave the number of the next step, and go on from it."
+                " A GradScaler skips steps, so save and load its state_dict() too."
             )
         else:
             message = f"{resumes}\n{difference}\n{_FIXES[difference.kind]}"

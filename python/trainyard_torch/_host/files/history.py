@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..causality import Moment
-from .overlay import Overlay, is_within
+from .overlay import Overlay
 from .stacks import Lines
 
 # A kill does not cut one small write in two. Without `O_APPEND`, a small file may stand for a
@@ -129,7 +129,8 @@ class History:
 
     def look(self, under: str | None = None) -> None:
         """Notes what has been written to the files that are open, or to all `under` a path."""
-        paths = [path for path in self._written if under and is_within(path, under)]
+        below = self._written if under == "/" else self._overlay.tree(under) if under else ()
+        paths = [path for path in below if path in self._written]
         for path in dict.fromkeys([*self._open, *paths]):
             written = self._written[path]
             is_open = self._is_open(path)

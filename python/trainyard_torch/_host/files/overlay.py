@@ -58,7 +58,7 @@ class Overlay:
 
     def __init__(self, root: str, real: Collection[str], private: str = "") -> None:
         self.root = root
-        self._real = real
+        self._real = set(real)
         self._private = private
         # These paths, and all below them, are as they are under `root`, or else do not exist.
         self._replaced: set[str] = set()
@@ -72,6 +72,9 @@ class Overlay:
         twin = copy.deepcopy(self)
         twin.root = root
         return twin
+
+    def keep_real(self, folder: str) -> None:
+        self._real.add(folder)
 
     def is_real(self, path: str) -> bool:
         if self._private and is_within(path, self._private):

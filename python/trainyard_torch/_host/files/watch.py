@@ -53,6 +53,8 @@ class Watch:
         self._operations: dict[int, Operations] = {}
         self._failure: Callable[[], Error] | None = None
         with disk.lock:
+            # Ranks that a script has launched have a scratch folder of their own.
+            disk.overlay.keep_real(scratch)
             disk.give_folders_to(settings)
 
     @property
