@@ -258,7 +258,7 @@ fn named_calls_from_one_line_are_in_opposite_order_by_their_keys() {
     let run = |keys: [[(u64, u64); 2]; 2]| {
         Cluster::simulated(2).run(async move |w| {
             for (line, variable) in keys[w.rank()] {
-                w.named("sum").ordered_by(line, variable).allreduce(1, Op::Sum).await?;
+                w.named("sum").ordered_by(line, variable).allreduce_owned(1, Op::Sum).await?;
             }
             Ok(())
         })
