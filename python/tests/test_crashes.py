@@ -4,8 +4,10 @@ import glob
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +43,20 @@ def job(*bugs: str, steps: int = 4, every: int = 1) -> None:
     parts = {"weights": model, "optimizer": optimizer, "schedule": schedule}
     torch.manual_seed(rank)
     stops = []
+
+    def on_sigterm(*_: object) -> None:
+        if "exits" in bugs:
+            sys.exit(0)
+        if "delays" in bugs:
+            for seconds, act in [(3, lambda: stops.append(1)), (25, lambda: os._exit(1))]:
+                timer = threading.Timer(seconds, act)
+                timer.daemon = True
+                timer.start()
+        else:
+            stops.append(1)
+
     if "preempted" in bugs:
-        signal.signal(
-            signal.SIGTERM, lambda *_: sys.exit(0) if "exits" in bugs else stops.append(1)
-        )
+        signal.signal(signal.SIGTERM, on_sigterm)
 
     def checkpoints() -> list[str]:
         number: Any = str if "by name" in bugs else lambda name: int(name[5:-3])
@@ -113,6 +125,11 @@ def test_a_bug_fails_with_its_cause_and_a_line(bug: str, kind: type[Error], patt
     assert os.listdir() == []
 
 
+def test_each_generator_that_differs_is_named() -> None:
+    with pytest.raises(CheckFailed, match="CPU is in another state, as is that of Python"):
+        cluster().crash_everywhere(job, "generator", "unseeded")
+
+
 def test_the_latest_checkpoint_by_name_is_an_earlier_one() -> None:
     with pytest.raises(Diverged, match="(?s)resumes after step 5, from step-5.pt, though step-10"):
         cluster().crash_everywhere(job, "by name", steps=15, every=5)
@@ -144,11 +161,84 @@ def test_the_variable_repeats_one_crash(monkeypatch: pytest.MonkeyPatch) -> None
 
 
 def test_sigterm_reaches_each_rank_at_a_point_of_its_own() -> None:
-    with pytest.raises((Deadlock, Mismatch), match="(?s)gets SIGTERM.*rank 0 .*rank 1 .*flag"):
+    pattern = "(?s)gets SIGTERM after 2 steps.*rank 0  gets it first.*rank 1 .*little later.*flag"
+    with pytest.raises((Deadlock, Mismatch), match=pattern):
         cluster().crash_everywhere(job, "preempted", "stops alone", every=2)
     # Without SIGTERM, this job would never resume.
     assert cluster().crash_everywhere(job, "preempted", every=9).runs > 2
     cluster().crash_everywhere(job, "preempted", "exits", every=2)
+
+
+def test_a_handler_may_set_its_flag_by_a_timer() -> None:
+    with pytest.raises(Deadlock, match="gets SIGTERM"):
+        cluster().crash_everywhere(job, "preempted", "delays", "stops alone", every=2)
+    # The longer timer would end this job before its only save.
+    cluster().crash_everywhere(job, "preempted", "delays", every=9)
+
+
+def test_a_mismatch_after_sigterm_is_reported_before_a_wait_for_a_rank_that_has_exited() -> None:
+    def program(goes_on: bool) -> None:
+        join()
+        model = DistributedDataParallel(network(1))
+        optimizer = sgd(model)
+        stops = []
+        signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
+        for step in range(4):
+            train(model, optimizer, 10 * step + dist.get_rank(), steps=1)
+            if stops:
+                return
+            dist.barrier()
+            if stops:
+                if goes_on:
+                    dist.barrier()
+                return
+
+    with pytest.raises(Deadlock, match="(?s)gets SIGTERM.*has returned"):
+        cluster().crash_everywhere(program, goes_on=False)
+    with pytest.raises(Mismatch, match="gets SIGTERM"):
+        cluster().crash_everywhere(program, goes_on=True)
+
+
+def test_a_further_step_passes_only_if_it_changes_nothing() -> None:
+    def program(last_rate: float) -> None:
+        model = network(1)
+        optimizer, step = torch.optim.SGD(model.parameters()), 0
+        if os.path.exists("last"):
+            step, weights = torch.load("last")
+            model.load_state_dict(weights)
+        while True:
+            optimizer.param_groups[0]["lr"] = 0.1 if step < 2 else last_rate
+            train(model, optimizer, step, steps=1)
+            step += 1
+            torch.save((step, model.state_dict()), "new")
+            os.replace("new", "last")
+            if step >= 2:
+                return
+
+    cluster(1).crash_everywhere(program, 0.0)
+    with pytest.raises(CheckFailed, match="it makes 1 more step, and not 0"):
+        cluster(1).crash_everywhere(program, 0.1)
+
+
+def test_a_file_of_safetensors_is_private_and_its_copy_is_torn() -> None:
+    safetensors = pytest.importorskip("safetensors.torch")
+
+    def program(copies: bool) -> None:
+        model = network(1)
+        optimizer, first = torch.optim.SGD(model.parameters(), lr=0.1), 0
+        if os.path.exists("last") and os.path.getsize("last"):
+            state = safetensors.load_file("last")
+            first = int(state.pop("step"))
+            model.load_state_dict(state)
+        for step in range(first, 3):
+            train(model, optimizer, step, steps=1)
+            safetensors.save_file(model.state_dict() | {"step": torch.tensor(step + 1)}, "new")
+            (shutil.copyfile if copies else os.replace)("new", "last")
+
+    assert cluster(1).crash_everywhere(program, copies=False).runs == 4
+    with pytest.raises(RankFailed, match="(?s)half-way through writing last.*SafetensorError"):
+        cluster(1).crash_everywhere(program, copies=True)
+    assert os.listdir() == []
 
 
 def sharded(waits_for_all: bool) -> None:

@@ -120,7 +120,11 @@ class CrashSearch:
             self._try_states([_State(0), *self._chosen_states()])
         plans = self._preemptions()
         self._meter.planned += 2 * len(plans)
-        preempted = list(map(self._accept, self._pool.map(self._preempt, plans, plans.values())))
+        preempted = list(self._pool.map(self._preempt, plans, plans.values()))
+        # To wait for a rank that has exited is a hang on NCCL, but only an error on gloo.
+        preempted.sort(key=lambda r: isinstance(r.error, Deadlock) and r.trial.has_returned)
+        for restart in preempted:
+            self._accept(restart)
         if self._only is None:
             self._require_a_resume([*self._restarts.values(), *preempted])
         return preempted
@@ -369,11 +373,14 @@ class CrashSearch:
         trial = Trial(disk, Printer(holds_back=True), steps={}, preemptions=plan)
 
         def cause(then: str) -> str:
-            states = {
-                rank: [("gets", "get", f"it{words.place(frames[:1])}")]
-                for rank, frames in trial.preempted.items()
-            }
-            return f"{then} SIGTERM{words.listing(states)}\nThen"
+            # Under a library's loop, all points have the same line of the script.
+            first = min(plan.values())
+            states = {}
+            for rank, frames in trial.preempted.items():
+                when = "first" if plan[rank] == first else "a little later"
+                states[rank] = [("gets", "get", f"it {when}{words.place(frames[:1])}")]
+            after = f" after {words.count(first[0], 'step')}" * bool(first[0])
+            return f"{then} SIGTERM{after}{words.listing(states)}\nThen"
 
         try:
             self._run(trial, self._trace_of(trial))
@@ -385,7 +392,7 @@ class CrashSearch:
             if not (isinstance(error, Deadlock) and is_cut_off):
                 error._surround(after=_AGREE)
                 return _Restart(trial, Looks(), lambda: cause("it gets"), [name], error=error)
-        restart = self._restart(disk, lambda: cause("it restarts after"), name)
+        restart = self._restart(disk, lambda: cause("it restarts, having got"), name)
         is_too_early = not any(
             0 < each.kept <= trial.count_steps() for each in self._restarts.values()
         )

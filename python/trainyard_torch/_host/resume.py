@@ -95,7 +95,11 @@ class Judge:
     def _compare(
         self, pairs: dict[int, tuple[list[list[Update]], list[list[Update]]]], kept: int
     ) -> None:
-        if all(_result(expected) == _result(found) for expected, found in pairs.values()):
+        # A further step does no harm if it changes nothing, as when the learning rate ends at 0.
+        if all(
+            _result(found) in (_result(expected), _result(self._reference[rank]))
+            for rank, (expected, found) in pairs.items()
+        ):
             return
         resumes = f"the restart resumes after step {kept}, and ends with other parameters"
         difference = _first_difference(pairs, kept)
@@ -183,10 +187,12 @@ def _part(one: Update, other: Update) -> tuple[str, str] | None:
         other.new_weights,
     ):
         return None
-    for name in sorted(one.used_generators):
-        if one.generators[name] != other.generators.get(name):
-            drawn = ", and the model gets other data" * (one.data != other.data)
-            return "generator", f"the generator of {name} is in another state{drawn}"
+    # Any of them may be the cause: a loader draws from the CPU's, and dropout from the GPU's.
+    names = [n for n in sorted(one.used_generators) if one.generators[n] != other.generators.get(n)]
+    if names:
+        others = "".join(f", as is that of {name}" for name in names[1:])
+        drawn = ", and the model gets other data" * (one.data != other.data)
+        return "generator", f"the generator of {names[0]} is in another state{others}{drawn}"
     if one.data != other.data:
         return "data", "the model gets other data"
     if one.gradients != other.gradients:

@@ -12,6 +12,9 @@ from .._protocol import Preempted, Preemption
 from . import scheduler
 from .patches import backends as patches
 
+# In seconds. A longer timer is rather one that ends a job whose last save takes too long.
+_LONGEST_SKIPPED_WAIT = 5
+
 _planned: Preemption | None = None
 _points = 0
 
@@ -46,4 +49,15 @@ def pass_point() -> None:
     if _planned and (rank.progress.steps, _points) > _planned and rank.is_own_process():
         _planned = None
         rank.ask(Preempted(_frames.here().frames))
+        before = threading.enumerate()
         signal.raise_signal(signal.SIGTERM)
+        for thread in threading.enumerate():
+            if thread not in before and isinstance(thread, threading.Timer):
+                _skip_short_wait(thread)
+
+
+def _skip_short_wait(timer: threading.Timer) -> None:
+    """A handler may set its flag only after a delay, which a test's few steps would not outlast."""
+    if 0 < timer.interval <= _LONGEST_SKIPPED_WAIT and not timer.finished.is_set():
+        timer.cancel()
+        timer.function(*timer.args, **timer.kwargs)
