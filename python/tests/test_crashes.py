@@ -147,6 +147,12 @@ def test_the_runs_depend_on_the_checkpoints_and_not_on_the_steps() -> None:
     assert short == long < 10
 
 
+def test_a_file_that_the_caller_has_open_adds_no_run() -> None:
+    runs = cluster().crash_everywhere(job, steps=2).runs
+    with open("log", "w"):
+        assert cluster().crash_everywhere(job, steps=2).runs == runs
+
+
 def test_the_variable_repeats_one_crash(monkeypatch: pytest.MonkeyPatch) -> None:
     with pytest.raises(Diverged) as failure:
         cluster().crash_everywhere(job, "removes first")

@@ -95,7 +95,10 @@ class History:
         appends = bool(flags & os.O_APPEND)
         self._written[path] = _Written(author, lines, appends, "", self._stamp(path))
         self._open[path] = None
-        if flags & os.O_TRUNC or path not in self._entries:
+        if path not in self._entries and not flags & (os.O_CREAT | os.O_TRUNC):
+            # The file is as it was, so this is no new state. The caller's log is opened like this.
+            self._entries[path] = self._read(path)
+        elif flags & os.O_TRUNC or path not in self._entries:
             what = (
                 "has opened" if self._written[path].stamp[0] else "has just opened, and left empty,"
             )
