@@ -11,7 +11,6 @@ import contextlib
 import gc
 import os
 import pickle
-import shutil
 import signal
 import socket
 import sys
@@ -26,6 +25,7 @@ from .._errors import Error
 from .._protocol import Setup
 from .._rank import main, process, scheduler
 from .._syscalls import prctl
+from .files.overlay import remove_tree
 
 _MOST_BYTES = 1 << 16
 _PR_SET_PDEATHSIG = 1
@@ -116,6 +116,12 @@ class ForkServer:
         return answer
 
 
+def remove_folder(folder: str) -> None:
+    """What is left of it is no reason to fail a run."""
+    with contextlib.suppress(OSError):
+        remove_tree(folder)
+
+
 def _in_child(body: Callable[[], None]) -> NoReturn:
     """A forked process must never return into its parent's code."""
     try:
@@ -167,7 +173,7 @@ def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
     finally:
         _stop_all()
         _remove_openmps_file(os.getpid())
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(folder)
 
 
 def _become_rank(program: main.Program, setup: Setup, descriptors: list[int]) -> NoReturn:

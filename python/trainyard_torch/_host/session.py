@@ -6,7 +6,6 @@ import dataclasses
 import os
 import queue
 import random
-import shutil
 import tempfile
 import threading
 import warnings
@@ -30,7 +29,7 @@ from . import findings, pickling, resume
 from .checks import Tested
 from .crashes import CrashSearch
 from .files.disk import Disk
-from .fork_server import ForkServer, Fresh
+from .fork_server import ForkServer, Fresh, remove_folder
 from .job import Job, RunFailed
 from .meter import Meter
 from .output import Printer
@@ -84,7 +83,7 @@ class Session:
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as exits:
             self._folder = os.path.realpath(tempfile.mkdtemp(prefix="trainyard-"))
-            exits.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            exits.callback(remove_folder, self._folder)
             for program in self._programs():
                 self._servers.append(server := ForkServer(program, self._folder))
                 exits.callback(server.close)

@@ -273,13 +273,15 @@ class Overlay:
 
 def remove_tree(path: str) -> None:
     """Unlike `shutil.rmtree`, it also takes a file, nothing, or folders that are read-only."""
-    if os.path.isdir(path) and not os.path.islink(path):
-        os.chmod(path, stat.S_IRWXU)
-        for name in os.listdir(path):
-            remove_tree(f"{path}/{name}")
-        os.rmdir(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
+    # Several fork servers may be removing one folder.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            os.chmod(path, stat.S_IRWXU)
+            for name in os.listdir(path):
+                remove_tree(f"{path}/{name}")
+            os.rmdir(path)
+        else:
+            os.unlink(path)
 
 
 def _make_stand_in(entry: os.DirEntry[str], stand_in: str) -> None:
