@@ -304,6 +304,7 @@ class CrashSearch:
     def _accept(self, restart: _Restart) -> _Restart:
         if error := restart.error:
             restart.trial.printer.release()
+            error._surround(after=_REAL_FILES * bool(self._settings.real_files))
             if (trace := self._trace_of(restart.trial)) and self._settings.trace:
                 shutil.copyfile(trace, self._settings.trace)
             raise error._surround(
@@ -418,6 +419,7 @@ class CrashSearch:
         return states
 
 
+_REAL_FILES = "A restart finds real_files as earlier runs left them, so keep no checkpoint there."
 _SAME_STEP = (
     "After a restart, that happens if ranks resume from different steps. Let one rank choose the "
     "checkpoint, and broadcast it if the nodes share no disk."
