@@ -189,7 +189,12 @@ def test_lines_of_output_carry_their_rank(capsys: pytest.CaptureFixture[str]) ->
     assert printed.err == "".join(f"[rank {r}] \\xff without an end\n" for r in (0, 1))
 
 
-def test_lines_that_many_ranks_print_alike_are_folded(capsys: pytest.CaptureFixture[str]) -> None:
+def test_lines_that_many_ranks_print_alike_are_folded(
+    capsys: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # On a busy machine, lines would be shown before all ranks have printed them.
+    monkeypatch.setattr("trainyard_torch._host.folding._MOST_DELAY", 3600)
+
     def program() -> None:
         rank, _ = join()
         print("hello\nhello")

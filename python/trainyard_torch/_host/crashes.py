@@ -4,7 +4,6 @@ One run without a crash notes each change to them. The program is then restarted
 state that it can tell from the others, and from what it leaves when it is preempted.
 """
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -13,9 +12,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _checks
 from .. import _comparison as comparison
@@ -26,8 +25,9 @@ from .._settings import Settings
 from . import resume
 from .files import history
 from .files.disk import Disk
-from .files.history import Change, History
+from .files.history import History
 from .files.looks import Looks
+from .files.states import State, States
 from .meter import Meter
 from .output import Printer
 from .plan import Output
@@ -37,20 +37,6 @@ from .trial import Trial
 VARIABLE = "TRAINYARD_CRASH"
 _MOST_PREEMPTIONS = 6
 _NUMBER = re.compile("[0-9]+")
-
-
-class _State(NamedTuple):
-    """The files after so many changes.
-
-    If the last one's rank is ahead, the other ranks have made only those that it has waited for.
-    """
-
-    changes: int
-    is_ahead: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.changes}{'a' * self.is_ahead}"
 
 
 @dataclass
@@ -90,10 +76,8 @@ class CrashSearch:
         self._changes = self._history.changes
         self._reference.disk.history = self._history
         self._is_exact = "inexact-resume" not in settings.allow
-        self._restarts: dict[_State, _Restart] = {}
-        # For each state that has been passed over, one that has been tried and looks the same.
-        self._alike: dict[_State, _State] = {}
-        self._looks = Looks()
+        self._restarts: dict[State, _Restart] = {}
+        self._states = States(self._changes)
 
     def search(self) -> tuple[int, list[Output]]:
         """Gives the crashes that it has tried, and the outputs of the run without one."""
@@ -111,13 +95,13 @@ class CrashSearch:
 
     def _try_all(self) -> list[_Restart]:
         if self._only is None:
-            self._try_states([_State(0), _State(len(self._changes))])
-            while states := self._untried_states():
+            self._try_states([State(0), State(len(self._changes))])
+            while states := self._states.untried():
                 self._try_states(states)
             self._check_sequence()
             self._check_latest()
         else:
-            self._try_states([_State(0), *self._chosen_states()])
+            self._try_states([State(0), *self._chosen_states()])
         plans = self._preemptions()
         self._meter.planned += 2 * len(plans)
         preempted = list(self._pool.map(self._preempt, plans, plans.values()))
@@ -129,12 +113,12 @@ class CrashSearch:
             self._require_a_resume([*self._restarts.values(), *preempted])
         return preempted
 
-    def _try_states(self, states: Sequence[_State]) -> None:
+    def _try_states(self, states: Sequence[State]) -> None:
         states = sorted(set(states))
         self._meter.planned = 1 + len(self._restarts) + len(states)
         for state, restart in zip(states, self._pool.map(self._crash, states), strict=True):
             self._restarts[state] = restart
-            self._looks.update(restart.looks)
+            self._states.note_restart(state, restart.looks)
             if not state.changes:
                 self._judge.fresh = restart.trial.steps or {}
             if not restart.error:
@@ -145,9 +129,9 @@ class CrashSearch:
             if restart.error or state == states[-1]:
                 self._check_sequence()
 
-    def _crash(self, state: _State) -> _Restart:
+    def _crash(self, state: State) -> _Restart:
         disk = Disk.private(self._settings, self._scratch)
-        history.restore(self._changes_of(state, range(state.changes)), disk.overlay)
+        history.restore(self._states.changes_of(state, range(state.changes)), disk.overlay)
         return self._restart(disk, functools.partial(self._describe, state), state.name)
 
     def _restart(self, disk: Disk, cause: Callable[[], str], name: str) -> _Restart:
@@ -167,64 +151,6 @@ class CrashSearch:
         if self._settings.trace is None:
             return None
         return f"{trial.disk.overlay.root}-{trial.is_restart}.json"
-
-    def _changes_of(self, state: _State, among: Iterable[int]) -> list[Change]:
-        changes = [self._changes[index] for index in among if index < state.changes]
-        last = self._changes[state.changes - 1] if state.is_ahead else None
-        return [change for change in changes if not last or change.is_before(last)]
-
-    def _untried_states(self) -> list[_State]:
-        """Those that look new to what restarts have looked at so far, and to the restart before."""
-        views: dict[str, object] = {}
-        noticed = []
-        for index, change in enumerate(self._changes):
-            seen = {
-                p: self._looks.view(p, e)
-                for p, e in change.entries.items()
-                if self._looks.notices(p)
-            }
-            if any(views.get(path, ()) != view for path, view in seen.items()):
-                views.update(seen)
-                noticed.append(index)
-
-        def picture(state: _State, looks: Looks = self._looks) -> object:
-            return looks.picture(self._changes_of(state, noticed))
-
-        pictures = {picture(state): state for state in self._restarts}
-        candidates = [_State(index + 1) for index in noticed] + self._states_ahead(noticed)
-        untried = []
-        self._alike.clear()
-        for state in [state for state in candidates if state not in self._restarts]:
-            before = self._state_before(state, self._restarts)
-            looks = self._restarts[before].looks
-            if picture(state, looks) == picture(before, looks):
-                self._alike[state] = before
-            elif (first := pictures.setdefault(picture(state), state)) == state:
-                untried.append(state)
-            elif first in self._restarts:
-                self._alike[state] = first
-        return untried
-
-    def _states_ahead(self, indexes: Sequence[int]) -> list[_State]:
-        """Each checkpoint has the same order between ranks, so a line's first two steps will do."""
-        steps_of_line = collections.defaultdict[object, set[int]](set)
-        states = []
-        for index in indexes:
-            change = self._changes[index]
-            steps = steps_of_line[change.lines()]
-            steps.add(change.time.steps)
-            if len(steps) <= 2:
-                states.append(_State(index + 1, is_ahead=True))
-        return states
-
-    def _state_before(self, state: _State, among: Iterable[_State]) -> _State:
-        """The latest of the run's own states from which this one follows."""
-        limit = state.changes
-        if state.is_ahead:
-            last = self._changes[limit - 1]
-            limit = next((i for i in range(limit) if not self._changes[i].is_before(last)), limit)
-        earlier = [each for each in among if not each.is_ahead and each.changes <= limit]
-        return max((each for each in earlier if each != state), default=_State(0))
 
     def _judge_restart(self, restart: _Restart, steps_done: int) -> None:
         steps = restart.trial.steps or {}
@@ -253,7 +179,9 @@ class CrashSearch:
     def _check_sequence(self) -> None:
         """Whoever starts a job with `resume_args` does so only once there is a checkpoint."""
         has_resumed = False
-        results = self._restarts | {state: self._restarts[to] for state, to in self._alike.items()}
+        results = self._restarts | {
+            state: self._restarts[to] for state, to in self._states.alike.items()
+        }
         for state, restart in sorted(results.items()):
             is_too_early = self._has_resume_args and not has_resumed
             if is_too_early and isinstance(restart.error, RankFailed):
@@ -263,7 +191,7 @@ class CrashSearch:
             has_resumed |= (
                 bool(restart.kept) or not self._reference.steps and restart.looks.has_read
             )
-            before = self._state_before(state, results)
+            before = self._states.before(state, results)
             if restart.kept < (kept := results[before].kept):
                 where = f"after step {restart.kept}" if restart.kept else "from the start"
                 restart.names.insert(0, before.name)
@@ -276,7 +204,7 @@ class CrashSearch:
 
     def _check_latest(self) -> None:
         """After the last change, all checkpoints are complete, and the latest must be chosen."""
-        state = _State(len(self._changes))
+        state = State(len(self._changes))
         restart = self._restarts[state]
         steps = {}
         for change in self._changes:
@@ -293,7 +221,7 @@ class CrashSearch:
                 )
                 self._accept(restart)
 
-    def _as_from(self, state: _State, restart: _Restart) -> _Restart:
+    def _as_from(self, state: State, restart: _Restart) -> _Restart:
         cause = functools.partial(self._describe, state)
         return dataclasses.replace(restart, cause=cause, names=[state.name])
 
@@ -317,7 +245,7 @@ class CrashSearch:
         checked = self._outputs[0].tested.checked
         if any(each.kept for each in restarts):
             return checked.update(["inexact-resume", "nothing-tested"])
-        self._accept(self._restarts[_State(len(self._changes))])
+        self._accept(self._restarts[State(len(self._changes))])
         if self._reference.steps:
             what = (
                 "no restart has resumed from a checkpoint, so no resume was tested\n"
@@ -330,7 +258,7 @@ class CrashSearch:
             what = "the program makes no optimizer step and returns nothing that could be compared"
         _checks.fail("nothing-tested", what, self._settings.allow)
 
-    def _describe(self, state: _State) -> str:
+    def _describe(self, state: State) -> str:
         if not state.changes:
             return "it restarts before it has written anything:"
         change = self._changes[state.changes - 1]
@@ -408,10 +336,10 @@ class CrashSearch:
             self._judge_restart(restart, trial.count_steps())
         return restart
 
-    def _chosen_states(self) -> list[_State]:
+    def _chosen_states(self) -> list[State]:
         assert self._only is not None
         names = [name for name in self._only if not name.startswith("s")]
-        states = [_State(int(name.rstrip("a")), name.endswith("a")) for name in names]
+        states = [State(int(name.rstrip("a")), name.endswith("a")) for name in names]
         if any(state.changes > len(self._changes) for state in states) or len(names) + len(
             self._preemptions()
         ) < len(self._only):
