@@ -10,6 +10,7 @@ use common::{assert_error, assert_refused, below, engines, ms};
 use trainyard::binding::{Fingerprint, Note, Purpose, Search, Subject};
 use trainyard::ndarray::array;
 use trainyard::{CallInfo, Cluster, Crash, Difference, Error, ErrorKind, Op, Recovery};
+use trainyard::{Link, Network};
 use trainyard::{Result, Run, Worker};
 
 #[test]
@@ -299,4 +300,58 @@ fn a_trainer_that_fails_keeps_its_open_calls_in_the_diagnosis() {
     let error = run.unwrap_err();
     assert_eq!(error.diagnosis().unwrap().ranks[0].awaited[0].method(), "recv");
     assert!(error.to_string().contains("its own"));
+}
+
+/// The seconds of an allreduce of 80 MB in each of the 4 groups that cross 3 nodes with one port.
+fn crossing_groups(running: Option<&[usize]>) -> Result<f64> {
+    let link = |rate| Link::new(Duration::from_micros(2), rate);
+    let mut cluster = Cluster::simulated(12).network(Network::nodes(4, link(400e9), link(10e9)));
+    if let Some(running) = running {
+        cluster = cluster.twins_of(running.iter().copied());
+    }
+    let run = cluster.run(async |w| {
+        let members = Vec::from_iter((w.rank() % 4..12).step_by(4));
+        let Some(running) = running else {
+            return w.group(&members).await?.scaled(80e6).allreduce(&mut 0u8, Op::Sum).await;
+        };
+        if running.contains(&w.rank()) {
+            let present = Vec::from_iter(members.iter().copied().filter(|r| running.contains(r)));
+            let group = w.group(&present).await?.timed_as(members.into(), 80_000_000)?;
+            group.allreduce(&mut 0u8, Op::Sum).await?;
+        }
+        Ok(())
+    })?;
+    Ok(run.elapsed().as_secs_f64())
+}
+
+#[test]
+fn a_few_workers_with_twins_take_the_time_of_all() -> Result<()> {
+    let all = crossing_groups(None)?;
+    // Each of the four groups sends 4/3 of its bytes through the port.
+    assert!((all / (4.0 * 4.0 / 3.0 * 80e6 / 10e9) - 1.0).abs() < 0.01, "{all}");
+    for running in [&[0][..], &[0, 1, 11], &[0, 4], &[0, 1, 2, 3]] {
+        let few = crossing_groups(Some(running))?;
+        assert!((few / all - 1.0).abs() < 0.01, "{running:?}: {few} for {all}");
+    }
+    Ok(())
+}
+
+#[test]
+fn timed_as_takes_the_most_bytes_that_a_member_gives() -> Result<()> {
+    let run = Cluster::simulated(2).run(async |w| {
+        let bytes = [1, 2_000_000_000][w.rank()];
+        let mut one = 1u8;
+        w.timed_as([0, 1].into(), bytes)?.allreduce(&mut one, Op::Sum).await?;
+        Ok(one)
+    })?;
+    assert_eq!((run.outputs(), run.elapsed().as_millis()), (&[2, 2][..], 1600));
+    Ok(())
+}
+
+#[test]
+fn timed_as_refuses_members_that_are_not_of_the_job() {
+    for members in [&[][..], &[0, 2], &[1, 0], &[1, 1]] {
+        let run = Cluster::simulated(2).run(async |w| w.timed_as(members.into(), 1).map(drop));
+        assert_eq!(run.unwrap_err().kind(), ErrorKind::InvalidInput, "{members:?}");
+    }
 }

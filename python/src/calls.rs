@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::future::ready;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -24,6 +24,9 @@ pub type CallId = u64;
 /// PyTorch's tags are never negative and fit an `i32`, so no rank sends with this one.
 const UNUSED_TAG: u32 = u32::MAX;
 
+/// As in `_protocol.py`, the world that has only the rank itself.
+const ALONE: CallId = CallId::MAX;
+
 /// `Call` in `_protocol.py`, which explains the fields.
 #[derive(FromPyObject)]
 pub struct Call {
@@ -40,9 +43,11 @@ pub struct Call {
     tag: u32,
     seconds: f64,
     members: Vec<usize>,
+    running: Option<Vec<usize>>,
     signal: Option<Py<Signal>>,
     order_keys: Option<(u64, u64)>,
     is_crash_point: bool,
+    traffic: Option<u64>,
 }
 
 /// What a finished call gives to its rank.
@@ -74,11 +79,35 @@ impl Outcome {
 type Pending<'a> = LocalBoxFuture<'a, Result<Outcome>>;
 
 /// A rank's process groups, each under the id of the call that made it. The default group has 0.
-pub struct Worlds(RefCell<HashMap<CallId, Worker>>);
+pub struct Worlds {
+    whole: Worker,
+    groups: RefCell<HashMap<CallId, World>>,
+}
+
+#[derive(Clone)]
+struct World {
+    /// It has only the members that run.
+    worker: Worker,
+    /// All members, in rising order.
+    members: Arc<[usize]>,
+}
 
 impl Worlds {
     pub fn new(whole: &Worker) -> Self {
-        Worlds(RefCell::new(HashMap::from([(0, whole.clone())])))
+        let world = World { worker: whole.clone(), members: (0..whole.world_size()).collect() };
+        Worlds { whole: whole.clone(), groups: RefCell::new(HashMap::from([(0, world)])) }
+    }
+
+    /// For a job of which only some ranks are `running`.
+    pub async fn of_some(whole: &Worker, running: &[usize]) -> Result<Self> {
+        let members: Arc<[usize]> = (0..whole.world_size()).collect();
+        let making = whole.named("twins").crash_point(false);
+        let mut groups = HashMap::new();
+        for (id, ranks) in [(0, running), (ALONE, &[whole.rank()])] {
+            groups
+                .insert(id, World { worker: making.group(ranks).await?, members: members.clone() });
+        }
+        Ok(Worlds { whole: whole.clone(), groups: RefCell::new(groups) })
     }
 }
 
@@ -125,14 +154,27 @@ impl Call {
         worlds: &'a Worlds,
         memory: &MemoryFile,
     ) -> Result<Pending<'a>> {
-        let world = worlds.0.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
-        let mut w = world
+        let world =
+            worlds.groups.borrow().get(&self.world).ok_or_else(|| self.malformed())?.clone();
+        let worker = match self.verb.as_str() {
+            // Its members are ranks of the whole job.
+            "group" => &worlds.whole,
+            _ => &world.worker,
+        };
+        let mut w = worker
             .named(&self.name)
             .called_at(&self.site.0, self.site.1)
             .crash_point(self.is_crash_point)
             .noted(note.clone());
         if let Some((line, variable)) = self.order_keys {
             w = w.ordered_by(line, variable);
+        }
+        if let Some(bytes) = self.traffic {
+            w = match (self.verb.as_str(), self.sizes.first()) {
+                ("send", Some(&carried)) => w.scaled(bytes as f64 / carried as f64),
+                _ if self.members.is_empty() => w.timed_as(world.members, bytes)?,
+                _ => w.timed_as(self.members.as_slice().into(), bytes)?,
+            };
         }
         let mut pending = self.pending(w, note, worlds, memory)?;
         // A diagnosis counts a call as awaited once it has been polled.
@@ -155,7 +197,7 @@ impl Call {
         let time = Duration::try_from_secs_f64(self.seconds).unwrap_or(Duration::MAX);
         Ok(match self.verb.as_str() {
             "spend" => w.spend(time).map(|()| Ok(nothing(()))).boxed_local(),
-            "sleep" | "poll" => w.sleep(time).map(|()| Ok(nothing(()))).boxed_local(),
+            "sleep" | "poll" | "compute" => w.sleep(time).map(|()| Ok(nothing(()))).boxed_local(),
             "barrier" => w.barrier().map_value(nothing).boxed_local(),
             "allreduce" | "reduce" | "reduce_scatter" => self.reduction(w, memory)?,
             "broadcast" => {
@@ -184,8 +226,16 @@ impl Call {
             .boxed_local(),
             "group" => {
                 let id = self.id;
-                let keep = move |world| drop(worlds.0.borrow_mut().insert(id, world));
-                w.group(&self.members).map_ok(keep).map_ok(nothing).boxed_local()
+                let mut members = self.members.clone();
+                members.sort_unstable();
+                let members = members.into();
+                let keep = move |worker| {
+                    drop(worlds.groups.borrow_mut().insert(id, World { worker, members }))
+                };
+                w.group(self.running.as_ref().unwrap_or(&self.members))
+                    .map_ok(keep)
+                    .map_ok(nothing)
+                    .boxed_local()
             }
             "store" => {
                 let signal = self.signal.as_ref().and_then(|signal| take(&signal.get().receiver));

@@ -2,6 +2,7 @@
 //!
 //! `trainyard_torch/_native.pyi` has the signatures as Python sees them.
 
+mod allocator;
 mod calls;
 mod digest;
 mod failure;
@@ -15,13 +16,15 @@ mod trainer;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::allocator::{Block, CachingAllocator};
+    #[pymodule_export]
     use crate::calls::{Outcome, Signal};
     #[pymodule_export]
     use crate::digest::digest_memory;
     #[pymodule_export]
     use crate::failure::{Failure, RankStatus, SimulatorError};
     #[pymodule_export]
-    use crate::gpu::find_gpu;
+    use crate::gpu::{KernelTimes, find_gpu};
     #[pymodule_export]
     use crate::memory::MemoryFile;
     #[pymodule_export]

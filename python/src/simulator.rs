@@ -31,6 +31,7 @@ struct Settings {
     failure_timeout: Option<f64>,
     shrink_budget: u64,
     parallel_runs: usize,
+    running: Option<Vec<usize>>,
 }
 
 /// `Outage` in `_settings.py`.
@@ -69,6 +70,9 @@ impl Simulator {
             // `GradScaler` overflows on purpose.
             .check_finite(false)
             .parallel_runs(settings.parallel_runs);
+        if let Some(running) = settings.running {
+            cluster = cluster.twins_of(running);
+        }
         if let Some(sigma) = settings.noise {
             cluster = cluster.noise(Noise::log_normal(sigma));
         }

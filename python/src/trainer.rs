@@ -36,7 +36,13 @@ struct Turn {
 pub async fn act_for_rank(job: &Py<PyAny>, w: Worker) -> Result<Py<PyAny>> {
     let attempt = in_python(|py| job.call_method1(py, "attempt", (w.restarts(),)))?;
     let memory = in_python(|py| Ok(attempt.getattr(py, "memory")?.extract(py)?))?;
-    let worlds = Worlds::new(&w);
+    let running: Option<Vec<usize>> = in_python(|py| attempt.getattr(py, "running")?.extract(py))?;
+    let worlds = match running {
+        None => Worlds::new(&w),
+        Some(running) if running.contains(&w.rank()) => Worlds::of_some(&w, &running).await?,
+        // A twin has no process and no output.
+        Some(_) => return in_python(|py| Ok(py.None())),
+    };
     let mut trainer = Trainer {
         process: Process { attempt, rank: w.rank(), has_returned: false },
         memory,

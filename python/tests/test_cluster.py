@@ -215,7 +215,7 @@ def test_lines_that_many_ranks_print_alike_are_folded(
 
 def test_folding_loses_no_line_and_makes_up_none(capsys: pytest.CaptureFixture[str]) -> None:
     draw, printed = random.Random(0), collections.Counter[tuple[int, str]]()
-    lines = Lines(5, Printer(holds_back=False))
+    lines = Lines(range(5), Printer(holds_back=False))
     for _ in range(5000):
         rank, text = draw.randrange(5), draw.choice("abc")
         printed[rank, text] += 1
@@ -315,7 +315,7 @@ def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
         ({"gpu_memory": "80Gi"}, 'such as "24GiB"'),
         ({"gpu_memory": 0}, "gpu_memory is 0"),
         ({"gpus_per_node": 0}, "gpus_per_node is 0"),
-        ({"fake_cuda": False, "gpu": "h100"}, "need fake_cuda"),
+        ({"fake_cuda": False, "gpu": "h100"}, "gpu needs fake_cuda"),
         ({"allow": "tags"}, "must be a list"),
         ({"allow": ["tag"]}, "no check 'tag'"),
         ({"trace": "/no/such/folder/trace.json"}, "cannot be written"),

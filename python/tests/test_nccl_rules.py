@@ -46,7 +46,8 @@ def chained_calls() -> None:
 @with_and_without_gpus
 def test_asynchronous_calls_chain(fake_cuda: bool) -> None:
     run = Cluster(3, fake_cuda=fake_cuda).run(chained_calls)
-    assert (run.elapsed, run.collectives, run.messages, run.backends) == (1, 4, 3, ("nccl",))
+    assert (run.collectives, run.messages, run.backends) == (4, 3, ("nccl",))
+    assert 1 <= run.elapsed < 1.001
 
 
 def test_no_schedule_and_no_crash_breaks_a_chain() -> None:

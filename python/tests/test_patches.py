@@ -15,7 +15,7 @@ from trainyard_torch._rank import patches, patching
 
 PACKAGE = Path(trainyard_torch.__file__).parent
 OTHER_FILES = sorted(set(PACKAGE.rglob("*.py")) - set(Path(patches.__file__).parent.rglob("*")))
-TABLE = [patch for patch in patches.table(fakes_cuda=True) if patch.applies]
+TABLE = [patch for patch in patches.table(fakes_cuda=True, is_dry=True) if patch.applies]
 TARGETS = [target for patch in TABLE for target in patch.targets.split()]
 OPTIONAL = {target for patch in TABLE if patch.may_be_missing for target in patch.targets.split()}
 
@@ -23,12 +23,14 @@ OPTIONAL = {target for patch in TABLE if patch.may_be_missing for target in patc
 WRAPPED_TWICE = {
     "torch.nn.parallel.DistributedDataParallel.__init__",
     "os.putenv",
+    "torch.UntypedStorage.copy_",
     "subprocess.Popen.__init__",
 }
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_replace"}
 # These are members of our own classes that other files use.
 OURS = {"_check_determinism", "_crash_everywhere", "_settings", "_surround"}
+OURS |= {"_details", "_simulator", "_session"}
 # A program is meant to set these.
 VARIABLES = {"sys.argv", "sys.stdin", "sys.stdout", "sys.stderr"}
 

@@ -9,27 +9,54 @@ from typing import Any
 
 from . import _checks
 from ._errors import InvalidInput
-from ._native import find_gpu
+from ._native import KernelTimes, find_gpu
 from ._settings import Gpu, Outage
 
+_NUMBER = r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?)"
 
-def gpu(name: Any, memory: Any) -> tuple[Gpu, str]:
-    """Also gives the network that it brings."""
+
+def gpu(name: Any, memory: Any, **figures: Any) -> tuple[Gpu, str]:
+    """Also gives the network that it brings. A figure that is None is the model's own."""
     try:
-        model, network, own_memory = find_gpu("h100" if name is None else str(name))
+        model, network, own = find_gpu("h100" if name is None else str(name))
     except ValueError as error:
         raise InvalidInput(str(error)) from None
-    device = Gpu(model, own_memory if memory is None else _bytes("gpu_memory", memory))
-    return device, "ethernet-10g" if name is None else network
+    for what, figure in figures.items():
+        if figure is not None:
+            own[what] = _figure(what, figure)
+    # A card of 80 GiB shows a program about 79.2.
+    withheld = own["memory"] // 100 if memory is None else 0
+    if memory is not None:
+        own["memory"] = _bytes("gpu_memory", memory)
+    device = Gpu(model, withheld=withheld, **own)
+    try:
+        KernelTimes(device)
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
+    return device, network
+
+
+def _figure(what: str, given: Any) -> float:
+    """As in `trainyard plan`, a small b is a bit."""
+    units, example = {
+        "peak": ("(?i:flops|flop/s)?", '"989TFLOPS"'),
+        "memory_bandwidth": ("(?:(i?)(B|bit|b(?=[/p]))(?:/s|ps)?)?", '"3.35TB/s"'),
+    }.get(what, ("", "0.7"))
+    if not (match := re.fullmatch(f"{_NUMBER} *([kmgtpKMGTP]?){units}", str(given).strip())):
+        raise InvalidInput(f"{what} is {given!r}; it must be a figure such as {example}")
+    number, prefix, is_binary, unit = (*match.groups(), None, None)[:4]
+    return _scaled(number, prefix, is_binary) / (8 if unit in ("bit", "b") else 1)
+
+
+def _scaled(number: Any, prefix: str | None, is_binary: object) -> float:
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return float(number) * (1024 if is_binary else 1000) ** power
 
 
 def _bytes(what: str, size: Any) -> int:
     """As in `trainyard plan`, a GB is 1000³ bytes and a GiB is 1024³."""
-    pattern = r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) *(?:([kmgtp])(i?)b|b?)"
-    if match := re.fullmatch(pattern, str(size).strip().lower()):
-        number, prefix, is_binary = match.groups()
-        power = "kmgtp".index(prefix) + 1 if prefix else 0
-        count = float(number) * (1024 if is_binary else 1000) ** power
+    if match := re.fullmatch(f"{_NUMBER} *(?:([kmgtp])(i?)b|b?)", str(size).strip().lower()):
+        count = _scaled(*match.groups())
         if 1 <= count <= 1e15:
             return round(count)
     raise InvalidInput(f'{what} is {size!r}; it must be a size from 1B to 1PB, such as "24GiB"')

@@ -1,17 +1,21 @@
 """`Cluster`: the settings of a simulated cluster, and the ways to run a program on it."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from . import _arguments as arguments
+from . import _twins
 from ._errors import Diverged, Error, InvalidInput
 from ._native import Simulator
+from ._protocol import Need
 from ._rank import scheduler
 from ._results import Explored, Run
 from ._script import Script
@@ -26,6 +30,8 @@ T = TypeVar("T")
 
 # Every rank is a process. A mistyped size must not bring the machine down.
 _MOST_RANKS = 4096
+# Most ranks of a dry run are only twins.
+_MOST_DRY_RANKS = 131_072
 
 # A search makes no more runs at once than fit in so many processes.
 _MOST_PROCESSES = 128
@@ -54,9 +60,9 @@ class Cluster:
         seed: Decides timing, and the generators that the program does not seed itself.
         network: "ethernet-10g", "ideal", "dgx-a100", "dgx-h100", a file from
             `trainyard calibrate`, or a latency in seconds and a bandwidth in bytes a second.
-            By default it is that of `gpu` if one is named, and otherwise "ethernet-10g".
-        stragglers: For some ranks, a factor on the times that they `spend`.
-        noise: Multiplies each `spend` by a log-normal factor with this sigma; 0.1 is about 10%.
+            By default it is the GPU's if one is named or the run is dry, or else "ethernet-10g".
+        stragglers: For some ranks, a factor on the times of their kernels and of `spend`.
+        noise: Multiplies those times by log-normal factors with this sigma; 0.1 is about 10%.
         time_limit: The simulated seconds after which a run is a `TimeLimit`. Its restarts count.
         wall_limit: The real seconds for which a rank may run without waiting for another, or all
             ranks may only sleep. None is no limit.
@@ -77,6 +83,14 @@ class Cluster:
         gpus_per_node: By default, one for each rank of a node.
         gpu: "h100", which is the default, "a100" or "a100-40gb".
         gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
+        peak: In place of its own: bf16 operations a second, or a rate such as "989TFLOPS".
+        memory_bandwidth: Likewise: bytes a second, or a rate such as "2.4TB/s".
+        matrix_share: The share of the peak that matrix products reach.
+        attention_share: The share of the peak that attention reaches.
+        dry_run: Large tensors have no values, so that a job of any size runs. It changes no file.
+        ranks_run: The most ranks of a dry run that run, while the others are their twins. By
+            default all run up to 64, and a few of more.
+        steps: Each rank returns None after so many steps of its optimizers.
         allow: The names of checks to turn off. A `CheckFailed` gives its name.
         real_files: Under these paths even a search changes files for real, and no crash tears one.
         local_disks: Each node has a folder of its own at these paths, which no other node sees.
@@ -109,12 +123,21 @@ class Cluster:
         gpus_per_node: int | None = None,
         gpu: str | None = None,
         gpu_memory: int | str | None = None,
+        peak: float | str | None = None,
+        memory_bandwidth: float | str | None = None,
+        matrix_share: float | None = None,
+        attention_share: float | None = None,
+        dry_run: bool = False,
+        ranks_run: int | None = None,
+        steps: int | None = None,
         allow: Iterable[str] = (),
         real_files: Iterable[str | os.PathLike[str]] = (),
         local_disks: Iterable[str | os.PathLike[str]] = (),
         fresh_interpreters: bool = False,
     ) -> None:
-        size = arguments.whole("the number of ranks", size, 1, _MOST_RANKS)
+        size = arguments.whole(
+            "the number of ranks", size, 1, _MOST_DRY_RANKS if dry_run else _MOST_RANKS
+        )
         seed = arguments.whole("seed", seed, 0, 2**64 - 1)
         has_nodes = ranks_per_node is not None
         ranks_per_node = size if ranks_per_node is None else ranks_per_node
@@ -123,13 +146,20 @@ class Cluster:
         wall_limit = math.inf if wall_limit is None else wall_limit
         if not (isinstance(wall_limit, int | float) and wall_limit > 0):
             raise InvalidInput(f"wall_limit is {wall_limit!r}; it must be seconds above 0, or None")
-        if not fake_cuda and (gpus_per_node, gpu, gpu_memory) != (None, None, None):
-            raise InvalidInput(
-                "gpus_per_node, gpu and gpu_memory need fake_cuda, which is turned off"
-            )
+        figures: dict[str, Any] = dict(peak=peak, memory_bandwidth=memory_bandwidth)
+        figures.update(matrix_share=matrix_share, attention_share=attention_share)
+        of_gpus = dict(gpus_per_node=gpus_per_node, gpu=gpu, gpu_memory=gpu_memory, **figures)
+        for name, value in (of_gpus | {"dry_run": dry_run or None}).items():
+            if value is not None and not fake_cuda:
+                raise InvalidInput(f"{name} needs fake_cuda, which is turned off")
+        if ranks_run is not None:
+            ranks_run = arguments.whole("ranks_run", ranks_run, 1, _MOST_RANKS)
+            if not dry_run:
+                raise InvalidInput("ranks_run needs dry_run, as only that has twins")
         gpus_per_node = ranks_per_node if gpus_per_node is None else gpus_per_node
-        arguments.whole("gpus_per_node", gpus_per_node, 1, _MOST_RANKS)
-        device, its_network = arguments.gpu(gpu, gpu_memory)
+        arguments.whole("gpus_per_node", gpus_per_node, 1, max(size, _MOST_RANKS))
+        device, its_network = arguments.gpu(gpu, gpu_memory, **figures)
+        its_network = its_network if dry_run or gpu is not None else "ethernet-10g"
         real = arguments.paths("real_files", real_files)
         self._settings = Settings(
             size=size,
@@ -148,21 +178,24 @@ class Cluster:
             shrink_budget=arguments.whole("shrink_budget", shrink_budget, 0, 2**63),
             # Runs that change real files could meet in them.
             parallel_runs=1 if real else _parallel_runs(size),
+            running=None,
+            ranks_run=ranks_run,
+            dry_run=bool(dry_run),
+            steps=None if steps is None else arguments.whole("steps", steps, 1, 2**63),
+            is_private=bool(dry_run),
             ranks_per_node=ranks_per_node,
             wall_limit=wall_limit,
             fake_cuda=fake_cuda,
             gpus_per_node=int(gpus_per_node) if fake_cuda else 0,
             gpu=device,
-            allow=arguments.allowed(allow),
+            # That check compares values.
+            allow=arguments.allowed(allow) | ({"replicas"} if dry_run else set()),
             fresh_interpreters=fresh_interpreters,
             real_files=real,
             local_disks=arguments.local_disks(local_disks),
         )
-        try:
-            self._simulator = Simulator(self._settings)
-        except (TypeError, ValueError) as error:
-            cause = f": {error.__cause__}" if error.__cause__ else ""
-            raise InvalidInput(f"{error}{cause}") from None
+        self._settings = _with_twins(self._settings, ())
+        self._simulator = _simulator(self._settings)
 
     @property
     def size(self) -> int:
@@ -178,8 +211,9 @@ class Cluster:
             Error: The first thing that went wrong.
         """
         __tracebackhide__ = True
-        with self._session("run", function, args, kwargs) as session:
-            return session.run(self._simulator)
+        from ._host.session import Session
+
+        return self._with_enough_ranks("run", function, args, kwargs, Session.run)
 
     def explore(
         self,
@@ -200,8 +234,12 @@ class Cluster:
         schedules = arguments.whole("the number of schedules", schedules, 1, 2**63)
         if not (check is None or callable(check)):
             raise InvalidInput(f"check is {check!r}; give `function` arguments through a lambda")
-        with self._session("explore", function, (), {}) as session:
-            return Explored(session.explore(self._simulator, schedules, check))
+
+        def search(session: "Session", simulator: Simulator) -> int:
+            __tracebackhide__ = True
+            return session.explore(simulator, schedules, check)
+
+        return Explored(self._with_enough_ranks("explore", function, (), {}, search))
 
     def check_determinism(
         self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -267,6 +305,28 @@ class Cluster:
                 isinstance(function, Script) and bool(function.resume_args)
             )
 
+    def _with_enough_ranks(
+        self,
+        method: str,
+        function: Callable[..., object],
+        args: Any,
+        kwargs: Any,
+        simulate: "Callable[[Session, Simulator], T]",
+    ) -> T:
+        """Only the program can show which twins have to run after all."""
+        __tracebackhide__ = True
+        cluster = copy.copy(self)
+        while True:
+            try:
+                with cluster._session(method, function, args, kwargs) as session:
+                    return simulate(session, cluster._simulator)
+            except _twins.MoreRanks as more:
+                settings = _with_twins(cluster._settings, (*cluster._settings.needs, *more.args))
+            cluster._settings = settings
+            cluster._simulator = _simulator(settings)
+            again = f"so the job starts again, and {len(settings.present)} ranks run"
+            print(f"A rank needs values from a twin, {again}.", file=sys.stderr, flush=True)
+
     def _session(
         self, method: str, function: Callable[..., object], args: Any, kwargs: Any, **how: Any
     ) -> "Session":
@@ -274,6 +334,12 @@ class Cluster:
 
         if self._settings.crash and method != "run":
             raise InvalidInput(f"the setting crash is for run, and cannot be used with {method}")
+        if self._settings.dry_run and method in ("check_determinism", "crash_everywhere"):
+            raise InvalidInput(f"{method} compares values, and so cannot be used with dry_run")
+        if self._settings.steps and method == "crash_everywhere":
+            raise InvalidInput(
+                "crash_everywhere cannot be used with steps, which a restart would count anew"
+            )
         if scheduler.active:
             raise InvalidInput("a rank cannot run a cluster of its own")
         if not callable(function):
@@ -285,6 +351,27 @@ class Cluster:
         if isinstance(function, Script):
             settings = dataclasses.replace(settings, is_script=True)
         return Session(settings, functools.partial(function, *args, **kwargs), method, **how)
+
+
+def _with_twins(settings: Settings, needs: tuple[Need, ...]) -> Settings:
+    if not settings.dry_run:
+        return settings
+    running = _twins.choose(settings, needs)
+    if running is None:
+        raise InvalidInput(
+            "the first and the last rank have to run, and so do stragglers and a rank that is to "
+            "crash. Raise ranks_run to let them."
+        )
+    has_twins = len(running) < settings.size
+    return dataclasses.replace(settings, running=running if has_twins else None, needs=needs)
+
+
+def _simulator(settings: Settings) -> Simulator:
+    try:
+        return Simulator(settings)
+    except (TypeError, ValueError) as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise InvalidInput(f"{error}{cause}") from None
 
 
 def _parallel_runs(size: int) -> int:

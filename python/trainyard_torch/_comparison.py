@@ -10,7 +10,7 @@ from pickletools import genops
 from typing import Any
 
 from . import _words as words
-from ._protocol import IDLE_VERBS, Call
+from ._protocol import TIMER_VERBS, Call
 
 # Where two values differ, and what each has there.
 Difference = tuple[str, str, str]
@@ -31,7 +31,7 @@ def fingerprint(rank: int, call: Call, digest: int) -> tuple[int, int] | None:
 
     Each rank has a stream for each group, as its threads may take their turns in any order.
     """
-    if call.key or call.verb in IDLE_VERBS:
+    if call.key or call.verb in TIMER_VERBS:
         return None
     return hash((rank, call.group)) % 2**64, digest if call.digest is None else call.digest
 

@@ -206,8 +206,8 @@ def _add_flags(parser: Parser) -> None:
     add(
         "network",
         metavar="NAME|FILE",
-        help="ethernet-10g, ideal, dgx-a100, dgx-h100, or a calibrated file (that of --gpu, or "
-        "else ethernet-10g)",
+        help="ethernet-10g, ideal, dgx-a100, dgx-h100, or a calibrated file (the GPU's with "
+        "--gpu or --dry-run, or else ethernet-10g)",
     )
     add("trace", metavar="FILE", help="write a timeline that Perfetto opens")
     add(
@@ -225,6 +225,20 @@ def _add_flags(parser: Parser) -> None:
     )
     add("gpu", metavar="MODEL", help="h100 (the default), a100 or a100-40gb; brings its network")
     add("gpu-memory", metavar="SIZE", help="in place of that GPU's own, as 24GiB")
+    add("peak", metavar="FLOPS", help="its bf16 operations a second, as 989TFLOPS")
+    add("memory-bandwidth", metavar="RATE", help="the rate of its memory, as 2.4TB/s")
+    add("matrix-share", metavar="SHARE", help="the share of the peak that its products reach")
+    add("attention-share", metavar="SHARE", help="the share of the peak that attention reaches")
+    add("dry-run", action="store_true", help="give large tensors no values, to run the full size")
+    add(
+        "ranks-run",
+        type=int,
+        metavar="N",
+        help="the most ranks of a dry run that run (all up to 64, and a few of more)",
+    )
+    add("steps", type=int, metavar="N", help="end well after N optimizer steps")
+    add("json", metavar="FILE", help="write the answer as JSON")
+    add("report", metavar="FILE", help="write the answer as a page of HTML")
     add(
         "allow",
         type=lambda text: text.split(","),
@@ -241,9 +255,9 @@ def _add_flags(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="RANK:FACTOR",
-        help="multiply the times that a rank spends",
+        help="multiply the times that a rank computes",
     )
-    add("noise", type=float, metavar="SIGMA", help="vary the times spent; 0.1 is about 10%%")
+    add("noise", type=float, metavar="SIGMA", help="vary those times; 0.1 is about 10%%")
     add("time-limit", type=float, metavar="SECONDS", help="fail after this simulated time")
     add(
         "wall-limit",

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _checks
+from ._answer import text
+from ._answer.files import Files
 from ._cluster import Cluster
 from ._errors import Error, InvalidInput, RankFailed
 from ._flags import VARIABLES, Parser
@@ -32,7 +34,8 @@ _DEFAULT_GPUS = 2
 # The flags that are keywords of `Cluster` under the same name.
 _KEYWORDS = """seed network noise time_limit wall_limit trace max_restarts restart_delay
     failure_timeout shrink_budget fake_cuda gpus_per_node gpu gpu_memory allow real_files
-    local_disks fresh_interpreters""".split()
+    local_disks fresh_interpreters peak memory_bandwidth matrix_share attention_share dry_run
+    ranks_run steps""".split()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = parser.parse(arguments)
     try:
-        summaries = _run(options)
+        summaries = _run_and_write(options)
     except InvalidInput as error:
         parser.error(str(error))
     except Error as error:
@@ -57,6 +60,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for summary in summaries:
         print(f"trainyard-run: {summary}", file=sys.stderr)
     return 0
+
+
+def _run_and_write(options: argparse.Namespace) -> Sequence[object]:
+    """Of a script that starts ranks several times, the files have the last start."""
+    files = Files(shlex.join(options.command), options.json, options.report)
+    try:
+        summaries = _run(options)
+    except Error as error:
+        files.write_failure(error)
+        raise
+    for summary in [each for each in summaries if isinstance(each, _Pass)][-1:]:
+        files.write_pass(*summary)
+    return summaries
 
 
 def _is_search(options: argparse.Namespace) -> bool:
@@ -132,7 +148,10 @@ def _simulate(
     if search and search.explore is not None:
         runs = collections.deque[Run[None]](maxlen=1)
         explored = cluster.explore(search.explore, program, runs.append)
-        run = runs.pop()
+        # A hostile schedule's times say nothing of the job's.
+        run = dataclasses.replace(
+            runs.pop(), step_seconds=None, seconds_by_kind={}, peak_share=None
+        )
         verdict = f"{ranks} passed {count(explored.runs, 'schedule')}"
     elif search and search.check_determinism:
         run = cluster._check_determinism(program, (), {})
@@ -152,27 +171,13 @@ class _Pass(NamedTuple):
     settings: Settings
 
     def __str__(self) -> str:
-        return self.verdict + _what_was_tested(self.run, self.settings)
+        return self.verdict + text.of_pass(self.run, self.settings)
 
     def after(self, search: "_Pass") -> "_Pass":
         """This is the pass of a script's ranks, and the script has passed that search."""
         both = {*self.run.checked, *search.run.checked}
         checked = tuple(name for name in _checks.NAMES if name in both)
         return _Pass(search.verdict, dataclasses.replace(self.run, checked=checked), self.settings)
-
-
-def _what_was_tested(run: Run[None], settings: Settings) -> str:
-    nodes = count(settings.size // settings.ranks_per_node, "node")
-    calls = [count(run.collectives, "collective"), count(run.messages, "message")]
-    unchecked = [name for name in _checks.NAMES if name not in run.checked]
-    rows = {
-        "cluster": [f"{count(settings.size, 'rank')} on {nodes}", *run.backends],
-        "tested": [count(run.steps, "step"), *calls],
-        "checks passed": run.checked,
-        "nothing to check": [name for name in unchecked if name not in settings.allow],
-        "turned off": [name for name in unchecked if name in settings.allow],
-    }
-    return "".join(f"\n  {label:16}  {', '.join(items)}" for label, items in rows.items() if items)
 
 
 class _LoneProcess:
@@ -191,7 +196,10 @@ class _LoneProcess:
         own_slowdown = {rank: factor for rank, factor in options.straggler if rank == 0}
         cluster = _cluster(options, options.nnodes, 1, stragglers=own_slowdown, outages=[])
         _change(
-            cluster, launch=self._launch, shown_local_ranks=None, is_private=_is_search(options)
+            cluster,
+            launch=self._launch,
+            shown_local_ranks=None,
+            is_private=_is_search(options) or options.dry_run,
         )
         try:
             summary = _simulate(cluster, program, options if options.crash_everywhere else None)

@@ -1,18 +1,53 @@
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 from ._host.plan import Output
 from ._host.session import Session
 from ._protocol import Call
-from ._settings import Settings
+from ._settings import Gpu, Settings
 
-# The outputs of a run, its seconds, each rank's `RankStats` as a tuple, and its restarts.
-Totals: TypeAlias = tuple[list[Output], float, list[tuple[float, float, int, int]], int]
+# The outputs of a run, with None for a twin, its seconds, each rank's `RankStats` as a tuple, and
+# its restarts.
+Totals: TypeAlias = tuple[list[Output | None], float, list[tuple[float, float, int, int]], int]
 
 def digest_memory(address: int, size: int) -> int: ...
 
-# A GPU's usual name, the name of its network, and its bytes of memory.
-def find_gpu(name: str) -> tuple[str, str, int]: ...
+# A GPU's usual name, the name of its network, and its figures as the fields of `Gpu`.
+def find_gpu(name: str) -> tuple[str, str, dict[str, Any]]: ...
+
+@final
+class KernelTimes:
+    # It raises `ValueError` for figures that no device has.
+    def __new__(cls, gpu: Gpu) -> KernelTimes: ...
+    # For so many bf16 operations of each kind, and so many bytes that are read and written.
+    def seconds(self, matrix: float, attention: float, bytes: float) -> float: ...
+
+@final
+class CachingAllocator:
+    def limit(self, allocated: int, reserved: int) -> None: ...
+    def configure(self, is_expandable: bool, largest_split: int | None) -> None: ...
+    # It gives None if the block would pass a limit. The last three go into the books.
+    def take(
+        self, requested: int, stream: int, kind: str, origin: Any, clock: float
+    ) -> Block | None: ...
+    # Gives the cache back to the driver, except that of the `kept` streams.
+    def release(self, kept: list[int]) -> None: ...
+    def statistics(self) -> dict[str, dict[str, int]]: ...
+    def reset_peaks(self) -> None: ...
+    def reset_totals(self) -> None: ...
+    # The most that was ever allocated, and reserved.
+    def peaks(self) -> tuple[int, int]: ...
+    # The size, the kind and the origin of each block, now or at the peak of what was allocated.
+    def holders(self, at_peak: bool) -> list[tuple[int, str, Any]]: ...
+    # The clock, and what was allocated and reserved, at the allocations since it was last taken.
+    def take_curve(self) -> list[tuple[float, int, int]]: ...
+
+@final
+class Block:
+    stream: int
+    def label(self, kind: str) -> None: ...
+    # It no longer counts as allocated, though it cannot be used again until it is dropped.
+    def retire(self) -> None: ...
 
 @final
 class Simulator:

@@ -1,8 +1,8 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with a `Resume`.
-In between it may send a `StoreRequest`, a `Fetch`, an `Update` or `Preempted`, which are answered
-at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
+In between it may send a `StoreRequest`, a `Fetch`, an `Update`, a `Need` or `Preempted`, which
+are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
 all ranks, and which belongs to the rank that is running.
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ._frames import Frame, Origin
+from ._measures import Launch, Measures
 from ._observations import Observation, Progress
 from ._settings import Node
 
@@ -23,6 +24,12 @@ DUMP_STACK = signal.SIGURG
 
 # Calls with these verbs only let time pass while a rank waits for something.
 IDLE_VERBS = ("sleep", "poll")
+# A "compute", which has this name, lets the time pass that a rank's kernels take.
+TIMER_VERBS = (*IDLE_VERBS, "compute")
+KERNELS = "its kernels"
+
+# The world that has only the rank itself. `src/calls.rs` makes it where there are twins.
+ALONE = 2**64 - 1
 
 # The name of a poll of a send or a receive on gloo, which gives False however long it goes on.
 BLIND_POLL = "is_completed"
@@ -71,6 +78,14 @@ class Setup(NamedTuple):
     # Whether it tells the host of each `Update`.
     records: bool
     preemption: Preemption | None
+    # As in `Settings`.
+    running: tuple[int, ...] | None
+    steps: int | None
+    # The factor on the times of its kernels, and the sigma of their noise.
+    slowdown: float
+    noise: float
+    traces_kernels: bool
+    has_real_files: bool
 
 
 class GroupInfo(NamedTuple):
@@ -81,6 +96,12 @@ class GroupInfo(NamedTuple):
     serial: int
     label: str
     backend: str
+    # If some members are twins, the others. The simulator's world then has only these.
+    running: tuple[int, ...] | None = None
+
+    @property
+    def present(self) -> Sequence[int]:
+        return self.running or self.members
 
 
 class Call(NamedTuple):
@@ -97,11 +118,15 @@ class Call(NamedTuple):
     sizes: Sequence[int] = ()
     dtype: str = ""
     op: str = ""
-    # A root, a receiver or a sender, as a rank of the group.
+    # A root, a receiver or a sender, by its place among the members that are present.
     peer: int | None = None
     tag: int = 0
     seconds: float = 0.0
     members: Sequence[int] = ()
+    # Those of the members of a new group that run, if not all do.
+    running: Sequence[int] | None = None
+    # In a dry run, the bytes whose time it takes. `members` may then stand for its world's.
+    traffic: int | None = None
     # What stands for a reduction's line and variable in the library's rule on opposite orders.
     order_keys: tuple[int, int] | None = None
     # The host sets this for a wait on `key`.
@@ -116,6 +141,11 @@ class Call(NamedTuple):
     number: int | None = None
     # The bytes of each part that the rank expects, where `name` cannot ensure them.
     expected: Sequence[int] | None = None
+    # In a dry run, the true bytes of each part that it sends, and of all that it receives.
+    true_sizes: Sequence[int] | None = None
+    true_received: int = 0
+    # Whether what it sends only stands in for unknown values.
+    is_unknown: bool = False
     # How a message lies in memory, if it is not contiguous.
     layout: str = ""
     # The program's tag, where the backend ignores it and `tag` stands for the communicator.
@@ -130,7 +160,7 @@ class Call(NamedTuple):
     @property
     def is_crash_point(self) -> bool:
         """Sleeps and waits for a key are left out, as their number differs from run to run."""
-        return self.verb not in (*IDLE_VERBS, "store")
+        return self.verb not in (*TIMER_VERBS, "store")
 
     @property
     def is_collective(self) -> bool:
@@ -186,6 +216,8 @@ class Report(NamedTuple):
     observations: Sequence[Observation] = ()
     # So are these collectives of NCCL, in the order of their making. Some may not have started.
     queued: Sequence[Call] = ()
+    # For a trace, the kernels whose times have become known.
+    kernels: Sequence[Launch] = ()
 
 
 class Turn(NamedTuple):
@@ -201,6 +233,10 @@ class Turn(NamedTuple):
     report: Report = Report()
     # The host sets this to a signal and that time. `src/trainer.rs` reads it.
     alarm: tuple[Any, float] | None = None
+
+    @property
+    def is_only_computing(self) -> bool:
+        return bool(self.calls) and all(call.verb == "compute" for call in self.calls)
 
     @property
     def awaited(self) -> list[int]:
@@ -234,12 +270,24 @@ class Fetch(NamedTuple):
     offset: int
 
 
+class Need(NamedTuple):
+    """The rank needs values that only a twin would have, and other ranks may need the like.
+
+    If those can run, the host starts the job again with them. Otherwise it answers None.
+    """
+
+    members: Sequence[int]
+    # The members whose values it needs, by their places in the group.
+    places: Sequence[int]
+
+
 class Returned(NamedTuple):
     pickled: bytes
     coverage: bytes | None
     report: Report = Report()
     # The checks that have had something to check in the rank itself.
     checked: frozenset[str] = frozenset()
+    measures: Measures = Measures()
 
 
 class Raised(NamedTuple):
@@ -248,6 +296,8 @@ class Raised(NamedTuple):
     # The user's asynchronous calls that had not been waited for.
     unwaited: list[Call]
     coverage: bytes | None
+    # What else may explain it, with each line after a line break.
+    remarks: str = ""
 
 
 class Terminate(NamedTuple):

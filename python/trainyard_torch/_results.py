@@ -1,7 +1,10 @@
 """What runs and searches give back."""
 
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from ._measures import MemoryUse, StepTime
 
 T = TypeVar("T")
 
@@ -14,6 +17,19 @@ class RankStats:
     waiting: float
     bytes_sent: int
     bytes_received: int
+
+
+class Details(NamedTuple):
+    """What only the answer of `trainyard-run` shows."""
+
+    running: Sequence[int] = ()
+    # How many different sequences of calls those ranks have made, in a dry run.
+    kinds_of_rank: int = 0
+    busiest_rank: int = 0
+    step: StepTime | None = None
+    fullest_rank: int = 0
+    memory: MemoryUse | None = None
+    is_compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,27 @@ class Run(Generic[T]):
     """Those on which calls were made."""
     checked: tuple[str, ...] = ()
     """The checks that were on, and had something to check."""
+    ranks_run: int = 0
+    """In a large dry run, the others are their twins, and have their outputs and their totals."""
+    step_seconds: float | None = None
+    """The slowest rank's median step. The first counts only if it is the only one."""
+    seconds_by_kind: Mapping[str, float] = field(default_factory=dict)
+    """What the busiest GPU does in that step."""
+    peak_share: float | None = None
+    """The share of the GPUs' peak rate in that step, unless a large operator has no rule."""
+    peak_allocated_bytes: int = 0
+    """The most that tensors have taken on any GPU."""
+    peak_reserved_bytes: int = 0
+    """The most that PyTorch's allocator has taken on any GPU, with its cache."""
+    memory_by_kind: Mapping[str, int] = field(default_factory=dict)
+    """The bytes on that GPU when its tensors took most, with those that PyTorch does not count."""
+    memory_by_line: Mapping[str, int] = field(default_factory=dict)
+    """The lines that have made most of those tensors."""
+    unknown_reads: Mapping[str, str] = field(default_factory=dict)
+    """The lines of a dry run that have read an unknown value, each with what it was given."""
+    ops_without_rule: tuple[str, ...] = ()
+    """The operators that are timed by their bytes alone, for want of a rule."""
+    _details: Details = field(default=Details(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)

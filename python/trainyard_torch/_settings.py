@@ -10,6 +10,7 @@ from ._launch import Spawn, Torchrun
 
 if TYPE_CHECKING:
     from ._host.trial import Trial
+    from ._protocol import Need
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,17 @@ class Outage:
 
 @dataclass(frozen=True)
 class Gpu:
-    # As `trainyard plan` names it: "a100", "a100-40gb" or "h100".
+    """`src/gpu.rs` reads the figures, which are those of `trainyard plan`."""
+
+    # "a100", "a100-40gb" or "h100".
     model: str
-    # In bytes.
+    peak: float
     memory: int
+    memory_bandwidth: float
+    matrix_share: float
+    attention_share: float
+    # The bytes of `memory` that the driver keeps for itself.
+    withheld: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Settings:
-    """`Cluster` explains these. `src/simulator.rs` reads those up to `parallel_runs`."""
+    """`Cluster` explains these. `src/simulator.rs` reads those up to `running`."""
 
     size: int
     seed: int
@@ -75,6 +83,12 @@ class Settings:
     failure_timeout: float | None
     shrink_budget: int
     parallel_runs: int
+    # If the other ranks are their twins, those that run, in rising order.
+    running: tuple[int, ...] | None
+    # The most ranks that may run, if the user has said.
+    ranks_run: int | None
+    dry_run: bool
+    steps: int | None
     ranks_per_node: int
     wall_limit: float
     fake_cuda: bool
@@ -85,6 +99,8 @@ class Settings:
     # These two have absolute paths with no link in them.
     real_files: tuple[str, ...]
     local_disks: tuple[str, ...]
+    # What has made more ranks run than at first.
+    needs: "tuple[Need, ...]" = ()
     # A script has no output, so any exit with status 0 is a good end.
     is_script: bool = False
     # These take the place of the defaults in `environment`.
@@ -100,6 +116,10 @@ class Settings:
     parent: "Trial | None" = None
     # Whether even a plain run has private files, as that of a script whose ranks are searched.
     is_private: bool = False
+
+    @property
+    def present(self) -> Sequence[int]:
+        return self.running or range(self.size)
 
     def is_shown(self, rank: int) -> bool:
         shown = self.shown_local_ranks

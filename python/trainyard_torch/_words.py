@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from ._frames import Frame
+from ._measures import Holdings
 from ._protocol import Call, GroupInfo
 
 _MOST_RANGES = 6
 _MOST_ENTRIES = 8
 _MOST_CHARACTERS = 160
+_MOST_HOLDERS = 5
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -30,8 +32,34 @@ def count(number: int, noun: str) -> str:
 
 def time(seconds: float) -> str:
     units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")]
-    size, unit = next((pair for pair in units if seconds >= pair[0]), units[0])
-    return f"{seconds / size:.3f}".rstrip("0").rstrip(".") + f" {unit}"
+    scale, unit = next((pair for pair in units if seconds >= pair[0]), units[0])
+    return f"{seconds / scale:.3f}".rstrip("0").rstrip(".") + f" {unit}"
+
+
+def size(count: float) -> str:
+    """As PyTorch's errors give it."""
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count > 1 << shift:
+            return f"{count / (1 << shift):.2f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def line(frame: Frame) -> str:
+    """`train.py:17 in main: loss.backward()`"""
+    if not frame.file:
+        return "PyTorch itself"
+    source = shortened(linecache.getline(frame.file, frame.line).strip())
+    return f"{near(frame.file)}:{frame.line} in {frame.function}" + (f": {source}" * bool(source))
+
+
+def holdings(held: Holdings, overheads: Mapping[str, int]) -> str:
+    """What holds a GPU's memory, with each line after a line break."""
+    lines = {line(frame): taken for frame, taken in list(held.by_line.items())[:_MOST_HOLDERS]}
+    text = ""
+    for title, rows in {"by kind": {**held.by_kind, **overheads}, "by line": lines}.items():
+        for index, (what, taken) in enumerate(rows.items()):
+            text += f"\n  {'' if index else title:16}  {size(taken):>11}  {what}"
+    return text
 
 
 def shortened(text: str) -> str:
@@ -56,12 +84,9 @@ def call(made: Call) -> str:
 
 def place(frames: Sequence[Frame], first_word: str = "at") -> str:
     """A line for each frame, each after a line break."""
-    lines = []
-    for index, (file, line, function) in enumerate(frames):
-        source = shortened(linecache.getline(file, line).strip())
-        where = f"{near(file)}:{line} in {function}" + (f": {source}" if source else "")
-        lines.append(f"\n{'from' if index else first_word} {where}")
-    return "".join(lines)
+    return "".join(
+        f"\n{'from' if index else first_word} {line(frame)}" for index, frame in enumerate(frames)
+    )
 
 
 def indented_place(frames: Sequence[Frame]) -> str:

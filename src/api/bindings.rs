@@ -1,16 +1,18 @@
 //! What a binding to another language needs of a worker, and a Rust trainer does not.
 
+use std::sync::Arc;
+
 use ndarray::ArcArray1;
 
 use super::call::Call;
 use super::handle::Worker;
-use crate::error::Error;
+use crate::error::{Error, Result, require};
 use crate::number::{Number, Op};
 use crate::payload::{Data, Form, Note, Shape};
-use crate::protocol::{Contribution, Detail, Site, Verb};
+use crate::protocol::{Contribution, Detail, Site, TimedAs, Verb};
 use crate::settings::check_rank;
 
-/// For bindings to other languages. The first four give a qualified handle, as [`named`](Self::named) does.
+/// For bindings to other languages. The first five give a qualified handle, as [`named`](Self::named) does.
 impl Worker {
     /// The place that diagnoses and spans give for these calls, and that
     /// [`check_call_lines`](crate::Cluster::check_call_lines) compares.
@@ -39,6 +41,21 @@ impl Worker {
     #[must_use = "it only qualifies the calls that are made through it"]
     pub fn crash_point(&self, is_one: bool) -> Worker {
         self.clone().labelled(|labels| labels.is_crash_point = Some(is_one))
+    }
+
+    /// In the simulator, these collectives take the time of one between the workers `members`, which
+    /// are ranks of the whole job, with so many `bytes` as its [`Pattern`](crate::calibration::Pattern) counts
+    /// them. If callers give different bytes, the most count. Results are not affected.
+    ///
+    /// # Errors
+    /// `InvalidInput`, unless the members are ranks of the job in rising order, and at least one.
+    pub fn timed_as(&self, members: Arc<[usize]>, bytes: u64) -> Result<Worker> {
+        let workers = self.shared.rules().workers();
+        let is_in_job = members.last().is_some_and(|&last| last < workers);
+        require(is_in_job && members.is_sorted_by(|one, next| one < next), || {
+            format!("timed_as needs ranks below {workers} in rising order, and at least one")
+        })?;
+        Ok(self.clone().labelled(|labels| labels.timed_as = Some(TimedAs { members, bytes })))
     }
 
     /// Ends the trainer as returning `error` would, but while its calls are still open, so that the
@@ -92,7 +109,7 @@ impl Worker {
     }
 }
 
-fn shared<E: Number>(data: Data) -> crate::Result<ArcArray1<E>> {
+fn shared<E: Number>(data: Data) -> Result<ArcArray1<E>> {
     let len = data.len();
     Ok(data.into_array(len))
 }

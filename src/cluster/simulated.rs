@@ -95,6 +95,13 @@ impl Cluster<Sim> {
         self.with(|settings| settings.warnings = if on { Warnings::All } else { Warnings::None })
     }
 
+    /// Says that only these `ranks` make calls, and that the others are their twins, which would make
+    /// like calls at the same time. A transfer then also bears the load that the twins of its workers
+    /// would put on the ports of their nodes and sites. See [`timed_as`](crate::Worker::timed_as).
+    pub fn twins_of(self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.with(|settings| settings.running = Some(ranks.into_iter().collect()))
+    }
+
     /// How long a crashed worker is down. Default: 1 s.
     pub fn restart_delay(self, delay: Duration) -> Self {
         self.with(|settings| settings.restart_delay = nanos(delay))

@@ -10,8 +10,8 @@ use crate::diagnosis;
 use crate::error::{Error, Result};
 use crate::payload::Shape;
 use crate::protocol::{
-    CallId, Caller, Contribution, Effect, Join, MeetingId, Reply, Signature, ToWorker, Traffic,
-    World, WorldId,
+    CallId, Caller, Contribution, Effect, Join, MeetingId, Reply, Signature, TimedAs, ToWorker,
+    Traffic, World, WorldId,
 };
 
 pub(super) struct Meeting {
@@ -129,7 +129,14 @@ impl Meeting {
         let messages = self.calls.iter().zip(replies);
         let messages =
             messages.map(|(&call, (reply, bytes))| ToWorker::Reply { call, reply, bytes });
-        Effect::Conclude(Traffic { pattern, bytes }, self.world.members().zip(messages).collect())
+        let replies = self.world.members().zip(messages).collect();
+        let given = self.signatures.iter().filter_map(|(_, call)| call.timed_as());
+        match given.max_by_key(|timed| timed.bytes) {
+            Some(TimedAs { members, bytes }) => {
+                Effect::Conclude(Traffic { pattern, bytes: *bytes }, replies, Some(members.clone()))
+            }
+            None => Effect::Conclude(Traffic { pattern, bytes }, replies, None),
+        }
     }
 }
 

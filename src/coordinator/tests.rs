@@ -33,7 +33,7 @@ fn sum(rank: usize, number: u64, value: f32) -> ToCoordinator {
 
 /// Each member's result, in rank order.
 fn sums(effects: Outbox) -> Vec<f32> {
-    let [Effect::Conclude(traffic, replies)] = &effects[..] else { panic!("it has not ended") };
+    let [Effect::Conclude(traffic, replies, _)] = &effects[..] else { panic!("it has not ended") };
     assert_eq!((traffic.pattern, traffic.bytes), (Pattern::Allreduce, 4));
     let result = |(_, message): &(_, ToWorker)| match message {
         ToWorker::Reply { reply: Reply::Data(data), .. } => data.cells()[0],

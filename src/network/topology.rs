@@ -1,6 +1,8 @@
 //! Where the workers and the servers of a run sit, and which links a transfer between them loads.
 //! Times are in nanoseconds.
 
+use std::collections::BTreeSet;
+
 use super::description::{Interior, Network};
 use super::flows::{LEVELS, LinkId, LinkLoad};
 use super::link::Wire;
@@ -19,6 +21,8 @@ pub(crate) struct Topology {
     nodes_per_site: usize,
     /// The workers, and the servers up to the last that has had traffic.
     endpoints: usize,
+    /// The workers that make calls, if the others are their twins.
+    running: Option<Vec<usize>>,
 }
 
 /// What a transfer takes when it is alone.
@@ -75,7 +79,12 @@ impl Topology {
             workers_per_node,
             nodes_per_site: workers_per_site.div_ceil(workers_per_node),
             endpoints: workers,
+            running: None,
         }
+    }
+
+    pub fn with_twins_of(self, running: Option<Vec<usize>>) -> Topology {
+        Topology { running, ..self }
     }
 
     /// The levels come from the innermost out. One that this run cannot cross is `None`.
@@ -147,7 +156,10 @@ impl Topology {
                 cost.load_ports(uplink, pool, LinkKind::OwnSitePort, members, leaving);
             }
         }
-        let busiest = cost.loads.iter().map(|load| load.share).fold(0.0, f64::max);
+        if let Some(running) = &self.running {
+            self.add_twins(&mut cost, transfer.pattern, places, running);
+        }
+        let busiest = cost.busiest();
         for load in &mut cost.loads {
             load.share = (load.share / busiest).min(1.0);
         }
@@ -159,6 +171,42 @@ impl Topology {
             cost.latency += latency;
         }
         cost
+    }
+
+    /// Groups like that of `places` fill its nodes and sites, and share their ports. Those that have
+    /// a running worker load the ports themselves, and each of them bears an equal part of the rest.
+    fn add_twins(&self, cost: &mut Cost, pattern: Pattern, places: &[Endpoint], running: &[usize]) {
+        let [first, second, ..] = places else { return };
+        let stride = first.index.abs_diff(second.index).max(1);
+        let groups = |workers: usize, owner: fn(&Endpoint) -> usize| {
+            let members = places.iter().filter(|place| owner(place) == owner(first)).count();
+            let is_near = |&rank: &usize| {
+                let own = owner(&self.place(rank, Way::Both));
+                places.iter().any(|place| owner(place) == own)
+            };
+            let offsets = running.iter().copied().filter(is_near).map(|rank| rank % stride);
+            let sharing = BTreeSet::from_iter(offsets).len().max(1);
+            (workers.min(self.workers) as f64 / (members * sharing) as f64).max(1.0)
+        };
+        let in_node = groups(self.workers_per_node, |place| place.node);
+        let in_site = match pattern {
+            // Of a pipeline, only the stage at a site's edge sends out of it.
+            Pattern::Message => in_node,
+            _ => groups(self.workers_per_node.saturating_mul(self.nodes_per_site), |place| {
+                place.site
+            }),
+        };
+        let alone = cost.busiest();
+        for load in &mut cost.loads {
+            match load.level {
+                Some(1) => load.share *= in_node,
+                Some(2) => load.share *= in_site,
+                _ => {}
+            }
+        }
+        if alone > 0.0 {
+            cost.work *= cost.busiest() / alone;
+        }
     }
 }
 
@@ -187,6 +235,10 @@ impl Cost {
     /// The same transfer, with another latency.
     pub fn with_latency(self, latency: f64) -> Cost {
         Cost { wait: self.wait + (latency - self.latency), latency, ..self }
+    }
+
+    fn busiest(&self) -> f64 {
+        self.loads.iter().map(|load| load.share).fold(0.0, f64::max)
     }
 
     /// Adds the part of one flat site, out of which `leaving` bytes go.

@@ -1,7 +1,7 @@
-//! What is to be trained, and the GPUs and the cluster that it is to be trained on.
+//! What is to be trained, and the cluster that it is to be trained on.
 
 use super::limits::{MAX_GPUS, MAX_LENGTH, within};
-use super::{Crashes, Transformer};
+use super::{Crashes, Gpu, Transformer};
 use crate::error::require;
 use crate::{Cluster, Network, Noise, Result, Sim};
 
@@ -10,47 +10,9 @@ pub const BF16: f64 = 2.0;
 /// On a network without nodes, the most GPUs that split a matrix or hold one hybrid copy.
 const USUAL_NODE: usize = 8;
 
-const GIB: f64 = (1 << 30) as f64;
-
 /// How often a forward pass reads or writes each byte of its activations, outside matrix products.
 /// It was fitted together with the GPUs' shares; `docs/plan.md` says on what.
 pub const ACTIVATION_PASSES: f64 = 4.1;
-
-/// A device. Describe another one by changing a preset: `Gpu { memory: 141e9, ..Gpu::H100 }`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gpu {
-    /// Dense bf16 operations a second.
-    pub peak: f64,
-    /// Its memory, in bytes.
-    pub memory: f64,
-    /// The rate of that memory, in bytes a second.
-    pub memory_bandwidth: f64,
-    /// The share of the peak that matrix products reach.
-    pub matrix_share: f64,
-    /// The share of the peak that flash attention reaches, counting only what the mask leaves.
-    pub attention_share: f64,
-}
-
-impl Gpu {
-    /// An A100 with 80 GiB.
-    pub const A100: Gpu = Gpu {
-        peak: 312e12,
-        memory: 80.0 * GIB,
-        memory_bandwidth: 2.039e12,
-        matrix_share: 0.81,
-        attention_share: 0.31,
-    };
-    /// An A100 with 40 GiB.
-    pub const A100_40GB: Gpu = Gpu { memory: 40.0 * GIB, memory_bandwidth: 1.555e12, ..Gpu::A100 };
-    /// An H100 with 80 GiB.
-    pub const H100: Gpu = Gpu {
-        peak: 989e12,
-        memory: 80.0 * GIB,
-        memory_bandwidth: 3.35e12,
-        matrix_share: 0.66,
-        attention_share: 0.18,
-    };
-}
 
 /// A model that is trained in bf16 with Adam, on one kind of GPU.
 #[derive(Clone, Debug)]
@@ -95,11 +57,7 @@ impl Workload {
         within("sequence", self.sequence, 1..=MAX_LENGTH)?;
         within("sync_every", self.sync_every, 1..=MAX_LENGTH)?;
         within("tokens", self.tokens, 1.0..=1e18)?;
-        within("peak", self.gpu.peak, 1e9..=1e18)?;
-        within("memory", self.gpu.memory, 1.0..=1e15)?;
-        within("memory_bandwidth", self.gpu.memory_bandwidth, 1.0..=1e15)?;
-        within("matrix_share", self.gpu.matrix_share, 0.01..=1.0)?;
-        within("attention_share", self.gpu.attention_share, 0.01..=1.0)?;
+        self.gpu.check()?;
         within("crash_every", self.crashes.map(|crashes| crashes.every.as_secs_f64()), 1e-3..=1e12)
     }
 }

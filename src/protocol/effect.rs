@@ -36,8 +36,9 @@ pub(crate) type Outbox = Vec<Effect>;
 pub(crate) enum Effect {
     /// Envelopes from one actor to another by the same kind of route keep their order.
     Send(Envelope, Route),
-    /// Ends a collective: each member gets its reply once the traffic has moved.
-    Conclude(Traffic, Vec<(WorkerId, ToWorker)>),
+    /// Ends a collective: each member gets its reply once the traffic has moved between them, or
+    /// between the workers that are given.
+    Conclude(Traffic, Vec<(WorkerId, ToWorker)>, Option<Arc<[usize]>>),
     /// Delivers the timer's message when its time has come.
     SetTimer(Timer, When),
     /// Does nothing if the timer is not set.

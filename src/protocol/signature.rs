@@ -121,6 +121,10 @@ impl Signature {
         self.labels.as_ref()?.order_keys
     }
 
+    pub fn timed_as(&self) -> Option<&TimedAs> {
+        self.labels.as_ref()?.timed_as.as_ref()
+    }
+
     /// Whether a planned crash counts it, and can strike at it.
     pub fn is_crash_point(&self) -> bool {
         self.labels.as_ref().and_then(|labels| labels.is_crash_point).unwrap_or(self.verb.is_call())
@@ -244,6 +248,15 @@ pub(crate) struct Labels {
     pub world: Option<NamedWorld>,
     #[cfg_attr(feature = "mpi", serde(skip))]
     pub note: Note,
+    #[cfg_attr(feature = "mpi", serde(skip))]
+    pub timed_as: Option<TimedAs>,
+}
+
+/// The collective whose time a call takes in the simulator, in place of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TimedAs {
+    pub members: Arc<[usize]>,
+    pub bytes: u64,
 }
 
 /// Notes are not compared.
@@ -251,6 +264,7 @@ impl PartialEq for Labels {
     fn eq(&self, other: &Labels) -> bool {
         (&self.name, self.scale, &self.world) == (&other.name, other.scale, &other.world)
             && self.order_keys == other.order_keys
+            && self.timed_as == other.timed_as
     }
 }
 

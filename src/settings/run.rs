@@ -42,6 +42,8 @@ pub(crate) struct Settings {
     pub(crate) algorithm: AllreduceAlgorithm,
     pub(crate) noise: Option<Noise>,
     pub(crate) stragglers: Vec<(usize, f64)>,
+    /// If only some workers make calls, and each stands for others: their ranks.
+    pub(crate) running: Option<Vec<usize>>,
     /// The planned crashes are listed by rank.
     pub(crate) crashes: BTreeMap<usize, Vec<Crash>>,
     pub(crate) time_between_crashes: Option<Duration>,

@@ -365,6 +365,11 @@ impl WorkerRules {
         self.requests.losses.as_ref()?.newest.as_ref()
     }
 
+    /// Those of the whole job.
+    pub fn workers(&self) -> usize {
+        self.settings.workers
+    }
+
     pub fn is_first_load_unfinished(&self) -> bool {
         self.checkpoints.first_load == Load::Unfinished
     }

@@ -246,7 +246,7 @@ def memory_is_counted_for_each_gpu() -> None:
     (x * 2).sum()
     assert added() == [0, 4096] and torch.cuda.max_memory_allocated(1) == before[1] + 8192 + 512
     free, total = torch.cuda.mem_get_info(1)
-    assert total - free == torch.cuda.memory_reserved(1) == torch.accelerator.memory_allocated(1)
+    assert total - free > torch.cuda.memory_reserved(1) > torch.accelerator.memory_allocated(1)
     assert "Allocated memory" in torch.cuda.memory_summary(1)
     x.untyped_storage().resize_(0)
     assert added() == [0, 0] and views[0].untyped_storage().nbytes() == 0

@@ -10,7 +10,7 @@ from .. import _words as words
 from .._frames import Frame, Owner, owner
 from .._native import RankStatus
 from .._observations import Progress
-from .._protocol import BLIND_POLL, IDLE_VERBS, Call
+from .._protocol import BLIND_POLL, TIMER_VERBS, Call
 
 LAYOUTS = (
     "A backend moves memory as it lies, so tensors of different layouts would be scrambled without "
@@ -71,7 +71,7 @@ def for_deadlock(
     calls = [call for own in awaited.values() for call in own]
     if any(call.name == BLIND_POLL for call in calls):
         return "On gloo, is_completed() of a send or a receive is false until its wait()."
-    calls = [call for call in calls if call.verb not in IDLE_VERBS]
+    calls = [call for call in calls if call.verb not in TIMER_VERBS]
     verbs = {call.connects_for or call.verb for call in calls}
     if any(call.title == "init_process_group" for call in calls):
         return "Every rank must call init_process_group."
@@ -87,7 +87,7 @@ def for_deadlock(
         fix = "Every recv needs a send to its rank, on the same group and with the same tag."
         for sender, send in [status.unreceived for status in ranks if status.unreceived][:1]:
             assert send.group
-            who = send.group.members[sender]
+            who = send.group.present[sender]
             fix += f" Nobody has received rank {who}'s {words.call_in_full(send)}"
         return fix
     if "send" in verbs:

@@ -9,16 +9,17 @@ import time
 
 import cloudpickle
 
-from .. import _checks
+from .. import _checks, _twins
 from .. import _comparison as comparison
 from .._errors import CheckFailed, Error, RankFailed
 from .._launch import Join, Spawn, Torchrun
 from .._native import MemoryFile, Outcome
 from .._observations import Progress
 from .._protocol import (
-    IDLE_VERBS,
+    TIMER_VERBS,
     Call,
     Fetch,
+    Need,
     Preempted,
     Raised,
     Report,
@@ -31,7 +32,7 @@ from .._protocol import (
     Wait,
 )
 from .._settings import Settings
-from . import diagnosis, survivors
+from . import diagnosis, findings, survivors, traces
 from .causality import Causality
 from .checks import Checks
 from .files.watch import Watch
@@ -41,6 +42,7 @@ from .rank_process import RankProcess, parse_stacks
 from .refusals import Refusals
 from .stores import Stores
 from .timeouts import Timeouts
+from .unknowns import Unknowns
 from .watchdog import Watchdog
 
 _NOTHING = cloudpickle.dumps(None)
@@ -50,9 +52,10 @@ class Attempt:
     def __init__(self, plan: Plan, restarts: int) -> None:
         self.restarts = restarts
         self.memory = MemoryFile()
+        self.running = plan.settings.running
         # What each rank said that its threads wait for, when it last handed over.
         self._waits: dict[int, list[Wait]] = {}
-        self._progress = dict.fromkeys(range(plan.settings.size), Progress())
+        self._progress = dict.fromkeys(plan.settings.present, Progress())
         self.scene = diagnosis.Scene(self._waits, self._progress)
         # The message of the first rank that has failed, which is shown if a restart follows.
         self.failure = ""
@@ -72,7 +75,10 @@ class Attempt:
             plan.settings, plan.trial.disk, plan.scratch, self._causality, self._counts_of
         )
         self._checks = Checks(plan.settings, plan.tested)
-        self._lines = Lines(plan.settings.size, plan.trial.printer)
+        self._lines = Lines(plan.settings.present, plan.trial.printer)
+        self._unknowns = Unknowns()
+        # The real seconds for which each rank has run since it last waited for more than its GPU.
+        self._busy = collections.defaultdict[int, float](float)
         self._returned = 0
         self._has_outputs = False
         self._watchdog = Watchdog(plan.settings, self._waits)
@@ -97,9 +103,12 @@ class Attempt:
             _check_fit(rank, call, outcome, self._plan.settings)
             with self._lock:
                 self._causality.note_end(rank, call, outcome)
-            if call.verb not in IDLE_VERBS:
+            if call.verb not in TIMER_VERBS:
                 self._watchdog.note_progress()
-            if received_bytes := sum(outcome.sizes):
+            if call.verb != "compute":
+                self._busy[rank] = 0.0
+            is_unknown = self._unknowns.note_end(call, outcome)
+            if received_bytes := 0 if is_unknown else sum(outcome.sizes):
                 self._outcomes[rank, call.id] = outcome
             replies.append((call.id, outcome.sender, received_bytes))
         if rank in self._processes:
@@ -115,6 +124,8 @@ class Attempt:
         if not isinstance(message, Raised):
             self._progress[rank] = message.report.progress
             self._checks.note_report(rank, message.report)
+            if message.report.kernels:
+                self._plan.gauges.kernels.setdefault(rank, []).extend(message.report.kernels)
         if isinstance(message, Turn):
             self._turns[rank] = survivors.with_calls_of(before, message)
             return self._accept(rank, message)
@@ -128,18 +139,29 @@ class Attempt:
         if self._plan.settings.crash == (rank, number, False) and not self.restarts:
             # The library strikes only at a call, so an empty one stands for the return.
             return Turn([Call(0, "spend", "return")], [], [])
-        self._outputs[rank] = Output(rank, message.pickled, self._plan.trial, self._plan.tested)
+        self._note_return(rank, message)
+        return None
+
+    def _note_return(self, rank: int, message: Returned) -> None:
+        plan = self._plan
+        self._outputs[rank] = Output(rank, message.pickled, plan.trial, plan.tested, plan.gauges)
         self._watchdog.note_progress()
-        self._plan.tested.checked |= message.checked
+        plan.tested.checked |= message.checked
+        plan.gauges.measures[rank] = message.measures
+        if message.measures.kernel_seconds:
+            plan.tested.computing.add(rank)
         self._returned += 1
         self._has_outputs |= message.pickled != _NOTHING
-        self._plan.trial.has_returned = True
+        plan.trial.has_returned = True
         if self._watch.has_checked:
-            self._plan.tested.checked.add("file-race")
-        if self._returned == self._plan.settings.size:
+            plan.tested.checked.add("file-race")
+        if self._returned == len(plan.settings.present):
             # A restart may well find nothing left to do.
-            self._checks.finish(self._has_outputs, may_be_idle=self._plan.trial.is_restart)
-        return None
+            self._checks.finish(self._has_outputs, may_be_idle=plan.trial.is_restart)
+            trial = plan.trial
+            is_launcher = plan.settings.launch and trial.has_launched
+            if not (is_launcher or trial.is_restart or trial.preemptions):
+                findings.require_effect(plan.settings, plan.tested.computing)
 
     def check_progress(self, rank: int) -> None:
         """This comes once the simulator has the calls of the rank's turn."""
@@ -203,6 +225,12 @@ class Attempt:
             watching=self._watch.prepare(rank),
             records=trial.steps is not None,
             preemption=trial.preemptions.get(rank),
+            running=settings.running,
+            steps=settings.steps,
+            slowdown=dict(settings.stragglers).get(rank, 1.0),
+            noise=settings.noise or 0.0,
+            traces_kernels=plan.method == "run" and traces.has_kernels_of(settings, rank),
+            has_real_files=bool(settings.real_files),
         )
         lines = self._lines if settings.is_shown(rank) else None
         # In a twin run, each rank gets another hash seed if there are several.
@@ -226,17 +254,21 @@ class Attempt:
     def _next_message(self, rank: int) -> Turn | Returned | Raised:
         process = self._processes[rank]
         settings = self._plan.settings
-        deadline = time.monotonic() + settings.wall_limit
+        start = time.monotonic()
+        deadline = start + settings.wall_limit - self._busy[rank]
         try:
             while True:
                 message = process.receive(deadline)
                 if isinstance(message, Turn | Returned | Raised):
+                    is_computing = isinstance(message, Turn) and message.is_only_computing
+                    self._busy[rank] += (time.monotonic() - start) * is_computing
                     return message
                 if isinstance(message, CheckFailed):
                     raise message
                 if isinstance(message, Spawn | Torchrun):
                     self._launch(process, message)
-                    deadline = time.monotonic() + settings.wall_limit
+                    start = time.monotonic()
+                    deadline = start + settings.wall_limit
                     continue
                 process.send(self._answer(rank, message))
                 if time.monotonic() > deadline:
@@ -278,8 +310,15 @@ class Attempt:
         self._watchdog.note_progress()
 
     def _answer(
-        self, rank: int, request: StoreRequest | Fetch | Join | Update | Preempted
+        self, rank: int, request: StoreRequest | Fetch | Join | Update | Need | Preempted
     ) -> object:
+        if isinstance(request, Need):
+            settings = self._plan.settings
+            if request not in settings.needs and _twins.choose(
+                settings, [*settings.needs, request]
+            ):
+                raise _twins.MoreRanks(request)
+            return None
         if isinstance(request, Update):
             self._watch.look(is_thorough=True)
             self._plan.trial.note_update(rank, request)
@@ -308,7 +347,9 @@ class Attempt:
                 self._watch.note_sleep(rank)
             self._checks.note_start(rank, call)
             self._crash_points[rank] += call.is_crash_point
-            if call.verb not in IDLE_VERBS:
+            self._unknowns.note_start(call)
+            self._plan.gauges.note_call(rank, call)
+            if call.verb not in TIMER_VERBS:
                 self._last_calls[rank] = call
             if call.key:
                 turn.calls[index] = call._replace(signal=self._stores.signal_for(*call.key))
@@ -322,10 +363,12 @@ def _check_fit(rank: int, call: Call, outcome: Outcome, settings: Settings) -> N
     """The simulator sees only bytes here, so it cannot tell whether they fit their tensor."""
     if call.group is None or call.expected is None or call.verb == "store":
         return
-    members = call.group.members
+    members = call.group.present
     senders = members if outcome.sender is None else [members[outcome.sender]]
     parts = zip(senders, outcome.sources, outcome.sizes, call.expected, strict=True)
     for sender, source, size, expected in parts:
+        if source.true_sizes is not None:
+            size = source.true_sizes[members.index(rank) if outcome.sender is None else 0]
         if source.ignored_tag != call.ignored_tag:
             _checks.fail("tags", diagnosis.other_tags({sender: source, rank: call}), settings.allow)
         if size != expected or (source.dtype, source.layout) != (call.dtype, call.layout):

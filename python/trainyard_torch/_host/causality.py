@@ -81,7 +81,7 @@ class Causality:
         elif call.number is not None:
             key = call.group, call.number
             if key not in self._collectives:
-                self._collectives[key] = _Collective(len(call.group.members))
+                self._collectives[key] = _Collective(len(call.group.present))
             self._collectives[key].starts[rank] = moment
 
     def note_end(self, rank: int, call: Call, outcome: Outcome) -> None:
@@ -90,7 +90,7 @@ class Causality:
         if call.group is None or call.key:
             return
         if outcome.sender is not None:
-            sender = call.group.members[outcome.sender]
+            sender = call.group.present[outcome.sender]
             send = outcome.sources[0].id
             self._clocks[rank] = _joined(self._clocks[rank], [self._sends.pop((sender, send))])
             arrivals = self._arrivals[sender].setdefault(rank, collections.deque())
@@ -116,7 +116,7 @@ class Causality:
         if not collective.unfinished:
             del self._collectives[call.group, call.number]
         sources: Iterable[Moment] = collective.starts.values()
-        root = None if call.peer is None else call.group.members[call.peer]
+        root = None if call.peer is None else call.group.present[call.peer]
         if root is not None and call.verb in ("broadcast", "scatter"):
             sources = [collective.starts[root]]
         elif root not in (None, rank):

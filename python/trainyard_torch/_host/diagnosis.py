@@ -86,7 +86,7 @@ def endless_computing(
 def _mismatch(calls: Mapping[int, Call], scene: Scene) -> Mismatch:
     first = next(iter(calls.values()))
     assert first.group and first.number is not None
-    states = {rank: [("has", "have", "not got there yet")] for rank in first.group.members}
+    states = {rank: [("has", "have", "not got there yet")] for rank in first.group.present}
     states.update(_calls(calls, _Contrast(calls.values(), scene.progress)))
     what = words.group(first.group)
     if first.verb != "group":
@@ -139,7 +139,7 @@ def raised(rank: int, message: Raised) -> RankFailed:
             f"\nIt had not waited for {words.call_in_full(call)}\n"
             "The result of an asynchronous call is in its tensors only after wait()."
         )
-    return RankFailed(text, rank, message.traceback)
+    return RankFailed(text + message.remarks, rank, message.traceback)
 
 
 def died(
@@ -202,16 +202,22 @@ def _calls(
 def _whereabouts(ranks: Sequence[RankStatus], scene: Scene) -> str:
     contrast = _Contrast((call for status in ranks for call in status.awaited), scene.progress)
     states = {}
-    for rank, status in enumerate(ranks):
+    # Where there are twins, the binding makes two groups of its own at the start.
+    own_collectives = 2 * (len(scene.progress) < len(ranks))
+    for rank, status in _running(ranks, scene):
         if status.has_returned:
             steps = contrast.steps(rank).replace(", after", " and")
-            made = words.count(status.collectives, "collective")
+            made = words.count(status.collectives - own_collectives, "collective")
             states[rank] = [("has", "have", f"returned, after {made}{steps}")]
             continue
         waits = [(wait, _awaited(status, wait)) for wait in scene.waits.get(rank, ())]
         activities = [_activity(rank, wait, calls, contrast) for wait, calls in waits if calls]
         states[rank] = activities or [("is", "are", "not running")]
     return words.listing(states)
+
+
+def _running(ranks: Sequence[RankStatus], scene: Scene) -> list[tuple[int, RankStatus]]:
+    return [(rank, status) for rank, status in enumerate(ranks) if rank in scene.progress]
 
 
 def _awaited(status: RankStatus, wait: Wait) -> list[Call]:
@@ -234,6 +240,6 @@ def _activity(
 def _fix(ranks: Sequence[RankStatus], scene: Scene) -> str:
     awaited = {
         rank: [call for wait in scene.waits.get(rank, ()) for call in _awaited(status, wait)]
-        for rank, status in enumerate(ranks)
+        for rank, status in _running(ranks, scene)
     }
     return advice.for_deadlock(ranks, awaited, scene.progress)

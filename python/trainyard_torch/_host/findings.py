@@ -1,7 +1,9 @@
 """The wording of what a search has found, and of a fault that was planned and never came."""
 
+from collections.abc import Collection
+
 from .. import _words as words
-from .._errors import Diverged, Error, InvalidInput
+from .._errors import CheckFailed, Deadlock, Diverged, Error, InvalidInput
 from .._native import Failure
 from .._protocol import Call
 from .._settings import Settings
@@ -33,9 +35,23 @@ def of_search(failure: Failure, settings: Settings) -> Error:
     if failure.unmet_outage is not None:
         return InvalidInput(
             f"no traffic met {settings.outages[failure.unmet_outage]}, so it was not tested. "
-            "Simulated time passes only in calls, in sleeps and in `spend`."
+            "Simulated time passes only in calls, in sleeps, in kernels and in `spend`."
         )
     return diagnosis.in_librarys_words(failure)
+
+
+def require_effect(settings: Settings, computing: Collection[int]) -> None:
+    """`computing` has the ranks that have spent time or launched a kernel."""
+    how = (
+        "Only kernels on a simulated GPU take time by themselves. Declare other work with `spend`."
+    )
+    if idle := [rank for rank, _ in settings.stragglers if rank not in computing]:
+        raise InvalidInput(
+            f"a straggler has had no effect, as {words.ranks(set(idle))} took no time to compute. "
+            + how
+        )
+    if settings.noise and not computing:
+        raise InvalidInput(f"the noise has had no effect, as no rank took time to compute. {how}")
 
 
 def of_check(cause: BaseException) -> Error:
@@ -64,3 +80,19 @@ def _between_calls(one: tuple[int, Call | None], other: tuple[int, Call | None])
     if one[1] and other[1] and (one[1].name, one[1].site) == (other[1].name, other[1].site):
         return f"in data\n  with other values each time, {tell(*one)}"
     return f"in their calls\n  in one run, {tell(*one)}\n  in the other, {tell(*other)}"
+
+
+def of_shortcuts(error: Error, settings: Settings) -> str:
+    """What the run has left out, as that may be the cause of its failure."""
+    lines = []
+    if settings.running and not isinstance(error, InvalidInput | CheckFailed):
+        lines.append(
+            f"Of {settings.size} ranks, {len(settings.running)} ran. The others are twins, which "
+            "give other ranks' values to calls, and write to no file and no store. "
+            "ranks_run (--ranks-run) lets more run."
+        )
+    if settings.steps and isinstance(error, Deadlock):
+        lines.append(
+            f"With steps (--steps), a rank returns when it begins step {settings.steps + 1}."
+        )
+    return "\n".join(lines)

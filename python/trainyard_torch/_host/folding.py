@@ -3,6 +3,7 @@
 import collections
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .. import _words as words
@@ -33,15 +34,15 @@ class _Held:
 class Lines:
     """Ranks run one at a time, so a line is held until all have had a turn to print it too."""
 
-    def __init__(self, size: int, printer: Printer) -> None:
-        self._size = size
+    def __init__(self, ranks: Sequence[int], printer: Printer) -> None:
+        self._size = len(ranks)
         self._printer = printer
         self._held = collections.deque[_Held]()
         self._oldest: dict[Line, _Held] = {}
         self._last_of_rank: dict[tuple[int, Line], _Held] = {}
         self._shown: set[Line] = set()
         self._round = 0
-        self._living = set(range(size))
+        self._living = set(ranks)
         self._without_turn = set(self._living)
 
     def print(self, rank: int, stream: str, text: str) -> None:

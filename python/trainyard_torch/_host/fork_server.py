@@ -37,6 +37,7 @@ class Fresh(NamedTuple):
 
     hash_seed: int
     fakes_cuda: bool
+    is_dry: bool
     # The file that has the function.
     pickled: str
 
@@ -135,11 +136,13 @@ def _in_child(body: Callable[[], None]) -> NoReturn:
         os._exit(1)
 
 
-def serve_afresh(caller: int, folder: str, argv: list[str], fakes_cuda: bool, file: str) -> None:
+def serve_afresh(
+    caller: int, folder: str, argv: list[str], fakes_cuda: bool, is_dry: bool, file: str
+) -> None:
     sys.argv = argv
     os.set_inheritable(caller, False)
     # Unpickling imports the user's modules, whose errors are the rank's like any other.
-    program = main.Program(lambda: pickle.loads(Path(file).read_bytes())(), fakes_cuda)
+    program = main.Program(lambda: pickle.loads(Path(file).read_bytes())(), fakes_cuda, is_dry)
     _in_child(lambda: _serve(socket.socket(fileno=caller), program, folder))
 
 

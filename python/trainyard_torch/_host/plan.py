@@ -10,6 +10,7 @@ from .._errors import Error
 from .._settings import Settings
 from .checks import Tested
 from .fork_server import ForkServer
+from .gauges import Gauges
 from .trial import Trial
 
 
@@ -26,6 +27,7 @@ class Plan:
     # A folder for what the host needs meanwhile.
     scratch: str
     tested: Tested
+    gauges: Gauges
     # What coverage.py has measured in the ranks is added to this.
     coverage: set[bytes]
     # Has the caller's thread call a function, and gives the result.
@@ -40,6 +42,7 @@ class Output:
     pickled: bytes
     trial: Trial
     tested: Tested
+    gauges: Gauges
 
     @functools.cached_property
     def value(self) -> Any:

@@ -23,13 +23,14 @@ from .._native import Failure, Simulator, SimulatorError
 from .._protocol import Call
 from .._rank import patches
 from .._rank.main import Program
-from .._results import RankStats, Run
+from .._results import Run
 from .._settings import Settings
-from . import findings, pickling, resume
+from . import findings, pickling, resume, summary, traces
 from .checks import Tested
 from .crashes import CrashSearch
 from .files.disk import Disk
 from .fork_server import ForkServer, Fresh, remove_folder
+from .gauges import Gauges
 from .job import Job, RunFailed
 from .meter import Meter
 from .output import Printer
@@ -72,6 +73,8 @@ class Session:
         self._repeats = repeats
         self._meter = Meter(method)
         self._is_interrupted = False
+        # Those of the latest run.
+        self._gauges = Gauges()
         # What the simulator's thread wants done on the caller's. None says that it has ended.
         self._errands = queue.SimpleQueue[Callable[[], None] | None]()
         self._first_printer = Printer(holds_back=repeats)
@@ -97,15 +100,23 @@ class Session:
     def _programs(self) -> Sequence[Program | Fresh]:
         settings = self._settings
         if not self._hash_seeds:
-            return [Program(self._function, settings.fake_cuda)]
+            return [Program(self._function, settings.fake_cuda, settings.dry_run)]
         file = Path(self._folder, "function")
         file.write_bytes(_pickle(self._function))
         draw = random.Random(settings.seed)
         seeds = [draw.randrange(1, 2**32) for _ in range(self._hash_seeds)]
-        return [Fresh(seed, settings.fake_cuda, str(file)) for seed in seeds]
+        return [Fresh(seed, settings.fake_cuda, settings.dry_run, str(file)) for seed in seeds]
 
     def run(self, simulator: Simulator) -> Run[Any]:
-        return _result(self.simulate(simulator.run), self._settings.allow)
+        try:
+            totals = self.simulate(simulator.run)
+        except InvalidInput:
+            raise
+        except Error:
+            traces.complete(self._settings, self._gauges.kernels)
+            raise
+        traces.complete(self._settings, self._gauges.kernels)
+        return summary.of_run(totals, self._settings)
 
     def explore(
         self, simulator: Simulator, schedules: int, check: Callable[[Run[Any]], object] | None
@@ -117,8 +128,9 @@ class Session:
             try:
                 if check:
                     with one_at_a_time:
-                        check(_result(totals, self._settings.allow))
+                        check(summary.of_run(totals, self._settings))
             except BaseException as cause:
+                assert totals[0][0]
                 printer = totals[0][0].trial.printer
                 printer.run_has_failed = True
                 raise RunFailed(findings.of_check(cause), printer) from None
@@ -133,12 +145,12 @@ class Session:
         if not has_steps and not has_data and all(each.value is None for each in outputs):
             what = "the ranks send no data, make no step and return nothing that could be compared"
             _checks.fail("nothing-tested", what, self._settings.allow)
-        return _result((outputs, 0.0, [], 0), self._settings.allow)
+        return summary.of_run(([*outputs], 0.0, [], 0), self._settings)
 
     def crash_everywhere(self, has_resume_args: bool) -> tuple[int, Run[Any]]:
         """Gives the crashes that were tried, and the run without one, without its times."""
 
-        def run(trial: Trial, trace: Any) -> list[Output]:
+        def run(trial: Trial, trace: Any) -> list[Any]:
             changes: Any = {"trace": trace}
             # An outage need not meet the traffic of a run that is shorter.
             if trial.is_restart or trial.preemptions:
@@ -158,7 +170,7 @@ class Session:
             ).search()
 
         crashes, outputs = self.simulate(search)
-        return crashes, _result((outputs, 0.0, [], 0), self._settings.allow)
+        return crashes, summary.of_run(([*outputs], 0.0, [], 0), self._settings)
 
     def simulate(self, search: Callable[["Session"], T]) -> T:
         """Simulates on another thread, as this one may have to take a Ctrl-C."""
@@ -251,6 +263,7 @@ class Session:
         if self._is_interrupted:
             raise KeyboardInterrupt
         self._meter.note_run()
+        gauges = self._gauges = Gauges()
         plan = Plan(
             self._settings,
             self._servers,
@@ -258,6 +271,7 @@ class Session:
             trial,
             self._folder,
             Tested(),
+            gauges,
             self._coverage,
             self._on_callers_thread,
         )
@@ -271,6 +285,7 @@ class Session:
             printer = error.printer
             error = error.error
         if isinstance(error, Error):
+            error._surround(after=findings.of_shortcuts(error, self._settings))
             error._surround(after=failure.schedule or "")
         return error, printer
 
@@ -294,23 +309,6 @@ class _OneRun:
         return self._job
 
 
-def _result(totals: "Totals", allowed: frozenset[str]) -> Run[Any]:
-    outputs, elapsed, ranks, restarts = totals
-    values = [output.value for output in outputs]
-    tested = outputs[0].tested
-    return Run(
-        values,
-        elapsed,
-        [RankStats(*rank) for rank in ranks],
-        restarts,
-        tested.steps,
-        tested.collectives,
-        tested.messages,
-        tuple(sorted(tested.backends)),
-        tuple(name for name in _checks.NAMES if name in tested.checked - allowed),
-    )
-
-
 def _pickle(function: Callable[[], object]) -> bytes:
     try:
         return pickling.dumps(function)
@@ -325,4 +323,4 @@ def _warn_of_untested_version() -> None:
     if version not in patches.TESTED_VERSIONS:
         tested = ", ".join(patches.TESTED_VERSIONS)
         message = f"trainyard is tested with PyTorch {tested}, and not with {torch.__version__}"
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)

@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from .._errors import Error
-from .._protocol import IDLE_VERBS, Resume, StoreRequest, Survived, Terminate, Turn
+from .._protocol import TIMER_VERBS, Resume, StoreRequest, Survived, Terminate, Turn
 from .._settings import Settings
 from .rank_process import RankProcess
 from .stores import Stores
@@ -38,7 +38,7 @@ def terminate(
             timers = [
                 (call.seconds, call.id)
                 for call in turn.calls
-                if call.id in turn.awaited and call.verb in (*IDLE_VERBS, "spend")
+                if call.id in turn.awaited and call.verb in (*TIMER_VERBS, "spend")
             ]
             if not turn.awaited:
                 process.send(Resume(now))

@@ -1,8 +1,8 @@
 """Lets the timeouts of calls pass in simulated time.
 
 A timer for each wait would hide every deadlock from the simulator. So one is set only when time is
-known to get that far: by a sleep, a `spend` or an outage. Where time gets there otherwise, as in a
-slow transfer, the timeout is noticed before any rank runs again.
+known to get that far: by a sleep, a `spend`, kernels or an outage. Where time gets there otherwise,
+as in a slow transfer, the timeout is noticed before any rank runs again.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from .._errors import RankFailed
 from .._native import Signal
-from .._protocol import LONG_TIMEOUT, Call, Expiry, Turn, Wait
+from .._protocol import KERNELS, LONG_TIMEOUT, Call, Expiry, Turn, Wait
 from .._settings import Settings
 from . import diagnosis
 from .watchdog import EndlessPolling, EndlessWaiting
@@ -44,7 +44,7 @@ class Timeouts:
                 self._horizon = max(
                     self._horizon, now + call.seconds * self._slowdowns.get(rank, 1)
                 )
-            elif call.name == "time.sleep":
+            elif call.name in ("time.sleep", KERNELS):
                 self._horizon = max(self._horizon, now + call.seconds)
         if turn.deadline and turn.waits:
             time, timeout, _ = turn.deadline
@@ -122,7 +122,7 @@ class Timeouts:
 
 
 def _takes_time(call: Call) -> bool:
-    return call.verb in ("spend", "sleep") and call.name != "timeout"
+    return call.verb in ("spend", "sleep", "compute") and call.name != "timeout"
 
 
 def _is_under_way(rank: int, scene: Mapping[int, Sequence[Wait]]) -> bool:
@@ -134,7 +134,7 @@ def _is_under_way(rank: int, scene: Mapping[int, Sequence[Wait]]) -> bool:
     for call in calls_of(rank):
         if call.group is None:
             continue
-        members = call.group.members
+        members = call.group.present
         if call.verb == "send" and call.peer is not None:
             sender = members.index(rank)
             for other in calls_of(members[call.peer]):

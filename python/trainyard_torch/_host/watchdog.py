@@ -7,7 +7,7 @@ import collections
 import time
 from collections.abc import Mapping, Sequence
 
-from .._protocol import IDLE_VERBS, Turn, Wait
+from .._protocol import TIMER_VERBS, Turn, Wait
 from .._settings import Settings
 
 # Any transfer has ended within so many simulated seconds, which so many polls cover.
@@ -43,9 +43,9 @@ class Watchdog:
         self._idle_turns.clear()
 
     def note_turn(self, rank: int, turn: Turn) -> None:
-        if any(call.verb not in IDLE_VERBS for call in turn.calls):
+        if any(call.verb not in TIMER_VERBS for call in turn.calls):
             self.note_progress()
-        else:
+        elif all(call.verb != "compute" for call in turn.calls):
             self._idle_turns[rank] += 1
 
     def note_crash(self, rank: int) -> None:
@@ -61,7 +61,7 @@ class Watchdog:
             if waiter not in self._crashed
             for wait in waits
             for call in wait.calls
-            if call.verb in (*IDLE_VERBS, "spend")
+            if call.verb in (*TIMER_VERBS, "spend")
         ]
         if not timers:
             return

@@ -1,4 +1,4 @@
-"""Simulated time inside a rank: `spend`, and `time.sleep`."""
+"""Simulated time inside a rank: `spend`, `time.sleep` and the clocks."""
 
 import functools
 import math
@@ -10,8 +10,14 @@ from .._errors import InvalidInput
 from .._frames import Owner, owner_of_caller
 from . import pacing, scheduler
 from .patching import Replacement
+from .timeline import host
 
 _real_sleep = time.sleep
+_real_clock = time.monotonic
+
+_LONG_STRETCH = 1.0
+# Two readings always differ, as programs divide by their difference.
+_TICK = 1e-6
 
 
 def spend(seconds: float) -> None:
@@ -46,13 +52,58 @@ def _is_simulated(rank: scheduler.Scheduler, caller: Owner) -> bool:
 
 
 def advanced(unit: Callable[[float], float]) -> Replacement:
-    """Adds simulated time to a clock. `unit` converts seconds to what that clock counts."""
+    """Has a clock show simulated time. `unit` converts seconds to what that clock counts."""
 
     def replace(clock: Callable[[], float]) -> Callable[[], float]:
+        _face.clocks.append(clock)
+
         @functools.wraps(clock)
         def read() -> float:
-            return clock() + unit(scheduler.active.clock if scheduler.active else 0.0)
+            rank = scheduler.active
+            if not rank:
+                return clock()
+            if rank.setup.is_exploring:
+                # Every deadline of the program would pass in the time of a hostile schedule.
+                return clock() + unit(rank.slept)
+            if not host.kernels or not rank.is_own_process():
+                return clock() + unit(host.time)
+            return _face.read(clock, unit, rank.turns + host.kernels)
 
         return staticmethod(read)
 
     return replace
+
+
+class _Face:
+    """From a rank's first kernel on, real time is left out, so that its own timings are the GPU's.
+
+    It counts again in a long stretch without a kernel or a call, or a loop that waits for something
+    real would never see its deadline.
+    """
+
+    def __init__(self) -> None:
+        self.clocks: list[Callable[[], float]] = []
+        self._stopped: dict[Callable[[], float], float] = {}
+        self._added = 0.0
+        self._activity = 0
+        # The real time at which the present stretch began, and how much of it has been added.
+        self._quiet_since = 0.0
+        self._counted = 0.0
+
+    def read(
+        self, clock: Callable[[], float], unit: Callable[[float], float], activity: int
+    ) -> float:
+        self._stopped = self._stopped or {each: each() for each in self.clocks}
+        now = _real_clock()
+        if activity != self._activity:
+            self._activity = activity
+            self._quiet_since = now
+            self._counted = 0.0
+        elif (quiet := now - self._quiet_since) > _LONG_STRETCH:
+            self._added += quiet - self._counted
+            self._counted = quiet
+        self._added += _TICK
+        return self._stopped[clock] + unit(host.time + self._added)
+
+
+_face = _Face()

@@ -11,9 +11,11 @@ from .._protocol import Timeout
 from . import preemption, reductions, scheduler
 from .backends.base import Backend, Operation
 from .checks import in_flight, order, replicas, same_data
+from .dry import calls as dry_calls
+from .gpu.allocator import Allocator
+from .pending import Operands, Pending
 from .reductions import Reduction
-from .scheduler import Land, Operands, Pending
-from .tensors import describe, describe_flat, fill, parts
+from .tensors import Landing, describe, describe_flat, into, parts
 from .work import Work
 
 
@@ -80,7 +82,7 @@ class Collectives:
             "broadcast",
             [source, describe_flat([tensor])],
             [source, describe(tensor)],
-            None if root == self._rank else _into([tensor]),
+            None if root == self._rank else into([tensor]),
             parts([tensor] if root == self._rank else []),
             peer=root,
         )
@@ -88,11 +90,11 @@ class Collectives:
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         self._check_list("all_gather", outputs, tensor)
         _check_fit("all_gather", outputs[self._rank], tensor)
-        self._all_gather(tensor, describe_flat(outputs), _into(outputs))
+        self._all_gather(tensor, describe_flat(outputs), into(outputs))
 
     def all_gather_single(self, whole: Tensor, tensor: Tensor) -> None:
         self._check_whole("all_gather", whole, tensor)
-        self._all_gather(tensor, describe_flat([tensor]), _into([whole]))
+        self._all_gather(tensor, describe_flat([tensor]), into([whole]))
 
     def gather(self, outputs: Sequence[Tensor] | Tensor, tensor: Tensor, root: int) -> None:
         """The root's `outputs` are a tensor for each rank, or one for all."""
@@ -100,12 +102,12 @@ class Collectives:
         land = None
         if root == self._rank and isinstance(outputs, Tensor):
             self._check_whole("gather", outputs, tensor)
-            land = _into([outputs])
+            land = into([outputs])
         elif root == self._rank:
             self._check_list("gather", outputs, tensor)
             for output in outputs:
                 _check_fit("gather", output, tensor)
-            land = _into(outputs)
+            land = into(outputs)
         agreed = [target, describe_flat([tensor])]
         shown = [target, describe(tensor)]
         self._collective("gather", "gather", agreed, shown, land, parts([tensor]), peer=root)
@@ -120,7 +122,7 @@ class Collectives:
             _check_fit("scatter", tensor, output)
         agreed = [source, describe_flat([output])]
         shown = [source, describe(output)]
-        land = _into([output])
+        land = into([output])
         self._collective("scatter", "scatter", agreed, shown, land, parts(inputs), peer=root)
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -133,7 +135,7 @@ class Collectives:
             "all_to_all",
             [str(inputs[0].dtype)],
             [str(inputs[0].dtype), f"sending {sent} elements and receiving {received}"],
-            _into(outputs),
+            into(outputs),
             parts(inputs),
             expected=[tensor.nbytes for tensor in outputs],
         )
@@ -152,7 +154,7 @@ class Collectives:
         self._message("send", tensor, to, tag, None, parts([tensor]))
 
     def recv(self, tensor: Tensor, source: int | None, tag: int) -> None:
-        self._message("recv", tensor, source, tag, _into([tensor]), expected=[tensor.nbytes])
+        self._message("recv", tensor, source, tag, into([tensor]), expected=[tensor.nbytes])
 
     def _message(
         self,
@@ -160,7 +162,7 @@ class Collectives:
         tensor: Tensor,
         peer: int | None,
         tag: int,
-        land: Land | None,
+        land: Landing | None,
         operands: Operands | None = None,
         **fields: Any,
     ) -> None:
@@ -170,7 +172,7 @@ class Collectives:
         fields.update(title=verb, arguments=arguments)
         self._start(verb, f"{verb}({arguments})", land, operands, None, fields)
 
-    def _all_gather(self, tensor: Tensor, agreed: str, land: Land | None) -> None:
+    def _all_gather(self, tensor: Tensor, agreed: str, land: Landing | None) -> None:
         shown = [describe(tensor)] + ([f"into {agreed}"] if "," in agreed else [])
         self._collective("allgather", "all_gather", [agreed], shown, land, parts([tensor]))
 
@@ -189,11 +191,12 @@ class Collectives:
         reduction = Reduction(op, dtype, self._size, self._backend.scales_first)
         flat = f"{dtype}[{sum(piece.numel() for piece in pieces)}]"
         how = [reduction.name] + ([] if root is None else [f"dst={self._global(root)}"])
-        land: Land | None = None
+        land: Landing | None = None
         if root in (None, self._rank):
-            land = functools.partial(reduction.land, output)
+            land = Landing([output], functools.partial(reduction.land, output))
         elif self._operation.name == "reduce":
-            land = self._backend.leftover_of_reduce(output, reduction.name)
+            leftover = self._backend.leftover_of_reduce(output, reduction.name)
+            land = Landing([], leftover) if leftover else None
         self._collective(
             verb,
             title,
@@ -215,7 +218,7 @@ class Collectives:
             "all_reduce",
             words,
             words,
-            lambda operands: reductions.land_sparse_sum(tensor, operands),
+            Landing([], functools.partial(reductions.land_sparse_sum, tensor)),
             reductions.sparse_operand(tensor),
         )
 
@@ -225,7 +228,7 @@ class Collectives:
         title: str,
         agreed: list[str],
         shown: list[str],
-        land: Land | None,
+        land: Landing | None,
         operands: Operands | None = None,
         timeout: Timeout | None = None,
         **fields: Any,
@@ -240,7 +243,7 @@ class Collectives:
         self,
         verb: str,
         name: str,
-        land: Land | None,
+        land: Landing | None,
         operands: Operands | None,
         timeout: Timeout | None,
         fields: dict[str, Any],
@@ -249,7 +252,11 @@ class Collectives:
         call = scheduler.current().describe(verb, name, world=world.id, group=world.info, **fields)
         if call.op:
             call = order.with_keys(call)
-        pending = Pending(call, operands, land and in_flight.guarding(land, self.outputs))
+        if Allocator.is_dry:
+            pending = dry_calls.prepare(call, world, operands, land)
+        else:
+            pending = Pending(call, operands, land.land if land else None)
+        pending.land = pending.land and in_flight.guarding(pending.land, self.outputs)
         pending.timeout = timeout or self._backend.timeout
         self._backend.start(pending, self._operation, is_first=not self._steps)
         self._steps.append(pending)
@@ -285,7 +292,3 @@ def _check_dtype(title: str, tensor: Tensor, like: Tensor) -> None:
 def _check_fit(title: str, tensor: Tensor, like: Tensor) -> None:
     if tensor.numel() != like.numel():
         raise RuntimeError(f"{title} has {describe(tensor)} in its list for {describe(like)}")
-
-
-def _into(outputs: Sequence[Tensor]) -> Land:
-    return lambda received: fill(outputs, received)

@@ -167,7 +167,9 @@ def _meet_at_start(timeout: timedelta) -> None:
     rank = scheduler.current()
     call = rank.describe("store", "init_process_group()", title="init_process_group")
     shared = store.SharedStore(f"init_process_group {_default_groups}")
-    if shared.meet(rank.size, call, Timeout(timeout.total_seconds())):
+    if shared.meet(
+        len(rank.setup.running or range(rank.size)), call, Timeout(timeout.total_seconds())
+    ):
         # The last to come lets the others go first, so that ranks go on in the order of coming.
         rank.wait([rank.start("poll", "init_process_group")])
     rank.dawdle("init_process_group")

@@ -18,6 +18,7 @@ from .backends.nccl import Nccl
 from .collectives import Collectives
 from .group_identity import GroupIdentity, type_of
 from .patches import backends as patches
+from .patches.gpu_internals import storage_of
 from .tensors import plain
 from .work import Work, hidden_from_dynamo
 
@@ -209,9 +210,9 @@ class Group(GroupIdentity):
         read = views[: len(inputs)]
         written = read if outputs is None else views[len(inputs) :]
         backend = self.backend_for("cpu" if gpu is None else "cuda")
-        return Collectives(
-            backend, Operation(name, read, written, gpu), getattr(opts, "asyncOp", True)
-        )
+        storages = [] if gpu is None else [storage_of(patches.without_wrapper(t)) for t in given]
+        operation = Operation(name, read, written, gpu, storages)
+        return Collectives(backend, operation, getattr(opts, "asyncOp", True))
 
 
 def _is_sparse(tensor: object) -> bool:

@@ -125,7 +125,7 @@ class GroupIdentity(dist.ProcessGroup):
         info = backend.world.info
         call = scheduler.current().describe("group", title, title=title, group=info)
         store = backend.world.store(f"split {next(self._splits)}")
-        store.meet(len(info.members), call._replace(connects_for="group"), backend.timeout)
+        store.meet(len(info.present), call._replace(connects_for="group"), backend.timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         for backend in self._backends.values():

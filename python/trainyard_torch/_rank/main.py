@@ -23,7 +23,9 @@ from . import (
     distributed,
     files,
     launching,
+    measuring,
     node,
+    pace,
     pacing,
     patches,
     patching,
@@ -31,10 +33,12 @@ from . import (
     process,
     recording,
     scheduler,
+    timeline,
     work,
 )
 from .checks import in_flight, steps
-from .gpu import generator, lifecycle, ownership
+from .dry import reads
+from .gpu import generator, holders, lifecycle, ownership, streams
 from .gpu.memory import leaving_the_rank
 from .shared_memory import SharedMemory
 from .termination import HostChannel
@@ -45,14 +49,15 @@ class Program(NamedTuple):
 
     function: Callable[[], object]
     fakes_cuda: bool
+    is_dry: bool
 
 
 def prepare(program: Program) -> None:
     """The part of a rank's start that is the same for all, and so can come before their fork."""
     if program.fakes_cuda:
-        lifecycle.install()
+        lifecycle.install(program.is_dry)
     distributed.register_backend()
-    patching.apply(patches.table(program.fakes_cuda))
+    patching.apply(patches.table(program.fakes_cuda, program.is_dry))
     steps.watch()
 
 
@@ -83,6 +88,7 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
     _seed_generators(setup.seed)
     rank = scheduler.active = scheduler.Scheduler(setup, host, shared)
     rank.on_delivery = in_flight.release
+    _start_timeline(setup)
     preemption.plan(setup.preemption)
     if setup.records:
         recording.start()
@@ -95,13 +101,24 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
         if not rank.is_own_process():
             return
         _finish(rank)
-        last = Returned(pickled, measurement.finish(), rank.report(), frozenset(node.checked))
+        checked = frozenset(node.checked)
+        last = Returned(pickled, measurement.finish(), rank.report(), checked, measuring.finish())
     except BaseException as error:
         if not rank.is_own_process():
             raise
-        last = Raised(*_describe(error), in_flight.unwaited_calls(), measurement.finish())
+        unwaited = in_flight.unwaited_calls()
+        last = Raised(*_describe(error), unwaited, measurement.finish(), _remarks(error))
     scheduler.flush_output()
     rank.tell(last)
+
+
+def _start_timeline(setup: Setup) -> None:
+    host = timeline.host
+    host.time = setup.now
+    host.learn = lambda mark: scheduler.current().learn(mark)
+    host.traced = [] if setup.traces_kernels else None
+    pace.start(setup)
+    measuring.start()
 
 
 def _seed_generators(seed: int) -> None:
@@ -133,9 +150,14 @@ def _call(program: Program) -> object:
 def _finish(rank: scheduler.Scheduler) -> None:
     process.wind_down()
     ownership.check()
+    streams.synchronize(None)
     rank.finish_calls()
     work.complete_finished_futures()
-    in_flight.finish()
+    streams.synchronize(None)
+    rank.catch_up()
+    # A call may be meant to span steps.
+    if not rank.is_stopped:
+        in_flight.finish()
     steps.finish()
 
 
@@ -162,3 +184,10 @@ def _describe(error: BaseException) -> tuple[str, str]:
     if isinstance(error, SystemExit):
         return f"called sys.exit({error.code!r})", text
     return f"raised {type(error).__name__}", text
+
+
+def _remarks(error: BaseException) -> str:
+    message, holdings = holders.last_shortage
+    if message and message in str(error):
+        return f"\nThis held the GPU's memory then:{holdings}"
+    return reads.describe()

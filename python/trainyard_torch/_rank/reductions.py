@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import tensors
-from .scheduler import Operands
+from .pending import Operands
 from .shared_memory import ALIGNMENT
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -48,9 +48,9 @@ class Reduction:
             self.op = "MAX" if self.op == "SUM" else self.op
 
     def operand(self, pieces: Sequence[Tensor]) -> Operands:
-        sizes, write = tensors.one_part(pieces)
+        sizes, write, _ = tensors.one_part(pieces)
         if self._factor is None:
-            return Operands(sizes, write)
+            return Operands(sizes, write, pieces)
 
         def write_and_multiply(memory: memoryview) -> None:
             write(memory)
@@ -61,7 +61,7 @@ class Reduction:
             else:
                 cells.mul_(self._factor)
 
-        return Operands(sizes, write_and_multiply)
+        return Operands(sizes, write_and_multiply, pieces)
 
     def land(self, tensor: Tensor, total: memoryview) -> None:
         if self.name == "AVG" and self._factor is None:

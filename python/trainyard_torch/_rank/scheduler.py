@@ -1,20 +1,20 @@
 """Queues a rank's calls, and hands over to the simulator when the rank has to wait."""
 
-import collections
 import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _frames
 from .._channel import Channel
 from .._frames import Origin
 from .._observations import Observation, Progress
 from .._protocol import (
-    IDLE_VERBS,
+    KERNELS,
     LONG_TIMEOUT,
+    TIMER_VERBS,
     Call,
     Deadline,
     Fetch,
@@ -25,7 +25,9 @@ from .._protocol import (
     Wait,
 )
 from . import threads
+from .pending import Lane, Pending
 from .shared_memory import SharedMemory
+from .timeline import Mark, host
 
 # A poll pauses for this share of the time for which the rank has been idle, within these bounds.
 # A long wait then takes few polls, and ends at most a hundredth late.
@@ -40,65 +42,15 @@ _HOSTILE_PATIENCE = 1e7
 # The simulated seconds that a rank takes to start under such a schedule, unless it is slow.
 _STARTING_TIME = 1e-3
 
+# After waiting for its GPU, a rank lets the others catch up if it is further ahead than this.
+_MOST_LEAD = 1e-3
+
+# The simulator counts nanoseconds.
+_ROUNDING = 1e-9
+
 # The real seconds that other threads get to come to rest: at first, and once they have failed to.
 _SETTLING_TIME = 1.0
 _SETTLING_TIME_AGAIN = 0.02
-
-
-class Operands(NamedTuple):
-    """What a call sends."""
-
-    # The bytes of each part.
-    sizes: Sequence[int]
-    # It writes all parts, in a row.
-    write: Callable[[memoryview], None]
-
-
-# It puts what a call has received into the call's tensors.
-Land = Callable[[memoryview], object]
-
-
-class Pending:
-    """A call that has been made, and its reply once that has come."""
-
-    def __init__(
-        self, call: Call, operands: Operands | None = None, land: Land | None = None
-    ) -> None:
-        self.call = call
-        # These two are dropped once they have been used, and with them their tensors.
-        self.operands = operands
-        self.land = land
-        # The timeout counts from the start or, for a call that has no deadline yet, from the wait.
-        self.timeout: Timeout | None = None
-        self.deadline: Deadline | None = None
-        self.lane: Lane | None = None
-        # On a lane, the addresses of the storages that the call reads and writes.
-        self.reads: frozenset[int] = frozenset()
-        self.writes: frozenset[int] = frozenset()
-        self.is_finished = False
-        # The rank may return although such a call is unfinished.
-        self.is_abandoned = False
-        # The message of the timeout that has ended it, if one has.
-        self.expiry = ""
-        self.sender: int | None = None
-        self.received_bytes = 0
-
-
-class Lane:
-    """Batches of calls that run one after another, as those of a NCCL communicator do."""
-
-    def __init__(self) -> None:
-        self.running: list[Pending] = []
-        self.held: collections.deque[list[Pending]] = collections.deque()
-        # The calls that have been started and whose results have not landed, oldest first.
-        self.unlanded: dict[Pending, None] = {}
-
-    @property
-    def last(self) -> list[Pending]:
-        return self.held[-1] if self.held else self.running
-
-    def unfinished(self) -> list[Pending]:
-        return [pending for pending in self.running if not pending.is_finished]
 
 
 class Scheduler:
@@ -108,20 +60,26 @@ class Scheduler:
     may have calls to make, and then hands over for all of them.
     """
 
-    def __init__(self, setup: Setup, host: Channel, memory: SharedMemory) -> None:
+    def __init__(self, setup: Setup, channel: Channel, memory: SharedMemory) -> None:
         self.rank = setup.rank
         self.size = setup.size
-        # The simulated seconds that the rank's clocks show on top of real time. Under a hostile
-        # schedule only its own sleeps count, as every deadline of the program would pass.
-        self.clock = 0.0 if setup.is_exploring else setup.now
+        self.setup = setup
+        # The simulator's time, and the seconds that the rank has slept.
+        self.now = setup.now
+        self.slept = 0.0
+        self.turns = 0
+        self.has_messages = False
+        # Whether the rank has been ended after its `steps`.
+        self.is_stopped = False
+        # Whether it serves a handler of SIGTERM, for which the rank's earlier calls never end.
+        self.is_cut_off = False
         # These three go to the host with the next `report`.
         self.progress = Progress()
         self.observations: list[Observation] = []
         self._in_order: list[Call] = []
         # It is told the ids of the sends that are known to have arrived.
         self.on_delivery: Callable[[Sequence[int]], None] = lambda ids: None
-        self._setup = setup
-        self._host = host
+        self._host = channel
         self._memory = memory
         self._pid = os.getpid()
         # It is held during a hand-over, so no thread makes a call while the rank is not running.
@@ -151,6 +109,7 @@ class Scheduler:
         """A call that comes from where this thread is."""
         self._refuse_child_process(name)
         self._callers.has_called = True
+        self.has_messages |= fields.get("title") in ("send", "recv")
         with self._lock:
             self._last_id += 1
             return Call(self._last_id, verb, name, origin=_frames.here(), **fields)
@@ -162,29 +121,32 @@ class Scheduler:
     def submit(self, pending: Pending, joins_batch: bool = False) -> Pending:
         """The simulator hears of the call at the next hand-over, at the same instant.
 
-        On a lane, that has to wait until the batches before the call's own have finished.
+        On a lane, that has to wait until the batches before the call's own have finished, and on
+        a GPU until the kernels before it have.
         """
+        if not pending.ready:
+            self.catch_up()
         with self._lock:
             lane = pending.lane
             if lane and pending.call.number is not None:
                 self._in_order.append(pending.call)
             if lane and joins_batch and lane.held:
                 lane.held[-1].append(pending)
-            elif lane and not joins_batch and (lane.held or lane.unfinished()):
+            elif lane and not joins_batch and (pending.ready or lane.held or lane.unfinished()):
                 lane.held.append([pending])
                 self._lanes_with_held[lane] = None
             else:
                 if lane and not joins_batch:
                     lane.running = []
                 self._launch(pending)
-                if pending.call.is_crash_point and self._setup.stops_at_calls:
+                if pending.call.is_crash_point and self.setup.stops_at_calls:
                     self._hand_over([])
             return pending
 
     def start_timeout(self, pending: Pending, timeout: Timeout | None) -> None:
         """Under a hostile schedule every timeout would pass, so there none does."""
-        if timeout and not self._setup.is_exploring:
-            deadline = Deadline(self.clock + timeout.seconds, timeout, pending.call)
+        if timeout and not self.setup.is_exploring:
+            deadline = Deadline(max(self.now, host.time) + timeout.seconds, timeout, pending.call)
             if not pending.deadline or deadline.time < pending.deadline.time:
                 pending.deadline = deadline
 
@@ -211,11 +173,13 @@ class Scheduler:
     def abandon(self, pending: Pending) -> None:
         pending.is_abandoned = True
         pending.deadline = None
+        if pending.end:
+            pending.end.reach(self.now)
 
     def wait(self, any_of: Sequence[Pending], timeout: float | None = None) -> bool:
         """Says whether one of the calls finished within the simulated `timeout`, and its own."""
         if timeout is not None and timeout < LONG_TIMEOUT:
-            patience = _HOSTILE_PATIENCE if self._setup.is_exploring else 0.0
+            patience = _HOSTILE_PATIENCE if self.setup.is_exploring else 0.0
             self._wait_at_most(any_of, "sleep", "timeout", max(timeout, 0.0) + patience)
         else:
             for pending in any_of:
@@ -223,21 +187,44 @@ class Scheduler:
             self._block(any_of)
         return any(pending.is_finished and not pending.expiry for pending in any_of)
 
+    def await_on_gpu(self, pending: Pending) -> bool:
+        """Waits for a call in place of the GPU, which costs the host no time. Says if it has."""
+        if not self.is_cut_off and not pending.is_abandoned:
+            self._wait_for([pending], pending.awaited_at)
+        return pending.is_finished
+
+    def learn(self, mark: Mark) -> bool:
+        """Waits until a mark's time is known, and says whether it is."""
+        while mark.time is None and self.await_on_gpu(mark.obstacle()):
+            pass
+        return mark.time is not None
+
+    def synchronize(self, mark: Mark) -> None:
+        """The host waits until its GPU has got to a mark."""
+        self.learn(mark)
+        host.time = max(host.time, mark.time or 0.0)
+        self.catch_up(_MOST_LEAD)
+
+    def catch_up(self, lead: float = 0.0) -> None:
+        """Lets the simulator get to the host's time, if that is further ahead than `lead`."""
+        if host.time > self.now + lead + _ROUNDING and self.is_own_process():
+            origin = _frames.here()
+            self._wait_for([self._start_timer(host.time, origin)], origin)
+
     def poll(self, any_of: Sequence[Pending] = (), name: str = "poll") -> bool:
         """Lets a moment pass, so that a loop of polls ends. Says whether a call has finished."""
         return self._wait_at_most(any_of, "poll", name, self._next_pause(_LEAST_PAUSE))
 
     def sleep(self, seconds: float) -> None:
-        until = self.clock + seconds
+        self.slept += seconds
         # Under a hostile schedule, polling with a fixed sleep would take millions of turns.
-        if self._setup.is_exploring or seconds < _LEAST_PAUSE:
+        if self.setup.is_exploring or seconds < _LEAST_PAUSE:
             seconds = max(seconds, self._next_pause(_LEAST_PAUSE))
         self._block([self.start("sleep", "time.sleep", seconds=seconds)])
-        self.clock = max(self.clock, until)
 
     def dawdle(self, name: str, origin: Origin | None = None) -> None:
         """A hostile schedule can only lengthen what takes some time, and so this does."""
-        if self._setup.is_exploring:
+        if self.setup.is_exploring:
             call = self.describe("spend", name, seconds=_STARTING_TIME)
             self.wait([self.submit(Pending(call._replace(origin=origin or call.origin)))])
 
@@ -258,7 +245,8 @@ class Scheduler:
 
     def report(self) -> Report:
         with self._lock:
-            report = Report(self.progress, self.observations, self._in_order)
+            report = Report(self.progress, self.observations, self._in_order, host.traced or ())
+            host.traced = None if host.traced is None else []
             self.observations = []
             self._in_order = []
             return report
@@ -267,8 +255,17 @@ class Scheduler:
         """Waits for the calls that other ranks depend on, before the rank returns."""
         held = [each for lane in self._lanes_with_held for batch in lane.held for each in batch]
         for pending in [*self._unfinished.values(), *held]:
-            if pending.call.verb not in (*IDLE_VERBS, "recv", "store") and not pending.is_abandoned:
-                self._block([pending])
+            is_needed = pending.call.verb not in (*TIMER_VERBS, "recv", "store")
+            if (is_needed or pending.awaited_at) and not pending.is_abandoned:
+                self._block([pending], pending.awaited_at)
+
+    def _start_timer(self, until: float, origin: Origin) -> Pending:
+        with self._lock:
+            self._last_id += 1
+            seconds = until - self.now
+            timer = Pending(Call(self._last_id, "compute", KERNELS, seconds=seconds, origin=origin))
+            self._launch(timer)
+            return timer
 
     def _launch(self, pending: Pending) -> None:
         if lane := pending.lane:
@@ -291,19 +288,30 @@ class Scheduler:
             self._idle_time = 0.0
 
     def _launch_held(self) -> None:
-        for lane in [lane for lane in self._lanes_with_held if not lane.unfinished()]:
+        for lane in [lane for lane in self._lanes_with_held if self._may_go_on(lane)]:
+            lane.gate = None
             batch = lane.held.popleft()
             if not lane.held:
                 del self._lanes_with_held[lane]
             lane.running = []
             for pending in batch:
                 self._launch(pending)
-        if self._queued and self._setup.stops_at_calls:
-            self._hand_over([])
+
+    def _may_go_on(self, lane: Lane) -> bool:
+        """Whether its first held batch may start. If only time has to pass, this sets a timer."""
+        if lane.unfinished():
+            return False
+        if lane.gate:
+            return lane.gate.is_finished
+        last = lane.held[0][-1]
+        time = last.ready.time if last.ready else 0.0
+        if time is not None and time > self.now + _ROUNDING:
+            lane.gate = self._start_timer(time, last.call.origin)
+        return time is not None and not lane.gate
 
     def _next_pause(self, least: float) -> float:
         pause = max(least, self._idle_time * _PAUSE_SHARE)
-        pause = min(pause, _HOSTILE_PATIENCE / 1000 if self._setup.is_exploring else _MOST_PAUSE)
+        pause = min(pause, _HOSTILE_PATIENCE / 1000 if self.setup.is_exploring else _MOST_PAUSE)
         self._idle_time += pause
         return pause
 
@@ -314,12 +322,19 @@ class Scheduler:
             self.cancel(timer)
         return _any_finished(any_of)
 
-    def _block(self, any_of: Sequence[Pending]) -> None:
+    def _block(self, any_of: Sequence[Pending], origin: Origin | None = None) -> None:
+        """The host itself waits."""
+        ends = [each.end.time for each in any_of if each.end and each.end.time is not None]
+        self._wait_for(any_of, origin)
+        # The simulator may have got far past the end of a call on a GPU, ahead of the host.
+        host.time = max(host.time, min(ends, default=self.now))
+
+    def _wait_for(self, any_of: Sequence[Pending], origin: Origin | None) -> None:
         if _any_finished(any_of):
             return
         self._refuse_child_process("wait")
         with self._lock:
-            self._waits[threading.get_ident()] = (any_of, _frames.here())
+            self._waits[threading.get_ident()] = (any_of, origin or _frames.here())
             try:
                 while not _any_finished(any_of):
                     if self._has_leader:
@@ -343,7 +358,9 @@ class Scheduler:
                 self._hand_over(waits)
             else:
                 # A busy thread may yet make the call that ends the wait, so this is no deadlock.
-                timer = self.start("sleep", "busy thread", seconds=self._next_pause(1e-3))
+                pause = self._next_pause(1e-3)
+                timer = Pending(self.describe("sleep", "busy thread", seconds=pause))
+                self._launch(timer)
                 self._hand_over([*waits, ([timer], timer.call.origin)])
                 self.cancel(timer)
         finally:
@@ -354,44 +371,66 @@ class Scheduler:
         if any(_any_finished(any_of) for any_of, _ in waiting):
             return  # A thread has its reply, and has not yet woken up to it.
         flush_output()
+        self._launch_held()
         waits = [self._describe_wait(*each) for each in waiting]
         watched = [each.call.id for lane in self._lanes_with_held for each in lane.unfinished()]
+        watched += [lane.gate.call.id for lane in self._lanes_with_held if lane.gate]
+        # The rank learns when a call on a GPU has ended only by being woken then.
+        watched += [each.call.id for each in self._unfinished.values() if each.end]
         deadlines = [each.deadline for each in self._unfinished.values() if each.deadline]
         deadline = min(deadlines, key=lambda each: each.time, default=None)
         turn = Turn(self._queued, self._cancelled, waits, watched, deadline, self.report())
         self._queued = []
         self._cancelled = []
-        now, replies, expiry, delivered = self.ask(turn)
+        self.now, replies, expiry, delivered = self.ask(turn)
+        self.turns += 1
         self._memory.free = 0
-        if not self._setup.is_exploring:
-            self.clock = now
         if expiry:
             expired = self._unfinished[expiry.call]
             expired.is_finished = True
             expired.expiry = expiry.message
             self.cancel(expired)
+            if expired.end:
+                expired.end.reach(self.now)
         for call, sender, received_bytes in replies:
             if pending := self._unfinished.pop(call, None):
-                pending.is_finished = True
-                pending.sender = sender
-                pending.received_bytes = received_bytes
-                if pending.call.verb not in IDLE_VERBS:
-                    self._idle_time = 0.0
+                self._finish(pending, sender, received_bytes)
         if delivered:
             self.on_delivery(delivered)
         self._launch_held()
+        if self._queued and self.setup.stops_at_calls:
+            self._hand_over([])
+
+    def _finish(self, pending: Pending, sender: int | None, received_bytes: int) -> None:
+        pending.is_finished = True
+        pending.sender = sender
+        pending.received_bytes = received_bytes
+        if pending.call.verb not in TIMER_VERBS:
+            self._idle_time = 0.0
+        if pending.end:
+            pending.end.reach(self.now)
+        if pending.awaited_at:
+            self.land(pending)
 
     def _describe_wait(self, any_of: Sequence[Pending], origin: Origin) -> Wait:
         """The simulator has not heard of a held call, so the calls ahead of that stand for it."""
         calls: dict[int, Call] = {}
         held = None
         for pending in any_of:
-            ahead = [pending]
-            if pending.lane and pending.call.id not in self._unfinished:
-                ahead = pending.lane.unfinished()
-                held = pending.call if pending is any_of[0] else held
+            ahead = self._ahead_of(pending)
+            if pending is any_of[0] and ahead != [pending]:
+                held = pending.call
             calls.update((each.call.id, each.call) for each in ahead)
         return Wait(list(calls.values()), origin, held)
+
+    def _ahead_of(self, pending: Pending) -> list[Pending]:
+        while pending.call.id not in self._unfinished and (lane := pending.lane):
+            if ahead := lane.unfinished() or ([lane.gate] if lane.gate else []):
+                return ahead
+            ready = lane.held[0][-1].ready
+            assert ready
+            pending = ready.obstacle()
+        return [pending]
 
     def _refuse_child_process(self, what: str) -> None:
         if not self.is_own_process():

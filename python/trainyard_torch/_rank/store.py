@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .._protocol import Call, StoreRequest, Timeout
 from . import scheduler
-from .scheduler import Pending
+from .pending import Pending
 
 Value = str | bytes
 

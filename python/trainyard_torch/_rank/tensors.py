@@ -1,15 +1,26 @@
 """Tensors as bytes, and in words."""
 
 import ctypes
+import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._native import digest_memory
 from . import gpu
+from .dry import memory as dry
+from .gpu.allocator import Allocator
 from .patches import backends as patches
-from .scheduler import Operands
+from .pending import Land, Operands
+
+
+class Landing(NamedTuple):
+    """Where a call's result goes, and how."""
+
+    tensors: Sequence[Tensor]
+    land: Land
 
 
 def plain(tensor: Tensor, operation: str) -> Tensor:
@@ -26,6 +37,10 @@ def digest(tensor: Tensor) -> int | None:
     """A hash of a tensor's values, or None if they cannot be read."""
     if _obstacle(tensor) or tensor.is_quantized or _is_freed(tensor):
         return None
+    if Allocator.is_dry:
+        if not dry.is_known(tensor):
+            return None
+        tensor = dry.values_of(tensor)
     if not is_dense(tensor):
         tensor = _on_host(tensor).contiguous()
     address = tensor.data_ptr() if tensor.is_cpu else gpu.host_address(tensor)
@@ -43,12 +58,16 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.is_cpu else gpu.host_view(tensor)
 
 
+def _is_dry_view(tensor: Tensor) -> bool:
+    return tensor.is_meta and hasattr(tensor.untyped_storage(), "memory")
+
+
 def _obstacle(tensor: Tensor) -> str:
     """What kind of tensor it is, if its memory cannot be copied."""
     # Such a subclass may have no memory of its own, as a DTensor or a fake tensor.
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}; give it a plain tensor, such as a DTensor's to_local()"
-    if not tensor.is_cpu and not gpu.holds(tensor):
+    if not tensor.is_cpu and not gpu.holds(tensor) and not _is_dry_view(tensor):
         return f"a tensor on the device {tensor.device}"
     if tensor.is_nested:
         return "a nested tensor"
@@ -65,13 +84,17 @@ def parts(tensors: Sequence[Tensor]) -> Operands:
             else:
                 viewed(piece, tensor.dtype).view(tensor.shape).copy_(tensor)
 
-    return Operands([tensor.nbytes for tensor in tensors], write)
+    return Operands([tensor.nbytes for tensor in tensors], write, tensors)
 
 
 def one_part(tensors: Sequence[Tensor]) -> Operands:
     """The tensors in a row, as one part."""
-    sizes, write = parts(tensors)
-    return Operands([sum(sizes)], write)
+    sizes, write, _ = parts(tensors)
+    return Operands([sum(sizes)], write, tensors)
+
+
+def into(tensors: Sequence[Tensor]) -> Landing:
+    return Landing(tensors, functools.partial(fill, tensors))
 
 
 def fill(tensors: Sequence[Tensor], memory: memoryview) -> None:
@@ -100,7 +123,7 @@ def _pieces(tensors: Sequence[Tensor], memory: memoryview) -> Iterator[tuple[Ten
             if _is_freed(tensor):
                 what = describe(tensor)
                 raise RuntimeError(f"the memory of {what} was freed before its call had ended")
-            yield tensor, memory[: tensor.nbytes]
+            yield dry.values_of(tensor) if tensor.is_meta else tensor, memory[: tensor.nbytes]
             memory = memory[tensor.nbytes :]
 
 

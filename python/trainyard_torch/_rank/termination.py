@@ -9,6 +9,7 @@ from .._channel import Channel
 from .._protocol import Setup, Survived, Terminate
 from . import scheduler, threads
 from .shared_memory import SharedMemory
+from .timeline import host
 
 # The real seconds that a handler gets in the main thread, if another thread has heard the host.
 _HANDLING_TIME = 30.0
@@ -33,7 +34,10 @@ class HostChannel(Channel):
         # The rank's scheduler is in the middle of a hand-over, so the handler gets another.
         waiting = scheduler.current()
         scheduler.active = scheduler.Scheduler(self._setup, self, self._memory)
-        scheduler.active.clock = waiting.clock
+        scheduler.active.now = waiting.now
+        scheduler.active.slept = waiting.slept
+        scheduler.active.is_cut_off = True
+        host.time = max(host.time, waiting.now)
         try:
             # torchrun signals the whole group of processes.
             os.killpg(0, signal.SIGTERM)

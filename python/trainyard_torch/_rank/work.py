@@ -2,10 +2,11 @@
 
 A result lands in its tensors as late as PyTorch's contract allows: at `wait`, when `is_completed`
 gives True, before the future's callbacks, or when the backend's rules say that a later call has
-seen it. A missing `wait` therefore always shows.
+seen it. A missing `wait` therefore always shows. On a GPU, `gpu/calls.py` may put it off further.
 """
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -18,9 +19,9 @@ import torch.distributed as dist
 
 from . import scheduler, threads
 from .checks import in_flight
-from .gpu import capture
+from .gpu import calls, capture, streams
 from .patches import backends as patches
-from .scheduler import Lane, Pending
+from .pending import Lane, Pending
 
 # The real seconds between two looks of the thread that completes forgotten futures.
 _FORGOTTEN_AFTER = 0.25
@@ -53,11 +54,17 @@ class Work(dist.Work):
             _used_lanes[steps[0].lane] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        rank = scheduler.current()
+        on_gpu = [step for step in self.steps if step.end]
+        stream = streams.current_on(on_gpu[0].gpu) if on_gpu else None
         if graph := capture.current():
-            steps = self.steps
-            repeats = graph.repeats
-            graph.add(lambda: Work([repeats[each] for each in steps if each in repeats], []).wait())
+            graph.add(functools.partial(_wait_again, graph, self.steps, stream))
+        if timeout or any(step.blocks_host for step in self.steps):
+            self.block(timeout)
+        return self.order(stream)
+
+    def block(self, timeout: timedelta | None = None) -> None:
+        """The host waits for the calls."""
+        rank = scheduler.current()
         for pending in self.steps:
             if not rank.wait([pending], timeout.total_seconds() if timeout else None):
                 for step in self.steps:
@@ -68,11 +75,17 @@ class Work(dist.Work):
                 if pending.expiry and _promised.pop(self, False) is None:
                     self._future.set_exception(error)
                 raise error
+
+    def order(self, stream: streams.Stream | None) -> bool:
+        """Whatever comes next, on the host or on that stream, may use the calls' tensors."""
+        rank = scheduler.current()
         with _lock:
             was_promised = _promised.pop(self, False) is None
             in_flight.end(self.steps)
             for pending in self.steps:
                 rank.land(pending)
+        if stream:
+            calls.order_stream([step for step in self.steps if step.end], stream)
         if was_promised:
             self._future.set_result(self._result)
         return True
@@ -97,7 +110,9 @@ class Work(dist.Work):
     def source_rank(self) -> int:
         if not self.steps or self.steps[0].sender is None:
             raise RuntimeError("only a receive that has been waited for has a source rank")
-        return self.steps[0].sender
+        group = self.steps[0].call.group
+        assert group
+        return group.members.index(group.present[self.steps[0].sender])
 
     def get_future(self) -> Any:
         if self._future is None:
@@ -117,6 +132,15 @@ class Work(dist.Work):
 
     def unfinished(self) -> list[Pending]:
         return [step for step in self.steps if not step.is_finished]
+
+
+def _wait_again(
+    graph: capture.Capture, captured: Sequence[Pending], stream: streams.Stream | None
+) -> None:
+    work = Work([graph.repeats[each] for each in captured if each in graph.repeats], [])
+    if any(step.blocks_host for step in work.steps):
+        work.block()
+    work.order(stream)
 
 
 def completing_futures_first(wait: Callable[[Any], object]) -> Callable[[Any], object]:
@@ -149,7 +173,9 @@ def wait_for_all() -> None:
 
 
 def wait_for_lane(lane: Lane) -> None:
-    Work([pending for pending in lane.last if not pending.is_abandoned], []).wait()
+    work = Work([pending for pending in lane.last if not pending.is_abandoned], [])
+    work.block()
+    work.wait()
 
 
 def complete_futures(until: Callable[[], bool] = lambda: False) -> None:
@@ -158,8 +184,8 @@ def complete_futures(until: Callable[[], bool] = lambda: False) -> None:
         finished = next((work for work in works if not work.unfinished()), None)
         if finished:
             finished.wait()
-        elif calls := [call for work in works for call in work.unfinished()]:
-            scheduler.current().wait(calls)
+        elif unfinished := [call for work in works for call in work.unfinished()]:
+            scheduler.current().wait(unfinished)
 
 
 def complete_finished_futures() -> None:

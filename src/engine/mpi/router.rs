@@ -83,9 +83,9 @@ impl Remote for Router {
             Effect::Send(envelope, route) => {
                 self.route(envelope).map(|envelope| Effect::Send(envelope, route))
             }
-            Effect::Conclude(traffic, replies) => {
+            Effect::Conclude(traffic, replies, _) => {
                 let own = replies.into_iter().filter_map(|reply| self.route_reply(reply));
-                Some(Effect::Conclude(traffic, own.collect()))
+                Some(Effect::Conclude(traffic, own.collect(), None))
             }
             // The process goes on serving its shards until all have retired.
             Effect::Retired => {

@@ -19,7 +19,8 @@ impl<T> SharedLinks<T> {
     pub fn new(settings: &Settings) -> Self {
         SharedLinks {
             fabric: Fabric::new(settings.keeps_timeline()),
-            topology: Topology::new(&settings.network, settings.workers, settings.algorithm),
+            topology: Topology::new(&settings.network, settings.workers, settings.algorithm)
+                .with_twins_of(settings.running.clone()),
             jitter: settings.network.jitter.clone(),
             random: Random::new(settings.seed, Stream::Jitter),
             workers: settings.workers,

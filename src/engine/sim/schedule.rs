@@ -112,8 +112,11 @@ impl Schedule {
         self.transport.send(from, packed, route, &mut self.queue);
     }
 
-    pub fn conclude(&mut self, traffic: Traffic, replies: Replies) {
-        let members = replies.iter().map(|reply| reply.0).collect();
+    pub fn conclude(&mut self, traffic: Traffic, replies: Replies, between: Option<&[usize]>) {
+        let members = match between {
+            Some(ranks) => ranks.iter().map(|&rank| WorkerId::new(rank)).collect(),
+            None => replies.iter().map(|reply| reply.0).collect(),
+        };
         let end = if self.settings.regroups() {
             self.collectives += 1;
             self.moving.insert(self.collectives, (traffic.pattern, replies));

@@ -200,7 +200,9 @@ impl Host for Simulator {
         for effect in effects.drain(..) {
             match effect {
                 Effect::Send(envelope, route) => schedule.send(from, envelope, route),
-                Effect::Conclude(traffic, replies) => schedule.conclude(traffic, replies),
+                Effect::Conclude(traffic, replies, between) => {
+                    schedule.conclude(traffic, replies, between.as_deref())
+                }
                 Effect::SetTimer(timer, when) => schedule.set_timer(timer, when.time(now)),
                 Effect::CancelTimer(timer) => schedule.cancel_timer(timer),
                 Effect::Work { caller, cost, job } => {

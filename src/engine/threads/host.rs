@@ -270,7 +270,7 @@ impl ThreadHost {
     fn apply_here(&self, effect: Effect) {
         match effect {
             Effect::Send(envelope, _) => self.deliver(envelope),
-            Effect::Conclude(_, replies) => {
+            Effect::Conclude(_, replies, _) => {
                 for (worker, reply) in replies {
                     self.directory.deliver_to_worker(worker, reply);
                 }

@@ -27,6 +27,8 @@ class Tested:
     has_contact: bool = False
     # Whether any call has carried data.
     has_data: bool = False
+    # The ranks that have spent time, or launched a kernel.
+    computing: set[int] = field(default_factory=set)
 
 
 class Checks:
@@ -54,14 +56,16 @@ class Checks:
                 self._group_order.note(rank, call)
 
     def note_start(self, rank: int, call: Call) -> None:
+        if call.name == "spend" and call.seconds:
+            self._tested.computing.add(rank)
         if call.group is None or not (call.is_collective or call.verb == "send"):
             return
         tested = self._tested
         tested.backends.add(call.group.backend)
         tested.has_contact |= len(call.group.members) > 1
-        tested.has_data |= any(call.sizes)
+        tested.has_data |= any(call.true_sizes or call.sizes)
         tested.messages += call.verb == "send"
-        tested.collectives += call.is_collective and rank == call.group.members[0]
+        tested.collectives += call.is_collective and rank == call.group.present[0]
         if call.ignored_tag is not None:
             tested.checked.add("tags")
         if call.origin.module and "order" not in self._settings.allow:

@@ -44,7 +44,7 @@ class GroupOrder:
         if self._first_groups.setdefault(rank, call.group) != call.group:
             self._checked.add("order")
         key = call.group, call.number
-        collective = self._open.setdefault(key, _Collective(key, len(call.group.members)))
+        collective = self._open.setdefault(key, _Collective(key, len(call.group.present)))
         collective.calls[rank] = call
         if self._queues[rank]:
             collective.behind.add(rank)
@@ -96,7 +96,7 @@ class ShardPairs:
         assert call.group
         calls = self._open.setdefault((call.group, call.number), {})
         calls[rank] = call
-        if len(calls) == len(call.group.members):
+        if len(calls) == len(call.group.present):
             del self._open[call.group, call.number]
         other, first = next(iter(calls.items()))
         if other != rank:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..._protocol import Timeout
 from .. import scheduler
-from ..gpu import capture
+from ..gpu import capture, streams
 from ..patches import backends as patches
-from ..scheduler import Land, Pending
+from ..pending import Land, Pending
 from ..work import Work
 from .options import Options
 from .world import World
@@ -29,6 +29,8 @@ class Operation(NamedTuple):
     outputs: Sequence[Tensor]
     # The index of the GPU on which the program has them, or None for the CPU.
     gpu: int | None
+    # There, their storages.
+    storages: Sequence[Any] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -89,6 +91,9 @@ class Backend:
         if not 0 <= call.tag <= _MOST_TAG:
             raise RuntimeError(f"Tag must be nonnegative and below 2**31, and is {call.tag}")
         rank = scheduler.current()
+        if operation.gpu is not None and is_first:
+            # It copies the tensors to the host.
+            streams.current_on(operation.gpu).synchronize()
         # The timeout of a message counts only from the wait for it.
         if call.verb not in MESSAGES:
             rank.start_timeout(pending, pending.timeout)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._protocol import BLIND_POLL
 from .. import scheduler
-from ..scheduler import Land, Pending
+from ..pending import Land, Pending
 from ..tensors import is_dense
 from ..work import Work, hidden_from_dynamo
 from . import layouts
@@ -106,7 +106,7 @@ class Gloo(Backend):
         return leave_partial_sums
 
     def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
-        if pending.call.verb in MESSAGES and pending.call.peer == self.world.rank:
+        if pending.call.verb in MESSAGES and pending.call.peer == self.world.place:
             raise RuntimeError(f"gloo cannot {pending.call.verb} between a rank and itself")
         super().start(pending, operation, is_first)
 
@@ -126,7 +126,7 @@ class Gloo(Backend):
         raise RuntimeError("Backend gloo does not implement startCoalescing")
 
     def _check_shapes(self, operation: Operation) -> None:
-        name, inputs, outputs, _ = operation
+        name, inputs, outputs, *_ = operation
         size = len(self.world.info.members)
         if name in ("all_gather", "gather", "all_to_all") and inputs:
             _require_shape(name, inputs[0].shape, inputs)
@@ -145,7 +145,7 @@ class Gloo(Backend):
                     )
 
     def _layout(self, operation: Operation) -> str:
-        name, inputs, outputs, _ = operation
+        name, inputs, outputs, *_ = operation
         if name == "all_to_all_single":
             layouts.require_contiguous(operation.tensors)
         if len(self.world.info.members) == 1:

@@ -3,7 +3,8 @@
 import copy
 import functools
 import os
-from collections.abc import Collection, Sequence
+import types
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,11 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._protocol import Call, Timeout
+from ..._protocol import ALONE, Call, Timeout
 from .. import node, reductions, scheduler
-from ..gpu import capture, devices, ownership
+from ..gpu import calls, capture, devices, ownership, streams
+from ..gpu.allocator import allocators
 from ..patches import backends as patches
-from ..scheduler import Lane, Pending
+from ..pending import Lane, Pending
 from ..tensors import is_dense
 from ..work import wait_for_lane
 from . import layouts
@@ -31,6 +33,12 @@ _DTYPES = {
 # The simulator's tags, which keep the messages of the two kinds of communicator apart.
 _OF_GROUP = 0
 _OF_PAIR = 1
+
+# For each channel, NCCL has buffers of 4 MiB, 4.69 MiB and 512 KiB for its three protocols, to
+# each of two neighbours. The channels differ with the machine: these are usual with NVLink.
+_CHANNEL_BYTES = 2 * (4096 + 4800 + 512) * 1024
+_CHANNELS_OF_GROUP = 24
+_CHANNELS_OF_PAIR = 8
 
 _TOO_LATE = (
     " CUDA_VISIBLE_DEVICES was changed too late: CUDA reads it at its first use, which may be "
@@ -52,12 +60,20 @@ def implied_device(names: Collection[str]) -> torch.device | None:
 class Communicator:
     """It runs its calls in order. Its first call makes it, and blocks until all ranks have come."""
 
-    def __init__(self, world: World, ranks: Sequence[int]) -> None:
+    def __init__(self, world: World, ranks: Sequence[int], channels: int) -> None:
+        """The `ranks` are those that run, by their places."""
         self.lane = Lane()
+        self._buffers = channels * _CHANNEL_BYTES * (len(world.info.members) > 1)
         # The GPUs on which it has been made. PyTorch makes it anew for each.
         self.gpus: list[int | None] = []
         self._world = world
         self._ranks = ranks
+
+    def make_buffers(self, gpu: int) -> None:
+        """NCCL does so at the first call, even if the communicator was made before."""
+        if self._buffers:
+            allocators[gpu].set_aside("NCCL's buffers", self._buffers)
+            self._buffers = 0
 
     def connect(self, gpu: int | None, call: Call, timeout: Timeout | None) -> None:
         if gpu in self.gpus:
@@ -90,7 +106,9 @@ class Nccl(Backend):
         if node.current().gpu_count and not devices.count():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         super().__init__(world, timeout, options)
-        self._whole = Communicator(world, range(len(world.info.members)))
+        self._whole = Communicator(world, range(len(world.info.present)), _CHANNELS_OF_GROUP)
+        # For the messages to and from twins, each of which ends by itself.
+        self._with_twins = Communicator(world, [world.place], 0)
         self._pairs: dict[int, Communicator] = {}
         self._bound_gpu: int | None = None
 
@@ -116,7 +134,7 @@ class Nccl(Backend):
         return devices.checked(next(g for g in (asked, self._bound_gpu, guess) if g is not None))
 
     def check(self, operation: Operation) -> str:
-        name, _, _, gpu = operation
+        name, _, _, gpu, _ = operation
         tensors = operation.tensors
         if name == "monitored_barrier":
             raise ValueError("monitored_barrier is only implemented for GLOO backend.")
@@ -152,7 +170,9 @@ class Nccl(Backend):
     def start(self, pending: Pending, operation: Operation, is_first: bool) -> None:
         communicator = self._whole
         call = pending.call
-        if call.verb in MESSAGES:
+        if call.world == ALONE:
+            communicator = self._with_twins
+        elif call.verb in MESSAGES:
             communicator = self._communicator_of_message(call)
             tag = _OF_GROUP if communicator is self._whole else _OF_PAIR
             pending.call = call._replace(tag=tag, ignored_tag=call.tag)
@@ -161,12 +181,20 @@ class Nccl(Backend):
         pending.reads = _storages(operation.inputs)
         pending.writes = _storages(operation.outputs)
         joins_batch = bool(self.batch) or not is_first
+        stream = None
+        if operation.gpu is not None:
+            communicator.make_buffers(operation.gpu)
+            stream = streams.current_on(operation.gpu)
+            raises = pending.timeout and not pending.timeout.is_fatal
+            stops = scheduler.current().setup.stops_at_calls
+            pending.blocks_host = bool(raises or stops or call.verb == "barrier")
         if graph := capture.current():
             graph.note(operation.tensors)
-            graph.add(
-                functools.partial(self._repeat, graph, pending, copy.copy(pending), joins_batch)
-            )
-        _submit(pending, joins_batch)
+            # The graph's pool keeps the memory, which later tensors of the graph may then reuse.
+            kept = [types.SimpleNamespace(memory=each.memory) for each in operation.storages]
+            again = functools.partial(_submit, joins_batch, stream, kept)
+            graph.add(functools.partial(self._repeat, graph, pending, copy.copy(pending), again))
+        _submit(joins_batch, stream, operation.storages, pending)
 
     def shutdown(self) -> None:
         for communicator in self._communicators():
@@ -179,22 +207,26 @@ class Nccl(Backend):
                     scheduler.current().abandon(pending)
 
     def _repeat(
-        self, graph: capture.Capture, captured: Pending, unstarted: Pending, joins_batch: bool
+        self,
+        graph: capture.Capture,
+        captured: Pending,
+        unstarted: Pending,
+        submit: Callable[[Pending], None],
     ) -> None:
         """Makes a call of a CUDA graph again, on the same memory."""
         pending = graph.repeats[captured] = copy.copy(unstarted)
         new = scheduler.current().describe(pending.call.verb, pending.call.name)
         number = None if pending.call.number is None else self.world.count_collective()
         pending.call = pending.call._replace(id=new.id, origin=new.origin, number=number)
-        _submit(pending, joins_batch)
+        submit(pending)
 
     def _communicators(self) -> list[Communicator]:
-        return [self._whole, *self._pairs.values()]
+        return [self._whole, self._with_twins, *self._pairs.values()]
 
     def _communicator_of_message(self, call: Call) -> Communicator:
         if call.peer is None:
             raise NotImplementedError("ProcessGroupNCCL does not support recvAnysource")
-        if self.batch is None and call.peer == self.world.rank:
+        if self.batch is None and call.peer == self.world.place:
             raise dist.DistBackendError(
                 f"NCCL error: invalid usage\nTrying to {call.verb} to self without a matching "
                 "call. Put both into one batch_isend_irecv."
@@ -203,11 +235,13 @@ class Nccl(Backend):
         if self.batch is not None or not has_pairs:
             return self._whole
         if call.peer not in self._pairs:
-            self._pairs[call.peer] = Communicator(self.world, sorted([self.world.rank, call.peer]))
+            self._pairs[call.peer] = Communicator(
+                self.world, sorted([self.world.place, call.peer]), _CHANNELS_OF_PAIR
+            )
         return self._pairs[call.peer]
 
     def _layout(self, operation: Operation) -> str:
-        name, inputs, outputs, _ = operation
+        name, inputs, outputs, *_ = operation
         tensors = operation.tensors
         if all(tensor.is_contiguous() for tensor in tensors):
             return ""
@@ -235,14 +269,18 @@ class Nccl(Backend):
         return "" if name.startswith("all_to_all") else layout
 
 
-def _submit(pending: Pending, joins_batch: bool) -> None:
+def _submit(
+    joins_batch: bool, stream: streams.Stream | None, storages: Sequence[Any], pending: Pending
+) -> None:
     rank = scheduler.current()
+    if stream:
+        calls.begin(pending, stream, storages)
     rank.start_timeout(pending, pending.timeout)
     rank.submit(pending, joins_batch)
 
 
 def _storages(tensors: Sequence[Tensor]) -> frozenset[int]:
-    return frozenset(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    return frozenset(id(tensor.untyped_storage()) for tensor in tensors)
 
 
 def _variable(name: str) -> str:

@@ -15,6 +15,15 @@ _worlds_made: collections.Counter[tuple[int, ...]] = collections.Counter()
 _collectives_made: collections.Counter[int] = collections.Counter()
 
 
+def compact(members: Sequence[int]) -> Sequence[int]:
+    """Each call carries its group, and a range takes no longer for many members than for few."""
+    if len(members) > 1 and (step := members[1] - members[0]):
+        evenly = range(members[0], members[0] + step * len(members), step)
+        if tuple(evenly) == tuple(members):
+            return evenly
+    return tuple(members)
+
+
 class World:
     """Collectives are matched by their order in a world, and messages by their tags."""
 
@@ -24,12 +33,18 @@ class World:
         members = tuple(members)
         _worlds_made[members] += 1
         serial = _worlds_made[members]
-        self._key = f"{members} {serial}"
+        self._key = f"{compact(members)} {serial}"
         self._name = name
         self.info = GroupInfo(range(rank.size), 0, "the default group", backend)
         if members:
-            self.info = GroupInfo(members, serial, f"group {name!r}", backend)
-        self.rank = self.info.members.index(rank.rank)
+            self.info = GroupInfo(compact(members), serial, f"group {name!r}", backend)
+        everyone = self.info.members
+        running = [each for each in rank.setup.running or () if each in everyone]
+        if 0 < len(running) < len(everyone):
+            self.info = self.info._replace(running=tuple(sorted(running, key=everyone.index)))
+        self.rank = everyone.index(rank.rank)
+        # Its rank in the simulator's world.
+        self.place = self.info.present.index(rank.rank)
         # The world of all ranks is there from the start.
         self.id = 0
 
@@ -41,6 +56,7 @@ class World:
             "group",
             f"new_group({arguments})",
             members=tuple(self.info.members),
+            running=self.info.running,
             title="new_group",
             arguments=arguments,
             group=self.info._replace(label="a group"),

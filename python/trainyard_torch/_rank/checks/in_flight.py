@@ -16,8 +16,8 @@ from ... import _words as words
 from ..._frames import Owner, owner
 from ..._protocol import Call
 from .. import node, tensors
-from ..gpu import capture
-from ..scheduler import Land, Lane, Pending
+from ..gpu import capture, streams
+from ..pending import Land, Lane, Pending
 
 if TYPE_CHECKING:
     from ..backends.base import Operation
@@ -75,10 +75,9 @@ def begin(steps: Sequence[Pending], operation: "Operation", batch: object, is_as
     if not node.is_checking("in-flight"):
         used.clear()
     for tensor, is_written in used.values():
-        for claim in _conflicts(tensor, is_written):
-            if not _comes_after(flight, claim.flight):
-                what = f"has given {tensors.describe(tensor)} to {words.call(call)} during its"
-                _fail(what, claim.flight)
+        for claim in _conflicts(tensor, is_written, flight):
+            what = f"has given {tensors.describe(tensor)} to {words.call(call)} during its"
+            _fail(what, claim.flight)
     if not is_async:
         return
     node.checked.add("in-flight")
@@ -196,12 +195,17 @@ def _sharing_memory(tensor: Tensor) -> Iterator[_Claim]:
                 yield claim
 
 
-def _conflicts(tensor: Tensor, is_write: bool) -> Iterator[_Claim]:
+def _conflicts(tensor: Tensor, is_write: bool, user: _Flight | None = None) -> Iterator[_Claim]:
     if near := _on_storage(tensor):
         span = _span(tensor)
         for claim in near:
+            if user and _comes_after(user, claim.flight):
+                continue
             if (is_write or claim.is_written) and _overlap(span, claim.span):
-                if not claim.flight.first.is_abandoned:
+                # What the streams wait for may show that a message has arrived.
+                streams.learn_times()
+                first = claim.flight.first
+                if first.call.id in _flights and not first.is_abandoned:
                     yield claim
 
 

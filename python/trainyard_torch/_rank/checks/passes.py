@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import preemption, recording, scheduler
-from . import replicas, same_data
+from ..backends.world import compact
+from . import replicas, same_data, steps
 
 
 def note_ddp(ddp: DistributedDataParallel, *inputs: object, **named: object) -> None:
@@ -14,7 +15,7 @@ def note_ddp(ddp: DistributedDataParallel, *inputs: object, **named: object) -> 
     if torch.is_grad_enabled():
         replicas.note_forward(ddp)
     if _is_training(ddp.module):
-        members = tuple(dist.get_process_group_ranks(ddp.process_group))
+        members = compact(dist.get_process_group_ranks(ddp.process_group))
         same_data.note_forward((inputs, named), members)
         recording.note_inputs((inputs, named))
 
@@ -31,4 +32,6 @@ def _is_training(module: nn.Module) -> bool:
     is_training = torch.is_grad_enabled() and any(each.training for each in module.modules())
     rank = scheduler.current()
     rank.progress = rank.progress._replace(is_evaluating=not is_training)
+    if is_training:
+        steps.before_forward()
     return is_training

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import preemption, recording, scheduler
+from .. import measuring, preemption, recording, scheduler
 from ..patches import training as patches
 from . import in_flight, loaders, replicas, same_data, same_order
 
@@ -24,6 +24,12 @@ _CALLING_HOOKS = Optimizer.profile_hook_step(print).__code__
 
 # The optimizers of the present step. One that is made anew each time keeps its first parameter.
 _stepped: set[int] = set()
+# How many the step before had.
+_last_count = 0
+
+
+class Enough(SystemExit):
+    """Ends the rank well, when it begins a step past those that it was to make."""
 
 
 def watch() -> None:
@@ -38,13 +44,29 @@ def finish() -> None:
     same_order.finish()
 
 
+def before_forward() -> None:
+    """In a pipeline, other stages would wait for this one before they got to their own passes."""
+    if len(_stepped) >= _last_count and not scheduler.current().has_messages:
+        _stop_if_done()
+
+
+def _stop_if_done() -> None:
+    rank = scheduler.current()
+    if rank.progress.steps == rank.setup.steps and rank.is_own_process():
+        rank.is_stopped = True
+        raise Enough(0)
+
+
 def _before(optimizer: Optimizer, *_: Any) -> None:
+    global _last_count
     if _is_only_setting_up():
         return
     recording.before_step(optimizer)
     if _is_nested():
         return
     if _identity(optimizer) in _stepped:
+        _stop_if_done()
+        _last_count = len(_stepped)
         _stepped.clear()
         replicas.report()
     replicas.before_step(optimizer)
@@ -57,6 +79,7 @@ def _after(optimizer: Optimizer, *_: Any) -> None:
         return
     rank = scheduler.current()
     recording.after_step(optimizer, begins_step=not _stepped)
+    measuring.note_step(optimizer, begins_step=not _stepped)
     if not _stepped:
         preemption.note_step()
         rank.progress = rank.progress._replace(steps=rank.progress.steps + 1)

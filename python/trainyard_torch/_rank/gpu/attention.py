@@ -5,12 +5,14 @@ by those. Like them, it keeps no scores for the backward pass.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..patches import gpu_internals as internals
+from .allocator import Allocator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -88,8 +90,10 @@ def _suits_the_cpu(
             return False
     batch, heads, _, width = query.shape
     has_heads = heads % key.shape[1] == 0 if enable_gqa else heads == key.shape[1]
-    has_shape = key.shape == value.shape and (key.shape[0], key.shape[3]) == (batch, width)
-    return has_heads and has_shape and (bias is None or not bias.requires_grad)
+    if not has_heads or key.shape[:3] != value.shape[:3] or key.shape[::3] != (batch, width):
+        return False
+    # A dry run needs only the shapes of what CUDA's kernels would give.
+    return Allocator.is_dry or value.shape[3] == width and (bias is None or not bias.requires_grad)
 
 
 # The rest is given tensors on the host, in the order of the schemas of CUDA's kernels.
@@ -129,6 +133,8 @@ def efficient(
     generator: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the logarithms of the softmax's sums, and the state that repeats the dropout."""
+    if query.is_meta:
+        return _shapes_of_results(query, value)
     seed = torch.tensor(generator.initial_seed(), device="cpu")
     output, sums = internals.host_attention(
         query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale
@@ -150,13 +156,16 @@ def efficient_backward(
     seed: Tensor,
     offset: Tensor,
     dropout: float,
-    wanted: object,
+    wanted: Sequence[bool],
     is_causal: bool = False,
     *,
     scale: float | None = None,
 ) -> Gradients:
     if gradient is None:
         return None, None, None, None
+    if query.is_meta:
+        has_bias = bias is not None and wanted and wanted[3]
+        return *map(_in_rows, (query, key, value)), torch.empty_like(bias) if has_bias else None
     if not dropout:
         saved = query, key, value, output, sums
         of_query, of_key, of_value = internals.host_attention_backward(
@@ -175,6 +184,17 @@ def efficient_backward(
         _for_each_group((weights * kept).mT @ gradient, value),
         None,
     )
+
+
+def _shapes_of_results(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    output = _in_rows(query.new_empty(*query.shape[:3], value.shape[3]))
+    sums = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return output, sums, *(query.new_empty((), dtype=torch.int64) for _ in range(2))
+
+
+def _in_rows(like: Tensor) -> Tensor:
+    """The kernels keep all heads of a position together."""
+    return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
 def _scale(query: Tensor, scale: float | None) -> float:

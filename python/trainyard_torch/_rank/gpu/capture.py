@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..patches.gpu_internals import HostGenerator, host_size, storage_of
+from ..timeline import LAUNCH_TIME, host
 from . import devices, generator
 
 # The host has to wait for these kernels, to learn the shapes of their results.
@@ -20,6 +21,7 @@ _SYNCHRONIZING = ("nonzero", "masked_select", "bincount", "unique", "unique2", "
 
 class _Thread(threading.local):
     capture: "Capture | None" = None
+    is_replaying = False
 
 
 _thread = _Thread()
@@ -27,6 +29,10 @@ _thread = _Thread()
 
 def current() -> "Capture | None":
     return _thread.capture
+
+
+def is_in_graph() -> bool:
+    return _thread.capture is not None or _thread.is_replaying
 
 
 def forbid(what: str) -> None:
@@ -39,9 +45,14 @@ def forbid(what: str) -> None:
 
 
 class Capture:
-    def __init__(self) -> None:
+    """`pool` is added to the ids of streams, so that the graph's blocks are kept apart."""
+
+    def __init__(self, pool: int) -> None:
         if _thread.capture:
             raise RuntimeError("Cannot begin a capture while another is under way in this thread.")
+        self.pool = pool
+        # These are called at its end.
+        self.undoing: list[Callable[[], object]] = []
         # What stands for an object of the capture, such as a collective, in the current replay.
         self.repeats: dict[object, Any] = {}
         self._actions: list[Callable[[], object]] = []
@@ -58,7 +69,9 @@ class Capture:
 
     def note(self, tensors: Any, is_new: bool = False) -> None:
         """This has to come before the capture changes these tensors of the host."""
-        for tensor in _tensors_in(tensors):
+        for tensor in tensors_in(tensors):
+            if tensor.is_meta:
+                continue
             storage = storage_of(tensor)
             if id(storage) not in self._storages and not is_new:
                 self._contents_before.append((storage, storage.clone()))
@@ -79,7 +92,7 @@ class Capture:
         def repeat() -> None:
             keywords = {key: self._salted(value) for key, value in kwargs.items()}
             again = compute([self._salted(value) for value in args], keywords)
-            for kept, new in zip(_tensors_in(result), _tensors_in(again), strict=True):
+            for kept, new in zip(tensors_in(result), tensors_in(again), strict=True):
                 if kept.shape != new.shape:
                     raise RuntimeError(
                         f"A CUDA graph cannot hold {name}, whose shape depends on data"
@@ -97,6 +110,8 @@ class Capture:
             if host_size(storage) == host_size(before):
                 storage.copy_(before)
         self._contents_before.clear()
+        while self.undoing:
+            self.undoing.pop()()
 
     def replay(self) -> None:
         self._salt = self._generator.for_next_kernel().initial_seed()
@@ -105,11 +120,17 @@ class Capture:
         shrunk = [(storage, now, size) for storage, now, size in shrunk if now < size]
         for storage, _, size in shrunk:
             storage.resize_(size)
+        # One launch starts all the kernels.
+        host.time += LAUNCH_TIME
+        host.launch_time = 0.0
+        _thread.is_replaying = True
         try:
             with torch.inference_mode():
                 for action in self._actions:
                     action()
         finally:
+            _thread.is_replaying = False
+            host.launch_time = LAUNCH_TIME
             self.repeats.clear()
             for storage, now, _ in shrunk:
                 storage.resize_(now)
@@ -121,9 +142,9 @@ class Capture:
         return value
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)

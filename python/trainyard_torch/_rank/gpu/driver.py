@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import node, work
-from . import capture, devices, errors, ownership
-from .allocator import allocators
+from . import capture, devices, errors, ownership, streams
+from .allocator import Allocator, allocators
 
 CUDA_VERSION = "12.8"
 CUDNN_VERSION = 91002
@@ -58,14 +58,16 @@ def properties(index: int) -> Properties:
 def synchronize(index: int | None = None) -> None:
     """On a GPU, this waits for the rank's asynchronous calls too."""
     capture.forbid("torch.cuda.synchronize()")
-    _make_context(devices.index_of(index))
+    index = devices.index_of(index)
+    _make_context(index)
     work.wait_for_all()
+    streams.synchronize(index)
 
 
 def free_and_total_memory(index: int) -> tuple[int, int]:
     allocator = allocators[index]
     _make_context(index)
-    return allocator.capacity - allocator.allocated, allocator.capacity
+    return allocator.free(), allocator.capacity
 
 
 def _make_context(index: int) -> None:
@@ -78,11 +80,23 @@ def memory_statistics(index: int) -> dict[str, Any]:
 
 
 def reset_peak(index: int) -> None:
-    allocators[index].peak = allocators[index].allocated
+    allocators[index].cache.reset_peaks()
 
 
 def reset_totals(index: int) -> None:
-    allocators[index].freed = allocators[index].failures = 0
+    allocators[index].cache.reset_totals()
+    allocators[index].failures = 0
+
+
+def empty_cache() -> None:
+    for allocator in allocators.values():
+        allocator.release()
+
+
+def configure_allocators(settings: str) -> None:
+    Allocator.settings = settings
+    for allocator in allocators.values():
+        allocator.configure()
 
 
 def memory_fraction(index: int) -> float:

@@ -12,12 +12,14 @@ from torch import Tensor
 from ..checks import in_flight
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
-from . import capture, devices, dtypes, generator, memory, placement
+from . import capture, costs, devices, dtypes, generator, holders, memory, placement, streams
 from .allocator import Allocator, allocators
 from .errors import unsupported
 from .memory import Memory
 
 Kernel = Callable[..., Any]
+
+COPYING = ("copy", "to_copy")
 
 # `isinstance` is slow to say that something is no tensor.
 _NUMBERS = frozenset((int, float, bool, type(None)))
@@ -70,41 +72,41 @@ class _Operands:
                 return list(map(Memory.view, memories, values))
         return self.on_host(values)
 
-    def on_gpu(self, result: Any) -> Any:
+    def on_gpu(self, result: Any, kind: str) -> Any:
         if result is None:
             return None
         if isinstance(result, Tensor):
             if id(result) in self.originals:
                 return self.originals[id(result)][1]
             # This looks the allocator up again, which a forked process may not.
-            return memory.adopt(allocators[self.allocator.index], result)
+            return memory.adopt(allocators[self.allocator.index], result, kind)
         if isinstance(result, tuple):
-            return tuple([self.on_gpu(each) for each in result])
+            return tuple([self.on_gpu(each, kind) for each in result])
         if isinstance(result, list):
-            return [self.on_gpu(each) for each in result]
+            return [self.on_gpu(each, kind) for each in result]
         return result
 
     def follow_resized(self) -> None:
         for view, original in self.originals.values():
             if view.size() != original.size():
-                storage_of(original).memory.follow(original, view)
+                memory.follow(original, view)
 
 
-def on_host(
-    operator: Operator, is_random: bool = False, on_mixed_devices: Kernel | None = None
-) -> Kernel:
-    """The GPU's kernel for an operator. A random one is also given a `generator` of the CPU."""
+def for_operator(operator: Operator, on_mixed_devices: Kernel | None = None) -> Kernel:
     takes_device = "device" in operator.arguments
     check_types = dtypes.rule_for(operator.name)
+    cost_of = costs.rule_for(operator)
+    may_transfer = operator.name in COPYING
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         operands = _Operands(operator.resizes)
         host_args = operands.on_host(args)
         host_kwargs = kwargs and dict(zip(kwargs, operands.on_host(kwargs.values()), strict=True))
         stays_on_gpu = True
+        kind = holders.ACTIVATIONS if operands.allocator else holders.OTHER
         if takes_device and (device := kwargs.get("device")) is not None:
             if stays_on_gpu := devices.is_gpu(device):
-                operands.allocator = _allocator_of(device)
+                operands.allocator = allocator_of(device)
                 host_kwargs["device"] = devices.CPU
         elif operands.is_mixed:
             if on_mixed_devices:
@@ -115,23 +117,61 @@ def on_host(
             in_flight.note_kernel(named, operator.written)
         if check_types:
             check_types(host_args)
-        if is_random:
-            _pass_generator(operator, host_args, host_kwargs, operands.allocator.index)
+        if operator.takes_generator:
+            pass_generator(operator, host_args, host_kwargs, operands.allocator.index)
         if graph := capture.current():
-            compute = functools.partial(_compute, operator.run, allocator=operands.allocator)
-            if not stays_on_gpu and not kwargs.get("non_blocking"):
+            run = functools.partial(compute, operator.run, allocator=operands.allocator)
+            if not stays_on_gpu and not is_non_blocking(args, kwargs):
                 capture.forbid("a copy to the CPU")
-            result = graph.run_kernel(operator.name, compute, host_args, host_kwargs)
+            result = graph.run_kernel(operator.name, run, host_args, host_kwargs)
         else:
-            result = _compute(operator.run, host_args, host_kwargs, operands.allocator)
+            result = compute(operator.run, host_args, host_kwargs, operands.allocator)
         if operator.resizes:
             operands.follow_resized()
-        return operands.on_gpu(result) if stays_on_gpu else result
+        given = operands.on_gpu(result, kind) if stays_on_gpu else result
+        index = operands.allocator.index
+        if may_transfer and (not stays_on_gpu or operands.is_mixed and _is_transfer(args)):
+            costs.launch(index, costs.of_transfer(result))
+            end_transfer(index, args, kwargs)
+        else:
+            costs.launch(index, cost_of(host_args, host_kwargs, result))
+            if operator.needs_values and waits_for_values(operator, args, kwargs):
+                wait_for_stream(index)
+        return given
 
     return kernel
 
 
-def _compute(run: Kernel, args: Sequence[Any], kwargs: dict[str, Any], allocator: Allocator) -> Any:
+def _is_transfer(args: Sequence[Any]) -> bool:
+    return any(each.is_cpu for each in args[:2])
+
+
+def is_non_blocking(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("non_blocking")) or any(each is True for each in args)
+
+
+def end_transfer(index: int, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if not is_non_blocking(args, kwargs):
+        wait_for_stream(index)
+
+
+def waits_for_values(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """For an operator that may need values. Two do so only for some arguments."""
+    if operator.name == "repeat_interleave":
+        return kwargs.get("output_size") is None
+    return operator.name != "index" or any(map(is_mask, args[1]))
+
+
+def is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def wait_for_stream(index: int) -> None:
+    if not capture.current():
+        streams.current_on(index).synchronize()
+
+
+def compute(run: Kernel, args: Sequence[Any], kwargs: dict[str, Any], allocator: Allocator) -> Any:
     try:
         if not torch.is_autocast_enabled("cpu"):
             return run(*args, **kwargs)
@@ -139,19 +179,17 @@ def _compute(run: Kernel, args: Sequence[Any], kwargs: dict[str, Any], allocator
             return run(*args, **kwargs)
     except RuntimeError as error:
         if wanted := re.search(r"DefaultCPUAllocator.* allocate (\d+) bytes", str(error)):
-            allocator.give_back(allocator.take(int(wanted[1])))
+            allocator.take(int(wanted[1]), holders.OTHER, (), None)
             raise MemoryError(
                 f"trainyard keeps the values of a GPU's tensors on this machine, which has no room "
-                f"for {wanted[1]} more bytes. Use a smaller model, and scale gpu_memory with it."
+                f"for {wanted[1]} more bytes. Make a dry run, or use a smaller model."
             ) from None
         if re.search(r"not implemented for '(Half|BFloat16|ComplexHalf|Float8)", str(error)):
             raise unsupported(f"this type here, as it uses the CPU's kernels: {error}") from None
         raise
 
 
-def _pass_generator(
-    operator: Operator, args: list[Any], kwargs: dict[str, Any], index: int
-) -> None:
+def pass_generator(operator: Operator, args: list[Any], kwargs: dict[str, Any], index: int) -> None:
     if "generator" in operator.arguments[: len(args)]:
         position = operator.arguments.index("generator")
         args[position] = generator.for_kernel(args[position], index)
@@ -168,14 +206,14 @@ def for_cpu_generators(run: Kernel) -> Kernel:
     return kernel
 
 
-def _allocator_of(device: Any) -> Allocator:
+def allocator_of(device: Any) -> Allocator:
     return allocators[devices.current() if device.index is None else device.index]
 
 
 def _factory(make: Kernel) -> Kernel:
     def kernel(*args: Any, device: Any, **kwargs: Any) -> Tensor:
-        allocator = _allocator_of(device)
-        return memory.adopt(allocator, _compute(make, args, kwargs, allocator))
+        allocator = allocator_of(device)
+        return memory.adopt(allocator, compute(make, args, kwargs, allocator), holders.OTHER)
 
     return kernel
 

@@ -7,9 +7,10 @@ import torch
 from ..patches import gpu_internals as internals
 from ..patches import gpu_kernels
 from . import devices, memory
+from .allocator import Allocator
 
 
-def install() -> None:
+def install(is_dry: bool) -> None:
     """This comes before the patches, and may come before the ranks' fork."""
     devices.hide_real_gpus()
     internals.unlink_cuda()
@@ -17,7 +18,8 @@ def install() -> None:
     # The caller may have used a real GPU.
     internals.set_cuda_initialized(False)
     internals.register_backend()
-    gpu_kernels.register()
+    Allocator.is_dry = is_dry
+    gpu_kernels.register(is_dry)
     torch.serialization.register_package(0, memory.tag_for_the_caller, lambda *_: None)
     # The compiler would take minutes to build kernels that are not those of the real run.
     torch.compiler.set_stance("force_eager")

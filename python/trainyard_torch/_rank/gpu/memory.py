@@ -9,8 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._native import Block
+from .. import scheduler
 from ..patches import gpu_internals as internals
+from ..patches import training
 from ..patches.gpu_internals import host_size, set_storage, storage_of
+from ..pending import Pending
+from . import holders, streams
 from .allocator import Allocator
 from .errors import unsupported
 
@@ -29,37 +34,49 @@ Layout = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
 _MOST_VIEWS = 256
 
 
-class Memory:
-    """The contents of a storage, which holds this as `memory`."""
+class Contents:
+    """What a storage holds as `memory`. Its `block` is apart, as this may outlive the storage."""
 
-    __slots__ = ("allocator", "values", "views", "taken")
+    __slots__ = ("allocator", "awaited", "size")
+
+    def __init__(self, allocator: Allocator, size: int) -> None:
+        self.allocator = allocator
+        self.size = size
+        # The calls that use it, and that a stream has been told to wait for.
+        self.awaited: list[Pending] = []
+
+    def settle(self) -> None:
+        """A real kernel would wait on its stream. Here the values are needed at its launch."""
+        rank = scheduler.current()
+        while self.awaited and rank.await_on_gpu(self.awaited[0]):
+            rank.land(self.awaited.pop(0))
+
+
+class Memory(Contents):
+    """The values of a storage."""
+
+    __slots__ = ("values", "views")
 
     def __init__(self, allocator: Allocator, values: Tensor, layout: Layout) -> None:
-        self.allocator = allocator
+        super().__init__(allocator, host_size(storage_of(values)))
         self.values = values
         # The views that kernels have been given.
         self.views = {layout: values}
-        self.taken = 0
-        self.taken = allocator.take(host_size(storage_of(values)))
-
-    def __del__(self) -> None:
-        self.allocator.give_back(self.taken)
 
     @property
     def host_storage(self) -> Any:
+        if self.awaited:
+            self.settle()
         return storage_of(self.values)
 
     def resize(self, size: int) -> None:
-        """As in CUDA, the new block is taken before the old one is freed."""
-        taken = self.allocator.take(size)
-        self.allocator.give_back(self.taken)
-        self.taken = taken
-        self.views.clear()
         self.host_storage.resize_(size)
+        self.views.clear()
+        self.size = size
 
     def view(self, tensor: Tensor) -> Tensor:
         """The values of a tensor that is on this memory. Their shape must be left as it is."""
-        if tensor.is_conj() or tensor.is_neg():
+        if self.awaited or tensor.is_conj() or tensor.is_neg():
             return self.new_view(tensor)
         layout = tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
         view = self.views.get(layout)
@@ -70,6 +87,8 @@ class Memory:
         return view
 
     def new_view(self, tensor: Tensor) -> Tensor:
+        if self.awaited:
+            self.settle()
         values = self.values
         if values.dtype is not tensor.dtype:
             values = internals.host_empty((0,), dtype=tensor.dtype).set_(self.host_storage)
@@ -78,14 +97,45 @@ class Memory:
             internals.copy_lazy_bits(tensor, view)
         return view
 
-    def follow(self, tensor: Tensor, view: Tensor) -> None:
-        """Gives a tensor the shape to which a kernel has resized its view."""
-        if (size := host_size(self.host_storage)) > self.taken:
-            self.resize(size)
-        set_storage(tensor, storage_of(tensor), view.storage_offset(), view.size(), view.stride())
+
+class _Shared:
+    """Stands for a block that other streams use, and that cannot be reused until they have."""
+
+    def __init__(self, allocator: Allocator, block: Block) -> None:
+        self.label = block.label
+        self.stream = block.stream
+        self.users: set[streams.Stream] = set()
+        self._end = functools.partial(allocator.free_after, block, self.users)
+
+    def __del__(self) -> None:
+        self._end()
 
 
-def memory_of(storage: Any) -> Memory | None:
+def record_stream(tensor: Tensor, stream: streams.Stream) -> None:
+    storage = storage_of(training.local_part(tensor))
+    block = getattr(storage, "block", None)
+    if block and block.stream != stream.stream_id:
+        if not isinstance(block, _Shared):
+            block = storage.block = _Shared(storage.memory.allocator, block)
+        block.users.add(stream)
+
+
+def resize(storage: Any, size: int) -> None:
+    """As in CUDA, the new block is taken before the old one is freed."""
+    block = storage.memory.allocator.take(size, holders.OTHER, (size,), torch.uint8)
+    storage.memory.resize(size)
+    storage.block = block
+
+
+def follow(tensor: Tensor, view: Tensor) -> None:
+    """Gives a tensor the shape to which a kernel has resized its view."""
+    storage = storage_of(tensor)
+    if (size := host_size(storage_of(view))) > storage.memory.size:
+        resize(storage, size)
+    set_storage(tensor, storage, view.storage_offset(), view.size(), view.stride())
+
+
+def memory_of(storage: Any) -> Any:
     return getattr(storage, "memory", None)
 
 
@@ -95,7 +145,7 @@ def holds(tensor: Tensor) -> bool:
 
 
 def host_view(tensor: Tensor) -> Tensor:
-    """A tensor on the CPU that shares the values of one on a GPU."""
+    """A tensor on the CPU that shares the values of one on a GPU. In a dry run it is on "meta"."""
     return storage_of(tensor).memory.new_view(tensor)
 
 
@@ -104,16 +154,22 @@ def host_address(tensor: Tensor) -> int:
     return start + tensor.storage_offset() * tensor.itemsize
 
 
-def adopt(allocator: Allocator, values: Tensor) -> Tensor:
+def adopt(allocator: Allocator, values: Tensor, kind: str) -> Tensor:
     """A tensor on a GPU that is like `values`, and takes over its storage."""
     if values.layout is not torch.strided or values.is_nested or values.is_quantized:
         raise unsupported("sparse, nested or quantized tensors")
     if values.is_conj() or values.is_neg():
         values = values.resolve_conj().resolve_neg()
     layout = values.size(), values.stride(), values.storage_offset(), values.dtype
+    return new_tensor(Memory(allocator, values, layout), layout, kind)
+
+
+def new_tensor(memory: Contents, layout: Layout, kind: str) -> Tensor:
     size, stride, offset, dtype = layout
+    allocator = memory.allocator
     storage = internals.storage_at(next(_addresses), allocator.device, _SIZE_FOR_CPP)
-    storage.memory = Memory(allocator, values, layout)
+    storage.block = allocator.take(memory.size, kind, size, dtype)
+    storage.memory = memory
     blank = _blank(allocator.device, dtype, torch.is_inference_mode_enabled())
     return set_storage(blank.data, storage, offset, size, stride)
 

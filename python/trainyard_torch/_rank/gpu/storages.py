@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import devices
+from . import memory as memories
 from .memory import memory_of
 
 Method = Callable[..., Any]
@@ -27,8 +28,20 @@ def making(new: Method) -> Any:
     return staticmethod(make)
 
 
+def sizing(method: Method) -> Method:
+    def run(storage: Any) -> int:
+        memory = memory_of(storage)
+        return memory.size if memory else method(storage)
+
+    return run
+
+
+def always_resizable(method: Method) -> Method:
+    return lambda storage: bool(memory_of(storage)) or method(storage)
+
+
 def on_host(method: Method) -> Method:
-    """The method works on the host's storages, which have the values and the true sizes."""
+    """The method works on the host's storages, which have the values."""
 
     def run(storage: Any, *args: Any, **kwargs: Any) -> Any:
         own = _host_storage(storage)
@@ -45,9 +58,9 @@ def _host_storage(value: Any) -> Any:
 
 def resizing(resize: Method) -> Method:
     def run(storage: Any, size: int) -> Any:
-        if not (memory := memory_of(storage)):
+        if not memory_of(storage):
             return resize(storage, size)
-        memory.resize(size)
+        memories.resize(storage, size)
         return storage
 
     return run

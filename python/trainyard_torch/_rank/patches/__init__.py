@@ -8,12 +8,14 @@ use the section's other functions.
 """
 
 from ..patching import Patch
-from . import backends, gpu, processes, stand_ins, training
+from . import backends, dry, gpu, processes, stand_ins, training
 
 # The versions of PyTorch on which the tests have been run.
 TESTED_VERSIONS = ("2.10", "2.14", "2.16")
 
 
-def table(fakes_cuda: bool) -> list[Patch]:
-    for_gpus = [*gpu.table(), *stand_ins.table()] if fakes_cuda else []
+def table(fakes_cuda: bool, is_dry: bool) -> list[Patch]:
+    for_libraries = dry.of_libraries() if is_dry else {}
+    for_gpus = [*gpu.table(), *stand_ins.table(for_libraries)] if fakes_cuda else []
+    for_gpus += dry.table() if is_dry else []
     return [*backends.table(), *processes.table(), *training.table(), *for_gpus]

@@ -113,7 +113,7 @@ def table() -> list[Patch]:
         Patch(
             "time.time time.monotonic time.perf_counter",
             clock.advanced(float),
-            "A loop that sleeps until a deadline has to see its sleeps on the clock.",
+            "A program has to see its sleeps and its kernels on the clock.",
         ),
         Patch(
             "time.time_ns time.monotonic_ns time.perf_counter_ns",

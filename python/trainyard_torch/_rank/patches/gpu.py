@@ -127,17 +127,14 @@ def _storages() -> list[Patch]:
     from ..gpu import errors, storages
 
     storage = "torch.UntypedStorage"
-    on_host = """size nbytes __len__ __getitem__ __setitem__ copy_ fill_ resizable _byteswap
-        _write_file _set_from_file"""
+    on_host = "__getitem__ __setitem__ copy_ fill_ _byteswap _write_file _set_from_file"
     return [
         Patch(f"{storage}.__new__", storages.making, "C++ has no allocator for these GPUs."),
         Patch(f"{storage}.new", storages.making_alike, "C++ has no allocator for these GPUs."),
         Patch(f"{storage}.resize_", storages.resizing, "FSDP frees parameters with it."),
-        Patch(
-            " ".join(f"{storage}.{name}" for name in on_host.split()),
-            storages.on_host,
-            "C++ knows neither the size nor the address of the values.",
-        ),
+        Patch(f"{storage}.resizable", storages.always_resizable, "C++ could not resize it."),
+        Patch(_within(storage, "size nbytes __len__"), storages.sizing, "C++ has a made-up size."),
+        Patch(_within(storage, on_host), storages.on_host, "C++ has a made-up address."),
         Patch(
             f"{storage}._share_cuda_",
             by(errors.refusing("sending its tensors to another process; send tensor.cpu()")),
@@ -188,7 +185,7 @@ def _pinned_memory() -> list[Patch]:
 
 
 def _computing() -> list[Patch]:
-    from ..gpu import autocast, backward, disguise, generator
+    from ..gpu import autocast, backward, costs, disguise, generator
     from . import gpu_kernels
 
     return [
@@ -238,6 +235,11 @@ def _computing() -> list[Patch]:
             disguise.around(lambda make, self, *args, **kwargs: make(self, enabled=False)),
             "Only NVIDIA's profiler would read its marks.",
         ),
+        Patch(
+            "torch.compile",
+            costs.noting_compilation,
+            "The answer says what it assumes of compiled code.",
+        ),
     ]
 
 
@@ -268,7 +270,7 @@ def _libraries() -> list[Patch]:
 
 
 def _driver() -> list[Patch]:
-    from ..gpu import devices, driver, errors, generator, ownership, streams
+    from ..gpu import devices, driver, errors, generator, memory, ownership, streams
     from ..gpu.driver import answering
 
     nothing = answering(None)
@@ -296,9 +298,11 @@ def _driver() -> list[Patch]:
         "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
         "_cuda_isCurrentStreamCapturing": answering(False),
         "_cuda_get_sync_debug_mode": answering(0),
-        "_cuda_emptyCache _accelerator_emptyCache _accelerator_emptyHostCache": nothing,
+        "_cuda_emptyCache _accelerator_emptyCache": driver.empty_cache,
+        "_cuda_cudaCachingAllocator_set_allocator_settings": driver.configure_allocators,
+        "_accelerator_setAllocatorSettings": driver.configure_allocators,
         "_host_emptyCache _cuda_clearCublasWorkspaces _cuda_ipc_collect _cuda_sleep": nothing,
-        "_cuda_set_sync_debug_mode _cuda_cudaCachingAllocator_set_allocator_settings": nothing,
+        "_cuda_set_sync_debug_mode _accelerator_emptyHostCache": nothing,
     }
     in_python: dict[str, object] = {
         "is_available": devices.is_available,
@@ -362,7 +366,11 @@ def _driver() -> list[Patch]:
             no_driver,
             applies=hasattr(torch.accelerator, "Graph"),
         ),
-        Patch("torch.Tensor.record_stream", by(nothing), "C++ does not know these streams."),
+        Patch(
+            "torch.Tensor.record_stream",
+            by(memory.record_stream),
+            "C++ does not know these streams.",
+        ),
         Patch(
             "torch.version.cuda",
             lambda version: version or driver.CUDA_VERSION,

@@ -13,13 +13,19 @@ from torch import Tensor
 # The name of the PrivateUse1 backend. It shows in the errors that C++ words.
 BACKEND = "trainyard_gpu"
 
+# The methods of modules in which their parameters get memory on a GPU.
+MAKING_WEIGHTS = ("__init__", "_apply", "convert")
+
 # These are the originals, which see the backend's devices and not CUDA's.
 Device = torch.device
 HostGenerator = torch.Generator
 device_of = torch._C.TensorBase.device.__get__
 storage_of = torch._C.TensorBase.untyped_storage
+has_storage = torch._C._has_storage
 host_size = torch._C.StorageBase.nbytes
 
+plain_empty = torch.empty
+_plain_empty_strided = torch.empty_strided
 storage_at = torch._C._construct_storage_from_data_pointer
 
 _aten = torch.ops.aten
@@ -29,6 +35,7 @@ plain_attention = _aten._scaled_dot_product_attention_math
 host_attention = _aten._scaled_dot_product_flash_attention_for_cpu
 host_attention_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 
+_NEEDING_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
@@ -56,6 +63,11 @@ class Operator(NamedTuple):
     # Whether it may give an output argument another shape.
     resizes: bool
     is_pointwise: bool
+    is_reduction: bool
+    # Whether only the values of its operands give its result or its shape, so the host must wait.
+    needs_values: bool
+    # Such a one is given a generator of the CPU.
+    takes_generator: bool
 
 
 def describe(overload: Any) -> Operator:
@@ -64,9 +76,11 @@ def describe(overload: Any) -> Operator:
     resizes = bool(written) and not overload._opname.endswith("_")
     names = [each.name for each in arguments]
     is_pointwise = torch.Tag.pointwise in overload.tags
-    return Operator(
-        overload._opname.strip("_"), overload._op, names, written, resizes, is_pointwise
-    )
+    is_reduction = torch.Tag.reduction in overload.tags
+    needs_values = bool(_NEEDING_VALUES & {*overload.tags})
+    name = overload._opname.strip("_")
+    kinds = is_pointwise, is_reduction, needs_values, "generator" in names
+    return Operator(name, overload._op, names, written, resizes, *kinds)
 
 
 class _Wrapper(Tensor):
@@ -81,6 +95,15 @@ def blank_tensor(device: Any, dtype: torch.dtype) -> Tensor:
     Only a subclass can be made on any device, and the CPU's kernel makes a plain view of it.
     """
     return _as_strided(_make_wrapper(_Wrapper, (0,), dtype=dtype, device=device), (0,), (1,), 0)
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    return _plain_empty_strided(tensor.size(), tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def meta_storage() -> Any:
+    """It is large enough for any view."""
+    return storage_of(plain_empty(1 << 46, dtype=torch.uint8, device="meta"))
 
 
 def copy_lazy_bits(source: Tensor, target: Tensor) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ..dry import blanks
+from ..dry import kernels as dry_kernels
 from ..gpu import attention, autocast, cuda_only, kernels, pinning, sync_batch_norm
 from ..gpu.errors import refusing
 from . import gpu_internals as internals
@@ -35,11 +37,15 @@ _ON_HOST: dict[str, Kernel] = {
 }
 _IN_FLOAT32 = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
-# These make tensors, and also take `device="cuda"`.
-_FACTORIES: dict[str, Kernel] = {
-    "empty.memory_format": kernels.empty,
-    "empty_strided": kernels.empty_strided,
+# A dry run has these of CUDA's kernels too. With values, the CPU's bits count for more.
+_ON_META: dict[str, Kernel] = {
+    "_fused_rms_norm": dry_kernels.rms_norm,
+    "_fused_rms_norm_backward": dry_kernels.rms_norm_backward,
 }
+# What initializes weights on the CPU ends in these.
+_INITIALIZING = "uniform_ normal_ fill_.Scalar zero_ erfinv_ clamp_".split()
+
+# Like `empty`, these make tensors, and also take `device="cuda"`.
 _FACTORIES_ON_HOST = ("_to_copy", "tril_indices", "triu_indices")
 
 _ON_GPU: dict[str, Kernel] = {
@@ -108,15 +114,26 @@ def _computes(name: str) -> bool:
 
 
 # The caller looks these up once, and so no run has to.
-_WHOLE = _to_run_whole()
+_WHOLE = _to_run_whole() | {"_chunk_cat.out", "split_with_sizes_copy.out"}
 _CAST = _registered("AutocastCUDA")
 
 # A kernel is dropped with its library.
 _libraries: list[Any] = []
+_for_operator = kernels.for_operator
 
 
-def register() -> None:
-    factories = _FACTORIES | {name: _lazily(name) for name in _FACTORIES_ON_HOST}
+def register(is_dry: bool) -> None:
+    global _for_operator
+    own: Any = dry_kernels if is_dry else kernels
+    _for_operator = own.for_operator
+    if is_dry:
+        _ON_HOST.update(_ON_META)
+        _COMPOSED["isfinite"] = dry_kernels.is_finite
+        originals = {name: internals.cpu_kernel(f"aten::{name}") for name in _INITIALIZING}
+        _implement("CPU", {name: blanks.skipping(run) for name, run in originals.items()})
+        _implement("CPU", {"copy_": blanks.copying(internals.cpu_kernel("aten::copy_"))})
+    factories = {"empty.memory_format": own.empty, "empty_strided": own.empty_strided}
+    factories |= {name: _lazily(name) for name in _FACTORIES_ON_HOST}
     on_gpu = {name: _lazily(name) for name in _WHOLE | _ON_HOST.keys()}
     _implement("PrivateUse1", on_gpu | factories | _ON_GPU | _COMPOSED)
     _implement("AutogradPrivateUse1", _COMPOSED)
@@ -185,7 +202,7 @@ def _kernel(overload: Any) -> Kernel:
     is_random = torch.Tag.nondeterministic_seeded in overload.tags
     if name in _ON_HOST:
         is_random = is_random and not name.endswith("backward")
-        return kernels.on_host(operator._replace(run=_ON_HOST[name]), is_random)
+        return _for_operator(operator._replace(run=_ON_HOST[name], takes_generator=is_random))
     # An operator that a library has written in Python for CUDA may need nothing but PyTorch.
     custom = torch._library.custom_ops.OPDEFS.get(name)
     if custom and "cuda" in custom._backend_fns:
@@ -200,5 +217,5 @@ def _kernel(overload: Any) -> Kernel:
     if name in _IN_FLOAT32:
         operator = operator._replace(run=functools.partial(cuda_only.in_float32, operator.run))
     if name.startswith("_foreach"):
-        return kernels.on_host(operator, on_mixed_devices=internals.cpu_kernel(overload))
-    return kernels.on_host(operator, "generator" in operator.arguments)
+        return _for_operator(operator, on_mixed_devices=internals.cpu_kernel(overload))
+    return _for_operator(operator)

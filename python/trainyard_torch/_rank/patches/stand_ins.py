@@ -36,10 +36,10 @@ def finder_of_packages(of_libraries: dict[str, list[Patch]]) -> Any:
     return importing.Finder(of_libraries, serves_triton=not has_triton_package())
 
 
-def table() -> list[Patch]:
+def table(for_libraries: dict[str, list[Patch]]) -> list[Patch]:
     from ..stand_ins import flex, graphs, varlen
 
-    of_libraries = _of_libraries()
+    of_libraries = _of_libraries() | for_libraries
     finder = finder_of_packages(of_libraries)
     no_driver = "There is no driver to record a graph."
     return [

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..patches import gpu_internals as internals
+
 # Like a fused kernel, it never holds all scores: only those of so many queries at a time.
 _ROWS = 256
 
@@ -48,3 +50,12 @@ def attend(
                 pieces.append(some_rows(*inputs))
     output, sums, highest = (torch.cat(each, 2) for each in zip(*pieces, strict=True))
     return output, sums.squeeze(-1), highest.squeeze(-1)
+
+
+def attend_without_values(
+    query: Tensor, key: Tensor, value: Tensor, keys_per_query: float
+) -> tuple[Tensor, Tensor]:
+    """For a dry run: the time and the memory of a fused kernel whose mask leaves so many keys."""
+    seen = max(1, min(round(keys_per_query), key.shape[2]))
+    with torch.autocast(query.device.type, enabled=False):
+        return internals.flash_attention(query, key[:, :, :seen], value[:, :, :seen])[:2]

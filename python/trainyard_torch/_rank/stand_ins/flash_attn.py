@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..dry import memory, reads
+from ..gpu.allocator import Allocator
 from ..gpu.errors import unsupported
 from ..patches.stand_ins import assert_on_gpu
-from .attention import attend
+from .attention import attend, attend_without_values
 
 __version__ = "2.8.3"
 
@@ -174,6 +176,15 @@ def _packed(tensor: Tensor, bounds: Tensor) -> _Places:
     return _Places(sequences, indices - ends[sequences])
 
 
+def _mean_length(places: _Places) -> float:
+    """That of the sequence in which a place lies."""
+    if not memory.is_known(places.sequences):
+        reads.note("one sequence of all tokens")
+        return len(places.sequences)
+    lengths = memory.values_of(places.sequences).bincount()
+    return float(lengths.square().sum() / lengths.sum().clamp(min=1))
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -188,6 +199,13 @@ def _attend(
     slopes: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     left, right = window[0], 0 if is_causal else window[1]
+
+    if Allocator.is_dry:
+        seen = _mean_length(keys) / (2 if right == 0 else 1)
+        seen = min(seen, left + right + 1) if min(left, right) >= 0 else seen
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        output, sums = attend_without_values(q, k, v, seen)
+        return output.transpose(1, 2), sums
 
     def change(scores: Tensor, rows: Tensor) -> Tensor:
         ahead = keys.positions - queries.positions[rows, None]

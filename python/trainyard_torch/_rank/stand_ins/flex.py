@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dry import memory, reads
+from ..gpu.allocator import Allocator
 from ..patches import stand_ins as patches
-from .attention import attend
+from .attention import attend, attend_without_values
 
 
 def flex_attention(
@@ -26,6 +28,9 @@ def flex_attention(
     if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    if Allocator.is_dry and query.is_cuda:
+        output, sums = attend_without_values(query, key, value, _keys_per_query(block_mask, key))
+        return output, sums, sums.detach()
     batches, heads, columns = (
         torch.arange(size, device=device) for size in (*query.shape[:2], key.shape[2])
     )
@@ -49,6 +54,14 @@ def flex_attention(
     if query.stride(1) < query.stride(2):
         output = output.transpose(1, 2).contiguous().transpose(1, 2)
     return output, sums / math.log(2), highest / math.log(2)
+
+
+def _keys_per_query(block_mask: tuple[Any, ...], key: Tensor) -> float:
+    counts = [each for each in (block_mask[2], block_mask[4]) if each is not None]
+    if all(map(memory.is_known, counts)):
+        return sum(float(memory.values_of(each).float().mean()) for each in counts) * block_mask[-2]
+    reads.note("a causal mask")
+    return key.shape[2] / 2
 
 
 def _listed(counts: Tensor, indices: Tensor, blocks: Tensor) -> Tensor:

@@ -1,16 +1,16 @@
 """`torch.cuda`'s interface for CUDA graphs. `gpu/capture.py` does the work."""
 
 import itertools
+import weakref
 from typing import Any, NoReturn
 
-from .. import work
-from ..gpu import capture, errors, streams
+from ..gpu import allocator, calls, capture, driver, errors, streams
 
-_pools = itertools.count(1)
+# They are far apart, as the ids of streams are added to them.
+_pools = itertools.count(1 << 32, 1 << 32)
 
 
 def graph_pool_handle() -> tuple[int, int]:
-    """Memory is counted without pools, so this is only a name."""
     return 0, next(_pools)
 
 
@@ -35,7 +35,11 @@ class CUDAGraph:
         if streams.current() == streams.default():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         self._pool = pool or self._pool
-        self._capture = capture.Capture()
+        calls.land_awaited()
+        self._stream = streams.current()
+        self._capture = capture.Capture(self._pool[1])
+        allocator.graph_pools[self._pool[1]] += 1
+        weakref.finalize(self._capture, allocator.graph_pools.subtract, [self._pool[1]])
 
     def capture_end(self) -> None:
         if not self._capture or self._capture is not capture.current():
@@ -47,7 +51,10 @@ class CUDAGraph:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         if capture.current():
             raise errors.unsupported("replaying a CUDA graph while another is captured")
+        calls.land_awaited()
+        self._stream.wait_stream(streams.current())
         self._capture.replay()
+        streams.current().wait_stream(self._stream)
 
     def reset(self) -> None:
         self._capture = None
@@ -75,7 +82,8 @@ class Capturing:
         self.capture_stream = stream or streams.Stream()
 
     def __enter__(self) -> None:
-        work.wait_for_all()
+        driver.synchronize()
+        driver.empty_cache()
         self.capture_stream.__enter__()
         self.cuda_graph.capture_begin(self.pool)
 

@@ -1,0 +1,1 @@
+"""What `trainyard-run` says of a run: as text, as JSON and as a page."""

@@ -1,0 +1,84 @@
+"""Measures a rank's steps, and sums up its time and its memory at its end."""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from .._measures import Measures, StepTime
+from . import pace, scheduler
+from .dry import reads
+from .gpu import costs, holders, streams
+from .gpu.allocator import allocators
+from .timeline import Mark, host
+
+# The steady step is the median of so many last ones.
+_KEPT_STEPS = 64
+
+
+class _End(NamedTuple):
+    """The end of a step."""
+
+    mark: Mark
+    operations: float
+
+
+_ends = collections.deque[_End](maxlen=_KEPT_STEPS + 1)
+
+
+def start() -> None:
+    _ends.append(_end_on_host())
+
+
+def note_step(optimizer: Optimizer, begins_step: bool) -> None:
+    """An optimizer has stepped. A step of the job ends with the last of them."""
+    if not begins_step:
+        _ends.pop()
+    if not allocators:
+        return _ends.append(_end_on_host())
+    holders.label_optimizer(optimizer)
+    pace.draw()
+    fullest = max(allocators.values(), key=lambda each: each.cache.peaks())
+    mark = streams.current_on(fullest.index).track.record(with_totals=True)
+    _ends.append(_End(mark, costs.totals.operations))
+    for allocator in allocators.values() if begins_step else ():
+        allocator.curve = allocator.cache.take_curve()
+
+
+def finish() -> Measures:
+    """All the rank's kernels must have ended."""
+    uses = [allocator.use() for allocator in allocators.values()]
+    return Measures(
+        _steady_step(),
+        max(uses, key=lambda use: use.reserved, default=None),
+        host.kernel_seconds,
+        reads.lines,
+        costs.totals.without_rule,
+        costs.totals.is_compiled,
+    )
+
+
+def _end_on_host() -> _End:
+    mark = Mark(None)
+    mark.reach(host.time)
+    return _End(mark, costs.totals.operations)
+
+
+def _steady_step() -> StepTime | None:
+    """The first step counts from the rank's start, and so is taken only if it is the only one."""
+    steps = [_between(*pair) for pair in itertools.pairwise(_ends)]
+    if 1 < len(steps) == scheduler.current().progress.steps:
+        del steps[0]
+    steps.sort(key=lambda step: step.seconds)
+    return steps[(len(steps) - 1) // 2] if steps else None
+
+
+def _between(first: _End, last: _End) -> StepTime:
+    before = first.mark.totals or {}
+    spent = {
+        label: total - before.get(label, 0) for label, total in (last.mark.totals or {}).items()
+    }
+    by_kernel = {label: seconds for label, seconds in spent.items() if label and seconds > 0}
+    seconds = (last.mark.time or 0.0) - (first.mark.time or 0.0)
+    return StepTime(seconds, by_kernel, spent.get(None, 0.0), last.operations - first.operations)

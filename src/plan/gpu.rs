@@ -1,0 +1,69 @@
+//! The figures of a GPU, and what a kernel takes on it.
+
+use super::limits::within;
+use crate::Result;
+
+const GIB: f64 = (1 << 30) as f64;
+
+/// The least seconds that a kernel takes. Tiny products take 2.6 µs on an H100 and 4.1 on an A100.
+const LEAST_KERNEL: f64 = 3e-6;
+/// The share of the memory's rate that a kernel reaches. Thin products reach 0.83 and 0.69 of it.
+const MEMORY_SHARE: f64 = 0.8;
+
+/// A device. Describe another one by changing a preset: `Gpu { memory: 141e9, ..Gpu::H100 }`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gpu {
+    /// Dense bf16 operations a second.
+    pub peak: f64,
+    /// Its memory, in bytes.
+    pub memory: f64,
+    /// The rate of that memory, in bytes a second.
+    pub memory_bandwidth: f64,
+    /// The share of the peak that matrix products reach.
+    pub matrix_share: f64,
+    /// The share of the peak that flash attention reaches, counting only what the mask leaves.
+    pub attention_share: f64,
+}
+
+impl Gpu {
+    /// An A100 with 80 GiB.
+    pub const A100: Gpu = Gpu {
+        peak: 312e12,
+        memory: 80.0 * GIB,
+        memory_bandwidth: 2.039e12,
+        matrix_share: 0.81,
+        attention_share: 0.31,
+    };
+    /// An A100 with 40 GiB.
+    pub const A100_40GB: Gpu = Gpu { memory: 40.0 * GIB, memory_bandwidth: 1.555e12, ..Gpu::A100 };
+    /// An H100 with 80 GiB.
+    pub const H100: Gpu = Gpu {
+        peak: 989e12,
+        memory: 80.0 * GIB,
+        memory_bandwidth: 3.35e12,
+        matrix_share: 0.66,
+        attention_share: 0.18,
+    };
+
+    /// The seconds of one kernel that has so many bf16 operations in matrix products and in
+    /// attention, and that reads and writes so many bytes.
+    ///
+    /// Computing and moving data overlap, though not perfectly when they take about as long.
+    pub fn kernel_seconds(&self, matrix: f64, attention: f64, bytes: f64) -> f64 {
+        let computing = (matrix / self.matrix_share + attention / self.attention_share) / self.peak;
+        let moving = bytes / (MEMORY_SHARE * self.memory_bandwidth);
+        LEAST_KERNEL + (computing * computing + moving * moving).sqrt()
+    }
+
+    /// Checks that these can be the figures of a device.
+    ///
+    /// # Errors
+    /// `InvalidInput`, which names the figure that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        within("peak", self.peak, 1e9..=1e18)?;
+        within("memory", self.memory, 1.0..=1e15)?;
+        within("memory_bandwidth", self.memory_bandwidth, 1.0..=1e15)?;
+        within("matrix_share", self.matrix_share, 0.01..=1.0)?;
+        within("attention_share", self.attention_share, 0.01..=1.0)
+    }
+}
