@@ -45,7 +45,7 @@ class MemoryUse(NamedTuple):
 
 class StepTime(NamedTuple):
     seconds: float
-    # These two are of the stream on which the optimizer runs.
+    # These two are of the busiest stream.
     by_kernel: Mapping[Label, float]
     waiting: float
     # Those of matrix products and of attention.

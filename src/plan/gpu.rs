@@ -8,7 +8,7 @@ const GIB: f64 = (1 << 30) as f64;
 /// The least seconds that a kernel takes. Tiny products take 2.6 µs on an H100 and 4.1 on an A100.
 const LEAST_KERNEL: f64 = 3e-6;
 /// The share of the memory's rate that a kernel reaches. Thin products reach 0.83 and 0.69 of it.
-const MEMORY_SHARE: f64 = 0.8;
+const MEMORY_SHARE: f64 = 0.76;
 
 /// A device. Describe another one by changing a preset: `Gpu { memory: 141e9, ..Gpu::H100 }`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,11 +48,11 @@ impl Gpu {
     /// The seconds of one kernel that has so many bf16 operations in matrix products and in
     /// attention, and that reads and writes so many bytes.
     ///
-    /// Computing and moving data overlap, though not perfectly when they take about as long.
+    /// Computing and moving data add up, as in the model to which the shares were fitted.
     pub fn kernel_seconds(&self, matrix: f64, attention: f64, bytes: f64) -> f64 {
         let computing = (matrix / self.matrix_share + attention / self.attention_share) / self.peak;
         let moving = bytes / (MEMORY_SHARE * self.memory_bandwidth);
-        LEAST_KERNEL + (computing * computing + moving * moving).sqrt()
+        LEAST_KERNEL + computing + moving
     }
 
     /// Checks that these can be the figures of a device.

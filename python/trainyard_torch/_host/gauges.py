@@ -20,7 +20,7 @@ class Gauges:
     calls: collections.Counter[int] = field(default_factory=collections.Counter)
 
     def note_call(self, rank: int, call: Call) -> None:
-        if call.true_sizes is not None:
+        if call.true_sizes is not None and not call.key:
             self.sent[rank] += sum(call.true_sizes)
             self.received[rank] += call.true_received
             self.calls[rank] += zlib.crc32(f"{call.title} {call.traffic}".encode())

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import torch
+
 from .._errors import InvalidInput
 from .._frames import Owner, owner_of_caller
 from . import pacing, scheduler
@@ -65,7 +67,7 @@ def advanced(unit: Callable[[float], float]) -> Replacement:
             if rank.setup.is_exploring:
                 # Every deadline of the program would pass in the time of a hostile schedule.
                 return clock() + unit(rank.slept)
-            if not host.kernels or not rank.is_own_process():
+            if not torch.cuda.is_initialized() or not rank.is_own_process():
                 return clock() + unit(host.time)
             return _face.read(clock, unit, rank.turns + host.kernels)
 
@@ -75,7 +77,7 @@ def advanced(unit: Callable[[float], float]) -> Replacement:
 
 
 class _Face:
-    """From a rank's first kernel on, real time is left out, so that its own timings are the GPU's.
+    """Once a rank uses a GPU, real time is left out, so that its own timings are the GPU's.
 
     It counts again in a long stretch without a kernel or a call, or a loop that waits for something
     real would never see its deadline.

@@ -4,14 +4,12 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from torch.optim import Optimizer
-
 from .._measures import Measures, StepTime
 from . import pace, scheduler
 from .dry import reads
-from .gpu import costs, holders, streams
+from .gpu import costs, streams
 from .gpu.allocator import allocators
-from .timeline import Mark, host
+from .timeline import Mark, Track, host
 
 # The steady step is the median of so many last ones.
 _KEPT_STEPS = 64
@@ -21,6 +19,8 @@ class _End(NamedTuple):
     """The end of a step."""
 
     mark: Mark
+    # Where each stream of the GPU stood then.
+    streams: dict[Track, Mark]
     operations: float
 
 
@@ -31,17 +31,18 @@ def start() -> None:
     _ends.append(_end_on_host())
 
 
-def note_step(optimizer: Optimizer, begins_step: bool) -> None:
+def note_step(begins_step: bool) -> None:
     """An optimizer has stepped. A step of the job ends with the last of them."""
     if not begins_step:
         _ends.pop()
     if not allocators:
         return _ends.append(_end_on_host())
-    holders.label_optimizer(optimizer)
     pace.draw()
     fullest = max(allocators.values(), key=lambda each: each.cache.peaks())
-    mark = streams.current_on(fullest.index).track.record(with_totals=True)
-    _ends.append(_End(mark, costs.totals.operations))
+    tracks = [track for (gpu, _), track in streams.tracks.items() if gpu == fullest.index]
+    marks = {track: track.record(with_totals=True) for track in tracks}
+    end = streams.current_on(fullest.index).track.record()
+    _ends.append(_End(end, marks, costs.totals.operations))
     for allocator in allocators.values() if begins_step else ():
         allocator.curve = allocator.cache.take_curve()
 
@@ -62,7 +63,7 @@ def finish() -> Measures:
 def _end_on_host() -> _End:
     mark = Mark(None)
     mark.reach(host.time)
-    return _End(mark, costs.totals.operations)
+    return _End(mark, {}, costs.totals.operations)
 
 
 def _steady_step() -> StepTime | None:
@@ -75,10 +76,14 @@ def _steady_step() -> StepTime | None:
 
 
 def _between(first: _End, last: _End) -> StepTime:
-    before = first.mark.totals or {}
-    spent = {
-        label: total - before.get(label, 0) for label, total in (last.mark.totals or {}).items()
-    }
-    by_kernel = {label: seconds for label, seconds in spent.items() if label and seconds > 0}
     seconds = (last.mark.time or 0.0) - (first.mark.time or 0.0)
-    return StepTime(seconds, by_kernel, spent.get(None, 0.0), last.operations - first.operations)
+    operations = last.operations - first.operations
+    of_streams = [StepTime(seconds, {}, 0.0, operations)]
+    for track, mark in last.streams.items():
+        before = (first.streams[track].totals if track in first.streams else None) or {}
+        spent = {
+            label: total - before.get(label, 0) for label, total in (mark.totals or {}).items()
+        }
+        by_kernel = {label: time for label, time in spent.items() if label and time > 0}
+        of_streams.append(StepTime(seconds, by_kernel, spent.get(None, 0.0), operations))
+    return max(of_streams, key=lambda step: sum(step.by_kernel.values()))

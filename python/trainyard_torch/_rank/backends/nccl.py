@@ -194,6 +194,9 @@ class Nccl(Backend):
             kept = [types.SimpleNamespace(memory=each.memory) for each in operation.storages]
             again = functools.partial(_submit, joins_batch, stream, kept)
             graph.add(functools.partial(self._repeat, graph, pending, copy.copy(pending), again))
+            # A real capture moves nothing.
+            if pending.call.traffic:
+                pending.call = pending.call._replace(traffic=1)
         _submit(joins_batch, stream, operation.storages, pending)
 
     def shutdown(self) -> None:

@@ -16,6 +16,8 @@ from torch.optim.optimizer import (
 )
 
 from .. import measuring, preemption, recording, scheduler
+from ..gpu import holders
+from ..gpu.allocator import allocators
 from ..patches import training as patches
 from . import in_flight, loaders, replicas, same_data, same_order
 
@@ -75,11 +77,13 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
 def _after(optimizer: Optimizer, *_: Any) -> None:
     # With a closure, the gradients are there only now.
     in_flight.note_step(optimizer)
+    if allocators:
+        holders.label_optimizer(optimizer)
     if _is_nested() or _is_only_setting_up():
         return
     rank = scheduler.current()
     recording.after_step(optimizer, begins_step=not _stepped)
-    measuring.note_step(optimizer, begins_step=not _stepped)
+    measuring.note_step(begins_step=not _stepped)
     if not _stepped:
         preemption.note_step()
         rank.progress = rank.progress._replace(steps=rank.progress.steps + 1)

@@ -23,7 +23,7 @@ Kernel = Callable[..., Any]
 # A program whose shapes keep changing starts again from so many plans for an operator.
 _MOST_PLANS = 4096
 # Their values are not worth having: the CPU's kernels differ from CUDA's in what they take.
-_NEVER_KNOWN = ("scaled_dot_product", "fused_rms_norm")
+_NEVER_KNOWN = ("scaled_dot_product", "fused_rms_norm", "grouped_mm")
 # The place of the indices among the arguments, and the dimension of the first that they index.
 _INDEXED = {"embedding": (1, 0), "nll_loss_forward": (1, -1)}
 _SEEING_INDICES = (*_INDEXED, "topk")
@@ -65,8 +65,6 @@ def _follow(
     for tensor in tensors:
         if own := getattr(storage_of(tensor), "memory", None):
             is_derived = True
-            if own.awaited:
-                own.settle()
             if not own.size and tensor.numel():
                 raise RuntimeError(f"{operator.name} was given a tensor whose storage has 0 bytes")
     for place, new in plan.resized:
@@ -109,6 +107,9 @@ def _evaluate(
 ) -> None:
     """Gives the results their values, or leaves them unknown."""
     written = [tensors[place] for place in plan.written]
+    for tensor in (*written, *made):
+        if (own := getattr(storage_of(tensor), "memory", None)) and own.awaited:
+            own.settle()
     if operator.name in _INDEXED:
         _check_indices(operator, args)
     if (
@@ -284,21 +285,3 @@ def is_finite(tensor: Tensor) -> Tensor:
     if memory.is_cheap(tensor.numel(), torch.bool):
         return torch.ones_like(tensor, dtype=torch.bool)
     return torch.ones((), dtype=torch.bool, device=tensor.device).expand(tensor.shape)
-
-
-def rms_norm(
-    values: Tensor, shape: Sequence[int], weight: Tensor | None, epsilon: float | None
-) -> tuple[Tensor, Tensor]:
-    """CUDA's kernel keeps only the factors. This and the next give only shapes."""
-    rows = (*values.shape[: -len(shape)], *[1] * len(shape))
-    wide = torch.promote_types(values.dtype, torch.float32)
-    return values.new_empty(values.shape), values.new_empty(rows, dtype=wide)
-
-
-def rms_norm_backward(
-    gradient: Tensor, values: Tensor, shape: Any, factors: Tensor, weight: Any, wanted: Any
-) -> tuple[Tensor | None, Tensor | None]:
-    return (
-        values.new_empty(values.shape) if wanted[0] else None,
-        torch.empty_like(weight) if wanted[1] else None,
-    )

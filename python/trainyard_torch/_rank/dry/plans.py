@@ -93,6 +93,9 @@ def make(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Pla
     outputs = {name: named.get(name) for name in operator.written}
     if operator.name == "amp_foreach_non_finite_check_and_unscale":
         del outputs["found_inf"]  # So `GradScaler` finds no overflow.
+    if "momentum" in named and "running_mean" in named and named.get("training", True):
+        # Their schemas do not say that these kernels change the statistics.
+        outputs |= {name: named[name] for name in ("running_mean", "running_var")}
     written = [places[id(tensor)] for tensor in tensors_in(list(outputs.values()))]
     overwritten = written if operator.resizes or operator.name in costs.OVERWRITING else []
     result = _ask(operator, meta_args, meta_kwargs)
@@ -134,6 +137,9 @@ def _ask(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
     except NotImplementedError as error:
         if "meta" not in str(error).lower():
             raise
+        # So it is with some fused optimizers, which work in place.
+        if not operator.has_results:
+            return None
         what = f"the operator {operator.name} in a dry run, as PyTorch cannot tell its shapes"
         raise unsupported(what) from None
 

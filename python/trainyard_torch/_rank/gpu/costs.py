@@ -78,6 +78,7 @@ def launch(index: int, cost: Cost) -> None:
     stream = streams.current_on(index)
     if graph := capture.current():
         graph.add(functools.partial(_run, stream, cost))
+        cost = Cost(cost.label, 0.0)
     _run(stream, cost)
 
 

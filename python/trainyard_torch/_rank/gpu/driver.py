@@ -18,6 +18,7 @@ _MODELS = {
     "a100-40gb": ("NVIDIA A100-SXM4-40GB", 8, 108, 40),
     "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 50),
 }
+_BUS_BITS = 5120
 
 
 class Properties(SimpleNamespace):
@@ -37,6 +38,9 @@ def properties_of_model() -> dict[str, Any]:
         "total_memory": gpu.memory,
         "multi_processor_count": multiprocessors,
         "L2_cache_size": cache << 20,
+        "memory_bus_width": _BUS_BITS,
+        # In kHz. The bus moves data twice in each cycle.
+        "memory_clock_rate": round(gpu.memory_bandwidth * 8 / _BUS_BITS / 2e3),
         "max_threads_per_multi_processor": 2048,
         "regs_per_multiprocessor": 65536,
         "warp_size": 32,

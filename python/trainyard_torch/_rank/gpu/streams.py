@@ -1,9 +1,10 @@
 """Streams and events. They order the times of kernels. Values are computed at the launch."""
 
 import collections
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from .. import scheduler
@@ -19,6 +20,7 @@ _POOL = 32
 _made = collections.Counter[int]()
 # By the GPU and the stream's id.
 tracks: dict[tuple[int, int], Track] = {}
+_stand_ins: dict[Track, Track] = {}
 
 
 class _StandIn:
@@ -51,11 +53,15 @@ class Stream(_StandIn):
             _made[priority] += 1
         self.cuda_stream = self.stream_id
         name = self.device_index, self.stream_id
-        self.track = tracks.get(name) or tracks.setdefault(name, Track(name))
+        self.own_track = tracks.get(name) or tracks.setdefault(name, Track(name))
         self._outer: list[Stream] = []
 
+    @property
+    def track(self) -> Track:
+        return _stand_ins.get(self.own_track, self.own_track)
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and self.track is other.track
+        return isinstance(other, Stream) and self.own_track is other.own_track
 
     def __hash__(self) -> int:
         return hash((self.device_index, self.stream_id))
@@ -115,7 +121,7 @@ class Event(_StandIn):
         if self.mark is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         scheduler.current().learn(self.mark)
-        return self.mark.time or host.time
+        return host.time if self.mark.time is None else self.mark.time
 
     def query(self) -> bool:
         return self.mark is None or _has_passed(self.mark)
@@ -173,6 +179,16 @@ def make_current(stream: Stream | None) -> None:
     if stream is not None:
         devices.exchange(stream.device_index)
         _thread.current[stream.device_index] = stream
+
+
+@contextlib.contextmanager
+def in_place_of(captured: Stream) -> Iterator[None]:
+    """A graph is replayed on the current stream, whichever it was captured on."""
+    _stand_ins[captured.own_track] = current().track
+    try:
+        yield
+    finally:
+        del _stand_ins[captured.own_track]
 
 
 def synchronize(index: int | None) -> None:

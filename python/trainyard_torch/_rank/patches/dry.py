@@ -1,5 +1,6 @@
 """The patches for a dry run."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -66,7 +67,12 @@ def of_libraries() -> dict[str, list[Patch]]:
                 f"{planner}._validate_global_plan",
                 _sparing_twins,
                 "A twin's plan is a copy of another rank's, so shards seem to be missing.",
-            )
+            ),
+            Patch(
+                f"{planner}.dedup_save_plans",
+                _emptying_twins_plans,
+                "It would leave some of a rank's shards for its twins to write.",
+            ),
         ],
     }
 
@@ -111,5 +117,20 @@ def _sparing_twins(validate: Function) -> Function:
     def run(plans: Any, metadata: Any) -> Any:
         has_twins = scheduler.current().setup.running
         return validate([], type(metadata)({})) if has_twins else validate(plans, metadata)
+
+    return run
+
+
+def _emptying_twins_plans(deduplicate: Function) -> Function:
+    from .. import scheduler
+
+    def run(plans: list[Any], *args: Any, **kwargs: Any) -> Any:
+        setup = scheduler.current().setup
+        if setup.running and len(plans) == setup.size:
+            plans = [
+                plan if rank in setup.running else dataclasses.replace(plan, items=[])
+                for rank, plan in enumerate(plans)
+            ]
+        return deduplicate(plans, *args, **kwargs)
 
     return run

@@ -68,6 +68,7 @@ class Operator(NamedTuple):
     needs_values: bool
     # Such a one is given a generator of the CPU.
     takes_generator: bool
+    has_results: bool
 
 
 def describe(overload: Any) -> Operator:
@@ -80,7 +81,8 @@ def describe(overload: Any) -> Operator:
     needs_values = bool(_NEEDING_VALUES & {*overload.tags})
     name = overload._opname.strip("_")
     kinds = is_pointwise, is_reduction, needs_values, "generator" in names
-    return Operator(name, overload._op, names, written, resizes, *kinds)
+    has_results = bool(overload._schema.returns)
+    return Operator(name, overload._op, names, written, resizes, *kinds, has_results)
 
 
 class _Wrapper(Tensor):

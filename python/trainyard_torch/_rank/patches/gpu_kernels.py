@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..dry import blanks
+from ..dry import blanks, shapes
 from ..dry import kernels as dry_kernels
 from ..gpu import attention, autocast, cuda_only, kernels, pinning, sync_batch_norm
 from ..gpu.errors import refusing
@@ -39,8 +39,9 @@ _IN_FLOAT32 = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_back
 
 # A dry run has these of CUDA's kernels too. With values, the CPU's bits count for more.
 _ON_META: dict[str, Kernel] = {
-    "_fused_rms_norm": dry_kernels.rms_norm,
-    "_fused_rms_norm_backward": dry_kernels.rms_norm_backward,
+    "_fused_rms_norm": shapes.rms_norm,
+    "_fused_rms_norm_backward": shapes.rms_norm_backward,
+    "_grouped_mm": shapes.grouped_product,
 }
 # What initializes weights on the CPU ends in these.
 _INITIALIZING = "uniform_ normal_ fill_.Scalar zero_ erfinv_ clamp_".split()

@@ -30,6 +30,11 @@ def flex_attention(
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if Allocator.is_dry and query.is_cuda:
         output, sums = attend_without_values(query, key, value, _keys_per_query(block_mask, key))
+        # A tensor that `score_mod` uses, such as a learned bias, has to get a gradient.
+        first = torch.zeros(1, dtype=torch.int64, device=device)
+        with patches.indexing_under_vmap():
+            score = patches.for_all_scores(score_mod)(query.new_zeros(1, 1, 1, 1), *[first] * 4)
+        output = output + 0 * score.to(output.dtype) if score.requires_grad else output
         return output, sums, sums.detach()
     batches, heads, columns = (
         torch.arange(size, device=device) for size in (*query.shape[:2], key.shape[2])

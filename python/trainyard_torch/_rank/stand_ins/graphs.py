@@ -52,9 +52,8 @@ class CUDAGraph:
         if capture.current():
             raise errors.unsupported("replaying a CUDA graph while another is captured")
         calls.land_awaited()
-        self._stream.wait_stream(streams.current())
-        self._capture.replay()
-        streams.current().wait_stream(self._stream)
+        with streams.in_place_of(self._stream):
+            self._capture.replay()
 
     def reset(self) -> None:
         self._capture = None
