@@ -18,6 +18,7 @@ from programs.common import join_nccl, on_gpu, programs_of
 from torch import nn
 from torch.distributed import pipelining
 from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -136,7 +137,7 @@ def test_an_unknown_value_reads_as_one_zero_or_false_and_its_line_is_listed() ->
     def program() -> list[Any]:
         loss = 3 * unknown(8).mean()
         found: list[Any] = [loss.item()]
-        found.append(unknown(8).argmax().cpu().tolist())
+        found.append(unknown(8).long().sum().cpu().tolist())
         found.append(bool(loss > 0))
         found.append(len(unknown(8)[unknown(8) > 0]))
         return [*found, bool(torch.isfinite(loss)), bool(unknown(LARGE).isfinite().all())]
@@ -192,6 +193,24 @@ def test_a_router_balances_its_experts() -> None:
     assert Cluster(4, dry_run=True).run(program).outputs == [[2048] * 4] * 4
 
 
+def test_what_a_program_steers_by_is_made_up_so_that_it_goes_on() -> None:
+    def program() -> list[Any]:
+        scores = unknown(6, 3)
+        drawn = torch.distributions.Categorical(logits=scores).sample()
+        picks = scores.argmax(1), scores.max(1, keepdim=True).indices[:, 0], drawn
+        return [*(each.tolist() for each in picks), scores.argsort(0)[:, 1].tolist()]
+
+    assert alone(program).outputs[0] == [*[[0, 1, 2, 0, 1, 2]] * 3, list(range(6))]
+
+
+def test_a_buffer_on_the_cpu_takes_known_integers_after_unknown_ones() -> None:
+    def program() -> int:
+        staging = unknown(1 << 20).long().cpu()
+        return int(staging.copy_(numbers(1 << 20)).cuda()[5])
+
+    assert alone(program).outputs == [5]
+
+
 def test_a_scaler_finds_no_overflow() -> None:
     def program() -> float:
         model = nn.Linear(1024, 1024).cuda()
@@ -206,12 +225,29 @@ def test_a_scaler_finds_no_overflow() -> None:
     assert (run.steps, run.outputs) == (3, [65536])
 
 
+def numbers(count: int) -> torch.Tensor:
+    return torch.arange(count, device="cuda")
+
+
 MISTAKES: dict[str, Callable[[], object]] = {
     "same device": lambda: unknown(LARGE) + torch.ones(2)[:1],
     "4096.*1024": lambda: unknown(4096, 4096) @ unknown(1024, 4096),
     "50000 is not from 0 to 49999": lambda: nn.Embedding(50000, 512).cuda()(
         torch.tensor([1, 50000]).cuda()
     ),
+    "mat1 and mat2 and self must have the same dtype": lambda: nn.Linear(1024, 1024).cuda()(
+        unknown(8, 1024).bfloat16()
+    ),
+    "self and source must have the same dtype": lambda: unknown(8, 8).index_add_(
+        0, numbers(2), unknown(2, 8).half()
+    ),
+    "expected scalar type Long": lambda: cross_entropy(unknown(2, 8), numbers(2).int()),
+    "without overflow": lambda: unknown(8).half().masked_fill(numbers(8) > 3, -1e9),
+    "expanded size": lambda: unknown(8, 8).index_put_((numbers(4),), unknown(3, 8)),
+    "expanded size of the tensor": lambda: torch.empty(1 << 20).copy_(unknown(1 << 21)),
+    "index: 8 is not from -8 to 7": lambda: unknown(8, 4)[numbers(9)],
+    "gather: 4 is not from 0 to 3": lambda: unknown(1, 4).gather(1, numbers(5)[None]),
+    "3 is not from 0 to 2": lambda: cross_entropy(unknown(1, 3, 2, 2), numbers(4).view(1, 2, 2)),
     "storage has 0 bytes": lambda: (x := unknown(LARGE), x.untyped_storage().resize_(0), x + 1),
     "out of memory": lambda: unknown(LARGE)[:, None] * unknown(LARGE),
 }
@@ -292,6 +328,23 @@ def test_steps_ends_a_job_well(layout: str, dry_run: bool) -> None:
     short = Cluster(2, dry_run=dry_run, steps=5).run(full_size.job, layout, 32, steps=2)
     assert (endless.steps, endless.collectives) == (short.steps, short.collectives)
     assert endless.steps == 2
+
+
+@pytest.mark.parametrize("every, is_cut_short", [(1, False), (5, True)])
+def test_steps_waits_for_a_second_optimizer_or_says_that_it_has_not(
+    every: int, is_cut_short: bool
+) -> None:
+    def program() -> None:
+        join_nccl()
+        models = [nn.parallel.DistributedDataParallel(nn.Linear(2, 1)) for _ in range(2)]
+        optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+        while True:
+            for index in [0] * every + [1]:
+                models[index](torch.ones(2)).backward()
+                optimizers[index].step()
+
+    run = Cluster(2, steps=1).run(program)
+    assert ("An optimizer has made no step" in str(run._details.assumptions)) == is_cut_short
 
 
 def test_steps_ends_a_pipeline_well() -> None:

@@ -50,8 +50,9 @@ def convolve() -> None:
 
 
 def in_tf32() -> None:
-    torch.set_float32_matmul_precision("high")
-    half(4000, 4000).float() @ half(4000, 4000).float()
+    for precision in ("highest", "high"):
+        torch.set_float32_matmul_precision(precision)
+        half(4000, 4000).float() @ half(4000, 4000).float()
 
 
 OPERATIONS: dict[str, tuple[Callable[[], object], float]] = {
@@ -59,7 +60,7 @@ OPERATIONS: dict[str, tuple[Callable[[], object], float]] = {
     "batched": (lambda: half(10, 1000, 2000) @ half(10, 2000, 3000), 10 * 2 * 6e9),
     "linear": (lambda: functional.linear(half(4000, 3000), half(5000, 3000), half(5000)), 1.2e11),
     "float32": (lambda: half(2000, 2000).float() @ half(2000, 2000).float(), 16 * 1.6e10),
-    "tf32": (in_tf32, 2 * 1.28e11),
+    "tf32": (in_tf32, (16 + 2) * 1.28e11),
     "attention": (lambda: attend(False), 2 * 3.5 * 4 * 16 * 4096**2 * 128),
     "causal": (lambda: attend(True), 3.5 * 4 * 16 * 4096**2 * 128),
     "convolution": (convolve, 3 * 2 * 64 * 128 * 100**2 * 32 * 9),

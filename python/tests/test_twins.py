@@ -69,6 +69,32 @@ def test_a_stray_collective_on_the_first_or_the_last_rank_is_caught(guilty: int)
         cluster(512).run(program, is_followed=False)
 
 
+@pytest.mark.parametrize("guilty, axis", [(0, 0), (511, 0), (511, 1), (0, 2)])
+def test_a_stray_collective_on_a_line_of_a_mesh_is_caught(guilty: int, axis: int) -> None:
+    def program() -> None:
+        rank, _ = join_nccl()
+        mesh = init_device_mesh("cuda", (8, 8, 8))
+        if rank == guilty:
+            dist.all_reduce(torch.ones(1), group=mesh.get_group(axis))
+        dist.barrier()
+
+    with pytest.raises(Deadlock, match=f"rank {guilty} +waits in all_reduce"):
+        cluster(512).run(program)
+    assert "only one rank has run" in str(cluster(512, ranks_run=2).run(program)._details)
+
+
+def test_a_number_on_the_cpu_that_a_twin_broadcasts_is_real_or_is_listed() -> None:
+    def program() -> float:
+        dist.init_process_group("gloo")
+        number = torch.tensor(float(dist.get_rank()))
+        dist.broadcast(number, 5)
+        return number.item()
+
+    assert cluster(128).run(program).outputs[0] == 5
+    few = cluster(128, ranks_run=2).run(program)
+    assert (few.outputs[0], list(few.unknown_reads.values())) == (1, ["1.0"])
+
+
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_twins_give_the_values_of_an_ordinary_rank(backend: str) -> None:
     def program() -> list[Any]:

@@ -325,7 +325,7 @@ class Cluster:
             cluster._settings = settings
             cluster._simulator = _simulator(settings)
             again = f"so the job starts again, and {len(settings.present)} ranks run"
-            print(f"A rank needs values from a twin, {again}.", file=sys.stderr, flush=True)
+            print(f"A rank needs one that is only a twin, {again}.", file=sys.stderr, flush=True)
 
     def _session(
         self, method: str, function: Callable[..., object], args: Any, kwargs: Any, **how: Any

@@ -63,3 +63,7 @@ class Measures(NamedTuple):
     # Each of these operators says whether it may have been large.
     ops_without_rule: Mapping[str, bool] = {}
     is_compiled: bool = False
+    # Whether it has made collectives on a group of which no other member runs.
+    was_alone: bool = False
+    # Whether `steps` has ended it before one of its optimizers had made any.
+    has_idle_optimizer: bool = False

@@ -1,7 +1,7 @@
 """What a rank and its host say to each other. The host is the process that runs the simulator.
 
 A rank runs until it has to wait, sends a `Turn`, and blocks until the host answers with a `Resume`.
-In between it may send a `StoreRequest`, a `Fetch`, an `Update`, a `Need` or `Preempted`, which
+In between it may send a `StoreRequest`, a `Fetch`, an `Update`, `Needs` or `Preempted`, which
 are answered at once. Its last message is `Returned`, `Raised` or a `CheckFailed`.
 
 Tensors are not in these messages. They pass through one file in memory, which the host shares with
@@ -271,14 +271,18 @@ class Fetch(NamedTuple):
 
 
 class Need(NamedTuple):
-    """The rank needs values that only a twin would have, and other ranks may need the like.
-
-    If those can run, the host starts the job again with them. Otherwise it answers None.
-    """
+    """Some members of a group should run, and so should those of the groups beside it."""
 
     members: Sequence[int]
-    # The members whose values it needs, by their places in the group.
     places: Sequence[int]
+    # Whether their values are needed. Otherwise, a rank needs only a partner to compare calls with.
+    is_for_values: bool = True
+
+
+class Needs(NamedTuple):
+    """If more ranks can run, the host starts the job again with them. Otherwise it answers None."""
+
+    needs: tuple[Need, ...]
 
 
 class Returned(NamedTuple):

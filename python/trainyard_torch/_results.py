@@ -29,7 +29,7 @@ class Details(NamedTuple):
     step: StepTime | None = None
     fullest_rank: int = 0
     memory: MemoryUse | None = None
-    is_compiled: bool = False
+    assumptions: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class Node:
     gpu: Gpu
     # The checks that are turned off.
     allow: frozenset[str]
+    is_dry: bool
 
     @property
     def name(self) -> str:
@@ -128,9 +129,8 @@ class Settings:
     def node(self, rank: int) -> Node:
         index = rank // self.ranks_per_node
         ranks = range(index * self.ranks_per_node, (index + 1) * self.ranks_per_node)
-        return Node(
-            index, self.size // self.ranks_per_node, ranks, self.gpus_per_node, self.gpu, self.allow
-        )
+        count = self.size // self.ranks_per_node
+        return Node(index, count, ranks, self.gpus_per_node, self.gpu, self.allow, self.dry_run)
 
     def environment(self, rank: int, restarts: int) -> dict[str, str]:
         """The variables that torchrun sets, and those that keep a rank from a real GPU."""

@@ -9,18 +9,29 @@ from ._settings import Settings
 
 # A rank is a process of 100 MiB or more. By default, all of a job run up to this many.
 MOST_RUNNING = 64
-# Of a larger job, so many are picked, and more join them only for the values that those need.
+# Of a larger job, so many are picked, and more join them only where those need others.
 _PICKED = 5
 # With those, a rank that is not essential is left out if more than this many would run.
 _ENOUGH = 16
 
 
 class MoreRanks(Exception):
-    """The job has to start again, with the ranks for this `Need`."""
+    """The job has to start again, with more ranks. Its arguments are the new needs."""
+
+
+def consider(settings: Settings, needs: Sequence[Need]) -> None:
+    """Raises `MoreRanks` if these needs change which ranks run."""
+    new = [need for need in needs if need not in settings.needs]
+    if new and choose(settings, [*settings.needs, *new]) not in (None, settings.running):
+        raise MoreRanks(*new)
 
 
 def choose(settings: Settings, needs: Sequence[Need]) -> tuple[int, ...] | None:
     """The ranks to run, which may be all. None says that too many would be needed."""
+    return _choose(settings, needs) or _choose(settings, [n for n in needs if n.is_for_values])
+
+
+def _choose(settings: Settings, needs: Sequence[Need]) -> tuple[int, ...] | None:
     size = settings.size
     most = settings.ranks_run or MOST_RUNNING
     if size <= most:
@@ -43,7 +54,7 @@ def _with_needed(ranks: set[int], needs: Sequence[Need], size: int) -> set[int]:
     seen: set[object] = set()
     while unseen:
         rank = unseen.pop()
-        for members, places in needs:
+        for members, places, _ in needs:
             group = _group_like(members, rank)
             if not group or (group, places) in seen or max(group[0], group[-1]) >= size:
                 continue

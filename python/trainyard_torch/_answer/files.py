@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import Error, InvalidInput
 from .._results import Run
 from .._settings import Settings
-from . import page, text
+from . import page
 
 
 class Files:
@@ -34,7 +34,7 @@ class Files:
     def write_pass(self, verdict: str, run: Run[None], settings: Settings) -> None:
         names = [field.name for field in dataclasses.fields(run) if field.repr]
         fields = {name: getattr(run, name) for name in names if name != "outputs"}
-        fields.update(ranks=settings.size, assumptions=text.assumptions(run))
+        fields.update(ranks=settings.size, assumptions=run._details.assumptions)
         self._write({"passed": True} | fields, page.of_pass(self._command, verdict, run, settings))
 
     def write_failure(self, error: Error) -> None:

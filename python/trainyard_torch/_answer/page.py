@@ -65,7 +65,7 @@ def of_pass(command: str, verdict: str, run: Run[None], settings: Settings) -> s
         )
         parts += _table("The kernels that take longest", words.time, kernels[:_MOST_KERNELS])
     reads = [_tag("li", f"{given} at ", _code(line)) for line, given in run.unknown_reads.items()]
-    assumed = [_tag("li", sentence) for sentence in text.assumptions(run)]
+    assumed = [_tag("li", sentence) for sentence in details.assumptions]
     for title, items in {"Lines that were given made-up values": reads, "Assumed": assumed}.items():
         parts += [_tag("h2", title), _tag("ul", *items)] if items else []
     return _page(command, parts)

@@ -15,7 +15,7 @@ def of_pass(run: Run[None], settings: Settings) -> str:
     measured = _rows({"step": [step(run)], "memory": [memory(run, settings)]})
     measured = measured if details.memory else ""
     if not settings.dry_run:
-        assumed = _rows({"assumed": assumptions(run)}) if details.memory else ""
+        assumed = _rows({"assumed": list(details.assumptions)})
         return measured + assumed + _rows(tested(run, settings))
     text = _rows(tested(run, settings)) + measured
     if details.memory:
@@ -25,7 +25,7 @@ def of_pass(run: Run[None], settings: Settings) -> str:
     if len(reads) > _MOST_READS:
         reads[_MOST_READS - 1 :] = [f"and {len(reads) - _MOST_READS + 1} more"]
     rows = {"time": spent * bool(details.memory), "made-up values": reads}
-    return text + _rows(rows | {"assumed": assumptions(run)})
+    return text + _rows(rows | {"assumed": list(details.assumptions)})
 
 
 def _rows(rows: dict[str, list[str]]) -> str:
@@ -80,18 +80,3 @@ def memory(run: Run[None], settings: Settings) -> str:
         f"{size(use.allocated)} allocated and {size(use.reserved)} reserved of the {size(room)} "
         f"that PyTorch can have, on rank {run._details.fullest_rank}" + retries * bool(use.retries)
     )
-
-
-def assumptions(run: Run[None]) -> list[str]:
-    found = []
-    if run._details.is_compiled:
-        found.append(
-            "Compiled code runs as eager code. The real one fuses small kernels, and so is "
-            "usually faster and needs less memory."
-        )
-    if run.ops_without_rule:
-        found.append(
-            f"These operators have no rule, and take only the time of their bytes: "
-            f"{', '.join(run.ops_without_rule)}."
-        )
-    return found

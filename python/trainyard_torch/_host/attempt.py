@@ -19,7 +19,7 @@ from .._protocol import (
     TIMER_VERBS,
     Call,
     Fetch,
-    Need,
+    Needs,
     Preempted,
     Raised,
     Report,
@@ -310,14 +310,10 @@ class Attempt:
         self._watchdog.note_progress()
 
     def _answer(
-        self, rank: int, request: StoreRequest | Fetch | Join | Update | Need | Preempted
+        self, rank: int, request: StoreRequest | Fetch | Join | Update | Needs | Preempted
     ) -> object:
-        if isinstance(request, Need):
-            settings = self._plan.settings
-            if request not in settings.needs and _twins.choose(
-                settings, [*settings.needs, request]
-            ):
-                raise _twins.MoreRanks(request)
+        if isinstance(request, Needs):
+            _twins.consider(self._plan.settings, request.needs)
             return None
         if isinstance(request, Update):
             self._watch.look(is_thorough=True)

@@ -66,14 +66,37 @@ def _measured(ranks: Mapping[int, Measures], settings: Settings, kinds: int) -> 
             memory_by_kind={**use.at_peak.by_kind, **use.overheads},
             memory_by_line={words.line(line): size for line, size in use.at_peak.by_line.items()},
         )
-    is_compiled = any(each.is_compiled for each in ranks.values())
+    names = tuple(sorted({name for name, _ in without_rule}))
+    assumptions = _assumptions(list(ranks.values()), names)
     return fields | {
         "unknown_reads": {words.line(line): given for line, given in sorted(reads.items())},
-        "ops_without_rule": tuple(sorted({name for name, _ in without_rule})),
+        "ops_without_rule": names,
         "_details": Details(
-            settings.present, kinds, busiest, steps.get(busiest), fullest, use, is_compiled
+            settings.present, kinds, busiest, steps.get(busiest), fullest, use, assumptions
         ),
     }
+
+
+def _assumptions(ranks: Sequence[Measures], without_rule: Sequence[str]) -> list[str]:
+    found = []
+    if any(each.is_compiled for each in ranks):
+        found.append(
+            "Compiled code runs as eager code. The real one fuses small kernels, and so is "
+            "usually faster and needs less memory."
+        )
+    if without_rule:
+        found.append(
+            "These operators have no rule, and take only the time of their bytes: "
+            f"{', '.join(without_rule)}."
+        )
+    if any(each.was_alone for each in ranks):
+        found.append(
+            "In some groups only one rank has run, so their collectives were compared with no "
+            "other's. Raise --ranks-run."
+        )
+    if any(each.has_idle_optimizer for each in ranks):
+        found.append("An optimizer has made no step, so its work was not tested. Raise --steps.")
+    return found
 
 
 def _by_kind(step: StepTime, seconds: float) -> dict[str, float]:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from .. import _frames
 from .._protocol import Timeout
-from . import preemption, reductions, scheduler
+from . import node, preemption, reductions, scheduler
 from .backends.base import Backend, Operation
 from .checks import in_flight, order, replicas, same_data
 from .dry import calls as dry_calls
-from .gpu.allocator import Allocator
 from .pending import Operands, Pending
 from .reductions import Reduction
 from .tensors import Landing, describe, describe_flat, into, parts
@@ -252,7 +251,7 @@ class Collectives:
         call = scheduler.current().describe(verb, name, world=world.id, group=world.info, **fields)
         if call.op:
             call = order.with_keys(call)
-        if Allocator.is_dry:
+        if node.is_dry():
             pending = dry_calls.prepare(call, world, operands, land)
         else:
             pending = Pending(call, operands, land.land if land else None)

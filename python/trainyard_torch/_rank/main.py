@@ -102,7 +102,8 @@ def run(program: Program, setup: Setup, socket: int, memory: int) -> None:
             return
         _finish(rank)
         checked = frozenset(node.checked)
-        last = Returned(pickled, measurement.finish(), rank.report(), checked, measuring.finish())
+        measures = measuring.finish(steps.was_cut_short)
+        last = Returned(pickled, measurement.finish(), rank.report(), checked, measures)
     except BaseException as error:
         if not rank.is_own_process():
             raise

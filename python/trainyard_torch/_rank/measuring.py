@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._measures import Measures, StepTime
 from . import pace, scheduler
-from .dry import reads
+from .dry import reads, twins
 from .gpu import costs, streams
 from .gpu.allocator import allocators
 from .timeline import Mark, Track, host
@@ -47,7 +47,7 @@ def note_step(begins_step: bool) -> None:
         allocator.curve = allocator.cache.take_curve()
 
 
-def finish() -> Measures:
+def finish(has_idle_optimizer: bool) -> Measures:
     """All the rank's kernels must have ended."""
     uses = [allocator.use() for allocator in allocators.values()]
     return Measures(
@@ -57,6 +57,8 @@ def finish() -> Measures:
         reads.lines,
         costs.totals.without_rule,
         costs.totals.is_compiled,
+        bool(twins.unchecked),
+        has_idle_optimizer,
     )
 
 

@@ -22,6 +22,10 @@ def current() -> Node:
     return _current
 
 
+def is_dry() -> bool:
+    return _current is not None and _current.is_dry
+
+
 def is_checking(check: str) -> bool:
     return check not in current().allow
 

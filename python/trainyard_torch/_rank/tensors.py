@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .._native import digest_memory
-from . import gpu
+from . import gpu, node
 from .dry import memory as dry
-from .gpu.allocator import Allocator
 from .patches import backends as patches
 from .pending import Land, Operands
 
@@ -37,7 +36,7 @@ def digest(tensor: Tensor) -> int | None:
     """A hash of a tensor's values, or None if they cannot be read."""
     if _obstacle(tensor) or tensor.is_quantized or _is_freed(tensor):
         return None
-    if Allocator.is_dry:
+    if node.is_dry():
         if not dry.is_known(tensor):
             return None
         tensor = dry.values_of(tensor)

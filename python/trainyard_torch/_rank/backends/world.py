@@ -27,6 +27,8 @@ def compact(members: Sequence[int]) -> Sequence[int]:
 class World:
     """Collectives are matched by their order in a world, and messages by their tags."""
 
+    made: list[GroupInfo] = []
+
     def __init__(self, members: Sequence[int], name: str, backend: str) -> None:
         """No `members` stand for the default group."""
         rank = scheduler.current()
@@ -42,6 +44,7 @@ class World:
         running = [each for each in rank.setup.running or () if each in everyone]
         if 0 < len(running) < len(everyone):
             self.info = self.info._replace(running=tuple(sorted(running, key=everyone.index)))
+        World.made.append(self.info)
         self.rank = everyone.index(rank.rank)
         # Its rank in the simulator's world.
         self.place = self.info.present.index(rank.rank)

@@ -4,6 +4,7 @@ A step of the job may take several optimizers. The next begins when one of them 
 """
 
 import inspect
+import weakref
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -28,6 +29,9 @@ _CALLING_HOOKS = Optimizer.profile_hook_step(print).__code__
 _stepped: set[int] = set()
 # How many the step before had.
 _last_count = 0
+# The optimizers that have made no step, and whether there was one when `steps` ended the rank.
+_idle = weakref.WeakSet[Optimizer]()
+was_cut_short = False
 
 
 class Enough(SystemExit):
@@ -46,15 +50,21 @@ def finish() -> None:
     same_order.finish()
 
 
+def note_optimizer(optimizer: Optimizer) -> None:
+    _idle.add(optimizer)
+
+
 def before_forward() -> None:
     """In a pipeline, other stages would wait for this one before they got to their own passes."""
-    if len(_stepped) >= _last_count and not scheduler.current().has_messages:
+    if len(_stepped) >= _last_count and not _idle and not scheduler.current().has_messages:
         _stop_if_done()
 
 
 def _stop_if_done() -> None:
+    global was_cut_short
     rank = scheduler.current()
     if rank.progress.steps == rank.setup.steps and rank.is_own_process():
+        was_cut_short = bool(_idle)
         rank.is_stopped = True
         raise Enough(0)
 
@@ -63,6 +73,7 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
     global _last_count
     if _is_only_setting_up():
         return
+    _idle.discard(optimizer)
     recording.before_step(optimizer)
     if _is_nested():
         return

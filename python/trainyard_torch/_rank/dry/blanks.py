@@ -76,7 +76,11 @@ def copying(copy: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return target.fill_(source)
         if target.nbytes >= LEAST_BYTES and _holds(source):
             mark(target)
-        if _holds(target) and target.shape == source.shape:
+        if _holds(target) and not _holds(source) and not source.is_floating_point():
+            # It is no weight, but a buffer that is used again.
+            if target.nbytes == host_size(storage := storage_of(target)):
+                del storage.is_blank
+        elif _holds(target) and target.shape == source.shape:
             return target
         return copy(target, source, *args, **kwargs)
 

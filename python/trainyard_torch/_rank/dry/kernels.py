@@ -15,7 +15,7 @@ from ..gpu.capture import tensors_in
 from ..gpu.errors import unsupported
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
-from . import blanks, memory, plans, reads
+from . import blanks, memory, mistakes, plans, reads
 from .plans import New, Plan, Same, replaced
 
 Kernel = Callable[..., Any]
@@ -24,17 +24,17 @@ Kernel = Callable[..., Any]
 _MOST_PLANS = 4096
 # Their values are not worth having: the CPU's kernels differ from CUDA's in what they take.
 _NEVER_KNOWN = ("scaled_dot_product", "fused_rms_norm", "grouped_mm")
-# The place of the indices among the arguments, and the dimension of the first that they index.
-_INDEXED = {"embedding": (1, 0), "nll_loss_forward": (1, -1)}
-_SEEING_INDICES = (*_INDEXED, "topk")
+# What these give for unknown values is made up at once, as programs steer by it. All but the first,
+# with which `torch.distributions` checks its arguments, give indices.
+_MADE_UP = ("is_all_true", "topk", "sort", "argmax", "argmin", "max", "min", "multinomial")
 
 
 def for_operator(operator: Operator, on_mixed_devices: Kernel | None = None) -> Kernel:
     known_plans: dict[object, Plan] = {}
     # These take rates and bounds that change in each step, and that decide no shape.
-    has_floats = not (
-        operator.is_pointwise or operator.name.startswith(("foreach", "fused", "fill"))
-    )
+    has_floats = not (operator.is_pointwise or operator.name.startswith(("foreach", "fused")))
+    has_floats |= operator.name in mistakes.FILLING
+    is_product = costs.is_product(operator.name)
     may_copy = operator.name in kernels.COPYING
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -44,6 +44,7 @@ def for_operator(operator: Operator, on_mixed_devices: Kernel | None = None) -> 
             return _with_values(operator, kernel, args, kwargs)
         tensors: list[Tensor] = []
         key = plans.signature((args, kwargs and tuple(kwargs.items()) or ()), tensors, has_floats)
+        key = (key, costs.precisions()) if is_product else key
         plan = known_plans.get(key)
         if plan is None:
             if on_mixed_devices and len({each.device for each in tensors}) > 1:
@@ -78,7 +79,12 @@ def _follow(
         kernels.pass_generator(operator, args, kwargs, plan.gpu)
     if graph := capture.current():
         _hold(graph, plan, operator, args, kwargs, tensors, made)
-    if plan.written or plan.is_cheap or operator.name in _SEEING_INDICES:
+    if (
+        plan.written
+        or plan.is_cheap
+        or operator.name in _MADE_UP
+        or operator.name in mistakes.INDEXING
+    ):
         _evaluate(plan, operator, args, kwargs, tensors, made)
     costs.launch(plan.gpu, plan.cost)
     if plan.cost.label[0] is costs.TRANSFER:
@@ -110,8 +116,8 @@ def _evaluate(
     for tensor in (*written, *made):
         if (own := getattr(storage_of(tensor), "memory", None)) and own.awaited:
             own.settle()
-    if operator.name in _INDEXED:
-        _check_indices(operator, args)
+    if operator.name in mistakes.INDEXING:
+        mistakes.check_indices(operator.name, args)
     if (
         plan.is_cheap
         and all(memory.is_known(tensors[place]) for place in plan.read)
@@ -132,8 +138,8 @@ def _evaluate(
     for tensor in itertools.chain(written, made):
         if tensor.numel() and not tensor.is_cpu:
             memory.forget(tensor)
-    if operator.name == "topk":
-        _balance(args, kwargs, [*made, *written][1])
+    if operator.name in _MADE_UP:
+        _make_up(operator, args, kwargs, [*made, *written][-1])
 
 
 def _paired(result: Any, planned: Any) -> list[tuple[Any, Any]]:
@@ -154,29 +160,26 @@ def _give(tensor: Tensor, values: Tensor | None) -> None:
         storage_of(tensor).memory.learn()
 
 
-def _balance(args: Sequence[Any], kwargs: dict[str, Any], indices: Tensor) -> None:
-    """A router picks its experts in turn. That is the best case for memory."""
-    if indices.numel() and memory.is_cheap(storage_of(indices).memory.size, indices.dtype):
-        reads.note("perfectly balanced indices")
-        axis = args[2] if len(args) > 2 else kwargs.get("dim", -1)
-        choices = args[0].shape[axis] if args[0].dim() else 1
-        picked = torch.arange(indices.numel(), device="cpu") % choices
-        _give(indices, picked.view(indices.movedim(axis, -1).shape).movedim(-1, axis))
-
-
-def _check_indices(operator: Operator, args: Sequence[Any]) -> None:
-    """Tokens are known, though the weights are not. On a GPU this is a device-side assert."""
-    place, axis = _INDEXED[operator.name]
-    if memory.is_known(args[place]):
-        indices = memory.values_of(args[place])
-        is_wrong = (indices < 0) | (indices >= args[0].shape[axis])
-        if operator.name == "nll_loss_forward":
-            is_wrong &= indices != args[4]
-        if is_wrong.any():
-            raise IndexError(
-                f"index out of range in {operator.name}: {int(indices[is_wrong][0])} is not "
-                f"from 0 to {args[0].shape[axis] - 1}"
-            )
+def _make_up(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], last: Tensor) -> None:
+    """`last` is the last result of one of `_MADE_UP`."""
+    if not last.numel() or not memory.is_cheap(storage_of(last).memory.size, last.dtype):
+        return
+    if operator.name == "is_all_true":
+        reads.note("true")
+        return _give(last, torch.ones((), dtype=torch.bool, device="cpu"))
+    named = dict(zip(operator.arguments, args, strict=False)) | kwargs
+    if operator.name in ("max", "min") and "dim" not in operator.arguments:
+        return
+    # A router picks its experts in turn, which is the best case for memory.
+    reads.note("perfectly balanced indices")
+    scores = args[0]
+    axis = named.get("dim", None if operator.name.startswith("arg") else -1)
+    choices = scores.numel() if axis is None or not scores.dim() else scores.shape[axis]
+    picked = torch.arange(last.numel(), device="cpu") % choices
+    if axis is None or last.dim() != scores.dim():
+        return _give(last, picked.view(last.shape))
+    shape = torch.empty(last.shape, device="meta").movedim(axis, -1).shape
+    _give(last, picked.view(shape).movedim(-1, axis))
 
 
 def _hold(graph: capture.Capture, plan: Plan, operator: Operator, *call: Any) -> None:
@@ -222,6 +225,7 @@ def _copy_to_host(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any
     if operator.name == "to_copy":
         like = operator.run(internals.meta_like(source), **kwargs | {"device": "meta"})
         target = internals.host_empty_strided(like.size(), like.stride(), dtype=like.dtype)
+    internals.meta_like(source).expand(target.shape)
     if memory.is_known(source) or target.nbytes < blanks.LEAST_BYTES:
         target.copy_(memory.read(source))
     else:

@@ -137,12 +137,17 @@ def forget(tensor: Tensor) -> None:
         memory.forget()
     elif tensor.nbytes >= blanks.LEAST_BYTES:
         blanks.mark(tensor)
+    else:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(_made_up(tensor))
 
 
 def read(tensor: Tensor) -> Tensor:
     """Its values on the CPU, or else 1.0, 0 or false for each, of which the line is noted."""
-    if tensor.is_cpu or is_known(tensor):
-        return values_of(tensor)
+    return values_of(tensor) if tensor.is_cpu or is_known(tensor) else _made_up(tensor)
+
+
+def _made_up(tensor: Tensor) -> Tensor:
     stand_in = 1.0 if tensor.is_floating_point() or tensor.is_complex() else 0
     reads.note("false" if tensor.dtype is torch.bool else str(stand_in))
     return torch.full((), stand_in, dtype=tensor.dtype, device="cpu").expand(tensor.shape)

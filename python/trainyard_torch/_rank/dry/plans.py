@@ -12,7 +12,7 @@ from ..gpu.errors import unsupported
 from ..gpu.memory import Layout
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, device_of
-from . import memory
+from . import memory, mistakes
 
 _AS_THEY_ARE = frozenset((int, float, bool, str, type(None)))
 
@@ -90,6 +90,7 @@ def make(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Pla
     tensors = list(tensors_in([meta_args, list(meta_kwargs.values())]))
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
     named = dict(zip(operator.arguments, meta_args, strict=False)) | meta_kwargs
+    mistakes.check_types_and_shapes(operator.name, named)
     outputs = {name: named.get(name) for name in operator.written}
     if operator.name == "amp_foreach_non_finite_check_and_unscale":
         del outputs["found_inf"]  # So `GradScaler` finds no overflow.

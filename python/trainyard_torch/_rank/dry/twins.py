@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from ... import _twins
-from ..._protocol import ALONE, Call, GroupInfo, Need
+from ..._protocol import ALONE, Call, GroupInfo, Need, Needs
 from .. import scheduler, tensors
 from ..backends.world import World, compact
 from ..pending import Land, Operands
 
 Adapted = tuple[Call, Operands | None, Land | None]
+
+# The groups on which the rank has made collectives, though no other member runs.
+unchecked: set[Sequence[int]] = set()
 
 
 class _Group(NamedTuple):
@@ -45,13 +48,17 @@ def adapt(
     outputs: Sequence[Tensor],
 ) -> Adapted:
     group = _describe(world.info)
+    if len(group.running) == 1 and call.is_collective:
+        # Nothing could show that this call is a stray one. One restart serves all such groups.
+        lonely = dict.fromkeys(each.members for each in World.made if len(each.running or ()) == 1)
+        _ask_for(*(Need(each, (0, len(each) - 1), is_for_values=False) for each in lonely))
+        unchecked.add(world.info.members)
     if call.peer in group.running:
         call = call._replace(peer=group.running.index(call.peer))
     elif call.verb in ("send", "recv") and call.peer is not None:
         return _message(call, world)
     elif call.peer is not None:
-        # Sizes, tokens and pickled objects come as integers, and a program cannot do without them.
-        if land and call.verb != "reduce" and not outputs[0].is_floating_point():
+        if land and call.verb != "reduce":
             _ask_for(Need(world.info.members, (call.peer,)))
         # The first member stands in for the root, and has nothing to give.
         call = call._replace(peer=0, is_unknown=True)
@@ -104,9 +111,9 @@ def _message(call: Call, world: World) -> Adapted:
 
 
 @functools.cache
-def _ask_for(need: Need) -> None:
+def _ask_for(*needs: Need) -> None:
     scheduler.flush_output()
-    scheduler.current().ask(need)
+    scheduler.current().ask(Needs(needs))
 
 
 def _only_for(ranks: Sequence[int], operands: Operands, members: int) -> Operands:

@@ -31,7 +31,6 @@ class Allocator:
 
     # What the program has set in place of the variable.
     settings: str | None = None
-    is_dry = False
 
     def __init__(self, index: int) -> None:
         gpu = node.current().gpu
@@ -43,7 +42,7 @@ class Allocator:
         self.retries = 0
         self.curve: list[tuple[float, int, int]] = []
         self._fraction = 1.0
-        self._is_toy = not self.is_dry and gpu.memory < _LEAST_REAL_GPU
+        self._is_toy = not node.is_dry() and gpu.memory < _LEAST_REAL_GPU
         self._overheads: dict[str, int] = {}
         self._is_used = False
         # The blocks that have been freed while other streams had yet to use them.

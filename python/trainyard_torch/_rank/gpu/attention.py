@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import node
 from ..patches import gpu_internals as internals
-from .allocator import Allocator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -93,7 +93,7 @@ def _suits_the_cpu(
     if not has_heads or key.shape[:3] != value.shape[:3] or key.shape[::3] != (batch, width):
         return False
     # A dry run needs only the shapes of what CUDA's kernels would give.
-    return Allocator.is_dry or value.shape[3] == width and (bias is None or not bias.requires_grad)
+    return node.is_dry() or value.shape[3] == width and (bias is None or not bias.requires_grad)
 
 
 # The rest is given tensors on the host, in the order of the schemas of CUDA's kernels.

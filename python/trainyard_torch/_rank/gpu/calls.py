@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ... import _frames
-from .. import pace, scheduler
+from .. import node, pace, scheduler
 from ..pending import Lane, Pending
 from ..timeline import Mark
 from . import capture, costs, streams
-from .allocator import Allocator
 
 _LAUNCH = costs.Cost((costs.OTHER, "launches of calls"), 0.0)
 
@@ -62,11 +61,11 @@ def order_stream(steps: Sequence[Pending], stream: streams.Stream) -> None:
                 for storage in storages:
                     storage.memory.awaited.append(pending)
         # The kernels of a graph with values get them past `Memory`, which would have waited.
-        if capture.is_in_graph() and not Allocator.is_dry:
+        if capture.is_in_graph() and not node.is_dry():
             rank.await_on_gpu(step)
 
 
 def land_awaited() -> None:
     """This comes before a graph, for the same reason."""
-    if not Allocator.is_dry:
+    if not node.is_dry():
         streams.learn_times()

@@ -46,7 +46,7 @@ _SCATTERING = """index_put index_put_impl index_add index_copy index_fill scatte
 _STREAMING = """to_copy clone cat stack chunk_cat repeat repeat_interleave flip roll tril triu
     arange linspace eye randperm local_scalar_dense equal allclose nonzero nonzero_static
     masked_select masked_fill bincount histc topk sort searchsorted bucketize multinomial isin
-    polar complex one_hot glu assert_async tril_indices triu_indices""".split()
+    polar complex one_hot glu assert_async tril_indices triu_indices is_all_true is_any_true""".split()
 _STREAMING_PARTS = """foreach_ fused_ amp_ softmax _norm _loss entropy dropout pool upsample _pad
     _copy _scatter embedding cum unique elu sigmoid tanh softplus silu mish hardswish threshold
     slice_backward select_backward diagonal_backward unfold_backward floor_divide rsub
@@ -90,6 +90,15 @@ def _run(stream: streams.Stream, cost: Cost) -> None:
 def of_transfer(tensor: Tensor) -> Cost:
     seconds = _times().seconds(0, 0, 0) + tensor.nbytes / _PCIE[node.current().gpu.model]
     return Cost((TRANSFER, "copy"), seconds)
+
+
+def is_product(name: str) -> bool:
+    return _counter_of(name) in (_of_product, _of_convolution)
+
+
+def precisions() -> tuple[str, str]:
+    """Those in which products and convolutions of float32 are done."""
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
 
 def rule_for(operator: Operator) -> Rule:
@@ -161,9 +170,7 @@ def _bytes(value: Any) -> int:
 
 def _rate(dtype: torch.dtype, name: str) -> float:
     if dtype is torch.float32:
-        backends = torch.backends
-        setting = backends.cudnn.conv if "convolution" in name else backends.cuda.matmul
-        if setting.fp32_precision == "tf32" or "attention" in name:
+        if precisions()["convolution" in name] == "tf32" or "attention" in name:
             return _TF32_RATE
     return _RATES[dtype.itemsize]
 

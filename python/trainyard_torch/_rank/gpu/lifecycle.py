@@ -7,7 +7,6 @@ import torch
 from ..patches import gpu_internals as internals
 from ..patches import gpu_kernels
 from . import devices, memory
-from .allocator import Allocator
 
 
 def install(is_dry: bool) -> None:
@@ -18,7 +17,6 @@ def install(is_dry: bool) -> None:
     # The caller may have used a real GPU.
     internals.set_cuda_initialized(False)
     internals.register_backend()
-    Allocator.is_dry = is_dry
     gpu_kernels.register(is_dry)
     torch.serialization.register_package(0, memory.tag_for_the_caller, lambda *_: None)
     # The compiler would take minutes to build kernels that are not those of the real run.

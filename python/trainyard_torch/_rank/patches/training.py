@@ -24,7 +24,7 @@ _sharded = collections.Counter[tuple[str, str]]()
 
 
 def table() -> list[Patch]:
-    from ..checks import loaders, passes, replicas
+    from ..checks import loaders, passes, replicas, steps
 
     ddp = "torch.nn.parallel.DistributedDataParallel"
     iterator = "torch.utils.data.dataloader._BaseDataLoaderIter"
@@ -67,6 +67,11 @@ def table() -> list[Patch]:
             f"{ddp}.__init__",
             _after(lambda _, wrapper, *args, **kwargs: replicas.note_wrapper(wrapper)),
             "`replicas` compares the parameters that it wraps.",
+        ),
+        Patch(
+            "torch.optim.Optimizer.__init__",
+            _after(lambda _, optimizer, *args, **kwargs: steps.note_optimizer(optimizer)),
+            "`steps` should not end a rank before each optimizer has made one.",
         ),
         Patch(
             f"{ddp}._pre_forward",

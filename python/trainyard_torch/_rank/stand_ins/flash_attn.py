@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import node
 from ..dry import memory, reads
-from ..gpu.allocator import Allocator
 from ..gpu.errors import unsupported
 from ..patches.stand_ins import assert_on_gpu
 from .attention import attend, attend_without_values
@@ -200,7 +200,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     left, right = window[0], 0 if is_causal else window[1]
 
-    if Allocator.is_dry:
+    if node.is_dry():
         seen = _mean_length(keys) / (2 if right == 0 else 1)
         seen = min(seen, left + right + 1) if min(left, right) >= 0 else seen
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import node
 from ..dry import memory, reads
-from ..gpu.allocator import Allocator
 from ..patches import stand_ins as patches
 from .attention import attend, attend_without_values
 
@@ -28,7 +28,7 @@ def flex_attention(
     if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-    if Allocator.is_dry and query.is_cuda:
+    if node.is_dry() and query.is_cuda:
         output, sums = attend_without_values(query, key, value, _keys_per_query(block_mask, key))
         # A tensor that `score_mod` uses, such as a learned bias, has to get a gradient.
         first = torch.zeros(1, dtype=torch.int64, device=device)
