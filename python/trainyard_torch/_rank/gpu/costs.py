@@ -46,7 +46,8 @@ _SCATTERING = """index_put index_put_impl index_add index_copy index_fill scatte
 _STREAMING = """to_copy clone cat stack chunk_cat repeat repeat_interleave flip roll tril triu
     arange linspace eye randperm local_scalar_dense equal allclose nonzero nonzero_static
     masked_select masked_fill bincount histc topk sort searchsorted bucketize multinomial isin
-    polar complex one_hot glu assert_async tril_indices triu_indices is_all_true is_any_true""".split()
+    polar complex one_hot glu assert_async tril_indices triu_indices
+    is_all_true is_any_true""".split()
 _STREAMING_PARTS = """foreach_ fused_ amp_ softmax _norm _loss entropy dropout pool upsample _pad
     _copy _scatter embedding cum unique elu sigmoid tanh softplus silu mish hardswish threshold
     slice_backward select_backward diagonal_backward unfold_backward floor_divide rsub
@@ -147,25 +148,30 @@ def _bytes_moved(
     name: str, written: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any], result: Any
 ) -> int:
     if name in _INDEXING:
-        return _bytes(result) * (1 if name.endswith("backward") else 2)
+        return _bytes([result]) * (1 if name.endswith("backward") else 2)
     if written and name in _SCATTERING:
         return 3 * _bytes(args[1:])
     read = _bytes(args[1:] if written and name in OVERWRITING else args)
     if result is not None:
-        return read + _bytes(result)
-    return read + _bytes([args[at] for at in written if at < len(args)]) + _bytes(kwargs.get("out"))
+        return read + _bytes([result])
+    return read + _bytes([*(args[at] for at in written if at < len(args)), kwargs.get("out")])
 
 
-def _bytes(value: Any) -> int:
-    """An expanded tensor is read only once."""
-    if type(value) is list or type(value) is tuple:
-        return sum([_bytes(each) for each in value if type(each) not in (int, float)])
-    if not isinstance(value, Tensor):
-        return 0
-    if 0 not in (strides := value.stride()):
-        return value.nbytes
-    sizes = [size for size, stride in zip(value.size(), strides, strict=True) if stride]
-    return math.prod(sizes) * value.itemsize
+def _bytes(values: Sequence[Any]) -> int:
+    """Those of the tensors among the values. An expanded tensor is read only once."""
+    total = 0
+    for value in values:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            total += _bytes(value)
+        elif kind is int or kind is float or not isinstance(value, Tensor):
+            pass
+        elif value.is_contiguous() or 0 not in (strides := value.stride()):
+            total += value.nbytes
+        else:
+            sizes = [size for size, stride in zip(value.size(), strides, strict=True) if stride]
+            total += math.prod(sizes) * value.itemsize
+    return total
 
 
 def _rate(dtype: torch.dtype, name: str) -> float:
