@@ -451,6 +451,9 @@ def layers_give_the_cpus_values() -> None:
         return torch.view_as_real(waves.conj() @ torch.fft.fft(waves).T)
 
     _same(_with_gradients(rotate, SECOND, rows), _with_gradients(rotate, "cpu", rows))
+    waves = torch.tensor([1 + 2j]).cuda()
+    assert torch.cat([waves.conj(), waves]).tolist() == [1 - 2j, 1 + 2j]
+    assert torch._foreach_mul([waves.conj().imag], 2)[0].tolist() == [-4]
     assert torch.histc(torch.tensor([0, 1, 1]).cuda(), 2, 0, 1).tolist() == [1, 2]
     half = rows[0].bfloat16().cuda()
     exact = half.float() @ half.float().T

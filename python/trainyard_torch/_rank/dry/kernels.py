@@ -44,7 +44,7 @@ def for_operator(operator: Operator, on_mixed_devices: Kernel | None = None) -> 
             return _with_values(operator, kernel, args, kwargs)
         tensors: list[Tensor] = []
         key = plans.signature((args, kwargs and tuple(kwargs.items()) or ()), tensors, has_floats)
-        key = (key, costs.precisions()) if is_product else key
+        key = (key, costs.uses_tf32(operator.name)) if is_product else key
         plan = known_plans.get(key)
         if plan is None:
             if on_mixed_devices and len({each.device for each in tensors}) > 1:

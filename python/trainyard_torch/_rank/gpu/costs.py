@@ -29,6 +29,9 @@ _RATES = {1: 2.0, 2: 1.0, 4: 1 / 16, 8: 1 / 16, 16: 1 / 64}
 _TF32_RATE = 0.5
 # An operator without a rule may be large if its tensors have so many bytes.
 _LARGE = 1 << 20
+_MOST_SIZES = 64
+# `isinstance` is slow to say that something is no tensor.
+NUMBERS = frozenset((int, float, bool, type(None)))
 
 _PRODUCTS = "mm bmm mv dot vdot int_mm scaled_mm scaled_mm_v2 grouped_mm scaled_grouped_mm".split()
 _ADDED_PRODUCTS = "addmm baddbmm addbmm addmv addmm_activation".split()
@@ -97,9 +100,10 @@ def is_product(name: str) -> bool:
     return _counter_of(name) in (_of_product, _of_convolution)
 
 
-def precisions() -> tuple[str, str]:
-    """Those in which products and convolutions of float32 are done."""
-    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+def uses_tf32(name: str) -> bool:
+    """Whether a product of float32 would now run on tensor cores."""
+    backend = torch.backends.cudnn.conv if "convolution" in name else torch.backends.cuda.matmul
+    return "attention" in name or backend.fp32_precision == "tf32"
 
 
 def rule_for(operator: Operator) -> Rule:
@@ -108,6 +112,8 @@ def rule_for(operator: Operator) -> Rule:
     kind = ATTENTION if count is _of_attention else MATRIX if count else OTHER
     label = kind, name
     has_rule = bool(count) or operator.is_pointwise or operator.is_reduction or _is_streaming(name)
+    # Most kernels come again and again with the same sizes.
+    cost = functools.lru_cache(_MOST_SIZES)(functools.partial(_cost, label))
     written = [at for at, each in enumerate(operator.arguments) if each in operator.written]
 
     def rule(args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Cost:
@@ -115,13 +121,17 @@ def rule_for(operator: Operator) -> Rule:
         if not has_rule:
             totals.without_rule[name] = totals.without_rule.get(name, False) or moved >= _LARGE
         if not count:
-            return Cost(label, _times().seconds(0, 0, moved))
+            return cost(moved)
         operations, dtype = count(operator, args, result)
-        scaled = operations / _rate(dtype, name)
-        matrix, attention = (0, scaled) if kind is ATTENTION else (scaled, 0)
-        return Cost(label, _times().seconds(matrix, attention, moved), operations)
+        return cost(moved, operations, _rate(dtype, name))
 
     return rule
+
+
+def _cost(label: Label, moved: int, operations: int = 0, rate: float = 1.0) -> Cost:
+    scaled = operations / rate
+    matrix, attention = (0, scaled) if label[0] is ATTENTION else (scaled, 0)
+    return Cost(label, _times().seconds(matrix, attention, moved), operations)
 
 
 def noting_compilation(compile: Callable[..., Any]) -> Callable[..., Any]:
@@ -164,21 +174,17 @@ def _bytes(values: Sequence[Any]) -> int:
         kind = type(value)
         if kind is list or kind is tuple:
             total += _bytes(value)
-        elif kind is int or kind is float or not isinstance(value, Tensor):
-            pass
-        elif value.is_contiguous() or 0 not in (strides := value.stride()):
-            total += value.nbytes
-        else:
-            sizes = [size for size, stride in zip(value.size(), strides, strict=True) if stride]
-            total += math.prod(sizes) * value.itemsize
+        elif kind is Tensor or kind not in NUMBERS and isinstance(value, Tensor):
+            if value.is_contiguous() or 0 not in (strides := value.stride()):
+                total += value.nbytes
+            else:
+                sizes = [size for size, stride in zip(value.size(), strides, strict=True) if stride]
+                total += math.prod(sizes) * value.itemsize
     return total
 
 
 def _rate(dtype: torch.dtype, name: str) -> float:
-    if dtype is torch.float32:
-        if precisions()["convolution" in name] == "tf32" or "attention" in name:
-            return _TF32_RATE
-    return _RATES[dtype.itemsize]
+    return _TF32_RATE if dtype is torch.float32 and uses_tf32(name) else _RATES[dtype.itemsize]
 
 
 def _counter_of(name: str) -> Callable[[Operator, Sequence[Any], Any], tuple[int, Any]] | None:

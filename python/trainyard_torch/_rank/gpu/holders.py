@@ -7,14 +7,13 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._frames import Frame, Owner, owner
 from ..._measures import Holder, Holdings
 from ..patches import training as patches
-from ..patches.gpu_internals import MAKING_WEIGHTS, storage_of
+from ..patches.gpu_internals import MAKING_WEIGHTS, has_storage, storage_of
 
 ACTIVATIONS = "activations"
 OTHER = "other tensors"
@@ -41,8 +40,7 @@ def describe_caller(kind: str) -> tuple[str, tuple[str, int, str]]:
     found = ""
     frame = inspect.currentframe()
     while frame:
-        if role := _role_of(frame.f_code.co_filename):
-            code = frame.f_code
+        if role := _role_of((code := frame.f_code).co_filename):
             if role is _PROGRAM:
                 return found or kind, (code.co_filename, frame.f_lineno, code.co_name)
             if found:
@@ -89,10 +87,8 @@ def _label_parameters(parameters: Sequence[Tensor]) -> None:
 
 def _label(values: Iterable[object], kind: str) -> None:
     for value in values:
-        if isinstance(value, Tensor) and (tensor := patches.local_part(value)).is_cuda:
-            if tensor.layout is torch.strided and (
-                block := getattr(storage_of(tensor), "block", None)
-            ):
+        if isinstance(value, Tensor) and has_storage(tensor := patches.local_part(value)):
+            if block := getattr(storage_of(tensor), "block", None):
                 block.label(kind)
 
 

@@ -14,15 +14,13 @@ from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
 from . import capture, costs, devices, dtypes, generator, holders, memory, placement, streams
 from .allocator import Allocator, allocators
+from .costs import NUMBERS
 from .errors import unsupported
 from .memory import Memory
 
 Kernel = Callable[..., Any]
 
 COPYING = ("copy", "to_copy")
-
-# `isinstance` is slow to say that something is no tensor.
-_NUMBERS = frozenset((int, float, bool, type(None)))
 
 
 class _Operands:
@@ -41,8 +39,10 @@ class _Operands:
     def on_host(self, values: Iterable[Any]) -> list[Any]:
         found = []
         for value in values:
-            if type(value) in _NUMBERS:
+            if type(value) in NUMBERS:
                 pass
+            elif type(value) is list:
+                value = self._list_on_host(value)
             elif isinstance(value, Tensor):
                 original = value
                 own = getattr(storage_of(value), "memory", None)
@@ -54,14 +54,15 @@ class _Operands:
                         self.is_mixed |= self.allocator is not None
                         self.allocator = own.allocator
                 self.originals.setdefault(id(value), (value, original))
-            elif type(value) is list:
-                value = self._list_on_host(value)
             found.append(value)
         return found
 
     def _list_on_host(self, values: list[Any]) -> list[Any]:
-        """An optimizer's long lists lie on one GPU, and no kernel returns one of their tensors."""
-        if values and type(values[0]) not in _NUMBERS and self.take_view is Memory.view:
+        """An optimizer's long lists lie on one GPU, and no kernel returns one of their tensors.
+
+        PyTorch has already applied any conjugation or negation that was pending in a list.
+        """
+        if values and type(values[0]) not in NUMBERS and self.take_view is Memory.view:
             try:
                 memories = [storage_of(each).memory for each in values]
             except (AttributeError, TypeError):
@@ -69,7 +70,7 @@ class _Operands:
             found = {each.allocator for each in memories}
             if len(found) == 1 and self.allocator in (None, *found):
                 self.allocator = found.pop()
-                return list(map(Memory.view, memories, values))
+                return list(map(Memory.view_of_plain, memories, values))
         return self.on_host(values)
 
     def on_gpu(self, result: Any, kind: str) -> Any:

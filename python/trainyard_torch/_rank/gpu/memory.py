@@ -76,8 +76,13 @@ class Memory(Contents):
 
     def view(self, tensor: Tensor) -> Tensor:
         """The values of a tensor that is on this memory. Their shape must be left as it is."""
-        if self.awaited or tensor.is_conj() or tensor.is_neg():
+        if tensor.is_conj() or tensor.is_neg():
             return self.new_view(tensor)
+        return self.view_of_plain(tensor)
+
+    def view_of_plain(self, tensor: Tensor) -> Tensor:
+        if self.awaited:
+            self.settle()
         layout = tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
         view = self.views.get(layout)
         if view is None:
