@@ -78,7 +78,9 @@ def test_a_stray_collective_on_a_line_of_a_mesh_is_caught(guilty: int, axis: int
             dist.all_reduce(torch.ones(1), group=mesh.get_group(axis))
         dist.barrier()
 
-    with pytest.raises(Deadlock, match=f"rank {guilty} +waits in all_reduce"):
+    # If the group's communicator is there already, the host runs on into the barrier.
+    behind = "(barrier.*\n.*\n +behind )?"
+    with pytest.raises(Deadlock, match=f"rank {guilty} +waits in {behind}all_reduce"):
         cluster(512).run(program)
     assert "only one rank has run" in str(cluster(512, ranks_run=2).run(program)._details)
 
