@@ -8,6 +8,9 @@ use trainyard::{ErrorKind, Link, Network, Result, SpanKind};
 
 const PLAIN: Fixed = Fixed {
     tensor: Some(1),
+    sequence_parallel: None,
+    context: None,
+    expert: None,
     pipeline: Some(1),
     interleave: None,
     sharding: Some(Sharding::None),
@@ -62,10 +65,10 @@ fn a_search_ranks_all_clusters_together_and_reports_its_progress() -> Result<()>
 #[test]
 fn what_does_not_fit_comes_with_a_layout_that_does() -> Result<()> {
     let mut job = workload();
-    job.gpu.memory = 3e9;
+    job.gpu.memory = 3.3e9;
     let plan = search(&job, Machines::new(1, Network::dgx_a100()), Fixed::default())?;
     let [shortfall] = &plan.shortfalls[..] else { panic!("{plan:?}") };
-    assert!(plan.predictions.is_empty() && shortfall.needed_bytes > 3_000_000_000);
+    assert!(plan.predictions.is_empty() && shortfall.needed_bytes > 3_300_000_000);
     let larger = Machines::new(shortfall.remedies[0].gpus, Network::dgx_a100());
     assert!(search(&job, larger, Fixed::default())?.predictions[0].fits);
     Ok(())
@@ -88,7 +91,7 @@ fn a_setting_out_of_its_range_is_refused_by_name() {
     type Spoil = fn(&mut Workload, &mut Machines, &mut Fixed);
     const NEVER: Crashes =
         Crashes { every: Duration::ZERO, checkpoint: Duration::ZERO, restart: Duration::ZERO };
-    let cases: [(Spoil, &str); 13] = [
+    let cases: [(Spoil, &str); 16] = [
         (|job, _, _| job.batch = 0, "`batch`"),
         (|job, _, _| job.sequence = usize::MAX, "`sequence`"),
         (|job, _, _| job.sync_every = 0, "`sync_every`"),
@@ -100,6 +103,9 @@ fn a_setting_out_of_its_range_is_refused_by_name() {
         (|_, machines, _| machines.sites = 3, "3 equal sites"),
         (|_, machines, _| machines.stragglers.push((2, 2.0)), "`straggler`"),
         (|_, machines, _| machines.network = Network::new(Duration::ZERO, 0.0), "bandwidth"),
+        (|job, _, _| job.attention_share = Some(2.0), "`attention_share`"),
+        (|_, _, fixed| fixed.context = Some(0), "`context`"),
+        (|_, _, fixed| fixed.expert = Some(usize::MAX), "`expert`"),
         (|_, _, fixed| fixed.tensor = Some(0), "`tensor`"),
         (|_, _, fixed| fixed.micro_batch = Some(usize::MAX), "`micro_batch`"),
     ];

@@ -2,10 +2,10 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use trainyard::plan::Gpu;
+use trainyard::plan::{Gpu, Preset};
 
 /// The fields of `Gpu` that `Gpu` in `_settings.py` has too.
-#[derive(FromPyObject, IntoPyObject)]
+#[derive(Clone, Copy, FromPyObject, IntoPyObject)]
 pub struct Figures {
     peak: f64,
     memory: u64,
@@ -14,19 +14,23 @@ pub struct Figures {
     attention_share: f64,
 }
 
+impl Figures {
+    pub fn replace_in(self, gpu: Gpu) -> Gpu {
+        let Figures { peak, memory, memory_bandwidth, matrix_share, attention_share } = self;
+        Gpu { peak, memory: memory as f64, memory_bandwidth, matrix_share, attention_share, ..gpu }
+    }
+}
+
+/// The names in the planner's errors are those of Python's arguments.
+pub fn refusal(error: trainyard::Error) -> PyErr {
+    PyValueError::new_err(error.to_string().replace('`', ""))
+}
+
 /// A GPU's usual name, the name of its network, and its figures.
 #[pyfunction]
 pub fn find_gpu(name: &str) -> PyResult<(&'static str, &'static str, Figures)> {
-    let (model, network, gpu) = match name.to_lowercase().replace('_', "-").as_str() {
-        "a100" | "a100-80gb" => ("a100", "dgx-a100", Gpu::A100),
-        "a100-40gb" => ("a100-40gb", "dgx-a100", Gpu::A100_40GB),
-        "h100" | "h100-80gb" => ("h100", "dgx-h100", Gpu::H100),
-        _ => {
-            let message = format!("gpu is {name:?}; it must be one of a100, a100-40gb and h100");
-            return Err(PyValueError::new_err(message));
-        }
-    };
-    let Gpu { peak, memory, memory_bandwidth, matrix_share, attention_share } = gpu;
+    let Preset { name: model, network, gpu, .. } = Preset::named(name).map_err(refusal)?;
+    let Gpu { peak, memory, memory_bandwidth, matrix_share, attention_share, .. } = gpu;
     let memory = memory as u64;
     Ok((model, network, Figures { peak, memory, memory_bandwidth, matrix_share, attention_share }))
 }
@@ -38,10 +42,8 @@ pub struct KernelTimes(Gpu);
 impl KernelTimes {
     #[new]
     fn new(figures: Figures) -> PyResult<Self> {
-        let Figures { peak, memory, memory_bandwidth, matrix_share, attention_share } = figures;
-        let memory = memory as f64;
-        let gpu = Gpu { peak, memory, memory_bandwidth, matrix_share, attention_share };
-        gpu.check().map_err(|error| PyValueError::new_err(error.to_string().replace('`', "")))?;
+        let gpu = figures.replace_in(Gpu::H100);
+        gpu.check().map_err(refusal)?;
         Ok(KernelTimes(gpu))
     }
 

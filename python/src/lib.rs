@@ -9,6 +9,7 @@ mod failure;
 mod gpu;
 mod memory;
 mod network;
+mod plan;
 mod simulator;
 mod subject;
 mod trainer;
@@ -27,6 +28,8 @@ mod _native {
     use crate::gpu::{KernelTimes, find_gpu};
     #[pymodule_export]
     use crate::memory::MemoryFile;
+    #[pymodule_export]
+    use crate::plan::search_layouts;
     #[pymodule_export]
     use crate::simulator::Simulator;
 }

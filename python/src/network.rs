@@ -15,24 +15,26 @@ pub enum NetworkChoice {
 }
 
 impl NetworkChoice {
-    pub fn resolve(self) -> PyResult<Network> {
+    /// For a site of so many `workers`.
+    pub fn resolve(&self, workers: usize) -> PyResult<Network> {
         let file = match self {
             Self::LatencyAndBandwidth(latency, bandwidth) => {
-                return Ok(Network::new(duration("the network's latency", latency)?, bandwidth));
+                return Ok(Network::new(duration("the network's latency", *latency)?, *bandwidth));
             }
             Self::NameOrFile(file) => file,
         };
+        if let Some(known) = file.to_str().and_then(|name| Network::named(name, workers)) {
+            return Ok(known);
+        }
         match file.to_str() {
             Some("ethernet-10g") => Ok(Network::ethernet_10g()),
             Some("ideal") => Ok(Network::ideal()),
-            Some("dgx-a100") => Ok(Network::dgx_a100()),
-            Some("dgx-h100") => Ok(Network::dgx_h100()),
             _ if file.exists() => {
                 Network::load(file).map_err(|error| PyValueError::new_err(error.to_string()))
             }
             _ => Err(PyValueError::new_err(format!(
-                "the network {file:?} is neither a file nor one of ethernet-10g, ideal, dgx-a100 \
-                 and dgx-h100"
+                "the network {file:?} is neither a file nor one of ethernet-10g, ideal, dgx-a100, \
+                 dgx-h100, dgx-b200 and gb200-nvl72"
             ))),
         }
     }

@@ -54,7 +54,7 @@ pub struct Simulator(Cluster<Sim>);
 impl Simulator {
     #[new]
     fn new(settings: Settings) -> PyResult<Self> {
-        let mut network = settings.network.resolve()?;
+        let mut network = settings.network.resolve(settings.size)?;
         if let Some(ranks) = settings.ranks_per_network_node {
             network = network.resize_nodes(ranks);
         }

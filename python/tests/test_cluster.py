@@ -28,7 +28,12 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/pytorch*.md"))]
+    "page",
+    [
+        "README.md",
+        "docs/plan.md",
+        *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/pytorch*.md")),
+    ],
 )
 def test_the_readme_and_the_manual_pass(page: str) -> None:
     names: dict[str, Any] = {}
@@ -311,7 +316,7 @@ def test_a_failed_run_is_traced_with_its_lines(tmp_path: Path) -> None:
         ({"outages": [Outage([1], 0, 1, 0.5)]}, "at least 1"),
         ({"wall_limit": 0}, "wall_limit"),
         ({"size": 3, "ranks_per_node": 2}, "do not fill"),
-        ({"gpu": "v100"}, "one of a100, a100-40gb and h100"),
+        ({"gpu": "v100"}, "one of a100, a100-40gb, h100, h200, b200, gb200"),
         ({"gpu_memory": "80Gi"}, 'such as "24GiB"'),
         ({"gpu_memory": 0}, "gpu_memory is 0"),
         ({"gpus_per_node": 0}, "gpus_per_node is 0"),

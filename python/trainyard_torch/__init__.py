@@ -19,6 +19,7 @@ from ._errors import (
     RankFailed,
     TimeLimit,
 )
+from ._planning import Plan, plan
 from ._rank.clock import spend
 from ._results import Explored, RankStats, Run
 from ._script import script
@@ -34,10 +35,12 @@ __all__ = [
     "InvalidInput",
     "Mismatch",
     "Outage",
+    "Plan",
     "RankFailed",
     "RankStats",
     "Run",
     "TimeLimit",
+    "plan",
     "script",
     "spend",
 ]

@@ -29,6 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # Every rank is a process. A mistyped size must not bring the machine down.
+_RACKS = "gb200-nvl72"
 _MOST_RANKS = 4096
 # Most ranks of a dry run are only twins.
 _MOST_DRY_RANKS = 131_072
@@ -81,7 +82,7 @@ class Cluster:
         fake_cuda: Whether nodes have simulated GPUs. Without them, a tensor on the CPU may stand
             in for a GPU's under "nccl".
         gpus_per_node: By default, one for each rank of a node.
-        gpu: "h100", which is the default, "a100" or "a100-40gb".
+        gpu: "h100", which is the default, "a100", "a100-40gb", "h200", "b200" or "gb200".
         gpu_memory: In place of that GPU's own: bytes, or a size such as "24GiB" or "500MB".
         peak: In place of its own: bf16 operations a second, or a rate such as "989TFLOPS".
         memory_bandwidth: Likewise: bytes a second, or a rate such as "2.4TB/s".
@@ -161,11 +162,13 @@ class Cluster:
         device, its_network = arguments.gpu(gpu, gpu_memory, **figures)
         its_network = its_network if dry_run or gpu is not None else "ethernet-10g"
         real = arguments.paths("real_files", real_files)
+        chosen = its_network if network is None else network
         self._settings = Settings(
             size=size,
             seed=seed,
-            network=its_network if network is None else network,
-            ranks_per_network_node=ranks_per_node if has_nodes else None,
+            network=chosen,
+            # NVLink joins the hosts of a rack, so its size is not that of a host.
+            ranks_per_network_node=ranks_per_node if has_nodes and chosen != _RACKS else None,
             noise=noise,
             stragglers=arguments.stragglers(stragglers, size),
             outages=arguments.outages(outages, size),

@@ -206,7 +206,7 @@ def _add_flags(parser: Parser) -> None:
     add(
         "network",
         metavar="NAME|FILE",
-        help="ethernet-10g, ideal, dgx-a100, dgx-h100, or a calibrated file (the GPU's with "
+        help="ethernet-10g, ideal, a machine such as dgx-h100, or a file (the GPU's with "
         "--gpu or --dry-run, or else ethernet-10g)",
     )
     add("trace", metavar="FILE", help="write a timeline that Perfetto opens")
@@ -223,7 +223,7 @@ def _add_flags(parser: Parser) -> None:
         metavar="N",
         help="GPUs in each node (one for each rank; 2 unless --nproc-per-node gives a number)",
     )
-    add("gpu", metavar="MODEL", help="h100 (the default), a100 or a100-40gb; brings its network")
+    add("gpu", metavar="MODEL", help="h100 (the default), a100, a100-40gb, h200, b200 or gb200")
     add("gpu-memory", metavar="SIZE", help="in place of that GPU's own, as 24GiB")
     add("peak", metavar="FLOPS", help="its bf16 operations a second, as 989TFLOPS")
     add("memory-bandwidth", metavar="RATE", help="the rate of its memory, as 2.4TB/s")

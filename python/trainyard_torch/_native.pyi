@@ -15,6 +15,9 @@ def digest_memory(address: int, size: int) -> int: ...
 # A GPU's usual name, the name of its network, and its figures as the fields of `Gpu`.
 def find_gpu(name: str) -> tuple[str, str, dict[str, Any]]: ...
 
+# It takes the arguments of `plan`, gives the answer as JSON, and refuses with `ValueError`.
+def search_layouts(request: dict[str, Any]) -> str: ...
+
 @final
 class KernelTimes:
     # It raises `ValueError` for figures that no device has.

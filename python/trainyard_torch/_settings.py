@@ -31,7 +31,7 @@ class Outage:
 class Gpu:
     """`src/gpu.rs` reads the figures, which are those of `trainyard plan`."""
 
-    # "a100", "a100-40gb" or "h100".
+    # Its usual name, such as "h100".
     model: str
     peak: float
     memory: int

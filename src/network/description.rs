@@ -91,6 +91,20 @@ impl Network {
         Self::of(Interior::Nodes(Nodes::dgx_h100()))
     }
 
+    /// The network of a common machine, for a site of so many `workers`: `dgx-a100`, `dgx-h100`,
+    /// `dgx-b200` or `gb200-nvl72`. The last has racks of 72 GPUs, of which 64 are used unless the
+    /// workers fill whole racks or fit into one.
+    pub fn named(name: &str, workers: usize) -> Option<Self> {
+        let nodes = match name.to_lowercase().replace('_', "-").as_str() {
+            "dgx-a100" => Nodes::dgx_a100(),
+            "dgx-h100" => Nodes::dgx_h100(),
+            "dgx-b200" => Nodes::dgx_b200(),
+            "gb200-nvl72" => Nodes::gb200_nvl72(workers),
+            _ => return None,
+        };
+        Some(Self::of(Interior::Nodes(nodes)))
+    }
+
     /// Joins copies of this network, flat or of nodes, by uplinks. A site holds whole nodes.
     #[must_use]
     pub fn sites(mut self, workers_per_site: usize, uplink: Link) -> Self {

@@ -12,6 +12,8 @@ mod file;
 mod flows;
 mod link;
 mod nodes;
+#[cfg(feature = "plan")]
+mod together;
 mod topology;
 mod traffic;
 mod usage;
@@ -20,6 +22,8 @@ pub use description::Network;
 pub(crate) use fabric::Fabric;
 pub use link::Link;
 pub(crate) use link::Wire;
+#[cfg(feature = "plan")]
+pub(crate) use together::Together;
 pub(crate) use topology::{Cost, Topology};
 pub use traffic::AllreduceAlgorithm;
 pub(crate) use traffic::{Pattern, Traffic};

@@ -197,6 +197,23 @@ impl Nodes {
         Nodes::new(8, inside, between, tuning)
     }
 
+    /// Blackwell's NVLink is set so that an allreduce has its measured rate. All else is the H100's.
+    pub fn dgx_b200() -> Nodes {
+        let mut nodes = Nodes::dgx_h100();
+        nodes.inside.bytes_per_second = 787e9;
+        nodes
+    }
+
+    /// A rack is one node, with a port for each GPU. Jobs mostly come in powers of two, and then
+    /// take 64 GPUs of each rack.
+    pub fn gb200_nvl72(workers: usize) -> Nodes {
+        let used = if workers <= 72 || workers.is_multiple_of(72) { 72 } else { 64 };
+        let mut nodes = Nodes { workers_per_node: used, ..Nodes::dgx_h100() };
+        nodes.inside.bytes_per_second = 633e9;
+        nodes.between.ports = used;
+        nodes
+    }
+
     /// The time that the tables give, if there is one for this shape, or one for a smaller group
     /// and one for a larger. Between two such, the formulas' time is corrected by how far off it
     /// is on each, the nearer counting more.

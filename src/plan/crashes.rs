@@ -55,7 +55,7 @@ impl Crashes {
     fn kept_share(&self, interval: f64) -> f64 {
         let every = self.every.as_secs_f64();
         let crashes = ((interval + self.checkpoint.as_secs_f64()) / every).exp_m1();
-        interval / (crashes * (every + self.restart.as_secs_f64()))
+        (interval / (crashes * (every + self.restart.as_secs_f64()))).min(1.0)
     }
 }
 

@@ -10,6 +10,8 @@ pub const MAX_GPUS: usize = 1 << 17;
 pub const MAX_CLUSTERS: usize = 64;
 pub const MAX_LAYERS: usize = 1024;
 pub const MAX_HEADS: usize = 4096;
+pub const MAX_EXPERTS: usize = 1 << 16;
+pub const MAX_PARAMETERS: f64 = 1e17;
 pub const MAX_HIDDEN: usize = 1 << 17;
 /// This holds for a feed-forward layer, a vocabulary, a sequence and a batch.
 pub const MAX_LENGTH: usize = 1 << 24;

@@ -18,16 +18,24 @@
 //! own name for that setting in its place.
 
 // `choices` lists the layouts, and `search` drops those that `memory` rules out and orders the rest
-// by the estimate of `computing`. `simulation` then runs the `trainer` on the best of them.
+// by the `formula`. `simulation` then runs the `trainer` on the best of them.
+mod accuracy;
 mod choices;
 mod computing;
 mod config;
+mod counts;
 mod crashes;
+mod design;
+mod fold;
+mod formula;
+mod framework;
 mod gpu;
 mod grid;
 mod layout;
 mod limits;
 mod memory;
+mod prediction;
+mod probe;
 mod schedule;
 mod search;
 mod simulation;
@@ -36,13 +44,16 @@ mod trainer;
 mod transformer;
 mod workload;
 
+pub use self::accuracy::Accuracy;
 pub use self::choices::Fixed;
 pub use self::crashes::{Checkpointing, Crashes};
-pub use self::gpu::Gpu;
+pub use self::framework::Framework;
+pub use self::gpu::{Gpu, Preset};
 pub use self::layout::{Layout, Recompute, Sharding};
 pub use self::limits::MAX_GPUS;
 pub use self::memory::Memory;
-pub use self::search::{Plan, Prediction, Shortfall, search};
+pub use self::prediction::Prediction;
+pub use self::search::{Plan, Shortfall, estimate, search};
 pub use self::simulation::Times;
 pub use self::transformer::{Sizes, Transformer};
-pub use self::workload::{Machines, Workload};
+pub use self::workload::{Machines, Measured, Precision, Workload};

@@ -1,130 +1,48 @@
 //! Picks the layouts that are worth simulating, simulates them, and ranks them.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use serde::Serialize;
 
-use super::choices::check_sizes;
 use super::limits::{MAX_CLUSTERS, MAX_GPUS};
-use super::simulation::BUDGET;
-use super::traffic::{LayoutTraffic, Probe};
-use super::trainer::Script;
-use super::{Checkpointing, Fixed, Layout, Machines, Memory, Times, Workload, computing};
+use super::probe::Probe;
+use super::{Fixed, Layout, Machines, Measured, Memory, Prediction, Workload, formula};
 use crate::error::require;
-use crate::{Result, Run};
+use crate::{Error, Result};
 
 /// This many layouts are simulated for each cluster.
 const SHORTLIST: usize = 8;
+/// Up to this share of a GPU's memory, a layout has all the headroom that the model's error needs.
+const ROOMY: f64 = 0.8;
 
 /// What [`search`] found.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The layouts that were simulated, on all clusters: the quickest first, and last any that do
+    /// The layouts that were simulated, on all clusters. First come those that are close to the
+    /// quickest, with the most headroom first, then the others by their time, and last any that do
     /// not fit.
     pub predictions: Vec<Prediction>,
     /// The number of layouts that keep the rules.
     pub possible: usize,
     /// The number of those that fit into memory.
     pub fitting: usize,
+    /// The number of the others that fit under some frameworks, if the workload names none.
+    pub depending: usize,
     /// There is one for each cluster on which nothing fits.
     pub shortfalls: Vec<Shortfall>,
 }
 
-/// What a layout is predicted to do. It serializes as a row of `trainyard plan --json`.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Prediction {
-    /// How the work is spread.
-    #[serde(flatten)]
-    pub layout: Layout,
-    /// The model's size.
-    pub parameters: usize,
-    /// The time of a step.
-    pub step_seconds: f64,
-    /// The speed of all GPUs together.
-    pub tokens_per_second: f64,
-    /// Model FLOPs utilisation, which counts no recomputing, and counts attention as if it had no
-    /// causal mask.
-    pub peak_share: f64,
-    /// Where a step goes.
-    pub seconds: Times,
-    /// The sum of `memory`.
-    pub memory_bytes: u64,
-    /// What the fullest GPU holds.
-    pub memory: Memory,
-    /// Whether a GPU has room for that.
-    pub fits: bool,
-    /// Whether it fits, and is within [`MARGIN`](Self::MARGIN) of the quickest layout.
-    pub close_to_best: bool,
-    /// The best interval between checkpoints, if the workload has crashes.
-    #[serde(flatten)]
-    pub checkpointing: Option<Checkpointing>,
-    /// How long the workload's tokens take, with the time lost to checkpoints and crashes.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub days: Option<f64>,
-}
-
-impl Prediction {
-    /// The median error of a step's time, on measured runs that the fit did not see.
-    pub const MEDIAN_ERROR: f64 = 0.033;
-    /// The error that nine in ten of those runs stay within. Closer layouts are not told apart.
-    pub const MARGIN: f64 = 0.11;
-
-    fn new(job: &Workload, layout: Layout, seconds: Times) -> Self {
-        // The simulator's clock counts nanoseconds.
-        let step_seconds = seconds.total().max(1e-9);
-        let tokens_per_second = job.batch as f64 * job.sequence as f64 / step_seconds;
-        let flops = tokens_per_second * job.model.flops_per_token(job.sequence);
-        let memory = Memory::of(job, &layout);
-        let checkpointing = job.crashes.map(|crashes| crashes.best(step_seconds));
-        let kept = checkpointing.map_or(1.0, |best| best.kept_share);
-        Self {
-            layout,
-            parameters: job.model.parameters(),
-            step_seconds,
-            tokens_per_second,
-            peak_share: flops / (layout.gpus as f64 * job.gpu.peak),
-            seconds,
-            memory_bytes: memory.total(),
-            memory,
-            fits: memory.fits(job),
-            close_to_best: false,
-            checkpointing,
-            days: job.tokens.map(|tokens| tokens / (tokens_per_second * kept) / 86_400.0),
-        }
-    }
-
-    /// Runs a step on every GPU with a timeline, and writes it to `trace` if that is given. `job` and
-    /// `machines` are those of the search. A long step is cut short, so this also returns the number
-    /// of micro-batches that it shows.
-    ///
-    /// # Errors
-    /// It fails as [`search`] does, and with `Io` if the trace cannot be written.
-    pub fn timeline(
-        &self,
-        job: &Workload,
-        machines: &Machines,
-        trace: Option<&Path>,
-    ) -> Result<(Run<()>, usize)> {
-        job.check()?;
-        machines.check()?;
-        let Layout { tensor, pipeline, interleave, micro_batch, .. } = self.layout;
-        check_sizes([tensor, pipeline, interleave, micro_batch].map(Some))?;
-        let layout = self.layout.place(job, machines)?;
-        Script::new(layout, &mut Probe::new(job, machines))?.picture(trace)
-    }
-}
-
 /// A cluster on which no layout fits, and what would.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Shortfall {
     /// The size of the cluster.
     pub gpus: usize,
     /// The least memory that a GPU would need.
     pub needed_bytes: u64,
+    /// The names of the frameworks under which a layout would fit, if the workload names none.
+    pub frameworks: Vec<&'static str>,
     /// Up to two layouts that fit: one on this cluster if nothing is fixed, and one on the first
     /// doubling of it that has any.
     pub remedies: Vec<Layout>,
@@ -133,16 +51,17 @@ pub struct Shortfall {
 /// Finds the quickest layouts of `job` that agree with `fixed`, on each of up to 64 `clusters`.
 ///
 /// It estimates every layout that fits by formula, and simulates the best eight for each cluster. A
-/// layout that is fixed in full is simulated even if it does not fit. `progress` is told the share
-/// of the search that is done.
+/// layout that is fixed in full is simulated even if it does not fit. If the job has a measured step,
+/// `fixed` is the layout of that step, and all others are searched. `progress` is told the share of
+/// the search that is done.
 ///
 /// # Errors
 /// `InvalidInput` if a setting is out of its range, if no layout suits one of the clusters, or if a
-/// step would take over a year. `Limit` if a step has too many calls to simulate.
+/// step would take over a year. `Limit` if there are too many layouts, or too many calls in a step.
 pub fn search(
     job: &Workload,
     clusters: &[Machines],
-    fixed: Fixed,
+    mut fixed: Fixed,
     mut progress: impl FnMut(f64),
 ) -> Result<Plan> {
     job.check()?;
@@ -153,51 +72,144 @@ pub fn search(
         machines.check()?;
     }
     let mut plan = Plan::default();
+    let mut level = None;
+    if let Some(measured) = job.measured {
+        level = Some(plan.add_measured(job, clusters, fixed, measured)?);
+        fixed = Fixed::default();
+    }
     for (done, machines) in clusters.iter().enumerate() {
         let progress = |share| progress((done as f64 + share) / clusters.len() as f64);
-        plan.add(Probe::new(job, machines), fixed, progress)?;
+        plan.add(job, machines, fixed, level, progress)?;
     }
+
     let all = &mut plan.predictions;
-    all.sort_by(|a, b| b.fits.cmp(&a.fits).then(a.step_seconds.total_cmp(&b.step_seconds)));
-    let bound = all.first().map_or(0.0, |best| best.step_seconds * (1.0 + Prediction::MARGIN));
-    for prediction in all {
-        prediction.close_to_best = prediction.fits && prediction.step_seconds <= bound;
+    let fitting = all.iter().filter(|row| row.fits);
+    let quickest = fitting.map(|row| row.step_seconds).fold(f64::INFINITY, f64::min);
+    for row in all.iter_mut() {
+        row.close_to_best = row.fits && is_close(row.step_seconds, quickest);
     }
+    let rank = |row: &Prediction| rank(job, row.step_seconds, row.memory_bytes, row.close_to_best);
+    all.sort_by_key(|row| (!row.fits, rank(row)));
     Ok(plan)
 }
 
+/// The seconds of a step and the memory of a layout that is fixed in full, by formula alone. This is
+/// what [`search`] orders layouts by. It is quicker than that, and mostly within a few percent.
+///
+/// # Errors
+/// `InvalidInput` if a setting is out of its range, or if `fixed` is no layout for these `machines`.
+pub fn estimate(job: &Workload, machines: &Machines, fixed: Fixed) -> Result<(f64, Memory)> {
+    job.check()?;
+    machines.check()?;
+    let layout = fixed.layout(job, machines)?;
+    let seconds = formula::step_seconds(job, machines, &layout, &mut Probe::new(machines));
+    Ok((seconds, Memory::of(job, &layout)))
+}
+
+fn is_close(seconds: f64, quickest: f64) -> bool {
+    seconds <= quickest * (1.0 + Prediction::MARGIN)
+}
+
+/// What layouts are sorted by. The bits of a positive number sort as it does.
+fn rank(job: &Workload, seconds: f64, bytes: u64, is_close: bool) -> (u64, u64) {
+    let tightness = if is_close { bytes.max((ROOMY * job.gpu.memory) as u64) } else { u64::MAX };
+    (tightness, seconds.to_bits())
+}
+
 impl Plan {
-    fn add(&mut self, mut probe: Probe, fixed: Fixed, mut progress: impl FnMut(f64)) -> Result<()> {
-        let Probe { job, machines, .. } = probe;
+    /// Gives the factor by which the simulated times miss the measured one.
+    fn add_measured(
+        &mut self,
+        job: &Workload,
+        clusters: &[Machines],
+        fixed: Fixed,
+        Measured { gpus, step }: Measured,
+    ) -> Result<f64> {
+        let machines = clusters.iter().find(|machines| machines.gpus == gpus);
+        let lack = || format!("`measured_step` is for {gpus} GPUs, which is not one of `gpus`");
+        let machines = machines.ok_or_else(|| Error::invalid(lack()))?;
+        require(fixed.missing(job).is_empty(), || {
+            let missing = fixed.missing(job).join("`, `");
+            format!("`measured_step` needs the layout that was measured; add `{missing}`")
+        })?;
+        let layout = fixed.layout(job, machines)?;
+        let mut probe = Probe::new(machines);
+        let predicted = Prediction::new(job, machines, layout, &mut probe, Some(1.0))?;
+        let level = step.as_secs_f64() / predicted.step_seconds;
+        let row = Prediction::new(job, machines, layout, &mut probe, Some(level))?;
+        require(row.peak_share < 1.0, || {
+            format!("`measured_step` is {step:?}, which is quicker than {gpus} GPUs at their peak")
+        })?;
+        self.predictions.push(Prediction { fits: true, measured: true, ..row });
+        Ok(level)
+    }
+
+    fn add(
+        &mut self,
+        job: &Workload,
+        machines: &Machines,
+        fixed: Fixed,
+        level: Option<f64>,
+        mut progress: impl FnMut(f64),
+    ) -> Result<()> {
         let all = fixed.layouts(job, machines)?;
-        let mut layouts = all.clone();
-        layouts.retain(|layout| Memory::of(job, layout).fits(job));
+        let mut layouts = Vec::new();
+        let mut frameworks = HashSet::new();
+        for layout in &all {
+            let fitting = Memory::fitting(job, layout);
+            if fitting.len() == job.frameworks().len() {
+                layouts.push(*layout);
+            } else if !fitting.is_empty() {
+                self.depending += 1;
+                frameworks.extend(fitting);
+            }
+        }
         self.possible += all.len();
         self.fitting += layouts.len();
         if layouts.is_empty() {
-            self.shortfalls.push(Shortfall::of(job, machines, fixed, &all));
+            let names = job.frameworks().iter().map(|framework| framework.name);
+            let frameworks = names.filter(|name| frameworks.contains(name)).collect();
+            self.shortfalls
+                .push(Shortfall { frameworks, ..Shortfall::of(job, machines, fixed, &all) });
             layouts.extend(all.into_iter().filter(|_| fixed.is_complete()));
         }
 
+        let mut probe = Probe::new(machines);
         let mut estimates = Vec::new();
-        for layout in &layouts {
-            let traffic = LayoutTraffic::of(layout, &mut probe)?;
-            estimates.push((computing::estimate(job, machines, layout, &traffic), layout));
+        for &layout in &layouts {
+            estimates.push((formula::step_seconds(job, machines, &layout, &mut probe), layout));
             progress(0.5 * estimates.len() as f64 / layouts.len() as f64);
         }
-        estimates.sort_by(|a, b| a.0.total_cmp(&b.0));
-        // The best of each shape come first, or the list would be one shape with eight micro-batches.
-        let mut shapes = HashSet::new();
-        let (best, variants): (Vec<_>, Vec<_>) = estimates.into_iter().partition(|(_, layout)| {
-            shapes.insert((layout.tensor, layout.pipeline, layout.sharding))
-        });
-        for (done, (_, &layout)) in (1..=SHORTLIST).zip(best.into_iter().chain(variants)) {
-            let seconds = Script::new(layout, &mut probe)?.times(BUDGET)?;
-            self.predictions.push(Prediction::new(job, layout, seconds));
+        for (done, layout) in (1..=SHORTLIST).zip(by_promise(job, estimates)) {
+            if self.predictions.iter().all(|known| known.layout != layout) {
+                self.predictions.push(Prediction::new(job, machines, layout, &mut probe, level)?);
+            }
             progress(0.5 + 0.5 * done as f64 / SHORTLIST as f64);
         }
         Ok(())
     }
+}
+
+/// Orders layouts, each with its estimate: the quickest, then the preferred one of each shape, then
+/// the rest. Otherwise the list would be one shape with eight micro-batches.
+fn by_promise(job: &Workload, mut estimates: Vec<(f64, Layout)>) -> Vec<Layout> {
+    estimates.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let Some(&(least, quickest)) = estimates.first() else { return Vec::new() };
+    let close = estimates.partition_point(|&(seconds, _)| is_close(seconds, least));
+    estimates[..close].sort_by_cached_key(|(seconds, layout)| {
+        rank(job, *seconds, Memory::of(job, layout).total(), true)
+    });
+    let mut shapes = HashSet::new();
+    let mut best = vec![quickest];
+    let mut variants = Vec::new();
+    for (_, layout) in estimates {
+        let Layout { tensor, context, expert, pipeline, sharding, .. } = layout;
+        let is_new = shapes.insert((tensor, context, expert, pipeline, sharding));
+        if layout != quickest {
+            if is_new { &mut best } else { &mut variants }.push(layout);
+        }
+    }
+    [best, variants].concat()
 }
 
 impl Shortfall {
@@ -219,6 +231,6 @@ impl Shortfall {
             remedies.extend(larger(open));
         }
         let needed_bytes = layouts.iter().map(bytes).min().unwrap_or(0);
-        Self { gpus: machines.gpus, needed_bytes, remedies }
+        Self { gpus: machines.gpus, needed_bytes, frameworks: Vec::new(), remedies }
     }
 }

@@ -1,7 +1,9 @@
 //! What is to be trained, and the cluster that it is to be trained on.
 
+use std::time::Duration;
+
 use super::limits::{MAX_GPUS, MAX_LENGTH, within};
-use super::{Crashes, Gpu, Transformer};
+use super::{Crashes, Framework, Gpu, Transformer};
 use crate::error::require;
 use crate::{Cluster, Network, Noise, Result, Sim};
 
@@ -10,11 +12,32 @@ pub const BF16: f64 = 2.0;
 /// On a network without nodes, the most GPUs that split a matrix or hold one hybrid copy.
 const USUAL_NODE: usize = 8;
 
-/// How often a forward pass reads or writes each byte of its activations, outside matrix products.
-/// It was fitted together with the GPUs' shares; `docs/plan.md` says on what.
-pub const ACTIVATION_PASSES: f64 = 4.1;
+/// The type in which a layer's products are done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// All are in bf16.
+    #[default]
+    Bf16,
+    /// The dense products are in fp8. Weights, activations and traffic stay in bf16.
+    Fp8,
+}
 
-/// A model that is trained in bf16 with Adam, on one kind of GPU.
+impl Precision {
+    /// This lists every kind.
+    pub const ALL: &[Self] = &[Self::Bf16, Self::Fp8];
+}
+
+/// The time of a step that the user has measured.
+#[derive(Clone, Copy, Debug)]
+pub struct Measured {
+    /// The size of the cluster that it ran on.
+    pub gpus: usize,
+    /// Its time.
+    pub step: Duration,
+}
+
+/// A model that is trained with Adam, on one kind of GPU.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Workload {
@@ -26,6 +49,14 @@ pub struct Workload {
     pub batch: usize,
     /// The tokens in a sequence.
     pub sequence: usize,
+    /// Without one, the times are typical ones, and a layout must fit under every known framework.
+    pub framework: Option<Framework>,
+    /// It is bf16 by default.
+    pub precision: Precision,
+    /// The share of the peak that flash attention reaches, in place of the framework's on that GPU.
+    pub attention_share: Option<f64>,
+    /// It sets the level of all times. See [`search`](super::search()).
+    pub measured: Option<Measured>,
     /// Whether attention is flash attention, as it is by default.
     pub flash: bool,
     /// Sites sum their gradients if this is 1, the default. Otherwise they train apart, and average
@@ -45,11 +76,40 @@ impl Workload {
             gpu,
             batch,
             sequence,
+            framework: None,
+            precision: Precision::Bf16,
+            attention_share: None,
+            measured: None,
             flash: true,
             sync_every: 1,
             crashes: None,
             tokens: None,
         }
+    }
+
+    /// The share of the peak that flash attention reaches.
+    pub fn reached_attention_share(&self) -> f64 {
+        let usual = self.gpu.attention_share * self.pace().attention_speed;
+        // No kernel of attention is quicker than a plain product.
+        self.attention_share
+            .unwrap_or(usual.min(self.gpu.matrix_share.max(self.gpu.attention_share)))
+    }
+
+    /// The constants that give the times.
+    pub(super) fn pace(&self) -> &Framework {
+        self.framework.as_ref().unwrap_or(&Framework::TYPICAL)
+    }
+
+    /// Those under which a layout must fit.
+    pub(super) fn frameworks(&self) -> &[Framework] {
+        self.framework.as_ref().map_or(Framework::ALL, std::slice::from_ref)
+    }
+
+    /// The time of a step's model FLOPs, at the peak of so many GPUs.
+    pub(super) fn seconds_at_peak(&self, gpus: usize) -> f64 {
+        let tokens = self.batch as f64 * self.sequence as f64;
+        let peak = self.gpu.peak * if self.precision == Precision::Fp8 { 2.0 } else { 1.0 };
+        tokens * self.model.flops_per_token(self.sequence) / (gpus as f64 * peak)
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -58,6 +118,11 @@ impl Workload {
         within("sync_every", self.sync_every, 1..=MAX_LENGTH)?;
         within("tokens", self.tokens, 1.0..=1e18)?;
         self.gpu.check()?;
+        self.pace().check()?;
+        within("attention_share", self.attention_share, 0.01..=1.0)?;
+        require(self.precision == Precision::Bf16 || self.gpu.has_fp8, || {
+            "`precision` is fp8, which this GPU does not have".into()
+        })?;
         within("crash_every", self.crashes.map(|crashes| crashes.every.as_secs_f64()), 1e-3..=1e12)
     }
 }

@@ -19,7 +19,7 @@ const MAX_MAGNITUDE: f64 = 1e150;
 const LOG_AXIS_RATIO: f64 = 20.0;
 
 /// Okabe and Ito's colours, which people with any common colour vision can tell apart.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 8] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -27,6 +27,7 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(204, 121, 167),
     RGBColor(86, 180, 233),
     RGBColor(60, 60, 60),
+    RGBColor(170, 170, 170),
 ];
 
 pub(super) fn colour(name_index: usize) -> RGBColor {

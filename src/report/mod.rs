@@ -17,6 +17,7 @@
 //! # trainyard::Result::<()>::Ok(())
 //! ```
 
+mod bars;
 mod curves;
 mod html;
 mod occupancy;
@@ -79,6 +80,23 @@ impl Report {
         let rows: String = rows.into_iter().map(|cells| html::row("td", cells)).collect();
         let table = tag("thead", html::row("th", headers)) + &tag("tbody", rows);
         self.prose += &tag("div class=scroll", tag("table", table));
+        self
+    }
+
+    /// Adds a chart of stacked bars. Each has a name, and a size for each of the `parts`. A `limit` is
+    /// drawn as a line across them.
+    pub fn bars(
+        mut self,
+        title: impl Display,
+        parts: impl IntoIterator<Item: Display>,
+        bars: impl IntoIterator<Item = (impl Display, Vec<f64>)>,
+        limit: Option<f64>,
+    ) -> Self {
+        let parts: Vec<_> = parts.into_iter().map(|part| part.to_string()).collect();
+        let bars: Vec<_> =
+            bars.into_iter().map(|(name, sizes)| (name.to_string(), sizes)).collect();
+        self.prose +=
+            &tag("div class=bars", bars::bars_figure(&title.to_string(), &parts, &bars, limit));
         self
     }
 

@@ -4,6 +4,7 @@
 mod networks;
 mod outputs;
 mod plan;
+mod plan_frameworks;
 mod plan_models;
 mod verdict;
 

@@ -274,7 +274,7 @@ fn network_flags_that_do_not_fit_are_refused() {
         "{\"version\": 1,\n\"flat\": {\"latency_us\": 1, \"bytes_per_second\": 0}}",
     );
     for (flags, cause) in [
-        ("--network dgx-b200", "neither dgx-a100"),
+        ("--network dgx-v100", "neither dgx-a100"),
         ("--network bad.json", "line 2: flat.bytes_per_second"),
         ("--network bad.json --trace bad.json", "bad.json"),
         ("--network dgx-a100 --latency 1ms", "--latency"),

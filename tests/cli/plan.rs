@@ -5,26 +5,29 @@ use serde_json::Value;
 
 use super::{Folder, text};
 
-const SMALL: &str = "plan --layers 8 --hidden 2048 --sequence 2048 --gpu a100";
+/// This framework hides no traffic, and keeps what the published formulas say.
+const SMALL: &str =
+    "plan --layers 8 --hidden 2048 --sequence 2048 --gpu a100 --framework llm-foundry";
 /// So few words that the last stage is no slower than the others.
-const EVEN: &str = "plan --layers 8 --hidden 2048 --sequence 2048 --gpu a100 --vocabulary 1";
-const PLAIN: &str = "--tensor 1 --micro-batch 1 --recompute none";
+const EVEN: &str = "plan --layers 8 --hidden 2048 --sequence 2048 --gpu a100 --vocabulary 1 \
+    --framework llm-foundry";
+pub const PLAIN: &str = "--tensor 1 --micro-batch 1 --recompute none";
 
-fn first(line: &str) -> Value {
+pub fn first(line: &str) -> Value {
     Folder::new().json::<Value>(line)[0].take()
 }
 
-fn number(row: &Value, path: &str) -> f64 {
+pub fn number(row: &Value, path: &str) -> f64 {
     row.pointer(path).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {path} in {row}"))
 }
 
 #[track_caller]
-fn assert_near(found: f64, expected: f64, tolerance: f64) {
+pub fn assert_near(found: f64, expected: f64, tolerance: f64) {
     assert!((found / expected - 1.0).abs() <= tolerance, "{found}, expected {expected}");
 }
 
 /// The first three are from MosaicML's llm-foundry (Apache-2.0), and the others from Korthikanti and
-/// others (2022). None was in the fit.
+/// others (2022), whose Megatron hid no traffic.
 #[test]
 fn measured_steps_are_met_within_the_stated_error() {
     let mpt = |gpu, layers, hidden, sequence, batch, micro_batch, recompute| {
@@ -40,10 +43,10 @@ fn measured_steps_are_met_within_the_stated_error() {
         (mpt("a100", 24, 2048, 1024, 576, 18, "none"), 3.3343),
         (mpt("h100", 24, 1536, 2048, 384, 24, "none"), 1.5567),
         (mpt("a100-40gb", 32, 4096, 1024, 768, 24, "full"), 25.506),
-        (format!("{gpt} --recompute full"), 1.42),
+        (format!("{gpt} --recompute full --sequence-parallel no"), 1.42),
         (format!("{gpt} --recompute selective"), 1.10),
     ] {
-        let row = first(&format!("plan --gpus 8 --pipeline 1 {run}"));
+        let row = first(&format!("plan --gpus 8 --pipeline 1 --framework llm-foundry {run}"));
         assert_near(number(&row, "/step_seconds"), measured, 0.11);
         assert_eq!(row["fits"], true, "{row}");
     }
@@ -91,6 +94,43 @@ fn sites_that_sync_seldom_pay_for_their_uplink_seldom() {
 }
 
 #[test]
+fn a_pipeline_across_sites_pays_for_its_gradients_once_at_any_batch() {
+    let line = "plan --layers 32 --hidden 4096 --gpu h100 --gpus 256 --sequence 512 --tensor 8 --pipeline 4 \
+         --interleave 1 --sharding none --micro-batch 1 --recompute none --framework llm-foundry";
+    let sites = "--sites 2 --site-bandwidth 100Gbit --site-latency 1ms";
+    for flags in ["--batch 128", "--batch 256", "--batch 512", "--batch 256 --straggler 200:1"] {
+        let [near, far] = ["", sites].map(|sites| first(&format!("{line} {flags} {sites}")));
+        let added = number(&far, "/step_seconds") - number(&near, "/step_seconds");
+        assert_near(added, 2.0 * number(&far, "/parameters") / 12.5e9, 0.05);
+    }
+}
+
+#[test]
+fn hybrid_sharding_on_groups_that_straddle_nodes_is_timed_as_with_every_gpu() {
+    let line = format!(
+        "{SMALL} --gpus 24 --batch 24 --tensor 2 --pipeline 4 --interleave 1 --sharding hybrid \
+         --micro-batch 1 --recompute none"
+    );
+    let [folded, full] = ["", "--noise 0.00001"].map(|noise| first(&format!("{line} {noise}")));
+    assert_near(number(&folded, "/step_seconds"), number(&full, "/step_seconds"), 0.05);
+}
+
+#[test]
+fn no_figure_is_null_and_no_share_is_above_one() {
+    let run = "plan --layers 2 --hidden 128 --vocabulary 1 --gpu h100 --gpus 1 --batch 1";
+    for flags in [
+        "--sequence 65536 --attention-share 1 --straggler 0:0.01",
+        "--sequence 65536 --tokens 1e18 --crash-every 1ms --checkpoint-time 1d",
+        "--sequence 1 --tokens 1 --crash-every 365d --checkpoint-time 0 --restart-delay 0",
+    ] {
+        let row = first(&format!("{run} {flags}"));
+        assert!(!row.to_string().contains("null"), "{row}");
+        let shares = ["peak_share", "kept_share"].map(|name| row[name].as_f64().unwrap_or(0.0));
+        assert!(shares.iter().all(|share| (0.0..=1.0).contains(share)), "{row}");
+    }
+}
+
+#[test]
 fn one_straggler_anywhere_or_noise_slows_the_step() {
     let line = format!("{SMALL} {PLAIN} --gpus 32 --batch 256 --pipeline 1 --sharding none");
     let step = |flags| number(&first(&format!("{line} {flags}")), "/step_seconds");
@@ -102,7 +142,8 @@ fn one_straggler_anywhere_or_noise_slows_the_step() {
 #[test]
 fn memory_follows_the_published_formulas() {
     // ZeRO's 2 + 2 + 12 bytes a parameter, and the GPUs that divide each of the three.
-    let deep = "plan --layers 64 --hidden 512 --sequence 128 --gpu a100 --gpus 16 --batch 16";
+    let deep = "plan --layers 64 --hidden 512 --sequence 128 --gpu a100 --gpus 16 --batch 16 \
+        --framework llm-foundry";
     for (sharding, divisors) in [
         ("none", [1.0, 1.0, 1.0]),
         ("optimizer", [1.0, 1.0, 16.0]),
@@ -122,7 +163,7 @@ fn memory_follows_the_published_formulas() {
     // masks of dropout. The first stage holds as much as all layers would.
     let row = first(&format!(
         "{EVEN} --gpus 4 --batch 8 --tensor 2 --pipeline 2 --interleave 1 --micro-batch 1 \
-         --recompute none --flash no"
+         --recompute none --flash no --sequence-parallel no"
     ));
     let layer = 2048.0 * 2048.0 * (8.0 + 24.0 / 2.0 + 5.0 * 16.0 / 2.0);
     assert_near(number(&row, "/memory/activations"), 8.0 * layer, 0.001);
@@ -134,17 +175,24 @@ fn the_search_lists_what_fits_best_first_and_misses_nothing_quicker() {
     let job = format!("{SMALL} --batch 8 --memory 7GB");
     let rows: Vec<Value> = folder.json(&format!("{job} --gpus 4,2"));
     let steps: Vec<_> = rows.iter().map(|row| number(row, "/step_seconds")).collect();
-    assert!(steps.is_sorted() && rows[0]["gpus"] == 4 && rows[rows.len() - 1]["gpus"] == 2);
+    let quickest = steps.iter().copied().fold(f64::INFINITY, f64::min);
+    assert!(rows[0]["gpus"] == 4 && rows[rows.len() - 1]["gpus"] == 2);
+    // Close layouts come first, by their memory above four fifths of the GPU's, and then by time.
+    let order = rows.iter().zip(&steps).map(|(row, step)| match row["close_to_best"] == true {
+        true => (number(row, "/memory_bytes").max(5.6e9), step),
+        false => (f64::INFINITY, step),
+    });
+    assert!(order.is_sorted(), "{rows:?}");
     for (row, step) in rows.iter().zip(&steps) {
         let gpus = number(row, "/data") * number(row, "/tensor") * number(row, "/pipeline");
         assert_eq!(gpus, number(row, "/gpus"));
         assert!(row["fits"] == true && number(row, "/memory_bytes") <= 7e9, "{row}");
-        assert_eq!(row["close_to_best"], *step <= 1.11 * steps[0]);
+        assert_eq!(row["close_to_best"], *step <= 1.11 * quickest);
     }
     for fixed in ["--tensor 2", "--tensor 4", "--pipeline 2", "--sharding full", "--micro-batch 1"]
     {
         let narrower = first(&format!("{job} --gpus 4 {fixed}"));
-        assert!(number(&narrower, "/step_seconds") >= steps[0], "{fixed}");
+        assert!(number(&narrower, "/step_seconds") >= quickest, "{fixed}");
     }
 }
 
@@ -196,7 +244,9 @@ fn the_text_the_report_and_the_trace_show_the_plan() {
             assert!(page.contains(part), "{part}: {page}");
         }
     }
-    assert!(folder.read("plan.html").contains("<svg"));
+    for part in ["A step, in seconds", "<title>activations: ", "the limit of 85.9"] {
+        assert!(folder.read("plan.html").contains(part), "{part}");
+    }
     let trace: Value = serde_json::from_str(&folder.read("trace.json")).unwrap();
     assert!(trace.to_string().contains("activations"));
 }
@@ -210,6 +260,10 @@ fn impossible_requests_are_refused_with_their_cause() {
         ("--gpus 16 --batch 8 --pipeline 16", "more than the 8 layers"),
         ("--gpus 8 --batch 8 --pipeline 1 --interleave 2", "needs a --pipeline"),
         ("--gpus 2 --batch 3 --pipeline 2 --interleave 2", "multiple of --pipeline 2"),
+        ("--gpus 6 --batch 6 --context 3", "--context 3 does not divide --sequence 2048"),
+        ("--gpus 8 --batch 8 --expert 2", "the model has no experts"),
+        ("--gpus 8 --batch 8 --precision fp8", "this GPU does not have"),
+        ("--gpus 8 --batch 8 --measured-step 1s --tensor 1", "add --pipeline, --sharding"),
         ("--gpus 11 --batch 8", "--batch 8 is not a multiple of 11"),
         ("--gpus 24 --batch 24 --sites 2", "make --gpus a multiple of 16"),
         ("--gpus 8 --batch 8 --straggler 8:2", "numbered 0 to 7"),

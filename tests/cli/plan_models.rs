@@ -9,7 +9,7 @@ use super::Folder;
 const PLAN: &str = "plan config.json --gpu h100 --gpus 1 --batch 1 --sequence 8 --tensor 1 \
     --pipeline 1 --sharding none --micro-batch 1 --recompute none";
 
-fn config(kind: &str, sizes: [u32; 6], others: Value) -> Value {
+pub fn config(kind: &str, sizes: [u32; 6], others: Value) -> Value {
     let names = [
         "num_hidden_layers",
         "hidden_size",
@@ -43,6 +43,7 @@ fn parameter_counts_are_the_published_ones() {
     let mpt = json!({"model_type": "mpt", "n_layers": 32, "d_model": 4096, "n_heads": 32,
         "expansion_ratio": 4, "no_bias": true, "attn_config": {"alibi": true}, "vocab_size": 50432});
     let plain = || json!({});
+    let wide = json!({"head_dim": 128});
     let tied = json!({"tie_word_embeddings": true});
     for (name, config, published) in [
         ("GPT-2", gpt2, 124_439_808_u64),
@@ -62,9 +63,40 @@ fn parameter_counts_are_the_published_ones() {
         ("Gemma 7B", config("gemma", [28, 3072, 16, 16, 24576, 256000], plain()), 8_537_680_896),
         ("Gemma 2 9B", config("gemma2", [42, 3584, 16, 8, 14336, 256000], plain()), 9_241_705_984),
         ("Gemma 3 1B", config("gemma3_text", [26, 1152, 4, 1, 6912, 262144], plain()), 999_885_952),
+        ("Mixtral", config("mixtral", [32, 4096, 32, 8, 14336, 32000], plain()), 46_702_792_704),
+        ("Qwen3-30B", config("qwen3_moe", [48, 2048, 32, 4, 6144, 151936], wide), 30_532_122_624),
+        ("gpt-oss", config("gpt_oss", [36, 2880, 64, 8, 2880, 201088], plain()), 116_829_156_672),
+        (
+            "DeepSeek-V3",
+            config("deepseek_v3", [61, 7168, 128, 128, 18432, 129280], plain()),
+            671_026_404_352,
+        ),
     ] {
         assert_eq!(parameters(config.to_string(), PLAN), published, "{name}");
     }
+}
+
+#[test]
+fn a_missing_field_has_the_default_of_transformers_and_layer_types_count() {
+    let step = |kind, others: Value| {
+        let folder = Folder::new();
+        let config = config(kind, [12, 2048, 32, 8, 4096, 1000], others);
+        fs::write(folder.0.path().join("config.json"), config.to_string()).unwrap();
+        folder.json::<Value>(&PLAN.replace("--sequence 8", "--sequence 65536"))[0]["step_seconds"]
+            .as_f64()
+    };
+    let none = json!({"sliding_window": null});
+    assert_eq!(step("mistral", json!({})), step("mistral", json!({"sliding_window": 4096})));
+    assert!(step("mistral", json!({})) < step("mistral", none.clone()));
+    assert_eq!(
+        step("gemma2", json!({"layer_types": vec!["full_attention"; 12]})),
+        step("gemma2", none.clone())
+    );
+    assert!(step("gemma2", json!({})) < step("gemma2", none));
+
+    let mut mistral = config("mistral", [32, 4096, 32, 8, 14336, 32000], json!({}));
+    mistral.as_object_mut().unwrap().remove("num_key_value_heads");
+    assert_eq!(parameters(mistral.to_string(), PLAN), 7_241_732_096_u64);
 }
 
 #[test]
@@ -91,11 +123,10 @@ fn other_architectures_and_broken_files_are_refused_by_name() {
         config[name] = value;
         config.to_string()
     };
-    let mixtral =
-        config("mixtral", [32, 4096, 32, 8, 14336, 32000], json!({"num_local_experts": 8}));
     let folder = Folder::new();
     for (contents, cause) in [
-        (mixtral.to_string(), "\"mixtral\" is a mixture of experts"),
+        (with("num_local_experts", 8.into()), "it is a mixture of experts"),
+        (with("quantization_config", json!({"bits": 4})), "quantised"),
         (with("model_type", "bert".into()), "its model_type is \"bert\""),
         (with("hidden_size", Value::Null), "no hidden_size"),
         (with("hidden_size", (-1).into()), "its hidden_size is -1"),

@@ -22,7 +22,7 @@ OTHER = "other kernels"
 TRANSFER = "copies to and from the host"
 
 # The bytes a second of PCIe 5 and 4, with 16 lanes.
-_PCIE = {"h100": 50e9, "a100": 25e9, "a100-40gb": 25e9}
+_PCIE_5, _PCIE_4 = 50e9, 25e9
 # The rate of products of each size of type, as a share of that of bf16. Those of 4 bytes are
 # without tensor cores.
 _RATES = {1: 2.0, 2: 1.0, 4: 1 / 16, 8: 1 / 16, 16: 1 / 64}
@@ -92,7 +92,8 @@ def _run(stream: streams.Stream, cost: Cost) -> None:
 
 
 def of_transfer(tensor: Tensor) -> Cost:
-    seconds = _times().seconds(0, 0, 0) + tensor.nbytes / _PCIE[node.current().gpu.model]
+    rate = _PCIE_4 if node.current().gpu.model.startswith("a100") else _PCIE_5
+    seconds = _times().seconds(0, 0, 0) + tensor.nbytes / rate
     return Cost((TRANSFER, "copy"), seconds)
 
 

@@ -4,14 +4,12 @@ use std::fmt;
 
 use indicatif::HumanCount;
 use itertools::Itertools;
-use trainyard::plan::{
-    Checkpointing, Layout, Memory, Plan, Prediction, Shortfall, Times, Workload,
-};
+use trainyard::plan::{Checkpointing, Layout, Plan, Prediction, Shortfall, Workload};
 use trainyard::report::Report;
 
 use super::args::PlanArgs;
 use super::{name, with_flags};
-use crate::text::{TextTable, topics};
+use crate::text::TextTable;
 use crate::units::{show_bytes, show_count, show_percent, show_seconds, show_span};
 
 /// Above this share of its memory, fragmentation may well make a real GPU run out.
@@ -34,80 +32,51 @@ impl PlanAnswer<'_> {
         for advice in self.advice() {
             report = report.verdict(advice);
         }
+        report = self.add_bars(report);
         for (title, table) in self.tables() {
             report = table.add_to(report.note(title));
         }
         report.note(self.assumptions())
     }
 
+    fn add_bars(&self, report: Report) -> Report {
+        let rows = &self.plan.predictions;
+        let Some(first) = rows.first() else { return report };
+        let bars =
+            |sizes: fn(&Prediction) -> Vec<f64>| (0..).map(letters).zip(rows.iter().map(sizes));
+        let times = bars(|row| row.seconds.parts().map(|(_, seconds)| seconds).into());
+        let memory = bars(|row| row.memory.parts().map(|(_, bytes)| bytes as f64 / 1e9).into());
+        let kinds = first.memory.parts().map(|(name, _)| name);
+        report
+            .bars("A step, in seconds", first.seconds.parts().map(|(name, _)| name), times, None)
+            .bars("The fullest GPU, in GB", kinds, memory, Some(self.job.gpu.memory / 1e9))
+    }
+
     /// What would fit, for each size of cluster on which nothing does.
     pub fn advice(&self) -> Vec<String> {
-        let advise = |Shortfall { gpus, needed_bytes, remedies, .. }: &Shortfall| {
+        let advise = |Shortfall { gpus, needed_bytes, frameworks, remedies, .. }: &Shortfall| {
             let remedy = match remedies.iter().map(flags_of).join(", or with ").as_str() {
                 "" => NO_REMEDY.to_owned(),
                 ways => format!("It would fit with {ways}"),
             };
             let [needs, has] = [*needed_bytes as f64, self.job.gpu.memory].map(show_bytes);
             let lack = format!("a GPU needs at least {needs} and has {has}");
-            format!("With --gpus {gpus} it does not fit: {lack}. {remedy}.")
+            let depends = match frameworks.join(", ").as_str() {
+                "" => String::new(),
+                names => format!(" That depends on the --framework: it fits under {names}."),
+            };
+            format!("With --gpus {gpus} it does not fit: {lack}.{depends} {remedy}.")
         };
         self.plan.shortfalls.iter().map(advise).collect()
-    }
-
-    pub fn assumptions(&self) -> String {
-        let Workload { model, gpu, batch, sequence, flash, sync_every, .. } = &self.job;
-        let parameters = HumanCount(model.parameters() as u64);
-        let sizes = format!("{} with {parameters} parameters\n{model}", model.family());
-        let with = if *flash { "with" } else { "without" };
-        let mut training = format!(
-            "{batch} sequences of {sequence} tokens a step, in bf16 with Adam, {with} flash attention"
-        );
-        if *sync_every > 1 {
-            training += &format!(
-                "\nsites average their weights every {sync_every} steps; what that does to the loss \
-                 is not modelled"
-            );
-        }
-        let (name, ..) = self.args.gpu.preset();
-        let peak = gpu.peak / 1e12;
-        let [memory, rate, runtime] =
-            [gpu.memory, gpu.memory_bandwidth, Memory::RUNTIME as f64].map(show_bytes);
-        let matrix = show_percent(gpu.matrix_share, 0);
-        let attention = show_percent(gpu.attention_share, 0);
-        let margin = show_percent(Prediction::MARGIN, 0);
-        let device = format!(
-            "{name}: {peak} TFLOPS, {memory} at {rate}/s, of which the runtime takes {runtime}\n\
-             matrix products reach {matrix} of that peak, and flash attention {attention}"
-        );
-        let Plan { possible, fitting, predictions, .. } = &self.plan;
-        let simulated = predictions.len();
-        let search =
-            format!("layouts: {possible} possible, {fitting} within memory, {simulated} simulated");
-        let median = show_percent(Prediction::MEDIAN_ERROR, 1);
-        let scope = if self.args.gpu.is_measured() {
-            "those steps had at most 512 GPUs, one site, a fast network and kernels of 2023"
-        } else {
-            "those were on A100s and H100s; nothing checks the device that your flags describe"
-        };
-        let error = format!(
-            "on measured steps left out of the fit, the median error is {median}, and 9 in 10 are \
-             within {margin}\nso two layouts that are closer than that may come in either order\n{scope}"
-        );
-        let cluster = self.args.describe_cluster(&self.job).join("\n");
-        topics([
-            ("Model", sizes),
-            ("Training", training),
-            ("GPU", device),
-            ("Cluster", cluster),
-            ("Search", search),
-            ("Error", error),
-        ])
     }
 
     fn verdict(&self) -> Vec<String> {
         let all = &self.plan.predictions;
         let Some(best) = all.first().filter(|best| best.fits) else { return Vec::new() };
-        let step = show_seconds(best.step_seconds);
+        let mut step = show_seconds(best.step_seconds);
+        if let Some(range) = best.step_seconds_range {
+            step += &format!(" ({}, by the framework)", show_range(range));
+        }
         let peak = show_percent(best.peak_share, 0);
         let memory = show_bytes(best.memory_bytes as f64);
         let figures = format!("{step} a step, at {peak} of the peak and with {memory} on a GPU");
@@ -120,9 +89,12 @@ impl PlanAnswer<'_> {
                     "The {count} layouts marked * are within {margin}, which is too close for this \
                      model to rank: time them on the cluster."
                 ),
-                format!("A takes {figures}."),
+                format!("A comes first for its speed and its headroom, and takes {figures}."),
             ],
         };
+        if let Some(index) = all.iter().position(|row| row.measured) {
+            lines.push(format!("{} is the layout that you measured.", letters(index)));
+        }
         if self.is_tight(best) {
             lines.push("That barely fits, so a real run may be short of memory.".into());
         }
@@ -141,7 +113,7 @@ impl PlanAnswer<'_> {
     }
 
     fn is_tight(&self, row: &Prediction) -> bool {
-        row.memory_bytes as f64 > TIGHT * self.job.gpu.memory
+        !row.measured && row.memory_bytes as f64 > TIGHT * self.job.gpu.memory
     }
 
     /// A table whose first column labels the layouts.
@@ -165,6 +137,13 @@ impl PlanAnswer<'_> {
         layouts.add("GPUs", |row| row.layout.gpus);
         layouts.add("data", |row| row.layout.data);
         layouts.add("tensor", |row| row.layout.tensor);
+        let any = |holds: fn(&Prediction) -> bool| self.plan.predictions.iter().any(holds);
+        if any(|row| row.layout.context > 1) {
+            layouts.add("context", |row| row.layout.context);
+        }
+        if self.job.model.experts().is_some() {
+            layouts.add("expert", |row| row.layout.expert);
+        }
         layouts.add("pipeline", |row| row.layout.pipeline);
         layouts.add("interleave", |row| row.layout.interleave);
         layouts.add("sharding", |row| name(row.layout.sharding));
@@ -172,6 +151,11 @@ impl PlanAnswer<'_> {
         layouts.add("recompute", |row| name(row.layout.recompute));
 
         let mut speed = self.labelled();
+        if any(|row| row.step_seconds_range.is_some()) {
+            speed.add("by framework", |row| {
+                row.step_seconds_range.map(show_range).unwrap_or_default()
+            });
+        }
         speed.add("tokens/s", |row| HumanCount(row.tokens_per_second.round() as u64));
         speed.add("of peak", |row| show_percent(row.peak_share, 0));
         if self.job.crashes.is_some() {
@@ -187,31 +171,27 @@ impl PlanAnswer<'_> {
         }
 
         let mut time = self.labelled();
-        let mut part = |header, seconds: fn(Times) -> f64| {
-            if self.plan.predictions.iter().any(|row| seconds(row.seconds) > 0.0) {
-                time.add(header, |row| show_percent(seconds(row.seconds) / row.step_seconds, 1));
+        for (index, (header, _)) in self.plan.predictions[0].seconds.parts().into_iter().enumerate()
+        {
+            let share = |row: &Prediction| row.seconds.parts()[index].1 / row.step_seconds;
+            if self.plan.predictions.iter().any(|row| share(row) > 0.0) {
+                time.add(header, |row| show_percent(share(row), 1));
             }
-        };
-        part("computing", |times| times.computing);
-        part("tensor", |times| times.tensor);
-        part("pipeline", |times| times.pipeline);
-        part("data", |times| times.data);
-        part("sites", |times| times.sites);
-        part("bubble", |times| times.bubble);
+        }
 
         let gb = |bytes: u64| format!("{:.1}", bytes as f64 / 1e9);
         let mut memory = self.labelled();
         memory.add("total", |row| gb(row.memory_bytes));
         memory.add("fits", |row| match (row.fits, self.is_tight(row)) {
-            (true, false) => "yes",
-            (true, true) => "barely",
-            (false, _) => "no",
+            (true, false) => "yes".to_owned(),
+            (true, true) => "barely".to_owned(),
+            (false, _) if row.fits_with.is_empty() => "no".to_owned(),
+            (false, _) => format!("only with {}", row.fits_with.join(", ")),
         });
-        memory.add("weights", |row| gb(row.memory.weights));
-        memory.add("gradients", |row| gb(row.memory.gradients));
-        memory.add("optimizer", |row| gb(row.memory.optimizer));
-        memory.add("activations", |row| gb(row.memory.activations));
-        memory.add("runtime", |row| gb(row.memory.runtime));
+        for (index, (header, _)) in self.plan.predictions[0].memory.parts().into_iter().enumerate()
+        {
+            memory.add(header, |row| gb(row.memory.parts()[index].1));
+        }
         vec![
             ("Layouts", layouts),
             ("Speed", speed),
@@ -229,6 +209,10 @@ impl fmt::Display for PlanAnswer<'_> {
         }
         write!(f, "\n{}", [self.verdict(), self.flags(), self.advice()].concat().join("\n"))
     }
+}
+
+fn show_range([least, most]: [f64; 2]) -> String {
+    format!("{} to {}", show_seconds(least), show_seconds(most))
 }
 
 fn flags_of(layout: &Layout) -> String {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{BoolishValueParser, TypedValueParser};
-use trainyard::plan::{Crashes, Fixed, Gpu, MAX_GPUS, Machines, Recompute, Sharding};
-use trainyard::plan::{Sizes, Transformer, Workload};
+use trainyard::plan::{Crashes, Fixed, Framework, MAX_GPUS, Machines, Measured, Precision};
+use trainyard::plan::{Recompute, Sharding, Sizes, Transformer, Workload};
 
+use super::gpu::GpuArgs;
 use super::{name, reword};
 use crate::training::network::NetworkArgs;
 use crate::training::scenario::{self, Straggler, Variation, straggler};
@@ -18,7 +19,7 @@ use crate::units;
 
 const EXAMPLES: &str = "\
 Examples:
-  trainyard plan config.json --gpu h100 --gpus 512 --batch 1024 --sequence 4096
+  trainyard plan config.json --gpu h100 --gpus 512 --batch 1024 --sequence 4096 --framework megatron
   trainyard plan config.json --gpu h100 --gpus 256,512 --batch 1024 --sequence 4096 \\
       --tokens 2T --crash-every 8h --checkpoint-time 1m --restart-delay 10m --report plan.html
   trainyard plan --layers 32 --hidden 4096 --gpu a100 --gpus 64 --batch 512 --sequence 2048 \\
@@ -31,10 +32,11 @@ const MAX_CONFIG_MIB: u64 = 16;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
 #[command(mut_arg("network", |flag| flag.help(
-    "Nodes of eight GPUs, or a file such as `trainyard calibrate` writes [default: that of --gpu]"
+    "dgx-a100, dgx-h100, dgx-b200, gb200-nvl72, or a file such as `trainyard calibrate` writes \
+     [default: that of --gpu]"
 )))]
 pub struct PlanArgs {
-    /// A Hugging Face config.json of a dense decoder, or its folder
+    /// A Hugging Face config.json, or its folder
     config: Option<PathBuf>,
     /// The number of GPUs, or several, such as 128,256,512
     #[arg(long, value_name = "N,...", value_delimiter = ',', required = true)]
@@ -46,6 +48,17 @@ pub struct PlanArgs {
     /// Tokens in a sequence
     #[arg(long, value_name = "N")]
     sequence: usize,
+    /// megatron, torchtitan, nanotron, llm-foundry or transformers [default: typical times, and
+    /// memory enough for each]
+    #[arg(long, value_name = "NAME", value_parser = framework)]
+    framework: Option<Framework>,
+    /// The type of a layer's products: bf16 or fp8
+    #[arg(long, value_name = "TYPE", value_parser = one_of(Precision::ALL), default_value = "bf16")]
+    precision: Precision,
+    /// Your own time for a step of the layout that the flags give, on the first of --gpus. It sets
+    /// the level for all other layouts, which are then searched
+    #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
+    measured_step: Option<Duration>,
     /// Whether attention is flash attention
     #[arg(long, value_name = "yes|no", default_value = "yes", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -79,6 +92,16 @@ pub struct PlanArgs {
     /// GPUs that split each matrix
     #[arg(long, value_name = "N", help_heading = LAYOUT)]
     tensor: Option<usize>,
+    /// Whether those also split the tokens between products [default: yes]
+    #[arg(long, value_name = "yes|no", help_heading = LAYOUT)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    sequence_parallel: Option<bool>,
+    /// GPUs that split each sequence
+    #[arg(long, value_name = "N", help_heading = LAYOUT)]
+    context: Option<usize>,
+    /// GPUs that split a layer's experts
+    #[arg(long, value_name = "N", help_heading = LAYOUT)]
+    expert: Option<usize>,
     /// Stages that split the layers, on a 1F1B schedule
     #[arg(long, value_name = "N", help_heading = LAYOUT)]
     pipeline: Option<usize>,
@@ -93,7 +116,7 @@ pub struct PlanArgs {
     #[arg(long, value_name = "N", help_heading = LAYOUT)]
     micro_batch: Option<usize>,
     /// Which activations are made again for the backward pass: none, selective (attention's scores,
-    /// with sequence parallelism) or full
+    /// or what torchtitan means by it) or full
     #[arg(long, value_name = "KIND", value_parser = one_of(Recompute::ALL), help_heading = LAYOUT)]
     recompute: Option<Recompute>,
 
@@ -148,6 +171,10 @@ impl PlanArgs {
             None => Transformer::gpt(sizes, self.sequence).map_err(reword)?,
         };
         let mut job = Workload::new(model, self.gpu.gpu()?, self.batch, self.sequence);
+        job.framework = self.framework;
+        job.precision = self.precision;
+        job.attention_share = self.gpu.attention_share;
+        job.measured = self.measured_step.map(|step| Measured { gpus: self.gpus[0], step });
         job.flash = self.flash;
         job.tokens = self.tokens;
         job.sync_every = self.sync_every.filter(|_| self.network.sites > 1).unwrap_or(1);
@@ -159,13 +186,24 @@ impl PlanArgs {
 
     pub fn fixed(&self) -> Fixed {
         let Self { tensor, pipeline, interleave, sharding, micro_batch, recompute, .. } = *self;
-        Fixed { tensor, pipeline, interleave, sharding, micro_batch, recompute }
+        let Self { sequence_parallel, context, expert, .. } = *self;
+        Fixed {
+            tensor,
+            sequence_parallel,
+            context,
+            expert,
+            pipeline,
+            interleave,
+            sharding,
+            micro_batch,
+            recompute,
+        }
     }
 
     /// The clusters come in order of their size.
     pub fn clusters(&mut self) -> Result<Vec<Machines>> {
-        if let (.., Some(name)) = self.gpu.preset() {
-            self.network.default_to(name);
+        if let Some(preset) = self.gpu.preset {
+            self.network.default_to(preset.network);
         }
         self.gpus.sort_unstable();
         self.gpus.dedup();
@@ -203,78 +241,6 @@ impl PlanArgs {
     }
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Preset {
-    #[value(alias = "a100-80gb", alias = "a100_80gb")]
-    A100,
-    #[value(name = "a100-40gb", alias = "a100_40gb")]
-    A100Small,
-    #[value(alias = "h100-80gb", alias = "h100_80gb")]
-    H100,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "GPU")]
-pub struct GpuArgs {
-    /// The device, which brings its network. The flags below change it, or describe another
-    #[arg(long, value_name = "NAME", value_enum, ignore_case = true)]
-    gpu: Option<Preset>,
-    /// Dense bf16 operations a second, such as 989TFLOPS
-    #[arg(long, value_name = "FLOPS", value_parser = flops)]
-    peak: Option<f64>,
-    /// One GPU's memory, such as 141GB
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    memory: Option<f64>,
-    /// The rate of that memory, such as 4.8TB/s
-    #[arg(long, value_name = "RATE", value_parser = units::bandwidth)]
-    memory_bandwidth: Option<f64>,
-    /// The share of the peak that matrix products reach [default: 0.81 on an A100, else 0.66]
-    #[arg(long, value_name = "SHARE")]
-    matrix_share: Option<f64>,
-    /// The share that flash attention reaches [default: 0.31 on an A100, else 0.18]
-    #[arg(long, value_name = "SHARE")]
-    attention_share: Option<f64>,
-}
-
-impl GpuArgs {
-    pub fn gpu(&self) -> Result<Gpu> {
-        ensure!(
-            self.gpu.is_some() || self.peak.and(self.memory).and(self.memory_bandwidth).is_some(),
-            "give --gpu a100, a100-40gb or h100, or describe another device with --peak, \
-                 --memory and --memory-bandwidth",
-        );
-        let (_, base, _) = self.preset();
-        Ok(Gpu {
-            peak: self.peak.unwrap_or(base.peak),
-            memory: self.memory.unwrap_or(base.memory),
-            memory_bandwidth: self.memory_bandwidth.unwrap_or(base.memory_bandwidth),
-            matrix_share: self.matrix_share.unwrap_or(base.matrix_share),
-            attention_share: self.attention_share.unwrap_or(base.attention_share),
-        })
-    }
-
-    /// The device's name, its figures before the flags change them, and its usual `--network`.
-    pub fn preset(&self) -> (&'static str, Gpu, Option<&'static str>) {
-        match self.gpu {
-            Some(Preset::A100) => ("A100", Gpu::A100, Some("dgx-a100")),
-            Some(Preset::A100Small) => ("A100", Gpu::A100_40GB, Some("dgx-a100")),
-            Some(Preset::H100) => ("H100", Gpu::H100, Some("dgx-h100")),
-            None => ("GPU", Gpu::H100, None),
-        }
-    }
-
-    /// Whether its speeds are those whose error was measured.
-    pub fn is_measured(&self) -> bool {
-        self.peak.or(self.memory_bandwidth).or(self.matrix_share).or(self.attention_share).is_none()
-    }
-}
-
-fn flops(text: &str) -> Result<f64, &'static str> {
-    let text = text.trim().to_lowercase();
-    let amount = ["flops", "flop/s"].iter().find_map(|end| text.strip_suffix(end)).unwrap_or(&text);
-    units::amount(amount).ok_or("write a rate from 1GFLOPS to 1000PFLOPS, such as 989TFLOPS")
-}
-
 fn read_config(path: &Path, sizes: Sizes) -> Result<Transformer> {
     let mut bytes = Vec::new();
     let mut file = File::open(path)?.take((MAX_CONFIG_MIB << 20) + 1);
@@ -289,6 +255,10 @@ fn one_of<T: Copy + Debug + Send + Sync>(kinds: &'static [T]) -> impl TypedValue
         let kind = kinds.iter().copied().find(|kind| name(kind).eq_ignore_ascii_case(text));
         kind.ok_or_else(|| format!("it must be one of {}", name(kinds)))
     }
+}
+
+fn framework(text: &str) -> Result<Framework, String> {
+    Framework::named(text).map_err(super::with_flags)
 }
 
 fn tokens(text: &str) -> Result<f64, &'static str> {

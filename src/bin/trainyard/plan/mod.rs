@@ -2,6 +2,8 @@
 
 mod answer;
 mod args;
+mod assumptions;
+mod gpu;
 
 use std::fmt::{Debug, Display};
 use std::path::Path;
@@ -62,14 +64,18 @@ fn draw(answer: &PlanAnswer, clusters: &[Machines]) -> Result<Report> {
     };
 
     let mut title = "A step of layout A".to_owned();
+    if job.measured.is_some() {
+        title += ", at the predicted level";
+    }
     if shown < best.layout.micro_batches {
         title += &format!(", cut to {shown} of its {} micro-batches", best.layout.micro_batches);
         if args.trace.is_some() {
             output::remark(format_args!("The trace: {title}."));
         }
     }
-    // The first layout of each size is its quickest.
-    let each = plan.predictions.iter().filter(|row| row.fits).unique_by(|row| row.layout.gpus);
+    let each = plan.predictions.iter().filter(|row| row.fits);
+    let each = each.sorted_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds));
+    let each = each.unique_by(|row| row.layout.gpus);
     let each = each.sorted_by_key(|row| row.layout.gpus).collect_vec();
     if let [first, _, ..] = each[..] {
         let gains = each.iter().map(|row| (row.layout.gpus, first.step_seconds / row.step_seconds));

@@ -21,8 +21,9 @@ pub struct NetworkArgs {
     /// Each machine's link, in bits or bytes a second, such as 1.25GB [default: 10Gbit]
     #[arg(long, value_name = "RATE", value_parser = units::bandwidth, allow_hyphen_values = true)]
     bandwidth: Option<f64>,
-    /// Nodes of eight GPUs, or a file such as `trainyard calibrate` writes [default: a flat network]
-    #[arg(long, value_name = "dgx-a100|dgx-h100|FILE", conflicts_with_all = ["latency", "bandwidth"])]
+    /// dgx-a100, dgx-h100, dgx-b200, gb200-nvl72, or a file such as `trainyard calibrate` writes
+    /// [default: a flat network]
+    #[arg(long, value_name = "NAME|FILE", conflicts_with_all = ["latency", "bandwidth"])]
     network: Option<PathBuf>,
     /// Divide the workers among this many sites, each with one uplink
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count::<MAX_SITES>)]
@@ -35,7 +36,7 @@ pub struct NetworkArgs {
     #[arg(long, value_name = "TIME", value_parser = units::time, allow_hyphen_values = true)]
     #[arg(requires = "sites", default_value = "25ms")]
     site_latency: Duration,
-    /// The network of one site, once it has been read. A pipe can be read only once.
+    /// The network of the first site that was asked for. A pipe can be read only once.
     #[arg(skip)]
     site: std::sync::OnceLock<Network>,
 }
@@ -43,7 +44,7 @@ pub struct NetworkArgs {
 impl NetworkArgs {
     /// The file that the network is read from, if there is one.
     pub fn file(&self) -> Option<&PathBuf> {
-        self.network.as_ref().filter(|name| preset(name).is_none())
+        self.network.as_ref().filter(|name| preset(name, 1).is_none())
     }
 
     /// Takes this preset, unless the user has described a network.
@@ -56,7 +57,7 @@ impl NetworkArgs {
     /// The network for a cluster of this size, which the user gave by `flag`.
     pub fn network(&self, workers: usize, flag: &str) -> Result<Network> {
         let Self { sites, site_latency, site_bandwidth, .. } = *self;
-        let site = self.site()?.clone();
+        let site = self.site(workers.div_ceil(sites))?;
         if sites == 1 {
             return Ok(site);
         }
@@ -89,21 +90,22 @@ impl NetworkArgs {
         lines
     }
 
-    /// The network of one site.
-    fn site(&self) -> Result<&Network> {
-        if let Some(site) = self.site.get() {
-            return Ok(site);
+    /// The network of one site with so many workers.
+    fn site(&self, workers: usize) -> Result<Network> {
+        if let Some(site) = self.site.get().filter(|_| self.file().is_some()) {
+            return Ok(site.clone());
         }
-        let site = match self.network.as_deref().map(|name| (name, preset(name))) {
+        let site = match self.network.as_deref().map(|name| (name, preset(name, workers))) {
             None => Network::new(self.flat().0, self.flat().1),
             Some((_, Some(preset))) => preset,
             Some((file, None)) if file.exists() => Network::load(file)?,
             Some((name, None)) => bail!(
-                "--network is {}, which is neither dgx-a100, dgx-h100 nor a file",
+                "--network is {}, which is neither dgx-a100, dgx-h100, dgx-b200, gb200-nvl72 nor a file",
                 name.display()
             ),
         };
-        Ok(self.site.get_or_init(|| site))
+        self.site.get_or_init(|| site.clone());
+        Ok(site)
     }
 
     fn flat(&self) -> (Duration, f64) {
@@ -111,10 +113,6 @@ impl NetworkArgs {
     }
 }
 
-fn preset(name: &Path) -> Option<Network> {
-    match name.to_str()?.to_lowercase().replace('_', "-").as_str() {
-        "dgx-a100" => Some(Network::dgx_a100()),
-        "dgx-h100" => Some(Network::dgx_h100()),
-        _ => None,
-    }
+fn preset(name: &Path, workers: usize) -> Option<Network> {
+    Network::named(name.to_str()?, workers)
 }
