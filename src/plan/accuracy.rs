@@ -22,11 +22,11 @@ impl Workload {
         let is = |known: Framework| self.framework == Some(known);
         let (median, nine_in_ten, runs) = if self.model.experts().is_some() {
             match is(Framework::MEGATRON) {
-                true => (0.15, 0.45, "Megatron's runs with evenly loaded experts"),
+                true => (0.14, 0.43, "Megatron's runs with evenly loaded experts"),
                 false => (0.23, 0.71, "NVIDIA's runs with experts, predicted with no framework"),
             }
         } else if is(Framework::MEGATRON) {
-            (0.05, 0.16, "Megatron's dense runs")
+            (0.055, 0.17, "Megatron's dense runs")
         } else if is(Framework::TORCHTITAN) {
             (0.14, 0.29, "torchtitan's runs, most of them compiled and on H100s of 500 W")
         } else if is(Framework::NANOTRON) {

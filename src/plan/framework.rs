@@ -43,9 +43,9 @@ impl Framework {
     /// This gives the times when no framework is named. It is fitted to all publishers alike.
     pub const TYPICAL: Self = Self {
         name: "typical",
-        activation_passes: 5.73,
-        loss_passes: 2.08,
-        routing_passes: 30.6,
+        activation_passes: 5.71,
+        loss_passes: 2.07,
+        routing_passes: 19.7,
         attention_speed: 1.3,
         fp8_speed: 2.0,
         hidden_share: 0.45,
@@ -60,12 +60,12 @@ impl Framework {
     /// Megatron-LM and NeMo, with Transformer Engine.
     pub const MEGATRON: Self = Self {
         name: "megatron",
-        activation_passes: 3.48,
+        activation_passes: 3.39,
         loss_passes: 3.0,
         // Transformer Engine reaches 0.44 of an H100's peak.
         attention_speed: 2.44,
-        fp8_speed: 1.79,
-        hidden_share: 0.76,
+        fp8_speed: 1.85,
+        hidden_share: 0.66,
         launch_seconds: 0.0,
         ..Self::TYPICAL
     };

@@ -90,7 +90,7 @@ impl Gpu {
         peak: 2250e12,
         memory: 180e9,
         memory_bandwidth: 7.7e12,
-        matrix_share: 0.6,
+        matrix_share: 0.59,
         ..Gpu::H100
     };
     /// One GPU of a GB200, with 186 GB.

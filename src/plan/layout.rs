@@ -71,6 +71,8 @@ pub struct Layout {
     pub micro_batches: usize,
     #[serde(skip)]
     pub(super) grid: Grid,
+    #[serde(skip)]
+    pub(super) has_experts: bool,
 }
 
 impl Recompute {
@@ -115,7 +117,8 @@ impl Layout {
         let [common, routed] = self.spreads(stage_size, machines.node());
         let replica_size = tensor * context;
         let grid = Grid { replica_size, stage_size, stages: pipeline, sites, common, routed };
-        Ok(Self { gpus, data, grid, micro_batches, ..self })
+        let has_experts = job.model.experts().is_some();
+        Ok(Self { gpus, data, grid, micro_batches, has_experts, ..self })
     }
 
     fn check_model(&self, job: &Workload) -> Result<()> {
@@ -232,6 +235,11 @@ impl Layout {
         self.tokens(job) / if self.sequence_parallel { self.tensor as f64 } else { 1.0 }
     }
 
+    /// The GPUs that split each expert.
+    pub(super) fn expert_tensor(&self) -> usize {
+        self.grid.routed.parts / self.expert
+    }
+
     /// The logits of a micro-batch on a GPU of the last stage.
     pub(super) fn logits(&self, job: &Workload) -> f64 {
         self.tokens(job) * job.model.vocabulary as f64 / self.tensor as f64
@@ -246,10 +254,11 @@ impl fmt::Display for Layout {
         if *tensor > 1 && !self.sequence_parallel {
             write!(f, " `sequence_parallel` no")?;
         }
-        for (name, size) in [("context", self.context), ("expert", self.expert)] {
-            if size > 1 {
-                write!(f, " `{name}` {size}")?;
-            }
+        if self.context > 1 {
+            write!(f, " `context` {}", self.context)?;
+        }
+        if self.has_experts {
+            write!(f, " `expert` {}", self.expert)?;
         }
         write!(f, " `pipeline` {pipeline}")?;
         if *pipeline > 1 {

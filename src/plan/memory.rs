@@ -103,10 +103,12 @@ impl Activations {
         let tensor = layout.tensor as f64;
         // Each norm keeps its input, and so do attention and the feed-forward layer.
         let outer = (model.hidden * if model.design.has_post_norms { 6 } else { 4 }) as f64;
+        // GPUs that split an expert each need all of its tokens.
+        let routed_tokens = tokens.min(layout.own_tokens(job) * layout.expert_tensor() as f64);
         let scores = if job.flash { 0 } else { model.heads * job.sequence };
         Self {
             scores: tokens * SCORE_BYTES * scores as f64 / tensor,
-            routed: BF16 * layout.own_tokens(job) * model.routed_width(),
+            routed: BF16 * routed_tokens * model.routed_width(),
             others: BF16 * (layout.own_tokens(job) * outer + tokens * model.inner_width() / tensor),
         }
     }

@@ -173,7 +173,7 @@ fn only_if(holds: bool, calls: &[GroupCall]) -> &[GroupCall] {
 
 /// What each `Join` of a layer is made from, with its bytes.
 fn joins(job: &Workload, layout: &Layout) -> Vec<(Split, Pattern, Group, f64, [usize; 2])> {
-    let Layout { tensor, context, expert, grid, .. } = *layout;
+    let Layout { tensor, context, expert, .. } = *layout;
     let model = &job.model;
     let tokens = layout.tokens(job);
     let exposed = 1.0 - job.pace().hidden_share;
@@ -195,7 +195,7 @@ fn joins(job: &Workload, layout: &Layout) -> Vec<(Split, Pattern, Group, f64, [u
     joins.push((Split::Context, ReduceScatter, group, bytes, [0, 1]));
 
     // Tokens go to their experts, and come back.
-    let group = Group::in_site(grid.routed.parts / expert, expert, "routed tokens");
+    let group = Group::in_site(layout.expert_tensor(), expert, "routed tokens");
     let bytes = exposed * BF16 * layout.own_tokens(job) * model.routed_width();
     joins.push((Split::Expert, Alltoall, group, bytes, twice));
     joins
