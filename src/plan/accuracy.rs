@@ -23,18 +23,18 @@ impl Workload {
         let (median, nine_in_ten, runs) = if self.model.experts().is_some() {
             match is(Framework::MEGATRON) {
                 true => (0.14, 0.43, "Megatron's runs with evenly loaded experts"),
-                false => (0.23, 0.71, "NVIDIA's runs with experts, predicted with no framework"),
+                false => (0.24, 0.61, "NVIDIA's runs with experts, predicted with no framework"),
             }
         } else if is(Framework::MEGATRON) {
-            (0.055, 0.17, "Megatron's dense runs")
+            (0.06, 0.17, "Megatron's dense runs")
         } else if is(Framework::TORCHTITAN) {
             (0.14, 0.29, "torchtitan's runs, most of them compiled and on H100s of 500 W")
         } else if is(Framework::NANOTRON) {
             (0.13, 0.73, "nanotron's runs on up to 64 GPUs")
         } else if is(Framework::LLM_FOUNDRY) {
-            (0.036, 0.115, "llm-foundry's runs, all with FSDP")
+            (0.04, 0.12, "llm-foundry's runs, all with FSDP")
         } else {
-            (0.18, 0.76, "the publisher that is predicted worst with no framework named")
+            (0.17, 0.76, "the publisher that is predicted worst with no framework named")
         };
         Accuracy { median, nine_in_ten, runs }
     }

@@ -44,7 +44,7 @@ impl Framework {
     pub const TYPICAL: Self = Self {
         name: "typical",
         activation_passes: 5.71,
-        loss_passes: 2.07,
+        loss_passes: 2.11,
         routing_passes: 19.7,
         attention_speed: 1.3,
         fp8_speed: 2.0,
