@@ -105,3 +105,21 @@ fn a_network_of_sites_gets_a_chart_of_its_links() -> Result<()> {
     assert!(!page(Network::default())?.contains("How busy"));
     Ok(())
 }
+
+#[test]
+fn bars_share_one_scale_with_their_limit_and_their_names_stay_text() {
+    let bars = [("<b>", vec![1.0, 3.0, f64::NAN]), ("second", vec![2.0, 0.0, -1.0])];
+    let page = Report::new("").bars("memory", ["<i>", "two", "unused"], bars, Some(8.0)).to_html();
+    let widths = page.split("<rect ").skip(1).map(|rect| {
+        let (_, after) = rect.split_once("width=").unwrap();
+        after.split(' ').next().unwrap().parse::<f64>().unwrap()
+    });
+    // The limit is at the full width of 406.
+    assert_eq!(
+        widths.map(|width| (width * 8.0 / 406.0).round()).collect::<Vec<_>>(),
+        [1.0, 3.0, 2.0]
+    );
+    assert!(
+        page.contains("&lt;b&gt;") && page.contains("&lt;i&gt;: 1") && !page.contains("unused")
+    );
+}

@@ -1,12 +1,14 @@
 """`trainyard.plan`, and its reading of configurations against the classes of transformers."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import trainyard_torch as trainyard
 
@@ -88,6 +90,22 @@ def test_gradients_cross_the_uplink_once() -> None:
     job = SMALL | {"gpus": 16, "batch": 16}
     [row] = trainyard.plan(**job, **PLAIN, sites=2, site_latency=0, site_bandwidth=1e7)
     assert row.seconds.data == pytest.approx(2 * row.parameters / 1e7, rel=0.01)
+
+
+def test_a_dry_run_has_the_new_gpus_and_nvlink_joins_the_hosts_of_a_rack() -> None:
+    def program() -> str:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.empty(1 << 30, device="cuda"))
+        return torch.cuda.get_device_name()
+
+    apart, in_rack = (
+        trainyard.Cluster(2, ranks_per_node=1, gpu=gpu, dry_run=True).run(program)
+        for gpu in ("b200", "gb200")
+    )
+    assert (apart.outputs[0], in_rack.outputs[0]) == ("NVIDIA B200", "NVIDIA GB200")
+    assert apart.elapsed == pytest.approx(2**32 / 48.1e9, rel=0.1)
+    assert in_rack.elapsed < apart.elapsed / 5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -97,7 +97,7 @@ fn gemma2(fields: &Fields, layers: usize) -> Result<Design> {
 
 fn gemma3(fields: &Fields, layers: usize) -> Result<Design> {
     let period = fields.or("sliding_window_pattern", 6)?;
-    let window = window(fields, USUAL_WINDOW, layers, |layer| (layer + 1) % period != 0)?;
+    let window = window(fields, USUAL_WINDOW, layers, |layer| !(layer + 1).is_multiple_of(period))?;
     Ok(Design { has_post_norms: true, has_head_norms: true, window, ..gemma(fields, layers)? })
 }
 
@@ -111,7 +111,8 @@ fn qwen3_moe(fields: &Fields, layers: usize) -> Result<Design> {
     let period = fields.or("decoder_sparse_step", 1)?;
     let dense =
         fields.list("mlp_only_layers", "layers", |layer| layer.as_u64())?.unwrap_or_default();
-    let is_sparse = |layer: usize| (layer + 1) % period == 0 && !dense.contains(&(layer as u64));
+    let is_sparse =
+        |layer: usize| (layer + 1).is_multiple_of(period) && !dense.contains(&(layer as u64));
     let experts = Experts {
         ffn: Some(fields.or("moe_intermediate_size", 768)?),
         ..experts(fields, [128, 8], (0..layers).map(is_sparse).collect())?
