@@ -9,7 +9,6 @@ const MOST_INTERLEAVE: usize = 8;
 const MOST_MICRO_BATCH: usize = 128;
 /// The search leaves each GPU at least so many tokens of a sequence.
 const LEAST_CONTEXT: usize = 2048;
-/// The search for DeepSeek-V3 on 2,048 GPUs has about a twentieth of this.
 const MAX_LAYOUTS: usize = 1_000_000;
 
 /// The parts of a [`Layout`] that are given. Those that are `None` are searched.

@@ -164,11 +164,7 @@ impl Layout {
     }
 
     /// Whether a layer's weights must be gathered for each pass through it.
-    pub(super) fn splits_weights(&self, job: &Workload) -> bool {
-        self.splits_weights_under(job.pace())
-    }
-
-    pub(super) fn splits_weights_under(&self, framework: &Framework) -> bool {
+    pub(super) fn splits_weights(&self, framework: &Framework) -> bool {
         matches!(self.sharding, Sharding::Full | Sharding::Hybrid)
             && !(framework.keeps_stage_whole && self.pipeline > 1)
     }

@@ -71,7 +71,7 @@ impl Memory {
             let shard = layout.shard_of(parameters);
             // Beside its shard, a GPU has the weights of the layer at work and of the next one, and
             // the gradients of one.
-            let held = |whole_layers: f64| match layout.splits_weights_under(framework) {
+            let held = |whole_layers: f64| match layout.splits_weights(framework) {
                 true => whole.min(shard + whole_layers * layer),
                 false => whole,
             };

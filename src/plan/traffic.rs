@@ -93,7 +93,8 @@ impl StageTraffic {
                 GroupCall { pattern, group, bytes, timing }
             })
         };
-        let mut traffic = Self { splits_weights: layout.splits_weights(job), ..Self::default() };
+        let mut traffic =
+            Self { splits_weights: layout.splits_weights(job.pace()), ..Self::default() };
         for (split, pattern, group, bytes, times) in joins(job, layout) {
             let join = call(pattern, group, bytes).map(|call| Join { split, call, times });
             traffic.joins.extend(join);

@@ -13,6 +13,7 @@ from ..gpu import capture, costs, devices, holders, kernels
 from ..gpu.allocator import allocators
 from ..gpu.capture import tensors_in
 from ..gpu.errors import unsupported
+from ..gpu.memory import bytes_spanned
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, storage_of
 from . import blanks, memory, mistakes, plans, reads
@@ -275,7 +276,7 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) ->
     dtype = options.get("dtype") or torch.get_default_dtype()
     layout = torch.Size(size), tuple(stride), 0, dtype
     allocator = kernels.allocator_of(options["device"])
-    spanned = memory.bytes_spanned(size, stride, dtype)
+    spanned = bytes_spanned(size, stride, dtype)
     return memory.new_tensor(allocator, layout, spanned, holders.OTHER, True)
 
 

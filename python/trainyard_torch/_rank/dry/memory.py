@@ -1,7 +1,6 @@
 """The contents of a GPU's storage, whose values may be unknown."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -105,13 +104,6 @@ def new_tensor(
 ) -> Tensor:
     is_known = not size or is_fresh and is_cheap(size, layout[3])
     return gpu_memory.new_tensor(DryMemory(allocator, size, is_known, is_fresh), layout, kind)
-
-
-def bytes_spanned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
-    if 0 in size:
-        return 0
-    last = sum([(length - 1) * step for length, step in zip(size, stride, strict=True)])
-    return (last + 1) * dtype.itemsize
 
 
 # The rest takes a tensor on a GPU, its view on "meta", or a tensor on the CPU.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..gpu import costs, dtypes, kernels, placement
 from ..gpu.capture import tensors_in
 from ..gpu.errors import unsupported
-from ..gpu.memory import Layout
+from ..gpu.memory import Layout, bytes_spanned
 from ..patches import gpu_internals as internals
 from ..patches.gpu_internals import Operator, device_of
 from . import memory, mistakes
@@ -149,4 +149,4 @@ def _describe(tensor: Tensor) -> New:
     if tensor.layout is not torch.strided:
         raise unsupported("sparse, nested or quantized tensors")
     size, stride, dtype = tensor.size(), tensor.stride(), tensor.dtype
-    return New((size, stride, 0, dtype), memory.bytes_spanned(size, stride, dtype))
+    return New((size, stride, 0, dtype), bytes_spanned(size, stride, dtype))

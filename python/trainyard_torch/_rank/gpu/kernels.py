@@ -242,8 +242,8 @@ def set_storage(
         )
     stride = stride or [math.prod(size[after:]) for after in range(1, len(size) + 1)]
     internals.set_storage(tensor, storage, offset, size, stride)
-    last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    if tensor.numel() and (needed := (last + 1) * tensor.itemsize) > storage.nbytes():
+    needed = offset * tensor.itemsize + memory.bytes_spanned(size, stride, tensor.dtype)
+    if tensor.numel() and needed > storage.nbytes():
         storage.resize_(needed)
     return tensor
 

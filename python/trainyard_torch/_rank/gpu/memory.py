@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -138,6 +138,13 @@ def follow(tensor: Tensor, view: Tensor) -> None:
     if (size := host_size(storage_of(view))) > storage.memory.size:
         resize(storage, size)
     set_storage(tensor, storage, view.storage_offset(), view.size(), view.stride())
+
+
+def bytes_spanned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> int:
+    if 0 in size:
+        return 0
+    last = sum([(length - 1) * step for length, step in zip(size, stride, strict=True)])
+    return (last + 1) * dtype.itemsize
 
 
 def memory_of(storage: Any) -> Any:
