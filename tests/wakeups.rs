@@ -9,14 +9,15 @@
 mod wake;
 
 mod sync {
-    pub use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
     pub use loom::sync::{Arc, Condvar, Mutex, MutexGuard};
 }
 
 use loom::thread;
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use sync::{Arc, AtomicBool, AtomicUsize, Mutex};
-use wake::{Active, ActivityCount, Door, MAIL, ReadyQueue};
+use wake::{Active, ActivityCount, Door, MAIL, ReadyQueue, Waiting};
 
 fn model(threads: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -45,10 +46,11 @@ impl Actor {
 
     /// Says whether it has come to rest.
     fn poll(&self) -> bool {
-        let mut messages = usize::from(self.door.take_first().is_some());
-        if self.door.readiness.take(MAIL) {
-            messages += self.mailbox.swap(0, Relaxed);
-        }
+        let messages = match self.door.take() {
+            Waiting::Nothing => 0,
+            Waiting::One(()) => 1,
+            Waiting::InMailbox => self.mailbox.swap(0, Relaxed),
+        };
         self.handled.fetch_add(messages, Relaxed);
         self.door.readiness.try_rest(MAIL)
     }
@@ -102,29 +104,55 @@ fn a_server_that_its_senders_run_handles_every_message() {
     });
 }
 
+/// A server that notes the order of its messages, and takes one from its mailbox in each poll.
+struct Recorder {
+    door: Door<u8>,
+    mailbox: Mutex<VecDeque<u8>>,
+    handled: Mutex<Vec<u8>>,
+}
+
+impl Recorder {
+    fn send(&self, message: u8, is_small: bool) {
+        let readiness = &self.door.readiness;
+        let put = |message| self.mailbox.lock().unwrap().push_back(message);
+        let handle = |message| self.handled.lock().unwrap().push(message);
+        let mut has_duty = if is_small && readiness.notify(0) {
+            handle(message);
+            !readiness.try_rest(MAIL)
+        } else {
+            self.door.deliver(message, put)
+        };
+        while has_duty {
+            match self.door.take() {
+                Waiting::Nothing => {}
+                Waiting::One(message) => handle(message),
+                Waiting::InMailbox => {
+                    let oldest = self.mailbox.lock().unwrap().pop_front();
+                    if let Some(message) = oldest {
+                        handle(message);
+                        self.door.leave_in_mailbox(put);
+                    }
+                }
+            }
+            has_duty = !readiness.try_rest(MAIL);
+        }
+    }
+}
+
 #[test]
 fn a_message_that_is_spared_the_mailbox_overtakes_none_of_its_senders() {
     model(|| {
-        let server = Arc::new((Door::new(), Mutex::new(Vec::new()), Mutex::new(Vec::new())));
-        let send = |(door, mailbox, handled): &(Door<u8>, Mutex<Vec<u8>>, Mutex<Vec<u8>>),
-                    message| {
-            let mut has_duty =
-                door.deliver(message, |message| mailbox.lock().unwrap().push(message));
-            while has_duty {
-                handled.lock().unwrap().extend(door.take_first());
-                if door.readiness.take(MAIL) {
-                    handled.lock().unwrap().append(&mut mailbox.lock().unwrap());
-                }
-                has_duty = !door.readiness.try_rest(MAIL);
-            }
-        };
+        let (mailbox, handled) = Default::default();
+        let server = Arc::new(Recorder { door: Door::new(), mailbox, handled });
         let own = server.clone();
-        let other = thread::spawn(move || send(&own, 0));
-        send(&server, 1);
-        send(&server, 2);
+        let other = thread::spawn(move || own.send(0, false));
+        for message in 1..=3 {
+            server.send(message, true);
+        }
         other.join().unwrap();
-        let handled = server.2.lock().unwrap();
-        assert!(matches!(handled[..], [0, 1, 2] | [1, 0, 2] | [1, 2, 0]), "{handled:?}");
+        let handled = server.handled.lock().unwrap();
+        let own = handled.iter().filter(|&&message| message > 0);
+        assert!(handled.len() == 4 && own.eq(&[1, 2, 3]), "{handled:?}");
     });
 }
 

@@ -3,14 +3,10 @@
 use std::iter::repeat_n;
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
-
 use super::roles::{Received, Roles};
 use crate::diagnosis;
 use crate::error::Result;
 use crate::kernels::memory;
-use crate::kernels::vector::are_finite;
-use crate::number::with_float;
 use crate::payload::{Bundle, Data};
 use crate::protocol::{Combine, Contribution, Receivers, Reply, Senders, Signature, World};
 use crate::settings::{FiniteCheck, Settings};
@@ -73,21 +69,10 @@ impl<'a> Resolver<'a> {
     }
 
     fn fold(&self, mut buffers: Vec<Data>) -> Result<(Vec<Received>, u64)> {
-        // An element may come out as a NaN or an infinity if it has gone in as one.
-        let mut excused = FxHashSet::default();
-        if self.checks_overflow && buffers[0].dtype().is_float() {
-            with_float!(buffers[0].dtype(), E => {
-                for buffer in buffers.iter().filter(|buffer| !are_finite(buffer.cells::<E>())) {
-                    excused.extend(buffer.non_finite());
-                }
-            });
-        }
         let copies = if self.fills_buffers { buffers.len() } else { 1 };
-        Data::fold(&mut buffers, self.call.op().expect("a fold has an op"), copies);
+        let overflow = Data::fold(&mut buffers, self.call.op().expect("a fold has an op"), copies);
         let result = &buffers[0];
-        if self.checks_overflow
-            && let Some(index) = result.non_finite().find(|index| !excused.contains(index))
-        {
+        if let Some(index) = overflow.filter(|_| self.checks_overflow) {
             return Err(diagnosis::reduction_overflowed(self.call, result, index, false));
         }
         let size = result.size();

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use super::gathering::Gathering;
 use crate::collective::{LineOrder, OutOfOrder, Received};
 use crate::diagnosis;
 use crate::error::{Error, Result};
@@ -17,8 +18,8 @@ use crate::protocol::{
 pub(super) struct Meeting {
     pub world: World,
     /// In rank order. A member that has not come has the call `NONE`.
-    calls: Vec<CallId>,
-    pub brought: Vec<Contribution>,
+    calls: SmallVec<[CallId; 2]>,
+    pub brought: SmallVec<[Contribution; 2]>,
     /// A member that has withheld its data has only given notice, and is not counted.
     arrivals: usize,
     /// The first signature to come, then those that are not just the same, with their ranks.
@@ -31,7 +32,7 @@ pub(super) struct Meeting {
 impl Meeting {
     pub fn new(world: World) -> Meeting {
         Meeting {
-            calls: vec![CallId::NONE; world.size()],
+            calls: smallvec![CallId::NONE; world.size()],
             brought: (0..world.size()).map(|_| Contribution::Nothing).collect(),
             world,
             arrivals: 0,
@@ -43,7 +44,7 @@ impl Meeting {
 
     /// A meeting without members, in which the coordinator does for itself what `call` asks.
     pub fn unattended(world: World, call: &Signature) -> Meeting {
-        Meeting { signatures: smallvec::smallvec![(0, call.clone())], ..Meeting::new(world) }
+        Meeting { signatures: smallvec![(0, call.clone())], ..Meeting::new(world) }
     }
 
     #[inline]
@@ -150,13 +151,9 @@ pub(super) struct Groups {
 
 impl Groups {
     /// The oldest meeting with this list that the caller has not come to, or a new one.
-    pub fn meeting_of(
-        &mut self,
-        join: &Join,
-        gathering: &FxHashMap<MeetingId, Meeting>,
-    ) -> MeetingId {
+    pub fn meeting_of(&mut self, join: &Join, gathering: &Gathering) -> MeetingId {
         let meetings = self.forming.entry(join.world.clone()).or_default();
-        let place = meetings.partition_point(|id| gathering[id].has_come(join.rank));
+        let place = meetings.partition_point(|&id| gathering[id].has_come(join.rank));
         if place == meetings.len() {
             self.begun += 1;
             meetings.push_back(MeetingId { world: WorldId::FORMING, number: self.begun - 1 });

@@ -1,6 +1,7 @@
 //! The coordinator: it gathers each collective, checks that the workers agree, and answers them.
 
 mod checkpoints;
+mod gathering;
 mod meeting;
 mod members;
 mod newest;

@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::checkpoints::tell_shards;
+use super::meeting::Meeting;
 use super::members::Regrouping;
 use super::rules::Coordinator;
 use crate::diagnosis;
@@ -35,12 +36,9 @@ impl Coordinator {
         }
         out.push(Effect::Abort(worker));
         // A mismatch ends the run, whoever is lost.
-        let is_broken = |id: &MeetingId| self.mismatched != Some(*id);
-        let broken =
-            self.gathering.extract_if(|id, meeting| is_broken(id) && meeting.world.holds(worker));
-        let mut broken = Vec::from_iter(broken);
-        broken.sort_unstable_by_key(|meeting| meeting.0);
-        for (id, meeting) in broken {
+        let is_broken =
+            |id, meeting: &Meeting| self.mismatched != Some(id) && meeting.world.holds(worker);
+        for (id, meeting) in self.gathering.remove_if(is_broken) {
             self.groups.on_end(id, &meeting.world);
             for caller in meeting.callers() {
                 self.refuse(caller, meeting.call(), worker, out);

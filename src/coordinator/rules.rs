@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::checkpoints::{Checkpointer, OpenTables};
+use super::gathering::Gathering;
 use super::meeting::{Groups, Meeting};
 use super::members::Members;
 use crate::collective::{LineOrder, Received, Resolver};
@@ -22,8 +23,7 @@ const LATECOMERS_TIME: Nanos = 500_000_000;
 
 pub(crate) struct Coordinator {
     pub(super) settings: Arc<Settings>,
-    /// The meetings that some members have joined.
-    pub(super) gathering: FxHashMap<MeetingId, Meeting>,
+    pub(super) gathering: Gathering,
     /// The one of those whose mismatch will end the run.
     pub(super) mismatched: Option<MeetingId>,
     /// The meetings that all have joined, and that wait for shards, workers or the storage.
@@ -52,7 +52,7 @@ impl Coordinator {
             members: Members::new(settings.workers),
             waiting_loads: Vec::new(),
             line_order: LineOrder::default(),
-            gathering: FxHashMap::default(),
+            gathering: Gathering::default(),
             mismatched: None,
             preparing: FxHashMap::default(),
             tables: OpenTables::new(),
@@ -74,7 +74,7 @@ impl Coordinator {
         }
         // A loss ends the meetings that it breaks, so one that is gathering is whole.
         if self.members.has_lost_any()
-            && (verb == Verb::Group || !self.gathering.contains_key(&join.meeting()))
+            && (verb == Verb::Group || self.gathering.get(join.meeting()).is_none())
             && let Some(lost) = self.members.lost_to(&join.world)
         {
             self.refuse(join.caller(), &join.signature, lost, out);
@@ -116,14 +116,11 @@ impl Coordinator {
         join: Box<Join>,
         out: &mut Outbox,
     ) -> Result<()> {
-        let meeting = match self.gathering.get_mut(&id) {
-            Some(meeting) => meeting,
-            None => self.gathering.entry(id).or_insert(Meeting::new(join.world.clone())),
-        };
+        let meeting = self.gathering.get_or_begin(id, &join.world);
         meeting.admit(join, self.settings.checks_call_lines);
         let is_full = meeting.is_full();
         if is_full && !meeting.is_mismatched {
-            let meeting = self.gathering.remove(&id).expect("it was just there");
+            let meeting = self.gathering.remove(id).expect("it was just there");
             return self.carry_out(id, meeting, out);
         }
         if meeting.is_mismatched && self.mismatched.is_none() {
@@ -135,7 +132,7 @@ impl Coordinator {
     }
 
     fn give_up(&self, id: MeetingId, out: &mut Outbox) -> Result<()> {
-        let error = self.gathering[&id].mismatch(id.number);
+        let error = self.gathering[id].mismatch(id.number);
         out.push(Effect::Suspect(error.clone()));
         Err(error)
     }
@@ -143,7 +140,7 @@ impl Coordinator {
     /// All have come, with the same call.
     fn carry_out(&mut self, id: MeetingId, mut meeting: Meeting, out: &mut Outbox) -> Result<()> {
         meeting.check_order(&mut self.line_order)?;
-        let brought = std::mem::take(&mut meeting.brought);
+        let brought = std::mem::take(&mut meeting.brought).into_vec();
         let (call, world) = (meeting.call(), &meeting.world);
         let members_of = |world: World| {
             let member = |rank| (Reply::World(Membership::new(world.clone(), rank)), 0);
@@ -272,7 +269,7 @@ impl Coordinator {
             ToCoordinator::GiveUp(id) => self.give_up(id, out),
             #[cfg(feature = "mpi")]
             ToCoordinator::Agreed(id) => {
-                self.gathering.remove(&id);
+                self.gathering.remove(id);
                 Ok(())
             }
             ToCoordinator::Ready(id) => self.on_answer(id, out, |_, _, _| Ok(())),

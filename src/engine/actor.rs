@@ -13,7 +13,7 @@ use actix::dev::ContextFut;
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
 
-use super::wake::{Door, MAIL};
+use super::wake::{Door, Waiting};
 
 /// An actor handles at most this many messages in one poll, so that others get their turn.
 const MESSAGES_PER_POLL: u32 = 256;
@@ -94,7 +94,12 @@ impl<B: Behaviour> ActorAddress<B> {
     #[must_use]
     #[inline]
     pub fn send(&self, message: B::Message) -> bool {
-        self.door.deliver(message, |message| self.mailbox.do_send(Mail(message)))
+        self.door.deliver(message, |message| self.put_in_mailbox(message))
+    }
+
+    #[inline(never)]
+    fn put_in_mailbox(&self, message: B::Message) {
+        self.mailbox.do_send(Mail(message));
     }
 }
 
@@ -115,14 +120,20 @@ impl<B: Behaviour> RunningActor<B> {
 
     /// Handles messages. If some are left, the reason `MAIL` stays.
     #[inline]
-    pub fn poll(&mut self, ActorAddress { door, .. }: &ActorAddress<B>) {
-        let next = door.take_first().map(|message| self.behaviour.handle(message));
-        if next != Some(Next::Pause) && door.readiness.take(MAIL) {
-            HANDLED.set(0);
-            let _ = Pin::new(&mut self.context).poll(&mut task::Context::from_waker(Waker::noop()));
-            if HANDLED.get() == MESSAGES_PER_POLL {
-                let _ = door.readiness.notify(MAIL);
-            }
+    pub fn poll(&mut self, address: &ActorAddress<B>) {
+        match address.door.take() {
+            Waiting::Nothing => {}
+            Waiting::One(message) => _ = self.behaviour.handle(message),
+            Waiting::InMailbox => self.poll_mailbox(address),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_mailbox(&mut self, address: &ActorAddress<B>) {
+        HANDLED.set(0);
+        let _ = Pin::new(&mut self.context).poll(&mut task::Context::from_waker(Waker::noop()));
+        if HANDLED.get() == MESSAGES_PER_POLL {
+            address.door.leave_in_mailbox(|message| address.put_in_mailbox(message));
         }
     }
 }
@@ -132,6 +143,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
+    use crate::engine::wake::MAIL;
 
     /// Passes on what it gets, and pauses after the number 1000.
     #[derive(Clone)]
@@ -158,8 +170,7 @@ mod tests {
             std::thread::scope(|scope| scope.spawn(|| actor.poll(&address)).join().unwrap());
             (address.door.readiness.has(MAIL), Vec::from_iter(echoes.try_iter()))
         };
-        // The first message has not gone through the mailbox.
-        for share in [0..257, 257..513, 513..769, 769..1001] {
+        for share in [0..256, 256..512, 512..768, 768..1001] {
             assert_eq!(poll(), (true, Vec::from_iter(share)));
         }
         assert_eq!(poll(), (false, Vec::from_iter(1001..1100)));

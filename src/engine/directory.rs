@@ -1,9 +1,10 @@
 //! The actors of a run in this process, by their addresses.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::server::{Serve, Server};
 use super::task::{Assignment, WorkerAddress};
@@ -23,6 +24,21 @@ pub(super) struct Directory {
     /// Under MPI every process has one, and only that of rank 0 gets messages.
     coordinator: Arc<Server<Coordinator>>,
     shards: DashMap<ShardId, Arc<Server<Shard>>, FxBuildHasher>,
+}
+
+/// The shards that one thread has sent to. A look into the directory's own map would write to memory
+/// that all threads share.
+#[derive(Default)]
+pub(super) struct KnownShards(FxHashMap<ShardId, Arc<Server<Shard>>>);
+
+impl KnownShards {
+    #[inline]
+    pub fn find(&mut self, id: ShardId, directory: &Directory) -> Option<&Arc<Server<Shard>>> {
+        Some(match self.0.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(directory.shard(id)?),
+        })
+    }
 }
 
 impl Directory {
@@ -56,8 +72,7 @@ impl Directory {
                 return self.coordinator.deliver(message, is_small, host);
             }
             Envelope::NewShard(id, new) => self.create_shard(id, *new, host),
-            // The map must not stay locked, since the shard's effects may lead to a new shard.
-            Envelope::Shard(id, message) => match self.shards.get(&id).map(|entry| entry.clone()) {
+            Envelope::Shard(id, message) => match self.shard(id) {
                 Some(server) => return server.deliver(message, is_small, host),
                 // To go on without it would drop the stored table from the next checkpoint.
                 None if matches!(message, ToShard::Restore { .. }) => {
@@ -70,6 +85,12 @@ impl Directory {
             },
         }
         None
+    }
+
+    /// The map must not stay locked, since the shard's effects may lead to a new shard.
+    #[inline]
+    fn shard(&self, id: ShardId) -> Option<Arc<Server<Shard>>> {
+        self.shards.get(&id).map(|entry| entry.clone())
     }
 
     /// The shard is in the directory before anyone hears of it.

@@ -4,6 +4,7 @@
 //! duty to the kernel pool. So a small request costs no wake-up, and no worker's long computation
 //! can stand between another worker and a table.
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -18,6 +19,15 @@ use crate::settings::Nanos;
 
 /// After a message that touches this many bytes, its effects do not wait for further messages.
 const LARGE_MESSAGE: usize = 64 << 10;
+/// How often a sender looks whether a busy server has become idle. That takes a few microseconds,
+/// as would having its message handled on another core.
+const LOOKS: u32 = 100;
+
+thread_local! {
+    /// For the effects of a message that is handled in place. The server's own list would have to move
+    /// between the cores.
+    static EFFECTS: RefCell<Outbox> = const { RefCell::new(Vec::new()) };
+}
 
 pub(super) struct Server<R: Rules> {
     address: Address,
@@ -39,16 +49,11 @@ struct ServerState<R> {
 
 type SharedState<R> = Arc<Mutex<ServerState<R>>>;
 
-impl<R: Rules> ServerState<R> {
-    #[inline]
-    fn handle(&mut self, message: R::Message) {
-        let Some(rules) = self.rules.as_mut().filter(|_| !self.is_stopped) else { return };
-        let handle = AssertUnwindSafe(|| rules.handle(self.now, message, &mut self.effects));
-        if let Err(panic) = catch_unwind(handle) {
-            let message = format!("a table or collective panicked: {}", panic_message(&*panic));
-            self.effects.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
-        }
-        self.is_stopped = matches!(self.effects.last(), Some(Effect::Fail(_)));
+#[inline]
+fn handle<R: Rules>(rules: &mut R, now: Nanos, message: R::Message, out: &mut Outbox) {
+    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| rules.handle(now, message, out))) {
+        let message = format!("a table or collective panicked: {}", panic_message(&*panic));
+        out.push(Effect::Fail(Error::new(ErrorKind::Panic, message)));
     }
 }
 
@@ -57,7 +62,12 @@ impl<R: Rules> Behaviour for SharedState<R> {
 
     fn handle(&self, message: R::Message) -> Next {
         let is_large = R::work(&message) >= LARGE_MESSAGE;
-        self.lock().handle(message);
+        if let ServerState { rules: Some(rules), is_stopped: is_stopped @ false, now, effects } =
+            &mut *self.lock()
+        {
+            handle(rules, *now, message, effects);
+            *is_stopped = matches!(effects.last(), Some(Effect::Fail(_)));
+        }
         if is_large { Next::Pause } else { Next::GoOn }
     }
 }
@@ -91,10 +101,8 @@ impl<R: Rules> Server<R> {
         host: &impl Host,
     ) -> Option<Arc<dyn Serve>> {
         let readiness = &self.mailbox.door.readiness;
-        let has_duty = if is_small && readiness.notify(0) {
-            let mut state = self.lock_state(host);
-            state.handle(message);
-            self.apply_effects(state, host);
+        let has_duty = if is_small && (readiness.notify(0) || self.await_duty()) {
+            self.handle_in_place(message, host);
             !readiness.try_rest(MAIL)
         } else {
             self.mailbox.send(message)
@@ -102,30 +110,45 @@ impl<R: Rules> Server<R> {
         has_duty.then(|| self.clone() as _)
     }
 
-    #[inline]
-    fn lock_state(&self, host: &(impl Host + ?Sized)) -> MutexGuard<'_, ServerState<R>> {
-        let mut state = self.state.lock();
-        state.now = if self.needs_time { host.now() } else { 0 };
-        state.is_stopped = host.has_stopped();
-        state
+    /// Says whether the caller has got the duty. A server with mail will not be idle soon.
+    fn await_duty(&self) -> bool {
+        let readiness = &self.mailbox.door.readiness;
+        (0..LOOKS).take_while(|_| !readiness.has(MAIL)).any(|_| {
+            std::hint::spin_loop();
+            readiness.is_idle() && readiness.notify(0)
+        })
     }
 
-    /// The lock is held meanwhile, so that effects keep their order.
+    /// Here and in `poll`, the lock is held until the effects are applied, so that they keep their order.
     #[inline]
-    fn apply_effects(
-        &self,
-        mut state: MutexGuard<'_, ServerState<R>>,
-        host: &(impl Host + ?Sized),
-    ) {
-        if !state.effects.is_empty() {
-            host.apply(self.address, &mut state.effects);
-        }
+    fn handle_in_place(&self, message: R::Message, host: &impl Host) {
+        // Another core may have run the server last, and one miss at a time would take longer.
+        prefetch_whole(&*self.state);
+        let mut state = self.state.lock();
+        let Some(rules) = state.rules.as_mut().filter(|_| !host.has_stopped()) else { return };
+        EFFECTS.with(|shared| {
+            // The effects of one server may lead to another.
+            let (mut shared, mut own) = (shared.try_borrow_mut(), Outbox::new());
+            let effects = shared.as_deref_mut().unwrap_or(&mut own);
+            handle(rules, self.now(host), message, effects);
+            if !effects.is_empty() {
+                host.apply(self.address, effects);
+            }
+        });
+    }
+
+    #[inline]
+    fn now(&self, host: &(impl Host + ?Sized)) -> Nanos {
+        if self.needs_time { host.now() } else { 0 }
     }
 
     fn poll(&self, actor: &mut RunningActor<SharedState<R>>, host: &dyn Host) {
-        drop(self.lock_state(host));
-        actor.poll(&self.mailbox);
-        self.apply_effects(self.state.lock(), host);
+        let mut state = self.state.lock();
+        (state.now, state.is_stopped) = (self.now(host), host.has_stopped());
+        MutexGuard::unlocked(&mut state, || actor.poll(&self.mailbox));
+        if !state.effects.is_empty() {
+            host.apply(self.address, &mut state.effects);
+        }
     }
 
     /// Handles the messages that have come, and takes the rules out. Later messages are ignored.
@@ -142,7 +165,6 @@ impl<R: Rules> Server<R> {
 
 impl<R: Rules> Serve for Server<R> {
     fn serve(&self, host: &dyn Host) -> bool {
-        // Another core may have run the server last, and one miss at a time would take longer.
         prefetch_whole(&*self.state);
         let mut actor = self.actor.lock();
         self.poll(&mut actor, host);

@@ -13,7 +13,7 @@ use super::actor::{ActorAddress, Behaviour, Mailbox, Next, RunningActor, mailbox
 use super::wake::{ActivityCount, MAIL, ReadyQueue, TRAINER, Woken};
 use crate::api::{SharedWorker, Worker, WorkerThread};
 use crate::error::{Result, panic_message};
-use crate::kernels::vector::prefetch_whole;
+use crate::kernels::vector::{prefetch_to_write, prefetch_whole};
 use crate::observe::Journal;
 use crate::protocol::{Host, Membership, ToWorker, WorkerId, World};
 use crate::settings::Settings;
@@ -121,19 +121,23 @@ impl<'a> WorkerTask<'a> {
         }
     }
 
-    /// Handles the messages that have come, and runs the trainer as far as it gets.
-    pub fn poll(&mut self) {
-        self.catching_panics(|task| {
-            task.worker.read_clock();
-            task.actor.poll(&task.address.actor);
-            task.worker.apply_effects();
-            task.drive_trainer();
-        });
-        // A trainer that may not run now is set going by a message, and its wake-up keeps till then.
-        let reasons = if self.may_run() { MAIL | TRAINER } else { MAIL };
-        if !self.address.actor.door.readiness.try_rest(reasons) {
-            self.address.queue.push(self.address.place);
+    /// Handles the messages that have come, and runs the trainer as far as it gets. A small request
+    /// may have its reply by then, so it does both up to so many `times`.
+    pub fn poll(&mut self, times: u32) {
+        self.worker.read_clock();
+        for _ in 0..times {
+            self.catching_panics(|task| {
+                task.actor.poll(&task.address.actor);
+                task.worker.apply_effects();
+                task.drive_trainer();
+            });
+            // A trainer that may not run now is set going by a message, and its wake-up keeps till then.
+            let reasons = if self.may_run() { MAIL | TRAINER } else { MAIL };
+            if self.address.actor.door.readiness.try_rest(reasons) {
+                return;
+            }
         }
+        self.address.queue.push(self.address.place);
     }
 
     /// Lets the trainer come to rest after each reply, before the next is released.
@@ -240,6 +244,11 @@ impl<'a> WorkerTask<'a> {
 
 /// With fewer workers, all their memory stays in the cache.
 const PREFETCH_FROM: usize = 256;
+/// With no more, their doors are fetched together with the queue, which would say whose are needed.
+const FEW_WORKERS: usize = 4;
+/// A worker that has its thread to itself need not queue between its polls. The thread still has to
+/// look for the run's end now and then.
+const LONE_POLLS: u32 = 64;
 
 /// A task never ends: a worker whose trainer has returned still takes receipts and messages.
 pub(super) struct Executor<'a> {
@@ -247,6 +256,8 @@ pub(super) struct Executor<'a> {
     pub queue: Arc<ReadyQueue>,
     /// The workers being polled, kept between polls for its memory.
     woken: Woken,
+    /// How often in a row a worker is polled.
+    times: u32,
 }
 
 /// The workers of one thread, before it has started them.
@@ -287,12 +298,18 @@ impl<'a> Executor<'a> {
             let member = Membership::new(World::whole(settings.workers), rank);
             WorkerTask::new(unstarted, worker, member, trainer)
         };
-        let tasks = (first_rank..).zip(workers).map(start).collect();
-        Executor { tasks, queue, woken: Woken::new() }
+        let tasks = Vec::from_iter((first_rank..).zip(workers).map(start));
+        let times = if tasks.len() == 1 && !times_each_call { LONE_POLLS } else { 1 };
+        Executor { tasks, queue, woken: Woken::new(), times }
     }
 
     /// Polls the workers that were woken, in the order in which they were.
     pub fn poll(&mut self) {
+        if self.tasks.len() <= FEW_WORKERS {
+            for task in &self.tasks {
+                prefetch_to_write(&task.address.actor.door);
+            }
+        }
         self.queue.take(&mut self.woken);
         for (position, &place) in self.woken.iter().enumerate() {
             if self.tasks.len() >= PREFETCH_FROM {
@@ -306,7 +323,7 @@ impl<'a> Executor<'a> {
                     prefetch_whole(after_next);
                 }
             }
-            self.tasks[place as usize].poll();
+            self.tasks[place as usize].poll(self.times);
         }
     }
 

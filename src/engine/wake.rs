@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::sync::{Arc, AtomicBool, AtomicU8, AtomicUsize, Condvar, Mutex, MutexGuard};
+use super::sync::{Arc, AtomicBool, AtomicU32, AtomicUsize, Condvar, Mutex, MutexGuard};
 
-/// A reason to run an actor: there may be a message in its mailbox.
-pub(super) const MAIL: u8 = 1;
+/// A reason to run an actor: there may be a message at its door or in its mailbox.
+pub(super) const MAIL: u32 = 1;
 /// A reason to run a worker: its trainer's waker has been used.
-pub(super) const TRAINER: u8 = 2;
+pub(super) const TRAINER: u32 = 2;
 /// Somebody has the duty to run the actor: it is queued for a thread, or running.
-const SCHEDULED: u8 = 4;
+const SCHEDULED: u32 = 4;
 
 const POISONED: &str = "nothing panics under these locks";
 
@@ -24,33 +24,39 @@ const POISONED: &str = "nothing panics under these locks";
 /// Every change is a read-modify-write of the one atomic, with `AcqRel`. So whoever clears a reason
 /// sees all that was done before it was given, such as the push of a message.
 #[derive(Default)]
-pub(super) struct Readiness(AtomicU8);
+pub(super) struct Readiness(AtomicU32);
 
 impl Readiness {
     /// Gives a reason to run. If this returns true the actor was idle, and the caller has the duty
     /// to run it or queue it.
     #[must_use]
     #[inline]
-    pub fn notify(&self, reason: u8) -> bool {
+    pub fn notify(&self, reason: u32) -> bool {
         self.0.fetch_or(reason | SCHEDULED, AcqRel) & SCHEDULED == 0
     }
 
     /// The runner clears a reason *before* it acts on it. Says whether it was given. If the plain
     /// load misses one that has just been given, that stays set, and `try_rest` fails.
     #[inline]
-    pub fn take(&self, reason: u8) -> bool {
+    pub fn take(&self, reason: u32) -> bool {
         self.has(reason) && self.0.fetch_and(!reason, AcqRel) & reason != 0
     }
 
     #[inline]
-    pub fn has(&self, reason: u8) -> bool {
+    pub fn has(&self, reason: u32) -> bool {
         self.0.load(Relaxed) & reason != 0
+    }
+
+    /// Only a hint, for a sender that would rather wait a moment than leave its message.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.has(SCHEDULED)
     }
 
     /// The runner gives up the duty, unless one of `reasons` has been given. Says whether it did.
     #[must_use]
     #[inline]
-    pub fn try_rest(&self, reasons: u8) -> bool {
+    pub fn try_rest(&self, reasons: u32) -> bool {
         self.0
             .fetch_update(AcqRel, Acquire, |state| {
                 (state & reasons == 0).then_some(state & !SCHEDULED)
@@ -59,36 +65,62 @@ impl Readiness {
     }
 }
 
-/// The way to an actor, from any thread. A message to an idle actor goes along with the duty to run it,
-/// which spares it the trip through the mailbox.
+/// The way to an actor, from any thread. A message that is the only one to wait stays at the door,
+/// which spares it the trip through the mailbox. The atomic and the lock share a cache line.
+#[repr(C, align(64))]
 pub(super) struct Door<M> {
     pub readiness: Readiness,
-    /// Only whoever has the duty touches it.
-    first: Mutex<Option<M>>,
+    waiting: Mutex<Waiting<M>>,
+}
+
+/// The messages that have come since the runner last took any.
+pub(super) enum Waiting<M> {
+    Nothing,
+    One(M),
+    InMailbox,
+}
+
+impl<M> Waiting<M> {
+    fn move_to_mailbox(&mut self, put_in_mailbox: &impl Fn(M)) {
+        if let Waiting::One(message) = std::mem::replace(self, Waiting::InMailbox) {
+            put_in_mailbox(message);
+        }
+    }
 }
 
 impl<M> Door<M> {
     pub fn new() -> Self {
-        Door { readiness: Readiness::default(), first: Mutex::new(None) }
+        Door { readiness: Readiness::default(), waiting: Mutex::new(Waiting::Nothing) }
     }
 
     /// Says whether the caller has got the duty to run the actor or queue it.
     #[must_use]
     #[inline]
-    pub fn deliver(&self, message: M, put_in_mailbox: impl FnOnce(M)) -> bool {
-        // An idle actor has handled all earlier messages, so this one overtakes none.
-        if self.readiness.notify(0) {
-            *self.first.lock().expect(POISONED) = Some(message);
-            return true;
+    pub fn deliver(&self, message: M, put_in_mailbox: impl Fn(M)) -> bool {
+        let mut waiting = self.waiting.lock().expect(POISONED);
+        if let Waiting::Nothing = *waiting {
+            *waiting = Waiting::One(message);
+        } else {
+            waiting.move_to_mailbox(&put_in_mailbox);
+            put_in_mailbox(message);
         }
-        put_in_mailbox(message);
+        drop(waiting);
         self.readiness.notify(MAIL)
     }
 
-    /// The runner handles this message before those in the mailbox.
+    /// After `InMailbox`, the runner either empties the mailbox or calls `leave_in_mailbox`.
     #[inline]
-    pub fn take_first(&self) -> Option<M> {
-        self.first.lock().expect(POISONED).take()
+    pub fn take(&self) -> Waiting<M> {
+        if !self.readiness.take(MAIL) {
+            return Waiting::Nothing;
+        }
+        std::mem::replace(&mut self.waiting.lock().expect(POISONED), Waiting::Nothing)
+    }
+
+    /// A message that has come since `take` must not overtake those that the runner has left.
+    pub fn leave_in_mailbox(&self, put_in_mailbox: impl Fn(M)) {
+        self.waiting.lock().expect(POISONED).move_to_mailbox(&put_in_mailbox);
+        let _ = self.readiness.notify(MAIL);
     }
 }
 

@@ -75,7 +75,7 @@ fn folds_selections_and_replication() {
     assert_same_everywhere(|| {
         let mut parts =
             [0, 1, 2].map(|start| halves.as_slice().unwrap()[start..][..400_000].to_vec());
-        fold::fold(parts.iter_mut().map(Vec::as_mut_slice).collect(), Op::Mean, 1);
+        fold::fold(&mut Vec::from_iter(parts.iter_mut().map(Vec::as_mut_slice)), Op::Mean, 1);
         let tall = ArrayView2::from_shape((picks.len(), 10), halves.as_slice().unwrap()).unwrap();
         let mut sums = bfloats.clone();
         add_replicated(&mut sums, &bfloats.row(1), Axis(0)).unwrap();

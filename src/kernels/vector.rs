@@ -133,22 +133,23 @@ fn combine_streams<T: Copy, S: Copy>(
 /// Whether `cells` holds no NaN and no infinity.
 #[inline]
 pub(crate) fn are_finite<E: Number>(cells: &[E]) -> bool {
-    // A loop that could end early would not become vector code.
-    #[inline(always)]
-    fn look_at_all<E: Number>(cells: &[E]) -> bool {
-        let mut are_finite = true;
-        for cell in cells {
-            are_finite &= !cell.to_wide().is_nan_or_infinite();
-        }
-        are_finite
-    }
     if cells.len() < STRIP {
-        return look_at_all(cells);
+        return are_finite_inline(cells);
     }
     vectorized(
         #[inline(always)]
-        || look_at_all(cells),
+        || are_finite_inline(cells),
     )
+}
+
+/// A loop that could end early would not become vector code.
+#[inline(always)]
+pub(super) fn are_finite_inline<E: Number>(cells: &[E]) -> bool {
+    let mut are_finite = true;
+    for cell in cells {
+        are_finite &= !cell.to_wide().is_nan_or_infinite();
+    }
+    are_finite
 }
 
 /// [`combine`] without its own choice of instructions, for code already inside [`vectorized`].
@@ -207,6 +208,20 @@ pub(crate) fn prefetch<T>(cells: &[T]) {
 #[inline(always)]
 pub(crate) fn prefetch_whole<T: ?Sized>(value: &T) {
     prefetch_bytes(std::ptr::from_ref(value).cast(), size_of_val(value).min(2048));
+}
+
+/// [`prefetch_whole`] for a value that another core may have written, and this one is about to write.
+/// A read would only share its cache lines, and the write would then have to wait for that core again.
+#[inline(always)]
+pub(crate) fn prefetch_to_write<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of::<T>().min(2048)).step_by(64) {
+        let line = std::ptr::from_ref(value).cast::<u8>().wrapping_add(offset);
+        // SAFETY: it is a hint that cannot fault, and an x86-64 without it does nothing.
+        unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly)) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
 }
 
 /// Prefetches a range as long as `cells` that starts `bytes` after their start. The range may lie

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 
 use ndarray::{ArcArray, ArcArray1, ArrayRef, Axis, Dimension, IntoDimension};
+use smallvec::SmallVec;
 
 use crate::kernels::fold::fold;
 use crate::kernels::memory;
@@ -156,9 +157,12 @@ impl Data {
         Data::wrap(E::DTYPE, &mut Some(cells)).expect(AGREED)
     }
 
-    /// Folds `operands`, of one type and length, in order. The result overwrites the first `copies`.
-    pub(crate) fn fold(operands: &mut [Data], op: Op, copies: usize) {
-        with_dtype!(operands[0].dtype(), E => fold(operands.iter_mut().map(Data::cells_mut::<E>).collect(), op, copies));
+    /// [`fold`] for operands of one type.
+    pub(crate) fn fold(operands: &mut [Data], op: Op, copies: usize) -> Option<usize> {
+        with_dtype!(operands[0].dtype(), E => {
+            let cells = operands.iter_mut().map(Data::cells_mut::<E>);
+            fold(&mut SmallVec::<[_; 8]>::from_iter(cells), op, copies)
+        })
     }
 
     /// The parts, of which there is at least one, one after the other.

@@ -29,7 +29,7 @@ impl Parcel {
     pub const MOST_ATTACHED: usize = 1024;
 
     pub fn of(value: &impl Serialize) -> Parcel {
-        let bytes = postcard::to_io(value, Vec::with_capacity(256));
+        let bytes = postcard::to_extend(value, Vec::with_capacity(256));
         Parcel { bytes: bytes.expect("plain data serialises"), attached: ATTACHED.take() }
     }
 

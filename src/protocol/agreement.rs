@@ -1,6 +1,8 @@
 //! What the members of a collective must agree on. The coordinator compares it, and MPI hashes it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::quality::FixedState;
 
 use super::signature::{Detail, Line, Signature};
 use super::verb::{Combine, Lines, Verb};
@@ -91,7 +93,5 @@ impl Signature {
 
 /// All processes run the same build, so they have the same hash function.
 pub(crate) fn hash(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    FixedState::default().hash_one(value)
 }

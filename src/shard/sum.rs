@@ -9,10 +9,9 @@ use bytemuck::Zeroable;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::kernels::fold::fold_in;
 use crate::kernels::parallel::BLOCK;
 use crate::kernels::vector::combine;
-use crate::number::{Arithmetic, Number, Op};
+use crate::number::{Arithmetic, Number};
 use crate::protocol::Delta;
 
 /// A part of the sum.
@@ -176,7 +175,7 @@ impl<'s, E: Number> RunningSum<'s, E> {
         if std::mem::take(&mut self.is_empty) {
             combine(self.sum, operand, |_, x| x.to_wide());
         } else {
-            fold_in(self.sum, operand, Op::Sum);
+            combine(self.sum, operand, |total, x| total.plus(x.to_wide()));
         }
     }
 }

@@ -122,7 +122,8 @@ impl<E: Number> TableBuilder<E> {
             Operation::Collective(&worker.member, Contribution::Table { spec: spec.clone(), init })
         });
         ticket.then(move |index| {
-            Ok(Table { worker: worker.for_table(), index, spec, rate: None, element })
+            let name = Arc::from(&*spec.name);
+            Ok(Table { worker: worker.for_table(), index, spec, name, rate: None, element })
         })
     }
 

@@ -33,6 +33,8 @@ pub struct Table<E> {
     /// Its place among the tables that the worker has opened.
     pub(super) index: usize,
     pub(super) spec: Arc<TableSpec>,
+    /// A copy of its own. Every call clones it, and the spec's would move between the cores.
+    pub(super) name: Arc<str>,
     /// In place of the updater's.
     pub(super) rate: Option<f64>,
     pub(super) element: PhantomData<E>,
@@ -48,7 +50,7 @@ impl<E> Table<E> {
     #[track_caller]
     pub(super) fn signature(&self, verb: Verb, shape: Option<(usize, usize)>) -> Signature {
         let form = shape.map_or(Form::Nothing, |shape| Form::matrix(self.spec.dtype, shape));
-        self.worker.signature(verb, Detail::Table(self.spec.name.clone()), form)
+        self.worker.signature(verb, Detail::Table(self.name.clone()), form)
     }
 
     pub(super) fn check_rows(&self, rows: &[usize]) -> Result<()> {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tracing::Dispatch as Subscriber;
 
+use super::workers_host::WorkersHost;
 use crate::coordinator::Coordinator;
 use crate::engine::compute;
 use crate::engine::directory::Directory;
@@ -115,8 +116,8 @@ impl ThreadHost {
 
     /// The body of a thread of workers.
     pub fn run_workers(&self, assignment: Assignment, trainer: Trainer<'_>) -> Vec<WorkerReport> {
-        let mut executor =
-            Executor::new(assignment, &self.settings, Rc::new(self.clone()), None, trainer);
+        let host = Rc::new(WorkersHost::new(self.clone()));
+        let mut executor = Executor::new(assignment, &self.settings, host, None, trainer);
         loop {
             executor.poll();
             // The poll has cleared the news, so an end that this misses wakes the thread.
@@ -202,13 +203,23 @@ impl ThreadHost {
             Envelope::Coordinator(message) => Coordinator::work(message),
             Envelope::Worker(..) | Envelope::NewShard(..) => 0,
         };
+        self.serve(work, |is_small| self.directory.deliver(envelope, is_small, self));
+    }
+
+    /// Sees to the server whose duty `deliver` gives, for a message that touches `work` bytes.
+    #[inline]
+    pub(super) fn serve(&self, work: usize, deliver: impl FnOnce(bool) -> Option<Arc<dyn Serve>>) {
         let is_small = work < INLINE_BYTES;
-        if let Some(server) = self.directory.deliver(envelope, is_small, self)
+        if let Some(server) = deliver(is_small)
             && !(is_small && self.serve_briefly(&*server))
         {
             let subscriber = tracing::dispatcher::get_default(Clone::clone);
             self.clone().serve_on_pool(server, Active::new(&self.activity), subscriber);
         }
+    }
+
+    pub(super) fn is_alone(&self) -> bool {
+        self.remote.is_none()
     }
 
     /// Delivers what `make` returns, or fails the run with it. It runs on a thread of its own, since
@@ -265,6 +276,21 @@ impl ThreadHost {
             }
             drop(active);
         });
+    }
+
+    #[inline]
+    pub(super) fn apply_one(&self, from: Address, effect: Effect) {
+        let rest = match &self.remote {
+            None => Some(effect),
+            Some(remote) => remote.forward(from, effect, self.has_stopped()),
+        };
+        match rest {
+            Some(Effect::Send(Envelope::Worker(worker, message), _)) => {
+                self.directory.deliver_to_worker(worker, message)
+            }
+            Some(effect) => self.apply_here(effect),
+            None => {}
+        }
     }
 
     fn apply_here(&self, effect: Effect) {
@@ -351,13 +377,7 @@ impl Host for ThreadHost {
 
     fn apply(&self, from: Address, effects: &mut Outbox) {
         for effect in effects.drain(..) {
-            let rest = match &self.remote {
-                None => Some(effect),
-                Some(remote) => remote.forward(from, effect, self.has_stopped()),
-            };
-            if let Some(effect) = rest {
-                self.apply_here(effect);
-            }
+            self.apply_one(from, effect);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod host;
 mod run;
+mod workers_host;
 
 #[cfg(feature = "mpi")]
 pub(super) use host::{Remote, ThreadHost};

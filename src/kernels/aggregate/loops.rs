@@ -7,8 +7,8 @@ use super::cell::Cell;
 use super::reducer::{MAX_SEGMENT, Reducer};
 use crate::kernels::vector::{F16Widener, STREAMS, prefetch_ahead, vectorized};
 
-/// How far ahead a loop over cells of one or two bytes prefetches. That may be in the next segment.
-const PREFETCH_BYTES: usize = 2 << 10;
+/// How far ahead a loop prefetches a lone stream, and each of several. That may be in the next segment.
+const PREFETCH_BYTES: [usize; 2] = [4 << 10, 2 << 10];
 /// Rows that a column's accumulator takes in each time that it is loaded into a register.
 const ROWS_AT_ONCE: usize = 4;
 
@@ -78,9 +78,7 @@ fn along_together<E: Cell, R: Reducer<E>, const N: usize, const ACCUMULATORS: us
             for step in 0..steps {
                 for (((a, b), chunks), origin) in a.iter_mut().zip(&mut b).zip(chunks).zip(origins)
                 {
-                    if const { size_of::<E>() < 4 } {
-                        prefetch_ahead(&chunks[step], PREFETCH_BYTES);
-                    }
+                    prefetch_ahead(&chunks[step], PREFETCH_BYTES[usize::from(N > 1)]);
                     let keys = E::keys(&chunks[step], widener);
                     for i in 0..ACCUMULATORS {
                         let index = (step * ACCUMULATORS) as u32 + i as u32;
