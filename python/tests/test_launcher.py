@@ -1,6 +1,8 @@
 """`trainyard-run` takes torchrun's place."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -159,3 +161,8 @@ def test_a_bad_command_is_status_2(
     with pytest.raises(SystemExit, match="2"):
         main(command.split())
     assert phrase in capsys.readouterr().err
+
+
+def test_the_command_starts_without_pytorch() -> None:
+    check = "import sys, trainyard_torch._launcher; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)

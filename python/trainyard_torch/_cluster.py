@@ -19,7 +19,7 @@ from ._protocol import Need
 from ._rank import scheduler
 from ._results import Explored, Run
 from ._script import Script
-from ._settings import Outage, Settings
+from ._settings import Outage, Settings, Start
 
 # This imports PyTorch, which takes seconds, so it is imported only when it is needed.
 if TYPE_CHECKING:
@@ -352,7 +352,8 @@ class Cluster:
         how.setdefault("hash_seeds", self.size if self._settings.fresh_interpreters else 0)
         settings = self._settings
         if isinstance(function, Script):
-            settings = dataclasses.replace(settings, is_script=True)
+            start = Start(function.command[0], function.is_module)
+            settings = dataclasses.replace(settings, is_script=True, start=start)
         return Session(settings, functools.partial(function, *args, **kwargs), method, **how)
 
 

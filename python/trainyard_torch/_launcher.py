@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _checks
+from . import _checks, _collector
 from ._answer import text
 from ._answer.files import Files
 from ._cluster import Cluster
@@ -22,7 +22,7 @@ from ._flags import VARIABLES, Parser
 from ._launch import Ended, Spawn, Torchrun
 from ._results import Run
 from ._script import Script
-from ._settings import Settings
+from ._settings import Settings, Start
 from ._words import count, time
 
 if TYPE_CHECKING:
@@ -40,9 +40,13 @@ _KEYWORDS = """seed network noise time_limit wall_limit trace max_restarts resta
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser()
+    owns_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     options = parser.parse(arguments)
     try:
+        if owns_process:
+            with _collector.freezing():
+                from ._host import session  # noqa: F401
         summaries = _run_and_write(options)
     except InvalidInput as error:
         parser.error(str(error))
@@ -284,6 +288,13 @@ class _LoneProcess:
             request = request._replace(
                 environment=cluster._settings.variables | request.environment
             )
+            start = Start(
+                options.command[0],
+                options.module,
+                environment=request.environment,
+                kept_variables=request.torchrun_variables,
+            )
+            _change(cluster, start=start)
             for descriptor in descriptors:
                 os.set_inheritable(
                     descriptor, options.fresh_interpreters or options.check_determinism
@@ -302,6 +313,7 @@ class _LoneProcess:
             cluster,
             variables=request.variables | cluster._settings.variables,
             shown_local_ranks=options.local_ranks_filter or request.shown_local_ranks,
+            start=Start(request.command[0], request.is_module, request.folder, request.environment),
         )
         own = list(cluster._settings.environment(0, 0))
         return cluster, functools.partial(script.run_launched, request, own)

@@ -64,6 +64,19 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Start:
+    """How the ranks of a script start, as far as that decides what its imports do."""
+
+    # A path, or the name of a module.
+    script: str
+    is_module: bool
+    folder: str = os.curdir
+    # Ranks that a script has started get its variables, and perhaps only some of torchrun's.
+    environment: dict[str, str] | None = None
+    kept_variables: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     """`Cluster` explains these. `src/simulator.rs` reads those up to `running`."""
 
@@ -104,6 +117,7 @@ class Settings:
     needs: "tuple[Need, ...]" = ()
     # A script has no output, so any exit with status 0 is a good end.
     is_script: bool = False
+    start: Start | None = None
     # These take the place of the defaults in `environment`.
     variables: dict[str, str] = field(default_factory=dict)
     # The local ranks whose output is shown, or None for all.

@@ -7,7 +7,11 @@ these calls fail, so nothing reaches the user's files behind its back.
 import ctypes
 import os
 import platform
+import signal
 from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Syscall(NamedTuple):
@@ -126,3 +130,11 @@ def invoke(number: int, *arguments: object) -> int:
 
 def prctl(option: int, value: int) -> None:
     _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def die_with_parent() -> None:
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)

@@ -23,13 +23,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._errors import Error
 from .._protocol import Setup
-from .._rank import main, process, scheduler
-from .._syscalls import prctl
+from .._rank import main, preloading, process, scheduler
+from .._syscalls import adopt_orphans, die_with_parent
 from .files.overlay import remove_tree
 
 _MOST_BYTES = 1 << 16
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Fresh(NamedTuple):
@@ -148,12 +146,15 @@ def serve_afresh(
 
 def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
     try:
-        # Orphans then come to this process.
-        prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         # A collection would write to every object, and so copy all the caller's memory.
         gc.freeze()
         process.forget_parent()
         main.prepare(program)
+        if program.preloads and not preloading.load(program.preloads, caller, folder):
+            return
+        # This may be a new process by now.
+        adopt_orphans()
         gc.freeze()
         with contextlib.suppress(ConnectionError):
             while True:
@@ -182,7 +183,7 @@ def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
 def _become_rank(program: main.Program, setup: Setup, descriptors: list[int]) -> NoReturn:
     def body() -> None:
         os.setpgid(0, 0)
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         host, memory, output, errors = descriptors
         for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
             os.dup2(source, target)

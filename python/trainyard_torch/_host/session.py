@@ -21,7 +21,7 @@ from .._errors import Error, InvalidInput
 from .._launch import Ended
 from .._native import Failure, Simulator, SimulatorError
 from .._protocol import Call
-from .._rank import patches
+from .._rank import patches, preloading
 from .._rank.main import Program
 from .._results import Run
 from .._settings import Settings
@@ -100,7 +100,8 @@ class Session:
     def _programs(self) -> Sequence[Program | Fresh]:
         settings = self._settings
         if not self._hash_seeds:
-            return [Program(self._function, settings.fake_cuda, settings.dry_run)]
+            preloads = _preloads(settings, self._method)
+            return [Program(self._function, settings.fake_cuda, settings.dry_run, preloads)]
         file = Path(self._folder, "function")
         file.write_bytes(_pickle(self._function))
         draw = random.Random(settings.seed)
@@ -307,6 +308,26 @@ class _OneRun:
 
     def begin(self, is_first: bool, is_twin: bool) -> Job:
         return self._job
+
+
+def _preloads(settings: Settings, method: str) -> preloading.Request | None:
+    start = settings.start
+    # A process that may start ranks has its questions about the environment noted.
+    if not start or settings.launch or (method == "run" and len(settings.present) == 1):
+        return None
+    given = settings.environment(0, 0)
+    kept = given.keys() if start.kept_variables is None else start.kept_variables
+    own = {name for name in given if name.endswith(("RANK", "RESTART_COUNT", "HOSTNAME"))}
+    script = start.script
+    return preloading.Request(
+        script if start.is_module else os.path.realpath(os.path.join(start.folder, script)),
+        start.is_module,
+        os.path.abspath(start.folder),
+        (start.environment or dict(os.environ)) | {name: given[name] for name in kept},
+        frozenset({"TRAINYARD_DIR", *own}),
+        settings.node(0),
+        settings.wall_limit,
+    )
 
 
 def _pickle(function: Callable[[], object]) -> bytes:

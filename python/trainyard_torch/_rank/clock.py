@@ -2,11 +2,10 @@
 
 import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
-
-import torch
 
 from .._errors import InvalidInput
 from .._frames import Owner, owner_of_caller
@@ -67,7 +66,8 @@ def advanced(unit: Callable[[float], float]) -> Replacement:
             if rank.setup.is_exploring:
                 # Every deadline of the program would pass in the time of a hostile schedule.
                 return clock() + unit(rank.slept)
-            if not torch.cuda.is_initialized() or not rank.is_own_process():
+            # The package imports this file, and PyTorch only when it is needed.
+            if not sys.modules["torch"].cuda.is_initialized() or not rank.is_own_process():
                 return clock() + unit(host.time)
             return _face.read(clock, unit, rank.turns + host.kernels)
 

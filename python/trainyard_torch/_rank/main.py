@@ -30,6 +30,7 @@ from . import (
     patches,
     patching,
     preemption,
+    preloading,
     process,
     recording,
     scheduler,
@@ -50,6 +51,7 @@ class Program(NamedTuple):
     function: Callable[[], object]
     fakes_cuda: bool
     is_dry: bool
+    preloads: preloading.Request | None = None
 
 
 def prepare(program: Program) -> None:

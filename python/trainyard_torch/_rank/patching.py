@@ -49,6 +49,12 @@ def apply(patches: Iterable[Patch]) -> None:
     _spread(in_modules)
 
 
+def names_in(module: object) -> dict[str, Any]:
+    """`vars` and `isinstance` could make a lazy module load itself."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
 def _spread(replaced: dict[str, list[tuple[Any, Any]]]) -> None:
     """Also reaches the modules that have already done `from holder import name`.
 
@@ -56,10 +62,7 @@ def _spread(replaced: dict[str, list[tuple[Any, Any]]]) -> None:
     in which `pickle` looks for the classes that they define.
     """
     for module in list(sys.modules.values()):
-        # `vars` and `isinstance` could make a lazy module load itself.
-        if not issubclass(type(module), ModuleType):
-            continue
-        names = object.__getattribute__(module, "__dict__")
+        names = names_in(module)
         held = replaced.keys() & names.keys()
         file = str(names.get("__file__") or "")
         if held and owner(file) < Owner.PYTHON and not file.endswith(".so"):

@@ -29,6 +29,9 @@ from .pending import Lane, Pending
 from .shared_memory import SharedMemory
 from .timeline import Mark, host
 
+# The audit event of something that only a rank can do, which a library's `except` cannot hide.
+NOT_A_RANK = "trainyard.not_a_rank"
+
 # A poll pauses for this share of the time for which the rank has been idle, within these bounds.
 # A long wait then takes few polls, and ends at most a hundredth late.
 _PAUSE_SHARE = 0.01
@@ -458,5 +461,6 @@ active: Scheduler | None = None
 
 def current() -> Scheduler:
     if active is None:
+        sys.audit(NOT_A_RANK)
         raise RuntimeError("this process is not a rank of a simulated cluster")
     return active

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from .._launch import Spawn, Torchrun
-from . import children, scheduler
+from . import children, preloading, scheduler
 from .patches import processes as patches
 
 _descriptors: list[int] = []
@@ -34,6 +34,7 @@ def run_as_main(command: list[str], is_module: bool) -> None:
     `runpy`'s public functions would take `__main__` away again, while threads and `atexit`
     functions may still need it, as to pickle an object of the script's own class.
     """
+    preloading.catch_up()
     sys.argv = list(command)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -63,6 +64,7 @@ def run_command(rank: int, arguments: list[str]) -> None:
 def run_spawned(request: Spawn, descriptors: list[int]) -> None:
     """As in a real child, the script is imported again, and sees only the arguments."""
     _take_environment(request.environment, keep=["TRAINYARD_DIR", *request.torchrun_variables])
+    preloading.catch_up()
     _descriptors[:] = descriptors
     pickled = io.BytesIO(request.pickled)
     # `prepare` would not import the script if the launcher's `__main__` had the same name.

@@ -92,6 +92,12 @@ def _start_driver() -> None:
     _started = _started or (_listed(), os.getpid())
 
 
+def adopt_driver() -> None:
+    """The imports that came before this rank's fork may have started it."""
+    global _started
+    _started = _started and (_started[0], os.getpid())
+
+
 def is_available() -> bool:
     """As in PyTorch, this starts the driver, unless it is told to ask NVML."""
     if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1":

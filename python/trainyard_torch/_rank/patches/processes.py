@@ -5,18 +5,23 @@ import contextlib
 import multiprocessing.process
 import multiprocessing.util
 import runpy
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed.launcher.api  # noqa: F401  The caller imports it once for all runs.
+import torch.distributed.launcher.api  # The caller imports it once for all runs.
 
 from ..patching import Patch, by
+
+# The functions of `importlib` that cache a compiled module.
+BYTECODE_WRITERS = ("set_data", "_write_atomic")
 
 
 def table() -> list[Patch]:
     from .. import children, files, host_names, launching, pacing, process
+    from ..preloading import trial
 
     return [
         Patch(
@@ -77,6 +82,25 @@ def table() -> list[Patch]:
             "The same may hold after these.",
         ),
         Patch(
+            "os._Environ.__getitem__",
+            trial.noting_reads,
+            "A library whose import reads RANK or its like must be imported in each rank.",
+        ),
+        *(
+            Patch(
+                f"torch.{kind}.manual_seed_all",
+                by(lambda seed: None),
+                "For a device that cannot be there, `torch.manual_seed` would format a stack.",
+                applies=not is_built,
+                may_be_missing=True,
+            )
+            for kind, is_built in [
+                ("xpu", torch.xpu._is_compiled()),
+                ("mtia", torch.mtia._is_compiled()),
+            ]
+        ),
+        Patch("platform.node", trial.noting_calls, "So must one that asks for the host's name."),
+        Patch(
             "subprocess.Popen.poll multiprocessing.process.BaseProcess.is_alive",
             pacing.noting_polls,
             "The sleeps of a loop that polls a child must not outrun it.",
@@ -127,6 +151,16 @@ def bootstrapping() -> Iterator[None]:
         yield
     finally:
         del process["_inheriting"]
+
+
+@contextlib.contextmanager
+def temporary_files_in(folder: str) -> Iterator[None]:
+    usual = tempfile.tempdir
+    tempfile.tempdir = folder
+    try:
+        yield
+    finally:
+        tempfile.tempdir = usual
 
 
 def local_ranks_filter(config: Any) -> frozenset[int] | None:
