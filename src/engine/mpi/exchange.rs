@@ -18,7 +18,7 @@ use crate::settings::share;
 /// Shares travel in segments, which together stay in the cache from arrival to departure.
 const ALL_SEGMENTS_BYTES: usize = 1 << 20;
 const LEAST_SEGMENT_BYTES: usize = 32 << 10;
-/// A member of a broadcast passes on a segment of this size while it receives the next ones.
+/// A member of a broadcast passes on a segment of this size while it receives the next.
 const BROADCAST_SEGMENT_BYTES: usize = 1 << 20;
 
 /// One member's part in a collective that all have agreed on.
@@ -149,20 +149,18 @@ impl Peers<'_> {
     async fn broadcast(&self, data: &mut Data, root: usize) -> Result<(), Abandoned> {
         let count = self.world.size();
         let (place, rank) = ((self.own + count - root) % count, |place| (place + root) % count);
-        let children = (2 * place + 1..count).take(2).map(rank);
-        let children = Vec::from_iter(children.map(|child| self.port(child, child)));
+        let children = Vec::from_iter((2 * place + 1..count).take(2).map(rank));
+        let to_children = |segment| Vec::from_iter(children.iter().map(|&child| (child, segment)));
         if place == 0 {
             let segments = data.bytes().chunks(BROADCAST_SEGMENT_BYTES);
-            let outgoing = segments.flat_map(|bytes| children.iter().map(move |&to| (to, bytes)));
-            return self.slices.swap(outgoing.collect(), Vec::new()).await;
+            return self.swap(segments.flat_map(to_children).collect(), Vec::new()).await;
         }
-        let parent = self.port(rank((place - 1) / 2), self.own);
-        let segments = data.bytes_mut().chunks_mut(BROADCAST_SEGMENT_BYTES);
-        self.slices.relay(parent, &children, segments).await
-    }
-
-    fn port(&self, other: usize, receiver: usize) -> Port {
-        Port { process: self.world.member(other).index(), tag: self.tags[receiver] as _ }
+        let mut previous: &[u8] = &[];
+        for segment in data.bytes_mut().chunks_mut(BROADCAST_SEGMENT_BYTES) {
+            self.swap(to_children(previous), vec![(rank((place - 1) / 2), &mut *segment)]).await?;
+            previous = segment;
+        }
+        self.swap(to_children(previous), Vec::new()).await
     }
 
     /// An outgoing slice is paired with the rank of its receiver, and an incoming one with its sender's.
@@ -171,8 +169,12 @@ impl Peers<'_> {
         outgoing: Vec<(usize, &[u8])>,
         incoming: Vec<(usize, &mut [u8])>,
     ) -> Result<(), Abandoned> {
-        let outgoing = outgoing.into_iter().map(|(to, bytes)| (self.port(to, to), bytes));
-        let incoming = incoming.into_iter().map(|(from, bytes)| (self.port(from, self.own), bytes));
+        let port = |other, receiver: usize| Port {
+            process: self.world.member(other).index(),
+            tag: self.tags[receiver] as _,
+        };
+        let outgoing = outgoing.into_iter().map(|(to, bytes)| (port(to, to), bytes));
+        let incoming = incoming.into_iter().map(|(from, bytes)| (port(from, self.own), bytes));
         self.slices.swap(outgoing.collect(), incoming.collect()).await
     }
 }

@@ -4,7 +4,6 @@
 //! process tells each other how many slices it has sent it, and that one throws away those that it
 //! has not taken. Nothing is then left in MPI for the next run.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,9 +11,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::Poll;
 
 use super::requests::{Channel, Transfers};
-
-/// A relay waits for this many slices at once, so that a sender need not wait for its receiver's turn.
-const RELAY_WINDOW: usize = 4;
 
 /// A process, and the tag under which it takes the slices of one exchange.
 #[derive(Clone, Copy)]
@@ -47,7 +43,8 @@ impl Slices {
         mut outgoing: Vec<(Port, &[u8])>,
         incoming: Vec<(Port, &mut [u8])>,
     ) -> Result<(), Abandoned> {
-        if self.is_abandoned() {
+        let is_abandoned = || self.is_abandoned.load(Relaxed);
+        if is_abandoned() {
             return Err(Abandoned);
         }
         let mut sends = Transfers::default();
@@ -58,12 +55,13 @@ impl Slices {
         }
         outgoing.retain(|(_, bytes)| !bytes.is_empty());
         for (to, bytes) in outgoing {
+            self.sent[to.process].fetch_add(1, Relaxed);
             // SAFETY: as above.
-            unsafe { self.send(&mut sends, to, bytes) };
+            unsafe { sends.send(self.channel, to.process, to.tag, bytes) };
         }
         let mut has_cancelled = false;
         poll_fn(|_| {
-            if self.is_abandoned() && !std::mem::replace(&mut has_cancelled, true) {
+            if is_abandoned() && !std::mem::replace(&mut has_cancelled, true) {
                 receives.cancel();
             }
             let has_ended = receives.have_ended() && sends.have_ended();
@@ -72,55 +70,6 @@ impl Slices {
         .await;
         self.received.fetch_add(receives.completed, Relaxed);
         if has_cancelled { Err(Abandoned) } else { Ok(()) }
-    }
-
-    /// Receives the slices, none of which is empty, and passes each on as soon as it and those before it
-    /// have come. It is like `swap` otherwise.
-    pub async fn relay(
-        &self,
-        from: Port,
-        to: &[Port],
-        mut slices: impl Iterator<Item = &mut [u8]>,
-    ) -> Result<(), Abandoned> {
-        let mut arriving = VecDeque::<(Transfers, &mut [u8])>::new();
-        let mut sends = Transfers::default();
-        let mut has_cancelled = false;
-        poll_fn(|_| {
-            if self.is_abandoned() && !std::mem::replace(&mut has_cancelled, true) {
-                arriving.iter_mut().for_each(|(receive, _)| receive.cancel());
-            }
-            loop {
-                let room = if has_cancelled { 0 } else { RELAY_WINDOW - arriving.len() };
-                for bytes in slices.by_ref().take(room) {
-                    let mut receive = Transfers::default();
-                    // SAFETY: the future borrows the bytes, and lasts until the requests have ended.
-                    unsafe { receive.receive(self.channel, from.process, from.tag, bytes) };
-                    arriving.push_back((receive, bytes));
-                }
-                let arrived = arriving.pop_front_if(|(receive, _)| receive.have_ended());
-                let Some((receive, bytes)) = arrived else { break };
-                self.received.fetch_add(receive.completed, Relaxed);
-                for &port in to.iter().filter(|_| !has_cancelled) {
-                    // SAFETY: as above.
-                    unsafe { self.send(&mut sends, port, bytes) };
-                }
-            }
-            if arriving.is_empty() && sends.have_ended() { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-        if has_cancelled { Err(Abandoned) } else { Ok(()) }
-    }
-
-    /// # Safety
-    /// As for [`Transfers::send`].
-    unsafe fn send(&self, sends: &mut Transfers, to: Port, bytes: &[u8]) {
-        self.sent[to.process].fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { sends.send(self.channel, to.process, to.tag, bytes) };
-    }
-
-    fn is_abandoned(&self) -> bool {
-        self.is_abandoned.load(Relaxed)
     }
 
     /// No slice is sent from now on, and each swap ends once its sends have been taken.
