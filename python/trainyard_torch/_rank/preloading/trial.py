@@ -119,10 +119,13 @@ def run(request: "Request", scratch: str) -> tuple[Effects, "Request | None"]:
         importlib.import_module("numpy.random")
     before = set(sys.modules)
     node.enter(request.node)
-    sys.addaudithook(_audit)
     with _as_in_a_rank(request, scratch), _capturing(1) as output, _capturing(2) as errors:
         process.open_standard_streams()
         imports = request.imports or leading.imports_of(request.script, request.is_module)
+        imports = [wanted for wanted in imports if not _is_made(wanted)]
+        # No hook can be removed, and each slows the ranks a little.
+        if imports:
+            sys.addaudithook(_audit)
         _active = trial = _Trial(request.own_variables, scratch)
         for wanted in imports:
             trial.make(wanted)
@@ -164,6 +167,11 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     elif _active and _active.is_refused(event, arguments) and not _is_pythons_own():
         _active.blame_importers()
         raise PermissionError(f"{event} is left to the ranks")
+
+
+def _is_made(wanted: Import) -> bool:
+    names = patching.names_in(sys.modules.get(wanted.module))
+    return bool(names) and names.keys() >= set(wanted.names)
 
 
 def _importers() -> set[str]:
