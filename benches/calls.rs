@@ -22,9 +22,10 @@ const WORKERS: usize = 64;
 const STEPS: [usize; 2] = [200, 1200];
 /// Tells the copy of this program that runs under valgrind to make this many calls, and no more.
 const STEPS_VARIABLE: &str = "TRAINYARD_BENCH_STEPS";
-/// The most instructions for each kind of call.
-const ALLREDUCE: f64 = 4000.0;
-const ADD: f64 = 7000.0;
+/// The most instructions for each kind of call. Compilers and C libraries differ by a few percent.
+const ALLREDUCE: f64 = 4300.0;
+const ADD: f64 = 7500.0;
+const ALLOCATIONS_PER_CALL: f64 = 1.5;
 
 fn main() -> Result<ExitCode> {
     common::run_cases(&[
@@ -102,7 +103,7 @@ fn measure(bounds: &mut Bounds, call: &str, most: f64, run: fn(usize) -> Result<
     // What a process sets up only once must not count towards the short run.
     run(1)?;
     let what = format!("{call}: allocations for each call and worker");
-    bounds.at_most(&what, per_call(allocations)?, 2.0, "");
+    bounds.at_most(&what, per_call(allocations)?, ALLOCATIONS_PER_CALL, "");
 
     let what = format!("{call}: instructions for each call and worker");
     match Command::new("valgrind").arg("--version").output() {

@@ -14,12 +14,12 @@ const SEVENTY_BILLION: &str = "--layers 80 --hidden 8192 --kv-heads 8 --ffn 4300
 
 fn main() -> Result<ExitCode> {
     common::run_cases(&[
-        ("search", |bounds| cost(bounds, "search, 512 GPUs", "--gpus 512 --batch 1024", 2.0)),
-        ("large", |bounds| cost(bounds, "search, 16,384 GPUs", "--gpus 16384 --batch 16384", 10.0)),
+        ("search", |bounds| cost(bounds, "search, 512 GPUs", "--gpus 512 --batch 1024", 1.0)),
+        ("large", |bounds| cost(bounds, "search, 16,384 GPUs", "--gpus 16384 --batch 16384", 1.0)),
         ("pipelined", |bounds| {
             let flags = "--gpus 16384 --batch 16384 --micro-batch 1 --tensor 8 --pipeline 16 \
                 --interleave 2 --sharding full --recompute full";
-            cost(bounds, "one sharded and pipelined layout, 16,384 GPUs", flags, 1.0)
+            cost(bounds, "one sharded and pipelined layout, 16,384 GPUs", flags, 0.3)
         }),
     ])
 }
@@ -37,7 +37,7 @@ fn cost(bounds: &mut Bounds, what: &str, flags: &str, most_seconds: f64) -> Resu
         [usage.ru_utime, usage.ru_stime].map(|t| t.tv_sec as f64 + t.tv_usec as f64 / 1e6);
     bounds.at_most(&format!("{what}: CPU time"), seconds.iter().sum(), most_seconds, "s");
     let peak = usage.ru_maxrss as f64 * common::KIB / MIB;
-    bounds.at_most(&format!("{what}: peak memory"), peak, 256.0, "MiB");
+    bounds.at_most(&format!("{what}: peak memory"), peak, 32.0, "MiB");
     Ok(())
 }
 

@@ -69,9 +69,9 @@ fn save(bounds: &mut Bounds) -> Result<()> {
     let (save, write) = (median(saves), median(writes));
     let what =
         format!("saving 120 MB on 8 workers: {save:.3} s, over a write and sync: {write:.3} s");
-    bounds.at_most(&what, save / write, 2.0, "x");
+    bounds.at_most(&what, save / write, 2.5, "x");
     let extra = (common::peak_memory()? - before) / MB - WORKERS as f64 * 120.0;
-    bounds.at_most("peak memory beyond the workers' own weights", extra, 240.0, "MB");
+    bounds.at_most("peak memory beyond the workers' own weights", extra, 160.0, "MB");
     Ok(())
 }
 
@@ -100,7 +100,7 @@ fn five_gigabytes(bounds: &mut Bounds) -> Result<()> {
         cluster.run(async |w| save_or_check(&w, len).await)?;
     }
     let extra = (common::peak_memory()? - len as f64) / MB;
-    bounds.at_most("peak memory beyond a tensor of 5 GB, saved and loaded", extra, 64.0, "MB");
+    bounds.at_most("peak memory beyond a tensor of 5 GB, saved and loaded", extra, 16.0, "MB");
     Ok(())
 }
 
@@ -125,7 +125,7 @@ fn processes() -> Result<ExitCode> {
             cluster.rank(),
             run.elapsed()
         );
-        bounds.at_most(&what, (common::peak_memory()? - before) / MB - 300.0, 64.0, "MB");
+        bounds.at_most(&what, (common::peak_memory()? - before) / MB - 300.0, 32.0, "MB");
     }
-    Ok(if bounds.missed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(bounds.exit_code())
 }

@@ -19,17 +19,26 @@ pub type Case = (&'static str, fn(&mut Bounds) -> Result<()>);
 /// Prints figures beside their bounds, and remembers a miss.
 #[derive(Default)]
 pub struct Bounds {
-    pub missed: bool,
+    missed: bool,
 }
 
 impl Bounds {
     pub fn at_most(&mut self, what: &str, figure: f64, bound: f64, unit: &str) {
-        let met = figure <= bound;
-        self.missed |= !met;
-        println!(
-            "{:<4} {what:<72} {figure:>7.1} {unit:<5} (at most {bound})",
-            if met { "ok" } else { "MISS" }
-        );
+        self.note(figure <= bound, what, &format!("{figure:>7.1} {unit:<5} (at most {bound})"));
+    }
+
+    #[allow(dead_code, reason = "few benchmarks have such a bound")]
+    pub fn at_least(&mut self, what: &str, figure: f64, bound: f64, unit: &str) {
+        self.note(figure >= bound, what, &format!("{figure:>7.2} {unit:<5} (at least {bound})"));
+    }
+
+    fn note(&mut self, is_met: bool, what: &str, figures: &str) {
+        self.missed |= !is_met;
+        println!("{:<4} {what:<72} {figures}", if is_met { "ok" } else { "MISS" });
+    }
+
+    pub fn exit_code(&self) -> ExitCode {
+        if self.missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
 }
 
@@ -45,7 +54,7 @@ pub fn run_cases(cases: &[Case]) -> Result<ExitCode> {
             .ok_or_else(|| Error::other(format!("no case is named {own:?}")))?;
         let mut bounds = Bounds::default();
         measure(&mut bounds)?;
-        passed = !bounds.missed;
+        return Ok(bounds.exit_code());
     } else if env::args().any(|argument| argument == "--bench") {
         let words: Vec<_> =
             env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

@@ -11,9 +11,10 @@ mod plain;
 mod timing;
 
 use std::env;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 use std::time::{Duration, SystemTime};
 
+use common::Bounds;
 use trainyard::{Error, Result};
 
 const TRANSPORTS: [(&str, &[&str]); 2] = [
@@ -46,20 +47,35 @@ fn cases(processes: usize) -> Vec<Case> {
     }
 }
 
-fn main() -> Result<()> {
-    let arguments = Vec::from_iter(env::args().skip(1));
-    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        ["ours"] => ours::time_cases(),
-        ["plain"] => plain::time_cases(),
-        ["resources"] => ours::use_of_resources(),
-        ["long"] => ours::long_message(),
-        ["--bench"] => compare(""),
-        [filter, "--bench"] => compare(filter),
-        _ => Ok(()),
+/// The least for plain MPI's time over ours, on either transport.
+fn least_ratio(case: Case, processes: usize) -> f64 {
+    match case {
+        Case::Allreduce(4) if processes == 2 => 0.07,
+        Case::Allreduce(4) => 0.25,
+        Case::Allreduce(_) => 1.1,
+        Case::AfterPause => 0.18,
+        Case::AfterWaiting => 0.05,
+        Case::Broadcast(_) | Case::Allgather(_) => 0.45,
+        Case::Alltoall(_) => 0.6,
     }
 }
 
-fn compare(filter: &str) -> Result<()> {
+fn main() -> Result<ExitCode> {
+    let arguments = Vec::from_iter(env::args().skip(1));
+    let mut bounds = Bounds::default();
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["ours"] => ours::time_cases()?,
+        ["plain"] => plain::time_cases()?,
+        ["resources"] => ours::use_of_resources()?,
+        ["long"] => ours::long_message()?,
+        ["--bench"] => compare("", &mut bounds)?,
+        [filter, "--bench"] => compare(filter, &mut bounds)?,
+        _ => {}
+    }
+    Ok(bounds.exit_code())
+}
+
+fn compare(filter: &str, bounds: &mut Bounds) -> Result<()> {
     for (processes, (transport, flags)) in [2, 8].iter().flat_map(|&p| TRANSPORTS.map(|t| (p, t))) {
         let name = format!("{processes} processes, {transport}");
         if !name.contains(filter) {
@@ -68,17 +84,24 @@ fn compare(filter: &str) -> Result<()> {
         let runs = (0..RUNS)
             .map(|_| Ok([launch(processes, flags, "ours")?, launch(processes, flags, "plain")?]));
         let runs: Vec<_> = runs.collect::<Result<_>>()?;
-        println!("{name}\n  {:<22}{:>12}{:>12}  its time over ours", "", "trainyard", "MPI");
+        println!("{name}");
         for (line, case) in cases(processes).into_iter().enumerate() {
             let [ours, plain] = [0, 1].map(|side| median(runs.iter().map(|run| run[side][line])));
-            let [a, b] = [ours, plain].map(Duration::from_secs_f64);
-            println!("  {:<22}{a:>12.2?}{b:>12.2?}  {:.2}", format!("{case:?}"), plain / ours);
+            let [our_time, its_time] = [ours, plain].map(Duration::from_secs_f64);
+            let what = format!("{case:?}: plain MPI's {its_time:.2?} over our {our_time:.2?}");
+            bounds.at_least(&what, plain / ours, least_ratio(case, processes), "");
         }
         let [memory, idle] = launch(processes, flags, "resources")?[..] else {
             return Err(Error::other("expected two figures"));
         };
-        println!("  peak memory of rank 0 over the least of another: {memory:.2}");
-        println!("  the busiest idle process, in % of a core: {:.1}", 100.0 * idle);
+        let what = "peak memory of rank 0 over the least of another";
+        bounds.at_most(what, 100.0 * memory, 140.0, "%");
+        bounds.at_most(
+            "the share of a core that the busiest idle process takes",
+            100.0 * idle,
+            6.0,
+            "%",
+        );
     }
     if "long message".contains(filter) {
         println!("one message of 2 GiB and 1 MiB: {:.2} s", launch(2, &[], "long")?[0]);

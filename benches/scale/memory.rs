@@ -23,7 +23,7 @@ pub fn million_adds(
     })?;
     assert!(run.table::<u32>("counts")?.iter().all(|&count| count == ADDS), "adds were lost");
     let what = format!("{engine}: peak memory, a million async adds of 1 KiB");
-    bounds.at_most(&what, common::peak_memory()? / MIB, 64.0, "MiB");
+    bounds.at_most(&what, common::peak_memory()? / MIB, 16.0, "MiB");
     Ok(())
 }
 
@@ -36,7 +36,7 @@ pub fn wide_allreduce(bounds: &mut Bounds) -> Result<()> {
     })?;
     assert!(run.outputs().iter().all(|&sum| sum == WORKERS * (WORKERS - 1) / 2), "a sum is wrong");
     let what = "simulator: peak memory, an allreduce of 100,000 workers";
-    bounds.at_most(what, common::peak_memory()? / MIB, 1024.0, "MiB");
+    bounds.at_most(what, common::peak_memory()? / MIB, 420.0, "MiB");
     Ok(())
 }
 
@@ -47,6 +47,6 @@ pub fn alltoall(bounds: &mut Bounds) -> Result<()> {
     Cluster::simulated(WORKERS).run(exchange_numbers)?;
     let bytes = (common::peak_memory()? - before) / (WORKERS * WORKERS) as f64;
     let what = "simulator: peak memory for each 4-byte part, alltoall of 2,000 workers";
-    bounds.at_most(what, bytes, 64.0, "bytes");
+    bounds.at_most(what, bytes, 16.0, "bytes");
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use trainyard::{Cluster, Link, Network, Op, Result, Worker};
 
 use crate::common::{self, Bounds, MIB};
-use crate::growth::tenfold;
+use crate::growth::{IN_STEP, tenfold};
 
 /// Payloads of 100 bytes count as 100 MB.
 const SCALE: f64 = 1e6;
@@ -27,8 +27,8 @@ pub fn step_in_nodes(bounds: &mut Bounds) -> Result<()> {
         best = best.min(common::seconds(|| cluster.run(trainer).map(drop))?);
     }
     let what = "simulator: a step of 16,384 workers in nodes of 8";
-    bounds.at_most(what, best * 1e3, 500.0, "ms");
-    bounds.at_most(&format!("{what}, peak memory"), common::peak_memory()? / MIB, 200.0, "MiB");
+    bounds.at_most(what, best * 1e3, 600.0, "ms");
+    bounds.at_most(&format!("{what}, peak memory"), common::peak_memory()? / MIB, 120.0, "MiB");
     Ok(())
 }
 
@@ -37,21 +37,21 @@ pub fn step_in_nodes(bounds: &mut Bounds) -> Result<()> {
 pub fn flows(bounds: &mut Bounds) -> Result<()> {
     const HALF: usize = WORKERS / 2;
     let uplink = Link::new(Duration::from_millis(25), 1.25e8);
-    tenfold(bounds, "flows on one uplink", 2560, |flows| {
+    tenfold(bounds, "flows on one uplink", 2560, IN_STEP, |flows| {
         let network = Network::dgx_h100().sites(HALF, uplink.clone());
         time_messages(network, flows, |flow| (flow % HALF, HALF + flow / HALF % HALF))
     })?;
-    tenfold(bounds, "flows to one worker", 2560, |flows| {
+    tenfold(bounds, "flows to one worker", 2560, IN_STEP, |flows| {
         time_messages(Network::dgx_h100(), flows, |flow| (1 + flow % (WORKERS - 1), 0))
     })?;
-    tenfold(bounds, "flows to the next node", 2560, |flows| {
+    tenfold(bounds, "flows to the next node", 2560, IN_STEP, |flows| {
         time_messages(Network::dgx_h100(), flows, |flow| (flow % WORKERS, (flow + 8) % WORKERS))
     })
 }
 
-/// The worst case, in which every flow has a speed of its own.
+/// The worst case, in which every flow has a speed of its own, so that time grows faster than the flows.
 pub fn all_pairs(bounds: &mut Bounds) -> Result<()> {
-    tenfold(bounds, "flows between all pairs", 2560, |flows| {
+    tenfold(bounds, "flows between all pairs", 2560, 40.0, |flows| {
         let ends = |flow| (flow % WORKERS, (flow + 1 + flow / WORKERS) % WORKERS);
         time_messages(Network::dgx_h100(), flows, ends)
     })

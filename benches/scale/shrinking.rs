@@ -32,7 +32,7 @@ pub fn races(bounds: &mut Bounds) -> Result<()> {
         })?;
         let faults = schedule.lines().filter(|line| line.starts_with("  ")).count();
         bounds.at_most(&format!("{name} after {steps} steps: faults left"), faults as f64, 2.0, "");
-        bounds.at_most("  time to find and shrink it", time * 1e3, 2000.0, "ms");
+        bounds.at_most("  time to find and shrink it", time * 1e3, 100.0, "ms");
     }
     Ok(())
 }

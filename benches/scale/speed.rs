@@ -37,7 +37,7 @@ pub fn sharing(bounds: &mut Bounds) -> Result<()> {
     Ok(())
 }
 
-/// `explore` must be cheap enough for a unit test: 10,000 schedules a second.
+/// `explore` must be cheap enough for a unit test.
 pub fn schedules(bounds: &mut Bounds) -> Result<()> {
     const SCHEDULES: u64 = 10_000;
     let ten_calls = async |worker: Worker| {
@@ -63,6 +63,6 @@ pub fn schedules(bounds: &mut Bounds) -> Result<()> {
         })?);
     }
     let what = "simulator: exploring 10,000 schedules of four workers with ten calls each";
-    bounds.at_most(what, best * 1e3, 1000.0, "ms");
+    bounds.at_most(what, best * 1e3, 800.0, "ms");
     Ok(())
 }

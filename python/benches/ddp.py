@@ -1,18 +1,16 @@
-"""Five DDP steps in the simulator and on gloo: python benches/ddp.py [ranks ...]
+"""Five DDP steps without GPUs, in the simulator and on gloo: python benches/ddp.py
 
-Both sides fork their ranks from this process, which has imported everything. Processor time is
-that of this process and all its descendants.
+Both sides fork their ranks from this process, which has imported everything. It also gives the
+memory that a rank shares with no other process after those steps.
 """
 
-import resource
-import statistics
+import re
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
+from common import Bounds, medians
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,7 +20,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import gloo  # noqa: E402
 from programs.common import join  # noqa: E402
 
-REPEATS = 3
+# By the number of ranks, the least for gloo's processor time over ours.
+LEAST_RATIOS = {8: 0.6, 64: 0.9}
+MOST_PRIVATE_MB = 22
 
 
 def five_steps() -> float:
@@ -40,33 +40,26 @@ def five_steps() -> float:
     return loss.item()
 
 
-def processor_time() -> float:
-    usages = map(resource.getrusage, [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN])
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+def private_megabytes() -> float:
+    five_steps()
+    usage = Path("/proc/self/smaps_rollup").read_text()
+    return int(re.findall(r"Private_Dirty: +(\d+) kB", usage)[0]) * 1024 / 1e6
 
 
-def measure(run: Callable[[], object]) -> tuple[float, float]:
-    """The median seconds of processor time and of wall time."""
-    samples = []
-    for _ in range(REPEATS):
-        processor, wall = processor_time(), time.perf_counter()
-        run()
-        samples.append((processor_time() - processor, time.perf_counter() - wall))
-    processors, walls = zip(*samples, strict=True)
-    return statistics.median(processors), statistics.median(walls)
-
-
-def main() -> None:
-    Cluster(2).run(five_steps)
-    print(f"PyTorch {torch.__version__}; seconds of processor time (of wall time)")
-    for size in map(int, sys.argv[1:] or ["2", "8", "64"]):
-        ours = measure(partial(Cluster(size).run, five_steps))
-        theirs = measure(partial(gloo.run, size, five_steps))
-        print(
-            f"{size:4} ranks: trainyard {ours[0]:.2f} ({ours[1]:.2f}), "
-            f"gloo {theirs[0]:.2f} ({theirs[1]:.2f}), ratio {ours[0] / theirs[0]:.2f}"
+def main() -> int:
+    bounds = Bounds()
+    print(f"PyTorch {torch.__version__}")
+    memory = max(Cluster(8).run(private_megabytes).outputs)
+    bounds.at_most("a rank's private memory, in MB", memory, MOST_PRIVATE_MB)
+    for size, least in LEAST_RATIOS.items():
+        simulate = partial(Cluster(size, fake_cuda=False).run, five_steps)
+        ours, theirs = (
+            each.processor for each in medians(simulate, partial(gloo.run, size, five_steps))
         )
+        what = f"{size} ranks: gloo's {theirs:.2f} s of processor time over our {ours:.2f} s"
+        bounds.at_least(what, theirs / ours, least)
+    return bounds.exit_status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

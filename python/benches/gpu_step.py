@@ -5,6 +5,7 @@ The time is that of the ranks and the simulator together, without the start of a
 """
 
 import itertools
+import math
 import os
 import statistics
 import sys
@@ -12,6 +13,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from common import Bounds
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,6 +24,8 @@ REPEATS = 5
 # By width. The first steps are left out, as DDP builds its buckets in them.
 STEPS = {16: 100, 512: 5}
 FIRST_STEPS = 3
+# By width, the most for the time on the GPU over that on the CPU.
+MOST_RATIOS = {16: 4.5, 512: 1.9}
 
 
 def host_time() -> float:
@@ -54,7 +58,8 @@ def steps(width: int, has_gpu: bool) -> float:
     return statistics.median(b - a for a, b in itertools.pairwise(times[FIRST_STEPS - 1 :]))
 
 
-def main() -> None:
+def main() -> int:
+    bounds = Bounds()
     os.environ["HOST_PID"] = str(os.getpid())
     print(f"PyTorch {torch.__version__}; ms of CPU time for a step, median of {REPEATS} runs")
     for width in [int(each) for each in sys.argv[1:]] or STEPS:
@@ -63,8 +68,10 @@ def main() -> None:
             for has_gpu, found in samples.items():
                 found.append(sum(Cluster(2, fake_cuda=has_gpu).run(steps, width, has_gpu).outputs))
         gpu, cpu = (1000 * statistics.median(found) for found in samples.values())
-        print(f"width {width:4}: GPU {gpu:.2f}, CPU {cpu:.2f}, ratio {gpu / cpu:.2f}")
+        what = f"width {width}: {gpu:.1f} on the GPU over {cpu:.1f} on the CPU"
+        bounds.at_most(what, gpu / cpu, MOST_RATIOS.get(width, math.inf))
+    return bounds.exit_status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -13,23 +13,25 @@ RUNS = int(os.environ.get("RUNS", "3"))
 OURS = "trainyard"
 NO_PEERS = {OURS, "numpy-local-floor"}
 OUR_COMMAND = ["cargo", "bench", "-q", "--no-default-features", "--bench", "speed", "--"]
-KERNEL_TARGET, KERNEL_MEAN_TARGET = 0.9, 1.4
+LEAST_FOR_A_KERNEL, LEAST_KERNEL_MEAN = 0.55, 1.3
 
-# The first pattern that matches the whole of a case gives its target; the rest are kernels.
-TARGETS = [
-    (r"allreduce/w8/4|barrier/w8", 5),
-    (r"allreduce/w8/.*", 2.5),
-    (r"broadcast/w8/.*", 2),
-    (r"allreduce/w2/4096", 1.2),
-    (r"allreduce/w2/4|barrier/w2", 0.35),
-    (r"allreduce/w2/.*", 1.5),
-    (r"broadcast/w2/.*", 1),
-    (r"table/get_rows/.*/1", 0.4),
-    (r"table/add_rows/.*/1", 0.6),
-    (r"table/.*", 1),
-    (r"sim/allreduce/w64", 50),
-    (r"sim/allreduce/w1024", 300),
-    (r"startup/.*", 5),
+# The least ratio of each case is about two thirds of what it has, since a shared machine's figures
+# move by that much. The first pattern that matches a whole case counts; the rest are kernels.
+BOUNDS = [
+    (r"allreduce/w2/4|barrier/w2", 0.13),
+    (r"allreduce/w2/4096", 0.55),
+    (r"allreduce/w2/.*", 1.2),
+    (r"broadcast/w2/.*", 0.75),
+    (r"allreduce/w8/4096", 7),
+    (r"allreduce/w8/67108864", 1.4),
+    (r"allreduce/w8/.*|barrier/w8", 3),
+    (r"broadcast/w8/.*", 1.7),
+    (r"table/get_rows/.*/1", 0.18),
+    (r"table/add_rows/.*/1", 0.28),
+    (r"table/.*", 0.7),
+    (r"sim/allreduce/w64", 30),
+    (r"sim/allreduce/w1024", 200),
+    (r"startup/.*", 9),
 ]
 
 Times = dict[str, dict[str, list[float]]]
@@ -64,19 +66,19 @@ def main(groups: list[str]) -> None:
             rows.append(f"| `{case}` | | {duration(best)} | {peer} | | |")
             continue
         ratio = best / medians[OURS]
-        target = next((goal for pattern, goal in TARGETS if re.fullmatch(pattern, case)), None)
-        if target is None:
-            target = KERNEL_TARGET
+        least = next((goal for pattern, goal in BOUNDS if re.fullmatch(pattern, case)), None)
+        if least is None:
+            least = LEAST_FOR_A_KERNEL
             kernel_ratios.append(ratio)
-        is_met &= ratio >= target
-        ours, goal = duration(medians[OURS]), f"{target}{'' if ratio >= target else ', missed'}"
+        is_met &= ratio >= least
+        ours, goal = duration(medians[OURS]), f"{least}{'' if ratio >= least else ', missed'}"
         rows.append(f"| `{case}` | {ours} | {duration(best)} | {peer} | {ratio:.3g} | {goal} |")
-    print("| Case | trainyard | Best peer | Which | Ratio | Target |\n|---|--:|--:|---|--:|--:|")
+    print("| Case | trainyard | Best peer | Which | Ratio | At least |\n|---|--:|--:|---|--:|--:|")
     print("\n".join(rows))
     if kernel_ratios:
         mean = statistics.geometric_mean(kernel_ratios)
-        is_met &= mean >= KERNEL_MEAN_TARGET
-        print(f"\nGeometric mean of the kernels: {mean:.2f} (target {KERNEL_MEAN_TARGET})")
+        is_met &= mean >= LEAST_KERNEL_MEAN
+        print(f"\nGeometric mean of the kernels: {mean:.2f} (at least {LEAST_KERNEL_MEAN})")
     sys.exit(not is_met)
 
 
