@@ -5,12 +5,12 @@
 #![allow(dead_code, unused_imports)]
 
 mod common;
-#[path = "../src/bin/trainyard/data.rs"]
-mod data;
-#[path = "../src/bin/trainyard/input/mod.rs"]
-mod input;
-#[path = "../src/bin/trainyard/progress.rs"]
-mod progress;
+#[path = "../src/cli"]
+mod cli {
+    pub mod data;
+    pub mod input;
+    pub mod progress;
+}
 
 use std::io::{BufWriter, Write};
 use std::path::Path;
@@ -20,6 +20,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use trainyard::Result;
 
+use crate::cli::input;
 use crate::common::{Bounds, MIB, peak_memory, run_cases, seconds};
 
 const BYTES: usize = 100_000_000;

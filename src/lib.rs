@@ -1,5 +1,6 @@
-//! Write a distributed trainer once, as an async function; test it in a deterministic simulator,
-//! run it on threads, and take it to an MPI cluster.
+//! Find on a laptop what would go wrong with a distributed training job: hangs, silently wrong
+//! training and lost checkpoints. Write the trainer once, as an async function. Test it in a
+//! deterministic simulator, and run it unchanged on threads or under MPI.
 //!
 //! ```
 //! use trainyard::{Cluster, Op, Result, Worker};
@@ -14,6 +15,10 @@
 //! assert_eq!(Cluster::threads(2).run(trainer)?.outputs(), [4950.0; 2]);
 //! # Result::<()>::Ok(())
 //! ```
+//!
+//! A pass shows that the code which the test has reached neither hangs nor disagrees between workers,
+//! under the schedules and crashes that were tried. It does not show that the model learns, nor find a
+//! bug that is the same on all workers.
 //!
 //! - [`Cluster`] holds the settings and runs a trainer; [`Run`] has the results.
 //! - [`Cluster::explore`], [`Cluster::crash_everywhere`] and [`Cluster::check_determinism`] look
@@ -31,12 +36,19 @@
 //! The default feature `cli` builds the `trainyard` program, which a library user turns off with
 //! `default-features = false`. The feature `mpi` adds `Cluster::mpi`, `capi` the C functions, and
 //! `anyhow` a conversion from that crate's error.
-//! The package's `docs/` folder has a tutorial and a reference page for each topic.
+//! The package's `docs/` folder has a guide by task, and a reference page for each topic.
+
+// The command line uses the library by its public names, as any program would.
+#[cfg(feature = "cli")]
+extern crate self as trainyard;
 
 mod api;
 #[cfg(feature = "capi")]
 mod capi;
 mod checkpoint;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod cluster;
 mod collective;
 mod coordinator;
@@ -56,8 +68,7 @@ mod payload;
 #[cfg(feature = "plan")]
 pub mod plan;
 mod protocol;
-#[doc(hidden)]
-pub mod redirection;
+mod redirection;
 #[cfg(feature = "report")]
 pub mod report;
 mod sampler;
@@ -103,6 +114,16 @@ mod manual {
     struct Tables;
     #[doc = include_str!("../docs/tensors.md")]
     struct Tensors;
-    #[doc = include_str!("../docs/tutorial.md")]
-    struct Tutorial;
+    #[doc = include_str!("../docs/collectives.md")]
+    struct Collectives;
+    #[doc = include_str!("../docs/coming-from.md")]
+    struct ComingFrom;
+    #[doc = include_str!("../docs/network-files.md")]
+    struct NetworkFiles;
+    #[doc = include_str!("../docs/recovery.md")]
+    struct Recovery;
+    #[doc = include_str!("../docs/guide/rust-trainer.md")]
+    struct RustTrainer;
+    #[doc = include_str!("../docs/guide/mpi.md")]
+    struct Mpi;
 }

@@ -1,5 +1,4 @@
-//! Files that the shell has opened, named as `/dev/stdout` or `/dev/fd/3`. The `trainyard` program
-//! shares this with the library; it is no part of the API.
+//! Files that the shell has opened, named as `/dev/stdout` or `/dev/fd/3`.
 
 use std::fs::File;
 use std::io;

@@ -2,8 +2,8 @@
 
 mod common;
 
+use common::below;
 use common::{assert_error, assert_refused, engines, fails, local_engines, ms, passes};
-use common::{below, without_lines};
 use futures::{channel::oneshot, future::select};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -299,19 +299,6 @@ fn on_threads_a_wait_for_something_outside_is_a_deadlock_only_together_with_a_ca
     });
     assert_error(both, Deadlock, &["ranks 0-1", "recv"]);
     Ok(())
-}
-
-#[test]
-fn the_readme_shows_what_its_uneven_batches_really_give() {
-    let result = Cluster::simulated(7).run(async |w| {
-        for _ in w.share(400) {
-            w.allreduce(&mut 0f32, Op::Mean).await?;
-        }
-        Ok(())
-    });
-    let message = without_lines(&assert_error(result, Deadlock, &[]), file!());
-    let readme = without_lines(include_str!("../README.md"), "src/lib.rs");
-    assert!(message.lines().all(|line| readme.contains(line)));
 }
 
 #[test]

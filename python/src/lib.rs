@@ -4,6 +4,7 @@
 
 mod allocator;
 mod calls;
+mod command;
 mod digest;
 mod failure;
 mod gpu;
@@ -20,6 +21,8 @@ mod _native {
     use crate::allocator::{Block, CachingAllocator};
     #[pymodule_export]
     use crate::calls::{Outcome, Signal};
+    #[pymodule_export]
+    use crate::command::run_command;
     #[pymodule_export]
     use crate::digest::digest_memory;
     #[pymodule_export]

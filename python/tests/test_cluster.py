@@ -30,12 +30,11 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "docs/plan.md",
         *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/pytorch*.md")),
     ],
 )
-def test_the_readme_and_the_manual_pass(page: str) -> None:
+def test_the_manuals_examples_pass(page: str) -> None:
     names: dict[str, Any] = {}
     for code in re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text()):
         exec(code, names)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import trainyard_torch
 from trainyard_torch._launcher import main
 
 SCRIPT = """
@@ -166,3 +167,12 @@ def test_a_bad_command_is_status_2(
 def test_the_command_starts_without_pytorch() -> None:
     check = "import sys, trainyard_torch._launcher; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_both_commands_and_the_package_give_the_crates_version():
+    manifest = (Path(__file__).parents[2] / "Cargo.toml").read_text()
+    version = re.findall(r'(?m)^version = "(.*)"', manifest)[0]
+    assert trainyard_torch.__version__ == version
+    for name in ("trainyard", "trainyard-run"):
+        command = [Path(sys.executable).with_name(name), "--version"]
+        assert subprocess.check_output(command, text=True) == f"{name} {version}\n"

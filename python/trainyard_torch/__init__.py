@@ -1,5 +1,7 @@
 """Test unchanged `torch.distributed` programs in a deterministic simulator.
 
+For example::
+
     import trainyard_torch as trainyard
 
     run = trainyard.Cluster(8).run(train)
@@ -7,6 +9,8 @@
 Each rank is a process that computes real values. A hang is an exception that names the ranks and
 their lines.
 """
+
+import importlib.metadata
 
 from ._cluster import Cluster
 from ._errors import (
@@ -24,6 +28,8 @@ from ._rank.clock import spend
 from ._results import Explored, RankStats, Run
 from ._script import script
 from ._settings import Outage
+
+__version__ = importlib.metadata.version("trainyard-torch")
 
 __all__ = [
     "CheckFailed",

@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 import math
 import os
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from . import _checks
+from . import __version__, _checks
 from ._cluster import SHRINK_BUDGET
 from ._settings import Outage
 
@@ -127,8 +126,7 @@ class Parser(argparse.ArgumentParser):
 
 def _add_flags(parser: Parser) -> None:
     add = parser.add
-    version = importlib.metadata.version("trainyard-torch")
-    add("version", action="version", version=f"%(prog)s {version}")
+    add("version", action="version", version=f"%(prog)s {__version__}")
     add("nproc-per-node", type=_ranks, metavar="N|gpu|cpu|auto", help="ranks on each node (1)")
     add("nnodes", type=_nodes, metavar="N", help="nodes, all simulated here (1)")
     add("module", "-m", action="store_true", help="run a module, as python -m does")

@@ -10,6 +10,8 @@ from ._settings import Gpu, Settings
 # its restarts.
 Totals: TypeAlias = tuple[list[Output | None], float, list[tuple[float, float, int, int]], int]
 
+# The `trainyard` program. It takes its name and its arguments, and gives its exit status.
+def run_command(arguments: list[str]) -> int: ...
 def digest_memory(address: int, size: int) -> int: ...
 
 # A GPU's usual name, the name of its network, and its figures as the fields of `Gpu`.
