@@ -85,6 +85,16 @@ def test_what_differs_between_real_ranks_differs_here(
     assert first[0] == second[0] and first[1] != second[1]
 
 
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"# coding: latin-1\r\n# \xe9\r\n", b"'\\d'\n"])
+def test_a_script_is_read_as_python_reads_it(start, capsys):
+    install(heavy="")
+    Path("train.py").write_bytes(start + b"import heavy\r\nprint(heavy.IMPORTER)" + MEET.encode())
+    assert main("--nnodes 2 train.py".split()) == 0
+    output, errors = capsys.readouterr()
+    first, second = (line.split()[-1] for line in output.splitlines())
+    assert first == second and "<unknown>" not in errors
+
+
 def test_a_library_sees_what_the_script_has_set_before(capsys: pytest.CaptureFixture[str]) -> None:
     install(heavy="MODE = os.environ.get('MODE')")
     script = "import os\nos.environ['MODE'] = 'quick'\nimport heavy\nprint(heavy.MODE)"

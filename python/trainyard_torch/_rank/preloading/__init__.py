@@ -94,9 +94,11 @@ def _await_verdict(reader: int, caller: socket.socket, request: Request) -> Requ
 
 
 def catch_up() -> None:
-    """Does in a rank what the imports have done outside their modules."""
-    os.environ.update(_effects.variables)
+    """Does in a rank, once, what the imports have done outside their modules."""
+    global _effects
+    effects, _effects = _effects, trial.Effects()
+    os.environ.update(effects.variables)
     devices.adopt_driver()
-    for stream, printed in zip((sys.stdout, sys.stderr), _effects.printed, strict=True):
+    for stream, printed in zip((sys.stdout, sys.stderr), effects.printed, strict=True):
         if printed:
             stream.write(printed)

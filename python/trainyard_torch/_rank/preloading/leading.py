@@ -6,6 +6,7 @@ Any other statement could change what an import does, as by setting a variable o
 import ast
 import importlib.util
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -55,7 +56,11 @@ class _Walk:
         # A pipe could be read only once.
         if not Path(path).is_file():
             raise _EndOfImports
-        for statement in ast.parse(Path(path).read_bytes()).body:
+        # Each rank warns of an invalid escape itself.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            statements = ast.parse(Path(path).read_bytes()).body
+        for statement in statements:
             match statement:
                 case ast.Import(names=names):
                     for alias in names:
