@@ -86,6 +86,7 @@ def table() -> list[Patch]:
             trial.noting_reads,
             "A library whose import reads RANK or its like must be imported in each rank.",
         ),
+        Patch("platform.node", trial.noting_calls, "So must one that asks for the host's name."),
         *(
             Patch(
                 f"torch.{kind}.manual_seed_all",
@@ -99,7 +100,6 @@ def table() -> list[Patch]:
                 ("mtia", torch.mtia._is_compiled()),
             ]
         ),
-        Patch("platform.node", trial.noting_calls, "So must one that asks for the host's name."),
         Patch(
             "subprocess.Popen.poll multiprocessing.process.BaseProcess.is_alive",
             pacing.noting_polls,

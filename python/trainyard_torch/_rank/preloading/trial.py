@@ -204,19 +204,18 @@ def _package(module: str) -> str:
 
 def _holds_something_own(module: str) -> bool:
     """Whether it has a generator, or a name that is made of the process's id."""
-    kinds: tuple[type, ...] = (random.Random, torch.Generator)
+    generators: tuple[type, ...] = (random.Random, torch.Generator)
     if numpy := sys.modules.get("numpy.random"):
-        kinds += (numpy.Generator, numpy.RandomState)
+        generators += (numpy.Generator, numpy.RandomState)
     pid = str(os.getpid())
-    return any(
-        type(value) in kinds
-        and not _is_global(value)
-        or type(value) is str
-        and pid in value
-        and pid in re.findall(r"\d+", value)
-        for name, value in patching.names_in(sys.modules[module]).items()
-        if not str(name).startswith("__")
-    )
+    for name, value in patching.names_in(sys.modules[module]).items():
+        if str(name).startswith("__"):
+            continue
+        if type(value) in generators and not _is_global(value):
+            return True
+        if type(value) is str and pid in value and pid in re.findall(r"\d+", value):
+            return True
+    return False
 
 
 def _is_global(generator: object) -> bool:
