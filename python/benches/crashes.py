@@ -11,6 +11,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from common import Bounds
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -52,7 +53,10 @@ def main() -> int:
         # The run without a crash counts too.
         runs.append(1 + Cluster(4).crash_everywhere(job, steps).runs)
         print(f"{steps:3} steps: {runs[-1]} runs in {time.perf_counter() - start:.1f} s")
-    return int(not runs[1] <= runs[0] <= MOST_RUNS)
+    bounds = Bounds()
+    bounds.at_most("runs for 20 steps", runs[0], MOST_RUNS)
+    bounds.at_most("runs for 200 steps", runs[1], runs[0])
+    return bounds.exit_status
 
 
 if __name__ == "__main__":

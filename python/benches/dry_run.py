@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 
 # The most seconds of CPU time for each number of ranks.
+from common import Bounds
+
 MOST_SECONDS = {512: 60, 16384: 180}
 MOST_GIB = 3
 
@@ -35,7 +37,7 @@ def cpu_seconds() -> float:
 
 
 def main() -> int:
-    is_within_bounds = True
+    bounds = Bounds()
     for ranks, most_seconds in MOST_SECONDS.items():
         flags = f"--dry-run --nnodes {ranks // 8} --nproc-per-node 8 --steps 3".split()
         command = [sys.executable, "-m", "trainyard_torch", *flags, *sys.argv[1:]]
@@ -44,10 +46,10 @@ def main() -> int:
             while run.poll() is None:
                 peak = max(peak, memory(run.pid))
                 time.sleep(0.5)
-        seconds, gib = cpu_seconds() - before, peak / 2**30
-        print(f"{ranks} ranks: {seconds:.0f} s of CPU time, {gib:.2f} GiB", flush=True)
-        is_within_bounds &= not run.returncode and seconds <= most_seconds and gib <= MOST_GIB
-    return int(not is_within_bounds)
+        bounds.at_most(f"{ranks} ranks: exit status", abs(run.returncode), 0)
+        bounds.at_most(f"{ranks} ranks: seconds of CPU time", cpu_seconds() - before, most_seconds)
+        bounds.at_most(f"{ranks} ranks: GiB", peak / 2**30, MOST_GIB)
+    return bounds.exit_status
 
 
 if __name__ == "__main__":
