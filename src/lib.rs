@@ -110,6 +110,14 @@ mod manual {
     struct PlanPage;
     #[doc = include_str!("../docs/simulator.md")]
     struct Simulator;
+    #[doc = include_str!("../docs/runs.md")]
+    struct Runs;
+    #[doc = include_str!("../docs/searches.md")]
+    struct Searches;
+    #[doc = include_str!("../docs/traces.md")]
+    struct Traces;
+    #[doc = include_str!("../docs/kernels.md")]
+    struct Kernels;
     #[doc = include_str!("../docs/tables.md")]
     struct Tables;
     #[doc = include_str!("../docs/tensors.md")]

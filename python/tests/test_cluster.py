@@ -25,18 +25,13 @@ from trainyard_torch._host.folding import Lines
 from trainyard_torch._host.output import Printer
 
 ROOT = Path(__file__).parents[2]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "\ndef test_" in page.read_text()]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "docs/plan.md",
-        *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/pytorch*.md")),
-    ],
-)
-def test_the_manuals_examples_pass(page: str) -> None:
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_examples_pass(page: Path) -> None:
     names: dict[str, Any] = {}
-    for code in re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text()):
+    for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
         exec(code, names)
     tests = [test for name, test in names.items() if name.startswith("test_")]
     assert tests

@@ -1,4 +1,4 @@
-"""The guide's commands print what it shows, and the projects to copy pass their tests."""
+"""The manual's commands print what it shows, and the projects to copy pass their tests."""
 
 import doctest
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in sorted(ROOT.glob("docs/guide/*.md")) if "```console" in page.read_text()]
+PAGES = [page for page in sorted(ROOT.glob("docs/**/*.md")) if "```console" in page.read_text()]
 
 
 def shell(command, folder):
@@ -29,7 +29,10 @@ def shell(command, folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path):
-    """A block of Python is the file that its first line names. `...` stands for any text."""
+    """A block of Python is the file that its first line names, and `cat` shows a file to make.
+
+    In a command's output, `...` stands for any text.
+    """
     for language, text in re.findall(r"(?s)```(\w+)\n(.*?)```", page.read_text()):
         if language == "python":
             (tmp_path / text.split()[1]).write_text(text)
@@ -38,6 +41,9 @@ def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path):
         elif language == "console":
             for exchange in re.split(r"(?m)^\$ ", text)[1:]:
                 command, _, shown = exchange.partition("\n")
+                if command.startswith("cat "):
+                    (tmp_path / command.removeprefix("cat ")).write_text(shown)
+                    continue
                 printed = shell(command, tmp_path).stdout
                 flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
                 assert doctest.OutputChecker().check_output(shown, printed, flags), printed

@@ -1,4 +1,4 @@
-//! The model file: weights and preprocessing in safetensors. `docs/data-files.md` describes it.
+//! The model file: weights and preprocessing in safetensors. `docs/model-format.md` describes it.
 
 use std::fs::File;
 use std::io::Read;
