@@ -29,10 +29,12 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "\ndef test_" in pag
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_examples_pass(page: Path) -> None:
+def test_the_manuals_examples_pass(page: Path, tmp_path: Path) -> None:
     names: dict[str, Any] = {}
-    for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
-        exec(code, names)
+    # Some checks read the program's lines, so it needs a file.
+    file = tmp_path / "example.py"
+    file.write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
+    exec(compile(file.read_text(), file, "exec"), names)
     tests = [test for name, test in names.items() if name.startswith("test_")]
     assert tests
     for test in tests:
