@@ -158,6 +158,15 @@ fn random_lines_are_a_mismatch_just_where_some_pair_of_ranks_has_a_circle() {
 }
 
 #[test]
+fn a_long_circle_of_lines_is_a_mismatch_with_a_short_diagnosis() {
+    fails(&[2, 8], Mismatch, &["opposite order", "then 297 more"], async |w| {
+        let mut lines = Vec::from_iter(1..=300);
+        lines.rotate_left(usize::from(w.rank() == 1));
+        call_from(&w, "reduce", &lines).await
+    });
+}
+
+#[test]
 fn branches_of_one_collective_are_legal() -> Result<()> {
     passes(&[2, 3, 4], async |w| {
         // The ranks run out of data one after another.

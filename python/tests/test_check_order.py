@@ -2,8 +2,10 @@
 
 import os
 import random
+from http import HTTPStatus
 from typing import Any
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,7 +57,7 @@ def in_a_comprehension(metrics: dict[str, Tensor]) -> object:
     return {name: reduce_mean(value) for name, value in metrics.items()}
 
 
-def reduces_dict(loop: Any, names: list[list[str]]) -> None:
+def reduces_dict(loop: Any, names: list[list[Any]]) -> None:
     loop({name: torch.ones(1) for name in names[dist.get_rank()]})
 
 
@@ -67,6 +69,57 @@ def test_a_dict_that_is_reduced_in_different_orders(loop: Any) -> None:
 
     with pytest.raises(CheckFailed, match="(?s)for 'loss'.*for 'top1'.*sort the keys"):
         Cluster(2).run(program)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [[0, 1], [0.5, 0.75], [("val", 1), ("val", 5)], list(HTTPStatus)[:2], list(numpy.arange(2))],
+    ids=["integers", "floats", "tuples", "enums", "numpy"],
+)
+def test_keys_that_are_no_strings(keys: list[Any]) -> None:
+    def program(other_order: list[Any]) -> None:
+        join()
+        reduces_dict(by_key, [keys, other_order])
+
+    Cluster(2).run(program, keys)
+    with pytest.raises(CheckFailed, match="sort the keys"):
+        Cluster(2).run(program, keys[::-1])
+
+
+def test_a_large_dict_that_one_rank_begins_elsewhere() -> None:
+    classes = list(range(100))
+
+    def program() -> None:
+        join()
+        reduces_dict(by_key, [classes, classes[1:] + classes[:1]])
+
+    with pytest.raises(CheckFailed, match="and then 96 more") as failure:
+        Cluster(2).run(program)
+    assert len(str(failure.value).splitlines()) < 40
+
+
+def test_a_key_that_the_loop_takes_apart() -> None:
+    def loop(metrics: dict[tuple[str, int], Tensor]) -> None:
+        for (_split, _top), value in metrics.items():
+            dist.all_reduce(value)
+
+    def program() -> None:
+        join()
+        reduces_dict(loop, [[("val", 1), ("val", 5)], [("val", 5), ("val", 1)]])
+
+    with pytest.raises(CheckFailed, match=r"for \('val', 1\)"):
+        Cluster(2).run(program)
+
+
+def test_keys_that_are_addresses_may_come_in_any_order() -> None:
+    things = [object(), object()]
+
+    def program() -> None:
+        join()
+        for keys in (things, list(map(id, things))):
+            reduces_dict(by_key, [keys, keys[::-1]])
+
+    assert "order" in Cluster(2).run(program).checked
 
 
 def test_keys_of_a_ranks_own_and_tasks_in_its_own_order_pass() -> None:

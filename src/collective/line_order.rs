@@ -13,8 +13,12 @@ use crate::diagnosis;
 use crate::error::Error;
 use crate::protocol::{HashBytes, Origin, Signature, World, WorldId};
 
-/// How many different collectives with several lines are kept for each world.
-const MOST_KEPT: usize = 32;
+/// How many different collectives with several lines are kept for a world of this size. A loop over a
+/// dict makes a circle as long as the dict, but each collective that is kept costs every member's origin.
+fn most_kept(world_size: usize) -> usize {
+    (8192 / world_size).clamp(32, 1024)
+}
+
 /// Ranks that have been at the same lines in all of those count as one. This many are compared in pairs.
 const MOST_COMPARED: usize = 64;
 
@@ -51,7 +55,7 @@ impl LineOrder {
         if origins.len() < world.size() || kept.iter().any(|mixed| mixed.origins == origins) {
             return Ok(());
         }
-        if kept.len() == MOST_KEPT {
+        if kept.len() == most_kept(world.size()) {
             kept.pop_front();
         }
         let mut calls = FxHashMap::default();

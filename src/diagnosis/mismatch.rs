@@ -78,7 +78,7 @@ pub(crate) fn opposite_order(
     for (rank, calls) in [(first, Some(own)), (second, theirs)] {
         disputed.extend(calls.iter().flatten().map(|call| (rank, Some(CallInfo::new(call, None)))));
         let text = match calls {
-            Some(calls) => Vec::from_iter(calls.iter().map(|call| call.brief())).join(", then "),
+            Some(calls) => in_turn(&calls),
             None => "them on the same variables in another order, from other lines".to_owned(),
         };
         listing.add(rank, ["calls", "call"], &text, text.clone());
@@ -91,6 +91,15 @@ pub(crate) fn opposite_order(
         listing.render(),
     );
     Error::new(ErrorKind::Mismatch, message).diagnosed(|diagnosis| diagnosis.disputed = disputed)
+}
+
+fn in_turn(calls: &[&Signature]) -> String {
+    let (shown, others) = calls.split_at(calls.len().min(3));
+    let mut texts = Vec::from_iter(shown.iter().map(|call| call.brief()));
+    if !others.is_empty() {
+        texts.push(format!("{} more", others.len()));
+    }
+    texts.join(", then ")
 }
 
 /// `adds` are those of one round, in rank order.

@@ -13,6 +13,8 @@ from .. import advice
 # A collective's group, and its number there.
 Key = tuple[GroupInfo | None, int | None]
 
+_MOST_SHOWN = 4
+
 
 @dataclass(eq=False)
 class _Collective:
@@ -134,6 +136,8 @@ def _failure(what: str, calls: Mapping[int, Sequence[Call]], fix: str) -> CheckF
 def _listing(calls: Mapping[int, Sequence[Call]]) -> str:
     states = {}
     for rank, own in calls.items():
-        texts = [words.call(call) + words.place(call.origin.frames) for call in own]
+        texts = [words.call(call) + words.place(call.origin.frames) for call in own[:_MOST_SHOWN]]
+        if len(own) > _MOST_SHOWN:
+            texts.append(f"{len(own) - _MOST_SHOWN} more")
         states[rank] = [("calls", "call", "\nand then ".join(texts))]
     return words.listing(states)
