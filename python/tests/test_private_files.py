@@ -311,6 +311,9 @@ def test_without_a_filter_a_search_is_refused_and_a_plain_run_is_not(
     assert os.listdir(tmp_path) == []
     assert "file-race" not in Cluster(2).run(program).checked
     assert privately(program, real_files=["/"]) == [0]
+    with pytest.raises(InvalidInput, match="dry runs.*seccomp"):
+        Cluster(1, dry_run=True).run(program)
+    assert Cluster(1, dry_run=True, real_files=["/"]).run(program).outputs == [0]
 
 
 def test_a_file_that_the_caller_has_mapped_for_writing_is_refused(tmp_path: Path) -> None:

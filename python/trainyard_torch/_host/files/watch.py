@@ -72,9 +72,10 @@ class Watch:
         if obstacle := process.receive(math.inf):
             if self._disk.redirects:
                 raise InvalidInput(
-                    "searches and local disks need seccomp's notifications, of Linux 5.19 or "
-                    f'later, and here those cannot be used: {obstacle}. With real_files=["/"] '
-                    "(--real-files /), explore and check_determinism change files for real."
+                    "searches, dry runs and local disks need seccomp's notifications, of Linux "
+                    f"5.19 or later, and here those cannot be used: {obstacle}. With "
+                    'real_files=["/"] (--real-files /), explore, check_determinism and dry runs '
+                    "change files for real."
                 )
             return
         process.send(None)
