@@ -1,5 +1,6 @@
 """Sphinx's settings for the manual. Its sources are the Markdown files of the whole repository."""
 
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -36,6 +37,12 @@ with mock.patch("importlib.metadata.version", return_value=release):
     import trainyard_torch  # noqa: F401
 
 
+def hide_doctest_endings(_app: Sphinx, _page: str, source: list[str]) -> None:
+    """Such a line only gives a Rust example its type of error, and rustdoc hides it too."""
+    source[0] = re.sub(r"(?m)^# \S*Result::<\(\)>::Ok\(\(\)\)\n", "", source[0])
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("source-read", hide_doctest_endings)
     for option in ("test_harness", "no_run", "ignore"):
         app.add_lexer(f"rust,{option}", RustLexer)

@@ -11,7 +11,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in sorted(ROOT.glob("docs/**/*.md")) if "```console" in page.read_text()]
+
+
+def for_each_page_with(language):
+    pages = [page for page in ROOT.glob("docs/**/*.md") if f"```{language}\n" in page.read_text()]
+    assert pages
+    return pytest.mark.parametrize("page", sorted(pages), ids=lambda page: page.name)
 
 
 def shell(command, folder):
@@ -27,7 +32,7 @@ def shell(command, folder):
     )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@for_each_page_with("console")
 def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path):
     """A block of Python is the file that its first line names, and `cat` shows a file to make.
 
@@ -47,6 +52,15 @@ def test_the_commands_of_a_page_print_what_it_shows(page, tmp_path):
                 printed = shell(command, tmp_path).stdout
                 flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
                 assert doctest.OutputChecker().check_output(shown, printed, flags), printed
+
+
+@for_each_page_with("pycon")
+def test_python_reads_stored_files_as_a_page_shows(page, monkeypatch):
+    pytest.importorskip("safetensors")
+    monkeypatch.chdir(ROOT)
+    (session,) = re.findall(r"(?s)```pycon\n(.*?)```", page.read_text())
+    test = doctest.DocTestParser().get_doctest(session, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
 
 
 @pytest.mark.parametrize("project", ["ddp", "fsdp2", "pipeline"])
