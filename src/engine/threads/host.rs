@@ -284,12 +284,8 @@ impl ThreadHost {
             None => Some(effect),
             Some(remote) => remote.forward(from, effect, self.has_stopped()),
         };
-        match rest {
-            Some(Effect::Send(Envelope::Worker(worker, message), _)) => {
-                self.directory.deliver_to_worker(worker, message)
-            }
-            Some(effect) => self.apply_here(effect),
-            None => {}
+        if let Some(effect) = rest {
+            self.apply_here(effect);
         }
     }
 
