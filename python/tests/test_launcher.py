@@ -164,6 +164,12 @@ def test_a_bad_command_is_status_2(
     assert phrase in capsys.readouterr().err
 
 
+def test_a_bad_number_of_schedules_is_refused_before_the_script_runs(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--explore", "0", "train.py"])
+    assert capsys.readouterr().out == ""
+
+
 def test_the_command_starts_without_pytorch() -> None:
     check = "import sys, trainyard_torch._launcher; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -165,7 +165,7 @@ def _add_flags(parser: Parser) -> None:
         metavar="RANKS:START:END[:SLOWDOWN]",
         help="cut or slow the links to some ranks, as 2,3:10:20",
     )
-    add("explore", type=int, metavar="N", help="run under N hostile schedules")
+    add("explore", type=_schedules, metavar="N", help="run under N hostile schedules")
     add(
         "crash-everywhere",
         action="store_true",
@@ -294,6 +294,12 @@ def _seconds(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"give 0 or more seconds, not {text!r}")
+
+
+def _schedules(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"give the number of schedules to try, not {text!r}")
+    return int(text)
 
 
 def _ranks(text: str) -> int | str:

@@ -119,6 +119,7 @@ fn a_broken_file_is_refused_with_its_cause() {
         ((sparse(1) + "1 2:inf\n").into(), "line 31: \"2:inf\""),
         ([pets().as_bytes(), b"1,1,Malm\xf6,cat\n"].concat(), "line 32: this is not UTF-8"),
         (packed[..packed.len() - 20].to_vec(), "damaged or cut short"),
+        ([&packed[..], &[0; 512]].concat(), "other bytes follow it"),
         (b"PK\x03\x04\x14\0".into(), "a workbook, an archive or another binary format"),
         ("{\"size\": 1, \"kind\": 0}\n{\"size\": 2, \"kind\": 1}\n".repeat(9).into(), "JSON"),
         // 10 GiB of one line.

@@ -137,7 +137,8 @@ impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.bytes.read(buffer).map_err(|error| match error.kind() {
             ErrorKind::InvalidInput | ErrorKind::UnexpectedEof => {
-                io::Error::other(format!("its data is damaged or cut short ({error})"))
+                let cause = "its data is damaged or cut short, or other bytes follow it";
+                io::Error::other(format!("{cause} ({error})"))
             }
             _ => error,
         })?;
