@@ -71,8 +71,12 @@ def test_nothing_is_left(ending: str, tmp_path: Path, temporary: Path) -> None:
     signal.signal(signal.SIGINT, handler)
     pids = [int(pid) for file in tmp_path.glob("pids *") for pid in file.read_text().split()]
     assert len(pids) == 8 and not any(os.path.exists(f"/proc/{pid}") for pid in pids)
-    # Those of the two ranks, which LLVM's OpenMP makes.
-    assert not [file for pid in pids[::4] for file in Path("/dev/shm").glob(f"__KMP_*_{pid}_*")]
+    # LLVM's OpenMP makes a file for each process. A rank that ends its own loader's worker leaves
+    # that worker's, as it does outside the simulator.
+    ended_by_us = pids[::4]
+    if ending not in ("return", "raise"):
+        ended_by_us.append(int((tmp_path / "pids 1").read_text().split()[3]))
+    assert not [file for pid in ended_by_us for file in Path("/dev/shm").glob(f"__KMP_*_{pid}_*")]
     assert not [left for left in temporary.iterdir() if not left.name.startswith("torchinductor")]
 
 

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 from .._errors import Error
 from .._protocol import Setup
 from .._rank import main, preloading, process, scheduler
+from .._reaping import reap, remove_openmps_file
 from .._syscalls import adopt_orphans, die_with_parent
 from .files.overlay import remove_tree
 
@@ -176,7 +177,7 @@ def _serve(caller: socket.socket, program: main.Program, folder: str) -> None:
                 caller.send(pickle.dumps(answer))
     finally:
         _stop_all()
-        _remove_openmps_file(os.getpid())
+        remove_openmps_file(os.getpid())
         remove_folder(folder)
 
 
@@ -200,34 +201,27 @@ def _kill(pid: int) -> None:
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
-    _remove_openmps_file(pid)
 
 
 def _stop(pid: int) -> int:
     _kill(pid)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    _, status = reap(pid)
     with contextlib.suppress(ChildProcessError):
         while True:
-            os.waitpid(-pid, 0)
-    return status
-
-
-def _remove_openmps_file(pid: int) -> None:
-    """LLVM's OpenMP keeps one for each process, and removes it only at an orderly exit."""
-    with contextlib.suppress(OSError):
-        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+            reap(-pid)
+    return os.waitstatus_to_exitcode(status)
 
 
 def _stop_all() -> None:
     """Each round makes orphans of the next generation."""
     with contextlib.suppress(ChildProcessError):
         while True:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+            if reap(-1, os.WNOHANG)[0] == 0:
                 children = list(_children())
                 for pid in children:
                     _kill(pid)
                 for pid in children:
-                    os.waitpid(pid, 0)
+                    reap(pid)
 
 
 def _children() -> Iterator[int]:

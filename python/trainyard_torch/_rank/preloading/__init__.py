@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from ... import _collector
 from ... import _syscalls as syscalls
+from ..._reaping import reap
 from ..._settings import Node
 from ..gpu import devices
 from . import leading, trial
@@ -56,7 +57,7 @@ def load(request: Request, caller: socket.socket, scratch: str) -> bool:
         retry = _await_verdict(reader, caller, request)
         if retry:
             os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        reap(child)
         if not retry or not retry.imports:
             return retry is not None
         request = retry
