@@ -9,9 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-# The most seconds of CPU time for each number of ranks.
 from common import Bounds
 
+# The most seconds of CPU time for each number of ranks.
 MOST_SECONDS = {512: 60, 16384: 180}
 MOST_GIB = 3
 

@@ -296,18 +296,18 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give 0 or more seconds, not {text!r}")
 
 
-def _schedules(text: str) -> int:
+def _count(what: str, text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"give the number of schedules to try, not {text!r}")
+        raise argparse.ArgumentTypeError(f"give the number of {what}, not {text!r}")
     return int(text)
+
+
+def _schedules(text: str) -> int:
+    return _count("schedules to try", text)
 
 
 def _ranks(text: str) -> int | str:
-    if text in ("auto", "cpu", "gpu"):
-        return text
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"give the number of ranks to simulate, not {text!r}")
-    return int(text)
+    return text if text in ("auto", "cpu", "gpu") else _count("ranks to simulate", text)
 
 
 def _nodes(text: str) -> int:
