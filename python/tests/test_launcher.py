@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import trainyard_torch
+from trainyard_torch._flags import Parser
 from trainyard_torch._launcher import main
 
 SCRIPT = """
@@ -151,6 +152,8 @@ def test_any_exit_with_status_0_is_a_good_end() -> None:
         ("--node-rank 1 train.py", "simulates all nodes"),
         ("--no-python train.py", "not supported"),
         ("--explore 0 train.py", "number of schedules"),
+        ("--explore -1 train.py", "number of schedules"),
+        ("--explore many train.py", "number of schedules"),
         ("--outage 0:5 train.py", "as 2,3:10:20"),
         ("--shrink-budget -1 train.py", "shrink_budget is -1"),
         ("--network fast train.py", "neither a file"),
@@ -168,6 +171,11 @@ def test_a_bad_number_of_schedules_is_refused_before_the_script_runs(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--explore", "0", "train.py"])
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("text", "number"), [("1000", 1000), ("1_000", 1000), ("+5", 5)])
+def test_a_number_of_schedules_is_written_as_in_python(text, number):
+    assert Parser().parse(["--explore", text, "train.py"]).explore == number
 
 
 def test_the_command_starts_without_pytorch() -> None:

@@ -297,9 +297,10 @@ def _seconds(text: str) -> float:
 
 
 def _count(what: str, text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"give the number of {what}, not {text!r}")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"give the number of {what}, not {text!r}")
 
 
 def _schedules(text: str) -> int:
