@@ -25,7 +25,14 @@ from trainyard_torch._host.folding import Lines
 from trainyard_torch._host.output import Printer
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "\ndef test_" in page.read_text()]
+
+
+def has_python_without_commands(page):
+    """On a page with commands, the Python is their scripts, and test_guide.py runs them."""
+    return "```python\n" in page.read_text() and "```console\n" not in page.read_text()
+
+
+PAGES = sorted(filter(has_python_without_commands, ROOT.glob("docs/**/*.md")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
