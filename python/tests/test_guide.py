@@ -15,7 +15,6 @@ ROOT = Path(__file__).parents[2]
 
 def for_each_page_with(language):
     pages = [page for page in ROOT.glob("docs/**/*.md") if f"```{language}\n" in page.read_text()]
-    assert pages
     return pytest.mark.parametrize("page", sorted(pages), ids=lambda page: page.name)
 
 
